@@ -1,0 +1,1 @@
+"""The simulator seen as a LeRobot robot."""

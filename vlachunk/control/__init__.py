@@ -1,0 +1,1 @@
+"""The real-time executor and its clocks."""

@@ -1,0 +1,1 @@
+"""Episodes, statistics, videos and benchmarks."""

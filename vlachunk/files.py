@@ -1,0 +1,77 @@
+"""Bundled data, and writes that an interruption cannot leave half done."""
+
+import json
+import os
+import shutil
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from vlachunk.errors import InputError
+
+
+def bundled(*parts: str) -> Path:
+    """A path under `envs`, `policies` or `configs`: inside an installed wheel, or beside a checkout."""
+    package = Path(__file__).parent
+    root = package / "_data" if (package / "_data").is_dir() else package.parent
+    return root.joinpath(*parts)
+
+
+def make_folder(folder: Path) -> Path:
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise InputError(f"Cannot create the folder {folder}: {error.strerror}.") from error
+    if not os.access(folder, os.W_OK):
+        raise InputError(f"Cannot write to the folder {folder}.")
+    return folder
+
+
+def require_vacant(folder: Path) -> None:
+    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+        raise InputError(f"{folder} already exists and is not empty. Choose another --out, or move it away.")
+
+
+@contextmanager
+def atomic_file(path: Path) -> Iterator[Path]:
+    """Yield a path to write to, which replaces `path` once the block has succeeded."""
+    staging = _staging_path(path)
+    try:
+        yield staging
+        _flush(staging)
+        staging.replace(path)
+    finally:
+        staging.unlink(missing_ok=True)
+
+
+@contextmanager
+def atomic_folder(folder: Path) -> Iterator[Path]:
+    """Yield a path to create and fill, which becomes `folder`. Existing contents are never replaced."""
+    folder = folder.resolve()
+    require_vacant(folder)
+    staging = _staging_path(folder)
+    try:
+        yield staging
+        for path in staging.rglob("*"):
+            if path.is_file():
+                _flush(path)
+        if folder.exists():
+            folder.rmdir()
+        staging.rename(folder)
+    finally:
+        shutil.rmtree(staging, ignore_errors=True)
+
+
+def write_json(path: Path, value: object) -> None:
+    with atomic_file(path) as staging:
+        staging.write_text(json.dumps(value, indent=1, allow_nan=False) + "\n", encoding="utf-8")
+
+
+def _staging_path(path: Path) -> Path:
+    return make_folder(path.parent) / f".partial-{uuid.uuid4().hex[:8]}-{path.name}"
+
+
+def _flush(path: Path) -> None:
+    with path.open("rb+") as file:
+        os.fsync(file.fileno())

@@ -1,0 +1,1 @@
+"""Decoders that the speculative core drives."""

@@ -1,0 +1,31 @@
+"""Where a model runs, and in what precision."""
+
+import torch
+
+from vlachunk.errors import InputError, require_choice
+
+DTYPES = {"float32": torch.float32, "float64": torch.float64, "bfloat16": torch.bfloat16}
+
+
+def resolve_device(name: str | torch.device | None) -> torch.device:
+    """The named device if it is present; for None, the best that is."""
+    present = []
+    if torch.cuda.is_available():
+        present += ["cuda", *(f"cuda:{index}" for index in range(torch.cuda.device_count()))]
+    if torch.backends.mps.is_available():
+        present.append("mps")
+    present.append("cpu")
+    if name is not None and str(name) not in present:
+        raise InputError(f"The device {str(name)!r} is not present. Valid choices: {', '.join(present)}.")
+    return torch.device(present[0] if name is None else name)
+
+
+def resolve_dtype(name: str | torch.dtype) -> torch.dtype:
+    name = str(name).removeprefix("torch.")
+    require_choice("dtype", name, DTYPES)
+    return DTYPES[name]
+
+
+def synchronize(device: torch.device) -> None:
+    if device.type != "cpu":
+        torch.accelerator.synchronize(device)

@@ -1,0 +1,1 @@
+"""The VLA, its action tokens, its draft policy and their checkpoints."""

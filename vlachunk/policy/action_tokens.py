@@ -1,0 +1,50 @@
+"""Actions as tokens: one for each joint at each step, time-major."""
+
+from typing import Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+_RANGE_QUANTILES = (0.001, 0.999)
+_MIN_SPAN = 1e-3  # gives a joint that never moves a range
+
+
+class ActionTokenizer:
+    """Even bins over a range for each step and joint, [steps, joints].
+
+    A token is an offset from the joint's measured position, or a position where `is_absolute` [joints].
+    """
+
+    def __init__(self, low: np.ndarray, high: np.ndarray, is_absolute: list[bool], bins: int) -> None:
+        self.low, self.high, self.bins = low, high, bins
+        self._is_relative = ~np.array(is_absolute)
+        self._bin_width = (high - low) / np.float32(bins - 1)
+
+    @classmethod
+    def fit(cls, chunks: np.ndarray, states: np.ndarray, is_absolute: list[bool], bins: int) -> Self:
+        """Ranges that cover chunks [n, steps, joints] predicted from states [n, joints], bar outliers."""
+        values = chunks - (states * ~np.array(is_absolute))[:, None]
+        low, high = np.quantile(values, _RANGE_QUANTILES, axis=0).astype(np.float32)
+        return cls(low, np.maximum(high, low + _MIN_SPAN), is_absolute, bins)
+
+    def encode(self, actions: np.ndarray, state: np.ndarray) -> np.ndarray:
+        """A chunk's first steps [..., steps, joints] and its state [..., joints], to [..., steps * joints]."""
+        steps, joints = actions.shape[-2:]
+        bins = (actions - self._anchor(state) - self.low[:steps]) / self._bin_width[:steps]
+        return bins.round().clip(0, self.bins - 1).astype(np.int64).reshape(*bins.shape[:-2], steps * joints)
+
+    def decode(self, tokens: list[int], state: np.ndarray) -> np.ndarray:
+        """The whole steps among a chunk's first tokens, as actions float32 [steps, joints]."""
+        steps, joints = len(tokens) // len(state), len(state)
+        bins = np.array(tokens[: steps * joints], np.float32).reshape(steps, joints)
+        return self.low[:steps] + bins * self._bin_width[:steps] + self._anchor(state)
+
+    def _anchor(self, state: np.ndarray) -> np.ndarray:
+        return (state * self._is_relative)[..., None, :]
+
+
+def bin_basis(bins: int, size: int) -> Tensor:
+    """Cosines of rising frequency over the bins, [bins, size]. Tables built on them treat neighbours alike."""
+    order = torch.arange(size)
+    return torch.cos(torch.pi * torch.linspace(0, 1, bins)[:, None] * (order + 1)) / (1 + order / 4).sqrt()

@@ -1,0 +1,40 @@
+"""The one path from a caller's observation to the policy's inputs."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from vlachunk.errors import InputError
+from vlachunk.policy.config import PolicyConfig
+from vlachunk.types import Observation, finite_array
+
+
+def read_observation(observation: Observation, config: PolicyConfig) -> tuple[dict[str, np.ndarray], np.ndarray]:
+    """Checked copies of the images, uint8 [H, W, 3] by camera, and of the state, float32 [joints]."""
+    for key in ("pixels", "agent_pos"):
+        if not isinstance(observation, Mapping) or key not in observation:
+            raise InputError(f"The observation lacks {key!r}. It must be a dict of 'pixels' and 'agent_pos'.")
+    pixels = observation["pixels"]
+    given = list(pixels) if isinstance(pixels, Mapping) else []
+    if missing := [name for name in config.cameras if name not in given]:
+        raise InputError(
+            f"The observation lacks the camera {', '.join(missing)}. "
+            f"The policy needs {list(config.cameras)}, and 'pixels' has {given}."
+        )
+    images = {name: _read_image(name, pixels[name], shape) for name, shape in config.cameras.items()}
+    return images, finite_array("The state 'agent_pos'", observation["agent_pos"], config.joints, rows=False)
+
+
+def _read_image(name: str, value: Any, shape: tuple[int, int, int]) -> np.ndarray:
+    try:
+        image = np.array(value, order="C")
+    except (TypeError, ValueError) as error:
+        raise InputError(f"The camera {name!r} did not give an array: {error}") from error
+    if image.shape != shape:
+        raise InputError(
+            f"The camera {name!r} has shape {image.shape}, but the policy needs {shape} (height, width, RGB)."
+        )
+    if image.dtype != np.uint8:
+        raise InputError(f"The camera {name!r} has dtype {image.dtype}, but the policy needs uint8, 0 to 255.")
+    return image

@@ -1,0 +1,52 @@
+"""Instructions as embeddings from a frozen, pretrained sentence encoder."""
+
+from collections.abc import Mapping, Sequence
+from functools import lru_cache
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from vlachunk.errors import VlachunkError
+
+_BATCH = 256
+_REMEMBERED = 1024
+
+
+class SentenceEncoder:
+    """Loads its model only for an instruction whose embedding is not `stored`."""
+
+    def __init__(self, model_id: str, stored: Mapping[str, Tensor] | None = None) -> None:
+        self._model_id = model_id
+        self._stored = stored or {}
+        self._loaded: tuple[Any, Any] | None = None
+        self._embed_new = lru_cache(_REMEMBERED)(lambda sentence: self.embed_all([sentence])[0])
+
+    def embed(self, sentence: str) -> Tensor:
+        return self._stored[sentence] if sentence in self._stored else self._embed_new(sentence)
+
+    @torch.no_grad()
+    def embed_all(self, sentences: Sequence[str]) -> Tensor:
+        """Mean-pooled embeddings of unit length, float32 [n, size]."""
+        tokenizer, model = self._loaded = self._loaded or self._load()
+        sums = []
+        for start in range(0, len(sentences), _BATCH):
+            batch = list(sentences[start : start + _BATCH])
+            inputs = tokenizer(batch, padding=True, truncation=True, return_tensors="pt")
+            sums.append((model(**inputs).last_hidden_state * inputs["attention_mask"][..., None]).sum(1))
+        return torch.nn.functional.normalize(torch.cat(sums).float(), dim=1)
+
+    def _load(self) -> tuple[Any, Any]:
+        from transformers import AutoModel, AutoTokenizer
+
+        try:
+            return (
+                AutoTokenizer.from_pretrained(self._model_id, trust_remote_code=False),
+                AutoModel.from_pretrained(self._model_id, trust_remote_code=False, use_safetensors=True).eval(),
+            )
+        except Exception as error:  # the Hub's client and transformers share no base class
+            example = f" Or use a stored wording, such as {next(iter(self._stored))!r}" if self._stored else ""
+            raise VlachunkError(
+                f"A new wording needs the sentence encoder {self._model_id}, which did not load. "
+                f"Connect to the Hugging Face Hub once.{example} The cause: {error}"
+            ) from error

@@ -1,0 +1,103 @@
+"""The VLA as a Policy: an observation in, verified actions out."""
+
+from collections import deque
+from collections.abc import Callable, Iterator
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from vlachunk.errors import InputError, require_choice
+from vlachunk.policy.model import PROMPT, VlaModel
+from vlachunk.policy.observations import read_observation
+from vlachunk.speculation.drafters import Guess, Recycling
+from vlachunk.speculation.loop import decode
+from vlachunk.speculation.protocols import Request
+from vlachunk.types import DECODINGS, LOSSY_DECODINGS, Chunk, Observation, Round, finite_array, require_instruction
+
+DEFAULT_TOLERANCE = 6
+
+type FirstGuess = Callable[[Tensor, np.ndarray], list[int]]
+"""From features [1, feature_size] and the state [joints], a guess at all of a chunk's tokens."""
+
+
+class VlaPolicy:
+    def __init__(
+        self,
+        model: VlaModel,
+        decoding: str = "exact",
+        tolerance: int | None = None,
+        first_guess: FirstGuess | None = None,
+    ) -> None:
+        """The first guess defaults to the trained draft's, or without one to standing still."""
+        require_choice("decoding", decoding, DECODINGS)
+        if decoding == "draft" and model.draft is None:
+            raise InputError("This checkpoint has no draft. Run `vlachunk distill`, or decode exact or plain.")
+        self.model, self.decoding = model, decoding
+        self._tolerance = self._tolerance_by_position(tolerance)
+        self._uses_draft = first_guess is None and model.draft is not None and decoding != "plain"
+        self._first_guess = first_guess or (self._draft if self._uses_draft else self.stand_still)
+
+    def predict(self, observation: Observation, task: str, committed: np.ndarray | None = None) -> Chunk:
+        return deque(self.stream(observation, task, committed), maxlen=1)[0]
+
+    def stream(self, observation: Observation, task: str, committed: np.ndarray | None = None) -> Iterator[Chunk]:
+        """Yield the chunk each time that more of its steps are verified."""
+        config, tokenizer = self.model.config, self.model.tokenizer
+        require_instruction(task)
+        images, state = read_observation(observation, config)
+        forced = self._forced_tokens(committed, state)
+        features = self.model.encode(images, state, task)
+        guess = None if self.decoding == "plain" else self._first_guess(features, state)
+        lossy, drafts = self.decoding in LOSSY_DECODINGS, int(self._uses_draft)
+        if guess and self.decoding == "draft":
+            yield Chunk(tokenizer.decode(guess, state), passes=0, tokens=tuple(guess), drafts=drafts, lossy=lossy)
+            return
+
+        request = Request(PROMPT, config.chunk_tokens, forced, tolerance=self._tolerance)
+        drafter = Recycling(Guess([guess])) if guess else None
+        tokens: list[int] = []
+        rounds: list[Round] = []
+        for verified in decode(self.model.target(features), [request], drafter, depth=request.budget):
+            steps_before = len(tokens) // len(state)
+            tokens += verified.tokens
+            if verified.scored:
+                rounds.append(Round(verified.scored, verified.drafted, verified.accepted))
+            if len(tokens) // len(state) > steps_before:
+                actions = tokenizer.decode(tokens, state)
+                yield Chunk(actions, len(rounds), tuple(tokens), tuple(rounds), drafts, lossy, verified.done)
+
+    def reset(self) -> None:
+        """Nothing to forget: a chunk depends on its request alone."""
+
+    def stand_still(self, features: Tensor, state: np.ndarray) -> list[int]:
+        steps = self.model.config.architecture.chunk_steps
+        return self.model.tokenizer.encode(np.tile(state, (steps, 1)), state).tolist()
+
+    @torch.inference_mode()
+    def _draft(self, features: Tensor, state: np.ndarray) -> list[int]:
+        assert self.model.draft is not None
+        return self.model.draft.guess(features)[0].tolist()
+
+    def _forced_tokens(self, committed: np.ndarray | None, state: np.ndarray) -> list[int]:
+        config = self.model.config
+        if committed is None:
+            return []
+        actions = finite_array("`committed`", committed, config.joints, rows=True)
+        if not config.force_committed:
+            return []
+        return self.model.tokenizer.encode(actions[: config.architecture.chunk_steps - 1], state).tolist()
+
+    def _tolerance_by_position(self, tolerance: int | None) -> list[int] | None:
+        if self.decoding != "relaxed":
+            if tolerance is not None:
+                raise InputError(f"A tolerance applies to relaxed decoding only, not to {self.decoding}.")
+            return None
+        config = self.model.config
+        tolerance = DEFAULT_TOLERANCE if tolerance is None else tolerance
+        if not isinstance(tolerance, int | np.integer) or not 0 <= tolerance < config.architecture.bins:
+            raise InputError(
+                f"The tolerance must be a whole number of bins from 0 to {config.architecture.bins - 1}, "
+                f"not {tolerance!r}."
+            )
+        return [0 if absolute else tolerance for absolute in config.is_absolute] * config.architecture.chunk_steps

@@ -1,0 +1,1 @@
+"""The MuJoCo conveyor scene, its cameras and its scripted expert."""

@@ -1,0 +1,62 @@
+"""The sorting task as a gymnasium environment."""
+
+from dataclasses import asdict
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+from gymnasium import spaces
+
+from vlachunk.errors import require_choice
+from vlachunk.sim.spectator import Spectator
+from vlachunk.sim.task import MAX_TICKS, SortingTask
+from vlachunk.sim.world import CAMERAS, RATE_HZ
+from vlachunk.types import Observation
+
+
+class ConveyorSortEnv(gym.Env[Observation, np.ndarray]):
+    """Actions are absolute joint targets at 30 Hz, float32 [6]. The reward is 1 on success."""
+
+    metadata = {"render_modes": ["rgb_array"], "render_fps": RATE_HZ}  # noqa: RUF012
+    _max_episode_steps = MAX_TICKS
+
+    def __init__(self, render_mode: str | None = None) -> None:
+        if render_mode is not None:
+            require_choice("render mode", render_mode, ["rgb_array"])
+        self.render_mode = render_mode
+        self.sorting = SortingTask()
+        world = self.sorting.world
+        self._spectator = Spectator(world.model) if render_mode else None
+        self.action_space = spaces.Box(world.joint_low, world.joint_high)
+        pixels = spaces.Dict({name: spaces.Box(0, 255, shape, np.uint8) for name, shape in CAMERAS.items()})
+        self.observation_space = spaces.Dict(
+            {"pixels": pixels, "agent_pos": spaces.Box(world.joint_low, world.joint_high)}
+        )
+
+    @property
+    def task_description(self) -> str:
+        return self.sorting.instruction
+
+    def reset(
+        self, *, seed: int | None = None, options: dict[str, Any] | None = None
+    ) -> tuple[Observation, dict[str, Any]]:
+        super().reset(seed=seed)
+        self.sorting.reset(self.np_random, options)
+        return self.sorting.world.observe(), self._info()
+
+    def step(self, action: np.ndarray) -> tuple[Observation, float, bool, bool, dict[str, Any]]:
+        self.sorting.world.command(action)
+        self.sorting.advance()
+        outcome = self.sorting.outcome
+        terminated, truncated = outcome not in (None, "timeout"), outcome == "timeout"
+        return self.sorting.world.observe(), float(outcome == "success"), terminated, truncated, self._info()
+
+    def render(self) -> Any:
+        return self._spectator.render(self.sorting.world.data.qpos) if self._spectator else None
+
+    def _info(self) -> dict[str, Any]:
+        return {
+            "task": self.sorting.instruction,
+            "goal": asdict(self.sorting.goal),
+            "is_success": self.sorting.outcome == "success",
+        }

@@ -1,0 +1,1 @@
+"""The draft-verify loop. It knows tokens, and nothing of robots or text."""

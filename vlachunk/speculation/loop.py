@@ -1,0 +1,109 @@
+"""The draft-verify loop. Plain decoding is this loop with no drafter."""
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from torch import Tensor
+
+from vlachunk.errors import InputError
+from vlachunk.speculation.protocols import Depth, Drafter, Request, SequenceState, Target
+from vlachunk.speculation.sampling import choose_tokens
+
+
+class Verified(NamedTuple):
+    """What one round added to one row. `scored` is 0 for a forced prefix, which takes no pass."""
+
+    row: int
+    tokens: list[int]
+    done: bool
+    scored: int = 0
+    drafted: int = 0
+    accepted: int = 0
+
+
+def decode(
+    target: Target, requests: Sequence[Request], drafter: Drafter | None = None, depth: Depth = 0
+) -> Iterator[Verified]:
+    """Stream each request's tokens as they are verified. Request i uses the target's row i, from empty."""
+    for request in requests:
+        _validate(request)
+    sequences = [SequenceState(row, request) for row, request in enumerate(requests)]
+    for sequence in sequences:
+        target.rollback(sequence.row, 0)
+        forced = _append(sequence, sequence.request.forced)
+        if forced or sequence.done:
+            yield Verified(sequence.row, forced, sequence.done)
+
+    while active := [sequence for sequence in sequences if not sequence.done]:
+        drafts = _propose(drafter, depth, active)
+        feeds = [[*_uncached(sequence), *draft] for sequence, draft in zip(active, drafts, strict=True)]
+        logits, hidden = target.score([s.row for s in active], feeds, [len(draft) + 1 for draft in drafts])
+        for index, sequence in enumerate(active):
+            new, accepted = _verify(sequence, drafts[index], logits[index], hidden[index])
+            target.rollback(sequence.row, sequence.cached)
+            yield Verified(sequence.row, new, sequence.done, len(feeds[index]), len(drafts[index]), accepted)
+
+
+def _propose(drafter: Drafter | None, depth: Depth, active: list[SequenceState]) -> list[Sequence[int]]:
+    drafts: list[Sequence[int]] = [()] * len(active)
+    if drafter is None:
+        return drafts
+    wanted = depth(active) if callable(depth) else [depth] * len(active)
+    # The target adds a token of its own, so the budget's last place needs no draft.
+    limits = [min(k, s.request.budget - len(s.tokens) - 1) for k, s in zip(wanted, active, strict=True)]
+    if drafting := [index for index, limit in enumerate(limits) if limit > 0]:
+        proposals = drafter.propose([active[i] for i in drafting], [limits[i] for i in drafting])
+        for index, proposal in zip(drafting, proposals, strict=True):
+            drafts[index] = proposal[: limits[index]]
+    return drafts
+
+
+def _verify(
+    sequence: SequenceState, draft: Sequence[int], logits: Tensor, hidden: Tensor
+) -> tuple[list[int], int]:
+    """Keep the draft's matching prefix and the target's next token. Returns them, and the prefix's length."""
+    request, position = sequence.request, len(sequence.tokens)
+    choices = choose_tokens(logits, request, position)
+    matched = 0
+    for guess, choice in zip(draft, choices, strict=False):
+        if abs(guess - choice) > (request.tolerance[position + matched] if request.tolerance else 0):
+            break
+        matched += 1
+    new = _append(sequence, [*draft[:matched], choices[matched]])
+    accepted = min(matched, len(new))
+    sequence.cached = len(request.prompt) + len(sequence.tokens) - 1
+    sequence.recycled = choices[matched + 1 :]
+    sequence.hidden = hidden if len(new) == len(choices) else hidden[: len(new)]
+    sequence.passes += 1
+    sequence.drafted += len(draft)
+    sequence.accepted += accepted
+    return new, accepted
+
+
+def _append(sequence: SequenceState, tokens: Sequence[int]) -> list[int]:
+    """Add tokens up to the first stop token or the budget, and return those added."""
+    request = sequence.request
+    new = list(tokens[: request.budget - len(sequence.tokens)])
+    stop = next((index for index, token in enumerate(new) if token in request.stop_tokens), None)
+    if stop is not None:
+        del new[stop + 1 :]
+    sequence.tokens += new
+    sequence.done = stop is not None or len(sequence.tokens) == request.budget
+    return new
+
+
+def _uncached(sequence: SequenceState) -> list[int]:
+    return sequence.tokens[-1:] if sequence.cached else [*sequence.request.prompt, *sequence.tokens]
+
+
+def _validate(request: Request) -> None:
+    if not request.prompt:
+        raise InputError("The prompt is empty; the target needs at least one token to continue.")
+    if request.budget < 0:
+        raise InputError(f"The token budget must be 0 or more, not {request.budget}.")
+    if not 0 <= request.temperature < math.inf:
+        raise InputError(f"The temperature must be finite and 0 or more, not {request.temperature}.")
+    tolerance = request.tolerance
+    if tolerance is not None and (len(tolerance) != request.budget or min(tolerance, default=0) < 0):
+        raise InputError(f"The tolerance needs a value of 0 or more for each of {request.budget} positions.")

@@ -1,0 +1,1 @@
+"""Collect demonstrations, train a VLA, distil its draft."""
