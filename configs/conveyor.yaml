@@ -19,8 +19,8 @@ policy:
 
 train:
   seed: 0
-  encoder: {steps: 8000, batch_size: 256, learning_rate: 0.002}
-  decoder: {steps: 9000, batch_size: 48, learning_rate: 0.002}
+  encoder: {steps: 4500, batch_size: 256, learning_rate: 0.002}
+  decoder: {steps: 5000, batch_size: 48, learning_rate: 0.002}
   token_noise_bins: 12
   label_smoothing_bins: 2
 

@@ -1,0 +1,27 @@
+"""Speculative decoding and real-time execution for vision-language-action robot policies."""
+
+from importlib import import_module
+from importlib.util import find_spec
+from typing import TYPE_CHECKING, Any
+
+from vlachunk.errors import VlachunkError
+
+if TYPE_CHECKING:
+    from vlachunk.control.executor import Executor
+    from vlachunk.loading import load_policy
+    from vlachunk.types import Chunk, Policy
+
+__all__ = ["Chunk", "Executor", "Policy", "VlachunkError", "load_policy"]
+
+_HOMES = {"Chunk": "types", "Executor": "control.executor", "Policy": "types", "load_policy": "loading"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'vlachunk' has no attribute {name!r}")
+    return getattr(import_module(f"vlachunk.{_HOMES[name]}"), name)
+
+
+# The cost benchmark runs on machines that have torch and nothing else.
+if find_spec("gymnasium"):
+    import_module("gymnasium").register("vlachunk/ConveyorSort-v0", "vlachunk.sim.env:ConveyorSortEnv")

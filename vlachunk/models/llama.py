@@ -103,7 +103,9 @@ class Llama:
         self.embeddings = weight("model.embed_tokens.weight").to(device, dtype)
         self._layers = [
             _Layer(
-                matrix(at, "self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj", norm="input_layernorm"),
+                matrix(
+                    at, "self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj", norm="input_layernorm"
+                ),
                 matrix(at, "self_attn.o_proj"),
                 matrix(at, "mlp.gate_proj", "mlp.up_proj", norm="post_attention_layernorm"),
                 matrix(at, "mlp.down_proj"),
@@ -132,7 +134,11 @@ class Llama:
         positions that can be seen, and `masked=False` if every token sees that whole window.
         """
         batch, count, width = inputs.shape
-        heads, key_heads, size = self.shape.num_attention_heads, self.shape.num_key_value_heads, self.shape.head_size
+        heads, key_heads, size = (
+            self.shape.num_attention_heads,
+            self.shape.num_key_value_heads,
+            self.shape.head_size,
+        )
         keys, values = cache.keys[:, :, :, :window].unbind(), cache.values[:, :, :, :window].unbind()
         slots = ((cache.row_starts if rows is None else cache.row_starts[rows]) + positions).view(-1)
         flat_positions = positions.reshape(-1)

@@ -53,7 +53,10 @@ class LlamaTarget:
         features = self.model.forward(inputs, positions, cache, chosen, max(ends), count > 1 or not aligned)
         for row, end in zip(rows, ends, strict=True):
             cache.lengths[row] = end
-        wanted = [features[i, len(feed) - n : len(feed)] for i, (feed, n) in enumerate(zip(tokens, last, strict=True))]
+        wanted = [
+            features[i, len(feed) - n : len(feed)]
+            for i, (feed, n) in enumerate(zip(tokens, last, strict=True))
+        ]
         if len(wanted) == 1:
             return [self.model.logits(wanted[0])], wanted
         return self.model.logits(torch.cat(wanted)).split(list(last)), wanted

@@ -29,7 +29,7 @@ class ActionTokenizer:
         return cls(low, np.maximum(high, low + _MIN_SPAN), is_absolute, bins)
 
     def encode(self, actions: np.ndarray, state: np.ndarray) -> np.ndarray:
-        """A chunk's first steps [..., steps, joints] and its state [..., joints], to [..., steps * joints]."""
+        """First steps [..., steps, joints] and their state [..., joints], to [..., steps * joints]."""
         steps, joints = actions.shape[-2:]
         bins = (actions - self._anchor(state) - self.low[:steps]) / self._bin_width[:steps]
         return bins.round().clip(0, self.bins - 1).astype(np.int64).reshape(*bins.shape[:-2], steps * joints)
@@ -45,6 +45,6 @@ class ActionTokenizer:
 
 
 def bin_basis(bins: int, size: int) -> Tensor:
-    """Cosines of rising frequency over the bins, [bins, size]. Tables built on them treat neighbours alike."""
+    """Cosines of rising frequency over the bins, [bins, size]. They make neighbouring bins alike."""
     order = torch.arange(size)
     return torch.cos(torch.pi * torch.linspace(0, 1, bins)[:, None] * (order + 1)) / (1 + order / 4).sqrt()

@@ -42,7 +42,9 @@ class Checkpoint:
 
     def part(self, name: str) -> Weights:
         prefix = f"{name}."
-        return {key.removeprefix(prefix): value for key, value in self.weights.items() if key.startswith(prefix)}
+        return {
+            key.removeprefix(prefix): value for key, value in self.weights.items() if key.startswith(prefix)
+        }
 
     def sha256(self) -> str:
         return _digest(self.weights)

@@ -20,7 +20,9 @@ _DRAFT_BASIS = 8
 
 def decoder_shape(config: PolicyConfig) -> LlamaShape:
     size = config.architecture
-    return LlamaShape(size.bins, size.hidden_size, size.intermediate_size, size.layers, size.heads, size.heads)
+    return LlamaShape(
+        size.bins, size.hidden_size, size.intermediate_size, size.layers, size.heads, size.heads
+    )
 
 
 class Residual(nn.Module):
@@ -85,11 +87,16 @@ class ObservationEncoder(nn.Module):
             nn.LayerNorm(size.feature_size),
         )
 
-    def forward(self, images: Mapping[str, Tensor], state: Tensor, text: Tensor, fast: bool = False) -> Tensor:
+    def forward(
+        self, images: Mapping[str, Tensor], state: Tensor, text: Tensor, fast: bool = False
+    ) -> Tensor:
         """uint8 [B, H, W, 3] by camera, [B, joints] and [B, text_size], to [B, feature_size]."""
         # Saturation makes different wordings of one goal land on the same code.
         task = self.task((text - self.text_mean) / self.text_std).tanh()
-        views = [camera(images[name], task, fast) for name, camera in zip(self.camera_names, self.cameras, strict=True)]
+        views = [
+            camera(images[name], task, fast)
+            for name, camera in zip(self.camera_names, self.cameras, strict=True)
+        ]
         return self.trunk(torch.cat([*views, (state - self.state_mean) / self.state_std, task], dim=1))
 
 
@@ -109,7 +116,9 @@ class Context(nn.Module):
 
     def forward(self, features: Tensor) -> Tensor:
         """[B, feature_size] to [B, PROMPT_TOKENS - 1 + chunk_tokens, hidden_size]."""
-        prefix, steps, joints = self.project(features).unflatten(1, (sum(self._parts), -1)).split(self._parts, 1)
+        prefix, steps, joints = (
+            self.project(features).unflatten(1, (sum(self._parts), -1)).split(self._parts, 1)
+        )
         return torch.cat([prefix, (steps[:, :, None] + joints[:, None]).flatten(1, 2) + self.slots], dim=1)
 
 
@@ -128,7 +137,9 @@ class DraftNetwork(nn.Module):
         size = config.architecture
         self.bins = size.bins
         self.register_buffer("basis", bin_basis(size.bins, _DRAFT_BASIS), persistent=False)
-        self.register_buffer("is_absolute", torch.tensor(config.is_absolute * size.chunk_steps), persistent=False)
+        self.register_buffer(
+            "is_absolute", torch.tensor(config.is_absolute * size.chunk_steps), persistent=False
+        )
         self.trunk = nn.Sequential(
             nn.Linear(size.feature_size, hidden_size), *(Residual(hidden_size) for _ in range(_DRAFT_BLOCKS))
         )
@@ -143,4 +154,6 @@ class DraftNetwork(nn.Module):
     def guess(self, features: Tensor) -> Tensor:
         """int64 [B, chunk_tokens]."""
         places, logits = self(features)
-        return places.round().clamp(0, self.bins - 1).long().masked_scatter(self.is_absolute, logits.argmax(-1))
+        return (
+            places.round().clamp(0, self.bins - 1).long().masked_scatter(self.is_absolute, logits.argmax(-1))
+        )

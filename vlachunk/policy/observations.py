@@ -10,7 +10,9 @@ from vlachunk.policy.config import PolicyConfig
 from vlachunk.types import Observation, finite_array
 
 
-def read_observation(observation: Observation, config: PolicyConfig) -> tuple[dict[str, np.ndarray], np.ndarray]:
+def read_observation(
+    observation: Observation, config: PolicyConfig
+) -> tuple[dict[str, np.ndarray], np.ndarray]:
     """Checked copies of the images, uint8 [H, W, 3] by camera, and of the state, float32 [joints]."""
     for key in ("pixels", "agent_pos"):
         if not isinstance(observation, Mapping) or key not in observation:
@@ -36,5 +38,7 @@ def _read_image(name: str, value: Any, shape: tuple[int, int, int]) -> np.ndarra
             f"The camera {name!r} has shape {image.shape}, but the policy needs {shape} (height, width, RGB)."
         )
     if image.dtype != np.uint8:
-        raise InputError(f"The camera {name!r} has dtype {image.dtype}, but the policy needs uint8, 0 to 255.")
+        raise InputError(
+            f"The camera {name!r} has dtype {image.dtype}, but the policy needs uint8, 0 to 255."
+        )
     return image

@@ -42,10 +42,14 @@ class SentenceEncoder:
         try:
             return (
                 AutoTokenizer.from_pretrained(self._model_id, trust_remote_code=False),
-                AutoModel.from_pretrained(self._model_id, trust_remote_code=False, use_safetensors=True).eval(),
+                AutoModel.from_pretrained(
+                    self._model_id, trust_remote_code=False, use_safetensors=True
+                ).eval(),
             )
         except Exception as error:  # the Hub's client and transformers share no base class
-            example = f" Or use a stored wording, such as {next(iter(self._stored))!r}" if self._stored else ""
+            example = (
+                f" Or use a stored wording, such as {next(iter(self._stored))!r}" if self._stored else ""
+            )
             raise VlachunkError(
                 f"A new wording needs the sentence encoder {self._model_id}, which did not load. "
                 f"Connect to the Hugging Face Hub once.{example} The cause: {error}"

@@ -13,7 +13,15 @@ from vlachunk.policy.observations import read_observation
 from vlachunk.speculation.drafters import Guess, Recycling
 from vlachunk.speculation.loop import decode
 from vlachunk.speculation.protocols import Request
-from vlachunk.types import DECODINGS, LOSSY_DECODINGS, Chunk, Observation, Round, finite_array, require_instruction
+from vlachunk.types import (
+    DECODINGS,
+    LOSSY_DECODINGS,
+    Chunk,
+    Observation,
+    Round,
+    finite_array,
+    require_instruction,
+)
 
 DEFAULT_TOLERANCE = 6
 
@@ -32,7 +40,9 @@ class VlaPolicy:
         """The first guess defaults to the trained draft's, or without one to standing still."""
         require_choice("decoding", decoding, DECODINGS)
         if decoding == "draft" and model.draft is None:
-            raise InputError("This checkpoint has no draft. Run `vlachunk distill`, or decode exact or plain.")
+            raise InputError(
+                "This checkpoint has no draft. Run `vlachunk distill`, or decode exact or plain."
+            )
         self.model, self.decoding = model, decoding
         self._tolerance = self._tolerance_by_position(tolerance)
         self._uses_draft = first_guess is None and model.draft is not None and decoding != "plain"
@@ -41,7 +51,9 @@ class VlaPolicy:
     def predict(self, observation: Observation, task: str, committed: np.ndarray | None = None) -> Chunk:
         return deque(self.stream(observation, task, committed), maxlen=1)[0]
 
-    def stream(self, observation: Observation, task: str, committed: np.ndarray | None = None) -> Iterator[Chunk]:
+    def stream(
+        self, observation: Observation, task: str, committed: np.ndarray | None = None
+    ) -> Iterator[Chunk]:
         """Yield the chunk each time that more of its steps are verified."""
         config, tokenizer = self.model.config, self.model.tokenizer
         require_instruction(task)
@@ -51,7 +63,9 @@ class VlaPolicy:
         guess = None if self.decoding == "plain" else self._first_guess(features, state)
         lossy, drafts = self.decoding in LOSSY_DECODINGS, int(self._uses_draft)
         if guess and self.decoding == "draft":
-            yield Chunk(tokenizer.decode(guess, state), passes=0, tokens=tuple(guess), drafts=drafts, lossy=lossy)
+            yield Chunk(
+                tokenizer.decode(guess, state), passes=0, tokens=tuple(guess), drafts=drafts, lossy=lossy
+            )
             return
 
         request = Request(PROMPT, config.chunk_tokens, forced, tolerance=self._tolerance)
@@ -100,4 +114,6 @@ class VlaPolicy:
                 f"The tolerance must be a whole number of bins from 0 to {config.architecture.bins - 1}, "
                 f"not {tolerance!r}."
             )
-        return [0 if absolute else tolerance for absolute in config.is_absolute] * config.architecture.chunk_steps
+        return [
+            0 if absolute else tolerance for absolute in config.is_absolute
+        ] * config.architecture.chunk_steps

@@ -52,7 +52,7 @@ class ConveyorSortEnv(gym.Env[Observation, np.ndarray]):
         return self.sorting.world.observe(), float(outcome == "success"), terminated, truncated, self._info()
 
     def render(self) -> Any:
-        return self._spectator.render(self.sorting.world.data.qpos) if self._spectator else None
+        return self._spectator.render(self.sorting.world.snapshot()) if self._spectator else None
 
     def _info(self) -> dict[str, Any]:
         return {

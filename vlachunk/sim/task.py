@@ -10,7 +10,6 @@ from vlachunk.sim.arm import OPEN, joints_for
 from vlachunk.sim.instructions import BINS, COLORS, WORDINGS, Goal
 from vlachunk.sim.world import BELT_X_M, RATE_HZ, STEPS_PER_TICK, ConveyorWorld
 
-ENV_ID = "vlachunk/ConveyorSort-v0"
 MAX_TICKS = 8 * RATE_HZ
 BELT_SPEED_M_S = (0.02, 0.05)
 

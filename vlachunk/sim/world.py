@@ -1,6 +1,7 @@
 """The conveyor's physics: an arm, a belt and three cubes, with no notion of a task."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import mujoco
 import numpy as np
@@ -23,6 +24,13 @@ _RGB = {
     "yellow": (0.98, 0.83, 0.12),
 }
 _UNITS_TO_SI = np.array([np.pi / 180] * 5 + [JAW_TRAVEL_M / OPEN])
+
+
+class Snapshot(NamedTuple):
+    """Enough to draw a moment later."""
+
+    qpos: np.ndarray
+    belt_travel_m: float
 
 
 class ConveyorWorld:
@@ -54,7 +62,9 @@ class ConveyorWorld:
 
     def command(self, targets: Sequence[float] | np.ndarray) -> np.ndarray:
         """Set the servos' targets [6], and return them as limited to the joints' ranges."""
-        limited = finite_array("The action", targets, JOINTS, rows=False).clip(self.joint_low, self.joint_high)
+        limited = finite_array("The action", targets, JOINTS, rows=False).clip(
+            self.joint_low, self.joint_high
+        )
         self.data.ctrl[:6] = limited * _UNITS_TO_SI
         self.data.ctrl[6] = self.data.ctrl[5]
         return limited
@@ -69,6 +79,9 @@ class ConveyorWorld:
     def observe(self) -> Observation:
         pixels = {name: camera.render(self.data) for name, camera in self._cameras.items()}
         return {"pixels": pixels, "agent_pos": self.joints}
+
+    def snapshot(self) -> Snapshot:
+        return Snapshot(self.data.qpos.copy(), self._belt_speed_m_s * self.data.time)
 
     @property
     def joints(self) -> np.ndarray:

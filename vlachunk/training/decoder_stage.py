@@ -26,7 +26,12 @@ class DecoderStage(nn.Module):
     soft_labels: Tensor
 
     def __init__(
-        self, config: PolicyConfig, recipe: TrainRecipe, features: Tensor, tokens: Tensor, device: torch.device
+        self,
+        config: PolicyConfig,
+        recipe: TrainRecipe,
+        features: Tensor,
+        tokens: Tensor,
+        device: torch.device,
     ) -> None:
         super().__init__()
         size = config.architecture
@@ -35,7 +40,10 @@ class DecoderStage(nn.Module):
         self.context = Context(config)
         shape = asdict(decoder_shape(config))
         rope = {"rope_type": "default", "rope_theta": shape.pop("rope_theta")}
-        self.llama = LlamaModel(LlamaConfig(**shape, rope_parameters=rope, use_cache=False))
+        attention = "eager" if device.type == "cpu" else "sdpa"  # sdpa's backward pass is slow on a CPU
+        self.llama = LlamaModel(
+            LlamaConfig(**shape, rope_parameters=rope, use_cache=False, attn_implementation=attention)
+        )
         del self.llama.embed_tokens
         self.embed = nn.Linear(_INPUT_BASIS, size.hidden_size, bias=False)
         self.head = nn.Linear(size.hidden_size, _OUTPUT_BASIS, bias=False)

@@ -40,7 +40,9 @@ def distill(checkpoint: Checkpoint, recipe: DistillRecipe, out: Path, device: to
 
         run_key += f" {recipe.hidden_size}"
         fit(network, loss, recipe.draft, recipe.seed, progress / "draft.safetensors", run_key)
-        config = DraftConfig(hidden_size=recipe.hidden_size, bins=network.bins, target_sha256=checkpoint.sha256())
+        config = DraftConfig(
+            hidden_size=recipe.hidden_size, bins=network.bins, target_sha256=checkpoint.sha256()
+        )
         save_checkpoint(replace(checkpoint, draft=Draft(config, network.state_dict())), out)
 
 
@@ -48,7 +50,9 @@ def _draft_loss(network: DraftNetwork, features: Tensor, tokens: Tensor) -> Tens
     places, logits = network(features)
     absolute = network.is_absolute
     offsets = smooth_l1_loss(places[:, ~absolute], tokens[:, ~absolute].float(), reduction="sum")
-    return (offsets + cross_entropy(logits.flatten(0, 1), tokens[:, absolute].flatten(), reduction="sum")) / tokens.numel()
+    return (
+        offsets + cross_entropy(logits.flatten(0, 1), tokens[:, absolute].flatten(), reduction="sum")
+    ) / tokens.numel()
 
 
 def _gather_answers(model: VlaModel, recipe: DistillRecipe, progress: Path, run_key: str) -> Weights:
@@ -70,16 +74,22 @@ def _gather_answers(model: VlaModel, recipe: DistillRecipe, progress: Path, run_
 
 def _roll_out(model: VlaModel, scenes: list[SortingTask], episodes: range, seed: int) -> Weights:
     """Run episodes side by side, so that the target answers them in batches."""
-    waiting, idle, running = list(episodes), list(scenes), []
-    all_features, all_tokens = [], []
+    waiting, idle = list(episodes), list(scenes)
+    running: list[SortingTask] = []
+    all_features: list[Tensor] = []
+    all_tokens: list[Tensor] = []
     while waiting or running:
         while waiting and idle:
             running.append(idle.pop())
             running[-1].reset(training_rng("distill", seed, waiting.pop()))
         views = [read_observation(scene.world.observe(), model.config) for scene in running]
-        features = torch.cat([model.encode(*view, scene.instruction) for view, scene in zip(views, running, strict=True)])
+        features = torch.cat(
+            [model.encode(*view, scene.instruction) for view, scene in zip(views, running, strict=True)]
+        )
         tokens: list[list[int]] = [[] for _ in running]
-        for verified in decode(model.target(features), [Request(PROMPT, model.config.chunk_tokens)] * len(running)):
+        for verified in decode(
+            model.target(features), [Request(PROMPT, model.config.chunk_tokens)] * len(running)
+        ):
             tokens[verified.row] += verified.tokens
         ticks = _TICKS_A_CHUNK[len(all_tokens) % len(_TICKS_A_CHUNK)]
         for scene, (_, state), chunk in zip(running, views, tokens, strict=True):

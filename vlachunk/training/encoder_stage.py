@@ -1,4 +1,4 @@
-"""First stage: teach the observation encoder by regressing the chunk, which is far cheaper than decoding it."""
+"""First stage: teach the observation encoder by regressing the chunk, far cheaper than decoding it."""
 
 from collections.abc import Sequence
 
@@ -24,7 +24,9 @@ class Wordings:
 
     def __init__(self, frames: Frames, text_encoder: str) -> None:
         groups: Sequence[list[str]] = [frames.paraphrases.get(task) or [task] for task in frames.tasks]
-        sentences = list(dict.fromkeys([*frames.tasks, *(sentence for group in groups for sentence in group)]))
+        sentences = list(
+            dict.fromkeys([*frames.tasks, *(sentence for group in groups for sentence in group)])
+        )
         row = {sentence: index for index, sentence in enumerate(sentences)}
         self.embeddings = SentenceEncoder(text_encoder).embed_all(sentences)  # the tasks' own come first
         self._members = torch.tensor([row[sentence] for group in groups for sentence in group])
@@ -71,11 +73,16 @@ class EncoderStage(nn.Module):
     def features(self) -> Tensor:
         """Every frame encoded, under a wording drawn for it: [frames, feature_size]."""
         batches = torch.arange(len(self._states)).split(256)
-        return torch.cat([self._encode(indices, 0.0).cpu() for indices in tqdm(batches, "features", mininterval=1)])
+        return torch.cat(
+            [self._encode(indices, 0.0).cpu() for indices in tqdm(batches, "features", mininterval=1)]
+        )
 
     def _encode(self, indices: Tensor, text_noise: float) -> Tensor:
         device = self._device
-        images = {name: torch.from_numpy(pixels[indices.numpy()]).to(device) for name, pixels in self._frames.images.items()}
+        images = {
+            name: torch.from_numpy(pixels[indices.numpy()]).to(device)
+            for name, pixels in self._frames.images.items()
+        }
         text = self._wordings.draw(self._tasks[indices]).to(device)
         text = text + text_noise * self.encoder.text_std * torch.randn_like(text)
         return self.encoder(images, self._states[indices].to(device), text, fast=has_fast_bfloat16(device))

@@ -35,6 +35,10 @@ def progress_folder(out: Path) -> Iterator[Path]:
             yield folder
     except Timeout as error:
         raise InputError(f"Another run is writing {out}. Wait for it, or choose another --out.") from error
+    except BaseException:
+        if all(path.name == "lock" for path in folder.iterdir()):
+            shutil.rmtree(folder)
+        raise
     shutil.rmtree(folder)
 
 
@@ -84,7 +88,9 @@ def fit(
             torch.manual_seed(seed * 1_000_003 + step)
             value = loss(schedule.batch_size)
             if not value.isfinite():
-                raise VlachunkError(f"The {path.stem}'s loss is not finite at step {step}. Lower learning_rate.")
+                raise VlachunkError(
+                    f"The {path.stem}'s loss is not finite at step {step}. Lower learning_rate."
+                )
             module.zero_grad()
             value.backward()
             nn.utils.clip_grad_norm_(module.parameters(), 1.0)

@@ -49,14 +49,20 @@ def load_frames(root: Path, chunk_steps: int, cache: Path) -> Frames:
     if columns.PLAN in dataset.features:
         chunks = column(columns.PLAN).reshape(count, -1, joints)[:, :chunk_steps]
         if chunks.shape[1] < chunk_steps:
-            raise InputError(f"{root} has plans of {chunks.shape[1]} steps, but chunk_steps is {chunk_steps}.")
+            raise InputError(
+                f"{root} has plans of {chunks.shape[1]} steps, but chunk_steps is {chunk_steps}."
+            )
     else:
         chunks = _future_actions(column(columns.ACTION), column("episode_index"), chunk_steps)
     has_labels = columns.CUBE_OFFSET in dataset.features
-    fingerprint = hashlib.sha256(states.tobytes() + chunks.tobytes() + task_indices.tobytes()).hexdigest()[:16]
+    fingerprint = hashlib.sha256(states.tobytes() + chunks.tobytes() + task_indices.tobytes()).hexdigest()[
+        :16
+    ]
     return Frames(
         images={
-            key.removeprefix(columns.IMAGE_PREFIX): _decode_images(table, key, cache / f"{fingerprint}.{key}.npy")
+            key.removeprefix(columns.IMAGE_PREFIX): _decode_images(
+                table, key, cache / f"{fingerprint}.{key}.npy"
+            )
             for key in dataset.meta.camera_keys
         },
         states=states,
@@ -75,16 +81,22 @@ def _open(root: Path) -> LeRobotDataset:
     # LeRobot answers a missing file by looking on the Hub, which would hide the real cause.
     for pattern in ("meta/info.json", "meta/tasks.parquet", "meta/episodes/*/*.parquet", "data/*/*.parquet"):
         if not any(root.glob(pattern)):
-            raise InputError(f"{root} is not a LeRobotDataset: it has no {pattern}. `vlachunk collect` makes one.")
+            raise InputError(
+                f"{root} is not a LeRobotDataset: it has no {pattern}. `vlachunk collect` makes one."
+            )
     try:
         dataset = LeRobotDataset(f"local/{root.resolve().name}", root=root)
     except Exception as error:  # LeRobot passes on whatever its readers raise
         raise InputError(f"Cannot read the dataset {root}: {error}") from error
     if dataset.meta.video_keys:
-        raise InputError(f"{root} stores {', '.join(dataset.meta.video_keys)} as video; `train` reads images.")
+        raise InputError(
+            f"{root} stores {', '.join(dataset.meta.video_keys)} as video; `train` reads images."
+        )
     state, action = (dataset.features.get(key, {}).get("names") for key in (columns.STATE, columns.ACTION))
     if not isinstance(action, list) or state != action:
-        raise InputError(f"{root} must name the same joints in its state and action, not {state} and {action}.")
+        raise InputError(
+            f"{root} must name the same joints in its state and action, not {state} and {action}."
+        )
     return dataset
 
 

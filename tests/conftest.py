@@ -1,0 +1,25 @@
+import gymnasium as gym
+import pytest
+from hypothesis import settings
+
+import vlachunk
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
+settings.load_profile("seeded")
+
+
+@pytest.fixture
+def env():
+    return gym.make("vlachunk/ConveyorSort-v0")
+
+
+@pytest.fixture
+def start(env):
+    """An episode's first observation, and its instruction."""
+    observation, info = env.reset(seed=0)
+    return observation, info["task"]
+
+
+@pytest.fixture(scope="session")
+def exact():
+    return vlachunk.load_policy("conveyor", device="cpu")

@@ -1,0 +1,73 @@
+"""A one-joint robot and policies whose actions say where they came from."""
+
+import os
+
+import numpy as np
+
+from vlachunk import Chunk
+from vlachunk.control.runners import Blueprint
+
+
+class FakeRobot:
+    def __init__(self, on_send=None):
+        self.action_features = {"a.pos": float}
+        self.observation_features = {"a.pos": float, "top": (2, 2, 3)}
+        self.is_connected, self.position, self.sent, self.events = False, 0.0, [], []
+        self._on_send = on_send
+
+    def connect(self):
+        self.is_connected = True
+        self.events.append("connect")
+
+    def disconnect(self):
+        self.is_connected = False
+        self.events.append("disconnect")
+
+    def get_observation(self):
+        return {"a.pos": self.position, "top": np.zeros((2, 2, 3), np.uint8)}
+
+    def send_action(self, action):
+        self.sent.append(action["a.pos"])
+        return (self._on_send and self._on_send(action)) or action
+
+
+class Numbered:
+    """Row r of the nth chunk is 100 n + r."""
+
+    def __init__(self, steps=12):
+        self.steps, self.calls, self.resets, self.committed = steps, 0, 0, []
+
+    def predict(self, observation, task, committed=None):
+        self.committed.append(None if committed is None else committed[:, 0].tolist())
+        self.calls += 1
+        return Chunk((100 * (self.calls - 1) + np.arange(self.steps, dtype=np.float32))[:, None])
+
+    def reset(self):
+        self.resets += 1
+
+
+class Streaming(Numbered):
+    """One more row with each pass."""
+
+    def stream(self, observation, task, committed=None):
+        actions = self.predict(observation, task, committed).actions
+        for rows in range(1, self.steps + 1):
+            yield Chunk(actions[:rows], passes=rows, complete=rows == self.steps)
+
+
+class InWorker:
+    """Its action is the id of the process that it runs in."""
+
+    def hand_over(self):
+        return Blueprint("fakes:InWorker", {})
+
+    def predict(self, observation, task):
+        print("a stray print")
+        if task == "die":
+            os._exit(7)
+        if task == "raise":
+            raise KeyError("lost")
+        return Chunk(np.full((12, 1), os.getpid(), np.float32))
+
+    def reset(self):
+        pass

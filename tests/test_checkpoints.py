@@ -1,0 +1,131 @@
+import json
+import shutil
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load, save
+
+import vlachunk
+from vlachunk import VlachunkError
+from vlachunk.files import atomic_file, bundled
+from vlachunk.policy.checkpoint import load_checkpoint, save_checkpoint
+
+
+@pytest.fixture
+def folder(tmp_path):
+    return shutil.copytree(bundled("policies", "conveyor"), tmp_path / "policy")
+
+
+def edit_weights(change, name="model.safetensors"):
+    def spoil(folder):
+        weights = load((folder / name).read_bytes())
+        change(weights)
+        (folder / name).write_bytes(save(weights))
+
+    return spoil
+
+
+def edit_config(change, name="config.json"):
+    def spoil(folder):
+        config = json.loads((folder / name).read_text())
+        change(config)
+        (folder / name).write_text(json.dumps(config))
+
+    return spoil
+
+
+def cut_short(name):
+    return lambda folder: (folder / name).write_bytes((folder / name).read_bytes()[:-40])
+
+
+@pytest.mark.parametrize(
+    ("spoil", "cause"),
+    [
+        (edit_weights(lambda w: w.pop("decoder.lm_head.weight")), "lacks.*decoder.lm_head.weight"),
+        (edit_weights(lambda w: w.pop("encoder.state_std")), "lacks.*state_std"),
+        (edit_weights(lambda w: w.pop("action_low")), "lacks.*action_low"),
+        (edit_weights(lambda w: w.update(action_low=torch.zeros(3))), "action_low has shape"),
+        (edit_weights(lambda w: w["action_high"].fill_(torch.nan)), "action_high holds NaN"),
+        (edit_weights(lambda w: w["context.slots"][0].add_(1)), "damaged"),
+        (edit_weights(lambda w: w.pop("head.bias"), "draft/model.safetensors"), "draft.*lacks.*head.bias"),
+        (cut_short("model.safetensors"), "model.safetensors is missing, cut short"),
+        (cut_short("config.json"), "Cannot read.*config.json"),
+        (lambda folder: (folder / "model.safetensors").unlink(), "model.safetensors is missing"),
+        (edit_config(lambda c: c.update(format_version=2)), "format_version 2"),
+        (edit_config(lambda c: c.update(type="act")), "type 'act'"),
+        (edit_config(lambda c: c["settings"].pop("joints")), "joints: Field required"),
+        (edit_config(lambda c: c["settings"].update(bins=127), "draft/config.json"), "made for 127 bins"),
+    ],
+)
+def test_a_damaged_checkpoint_is_refused_by_name(folder, spoil, cause):
+    spoil(folder)
+    with pytest.raises(VlachunkError, match=cause):
+        vlachunk.load_policy(folder)
+
+
+def test_a_draft_for_another_target_is_refused(folder, tmp_path):
+    checkpoint = load_checkpoint(folder)
+    checkpoint.weights["context.slots"] += 0.01
+    save_checkpoint(checkpoint, tmp_path / "other")
+    with pytest.raises(VlachunkError, match="made for another target"):
+        vlachunk.load_policy(tmp_path / "other")
+
+
+def test_without_a_draft_exact_decoding_recycles(folder, tmp_path, exact, start):
+    save_checkpoint(replace(load_checkpoint(folder), draft=None), tmp_path / "bare")
+    chunk = vlachunk.load_policy(tmp_path / "bare").predict(*start)
+    assert (chunk.tokens, chunk.drafts) == (exact.predict(*start).tokens, 0)
+    assert chunk.passes < 20
+    with pytest.raises(VlachunkError, match="no draft"):
+        vlachunk.load_policy(tmp_path / "bare", "draft")
+
+
+def test_a_hub_id_downloads_no_pickle(folder, monkeypatch, exact, start):
+    asked = []
+    monkeypatch.setattr(
+        "huggingface_hub.snapshot_download", lambda *a, **k: asked.append((a, k)) or str(folder)
+    )
+    assert vlachunk.load_policy("someone/sorter").predict(*start).tokens == exact.predict(*start).tokens
+    assert asked == [(("someone/sorter",), {"allow_patterns": ["*.json", "*.safetensors"]})]
+
+
+def test_loading_leaves_torchs_generator_alone():
+    before = torch.get_rng_state()
+    vlachunk.load_policy("conveyor")
+    assert torch.equal(torch.get_rng_state(), before)
+
+
+def test_lerobot_reads_the_processor_files(folder):
+    from lerobot.processor import PolicyProcessorPipeline
+
+    before = PolicyProcessorPipeline.from_pretrained(folder, config_filename="policy_preprocessor.json")
+    assert before({"observation.state": torch.ones(6)})["observation.state"].shape == (1, 6)
+    assert (
+        len(PolicyProcessorPipeline.from_pretrained(folder, config_filename="policy_postprocessor.json")) == 1
+    )
+
+
+def test_saving_never_replaces_or_half_writes_a_checkpoint(folder, tmp_path, monkeypatch):
+    checkpoint = load_checkpoint(folder)
+    with pytest.raises(VlachunkError, match="already exists"):
+        save_checkpoint(checkpoint, folder)
+
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(Path, "write_bytes", interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        save_checkpoint(checkpoint, tmp_path / "new")
+    assert list(tmp_path.iterdir()) == [folder]
+    assert load_checkpoint(folder).sha256() == checkpoint.sha256()
+
+
+def test_an_interrupted_write_keeps_the_old_file(tmp_path):
+    path = tmp_path / "file"
+    path.write_text("old")
+    with pytest.raises(KeyboardInterrupt), atomic_file(path) as staging:
+        staging.write_text("ne")
+        raise KeyboardInterrupt
+    assert [(each, each.read_text()) for each in tmp_path.iterdir()] == [(path, "old")]

@@ -1,0 +1,139 @@
+"""The three training commands, end to end at a tiny size, with nothing downloaded."""
+
+import numpy as np
+import pytest
+import torch
+import yaml
+from lerobot.datasets.lerobot_dataset import LeRobotDataset
+from transformers import BertConfig, BertModel, BertTokenizer
+
+import vlachunk
+from vlachunk.cli import main
+from vlachunk.files import bundled
+from vlachunk.policy.checkpoint import Checkpoint, load_checkpoint
+from vlachunk.policy.model import PROMPT, VlaModel
+from vlachunk.sim.instructions import BINS, COLORS
+from vlachunk.training import collect, fitting
+from vlachunk.training.decoder_stage import DecoderStage
+from vlachunk.training.frames import _future_actions
+from vlachunk.training.recipe import load_recipe
+
+
+@pytest.fixture(scope="module")
+def work(tmp_path_factory):
+    """A folder with a tiny sentence encoder, a recipe, a dataset of two shards and a policy."""
+    work = tmp_path_factory.mktemp("training")
+    words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *COLORS, *BINS]
+    BertTokenizer({word: index for index, word in enumerate(words)}).save_pretrained(work / "bert")
+    size = {"hidden_size": 8, "intermediate_size": 8}
+    torch.manual_seed(0)
+    BertModel(
+        BertConfig(vocab_size=len(words), num_hidden_layers=1, num_attention_heads=1, **size)
+    ).save_pretrained(work / "bert")
+
+    recipe = yaml.safe_load(bundled("configs", "conveyor.yaml").read_text())
+    schedule = {"steps": 6, "batch_size": 8, "learning_rate": 0.01}
+    recipe["collect"]["episodes"] = 3
+    recipe["policy"] |= size | {"text_encoder": str(work / "bert"), "chunk_steps": 3, "layers": 1, "heads": 2}
+    recipe["policy"] |= {"channels": 4, "feature_size": 8, "trunk_size": 8}
+    recipe["train"] |= {"encoder": dict(schedule), "decoder": dict(schedule)}
+    recipe["distill"] |= {"episodes": 2, "hidden_size": 8, "draft": schedule}
+    (work / "recipe.yaml").write_text(yaml.safe_dump(recipe))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(collect, "_SHARD_EPISODES", 2)
+        assert command(work, "collect", "--workers", 2, "--out", work / "data") == 0
+    assert train(work, work / "policy") == 0
+    return work
+
+
+def command(work, name, *arguments):
+    return main([name, "--recipe", str(work / "recipe.yaml"), *map(str, arguments)])
+
+
+def train(work, out, *arguments):
+    return command(work, "train", "--dataset", work / "data", "--device", "cpu", "--out", out, *arguments)
+
+
+def test_lerobot_reads_the_dataset(work):
+    dataset = LeRobotDataset("local/data", root=work / "data")
+    frame = dataset[len(dataset) - 1]
+    assert (dataset.num_episodes, dataset.fps, frame["episode_index"]) == (3, 30, 2)
+    assert frame["observation.images.front"].shape == (3, 48, 64)
+    assert any(color in frame["task"] for color in COLORS)
+    assert not list(work.glob("*.progress"))
+
+
+def test_a_dataset_is_never_overwritten(work, capsys):
+    before = sorted((work / "data").rglob("*"))
+    assert command(work, "collect", "--out", work / "data") == 2
+    assert "already exists" in capsys.readouterr().err
+    assert sorted((work / "data").rglob("*")) == before
+
+
+def test_an_interrupted_collection_keeps_its_finished_shards(work, tmp_path, monkeypatch):
+    record, recorded = collect._record_shard, []
+
+    def interrupted_once(job):
+        recorded.append(job[2].start)
+        if recorded == [0, 1]:
+            raise KeyboardInterrupt
+        return record(job)
+
+    monkeypatch.setattr(collect, "_SHARD_EPISODES", 1)
+    monkeypatch.setattr(collect, "_record_shard", interrupted_once)
+    arguments = ("collect", "--workers", 1, "--out", tmp_path / "data")
+    assert (command(work, *arguments), (tmp_path / "data").exists()) == (130, False)
+    assert (command(work, *arguments), recorded) == (0, [0, 1, 1, 2])
+    resumed, whole = (
+        LeRobotDataset("local/data", root=root / "data").hf_dataset for root in (tmp_path, work)
+    )
+    assert resumed.data["action"].to_pylist() == whole.data["action"].to_pylist()
+
+
+@pytest.mark.parametrize("killed_after", [3, 9], ids=["encoder", "decoder"])
+def test_a_killed_run_resumes_to_the_same_weights(work, tmp_path, monkeypatch, killed_after, capsys):
+    save, saves = fitting.save_progress, []
+
+    def save_then_die(*arguments):
+        save(*arguments)
+        saves.append(arguments[0])
+        if len(saves) == killed_after:
+            raise KeyboardInterrupt
+
+    monkeypatch.setattr(fitting, "SAVE_EVERY_S", 0)
+    monkeypatch.setattr(fitting, "save_progress", save_then_die)
+    assert train(work, tmp_path / "out") == 130
+    (tmp_path / "other.yaml").write_text((work / "recipe.yaml").read_text().replace("0.01", "0.02"))
+    assert train(work, tmp_path / "out", "--recipe", tmp_path / "other.yaml") == 2
+    assert "other settings" in capsys.readouterr().err
+    assert (train(work, tmp_path / "out"), len(saves)) == (0, 12)
+    assert load_checkpoint(tmp_path / "out").sha256() == load_checkpoint(work / "policy").sha256()
+
+
+def test_distilling_adds_a_draft_and_leaves_the_target_alone(work, start):
+    assert command(work, "distill", "--policy", work / "policy", "--out", work / "both") == 0
+    plain = vlachunk.load_policy(work / "policy", "plain", device="cpu", dtype="float64").predict(*start)
+    exact = vlachunk.load_policy(work / "both", device="cpu", dtype="float64").predict(*start)
+    assert (exact.tokens, exact.drafts, exact.actions.shape) == (plain.tokens, 1, (3, 6))
+
+
+def test_the_exported_decoder_computes_what_was_trained(work, monkeypatch):
+    monkeypatch.setattr("vlachunk.training.decoder_stage.has_fast_bfloat16", lambda device: False)
+    stored, cpu = load_checkpoint(work / "policy"), torch.device("cpu")
+    torch.manual_seed(0)
+    features, tokens = torch.randn(1, 8), torch.randint(255, (1, 18))
+    stage = DecoderStage(stored.config, load_recipe("conveyor").train, features, tokens, cpu)
+    model = VlaModel(Checkpoint(stored.config, stored.weights | stage.export()), cpu, torch.float32)
+    logits = model.target(features).score([0], [[*PROMPT, *tokens[0, :-1].tolist()]], [18])[0][0]
+    torch.testing.assert_close(logits, stage.logits(features, tokens)[0], atol=1e-4, rtol=0)
+
+
+def test_a_folder_that_is_no_dataset_is_named(work, tmp_path, capsys):
+    assert train(work, tmp_path / "out", "--dataset", tmp_path) == 2
+    assert "is not a LeRobotDataset" in capsys.readouterr().err
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_without_plans_a_chunk_is_the_next_actions_of_its_own_episode():
+    chunks = _future_actions(np.arange(5)[:, None], np.array([0, 0, 0, 1, 1]), 3)
+    assert chunks[..., 0].tolist() == [[0, 1, 2], [1, 2, 2], [2, 2, 2], [3, 4, 4], [4, 4, 4]]

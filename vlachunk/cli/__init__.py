@@ -1,0 +1,32 @@
+"""The `vlachunk` command. Each command imports what it needs only when it runs, to keep --help quick."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+
+from vlachunk.cli import bench, collect, demo, distill, rollout, train
+from vlachunk.errors import VlachunkError
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(
+        prog="vlachunk", description="Speculative decoding and real-time execution for VLA robot policies."
+    )
+    commands = parser.add_subparsers(title="commands", dest="command", required=True)
+    for module in (demo, rollout, bench, collect, train, distill):
+        name = module.__name__.rpartition(".")[2]
+        command = commands.add_parser(
+            name, help=module.__doc__, description=module.__doc__, allow_abbrev=False
+        )
+        module.add_arguments(command)
+        command.set_defaults(run=module.run)
+    options = parser.parse_args(arguments)
+    try:
+        options.run(options)
+    except (VlachunkError, OSError) as error:
+        print(f"vlachunk {options.command}: error: {error}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        print(f"vlachunk {options.command}: interrupted", file=sys.stderr)
+        return 130
+    return 0

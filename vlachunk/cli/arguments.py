@@ -1,0 +1,46 @@
+"""Flags that several commands share."""
+
+from argparse import ArgumentParser, ArgumentTypeError
+from collections.abc import Callable
+from pathlib import Path
+
+
+def whole_number(least: int, most: int = 1_000_000) -> Callable[[str], int]:
+    def parse(text: str) -> int:
+        if not text.isdecimal() or not least <= int(text) <= most:
+            raise ArgumentTypeError(f"needs a whole number from {least} to {most}, not {text!r}")
+        return int(text)
+
+    return parse
+
+
+def add_out(parser: ArgumentParser, default: str | None = None) -> None:
+    meaning = f"folder to write to (default: {default})" if default else "new or empty folder to write to"
+    parser.add_argument(
+        "--out", type=Path, default=default, required=default is None, metavar="DIR", help=meaning
+    )
+
+
+def add_seed(parser: ArgumentParser) -> None:
+    parser.add_argument(
+        "--seed", type=whole_number(0, 2**32), default=0, help="the first episode's seed (default: 0)"
+    )
+
+
+def add_recipe(parser: ArgumentParser) -> None:
+    parser.add_argument(
+        "--recipe", default="conveyor", help="a YAML file or a bundled name (default: conveyor)"
+    )
+
+
+def add_device(parser: ArgumentParser) -> None:
+    parser.add_argument("--device", help="cpu, cuda, cuda:N or mps (default: the best present)")
+
+
+def add_policy(parser: ArgumentParser) -> None:
+    parser.add_argument(
+        "--policy", default="conveyor", help="a bundled name, folder or Hub id (default: conveyor)"
+    )
+    parser.add_argument("--tolerance", type=whole_number(0), help="bins, for relaxed decoding (lossy)")
+    add_device(parser)
+    parser.add_argument("--dtype", default="float32", help="float32 (default), float64 or bfloat16")

@@ -1,0 +1,74 @@
+"""Time every way to decode a chunk of actions, and the cost of a pass against its tokens."""
+
+from argparse import ArgumentParser, Namespace
+from importlib.util import find_spec
+from typing import Any
+
+from vlachunk.cli.arguments import add_out, add_policy, add_seed, whole_number
+from vlachunk.errors import require_choice
+
+_FORMAT_VERSION = 1
+_ACTIONS_NEED = ("numpy", "mujoco", "pydantic", "safetensors", "tqdm")
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    add_policy(parser)
+    parser.add_argument("--observations", type=whole_number(1, 20_000), default=200, help="(default: 200)")
+    add_seed(parser)
+    parser.add_argument(
+        "--threads", type=whole_number(1, 1024), default=1, help="torch's CPU threads (default: 1)"
+    )
+    parser.add_argument(
+        "--cost-only", action="store_true", help="only the cost of a pass, which needs only torch"
+    )
+    parser.add_argument(
+        "--decoders",
+        nargs="+",
+        metavar="NAME",
+        help="to cost: conveyor, 3b (default: conveyor; both on cuda)",
+    )
+    add_out(parser, "outputs/bench")
+
+
+def run(options: Namespace) -> None:
+    import torch
+
+    from vlachunk.evaluation.machine import describe_machine
+    from vlachunk.evaluation.pass_cost import DECODERS, format_pass_costs, measure_pass_cost
+    from vlachunk.files import make_folder, write_json
+    from vlachunk.models.devices import resolve_device, resolve_dtype
+
+    device, dtype = resolve_device(options.device), resolve_dtype(options.dtype)
+    decoders = options.decoders or (list(DECODERS) if device.type == "cuda" else ["conveyor"])
+    for name in decoders:
+        require_choice("decoder", name, DECODERS)
+    path = make_folder(options.out) / "bench.json"
+    torch.set_num_threads(options.threads)
+    machine = describe_machine(device)
+    print(", ".join(f"{name}: {value}" for name, value in machine.items()), end="\n\n")
+    results: dict[str, Any] = {
+        "format": "vlachunk.bench",
+        "format_version": _FORMAT_VERSION,
+        "machine": machine,
+        "settings": {name: getattr(options, name) for name in ("policy", "tolerance", "dtype", "seed")},
+        "actions": [],
+        "pass_cost": [],
+    }
+
+    if missing := [name for name in _ACTIONS_NEED if not find_spec(name)]:
+        print(f"Measuring only the cost of a pass, as these are not installed: {', '.join(missing)}.\n")
+    elif not options.cost_only:
+        from vlachunk.evaluation.action_bench import benchmark_actions, format_action_rows
+        from vlachunk.loading import find_policy
+        from vlachunk.policy.checkpoint import load_checkpoint
+        from vlachunk.policy.model import VlaModel
+
+        model = VlaModel(load_checkpoint(find_policy(options.policy)), device, dtype)
+        results["actions"] = benchmark_actions(model, options.observations, options.seed, options.tolerance)
+        print(format_action_rows(results["actions"]), end="\n\n")
+        write_json(path, results)
+
+    for name in decoders:
+        results["pass_cost"].append(measure_pass_cost(name, device, dtype))
+        write_json(path, results)  # a larger decoder that does not fit loses nothing
+    print(f"{format_pass_costs(results['pass_cost'])}\n\nWrote {path}")

@@ -1,0 +1,31 @@
+"""Record the scripted expert as a LeRobotDataset. Repeat the command to resume."""
+
+import os
+from argparse import ArgumentParser, Namespace
+
+from vlachunk.cli.arguments import add_out, add_recipe, whole_number
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    add_recipe(parser)
+    parser.add_argument("--episodes", type=whole_number(1), help="(default: the recipe's)")
+    workers = min(os.cpu_count() or 1, 8)
+    parser.add_argument(
+        "--workers", type=whole_number(1, 256), default=workers, help=f"processes (default: {workers})"
+    )
+    add_out(parser)
+
+
+def run(options: Namespace) -> None:
+    from vlachunk.training.recipe import load_recipe
+
+    recipe = load_recipe(options.recipe)
+    if options.episodes:
+        recipe = recipe.model_copy(
+            update={"collect": recipe.collect.model_copy(update={"episodes": options.episodes})}
+        )
+
+    from vlachunk.training.collect import collect
+
+    collect(recipe, options.out, options.workers)
+    print(f"Wrote {recipe.collect.episodes} episodes to {options.out}")

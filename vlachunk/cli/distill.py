@@ -1,0 +1,31 @@
+"""Train a draft on a policy's own rollouts, and write the two together. Repeat the command to resume."""
+
+from argparse import ArgumentParser, Namespace
+
+from vlachunk.cli.arguments import add_device, add_out, add_recipe
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    add_recipe(parser)
+    parser.add_argument("--policy", required=True, help="the target: a bundled name, folder or Hub id")
+    add_device(parser)
+    add_out(parser)
+
+
+def run(options: Namespace) -> None:
+    from vlachunk.training.recipe import load_recipe
+
+    recipe = load_recipe(options.recipe)
+
+    from vlachunk.loading import find_policy
+    from vlachunk.models.devices import resolve_device
+    from vlachunk.policy.checkpoint import load_checkpoint
+    from vlachunk.training.distill import distill
+
+    distill(
+        load_checkpoint(find_policy(options.policy)),
+        recipe.distill,
+        options.out,
+        resolve_device(options.device),
+    )
+    print(f"Wrote the policy and its draft to {options.out}")

@@ -1,0 +1,87 @@
+"""Run conveyor episodes through the executor, and write a per-tick trace."""
+
+from argparse import ArgumentParser, Namespace
+from contextlib import ExitStack
+
+from vlachunk.cli.arguments import add_out, add_policy, add_seed, whole_number
+from vlachunk.errors import InputError
+
+_SETTINGS = ("policy", "decoding", "tolerance", "dtype", "clock", "pass_ms", "seed", "wording", "other_cube")
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    add_policy(parser)
+    parser.add_argument(
+        "--decoding", default="exact", help="exact (default), plain, relaxed (lossy), draft (lossy)"
+    )
+    parser.add_argument("--episodes", type=whole_number(1), default=5, help="(default: 5)")
+    add_seed(parser)
+    parser.add_argument("--clock", choices=("wall", "virtual"), default="wall", help="(default: wall)")
+    parser.add_argument(
+        "--pass-ms", type=float, help="a pass's cost on the virtual clock (default: 0, no latency)"
+    )
+    parser.add_argument(
+        "--wording",
+        choices=("scene", "unseen"),
+        default="scene",
+        help="unseen downloads the sentence encoder",
+    )
+    parser.add_argument(
+        "--other-cube", action="store_true", help="keep each scene, but name another of its cubes"
+    )
+    parser.add_argument("--view", action="store_true", help="watch in MuJoCo's viewer; needs a display")
+    add_out(parser, "outputs/rollout")
+
+
+def run(options: Namespace) -> None:
+    from tqdm import tqdm
+
+    from vlachunk.control.clocks import PassCost, VirtualClock, WallClock
+    from vlachunk.evaluation.episodes import ConveyorRuns, format_summaries, summarize
+    from vlachunk.evaluation.trace import FORMAT_VERSION, trace_header, trace_lines
+    from vlachunk.evaluation.viewer import live_view, require_display
+    from vlachunk.files import atomic_file, write_json
+    from vlachunk.loading import load_policy
+    from vlachunk.types import LOSSY_DECODINGS
+
+    simulated = options.clock == "virtual"
+    if options.pass_ms is not None and not simulated:
+        raise InputError("--pass-ms is a simulated cost, so it needs --clock virtual.")
+    if options.view:
+        require_display()
+    clock = VirtualClock(PassCost(options.pass_ms or 0.0)) if simulated else WallClock()
+    policy = load_policy(
+        options.policy,
+        options.decoding,
+        tolerance=options.tolerance,
+        device=options.device,
+        dtype=options.dtype,
+    )
+    settings = {name: getattr(options, name) for name in _SETTINGS}
+    settings |= {"simulated": simulated, "lossy": options.decoding in LOSSY_DECODINGS}
+
+    results = []
+    stopped_by: BaseException | None = None
+    with ExitStack() as stack:
+        trace = stack.enter_context(stack.enter_context(atomic_file(options.out / "trace.jsonl")).open("w"))
+        trace.write(trace_header(settings))
+        runs = stack.enter_context(ConveyorRuns(policy, clock))
+        refresh = stack.enter_context(live_view(runs.arm.sorting.world)) if options.view else None
+        try:
+            for seed in tqdm(range(options.seed, options.seed + options.episodes), "rollout", unit="episode"):
+                recording = runs.run(seed, options.wording, options.other_cube, refresh)
+                trace.write("".join(trace_lines(recording)))
+                results.append(recording.result)
+        except (Exception, KeyboardInterrupt) as error:
+            if not results:
+                raise
+            stopped_by = error  # raised again once the finished episodes are saved
+
+    summary = summarize(results)
+    header = {"format": "vlachunk.rollout", "format_version": FORMAT_VERSION, "settings": settings}
+    write_json(options.out / "summary.json", header | summary)
+    print(f"Simulated time, {options.pass_ms or 0:g} ms a pass" if simulated else "Real time")
+    print(format_summaries({options.decoding: summary}))
+    print(f"Wrote trace.jsonl and summary.json to {options.out}")
+    if stopped_by:
+        raise stopped_by

@@ -1,0 +1,58 @@
+"""Real time, and a deterministic stand-in for it."""
+
+import math
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Protocol
+
+from vlachunk.errors import InputError
+from vlachunk.types import Chunk
+
+
+class Clock(Protocol):
+    def now(self) -> float:
+        """Seconds from an arbitrary origin."""
+        ...
+
+    def sleep_until(self, deadline_s: float) -> None: ...
+
+
+class WallClock:
+    def now(self) -> float:
+        return time.perf_counter()
+
+    def sleep_until(self, deadline_s: float) -> None:
+        time.sleep(max(0.0, deadline_s - self.now()))
+
+
+@dataclass(frozen=True)
+class PassCost:
+    """Inference time as on a memory-bound GPU, in units of `pass_ms`.
+
+    Encoding costs 1, a pass of the draft 0.1, and a pass of the target over n tokens 1 + n/200.
+    """
+
+    pass_ms: float = 0.0
+
+    def __post_init__(self) -> None:
+        if not 0 <= self.pass_ms < math.inf:
+            raise InputError(f"The cost of a pass must be 0 ms or more, not {self.pass_ms}.")
+
+    def __call__(self, chunk: Chunk) -> float:
+        tokens = sum(each.scored for each in chunk.rounds)
+        return self.pass_ms / 1000 * (1 + 0.1 * chunk.drafts + chunk.passes + tokens / 200)
+
+
+class VirtualClock:
+    """Time that moves only when slept on. `cost_s` is the time from a request to a (partial) chunk."""
+
+    def __init__(self, cost_s: Callable[[Chunk], float] | None = None) -> None:
+        self.cost_s = cost_s or PassCost()
+        self._now_s = 0.0
+
+    def now(self) -> float:
+        return self._now_s
+
+    def sleep_until(self, deadline_s: float) -> None:
+        self._now_s = max(self._now_s, deadline_s)

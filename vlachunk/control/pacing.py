@@ -1,0 +1,55 @@
+"""When to ask the policy for the next chunk."""
+
+from collections import deque
+from statistics import median_low
+
+from vlachunk.control.timeline import Anchor, Timeline
+
+_LATENCY_SAMPLES = 3
+
+
+class Pacer:
+    """Follows the newest request, and how many ticks recent ones took to give a usable action."""
+
+    def __init__(self, timeline: Timeline, replan_ticks: int) -> None:
+        self.newest: Anchor | None = None
+        self.chunk_steps = 0  # known once a chunk is complete
+        self._timeline, self._replan_ticks = timeline, replan_ticks
+        self._in_flight = self._timed = False
+        self._latencies: deque[int] = deque(maxlen=_LATENCY_SAMPLES)
+
+    @property
+    def latency_ticks(self) -> int:
+        """A low median of recent requests, so that one slow warm-up is forgotten with the next request."""
+        return median_low(self._latencies) if self._latencies else 0
+
+    @property
+    def outlasts_half_a_chunk(self) -> bool:
+        return 0 < self.chunk_steps < 2 * self.latency_ticks
+
+    def is_due(self, tick: int) -> bool:
+        if self.newest is None:
+            return True
+        latency, lead = self.latency_ticks, self._timeline.lead
+        is_stale = tick - self.newest.tick >= self._replan_ticks
+        if self._in_flight:
+            # Once its verified rows cover the next request, the rest of this chunk would go unused.
+            return is_stale and self._timeline.lead_of(self.newest) > latency
+        if self.outlasts_half_a_chunk:
+            # Asked any sooner, most of the answer would be for ticks that have passed.
+            return 2 * lead <= self.chunk_steps
+        return is_stale or lead <= latency + (latency > 0)
+
+    def requested(self, anchor: Anchor) -> None:
+        self.newest, self._in_flight, self._timed = anchor, True, False
+
+    def delivered(self, tick: int, steps: int, complete: bool) -> None:
+        assert self.newest is not None
+        if not self._timed and (complete or self._timeline.lead_of(self.newest)):
+            self._latencies.append(tick - self.newest.tick)
+            self._timed = True
+        if complete:
+            self._in_flight, self.chunk_steps = False, steps
+
+    def abandoned(self) -> None:
+        self._in_flight = False

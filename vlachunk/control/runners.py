@@ -1,0 +1,149 @@
+"""The executor's side of inference: inline on the virtual clock, else in a thread or a process."""
+
+import json
+import os
+import subprocess
+import sys
+from collections import deque
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from queue import Empty, SimpleQueue
+from threading import Thread
+from typing import IO, Any, Protocol, runtime_checkable
+
+from vlachunk.control.clocks import Clock, VirtualClock
+from vlachunk.control.serving import Delivery, Failure, Order, Reply, answer, serve
+from vlachunk.control.wire import read_messages, write_message
+from vlachunk.errors import PolicyError
+from vlachunk.types import Policy
+
+_ROUNDING_S = 1e-9
+_EXIT_TIMEOUT_S = 2.0
+
+
+@dataclass(frozen=True)
+class Blueprint:
+    factory: str  # "module:function"
+    arguments: dict[str, Any]  # JSON values
+
+
+@runtime_checkable
+class Portable(Protocol):
+    def hand_over(self) -> Blueprint:
+        """Free this process's copy of the weights, and say how another process can build the policy."""
+        ...
+
+
+class Runner(Protocol):
+    def send(self, order: Order) -> None:
+        """Replace whatever is in flight, without waiting on the clock."""
+        ...
+
+    def receive(self, timeout_s: float = 0.0) -> Reply | None: ...
+
+    def close(self) -> None: ...
+
+
+def start_runner(policy: Policy, clock: Clock) -> Runner:
+    if isinstance(clock, VirtualClock):
+        return InlineRunner(policy, clock)
+    return ProcessRunner(policy.hand_over()) if isinstance(policy, Portable) else ThreadRunner(policy)
+
+
+def inference_threads() -> int:
+    """Every core but one, which is left to the tick."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return max(1, cores - 1)
+
+
+class InlineRunner:
+    """Answers at once, and holds each delivery back until its stated cost has passed."""
+
+    def __init__(self, policy: Policy, clock: VirtualClock) -> None:
+        self._policy, self._clock = policy, clock
+        self._pending: deque[tuple[float, Reply]] = deque()
+
+    def send(self, order: Order) -> None:
+        self._pending.clear()
+        for reply in answer(self._policy, order):
+            cost_s = 0.0
+            if isinstance(reply, Delivery):
+                cost_s = self._clock.cost_s(reply.chunk)
+                reply = replace(reply, inference_s=cost_s)
+            self._pending.append((self._clock.now() + cost_s, reply))
+
+    def receive(self, timeout_s: float = 0.0) -> Reply | None:
+        if self._pending and self._pending[0][0] <= self._clock.now() + _ROUNDING_S:
+            return self._pending.popleft()[1]
+        return None
+
+    def close(self) -> None:
+        self._pending.clear()
+
+
+class _QueueRunner:
+    def __init__(self) -> None:
+        self._orders: SimpleQueue[Order | None] = SimpleQueue()
+        self._replies: SimpleQueue[Reply] = SimpleQueue()
+
+    def send(self, order: Order) -> None:
+        self._orders.put(order)
+
+    def receive(self, timeout_s: float = 0.0) -> Reply | None:
+        try:
+            return self._replies.get(timeout_s > 0, timeout_s)
+        except Empty:
+            return None
+
+    def close(self) -> None:
+        self._orders.put(None)
+
+
+class ThreadRunner(_QueueRunner):
+    def __init__(self, policy: Policy) -> None:
+        super().__init__()
+        arguments = (policy, self._orders, self._replies.put)
+        Thread(target=serve, args=arguments, name="vlachunk-policy", daemon=True).start()
+
+
+class ProcessRunner(_QueueRunner):
+    """Threads work the pipes, so that a full pipe or a dead worker cannot block a tick."""
+
+    def __init__(self, blueprint: Blueprint) -> None:
+        super().__init__()
+        threads = str(inference_threads())
+        paths = os.pathsep.join(filter(None, sys.path))
+        self.process = subprocess.Popen(
+            [
+                sys.executable,
+                "-Pm",
+                "vlachunk.control.worker",
+                blueprint.factory,
+                json.dumps(blueprint.arguments),
+            ],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            env={"OMP_NUM_THREADS": threads, **os.environ, "PYTHONPATH": paths},
+        )
+        Thread(target=self._write, args=(self.process.stdin,), daemon=True).start()
+        Thread(target=self._read, args=(self.process.stdout,), daemon=True).start()
+
+    def close(self) -> None:
+        super().close()
+        try:
+            self.process.wait(_EXIT_TIMEOUT_S)
+        except subprocess.TimeoutExpired:
+            self.process.kill()
+            self.process.wait()
+
+    def _write(self, pipe: IO[bytes]) -> None:
+        with suppress(BrokenPipeError), pipe:  # the reader reports a worker's death
+            while (order := self._orders.get()) is not None:
+                write_message(pipe, order)
+
+    def _read(self, pipe: IO[bytes]) -> None:
+        with pipe:
+            for reply in read_messages(pipe):
+                self._replies.put(reply)
+        error = PolicyError(f"The policy's worker process ended, with exit code {self.process.wait()}.")
+        self._replies.put(Failure(None, error))

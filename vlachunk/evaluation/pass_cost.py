@@ -1,0 +1,81 @@
+"""The cost of a pass against its tokens, on random weights. It needs torch and nothing else."""
+
+import math
+import statistics
+import time
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from vlachunk.errors import InputError, require_choice
+from vlachunk.evaluation.machine import free_memory_bytes
+from vlachunk.evaluation.tables import format_table
+from vlachunk.models.devices import synchronize
+from vlachunk.models.llama import Llama, LlamaShape
+from vlachunk.models.target import LlamaTarget
+
+# A name: the decoder's shape, and the tokens already in its cache.
+DECODERS = {
+    "conveyor": (LlamaShape(255, 128, 384, 4, 4, 4), 4),
+    "3b": (LlamaShape(32000, 3072, 8192, 28, 24, 8), 256),
+}
+TOKEN_COUNTS = (1, 2, 4, 8, 16, 32, 48, 72)
+_MIN_REPEATS = 3
+_MEMORY_MARGIN = 1.2
+
+
+def measure_pass_cost(
+    name: str, device: torch.device, dtype: torch.dtype, seconds: float = 2.0
+) -> dict[str, Any]:
+    """Median ms for each token count, interleaved, from token ids to the chosen tokens on the host."""
+    require_choice("decoder", name, DECODERS)
+    shape, cached = DECODERS[name]
+    parameters = sum(map(math.prod, shape.weight_shapes().values()))
+    needed, free = parameters * dtype.itemsize * _MEMORY_MARGIN, free_memory_bytes(device)
+    if free is not None and needed > free:
+        raise InputError(
+            f"The {name} decoder needs {needed / 1e9:.1f} GB, and {device} has {free / 1e9:.1f} GB free. "
+            "Try --dtype bfloat16."
+        )
+    target = LlamaTarget(random_decoder(shape, device, dtype), rows=1, capacity=cached + max(TOKEN_COUNTS))
+    target.score([0], [[0] * cached], [1])
+
+    def time_pass_ms(count: int) -> float:
+        target.rollback(0, cached)
+        synchronize(device)
+        started_s = time.perf_counter()
+        target.score([0], [range(count)], [count])[0][0].argmax(-1).tolist()
+        return (time.perf_counter() - started_s) * 1000
+
+    sweeps: list[list[float]] = []
+    stop_s = time.perf_counter() + seconds
+    while len(sweeps) <= _MIN_REPEATS or time.perf_counter() < stop_s:
+        sweeps.append([time_pass_ms(count) for count in TOKEN_COUNTS])
+    return {
+        "decoder": name,
+        "weights": "random",
+        "parameters": parameters,
+        "cached_tokens": cached,
+        "tokens": list(TOKEN_COUNTS),
+        "ms": [statistics.median(times) for times in zip(*sweeps[1:], strict=True)],  # the first warms up
+    }
+
+
+def random_decoder(shape: LlamaShape, device: torch.device, dtype: torch.dtype) -> Llama:
+    shapes, generator = shape.weight_shapes(), torch.Generator(device).manual_seed(0)
+
+    def weight(name: str) -> Tensor:
+        if len(shapes[name]) == 1:
+            return torch.ones(shapes[name])
+        return torch.empty(shapes[name], device=device).uniform_(-0.03, 0.03, generator=generator)
+
+    return Llama(shape, weight, device, dtype)
+
+
+def format_pass_costs(costs: list[dict[str, Any]]) -> str:
+    rows = []
+    for cost in costs:
+        rows.append([f"{cost['decoder']}, ms", *(f"{ms:.2f}" for ms in cost["ms"])])
+        rows.append(["  against 1 token", *(f"{ms / cost['ms'][0]:.2f}x" for ms in cost["ms"])])
+    return format_table(["tokens in a pass (random weights)", *map(str, TOKEN_COUNTS)], rows)

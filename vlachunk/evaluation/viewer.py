@@ -1,0 +1,58 @@
+"""A live view in MuJoCo's own viewer."""
+
+import copy
+import os
+import subprocess
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+import mujoco
+
+from vlachunk.errors import InputError
+from vlachunk.sim.world import ConveyorWorld
+
+_WINDOW_PROBE = (
+    "import glfw, sys; ready = glfw.init(); glfw.window_hint(glfw.VISIBLE, 0); "
+    "sys.exit(not (ready and glfw.create_window(8, 8, '', None, None)))"
+)
+_CLOSE_TIMEOUT_S = 5.0
+
+
+def require_display() -> None:
+    """Probe in another process, because MuJoCo ends the one that fails to open a window."""
+    remedy = "Leave it out; `vlachunk demo` draws a GIF with neither."
+    if sys.platform == "linux" and not (os.environ.get("DISPLAY") or os.environ.get("WAYLAND_DISPLAY")):
+        raise InputError(f"--view needs a display and OpenGL, and DISPLAY is not set. {remedy}")
+    if subprocess.run([sys.executable, "-Pc", _WINDOW_PROBE], capture_output=True, check=False).returncode:
+        raise InputError(f"--view needs a display and OpenGL, and no window would open. {remedy}")
+
+
+@contextmanager
+def live_view(world: ConveyorWorld) -> Iterator[Callable[[], None]]:
+    """Yield a function that refreshes the window. It shows a copy, so the mouse cannot disturb an episode."""
+    from mujoco.viewer import launch_passive
+
+    model = copy.copy(world.model)
+    data = mujoco.MjData(model)
+    threads_before = set(threading.enumerate())
+    try:
+        viewer = launch_passive(model, data, show_left_ui=False, show_right_ui=False)
+    except RuntimeError as error:  # macOS wants mjpython
+        raise InputError(f"MuJoCo's viewer did not start: {error}") from error
+    viewer_threads = set(threading.enumerate()) - threads_before
+
+    def refresh() -> None:
+        if viewer.is_running():
+            with viewer.lock():
+                model.geom_rgba[:], data.qpos[:] = world.model.geom_rgba, world.data.qpos
+                mujoco.mj_forward(model, data)
+            viewer.sync()
+
+    try:
+        yield refresh
+    finally:
+        viewer.close()
+        for thread in viewer_threads:  # Python crashes if it exits while the window is still closing
+            thread.join(_CLOSE_TIMEOUT_S)
