@@ -19,8 +19,8 @@ policy:
 
 train:
   seed: 0
-  encoder: {steps: 4500, batch_size: 256, learning_rate: 0.002}
-  decoder: {steps: 5000, batch_size: 48, learning_rate: 0.002}
+  encoder: {steps: 3000, batch_size: 256, learning_rate: 0.002}
+  decoder: {steps: 5000, batch_size: 32, learning_rate: 0.002}
   token_noise_bins: 12
   label_smoothing_bins: 2
 
@@ -28,4 +28,4 @@ distill:
   seed: 0
   episodes: 1500
   hidden_size: 208
-  draft: {steps: 30000, batch_size: 256, learning_rate: 0.002}
+  draft: {steps: 12000, batch_size: 256, learning_rate: 0.002}

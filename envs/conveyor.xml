@@ -2,7 +2,7 @@
      The arm faces +x, so its left is +y. The belt runs from its left to its right. -->
 <mujoco model="conveyor_sort">
   <option timestep="0.00333333333333333333" integrator="implicitfast" cone="elliptic" impratio="5"/>
-  <visual><global azimuth="15" elevation="-35"/></visual>
+  <visual><global azimuth="160" elevation="-35"/></visual>
   <statistic center="0.12 0 0.05" extent="0.5"/>
 
   <default>
@@ -23,9 +23,9 @@
   </default>
 
   <worldbody>
-    <light pos="-0.2 0.35 1.1" dir="0.3 -0.35 -1.1"/>
+    <light pos="0.65 0.45 1.2" dir="-0.55 -0.45 -1.2"/>
     <camera name="front" pos="0.40 0 0.30" xyaxes="0 1 0 -0.7 0 0.714" fovy="45"/>
-    <camera name="spectator" pos="-0.2 -0.2 0.44" xyaxes="0.5 -0.866 0 0.62 0.358 0.7" fovy="43"/>
+    <camera name="spectator" pos="0.53 -0.19 0.41" xyaxes="0.4 0.917 0 -0.536 0.234 0.811" fovy="38"/>
     <geom name="table" type="plane" size="2 2 0.1" rgba="0.74 0.71 0.67 1"/>
     <geom name="near_rail" size="0.003 0.6 0.0095" pos="0.112 0 0.0095" contype="0" conaffinity="0" rgba="0.5 0.52 0.56 1"/>
     <geom name="far_rail" size="0.003 0.6 0.0095" pos="0.228 0 0.0095" contype="0" conaffinity="0" rgba="0.5 0.52 0.56 1"/>

@@ -35,7 +35,7 @@ def test_a_recipe_reads_the_same_however_it_was_saved(tmp_path, content):
         (TEXT.replace("  bins: 255", "  bins: 255\n  bins: 3"), "'bins' is repeated on line"),
         (TEXT.replace("0.002", "fast"), r"train\.encoder\.learning_rate.*'fast'"),
         (TEXT.replace("heads: 4", "heads: 5"), "multiple"),
-        ("", "top level"),
+        ("", "collect: Field required"),
         ("a: [", "Cannot read"),
         ("#" * 200_000, "too large"),
     ],

@@ -32,7 +32,9 @@ def test_the_environment_passes_gymnasiums_checks():
 
 def test_importing_the_package_registers_the_scene_without_torch():
     code = "import sys, gymnasium, vlachunk; gymnasium.make('vlachunk/ConveyorSort-v0').reset()"
-    subprocess.run([sys.executable, "-c", f"{code}; vlachunk.Executor; assert 'torch' not in sys.modules"], check=True)
+    subprocess.run(
+        [sys.executable, "-c", f"{code}; vlachunk.Executor; assert 'torch' not in sys.modules"], check=True
+    )
 
 
 def test_the_instruction_names_the_goal_and_the_cameras_see_the_cubes(env):

@@ -15,7 +15,7 @@ from vlachunk.control.report import RunReport, Tick
 from vlachunk.control.robots import BoundRobot, Robot
 from vlachunk.control.runners import Runner, start_runner
 from vlachunk.control.serving import Cancel, Failure, Prepare
-from vlachunk.errors import InputError, PolicyError
+from vlachunk.errors import CheckpointError, InputError, PolicyError
 from vlachunk.types import Policy, require_instruction
 
 _READY_TIMEOUT_S = 600.0  # long enough to download and load a model
@@ -112,7 +112,7 @@ class Executor:
 
     def _close_after_failure(self, kind: object, error: BaseException | None, traceback: object) -> None:
         """The worker may be dead, so the next run starts another."""
-        if error is not None:
+        if isinstance(error, PolicyError | CheckpointError):
             self.close()
 
 

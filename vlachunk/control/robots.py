@@ -30,7 +30,7 @@ class BoundRobot:
     def __init__(self, robot: Robot, policy: Policy) -> None:
         self._robot = robot
         features = robot.observation_features
-        cameras = {name: shape for name, shape in features.items() if isinstance(shape, tuple)}
+        cameras = {name: tuple(shape) for name, shape in features.items() if isinstance(shape, tuple | list)}
         self.action_keys = list(robot.action_features)
         self._state_keys = [name for name in features if name not in cameras]
         self._cameras = list(cameras)
@@ -50,7 +50,7 @@ class BoundRobot:
                         f"The robot lacks the camera {name!r}. "
                         f"The policy needs {list(needed)}; it has {self._cameras}."
                     )
-                if cameras[name] != shape:
+                if cameras[name] != tuple(shape):
                     raise InputError(
                         f"The camera {name!r} has shape {cameras[name]}, but the policy needs {shape}."
                     )

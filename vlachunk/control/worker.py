@@ -4,6 +4,7 @@ import json
 import os
 import signal
 import sys
+from contextlib import suppress
 from functools import partial
 from pkgutil import resolve_name
 from queue import SimpleQueue
@@ -17,7 +18,8 @@ def main(factory: str, arguments: str) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the executor's to handle
     if hasattr(os, "SCHED_BATCH"):
         # Woken by a request, the worker must not take the core from the tick that sent it.
-        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+        with suppress(OSError):
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     reply = partial(write_message, os.fdopen(os.dup(1), "wb"))
     os.dup2(2, 1)  # so that a stray print cannot corrupt the replies
     orders: SimpleQueue[Order | None] = SimpleQueue()

@@ -5,6 +5,7 @@ from bisect import bisect_right
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
+import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 from tqdm import tqdm
 
@@ -18,7 +19,8 @@ from vlachunk.types import Chunk, decoding_label
 _FRAME_MS = 70
 _LAST_FRAME_MS = 900
 _VIEW_WIDTH, _VIEW_HEIGHT = 372, 288
-_GAP, _TOP, _BOTTOM = 12, 76, 88
+_GAP, _TOP, _CAPTION, _STRIP, _BOTTOM = 12, 76, 28, 54, 88
+_BIN_LABELS_M = {"left": np.array([-0.03, 0.17, 0.06]), "right": np.array([-0.03, -0.17, 0.06])}
 _BACKGROUND, _TEXT, _DIM = "#14171c", "#f2f4f7", "#9aa3b0"
 _DRAFTED, _RECYCLED, _REJECTED, _UNAIDED = "#3ecf7a", "#3aa7d9", "#ff5a4f", "#6b7482"
 _LEGEND = {
@@ -79,7 +81,7 @@ def _episode_frames(episode: Mapping[str, Recording], spectator: Spectator) -> I
         for column, (decoding, recording) in list(running.items()):
             finished = not recording.ticks or time_s > recording.ticks[-1].time_s
             panel = _panel(decoding, recording, time_s, finished, spectator)
-            frame.paste(panel, (_GAP + column * (_VIEW_WIDTH + _GAP), _TOP - 28))
+            frame.paste(panel, (_GAP + column * (_VIEW_WIDTH + _GAP), _TOP - _CAPTION))
             if finished:
                 del running[column]
         yield frame.copy()
@@ -90,12 +92,18 @@ def _panel(
     decoding: str, recording: Recording, time_s: float, finished: bool, spectator: Spectator
 ) -> Image.Image:
     ticks = recording.ticks[: bisect_right(recording.ticks, time_s, key=lambda tick: tick.time_s)]
-    panel = Image.new("RGB", (_VIEW_WIDTH, 28 + _VIEW_HEIGHT + 54), _BACKGROUND)
+    panel = Image.new("RGB", (_VIEW_WIDTH, _CAPTION + _VIEW_HEIGHT + _STRIP), _BACKGROUND)
     panel.paste(
         Image.fromarray(spectator.render(recording.snapshots[-1 if finished else max(0, len(ticks) - 1)])),
-        (0, 28),
+        (0, _CAPTION),
     )
     draw = ImageDraw.Draw(panel)
+    for (
+        side,
+        place,
+    ) in _BIN_LABELS_M.items():  # the arm faces the viewer, so its left is on the picture's right
+        column, row = spectator.pixel_of(place)
+        draw.text((column, row + _CAPTION), f"arm's {side}", _BACKGROUND, _SMALL, "mm")
     draw.text((0, 13), decoding_label(decoding), _TEXT, _MEDIUM, "lm")
     status, color = f"{time_s:.1f} s", _DIM
     if finished:
@@ -104,7 +112,7 @@ def _panel(
         color = _DRAFTED if result.success else _REJECTED
     draw.text((_VIEW_WIDTH, 13), status, color, _MEDIUM, "rm")
     if complete := [each for tick in ticks for each in tick.deliveries if each.chunk.complete]:
-        _draw_tokens(draw, complete[-1], top=28 + _VIEW_HEIGHT + 8)
+        _draw_tokens(draw, complete[-1], top=_CAPTION + _VIEW_HEIGHT + 8)
     return panel
 
 

@@ -19,7 +19,7 @@ from torch import Tensor, nn
 from vlachunk.errors import CheckpointError
 from vlachunk.files import atomic_folder, write_json
 from vlachunk.policy.config import DraftConfig, PolicyConfig, Settings, describe_invalid
-from vlachunk.policy.network import Context, DraftNetwork, ObservationEncoder, decoder_shape
+from vlachunk.policy.network import Context, DraftNetwork, ObservationEncoder, blank, decoder_shape
 
 FORMAT_VERSION = 1
 _CONFIG, _WEIGHTS, _DRAFT = "config.json", "model.safetensors", "draft"
@@ -83,7 +83,7 @@ def load_checkpoint(folder: Path) -> Checkpoint:
         )
     if draft.target_sha256 != sha256:
         raise CheckpointError(f"The draft in {folder} was made for another target. {remedy}")
-    shapes = _shapes(DraftNetwork(config, draft.hidden_size))
+    shapes = _shapes(blank(DraftNetwork, config, draft.hidden_size))
     return Checkpoint(config, weights, Draft(draft, _read_weights(folder / _DRAFT, shapes, draft_sha256)))
 
 
@@ -150,8 +150,7 @@ def _read_weights(folder: Path, shapes: Mapping[str, tuple[int, ...]], sha256: s
 
 
 def _expected_shapes(config: PolicyConfig) -> dict[str, tuple[int, ...]]:
-    with torch.device("meta"):
-        front = nn.ModuleDict({"encoder": ObservationEncoder(config), "context": Context(config)})
+    front = blank(lambda: nn.ModuleDict({"encoder": ObservationEncoder(config), "context": Context(config)}))
     ranges = (config.architecture.chunk_steps, len(config.joints))
     return {
         **_shapes(front),

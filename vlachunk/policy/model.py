@@ -8,7 +8,14 @@ from vlachunk.models.llama import Llama
 from vlachunk.models.target import NO_TOKEN, LlamaTarget
 from vlachunk.policy.action_tokens import ActionTokenizer
 from vlachunk.policy.checkpoint import Checkpoint, Weights
-from vlachunk.policy.network import PROMPT_TOKENS, Context, DraftNetwork, ObservationEncoder, decoder_shape
+from vlachunk.policy.network import (
+    PROMPT_TOKENS,
+    Context,
+    DraftNetwork,
+    ObservationEncoder,
+    blank,
+    decoder_shape,
+)
 from vlachunk.policy.sentences import SentenceEncoder
 
 PROMPT = (NO_TOKEN,) * PROMPT_TOKENS
@@ -19,12 +26,12 @@ class VlaModel:
         """`dtype` is the decoder's. The layers around it are small, and stay in float32 at least."""
         self.config = config = checkpoint.config
         self._device, self._dtype = device, torch.promote_types(dtype, torch.float32)
-        self._encoder = self._ready(ObservationEncoder(config), checkpoint.part("encoder"))
-        self._context = self._ready(Context(config), checkpoint.part("context"))
+        self._encoder = self._ready(blank(ObservationEncoder, config), checkpoint.part("encoder"))
+        self._context = self._ready(blank(Context, config), checkpoint.part("context"))
         self.decoder = Llama(decoder_shape(config), checkpoint.part("decoder").__getitem__, device, dtype)
         self.draft = None
         if draft := checkpoint.draft:
-            self.draft = self._ready(DraftNetwork(config, draft.config.hidden_size), draft.weights)
+            self.draft = self._ready(blank(DraftNetwork, config, draft.config.hidden_size), draft.weights)
         low, high = (checkpoint.weights[name].numpy() for name in ("action_low", "action_high"))
         self.tokenizer = ActionTokenizer(low, high, config.is_absolute, config.architecture.bins)
         stored = dict(zip(config.instructions, checkpoint.weights["instruction_embeddings"], strict=True))

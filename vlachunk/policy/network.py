@@ -1,6 +1,6 @@
 """The VLA's layers ahead of its decoder, and the draft policy that shares them."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 import torch
 from torch import Tensor, nn
@@ -23,6 +23,12 @@ def decoder_shape(config: PolicyConfig) -> LlamaShape:
     return LlamaShape(
         size.bins, size.hidden_size, size.intermediate_size, size.layers, size.heads, size.heads
     )
+
+
+def blank[Module: nn.Module](build: Callable[..., Module], *arguments: object) -> Module:
+    """Build a module to load weights into, without drawing on the caller's random numbers."""
+    with torch.random.fork_rng(devices=[]):
+        return build(*arguments)
 
 
 class Residual(nn.Module):

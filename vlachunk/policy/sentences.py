@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import normalize
 
 from vlachunk.errors import VlachunkError
 
@@ -27,14 +28,22 @@ class SentenceEncoder:
 
     @torch.no_grad()
     def embed_all(self, sentences: Sequence[str]) -> Tensor:
-        """Mean-pooled embeddings of unit length, float32 [n, size]."""
+        """float32 [n, 2 * width]: the last layer's mean over tokens, then the first layer's maximum.
+
+        The mean is the usual sentence embedding, but it barely tells near-antonyms such as "left" and
+        "right" apart. The early maximum keeps each word distinct, however long the sentence is.
+        """
         tokenizer, model = self._loaded = self._loaded or self._load()
-        sums = []
+        embeddings = []
         for start in range(0, len(sentences), _BATCH):
             batch = list(sentences[start : start + _BATCH])
             inputs = tokenizer(batch, padding=True, truncation=True, return_tensors="pt")
-            sums.append((model(**inputs).last_hidden_state * inputs["attention_mask"][..., None]).sum(1))
-        return torch.nn.functional.normalize(torch.cat(sums).float(), dim=1)
+            layers = model(**inputs, output_hidden_states=True).hidden_states
+            padding = inputs["attention_mask"][..., None] == 0
+            meaning = layers[-1].masked_fill(padding, 0).sum(1)
+            words = layers[1].masked_fill(padding, -torch.inf).amax(1)
+            embeddings.append(torch.cat([normalize(meaning), normalize(words)], dim=1))
+        return torch.cat(embeddings).float()
 
     def _load(self) -> tuple[Any, Any]:
         from transformers import AutoModel, AutoTokenizer

@@ -27,14 +27,16 @@ WORDINGS = {
     ),
     # For evaluation only: each has a verb, a noun or a structure that training never sees.
     "unseen": (
-        "Fetch the {color} cube and leave it in the {bin} bin.",
-        "Toss the {color} brick into the {bin} basket.",
-        "The {bin} bin is where the {color} block should end up.",
-        "Would you mind stowing the {color} cube in the {bin} tub?",
-        "Snatch the {color} item off the line and deposit it on the {bin}.",
-        "Get that {color} thing over to the {bin}-hand crate.",
-        "See the {color} cube? It is meant for the {bin} bin.",
-        "Deliver the cube painted {color} to the receptacle at the {bin}.",
+        "Retrieve the {color} cube and stash it in the {bin} bin.",
+        "Chuck the {color} die into the {bin} hamper.",
+        "In the {bin} bin is where I'd like the {color} block.",
+        "Could you kindly relocate the {color} toy to the {bin} compartment?",
+        "Pluck the {color} part from the moving track and release it on the {bin}.",
+        "Make sure that the {color} package lands in the {bin}-side carton.",
+        "There's a {color} cube coming. Unload it at the {bin} bin.",
+        "Load the {bin} bin with whichever block looks {color}.",
+        "{color} widget -> {bin} slot",
+        "Hey, scoop up that {color} parcel and pop it in the pail to the {bin}, will you?",
     ),
 }
 

@@ -9,7 +9,7 @@ from PIL import Image, ImageFilter
 from vlachunk.sim.cameras import RayCamera, cast, palette
 from vlachunk.sim.world import Snapshot
 
-_AMBIENT, _FILL, _DIRECT = 0.5, 0.22, 0.42
+_AMBIENT, _FILL, _DIRECT = 0.56, 0.22, 0.42
 _SHADOW_GAP_M = 0.002
 _SLAT_M = 0.04
 
@@ -24,6 +24,7 @@ class Spectator:
         camera = RayCamera(model, "spectator", height, width)
         self.shape = camera.shape
         self._eye, self._rays = camera.rays(self._data)
+        self._towards_eye = self._data.camera("spectator").xmat[2::3].copy()
         self._lamp = model.light_pos[0].copy()
         self._belt = model.geom("belt").id
         self._moving = np.flatnonzero(model.body_weldid[model.geom_bodyid] > 0)
@@ -54,6 +55,11 @@ class Spectator:
         image = Image.fromarray(colors.clip(0, 255).astype(np.uint8).reshape(self.shape))
         return np.array(image.filter(ImageFilter.SMOOTH))
 
+    def pixel_of(self, point: np.ndarray) -> tuple[int, int]:
+        """The column and row nearest to where a point [3] in the scene appears."""
+        row, column = divmod(int((self._rays @ (point - self._eye)).argmax()), self.shape[1])
+        return column, row
+
     def _near_moving(self, origin: np.ndarray, rays: np.ndarray) -> np.ndarray:
         """Which unit rays [n, 3] from `origin` meet the bounding sphere of a moving geom."""
         centres = self._data.geom_xpos[self._moving] - origin
@@ -71,8 +77,9 @@ class Spectator:
         lamp_m = np.linalg.norm(from_lamp, axis=1)
         from_lamp /= lamp_m[:, None]
         lit = cast(model, self._data, self._lamp, from_lamp)[1] > lamp_m - _SHADOW_GAP_M
-        direct = (-np.einsum("ij,ij->i", normals, from_lamp)).clip(0) * lit
-        light = _AMBIENT + _FILL * np.abs(np.einsum("ij,ij->i", normals, rays)) + _DIRECT * direct
+        # Parallel light keeps each face one colour, which a GIF's palette shows without bands.
+        direct = (normals @ -model.light_dir[0]).clip(0) * lit
+        light = _AMBIENT + _FILL * (normals @ self._towards_eye).clip(0) + _DIRECT * direct
         return geoms, points, np.where(geoms < 0, 1, light).astype(np.float32)
 
     def _normals(self, geoms: np.ndarray, points: np.ndarray) -> np.ndarray:

@@ -14,7 +14,7 @@ from vlachunk.training.fitting import has_fast_bfloat16
 from vlachunk.training.frames import Frames
 
 _OWN_WORDING_SHARE = 0.15
-_TEXT_NOISE = 0.6  # of the embeddings' spread; it stands in for wordings that training lacks
+_TEXT_NOISE = 0.8  # of the embeddings' spread; it stands in for wordings that training lacks
 _SIDE_LOSS_WEIGHT = 0.25
 _MIN_STD = 1e-3
 
@@ -55,7 +55,7 @@ class EncoderStage(nn.Module):
         self.encoder.state_mean.copy_(self._states.mean(0))
         self.encoder.state_std.copy_(self._states.std(0, correction=0).clamp(_MIN_STD))
         self.encoder.text_mean.copy_(wordings.embeddings.mean(0))
-        self.encoder.text_std.fill_(wordings.embeddings.std(0, correction=0).mean().clamp(_MIN_STD))
+        self.encoder.text_std.copy_(wordings.embeddings.std(0, correction=0).clamp(_MIN_STD))
         self.head = nn.Linear(config.architecture.feature_size, config.chunk_tokens + labels.shape[1])
         self.to(device)
 

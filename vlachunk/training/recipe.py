@@ -30,7 +30,7 @@ class TrainRecipe(Settings):
     encoder: Schedule
     decoder: Schedule
     seed: Seed = 0
-    token_noise_bins: float = Field(6, ge=0)
+    token_noise_bins: float = Field(12, ge=0)
     label_smoothing_bins: float = Field(2, gt=0)
 
 
@@ -58,7 +58,7 @@ def load_recipe(source: str) -> Recipe:
         raise InputError(f"{path} is too large for a recipe; the limit is {_MAX_RECIPE_BYTES} bytes.")
     try:
         with path.open("rb") as file:
-            return Recipe.model_validate(yaml.load(file, _TextLoader))
+            return Recipe.model_validate(yaml.load(file, _TextLoader) or {})
     except (OSError, yaml.YAMLError) as error:
         raise InputError(f"Cannot read the recipe {path}: {error}") from error
     except ValidationError as error:
