@@ -19,8 +19,8 @@ policy:
 
 train:
   seed: 0
-  encoder: {steps: 3000, batch_size: 256, learning_rate: 0.002}
-  decoder: {steps: 5000, batch_size: 32, learning_rate: 0.002}
+  encoder: {steps: 2600, batch_size: 256, learning_rate: 0.002}
+  decoder: {steps: 3600, batch_size: 32, learning_rate: 0.002}
   token_noise_bins: 12
   label_smoothing_bins: 2
 

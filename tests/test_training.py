@@ -16,6 +16,7 @@ from vlachunk.sim.instructions import BINS, COLORS
 from vlachunk.training import collect, fitting
 from vlachunk.training.decoder_stage import DecoderStage
 from vlachunk.training.frames import _future_actions
+from vlachunk.training.muon import Muon
 from vlachunk.training.recipe import load_recipe
 
 
@@ -137,3 +138,17 @@ def test_a_folder_that_is_no_dataset_is_named(work, tmp_path, capsys):
 def test_without_plans_a_chunk_is_the_next_actions_of_its_own_episode():
     chunks = _future_actions(np.arange(5)[:, None], np.array([0, 0, 0, 1, 1]), 3)
     assert chunks[..., 0].tolist() == [[0, 1, 2], [1, 2, 2], [2, 2, 2], [3, 4, 4], [4, 4, 4]]
+
+
+@pytest.mark.parametrize("shape", [(16, 48), (48, 16)])
+def test_muon_steps_the_way_torchs_does(shape):
+    torch.manual_seed(0)
+    ours, torchs = (torch.zeros(shape, requires_grad=True) for _ in range(2))
+    optimizers = Muon([ours], 0.01, 0.1), torch.optim.Muon([torchs], 0.01, adjust_lr_fn="match_rms_adamw")
+    uneven = torch.logspace(0, -1, 16).diag()
+    for _ in range(5):
+        gradient = uneven @ torch.randn(16, 48)
+        ours.grad = torchs.grad = gradient if shape == (16, 48) else gradient.T
+        for optimizer in optimizers:
+            optimizer.step()
+    assert (ours - torchs).norm() < 0.3 * torchs.norm()

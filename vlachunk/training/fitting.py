@@ -16,6 +16,7 @@ from tqdm import tqdm
 from vlachunk.errors import CheckpointError, InputError, VlachunkError
 from vlachunk.files import atomic_file, make_folder, require_vacant
 from vlachunk.policy.checkpoint import Weights, prefixed
+from vlachunk.training.muon import Muon
 from vlachunk.training.recipe import Schedule
 
 SAVE_EVERY_S = 30.0
@@ -114,7 +115,7 @@ def _optimizers(module: nn.Module, learning_rate: float) -> list[torch.optim.Opt
     matrices = [value for name, value in module.named_parameters() if name.endswith(hidden)]
     others = [value for name, value in module.named_parameters() if not name.endswith(hidden)]
     return [
-        torch.optim.Muon(matrices, learning_rate, _WEIGHT_DECAY, adjust_lr_fn="match_rms_adamw"),
+        Muon(matrices, learning_rate, _WEIGHT_DECAY),
         torch.optim.AdamW(others, learning_rate, (0.9, 0.98), weight_decay=_WEIGHT_DECAY, fused=True),
     ]
 
