@@ -1,6 +1,7 @@
 """Record the scripted expert as a LeRobotDataset. Repeat the command to resume."""
 
 import os
+import warnings
 from argparse import ArgumentParser, Namespace
 
 from vlachunk.cli.arguments import add_out, add_recipe, whole_number
@@ -25,6 +26,9 @@ def run(options: Namespace) -> None:
             update={"collect": recipe.collect.model_copy(update={"episodes": options.episodes})}
         )
 
+    # `datasets` draws a bar for every file, and LeRobot switches them back on unless they are off this way.
+    os.environ.setdefault("HF_DATASETS_DISABLE_PROGRESS_BARS", "1")
+    warnings.filterwarnings("ignore", "Cannot enable progress bars")
     from vlachunk.training.collect import collect
 
     collect(recipe, options.out, options.workers)

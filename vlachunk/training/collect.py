@@ -7,7 +7,6 @@ from multiprocessing import get_context
 from pathlib import Path
 from typing import Any
 
-import datasets
 import numpy as np
 from lerobot.datasets.aggregate import aggregate_datasets
 from lerobot.datasets.lerobot_dataset import LeRobotDataset
@@ -35,7 +34,6 @@ _PUSH_DEGREES = np.array([3.0, 3.0, 3.0, 2.5, 4.0, 0.0])
 
 def collect(recipe: Recipe, out: Path, workers: int = 1) -> None:
     """Record shards in parallel, then join them. A repeated command keeps the shards that were finished."""
-    datasets.disable_progress_bars()
     count = recipe.collect.episodes
     run_key = f"{recipe.collect.seed}-{recipe.collect.disturbed_share}-{recipe.policy.chunk_steps}"
     with progress_folder(out) as progress:
@@ -62,7 +60,6 @@ def collect(recipe: Recipe, out: Path, workers: int = 1) -> None:
 def _record_shard(job: tuple[Recipe, Path, range]) -> int:
     recipe, folder, episodes = job
     settings, plan_steps = recipe.collect, recipe.policy.chunk_steps
-    datasets.disable_progress_bars()
     task = SortingTask()
     with atomic_folder(folder) as staging:
         dataset = LeRobotDataset.create(
