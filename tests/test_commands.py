@@ -32,7 +32,7 @@ def test_help_imports_nothing_heavy():
 
 def test_the_demo_prints_a_table_and_draws_a_gif_without_a_download(tmp_path):
     lines = run_without(
-        ["transformers", "huggingface_hub", "lerobot"], "demo", "--episodes", 1, "--out", tmp_path
+        ["torch", "transformers", "huggingface_hub", "lerobot"], "demo", "--episodes", 1, "--out", tmp_path
     )
     assert all(f"\n{name} " in lines for name in ("plain", "exact", "relaxed (lossy)"))
     with Image.open(tmp_path / "demo.gif") as gif:
@@ -57,6 +57,12 @@ def test_a_virtual_rollout_is_labelled_repeatable_and_traced(tmp_path, capsys):
     )
     assert len(ticks) == summary["ticks"] == sum(episode["ticks"] for episode in summary["episodes"])
     assert sum(tick["starved"] for tick in ticks) == summary["starved_ticks"] >= 2
+
+
+def test_chunks_that_are_cut_short_count_pro_rata(tmp_path):
+    assert rollout(tmp_path, "--pass-ms", "3", "--decoding", "plain") == 0
+    assert not any(json.loads(line).get("chunks") for line in (tmp_path / "trace.jsonl").open())
+    assert json.loads((tmp_path / "summary.json").read_text())["chunk_passes"] == pytest.approx(72)
 
 
 def test_an_interrupted_rollout_keeps_its_finished_episodes(tmp_path, monkeypatch):
@@ -97,6 +103,7 @@ def test_the_costed_decoder_has_the_bundled_policys_shape():
     [
         (["rollout", "--policy", "nope"], "Valid choices: conveyor"),
         (["rollout", "--decoding", "nope"], "Valid choices: exact"),
+        (["rollout", "--dtype", "int4"], "Valid choices: float32"),
         (["rollout", "--pass-ms", "5"], "--clock virtual"),
         (["rollout", "--clock", "virtual", "--pass-ms", "nan"], "0 ms or more"),
         (["bench", "--decoders", "9b"], "conveyor, 3b"),

@@ -101,6 +101,21 @@ def test_a_stall_is_counted_and_no_burst_follows(stalls_in):
     assert np.diff(times).min() == pytest.approx(0.02)
 
 
+def test_a_slow_camera_is_read_ahead_of_the_deadline():
+    clock, times = VirtualClock(), []
+
+    class SlowCamera(FakeRobot):
+        def get_observation(self):
+            clock.sleep_until(clock.now() + 0.008)
+            return super().get_observation()
+
+    robot = SlowCamera(lambda action: times.append(clock.now()))
+    report = Executor(Numbered(), robot, clock=clock).run("go", 10 * TICK_S)
+    assert robot.sent == [0, 1, 2, 3, 100, 101, 102, 103, 200, 201]
+    assert np.diff(times) == pytest.approx(TICK_S)
+    assert max(report.lateness_s) == 0
+
+
 def test_the_robot_starts_on_verified_rows_while_the_rest_are_decoded():
     robot, report, ticks = run(Streaming(), 60, lambda chunk: chunk.passes * TICK_S / 2)
     assert (robot.sent[0], ticks[1].starved, ticks[1].lead) == (0, False, 1)

@@ -11,6 +11,7 @@ import numpy as np
 from vlachunk.control.runners import Blueprint
 from vlachunk.errors import InputError, describe_unknown, require_choice
 from vlachunk.files import bundled
+from vlachunk.policy.config import PolicyConfig, read_config
 from vlachunk.types import DECODINGS, Chunk, Observation
 
 if TYPE_CHECKING:
@@ -35,14 +36,9 @@ def load_policy(
     the lossy "relaxed" (draft tokens within `tolerance` bins are kept) and "draft" (nothing is verified).
     `device` defaults to the best present.
     """
-    require_choice("decoding", decoding, DECODINGS)
-    return LoadedPolicy(
-        folder=str(find_policy(source)),
-        decoding=decoding,
-        tolerance=tolerance.item() if isinstance(tolerance, np.generic) else tolerance,
-        device=None if device is None else str(device),
-        dtype=str(dtype),
-    )
+    policy = LoadedPolicy(source, decoding, tolerance, device, dtype)
+    policy.resident()
+    return policy
 
 
 def find_policy(source: str | os.PathLike[str]) -> Path:
@@ -70,22 +66,41 @@ def find_policy(source: str | os.PathLike[str]) -> Path:
 
 
 class LoadedPolicy:
-    """A checkpoint's policy, which an executor can rebuild in a worker process."""
+    """A checkpoint's policy, which an executor can rebuild in a worker process.
 
-    def __init__(self, **arguments: Any) -> None:
-        self._arguments = arguments
+    Its weights are read on first use, so a process that only hands it over never imports torch.
+    """
+
+    def __init__(
+        self,
+        source: str | os.PathLike[str],
+        decoding: str,
+        tolerance: int | None = None,
+        device: "str | torch.device | None" = None,
+        dtype: "str | torch.dtype" = "float32",
+    ) -> None:
+        require_choice("decoding", decoding, DECODINGS)
+        folder = find_policy(source)
+        self._arguments: dict[str, Any] = {
+            "source": str(folder),
+            "decoding": decoding,
+            "tolerance": tolerance.item() if isinstance(tolerance, np.generic) else tolerance,
+            "device": None if device is None else str(device),
+            "dtype": str(dtype),
+        }
         self._resident: VlaPolicy | None = None
-        config = self._policy().model.config
+        config, _ = read_config(folder, "vlachunk", PolicyConfig)
         self.joints, self.cameras, self.rate_hz = config.joints, config.cameras, config.rate_hz
+        self.chunk_steps = config.architecture.chunk_steps
         self._warmed_for: str | None = None
 
     def predict(self, observation: Observation, task: str, committed: np.ndarray | None = None) -> Chunk:
-        return self._policy().predict(observation, task, committed)
+        return self.resident().predict(observation, task, committed)
 
     def stream(
         self, observation: Observation, task: str, committed: np.ndarray | None = None
     ) -> Iterator[Chunk]:
-        return self._policy().stream(observation, task, committed)
+        return self.resident().stream(observation, task, committed)
 
     def reset(self) -> None:
         """Nothing to forget: a chunk depends on its request alone."""
@@ -101,17 +116,17 @@ class LoadedPolicy:
         self._resident = self._warmed_for = None
         return Blueprint(f"{__name__}:LoadedPolicy", self._arguments)
 
-    def _policy(self) -> "VlaPolicy":
+    def resident(self) -> "VlaPolicy":
         if self._resident is None:
             self._resident = _build(**self._arguments)
         return self._resident
 
 
-def _build(folder: str, decoding: str, tolerance: int | None, device: str | None, dtype: str) -> "VlaPolicy":
+def _build(source: str, decoding: str, tolerance: int | None, device: str | None, dtype: str) -> "VlaPolicy":
     from vlachunk.models.devices import resolve_device, resolve_dtype
     from vlachunk.policy.checkpoint import load_checkpoint
     from vlachunk.policy.model import VlaModel
     from vlachunk.policy.vla import VlaPolicy
 
-    model = VlaModel(load_checkpoint(Path(folder)), resolve_device(device), resolve_dtype(dtype))
+    model = VlaModel(load_checkpoint(Path(source)), resolve_device(device), resolve_dtype(dtype))
     return VlaPolicy(model, decoding, tolerance)

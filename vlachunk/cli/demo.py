@@ -23,20 +23,21 @@ def run(options: Namespace) -> None:
     from vlachunk.evaluation.episodes import ConveyorRuns, format_summaries, summarize
     from vlachunk.evaluation.video import write_video
     from vlachunk.files import bundled, make_folder
-    from vlachunk.loading import load_policy
+    from vlachunk.loading import LoadedPolicy
     from vlachunk.types import decoding_label
 
     make_folder(options.out)
     seeds = range(options.seed, options.seed + options.episodes)
-    recordings = {}
+    recordings, summaries = {}, {}
     for decoding in _DECODINGS:
         episodes = tqdm(seeds, decoding_label(decoding).ljust(15), unit="episode")
-        policy = load_policy(bundled("policies", "conveyor"), decoding, device=options.device)
+        policy = LoadedPolicy(bundled("policies", "conveyor"), decoding, device=options.device)
         with ConveyorRuns(policy, WallClock()) as runs:
             recordings[decoding] = [runs.run(seed) for seed in episodes]
+        summaries[decoding] = summarize([each.result for each in recordings[decoding]], policy.chunk_steps)
 
-    summaries = {name: summarize([each.result for each in episodes]) for name, episodes in recordings.items()}
     print(f"\nMuJoCo in real time at 30 Hz, seeds {seeds[0]} to {seeds[-1]}\n{format_summaries(summaries)}")
+    print("A chunk that a newer request cut short counts pro rata.")
     print("Starved ticks include the wait for each episode's first action.\n", flush=True)
     write_video(recordings, options.out / "demo.gif")
     print(f"Wrote {options.out / 'demo.gif'}")

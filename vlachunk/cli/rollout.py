@@ -41,7 +41,7 @@ def run(options: Namespace) -> None:
     from vlachunk.evaluation.trace import FORMAT_VERSION, trace_header, trace_lines
     from vlachunk.evaluation.viewer import live_view, require_display
     from vlachunk.files import atomic_file, write_json
-    from vlachunk.loading import load_policy
+    from vlachunk.loading import LoadedPolicy
     from vlachunk.types import LOSSY_DECODINGS
 
     simulated = options.clock == "virtual"
@@ -50,13 +50,7 @@ def run(options: Namespace) -> None:
     if options.view:
         require_display()
     clock = VirtualClock(PassCost(options.pass_ms or 0.0)) if simulated else WallClock()
-    policy = load_policy(
-        options.policy,
-        options.decoding,
-        tolerance=options.tolerance,
-        device=options.device,
-        dtype=options.dtype,
-    )
+    policy = LoadedPolicy(options.policy, options.decoding, options.tolerance, options.device, options.dtype)
     settings = {name: getattr(options, name) for name in _SETTINGS}
     settings |= {"simulated": simulated, "lossy": options.decoding in LOSSY_DECODINGS}
 
@@ -77,7 +71,7 @@ def run(options: Namespace) -> None:
                 raise
             stopped_by = error  # raised again once the finished episodes are saved
 
-    summary = summarize(results)
+    summary = summarize(results, policy.chunk_steps)
     header = {"format": "vlachunk.rollout", "format_version": FORMAT_VERSION, "settings": settings}
     write_json(options.out / "summary.json", header | summary)
     print(f"Simulated time, {options.pass_ms or 0:g} ms a pass" if simulated else "Real time")

@@ -23,7 +23,8 @@ class WallClock:
         return time.perf_counter()
 
     def sleep_until(self, deadline_s: float) -> None:
-        time.sleep(max(0.0, deadline_s - self.now()))
+        if (left_s := deadline_s - self.now()) > 0:
+            time.sleep(left_s)
 
 
 @dataclass(frozen=True)

@@ -17,6 +17,9 @@ from vlachunk.types import finite_array
 
 logger = logging.getLogger("vlachunk")
 
+_HEAD_START_MARGIN = 2.0  # times the last request's cost
+_MAX_HEAD_START = 1 / 3  # of a period
+
 
 class Episode:
     def __init__(
@@ -36,6 +39,7 @@ class Episode:
         self._pacer = Pacer(self._timeline, replan_ticks)
         self._listening_to: Anchor | None = None
         self._last_executed: np.ndarray | None = None
+        self._head_start_s = 0.0
         self._started_s = self._deadline_s = clock.now()
 
     @property
@@ -44,13 +48,17 @@ class Episode:
         return self._deadline_s - self._started_s
 
     def wait(self) -> None:
-        self._clock.sleep_until(self._deadline_s)
+        """Wake early enough that reading the cameras does not delay the command."""
+        self._clock.sleep_until(self._deadline_s - self._head_start_s)
 
     def tick(self) -> Tick:
         deliveries = list(self._receive())
         if self._pacer.is_due(self.report.ticks):
             self._request()
-            deliveries += self._receive()
+        if not self.report.ticks:  # the deadlines count from the first observation
+            self._started_s = self._deadline_s = self._clock.now()
+        self._clock.sleep_until(self._deadline_s)
+        deliveries += self._receive()
 
         step = self._timeline.peek()
         if step:
@@ -88,6 +96,8 @@ class Episode:
         self._runner.send(Request(anchor.request_id, self._robot.observe(), self._task, committed))
         self._listening_to = anchor
         self._pacer.requested(anchor)
+        cost_s = self._clock.now() - anchor.time_s
+        self._head_start_s = min(_HEAD_START_MARGIN * cost_s, _MAX_HEAD_START * self._period_s)
 
     def _receive(self) -> Iterator[Delivery]:
         """Vet and splice what has arrived for the newest request, and yield what passed."""

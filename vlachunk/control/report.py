@@ -42,8 +42,11 @@ class RunReport:
     warnings: list[str] = field(default_factory=list)
     lateness_s: array[float] = field(default_factory=_samples, repr=False)  # for each tick
     observation_age_s: array[float] = field(default_factory=_samples, repr=False)  # for each action
-    chunk_s: array[float] = field(default_factory=_samples, repr=False)  # for each complete chunk
+    # For each chunk, as far as it got: a newer request cuts a streaming one short.
+    chunk_s: array[float] = field(default_factory=_samples, repr=False)
     chunk_passes: array[float] = field(default_factory=_samples, repr=False)
+    chunk_rows: array[float] = field(default_factory=_samples, repr=False)
+    _newest_id: int | None = field(default=None, repr=False)
 
     def add(self, tick: Tick) -> None:
         self.ticks += 1
@@ -55,6 +58,10 @@ class RunReport:
             self.observation_age_s.append(tick.observation_age_s)
         for delivery in tick.deliveries:
             self.lossy |= delivery.chunk.lossy
-            if delivery.chunk.complete:
-                self.chunk_s.append(delivery.inference_s)
-                self.chunk_passes.append(delivery.chunk.passes)
+            if delivery.id != self._newest_id:
+                self._newest_id = delivery.id
+                for samples in (self.chunk_s, self.chunk_passes, self.chunk_rows):
+                    samples.append(0)
+            self.chunk_s[-1] = delivery.inference_s
+            self.chunk_passes[-1] = delivery.chunk.passes
+            self.chunk_rows[-1] = len(delivery.chunk.actions)

@@ -1,6 +1,6 @@
 """Conveyor episodes through the executor, and their statistics."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -77,16 +77,19 @@ class ConveyorRuns:
         self._executor.close()
 
 
-def summarize(results: Sequence[EpisodeResult]) -> dict[str, Any]:
+def summarize(results: Sequence[EpisodeResult], chunk_steps: int) -> dict[str, Any]:
+    """Costs are for each `chunk_steps` verified rows, so a chunk that was cut short counts pro rata."""
     reports = [result.report for result in results]
     lateness_s = np.concatenate([report.lateness_s for report in reports])
+    chunks = sum(sum(report.chunk_rows) for report in reports) / chunk_steps
+    ages_s = np.concatenate([report.observation_age_s for report in reports])
     successes = sum(result.success for result in results)
     return {
         "successes": successes,
         "success_rate": successes / len(results),
-        "chunk_ms": _mean((report.chunk_s for report in reports), scale=1000),
-        "chunk_passes": _mean(report.chunk_passes for report in reports),
-        "observation_age_ms": _mean((report.observation_age_s for report in reports), scale=1000),
+        "chunk_ms": sum(sum(report.chunk_s) for report in reports) * 1000 / chunks if chunks else None,
+        "chunk_passes": sum(sum(report.chunk_passes) for report in reports) / chunks if chunks else None,
+        "observation_age_ms": float(ages_s.mean()) * 1000 if len(ages_s) else None,
         "lateness_p99_ms": float(np.percentile(lateness_s, 99)) * 1000 if len(lateness_s) else None,
         **{
             name: sum(getattr(report, name) for report in reports)
@@ -128,8 +131,3 @@ def format_summaries(summaries: Mapping[str, Mapping[str, Any]]) -> str:
         for decoding, summary in summaries.items()
     ]
     return format_table(header, rows)
-
-
-def _mean(samples: Iterable[Sequence[float]], scale: float = 1.0) -> float | None:
-    values = np.concatenate(list(samples))
-    return float(values.mean()) * scale if len(values) else None

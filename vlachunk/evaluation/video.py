@@ -20,6 +20,7 @@ _FRAME_MS = 70
 _LAST_FRAME_MS = 900
 _VIEW_WIDTH, _VIEW_HEIGHT = 372, 288
 _GAP, _TOP, _CAPTION, _STRIP, _BOTTOM = 12, 76, 28, 54, 88
+_TOKEN_WIDTH = 5
 _BIN_LABELS_M = {"left": np.array([-0.03, 0.17, 0.06]), "right": np.array([-0.03, -0.17, 0.06])}
 _BACKGROUND, _TEXT, _DIM = "#14171c", "#f2f4f7", "#9aa3b0"
 _DRAFTED, _RECYCLED, _REJECTED, _UNAIDED = "#3ecf7a", "#3aa7d9", "#ff5a4f", "#6b7482"
@@ -98,10 +99,8 @@ def _panel(
         (0, _CAPTION),
     )
     draw = ImageDraw.Draw(panel)
-    for (
-        side,
-        place,
-    ) in _BIN_LABELS_M.items():  # the arm faces the viewer, so its left is on the picture's right
+    # The arm faces the viewer, so its left is on the picture's right.
+    for side, place in _BIN_LABELS_M.items():
         column, row = spectator.pixel_of(place)
         draw.text((column, row + _CAPTION), f"arm's {side}", _BACKGROUND, _SMALL, "mm")
     draw.text((0, 13), decoding_label(decoding), _TEXT, _MEDIUM, "lm")
@@ -111,20 +110,20 @@ def _panel(
         status = f"{result.outcome.replace('_', ' ')}, {status}"
         color = _DRAFTED if result.success else _REJECTED
     draw.text((_VIEW_WIDTH, 13), status, color, _MEDIUM, "rm")
-    if complete := [each for tick in ticks for each in tick.deliveries if each.chunk.complete]:
-        _draw_tokens(draw, complete[-1], top=_CAPTION + _VIEW_HEIGHT + 8)
+    latest = list({each.id: each for tick in ticks for each in tick.deliveries}.values())
+    if ended := [each for each in latest if each.chunk.complete or each is not latest[-1]]:
+        _draw_tokens(draw, ended[-1], top=_CAPTION + _VIEW_HEIGHT + 8)
     return panel
 
 
 def _draw_tokens(draw: ImageDraw.ImageDraw, delivery: Delivery, top: int) -> None:
     chunk = delivery.chunk
     colors = token_colors(chunk)
-    cell = max(2, _VIEW_WIDTH // max(1, len(colors)))
     for index, color in enumerate(colors):
-        draw.rectangle((index * cell, top, (index + 1) * cell - 2, top + 18), color)
+        draw.rectangle((index * _TOKEN_WIDTH, top, (index + 1) * _TOKEN_WIDTH - 2, top + 18), color)
     passes = "1 pass" if chunk.passes == 1 else f"{chunk.passes} passes"
     caption = f"{len(chunk.tokens)} tokens in {passes}, {delivery.inference_s * 1000:.0f} ms"
-    draw.text((0, top + 33), caption, _TEXT, _SMALL, "lm")
+    draw.text((0, top + 33), caption if chunk.complete else f"{caption}, cut short", _TEXT, _SMALL, "lm")
 
 
 def _share_palette(frames: list[Image.Image]) -> list[Image.Image]:

@@ -42,6 +42,8 @@ def live_view(world: ConveyorWorld) -> Iterator[Callable[[], None]]:
     except RuntimeError as error:  # macOS wants mjpython
         raise InputError(f"MuJoCo's viewer did not start: {error}") from error
     viewer_threads = set(threading.enumerate()) - threads_before
+    with viewer.lock():
+        mujoco.mjv_defaultFreeCamera(model, viewer.cam)
 
     def refresh() -> None:
         if viewer.is_running():

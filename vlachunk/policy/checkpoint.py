@@ -4,26 +4,29 @@ docs/formats.md describes the files.
 """
 
 import hashlib
-import json
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
-from pydantic import ValidationError
 from safetensors import SafetensorError
 from safetensors.torch import load, save
 from torch import Tensor, nn
 
 from vlachunk.errors import CheckpointError
 from vlachunk.files import atomic_folder, write_json
-from vlachunk.policy.config import DraftConfig, PolicyConfig, Settings, describe_invalid
+from vlachunk.policy.config import (
+    CONFIG_FILE,
+    FORMAT_VERSION,
+    DraftConfig,
+    PolicyConfig,
+    Settings,
+    read_config,
+)
 from vlachunk.policy.network import Context, DraftNetwork, ObservationEncoder, blank, decoder_shape
 
-FORMAT_VERSION = 1
-_CONFIG, _WEIGHTS, _DRAFT = "config.json", "model.safetensors", "draft"
-_MAX_CONFIG_BYTES = 10_000_000
+_WEIGHTS, _DRAFT = "model.safetensors", "draft"
 
 type Weights = dict[str, Tensor]
 
@@ -69,12 +72,12 @@ def save_checkpoint(checkpoint: Checkpoint, folder: Path) -> None:
 
 
 def load_checkpoint(folder: Path) -> Checkpoint:
-    config, sha256 = _read_config(folder, "vlachunk", PolicyConfig)
+    config, sha256 = read_config(folder, "vlachunk", PolicyConfig)
     weights = _read_weights(folder, _expected_shapes(config), sha256)
     if not (folder / _DRAFT).exists():
         return Checkpoint(config, weights)
 
-    draft, draft_sha256 = _read_config(folder / _DRAFT, "vlachunk_draft", DraftConfig)
+    draft, draft_sha256 = read_config(folder / _DRAFT, "vlachunk_draft", DraftConfig)
     remedy = "Run `vlachunk distill` on this policy without its draft folder."
     if draft.bins != config.architecture.bins:
         raise CheckpointError(
@@ -89,7 +92,7 @@ def load_checkpoint(folder: Path) -> Checkpoint:
 
 def _write(folder: Path, kind: str, config: Settings, weights: Weights, extra: dict[str, Any]) -> None:
     header = {"type": kind, "format_version": FORMAT_VERSION, "weights_sha256": _digest(weights)}
-    write_json(folder / _CONFIG, header | extra | {"settings": config.model_dump()})
+    write_json(folder / CONFIG_FILE, header | extra | {"settings": config.model_dump()})
     (folder / _WEIGHTS).write_bytes(save({name: value.cpu().contiguous() for name, value in weights.items()}))
 
 
@@ -105,30 +108,6 @@ def _lerobot_features(config: PolicyConfig) -> dict[str, Any]:
     }
 
 
-def _read_config[Config: Settings](folder: Path, kind: str, schema: type[Config]) -> tuple[Config, str]:
-    path = folder / _CONFIG
-    try:
-        if path.stat().st_size > _MAX_CONFIG_BYTES:
-            raise CheckpointError(f"{path} is over the limit of {_MAX_CONFIG_BYTES} bytes.")
-        stored = json.loads(path.read_bytes())
-    except (OSError, ValueError) as error:
-        raise CheckpointError(f"Cannot read {path}: {error}") from error
-    found = stored.get("type") if isinstance(stored, dict) else None
-    if found != kind:
-        raise CheckpointError(f"{path} has type {found!r}; only type {kind!r} loads here.")
-    if stored.get("format_version") != FORMAT_VERSION:
-        raise CheckpointError(
-            f"{path} has format_version {stored.get('format_version')!r}, and this release reads "
-            f"{FORMAT_VERSION}. Upgrade vlachunk if the checkpoint is newer."
-        )
-    try:
-        return schema.model_validate(stored["settings"]), stored["weights_sha256"]
-    except KeyError as error:
-        raise CheckpointError(f"{path} lacks the key {error}.") from error
-    except ValidationError as error:
-        raise CheckpointError(f"{path} has invalid settings. {describe_invalid(error)}") from error
-
-
 def _read_weights(folder: Path, shapes: Mapping[str, tuple[int, ...]], sha256: str) -> Weights:
     path = folder / _WEIGHTS
     try:
@@ -138,14 +117,16 @@ def _read_weights(folder: Path, shapes: Mapping[str, tuple[int, ...]], sha256: s
     if missing := sorted(shapes.keys() - weights.keys()):
         raise CheckpointError(f"{path} lacks these tensors: {', '.join(missing)}.")
     if unexpected := sorted(weights.keys() - shapes.keys()):
-        raise CheckpointError(f"{path} has tensors that {_CONFIG} has no place for: {', '.join(unexpected)}.")
+        raise CheckpointError(
+            f"{path} has tensors that {CONFIG_FILE} has no place for: {', '.join(unexpected)}."
+        )
     for name, shape in shapes.items():
         if weights[name].shape != shape:
             raise CheckpointError(f"{path}: {name} has shape {tuple(weights[name].shape)}, not {shape}.")
         if not weights[name].isfinite().all():
             raise CheckpointError(f"{path}: {name} holds NaN or infinity.")
     if _digest(weights) != sha256:
-        raise CheckpointError(f"{path} is damaged: it does not match weights_sha256 in {_CONFIG}.")
+        raise CheckpointError(f"{path} is damaged: it does not match weights_sha256 in {CONFIG_FILE}.")
     return weights
 
 

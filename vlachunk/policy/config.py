@@ -1,10 +1,16 @@
 """What a checkpoint records about its policy."""
 
+import json
+from pathlib import Path
 from typing import Annotated, Any, Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
-from vlachunk.errors import describe_unknown
+from vlachunk.errors import CheckpointError, describe_unknown
+
+FORMAT_VERSION = 1
+CONFIG_FILE = "config.json"
+_MAX_CONFIG_BYTES = 10_000_000
 
 Count = Annotated[int, Field(gt=0)]
 Width = Annotated[int, Field(gt=0, le=16384)]
@@ -76,3 +82,28 @@ class DraftConfig(Settings):
     hidden_size: Width
     bins: int
     target_sha256: str  # the target's weights_sha256
+
+
+def read_config[Config: Settings](folder: Path, kind: str, schema: type[Config]) -> tuple[Config, str]:
+    """A folder's settings, and the SHA-256 that its weights must have."""
+    path = folder / CONFIG_FILE
+    try:
+        if path.stat().st_size > _MAX_CONFIG_BYTES:
+            raise CheckpointError(f"{path} is over the limit of {_MAX_CONFIG_BYTES} bytes.")
+        stored = json.loads(path.read_bytes())
+    except (OSError, ValueError) as error:
+        raise CheckpointError(f"Cannot read {path}: {error}") from error
+    found = stored.get("type") if isinstance(stored, dict) else None
+    if found != kind:
+        raise CheckpointError(f"{path} has type {found!r}; only type {kind!r} loads here.")
+    if stored.get("format_version") != FORMAT_VERSION:
+        raise CheckpointError(
+            f"{path} has format_version {stored.get('format_version')!r}, and this release reads "
+            f"{FORMAT_VERSION}. Upgrade vlachunk if the checkpoint is newer."
+        )
+    try:
+        return schema.model_validate(stored["settings"]), stored["weights_sha256"]
+    except KeyError as error:
+        raise CheckpointError(f"{path} lacks the key {error}.") from error
+    except ValidationError as error:
+        raise CheckpointError(f"{path} has invalid settings. {describe_invalid(error)}") from error
