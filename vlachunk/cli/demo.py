@@ -9,7 +9,7 @@ _DECODINGS = ("plain", "exact", "relaxed")
 
 def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument(
-        "--episodes", type=whole_number(1, 20), default=3, help="for each decoding (default: 3)"
+        "--episodes", type=whole_number(1, 20), default=2, help="for each decoding (default: 2)"
     )
     add_seed(parser)
     add_device(parser)
