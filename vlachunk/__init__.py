@@ -8,12 +8,18 @@ from vlachunk.errors import VlachunkError
 
 if TYPE_CHECKING:
     from vlachunk.control.executor import Executor
-    from vlachunk.loading import load_policy
+    from vlachunk.loading import load_policy, load_text_model
     from vlachunk.types import Chunk, Policy
 
-__all__ = ["Chunk", "Executor", "Policy", "VlachunkError", "load_policy"]
+__all__ = ["Chunk", "Executor", "Policy", "VlachunkError", "load_policy", "load_text_model"]
 
-_HOMES = {"Chunk": "types", "Executor": "control.executor", "Policy": "types", "load_policy": "loading"}
+_HOMES = {
+    "Chunk": "types",
+    "Executor": "control.executor",
+    "Policy": "types",
+    "load_policy": "loading",
+    "load_text_model": "loading",
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -4,7 +4,7 @@ import argparse
 import sys
 from collections.abc import Sequence
 
-from vlachunk.cli import bench, collect, demo, distill, rollout, train
+from vlachunk.cli import bench, collect, demo, distill, generate, rollout, train
 from vlachunk.errors import VlachunkError
 
 
@@ -13,7 +13,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         prog="vlachunk", description="Speculative decoding and real-time execution for VLA robot policies."
     )
     commands = parser.add_subparsers(title="commands", dest="command", required=True)
-    for module in (demo, rollout, bench, collect, train, distill):
+    for module in (demo, rollout, generate, bench, collect, train, distill):
         name = module.__name__.rpartition(".")[2]
         command = commands.add_parser(
             name, help=module.__doc__, description=module.__doc__, allow_abbrev=False

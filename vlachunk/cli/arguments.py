@@ -4,6 +4,8 @@ from argparse import ArgumentParser, ArgumentTypeError
 from collections.abc import Callable
 from pathlib import Path
 
+DEFAULT_TEXT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+
 
 def whole_number(least: int, most: int = 1_000_000) -> Callable[[str], int]:
     def parse(text: str) -> int:
@@ -42,5 +44,18 @@ def add_policy(parser: ArgumentParser) -> None:
         "--policy", default="conveyor", help="a bundled name, folder or Hub id (default: conveyor)"
     )
     parser.add_argument("--tolerance", type=whole_number(0), help="bins, for relaxed decoding (lossy)")
+    add_precision(parser)
+
+
+def add_precision(parser: ArgumentParser) -> None:
     add_device(parser)
     parser.add_argument("--dtype", default="float32", help="float32 (default), float64 or bfloat16")
+
+
+def add_depth(parser: ArgumentParser) -> None:
+    parser.add_argument(
+        "--depth",
+        type=lambda text: int(text) if text.isdecimal() else text,
+        default="dynamic",
+        help="tokens to draft a round: a number, or dynamic (default)",
+    )

@@ -1,9 +1,10 @@
-"""Time every way to decode a chunk of actions, and the cost of a pass against its tokens."""
+"""Time every way to decode a chunk of actions, or text, and the cost of a pass against its tokens."""
 
 from argparse import ArgumentParser, Namespace
 from importlib.util import find_spec
 from typing import Any
 
+from vlachunk.cli import bench_text
 from vlachunk.cli.arguments import add_out, add_policy, add_seed, whole_number
 from vlachunk.errors import require_choice
 
@@ -16,7 +17,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("--observations", type=whole_number(1, 20_000), default=200, help="(default: 200)")
     add_seed(parser)
     parser.add_argument(
-        "--threads", type=whole_number(1, 1024), default=1, help="torch's CPU threads (default: 1)"
+        "--threads", type=whole_number(1, 1024), help="torch's CPU threads (default: 1; all for --text)"
     )
     parser.add_argument(
         "--cost-only", action="store_true", help="only the cost of a pass, which needs only torch"
@@ -28,12 +29,16 @@ def add_arguments(parser: ArgumentParser) -> None:
         help="to cost: conveyor, 3b (default: conveyor; both on cuda)",
     )
     add_out(parser, "outputs/bench")
+    bench_text.add_arguments(parser)
 
 
 def run(options: Namespace) -> None:
+    if bench_text.is_wanted(options):
+        return bench_text.run(options)
+
     import torch
 
-    from vlachunk.evaluation.machine import describe_machine
+    from vlachunk.evaluation.machine import describe_machine, format_machine
     from vlachunk.evaluation.pass_cost import DECODERS, format_pass_costs, measure_pass_cost
     from vlachunk.files import make_folder, write_json
     from vlachunk.models.devices import resolve_device, resolve_dtype
@@ -43,9 +48,9 @@ def run(options: Namespace) -> None:
     for name in decoders:
         require_choice("decoder", name, DECODERS)
     path = make_folder(options.out) / "bench.json"
-    torch.set_num_threads(options.threads)
+    torch.set_num_threads(options.threads or 1)
     machine = describe_machine(device)
-    print(", ".join(f"{name}: {value}" for name, value in machine.items()), end="\n\n")
+    print(format_machine(machine), end="\n\n")
     results: dict[str, Any] = {
         "format": "vlachunk.bench",
         "format_version": _FORMAT_VERSION,

@@ -3,10 +3,21 @@
 from argparse import ArgumentParser, Namespace
 from contextlib import ExitStack
 
-from vlachunk.cli.arguments import add_out, add_policy, add_seed, whole_number
+from vlachunk.cli.arguments import add_depth, add_out, add_policy, add_seed, whole_number
 from vlachunk.errors import InputError
 
-_SETTINGS = ("policy", "decoding", "tolerance", "dtype", "clock", "pass_ms", "seed", "wording", "other_cube")
+_SETTINGS = (
+    "policy",
+    "decoding",
+    "tolerance",
+    "depth",
+    "dtype",
+    "clock",
+    "pass_ms",
+    "seed",
+    "wording",
+    "other_cube",
+)
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -14,6 +25,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--decoding", default="exact", help="exact (default), plain, relaxed (lossy), draft (lossy)"
     )
+    add_depth(parser)
     parser.add_argument("--episodes", type=whole_number(1), default=5, help="(default: 5)")
     add_seed(parser)
     parser.add_argument("--clock", choices=("wall", "virtual"), default="wall", help="(default: wall)")
@@ -50,7 +62,9 @@ def run(options: Namespace) -> None:
     if options.view:
         require_display()
     clock = VirtualClock(PassCost(options.pass_ms or 0.0)) if simulated else WallClock()
-    policy = LoadedPolicy(options.policy, options.decoding, options.tolerance, options.device, options.dtype)
+    policy = LoadedPolicy(
+        options.policy, options.decoding, options.tolerance, options.device, options.dtype, options.depth
+    )
     settings = {name: getattr(options, name) for name in _SETTINGS}
     settings |= {"simulated": simulated, "lossy": options.decoding in LOSSY_DECODINGS}
 

@@ -9,6 +9,8 @@ from typing import Protocol
 from vlachunk.errors import InputError
 from vlachunk.types import Chunk
 
+_TOKENS_A_PASS_COST = 200
+
 
 class Clock(Protocol):
     def now(self) -> float:
@@ -42,7 +44,7 @@ class PassCost:
 
     def __call__(self, chunk: Chunk) -> float:
         tokens = sum(each.scored for each in chunk.rounds)
-        return self.pass_ms / 1000 * (1 + 0.1 * chunk.drafts + chunk.passes + tokens / 200)
+        return self.pass_ms / 1000 * (1 + 0.1 * chunk.drafts + chunk.passes + tokens / _TOKENS_A_PASS_COST)
 
 
 class VirtualClock:
@@ -51,6 +53,10 @@ class VirtualClock:
     def __init__(self, cost_s: Callable[[Chunk], float] | None = None) -> None:
         self.cost_s = cost_s or PassCost()
         self._now_s = 0.0
+
+    def relative_pass_cost(self, tokens: int) -> float:
+        """What a choice of depth may know. Only `PassCost` states a curve; any other counts as flat."""
+        return 1 + tokens / _TOKENS_A_PASS_COST if isinstance(self.cost_s, PassCost) else 1.0
 
     def now(self) -> float:
         return self._now_s

@@ -12,7 +12,7 @@ from threading import Thread
 from typing import IO, Any, Protocol, runtime_checkable
 
 from vlachunk.control.clocks import Clock, VirtualClock
-from vlachunk.control.serving import Delivery, Failure, Order, Reply, answer, serve
+from vlachunk.control.serving import Delivery, Failure, Order, Prepare, Reply, answer, serve
 from vlachunk.control.wire import read_messages, write_message
 from vlachunk.errors import PolicyError
 from vlachunk.types import Policy
@@ -62,9 +62,12 @@ class InlineRunner:
     def __init__(self, policy: Policy, clock: VirtualClock) -> None:
         self._policy, self._clock = policy, clock
         self._pending: deque[tuple[float, Reply]] = deque()
+        self._assume_cost = getattr(policy, "assume_cost", None)
 
     def send(self, order: Order) -> None:
         self._pending.clear()
+        if self._assume_cost and isinstance(order, Prepare):
+            self._assume_cost(self._clock.relative_pass_cost)  # so that an episode repeats on any machine
         for reply in answer(self._policy, order):
             cost_s = 0.0
             if isinstance(reply, Delivery):
@@ -79,6 +82,8 @@ class InlineRunner:
 
     def close(self) -> None:
         self._pending.clear()
+        if self._assume_cost:
+            self._assume_cost(None)
 
 
 class _QueueRunner:

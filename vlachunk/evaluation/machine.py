@@ -22,10 +22,12 @@ def describe_machine(device: torch.device) -> dict[str, Any]:
     }
 
 
-def free_memory_bytes(device: torch.device) -> int | None:
-    """None where the system does not say."""
-    if device.type == "cuda":
-        return torch.cuda.mem_get_info(device)[0]
-    memory_info = Path("/proc/meminfo")
-    found = re.search(r"MemAvailable:\s*(\d+)", memory_info.read_text()) if memory_info.exists() else None
+def format_machine(machine: dict[str, Any]) -> str:
+    return ", ".join(f"{name}: {value}" for name, value in machine.items())
+
+
+def peak_memory_bytes() -> int | None:
+    """This process's largest resident size so far. None where the system does not say."""
+    status = Path("/proc/self/status")
+    found = re.search(r"VmHWM:\s*(\d+)", status.read_text()) if status.exists() else None
     return int(found[1]) * 1024 if found else None

@@ -3,17 +3,18 @@
 import math
 import statistics
 import time
+import zlib
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from vlachunk.errors import InputError, require_choice
-from vlachunk.evaluation.machine import free_memory_bytes
 from vlachunk.evaluation.tables import format_table
-from vlachunk.models.devices import synchronize
+from vlachunk.models.devices import free_memory_bytes, synchronize
 from vlachunk.models.llama import Llama, LlamaShape
 from vlachunk.models.target import LlamaTarget
+from vlachunk.speculation.costs import time_pass_s
 
 # A name: the decoder's shape, and the tokens already in its cache.
 DECODERS = {
@@ -40,18 +41,12 @@ def measure_pass_cost(
         )
     target = LlamaTarget(random_decoder(shape, device, dtype), rows=1, capacity=cached + max(TOKEN_COUNTS))
     target.score([0], [[0] * cached], [1])
-
-    def time_pass_ms(count: int) -> float:
-        target.rollback(0, cached)
-        synchronize(device)
-        started_s = time.perf_counter()
-        target.score([0], [range(count)], [count])[0][0].argmax(-1).tolist()
-        return (time.perf_counter() - started_s) * 1000
+    synchronize(device)
 
     sweeps: list[list[float]] = []
     stop_s = time.perf_counter() + seconds
     while len(sweeps) <= _MIN_REPEATS or time.perf_counter() < stop_s:
-        sweeps.append([time_pass_ms(count) for count in TOKEN_COUNTS])
+        sweeps.append([1000 * time_pass_s(target, count, cached) for count in TOKEN_COUNTS])
     return {
         "decoder": name,
         "weights": "random",
@@ -63,11 +58,12 @@ def measure_pass_cost(
 
 
 def random_decoder(shape: LlamaShape, device: torch.device, dtype: torch.dtype) -> Llama:
-    shapes, generator = shape.weight_shapes(), torch.Generator(device).manual_seed(0)
+    shapes = shape.weight_shapes()
 
     def weight(name: str) -> Tensor:
         if len(shapes[name]) == 1:
             return torch.ones(shapes[name])
+        generator = torch.Generator(device).manual_seed(zlib.crc32(name.encode()))
         return torch.empty(shapes[name], device=device).uniform_(-0.03, 0.03, generator=generator)
 
     return Llama(shape, weight, device, dtype)
@@ -78,4 +74,5 @@ def format_pass_costs(costs: list[dict[str, Any]]) -> str:
     for cost in costs:
         rows.append([f"{cost['decoder']}, ms", *(f"{ms:.2f}" for ms in cost["ms"])])
         rows.append(["  against 1 token", *(f"{ms / cost['ms'][0]:.2f}x" for ms in cost["ms"])])
-    return format_table(["tokens in a pass (random weights)", *map(str, TOKEN_COUNTS)], rows)
+    weights = f" ({costs[0]['weights']} weights)" if "weights" in costs[0] else ""
+    return format_table([f"tokens in a pass{weights}", *map(str, costs[0]["tokens"])], rows)

@@ -1,5 +1,8 @@
 """Where a model runs, and in what precision."""
 
+import re
+from pathlib import Path
+
 import torch
 
 from vlachunk.errors import InputError, require_choice
@@ -29,3 +32,13 @@ def resolve_dtype(name: str | torch.dtype) -> torch.dtype:
 def synchronize(device: torch.device) -> None:
     if device.type != "cpu":
         torch.accelerator.synchronize(device)
+
+
+def free_memory_bytes(device: torch.device) -> int | None:
+    """None where the system does not say."""
+    if device.type == "cuda":
+        held_idle = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+        return torch.cuda.mem_get_info(device)[0] + held_idle
+    memory_info = Path("/proc/meminfo")
+    found = re.search(r"MemAvailable:\s*(\d+)", memory_info.read_text()) if memory_info.exists() else None
+    return int(found[1]) * 1024 if found else None

@@ -1,19 +1,29 @@
 """The tuned decoder as the speculative core's target."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from vlachunk.errors import InputError
-from vlachunk.models.llama import Llama
+from vlachunk.models.llama import Block, Llama, join
 
 NO_TOKEN = -1
 """Stands in a prompt for a position whose whole embedding comes from the context."""
 
+MAX_PIECE_TOKENS = 512
+"""A longer pass goes through the layers in pieces, which bounds the memory of its activations."""
+
+
+class _Span(NamedTuple):
+    row: int
+    start: int
+    tokens: Sequence[int]
+
 
 class LlamaTarget:
-    """Scores rows of uneven lengths in one pass, by padding them on the right."""
+    """Scores rows of uneven lengths in one pass. Nothing is padded, and a row left out costs nothing."""
 
     def __init__(self, model: Llama, rows: int, capacity: int) -> None:
         self.model = model
@@ -24,42 +34,84 @@ class LlamaTarget:
     def score(
         self, rows: Sequence[int], tokens: Sequence[Sequence[int]], last: Sequence[int]
     ) -> tuple[Sequence[Tensor], Sequence[Tensor]]:
-        cache, device = self.cache, self.model.embeddings.device
-        starts = [cache.lengths[row] for row in rows]
-        ends = [start + len(feed) for start, feed in zip(starts, tokens, strict=True)]
-        if max(ends) > cache.capacity:
-            raise InputError(f"A sequence of {max(ends)} tokens does not fit a cache of {cache.capacity}.")
-        count = max(map(len, tokens))
-        ids = torch.tensor([[*feed, *[0] * (count - len(feed))] for feed in tokens], device=device)
-        if any(NO_TOKEN in feed for feed in tokens):
-            inputs = torch.embedding(self.model.embeddings, ids.clamp(min=0)) * (ids != NO_TOKEN)[..., None]
-        else:
-            inputs = torch.embedding(self.model.embeddings, ids)
+        cache = self.cache
+        spans = [_Span(row, cache.lengths[row], feed) for row, feed in zip(rows, tokens, strict=True)]
+        ends = {span.row: span.start + len(span.tokens) for span in spans}
+        if (longest := max(ends.values())) > cache.capacity:
+            raise InputError(f"A sequence of {longest} tokens does not fit a cache of {cache.capacity}.")
 
-        every_row = list(rows) == list(range(len(cache.lengths)))
-        chosen = None if every_row else torch.tensor(rows, device=device)
-        aligned = min(starts) == max(starts)
-        if aligned and every_row:
-            positions = cache.positions[starts[0] : starts[0] + count].expand(len(rows), -1)
-            if self.context is not None:
-                inputs += self.context.narrow(1, starts[0], count)
-        else:
-            positions = torch.tensor(starts, device=device)[:, None] + cache.positions[:count]
-            positions.clamp_(max=cache.capacity)
-            if self.context is not None:
-                row_index = torch.tensor(rows, device=device)[:, None]
-                inputs += self.context[row_index, positions.clamp(max=cache.capacity - 1)]
-
-        features = self.model.forward(inputs, positions, cache, chosen, max(ends), count > 1 or not aligned)
-        for row, end in zip(rows, ends, strict=True):
+        kept = []
+        first_wanted = {row: ends[row] - count for row, count in zip(rows, last, strict=True)}
+        for piece in _pieces(spans):
+            features = self._features(piece)
+            if any(span.start < first_wanted[span.row] for span in piece):
+                wanted = [
+                    start + at >= first_wanted[row] for row, start, feed in piece for at in range(len(feed))
+                ]
+                features = features[torch.tensor(wanted)]
+            kept.append(features)
+        for row, end in ends.items():
             cache.lengths[row] = end
-        wanted = [
-            features[i, len(feed) - n : len(feed)]
-            for i, (feed, n) in enumerate(zip(tokens, last, strict=True))
-        ]
-        if len(wanted) == 1:
-            return [self.model.logits(wanted[0])], wanted
-        return self.model.logits(torch.cat(wanted)).split(list(last)), wanted
+        features = join(kept)
+        logits = self.model.logits(features)
+        return (
+            ([logits], [features])
+            if len(rows) == 1
+            else (logits.split(list(last)), features.split(list(last)))
+        )
 
     def rollback(self, row: int, length: int) -> None:
         self.cache.lengths[row] = length
+
+    def _features(self, spans: list[_Span]) -> Tensor:
+        embeddings = self.model.embeddings
+        tokens = [token for span in spans for token in span.tokens]
+        ids = torch.tensor(tokens, device=embeddings.device)
+        if NO_TOKEN in tokens:
+            inputs = torch.embedding(embeddings, ids.clamp(min=0)) * (ids != NO_TOKEN)[:, None]
+        else:
+            inputs = torch.embedding(embeddings, ids)
+        if self.context is not None:
+            inputs += join([self.context[row, start : start + len(feed)] for row, start, feed in spans])
+        return self.model.forward_blocks(inputs, [self._block(run) for run in _runs(spans)], self.cache)
+
+    def _block(self, run: list[_Span]) -> Block:
+        starts, count = [span.start for span in run], len(run[0].tokens)
+        aligned, steps = min(starts) == max(starts), self.cache.positions
+        if aligned:
+            positions = steps.narrow(0, starts[0], count).expand(len(run), -1)
+        else:
+            positions = torch.tensor(starts, device=steps.device)[:, None] + steps[:count]
+        return Block(run[0].row, positions, max(starts) + count, masked=count > 1 or not aligned)
+
+
+def _pieces(spans: list[_Span]) -> Iterator[list[_Span]]:
+    piece: list[_Span] = []
+    room = MAX_PIECE_TOKENS
+    for row, start, tokens in spans:
+        while tokens:
+            if not room:
+                yield piece
+                piece, room = [], MAX_PIECE_TOKENS
+            part, tokens = tokens[:room], tokens[room:]
+            piece.append(_Span(row, start, part))
+            start, room = start + len(part), room - len(part)
+    yield piece
+
+
+def _runs(spans: list[_Span]) -> list[list[_Span]]:
+    """Group adjacent rows that read as many tokens, and are of like length: all attend over the longest."""
+    runs: list[list[_Span]] = []
+    for span in spans:
+        if runs and _joins(runs[-1], span):
+            runs[-1].append(span)
+        else:
+            runs.append([span])
+    return runs
+
+
+def _joins(run: list[_Span], span: _Span) -> bool:
+    shorter, longer = sorted((run[0].start, span.start))
+    return (
+        span.row == run[-1].row + 1 and len(span.tokens) == len(run[0].tokens) and longer <= 2 * shorter + 64
+    )

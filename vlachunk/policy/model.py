@@ -1,5 +1,7 @@
 """A checkpoint's networks, on a device and ready to run."""
 
+from functools import cached_property
+
 import numpy as np
 import torch
 from torch import Tensor, nn
@@ -17,6 +19,7 @@ from vlachunk.policy.network import (
     decoder_shape,
 )
 from vlachunk.policy.sentences import SentenceEncoder
+from vlachunk.speculation.costs import CostCurve, measure_costs
 
 PROMPT = (NO_TOKEN,) * PROMPT_TOKENS
 
@@ -51,6 +54,12 @@ class VlaModel:
         target = LlamaTarget(self.decoder, *context.shape[:2])
         target.context = context
         return target
+
+    @cached_property
+    def pass_s(self) -> CostCurve:
+        """The decoder's, measured on first use."""
+        most = PROMPT_TOKENS + self.config.chunk_tokens
+        return measure_costs(LlamaTarget(self.decoder, 1, most), most)
 
     def _ready[Module: nn.Module](self, module: Module, weights: Weights) -> Module:
         module.load_state_dict(weights)

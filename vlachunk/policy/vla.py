@@ -10,9 +10,11 @@ from torch import Tensor
 from vlachunk.errors import InputError, require_choice
 from vlachunk.policy.model import PROMPT, VlaModel
 from vlachunk.policy.observations import read_observation
+from vlachunk.speculation.costs import CostCurve
+from vlachunk.speculation.depth import DYNAMIC, DynamicDepth, require_depth
 from vlachunk.speculation.drafters import Guess, Recycling
 from vlachunk.speculation.loop import decode
-from vlachunk.speculation.protocols import Request
+from vlachunk.speculation.protocols import Drafter, Request
 from vlachunk.types import (
     DECODINGS,
     LOSSY_DECODINGS,
@@ -36,9 +38,11 @@ class VlaPolicy:
         decoding: str = "exact",
         tolerance: int | None = None,
         first_guess: FirstGuess | None = None,
+        depth: int | str = DYNAMIC,
     ) -> None:
         """The first guess defaults to the trained draft's, or without one to standing still."""
         require_choice("decoding", decoding, DECODINGS)
+        require_depth(depth)
         if decoding == "draft" and model.draft is None:
             raise InputError(
                 "This checkpoint has no draft. Run `vlachunk distill`, or decode exact or plain."
@@ -47,6 +51,10 @@ class VlaPolicy:
         self._tolerance = self._tolerance_by_position(tolerance)
         self._uses_draft = first_guess is None and model.draft is not None and decoding != "plain"
         self._first_guess = first_guess or (self._draft if self._uses_draft else self.stand_still)
+        self._depth = depth if isinstance(depth, int) else model.config.chunk_tokens
+        # Relaxed tokens depend on the depth, and must not depend on the machine's speed or on past chunks.
+        self._adapts = depth == DYNAMIC and decoding == "exact"
+        self._dynamic: DynamicDepth | None = None
 
     def predict(self, observation: Observation, task: str, committed: np.ndarray | None = None) -> Chunk:
         return deque(self.stream(observation, task, committed), maxlen=1)[0]
@@ -69,10 +77,10 @@ class VlaPolicy:
             return
 
         request = Request(PROMPT, config.chunk_tokens, forced, tolerance=self._tolerance)
-        drafter = Recycling(Guess([guess])) if guess else None
+        drafter = self._drafter(guess) if guess else None
         tokens: list[int] = []
         rounds: list[Round] = []
-        for verified in decode(self.model.target(features), [request], drafter, depth=request.budget):
+        for verified in decode(self.model.target(features), [request], drafter, self._depth):
             steps_before = len(tokens) // len(state)
             tokens += verified.tokens
             if verified.scored:
@@ -82,7 +90,12 @@ class VlaPolicy:
                 yield Chunk(actions, len(rounds), tuple(tokens), tuple(rounds), drafts, lossy, verified.done)
 
     def reset(self) -> None:
-        """Nothing to forget: a chunk depends on its request alone."""
+        """Nothing to forget: a chunk's actions depend on its request alone."""
+
+    def assume_cost(self, pass_cost: Callable[[int], float] | None) -> None:
+        """Choose depth afresh, from this cost of a pass over n tokens, or for None from the measured one."""
+        counts = tuple(range(1, len(PROMPT) + self.model.config.chunk_tokens + 1))
+        self._dynamic = DynamicDepth(CostCurve(counts, tuple(map(pass_cost, counts)))) if pass_cost else None
 
     def stand_still(self, features: Tensor, state: np.ndarray) -> list[int]:
         steps = self.model.config.architecture.chunk_steps
@@ -92,6 +105,13 @@ class VlaPolicy:
     def _draft(self, features: Tensor, state: np.ndarray) -> list[int]:
         assert self.model.draft is not None
         return self.model.draft.guess(features)[0].tolist()
+
+    def _drafter(self, guess: list[int]) -> Drafter:
+        drafter = Recycling(Guess([guess]))
+        if not self._adapts:
+            return drafter
+        self._dynamic = self._dynamic or DynamicDepth(self.model.pass_s)
+        return self._dynamic.steering(drafter)
 
     def _forced_tokens(self, committed: np.ndarray | None, state: np.ndarray) -> list[int]:
         config = self.model.config

@@ -2,8 +2,89 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from vlachunk.speculation.protocols import Drafter, SequenceState
+
+
+@dataclass(frozen=True, eq=False)
+class Kind:
+    """Guesses that are about equally likely to be right. Dynamic depth keeps a rate for each kind."""
+
+    name: str
+    prior: float  # the chance that one is right if those before it are, until some have been seen
+    part_of: "Kind | None" = None  # a wider kind, whose rate these count towards as well
+    # The kind that a pass leaves in place of these. Where that is likelier, even wrong ones are worth a pass.
+    replaced_by: "Kind | None" = None
+
+
+class Hint(NamedTuple):
+    token: int
+    kind: Kind
+
+
+class StepwiseDrafter:
+    """Drafts a little at a time, so that dynamic depth can stop it. Each method extends a draft so far."""
+
+    step_kind: Kind | None = None  # what to expect of a step before it is taken; None if there are no steps
+
+    def free_hints(self, sequence: SequenceState, draft: Sequence[Hint], most: int) -> list[Hint]:
+        """Up to `most` guesses that take next to no time."""
+        return []
+
+    def step(self, sequences: Sequence[SequenceState], drafts: Sequence[Sequence[Hint]]) -> list[Hint]:
+        """One guess for each sequence, for `step_s` and their `catch_up_s`."""
+        raise NotImplementedError
+
+    def can_step(self, sequence: SequenceState, drafted: int) -> bool:
+        return self.step_kind is not None
+
+    def step_s(self, rows: int) -> float:
+        return 0.0
+
+    def catch_up_s(self, sequence: SequenceState) -> float:
+        """The further cost of the sequence's next step, for the rounds that it has sat out."""
+        return 0.0
+
+    def propose(self, sequences: Sequence[SequenceState], depths: Sequence[int]) -> list[Sequence[int]]:
+        drafts = Drafts(self, sequences, depths)
+        while rows := drafts.open_rows():
+            drafts.step(rows)
+        return [[hint.token for hint in hints] for hints in drafts.hints]
+
+
+class Drafts:
+    """One round's drafts as they grow. Whatever is free is taken at once."""
+
+    def __init__(
+        self, drafter: StepwiseDrafter, sequences: Sequence[SequenceState], limits: Sequence[int]
+    ) -> None:
+        self.drafter, self.sequences, self.limits = drafter, sequences, limits
+        self.hints: list[list[Hint]] = [[] for _ in sequences]
+        for row in range(len(sequences)):
+            self._take_free(row)
+
+    def room(self, row: int) -> int:
+        hints = self.hints[row]
+        stopped = hints and hints[-1].token in self.sequences[row].request.stop_tokens
+        return 0 if stopped else self.limits[row] - len(hints)
+
+    def open_rows(self) -> list[int]:
+        return [
+            row
+            for row, sequence in enumerate(self.sequences)
+            if self.room(row) > 0 and self.drafter.can_step(sequence, len(self.hints[row]))
+        ]
+
+    def step(self, rows: Sequence[int]) -> None:
+        hints = self.drafter.step([self.sequences[row] for row in rows], [self.hints[row] for row in rows])
+        for row, hint in zip(rows, hints, strict=True):
+            self.hints[row].append(hint)
+            self._take_free(row)
+
+    def _take_free(self, row: int) -> None:
+        if (room := self.room(row)) > 0:
+            self.hints[row] += self.drafter.free_hints(self.sequences[row], self.hints[row], room)
 
 
 @dataclass(frozen=True)
@@ -19,18 +100,19 @@ class Guess:
         ]
 
 
+_RECYCLED = Kind("recycled", 0.995)
+_FRESH = Kind("fresh", 0.8, replaced_by=_RECYCLED)
+
+
 @dataclass(frozen=True)
-class Recycling:
-    """Proposes what the target predicted after its last mismatch, and asks `fallback` when there is none."""
+class Recycling(StepwiseDrafter):
+    """Proposes what the target predicted after its last mismatch, and then what `fallback` does."""
 
     fallback: Drafter
 
-    def propose(self, sequences: Sequence[SequenceState], depths: Sequence[int]) -> list[Sequence[int]]:
-        drafts: list[Sequence[int]] = [
-            sequence.recycled[:depth] for sequence, depth in zip(sequences, depths, strict=True)
-        ]
-        if lacking := [index for index, draft in enumerate(drafts) if not draft]:
-            fresh = self.fallback.propose([sequences[i] for i in lacking], [depths[i] for i in lacking])
-            for index, draft in zip(lacking, fresh, strict=True):
-                drafts[index] = draft
-        return drafts
+    def free_hints(self, sequence: SequenceState, draft: Sequence[Hint], most: int) -> list[Hint]:
+        hints = [Hint(token, _RECYCLED) for token in sequence.recycled[:most]]
+        if len(hints) < most:
+            fresh = self.fallback.propose([sequence], [most])[0]
+            hints += [Hint(token, _FRESH) for token in fresh[len(hints) :]]
+        return hints

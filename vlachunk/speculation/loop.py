@@ -27,7 +27,7 @@ def decode(
 ) -> Iterator[Verified]:
     """Stream each request's tokens as they are verified. Request i uses the target's row i, from empty."""
     for request in requests:
-        _validate(request)
+        validate(request)
     sequences = [SequenceState(row, request) for row, request in enumerate(requests)]
     for sequence in sequences:
         target.rollback(sequence.row, 0)
@@ -64,7 +64,7 @@ def _verify(
 ) -> tuple[list[int], int]:
     """Keep the draft's matching prefix and the target's next token. Returns them, and the prefix's length."""
     request, position = sequence.request, len(sequence.tokens)
-    choices = choose_tokens(logits, request, position)
+    choices = choose_tokens(logits, sequence, draft)
     matched = 0
     for guess, choice in zip(draft, choices, strict=False):
         if abs(guess - choice) > (request.tolerance[position + matched] if request.tolerance else 0):
@@ -72,7 +72,7 @@ def _verify(
         matched += 1
     new = _append(sequence, [*draft[:matched], choices[matched]])
     accepted = min(matched, len(new))
-    sequence.cached = len(request.prompt) + len(sequence.tokens) - 1
+    sequence.cached = sequence.length - 1
     sequence.recycled = choices[matched + 1 :]
     sequence.hidden = hidden if len(new) == len(choices) else hidden[: len(new)]
     sequence.passes += 1
@@ -97,13 +97,19 @@ def _uncached(sequence: SequenceState) -> list[int]:
     return sequence.tokens[-1:] if sequence.cached else [*sequence.request.prompt, *sequence.tokens]
 
 
-def _validate(request: Request) -> None:
+def validate(request: Request) -> None:
     if not request.prompt:
         raise InputError("The prompt is empty; the target needs at least one token to continue.")
     if request.budget < 0:
         raise InputError(f"The token budget must be 0 or more, not {request.budget}.")
     if not 0 <= request.temperature < math.inf:
         raise InputError(f"The temperature must be finite and 0 or more, not {request.temperature}.")
+    if request.top_k is not None and request.top_k < 1:
+        raise InputError(f"top_k must be 1 or more, not {request.top_k}.")
+    if not 0 < request.top_p <= 1:
+        raise InputError(f"top_p must be above 0 and at most 1, not {request.top_p}.")
+    if not 0 < request.repetition_penalty < math.inf:
+        raise InputError(f"The repetition penalty must be above 0, not {request.repetition_penalty}.")
     tolerance = request.tolerance
     if tolerance is not None and (len(tolerance) != request.budget or min(tolerance, default=0) < 0):
         raise InputError(f"The tolerance needs a value of 0 or more for each of {request.budget} positions.")

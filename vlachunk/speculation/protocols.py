@@ -19,6 +19,9 @@ class Request:
     seed: int = 0
     # Lossy: for each output position, how many ids a draft token may lie from the target's and be kept.
     tolerance: Sequence[int] | None = None
+    top_k: int | None = None
+    top_p: float = 1.0
+    repetition_penalty: float = 1.0
 
 
 @dataclass
@@ -35,6 +38,11 @@ class SequenceState:
     recycled: list[int] = field(default_factory=list)  # the target's guesses for the positions after `tokens`
     hidden: Tensor | None = None  # [n, width]: the target's features behind the last round's n new tokens
     done: bool = False
+
+    @property
+    def length(self) -> int:
+        """Of prompt and output together."""
+        return len(self.request.prompt) + len(self.tokens)
 
 
 class Target(Protocol):

@@ -1,0 +1,128 @@
+"""Generate text with a language model, speculatively and with the model's own tokens."""
+
+import os
+import sys
+import time
+from argparse import ArgumentParser, Namespace
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any
+
+from vlachunk.cli.arguments import DEFAULT_TEXT_MODEL, add_depth, add_precision, whole_number
+from vlachunk.errors import InputError
+
+if TYPE_CHECKING:
+    from vlachunk.text.model import Generation, Piece
+
+_ANSI_COLORS = {"accepted": 32, "corrected": 31}
+_MAX_STDIN_BYTES = 2**26
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    parser.add_argument("prompts", nargs="+", metavar="PROMPT", help="several make a batch; - reads stdin")
+    parser.add_argument(
+        "--model", default=DEFAULT_TEXT_MODEL, help="a folder or Hub id (default: %(default)s)"
+    )
+    parser.add_argument("--draft", default="lookup", help="a smaller model, lookup (default) or none")
+    add_depth(parser)
+    parser.add_argument(
+        "--max-speculative-batch", type=whole_number(0), metavar="N", help="draft nothing while more rows run"
+    )
+    parser.add_argument("--max-new-tokens", type=whole_number(0), default=256, help="(default: 256)")
+    parser.add_argument("--temperature", type=float, default=0.0, help="(default: 0, which is greedy)")
+    parser.add_argument("--top-k", type=whole_number(1))
+    parser.add_argument("--top-p", type=float)
+    parser.add_argument("--seed", type=whole_number(0, 2**64), help="for sampling (default: a random one)")
+    form = parser.add_mutually_exclusive_group()
+    form.add_argument("--raw", action="store_true", help="continue the text, without the chat template")
+    form.add_argument("--system", metavar="TEXT", help="a system message for the chat template")
+    parser.add_argument(
+        "--color", "--colour", action="store_true", help="accepted tokens in green, and corrected ones in red"
+    )
+    add_precision(parser)
+    parser.add_argument("--trust-remote-code", action="store_true", help="run the repository's own Python")
+
+
+def run(options: Namespace) -> None:
+    texts = [_read_stdin() if text == "-" else text for text in options.prompts]
+    if not all(texts):
+        raise InputError("A prompt is empty.")
+
+    from vlachunk.loading import load_text_model
+    from vlachunk.text.model import sampling_request
+
+    # Checked before the model takes its time to load.
+    sampling_request(options.max_new_tokens, options.temperature, options.top_k, options.top_p)
+    model = load_text_model(
+        options.model,
+        None if options.draft == "none" else options.draft,
+        depth=options.depth,
+        max_speculative_batch=options.max_speculative_batch,
+        device=options.device,
+        dtype=options.dtype,
+        trust_remote_code=options.trust_remote_code,
+    )
+    prompts: list[Any] = texts
+    if options.system is not None:
+        system = {"role": "system", "content": options.system}
+        prompts = [[system, {"role": "user", "content": text}] for text in texts]
+    started_s = time.perf_counter()
+    pieces = model.stream(
+        prompts,
+        options.max_new_tokens,
+        options.temperature,
+        options.seed,
+        top_k=options.top_k,
+        top_p=options.top_p,
+        chat=model.has_chat_template and not options.raw,
+    )
+    try:
+        results = _print_in_order(pieces, len(prompts), options.color)
+    except BrokenPipeError:  # the reader, such as `head`, has had enough
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return
+    print(_summary(results, time.perf_counter() - started_s, options), file=sys.stderr)
+
+
+def _read_stdin() -> str:
+    data = sys.stdin.buffer.read(_MAX_STDIN_BYTES + 1)
+    if len(data) > _MAX_STDIN_BYTES:
+        raise InputError(f"The prompt on stdin is over the limit of {_MAX_STDIN_BYTES} bytes.")
+    try:
+        return data.decode("utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise InputError(f"The prompt on stdin is not UTF-8, at byte {error.start}.") from error
+
+
+def _print_in_order(pieces: Iterable["Piece"], rows: int, color: bool) -> list["Generation"]:
+    """Stream the first unfinished output, and hold the others back until their turn."""
+    waiting = [f"==> prompt {row + 1} <==\n" if rows > 1 else "" for row in range(rows)]
+    results: dict[int, Generation] = {}
+    turn = 0
+    for piece in pieces:
+        code = _ANSI_COLORS.get(piece.origin) if color and piece.text else None
+        waiting[piece.row] += f"\x1b[{code}m{piece.text}\x1b[0m" if code else piece.text
+        if piece.result:
+            results[piece.row] = piece.result
+            waiting[piece.row] += "\n"
+        while turn < rows:
+            print(waiting[turn], end="", flush=True)
+            waiting[turn] = ""
+            if turn not in results:
+                break
+            turn += 1
+    return [results[row] for row in range(rows)]
+
+
+def _summary(results: list["Generation"], seconds: float, options: Namespace) -> str:
+    tokens, passes = sum(len(each.tokens) for each in results), max(each.passes for each in results)
+    accepted, drafted = sum(each.accepted for each in results), sum(each.drafted for each in results)
+    parts = [f"{tokens} tokens in {passes} passes and {seconds:.1f} s ({tokens / seconds:.1f} tokens/s)"]
+    if drafted:
+        parts.append(f"{accepted} of {drafted} drafted tokens accepted")
+    if options.temperature > 0 and options.seed is None:
+        parts.append(f"seed {', '.join(str(each.seed) for each in results)}")
+    limits = {"length": "--max-new-tokens", "context": "the model's context"}
+    parts += [
+        f"cut at {limit}" for finish, limit in limits.items() if any(r.finish == finish for r in results)
+    ]
+    return "; ".join(parts)

@@ -1,0 +1,112 @@
+"""Matrix products whose cost is as flat in the number of tokens as the CPU allows.
+
+Every kernel computes in the model's own precision. They differ only in how the weights lie in memory.
+"""
+
+import math
+from functools import cache
+
+import torch
+from torch import Tensor
+
+KERNELS = ("half", "packed", "dense")
+"""Fastest first. Each falls back to the next where it cannot run, or cannot hold the weights."""
+
+_MIN_PACKED_WEIGHTS = 2**18  # a smaller matrix stays in the CPU's caches, where the call's overhead decides
+_PACKED_FOR_TOKENS = 8
+_HALF_MAX_EXPONENT = 15
+_HALF_UNDERFLOW = 2.0**-25  # half of float16's smallest step, and 2^-39 of the largest weight at most
+
+
+class Linear:
+    """[n, in] to [n, out]: `(x * gain) @ weight.T + bias`, for a weight [out, in]."""
+
+    def __call__(self, x: Tensor) -> Tensor:
+        raise NotImplementedError
+
+    def add_to(self, residual: Tensor, x: Tensor) -> Tensor:
+        return self(x).add_(residual)
+
+
+class Dense(Linear):
+    def __init__(self, weight: Tensor, gain: Tensor | None, bias: Tensor | None, dtype: torch.dtype) -> None:
+        self._matrix = _fold(weight, gain).to(dtype).T.contiguous()
+        self._bias = None if bias is None else bias.to(dtype)
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return torch.mm(x, self._matrix) if self._bias is None else torch.addmm(self._bias, x, self._matrix)
+
+    def add_to(self, residual: Tensor, x: Tensor) -> Tensor:
+        return torch.addmm(residual, x, self._matrix) if self._bias is None else super().add_to(residual, x)
+
+
+class Packed(Linear):
+    """oneDNN's blocked layout, which spares each pass of several tokens a repacking of the weights."""
+
+    def __init__(self, weight: Tensor, gain: Tensor | None, bias: Tensor | None) -> None:
+        folded = _fold(weight, gain).contiguous()
+        self._matrix = torch.ops.mkldnn._reorder_linear_weight(folded, _PACKED_FOR_TOKENS)
+        self._bias = bias
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return torch.ops.mkldnn._linear_pointwise(x, self._matrix, self._bias, "none", [], "")
+
+
+class Half(Linear):
+    """FBGEMM's layout: two bytes a weight, widened to float32 in registers. It reads half the memory.
+
+    Only for weights that `fits`, as those published in bfloat16 or float16 do.
+    """
+
+    def __init__(self, weight: Tensor, gain: Tensor | None, bias: Tensor | None) -> None:
+        scale = _half_scale(weight)
+        self._matrix = torch.ops.quantized.linear_prepack_fp16((weight * scale).contiguous(), bias)
+        self._gain = (torch.ones(()) if gain is None else gain) / scale
+        self._multiply = torch.ops.quantized.linear_dynamic_fp16.op
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return self._multiply(x * self._gain, self._matrix)
+
+    @staticmethod
+    def fits(weight: Tensor) -> bool:
+        scale = _half_scale(weight)
+        return all(
+            (part.half().float() - part).abs_().max() <= _HALF_UNDERFLOW
+            for part in (rows * scale for rows in weight.split(256))
+        )
+
+
+def make_linear(
+    weight: Tensor, gain: Tensor | None, bias: Tensor | None, dtype: torch.dtype, kernel: str = KERNELS[0]
+) -> Linear:
+    """The first kernel from `kernel` on that suits. The tensors are on their device, in float32 at least."""
+    if packs(weight, dtype):
+        if kernel == "half" and _works(Half) and Half.fits(weight):
+            return Half(weight, gain, bias)
+        if kernel != "dense" and _works(Packed):
+            return Packed(weight, gain, bias)
+    return Dense(weight, gain, bias, dtype)
+
+
+def packs(weight: Tensor, dtype: torch.dtype) -> bool:
+    return weight.device.type == "cpu" and dtype == torch.float32 and weight.numel() >= _MIN_PACKED_WEIGHTS
+
+
+@cache
+def _works(kind: type[Half | Packed]) -> bool:
+    """These operators are private to torch and absent from some builds, so each is tried before use."""
+    weight, x = torch.arange(-256.0, 256).view(16, 32), torch.arange(64.0).view(2, 32) + 2**-3
+    try:
+        return torch.equal(kind(weight, None, None)(x), x @ weight.T)
+    except (AttributeError, RuntimeError, TypeError):
+        return False
+
+
+def _fold(weight: Tensor, gain: Tensor | None) -> Tensor:
+    return weight if gain is None else weight * gain
+
+
+def _half_scale(weight: Tensor) -> float:
+    """The power of two that lifts the weights to the top of float16's range, clear of its underflow."""
+    least, most = weight.aminmax()
+    return 2.0 ** (_HALF_MAX_EXPONENT - math.frexp(max(-least.item(), most.item()))[1])

@@ -1,0 +1,198 @@
+"""Dynamic depth: each round, the drafts that promise the most tokens a second.
+
+A guess gains a token if it and all those before it are right. So a round ranks its rows' guesses by that
+chance, and takes as many from the top as give the best ratio of expected tokens to expected time.
+"""
+
+import math
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cache
+from itertools import accumulate
+from operator import attrgetter, mul
+from typing import NamedTuple
+
+from vlachunk.errors import InputError
+from vlachunk.speculation.acceptance import Acceptance, Made
+from vlachunk.speculation.costs import CostCurve
+from vlachunk.speculation.drafters import Drafts, Kind, StepwiseDrafter
+from vlachunk.speculation.protocols import Drafter, SequenceState
+
+DYNAMIC = "dynamic"
+MAX_FIXED_DEPTH = 1024
+
+_LEAST_CHANCE = 0.03
+_LEAST_GAIN = 1.03  # over plain decoding, for the overheads that the cost curve leaves out
+_STEP_HORIZONS = (0, 1, 2, 4, math.inf)
+_CATCH_UP_ROUNDS = 24  # at most this many rounds share the cost of catching a draft model up
+_PROBE_SHARE = 0.05  # of plain decoding's time
+_LEAST_GAIN_TO_PROBE = 1.15  # that a perfect draft would make
+
+
+def require_depth(depth: object) -> None:
+    if depth != DYNAMIC and not (type(depth) is int and 0 <= depth <= MAX_FIXED_DEPTH):
+        raise InputError(
+            f"The depth must be {DYNAMIC!r} or a whole number from 0 to {MAX_FIXED_DEPTH}, not {depth!r}."
+        )
+
+
+class _Offer(NamedTuple):
+    chance: float  # that this guess gains a token
+    row: int
+    depth: int
+    step: int  # how many of the drafter's steps away it is; 0 if it is in hand
+
+
+class _Plan(NamedTuple):
+    tokens_per_s: float
+    offers: list[_Offer]
+
+
+class DynamicDepth:
+    """Holds what it has learnt of one drafter, from one call of `decode` to the next."""
+
+    def __init__(self, pass_s: CostCurve) -> None:
+        self._pass_s, self._pads = cache(pass_s), pass_s.pads
+        self._acceptance = Acceptance()
+        self._made: list[Made] = []
+        self._credit_s = 0.0
+        self._probes = 0
+        self._probed: Made | None = None
+
+    def steering(self, drafter: StepwiseDrafter) -> Drafter:
+        """`drafter` with its depth chosen here. The depth given to `decode` is then only a limit."""
+        return _Steered(self, drafter)
+
+    def draft(self, drafts: Drafts) -> list[Sequence[int]]:
+        made, self._made = self._made, []
+        self._acceptance.record(made)
+        this_round = _Round(drafts, self._pass_s, self._pads, self._acceptance)
+        while True:
+            plan = this_round.best_plan()
+            if not (rows := sorted(offer.row for offer in plan.offers if offer.step == 1)):
+                break
+            this_round.step(rows)
+        depths = Counter(offer.row for offer in plan.offers)
+        self._probe(this_round, depths)
+        self._made = [
+            Made(sequence, len(sequence.tokens), hints)
+            for sequence, hints in zip(drafts.sequences, drafts.hints, strict=True)
+        ]
+        return [[hint.token for hint in hints[: depths[row]]] for row, hints in enumerate(drafts.hints)]
+
+    def _probe(self, this_round: "_Round", depths: Counter[int]) -> None:
+        """Spend a small share of the time on rows that would otherwise bring no news of their acceptance."""
+        drafts, pass_s = this_round.drafts, self._pass_s
+        batch, stepping = len(drafts.sequences), drafts.open_rows()
+        silent = [
+            row
+            for row, hints in enumerate(drafts.hints)
+            if not depths[row] and (hints[0].kind.replaced_by if hints else row in stepping)
+        ]
+        last, self._probed = self._probed, None
+        if not silent or not this_round.could_pay():
+            return
+        self._credit_s += _PROBE_SHARE * pass_s(batch)
+        # A probe that was right is repeated at once, on credit.
+        was_right = last and any(hit for _, hit in last.outcomes())
+        again = [row for row in silent if last and was_right and drafts.sequences[row] is last.sequence]
+        row = again[0] if again else silent[self._probes % len(silent)]
+        sequence, in_hand = drafts.sequences[row], bool(drafts.hints[row])
+        if in_hand:
+            cost_s = pass_s(batch + 1) - pass_s(batch)
+        else:
+            cost_s = drafts.drafter.step_s(1) + drafts.drafter.catch_up_s(sequence)
+        if again or cost_s <= self._credit_s:
+            self._credit_s -= cost_s
+            self._probes += 1
+            if in_hand:
+                depths[row] = 1  # only a pass can tell what would replace it
+            else:
+                drafts.step([row])
+            self._probed = Made(sequence, len(sequence.tokens), drafts.hints[row])
+
+
+@dataclass(frozen=True)
+class _Steered:
+    depth: DynamicDepth
+    drafter: StepwiseDrafter
+
+    def propose(self, sequences: Sequence[SequenceState], depths: Sequence[int]) -> list[Sequence[int]]:
+        return self.depth.draft(Drafts(self.drafter, sequences, depths))
+
+
+class _Round:
+    """One round's sums: what its guesses would gain, and what they would cost."""
+
+    def __init__(
+        self, drafts: Drafts, pass_s: Callable[[int], float], pads: bool, acceptance: Acceptance
+    ) -> None:
+        self.drafts, self._pass_s, self._pads, self._acceptance = drafts, pass_s, pads, acceptance
+        self._batch = len(drafts.sequences)
+        self._unread = sum(sequence.length - sequence.cached for sequence in drafts.sequences)
+        # A prompt must be read whatever the plan, so it is not held against this round.
+        self._fixed_s = pass_s(self._batch) - pass_s(self._unread)
+        self._step_s = cache(drafts.drafter.step_s)
+
+    def step(self, rows: list[int]) -> None:
+        self._fixed_s += self._step_s(len(rows))
+        self.drafts.step(rows)
+
+    def best_plan(self) -> _Plan:
+        open_rows = set(self.drafts.open_rows())
+        offers = [offer for row in range(self._batch) for offer in self._offers(row, row in open_rows)]
+        offers.sort(key=attrgetter("chance"), reverse=True)
+        catch_up_s = {row: self._catch_up_share_s(row) for row in open_rows}
+        # A step costs much the same for one row as for all, so the ranking alone would overrate deep ones.
+        plans = (
+            self._best_prefix([offer for offer in offers if offer.step <= horizon], catch_up_s)
+            for horizon in _STEP_HORIZONS[: None if open_rows else 1]
+        )
+        return max(plans, key=lambda plan: plan.tokens_per_s)
+
+    def could_pay(self) -> bool:
+        batch, step_s = self._batch, self._step_s(self._batch)
+        return any(
+            (depth + 1) * self._pass_s(batch)
+            > _LEAST_GAIN_TO_PROBE * (self._pass_s(batch * (depth + 1)) + depth * step_s)
+            for depth in (1, 2, 5, 15)
+        )
+
+    def _offers(self, row: int, can_step: bool) -> list[_Offer]:
+        kinds = [hint.kind for hint in self.drafts.hints[row]]
+        in_hand = len(kinds)
+        if can_step and (step_kind := self.drafts.drafter.step_kind):
+            kinds += [step_kind] * self.drafts.room(row)
+        rates = {kind: self._rate(row, kind) for kind in set(kinds)}
+        return [
+            _Offer(chance, row, depth, depth - in_hand if depth > in_hand else 0)
+            for depth, chance in enumerate(accumulate(map(rates.__getitem__, kinds), mul), 1)
+            if chance >= _LEAST_CHANCE
+        ]
+
+    def _rate(self, row: int, kind: Kind) -> float:
+        is_step = kind is self.drafts.drafter.step_kind
+        rate = self._acceptance.hopeful_rate if is_step else self._acceptance.rate
+        return max(rate(self.drafts.sequences[row], each) for each in (kind, kind.replaced_by) if each)
+
+    def _best_prefix(self, offers: list[_Offer], catch_up_s: dict[int, float]) -> _Plan:
+        tokens, other_s, deepest = float(self._batch), self._fixed_s, 0
+        best, taken = _LEAST_GAIN * tokens / (other_s + self._pass_s(self._unread)), 0
+        rows_at_step: Counter[int] = Counter()
+        for count, (chance, row, depth, step) in enumerate(offers, 1):
+            tokens += chance
+            deepest = depth if depth > deepest else deepest
+            if step:
+                rows = rows_at_step[step] = rows_at_step[step] + 1
+                other_s += self._step_s(rows) - (self._step_s(rows - 1) if rows > 1 else 0)
+                other_s += catch_up_s[row] if step == 1 else 0
+            drafted = deepest * self._batch if self._pads else count
+            if (rate := tokens / (other_s + self._pass_s(self._unread + drafted))) > best:
+                best, taken = rate, count
+        return _Plan(best, offers[:taken])
+
+    def _catch_up_share_s(self, row: int) -> float:
+        sequence = self.drafts.sequences[row]
+        rounds_left = max(1, (sequence.request.budget - len(sequence.tokens)) // 2)
+        return self.drafts.drafter.catch_up_s(sequence) / min(rounds_left, _CATCH_UP_ROUNDS)

@@ -1,0 +1,1 @@
+"""Text on the speculative core: prompts, tokenizers, stop rules and text drafts."""

@@ -1,0 +1,192 @@
+"""A language model as its user sees it: prompts in, verified text out."""
+
+import secrets
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from numbers import Integral, Real
+from typing import Any, Literal
+
+from vlachunk.errors import InputError
+from vlachunk.speculation.loop import Verified, validate
+from vlachunk.speculation.protocols import Request
+from vlachunk.text.checkpoint import TextCheckpoint
+from vlachunk.text.speculator import Speculator
+from vlachunk.text.tokenizer import Prompt, TextStream
+
+MAX_PROMPTS = 65_536
+
+type Origin = Literal["accepted", "corrected", "plain"]
+
+
+@dataclass(frozen=True)
+class Generation:
+    tokens: list[int]  # the new ones only, the stop token included
+    text: str
+    passes: int  # of the target, the one that read the prompt included
+    drafted: int
+    accepted: int
+    finish: Literal["stop", "length", "context"]
+    seed: int  # which repeats this output, if it was sampled
+
+
+@dataclass(frozen=True)
+class Piece:
+    """The next verified tokens of one prompt's output."""
+
+    row: int  # the prompt's index
+    tokens: list[int]
+    text: str
+    origin: Origin  # the draft's; the target's in place of the draft's; or the target's where there was none
+    result: Generation | None = None  # the whole output, with its last piece
+
+
+class TextModel:
+    def __init__(self, checkpoint: TextCheckpoint, speculator: Speculator) -> None:
+        self._checkpoint, self._speculator = checkpoint, speculator
+        self.backend, self.context = speculator.target.backend, speculator.target.context
+        self.has_chat_template = checkpoint.tokenizer.has_chat_template
+
+    def generate(
+        self,
+        prompts: Prompt | Iterable[Prompt],
+        max_new_tokens: int = 64,
+        temperature: float = 0.0,
+        seed: int | Sequence[int] | None = None,
+        *,
+        top_k: int | None = None,
+        top_p: float | None = None,
+        chat: bool = False,
+    ) -> list[Generation]:
+        """An output for each prompt: a string, token ids, or a list of chat messages.
+
+        A string is continued as it is, or with `chat` is a user's message. Temperature 0 is greedy. One seed
+        serves every prompt, so a prompt's output does not depend on the others; a list gives each its own.
+        """
+        pieces = self.stream(prompts, max_new_tokens, temperature, seed, top_k=top_k, top_p=top_p, chat=chat)
+        results = {piece.row: piece.result for piece in pieces if piece.result}
+        return [results[row] for row in range(len(results))]
+
+    def stream(
+        self,
+        prompts: Prompt | Iterable[Prompt],
+        max_new_tokens: int = 64,
+        temperature: float = 0.0,
+        seed: int | Sequence[int] | None = None,
+        *,
+        top_k: int | None = None,
+        top_p: float | None = None,
+        chat: bool = False,
+    ) -> Iterator[Piece]:
+        """As `generate`, but yields each prompt's tokens as they are verified."""
+        settings = sampling_request(max_new_tokens, temperature, top_k, top_p)
+        checkpoint, batch = self._checkpoint, _as_batch(prompts)
+        settings = replace(
+            settings, stop_tokens=checkpoint.stop_tokens, repetition_penalty=checkpoint.repetition_penalty
+        )
+        requests = []
+        for index, (prompt, row_seed) in enumerate(zip(batch, _seeds(seed, len(batch)), strict=True)):
+            try:
+                tokens = self._encode(prompt, chat)
+            except InputError as error:
+                which = "the prompt" if len(batch) == 1 else f"the prompt at index {index}"
+                raise InputError(f"Cannot use {which}: {error}") from error
+            room = self.context - len(tokens) if self.context else settings.budget
+            requests.append(
+                replace(settings, prompt=tokens, budget=min(settings.budget, room), seed=row_seed)
+            )
+        outputs = [_Output(checkpoint, request, request.budget < settings.budget) for request in requests]
+        rounds = self._speculator.decode(requests)
+        return (piece for verified in rounds for piece in outputs[verified.row].add(verified))
+
+    def _encode(self, prompt: Prompt, chat: bool) -> list[int]:
+        tokens = self._checkpoint.tokenizer.encode(_without_arrays(prompt), chat, self.context)
+        vocabulary = self._speculator.target.vocabulary
+        if not tokens:
+            raise InputError("it is empty once tokenized.")
+        if self.context and len(tokens) >= self.context:
+            raise InputError(
+                f"its {len(tokens)} tokens leave no room in the model's context of {self.context}."
+            )
+        if outside := [token for token in tokens if not 0 <= token < vocabulary]:
+            raise InputError(f"the id {outside[0]} is outside the vocabulary, 0 to {vocabulary - 1}.")
+        return tokens
+
+
+def sampling_request(max_new_tokens: Any, temperature: Any, top_k: Any, top_p: Any) -> Request:
+    """The checked settings, on a request whose prompt is still to be replaced."""
+    top_p = 1.0 if top_p is None else top_p
+    _require_number("max_new_tokens", max_new_tokens, Integral)
+    _require_number("top_k", 1 if top_k is None else top_k, Integral)
+    _require_number("temperature", temperature, Real)
+    _require_number("top_p", top_p, Real)
+    if max_new_tokens < 0:
+        raise InputError(f"max_new_tokens must be 0 or more, not {max_new_tokens}.")
+    request = Request(
+        [0], int(max_new_tokens), temperature=float(temperature), top_k=top_k, top_p=float(top_p)
+    )
+    validate(request)
+    return request
+
+
+class _Output:
+    def __init__(self, checkpoint: TextCheckpoint, request: Request, cut_by_context: bool) -> None:
+        self._tokenizer, self._request, self._cut_by_context = checkpoint.tokenizer, request, cut_by_context
+        self._text = TextStream(checkpoint.tokenizer)
+        self._rounds: list[Verified] = []
+
+    def add(self, verified: Verified) -> Iterator[Piece]:
+        self._rounds.append(verified)
+        row, tokens, accepted = verified.row, verified.tokens, verified.accepted
+        parts: list[tuple[list[int], Origin]] = [(tokens[:accepted], "accepted")] if accepted else []
+        if len(tokens) > accepted or not parts:
+            parts.append((tokens[accepted:], "corrected" if accepted < verified.drafted else "plain"))
+        for count, (part, origin) in enumerate(parts, 1):
+            last = verified.done and count == len(parts)
+            yield Piece(row, part, self._text.add(part, last), origin, self._result() if last else None)
+
+    def _result(self) -> Generation:
+        rounds = self._rounds
+        tokens = [token for each in rounds for token in each.tokens]
+        stopped = bool(tokens) and tokens[-1] in self._request.stop_tokens
+        return Generation(
+            tokens,
+            self._tokenizer.decode(tokens),
+            passes=sum(each.scored > 0 for each in rounds),
+            drafted=sum(each.drafted for each in rounds),
+            accepted=sum(each.accepted for each in rounds),
+            finish="stop" if stopped else "context" if self._cut_by_context else "length",
+            seed=self._request.seed,
+        )
+
+
+def _as_batch(prompts: Any) -> list[Prompt]:
+    prompts = _without_arrays(prompts)
+    if isinstance(prompts, str | bytes | Mapping) or not isinstance(prompts, Iterable):
+        return [prompts]  # type: ignore[list-item]
+    batch = list(prompts)
+    if batch and isinstance(batch[0], Integral | Mapping):
+        return [batch]
+    if len(batch) > MAX_PROMPTS:
+        raise InputError(f"There are {len(batch)} prompts; the limit for one call is {MAX_PROMPTS}.")
+    return batch
+
+
+def _seeds(seed: Any, count: int) -> list[int]:
+    if seed is None:
+        return [secrets.randbits(32) for _ in range(count)]
+    seed = _without_arrays(seed)
+    seeds = seed if isinstance(seed, list | tuple | range) else [seed] * count
+    if len(seeds) != count:
+        raise InputError(f"There are {len(seeds)} seeds for {count} prompts. Give one, or one for each.")
+    for each in seeds:
+        _require_number("seed", each, Integral)
+    return [int(each) for each in seeds]
+
+
+def _without_arrays(value: Any) -> Any:
+    return value.tolist() if hasattr(value, "tolist") else value
+
+
+def _require_number(name: str, value: object, kind: type) -> None:
+    if isinstance(value, bool) or not isinstance(value, kind):
+        raise InputError(f"{name} must be {'a whole' if kind is Integral else 'a'} number, not {value!r}.")
