@@ -28,7 +28,7 @@ def benchmark_batches(rig: Rig, sizes: Sequence[int]) -> list[dict[str, Any]]:
     drafts: dict[str, Decoder | str] = {"draft model": rig.draft, "useless draft": useless, "lookup": LOOKUP}
     rows = []
     for kind, size in tqdm([(kind, size) for kind in _TRIALS for size in sizes], "batches", leave=False):
-        modes = {
+        modes: dict[str, tuple[str, Any]] = {
             f"{draft}, {depth}": (draft, depth)
             for draft, depths in _TRIALS[kind].items()
             for depth in (*depths, DYNAMIC)
