@@ -34,7 +34,6 @@ def test_uneven_rows_and_rollback_leave_no_trace():
     target = LlamaTarget(model, 3, len(TOKENS))
     target.score([0, 1, 2], [[*TOKENS[:2], 7, 7, 7], [1], TOKENS[:11]], [1, 1, 1])
     target.rollback(0, 2)
-    # Row 2 fills its cache, so its padding falls past the end.
     (last, first), _ = target.score([2, 0], [TOKENS[11:], TOKENS[2:9]], [1, 7])
     torch.testing.assert_close(first, expected(reference, TOKENS)[2:9], atol=2e-5, rtol=0)
     torch.testing.assert_close(last, expected(reference, TOKENS)[11:], atol=2e-5, rtol=0)

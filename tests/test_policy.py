@@ -169,3 +169,18 @@ def test_an_empty_instruction_is_refused(exact, start, task):
 def test_bad_choices_list_the_valid_ones(arguments, cause):
     with pytest.raises(VlachunkError, match=cause):
         vlachunk.load_policy(**{"source": "conveyor"} | arguments)
+
+
+def test_depth_changes_the_passes_and_never_the_tokens(model, start):
+    expected = VlaPolicy(model, "plain").predict(*start).tokens
+
+    def chunk(depth="dynamic", pass_cost=None):
+        policy = VlaPolicy(model, depth=depth)
+        policy.assume_cost(pass_cost)
+        return policy.predict(*start)
+
+    flat, steep, fixed = chunk(pass_cost=lambda _: 1.0), chunk(pass_cost=float), chunk(depth=5)
+    assert flat.tokens == steep.tokens == fixed.tokens == expected
+    assert flat.passes < 9
+    assert steep.passes == 72
+    assert max(each.drafted for each in fixed.rounds) == 5
