@@ -174,7 +174,8 @@ class _Round:
     def _rate(self, row: int, kind: Kind) -> float:
         is_step = kind is self.drafts.drafter.step_kind
         rate = self._acceptance.hopeful_rate if is_step else self._acceptance.rate
-        return max(rate(self.drafts.sequences[row], each) for each in (kind, kind.replaced_by) if each)
+        sequence = self.drafts.sequences[row]
+        return max(1 - (1 - rate(sequence, each)) ** each.tries for each in (kind, kind.replaced_by) if each)
 
     def _best_prefix(self, offers: list[_Offer], catch_up_s: dict[int, float]) -> _Plan:
         tokens, other_s, deepest = float(self._batch), self._fixed_s, 0

@@ -16,6 +16,7 @@ class Kind:
     part_of: "Kind | None" = None  # a wider kind, whose rate these count towards as well
     # The kind that a pass leaves in place of these. Where that is likelier, even wrong ones are worth a pass.
     replaced_by: "Kind | None" = None
+    tries: int = 1  # the chances that a pass buys such a guess: its own, and those of what it leaves behind
 
 
 class Hint(NamedTuple):
@@ -100,7 +101,7 @@ class Guess:
         ]
 
 
-_RECYCLED = Kind("recycled", 0.995)
+_RECYCLED = Kind("recycled", 0.995, tries=2)
 _FRESH = Kind("fresh", 0.8, replaced_by=_RECYCLED)
 
 
