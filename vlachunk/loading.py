@@ -55,7 +55,7 @@ def find_policy(source: str | os.PathLike[str]) -> Path:
     )
     if isinstance(source, str) and source in names and not (Path(source) / CONFIG_FILE).exists():
         return names[source]
-    return _find(source, _HUB_ID, unknown, ["*.json", "*.safetensors"])
+    return _find(source, _HUB_ID, unknown, allow_patterns=["*.json", "*.safetensors"])
 
 
 def load_text_model(
@@ -102,17 +102,12 @@ def find_text_model(
 
     files = [*_TEXT_FILES, *(["*.py"] if trust_remote_code else [])]
     unknown = f"Unknown {role} {str(source)!r}. Give {choices}."
-    return TextCheckpoint(_find(source, _TEXT_HUB_ID, unknown, files, ["*/*"]), trust_remote_code)
+    folder = _find(source, _TEXT_HUB_ID, unknown, allow_patterns=files, ignore_patterns=["*/*"])
+    return TextCheckpoint(folder, trust_remote_code)
 
 
-def _find(
-    source: object,
-    hub_id: re.Pattern[str],
-    unknown: str,
-    files: list[str],
-    not_files: list[str] | None = None,
-) -> Path:
-    """The folder of that name, or else the download of `files` from the Hub."""
+def _find(source: object, hub_id: re.Pattern[str], unknown: str, **patterns: Any) -> Path:
+    """The folder of that name, or else the Hub's files that match `patterns`."""
     if not isinstance(source, str | os.PathLike) or not str(source).strip():
         raise InputError(unknown)
     folder = Path(source).expanduser()
@@ -124,7 +119,7 @@ def _find(
     from huggingface_hub import snapshot_download
 
     try:
-        return Path(snapshot_download(source, allow_patterns=files, ignore_patterns=not_files))
+        return Path(snapshot_download(source, **patterns))
     except Exception as error:  # HTTP, file and validation errors share no base class
         raise InputError(f"{unknown} There is no such folder, and the Hub said: {error}") from error
 

@@ -69,7 +69,7 @@ def format_speed(rows: list[dict[str, Any]]) -> str:
         for row in rows
     ]
     others = [row for row in rows if row["mode"] != _REFERENCE]
-    return f"{format_table(header, cells)}\n{format_differences(others, _REFERENCE)}"
+    return f"{format_table(header, cells)}\n{format_differences(others, 'plain transformers')}"
 
 
 def benchmark_pass_cost(rig: Rig, peer: Any) -> list[dict[str, Any]]:
