@@ -8,15 +8,17 @@ from vlachunk.errors import VlachunkError
 
 if TYPE_CHECKING:
     from vlachunk.control.executor import Executor
+    from vlachunk.control.safety import Safety
     from vlachunk.loading import load_policy, load_text_model
     from vlachunk.types import Chunk, Policy
 
-__all__ = ["Chunk", "Executor", "Policy", "VlachunkError", "load_policy", "load_text_model"]
+__all__ = ["Chunk", "Executor", "Policy", "Safety", "VlachunkError", "load_policy", "load_text_model"]
 
 _HOMES = {
     "Chunk": "types",
     "Executor": "control.executor",
     "Policy": "types",
+    "Safety": "control.safety",
     "load_policy": "loading",
     "load_text_model": "loading",
 }
@@ -30,4 +32,7 @@ def __getattr__(name: str) -> Any:
 
 # The cost benchmark runs on machines that have torch and nothing else.
 if find_spec("gymnasium"):
-    import_module("gymnasium").register("vlachunk/ConveyorSort-v0", "vlachunk.sim.env:ConveyorSortEnv")
+    _register, _ENV = import_module("gymnasium").register, "vlachunk.sim.env:ConveyorSortEnv"
+    _register("vlachunk/ConveyorSort-v0", _ENV)
+    # For lerobot-eval, which cannot read the instruction through a wrapper.
+    _register("vlachunk/UnwrappedConveyorSort-v0", _ENV, order_enforce=False, disable_env_checker=True)

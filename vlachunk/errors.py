@@ -20,6 +20,10 @@ class PolicyError(VlachunkError):
     """A policy failed while the executor was running it."""
 
 
+class RobotError(VlachunkError):
+    """A robot or one of its cameras failed, or stopped answering."""
+
+
 def describe_unknown(kind: str, value: object, choices: Collection[str]) -> str:
     nearest = get_close_matches(str(value), choices, n=1)
     hint = f" Did you mean {nearest[0]!r}?" if nearest else ""

@@ -46,8 +46,11 @@ def atomic_file(path: Path) -> Iterator[Path]:
 
 
 @contextmanager
-def atomic_folder(folder: Path) -> Iterator[Path]:
-    """Yield a path to create and fill, which becomes `folder`. Existing contents are never replaced."""
+def atomic_folder(folder: Path, keep_partial: bool = False) -> Iterator[Path]:
+    """Yield a path to create and fill, which becomes `folder`. Existing contents are never replaced.
+
+    `keep_partial` leaves a failed attempt beside `folder`, for what could not be made again.
+    """
     folder = folder.resolve()
     require_vacant(folder)
     staging = _staging_path(folder)
@@ -60,7 +63,8 @@ def atomic_folder(folder: Path) -> Iterator[Path]:
             folder.rmdir()
         staging.rename(folder)
     finally:
-        shutil.rmtree(staging, ignore_errors=True)
+        if not keep_partial:
+            shutil.rmtree(staging, ignore_errors=True)
 
 
 def write_json(path: Path, value: object) -> None:

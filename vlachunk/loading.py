@@ -1,18 +1,24 @@
 """From a bundled name, a folder or a Hub id to a policy or a text model."""
 
+import logging
 import os
 import re
+import sys
 from collections.abc import Callable, Iterator
+from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from vlachunk.adapters.lerobot_folder import is_lerobot_policy, read_lerobot_folder
+from vlachunk.control.keeping_up import stand_in_observation
 from vlachunk.control.runners import Blueprint
 from vlachunk.errors import InputError, describe_unknown, require_choice
 from vlachunk.files import bundled
 from vlachunk.policy.config import CONFIG_FILE, PolicyConfig, read_config
-from vlachunk.types import DECODINGS, Chunk, Observation
+from vlachunk.policy.ranges import read_training
+from vlachunk.types import DECODINGS, LOSSY_DECODINGS, Chunk, Observation, decoding_label
 
 if TYPE_CHECKING:
     import torch
@@ -36,7 +42,7 @@ def load_policy(
     dtype: "str | torch.dtype" = "float32",
     depth: int | str = "dynamic",
 ) -> "LoadedPolicy":
-    """Load and check a policy from a bundled name, a folder or a Hub id.
+    """Load and check a policy from a bundled name, a folder or a Hub id. It may be one of LeRobot's own.
 
     `decoding` is "exact" (speculative, with plain decoding's tokens), "plain" (token by token), or one of
     the lossy "relaxed" (draft tokens within `tolerance` bins are kept) and "draft" (nothing is verified).
@@ -44,10 +50,12 @@ def load_policy(
     """
     policy = LoadedPolicy(source, decoding, tolerance, device, dtype, depth)
     policy.resident()
+    if policy.from_lerobot:
+        logging.getLogger("vlachunk").warning(policy.describe())
     return policy
 
 
-def find_policy(source: str | os.PathLike[str]) -> Path:
+def find_policy(source: str | os.PathLike[str], revision: str | None = None) -> Path:
     """The checkpoint's folder. One in the working directory wins over a bundled policy of the same name."""
     names = {path.parent.name: path.parent for path in sorted(bundled("policies").glob(f"*/{CONFIG_FILE}"))}
     unknown = (
@@ -55,7 +63,8 @@ def find_policy(source: str | os.PathLike[str]) -> Path:
     )
     if isinstance(source, str) and source in names and not (Path(source) / CONFIG_FILE).exists():
         return names[source]
-    return _find(source, _HUB_ID, unknown, allow_patterns=["*.json", "*.safetensors"])
+    at = {"revision": revision} if revision else {}
+    return _find(source, _HUB_ID, unknown, allow_patterns=["*.json", "*.safetensors"], **at)
 
 
 def load_text_model(
@@ -106,8 +115,8 @@ def find_text_model(
     return TextCheckpoint(folder, trust_remote_code)
 
 
-def _find(source: object, hub_id: re.Pattern[str], unknown: str, **patterns: Any) -> Path:
-    """The folder of that name, or else the Hub's files that match `patterns`."""
+def _find(source: object, hub_id: re.Pattern[str], unknown: str, **download: Any) -> Path:
+    """The folder of that name, or else the Hub's files, chosen by `download`."""
     if not isinstance(source, str | os.PathLike) or not str(source).strip():
         raise InputError(unknown)
     folder = Path(source).expanduser()
@@ -119,7 +128,7 @@ def _find(source: object, hub_id: re.Pattern[str], unknown: str, **patterns: Any
     from huggingface_hub import snapshot_download
 
     try:
-        return Path(snapshot_download(source, **patterns))
+        return Path(snapshot_download(source, **download))
     except Exception as error:  # HTTP, file and validation errors share no base class
         raise InputError(f"{unknown} There is no such folder, and the Hub said: {error}") from error
 
@@ -138,7 +147,9 @@ class LoadedPolicy:
         device: "str | torch.device | None" = None,
         dtype: "str | torch.dtype" = "float32",
         depth: int | str = "dynamic",
+        plugin: str | None = None,
     ) -> None:
+        """`plugin` is the module that registers a third party's policy type with LeRobot."""
         require_choice("decoding", decoding, DECODINGS)
         folder = find_policy(source)
         self._arguments: dict[str, Any] = {
@@ -149,10 +160,19 @@ class LoadedPolicy:
             "dtype": str(dtype),
             "depth": depth,
         }
-        self._resident: VlaPolicy | None = None
-        config, _ = read_config(folder, "vlachunk", PolicyConfig)
-        self.joints, self.cameras, self.rate_hz = config.joints, config.cameras, config.rate_hz
-        self.chunk_steps = config.architecture.chunk_steps
+        self._resident: Any = None
+        self.from_lerobot = is_lerobot_policy(folder)
+        if not self.from_lerobot:
+            config, _ = read_config(folder, "vlachunk", PolicyConfig)
+            self.kind, self.joints, self.cameras = "vlachunk", config.joints, dict(config.cameras)
+            self.rate_hz: float | None = config.rate_hz
+            self.chunk_steps, self.training = config.architecture.chunk_steps, read_training(folder, config)
+        else:
+            found = read_lerobot_folder(folder)
+            _require_own_decoding(found.kind, decoding, tolerance, str(dtype))
+            self.kind, self.cameras, self.rate_hz = found.kind, found.cameras, found.rate_hz
+            self.chunk_steps, self.training = found.chunk_steps, found.training
+            self._plugin = plugin or _registering_module(found.kind)
         self._warmed_for: str | None = None
 
     def predict(self, observation: Observation, task: str, committed: np.ndarray | None = None) -> Chunk:
@@ -164,27 +184,53 @@ class LoadedPolicy:
         return self.resident().stream(observation, task, committed)
 
     def reset(self) -> None:
-        """Nothing to forget: a chunk's actions depend on its request alone."""
+        if self._resident:
+            self._resident.reset()
+
+    def describe(self) -> str:
+        if not self.from_lerobot:
+            return f"A vlachunk policy, with {decoding_label(self._arguments['decoding'])} decoding."
+        return f"A LeRobot {self.kind} policy. It runs asynchronously, without speculation."
 
     def assume_cost(self, pass_cost: Callable[[int], float] | None) -> None:
-        if pass_cost or self._resident:
+        if not self.from_lerobot and (pass_cost or self._resident):
             self.resident().assume_cost(pass_cost)
 
     def warm_up(self, task: str) -> None:
         """Pay the first call's costs, embedding the instruction among them, before the clock runs."""
         if task != self._warmed_for:
-            pixels = {name: np.zeros(shape, np.uint8) for name, shape in self.cameras.items()}
-            self.predict({"pixels": pixels, "agent_pos": np.zeros(len(self.joints))}, task)
+            self.predict(stand_in_observation(self), task)
             self._warmed_for = task
 
     def hand_over(self) -> Blueprint:
         self._resident = self._warmed_for = None
-        return Blueprint(f"{__name__}:LoadedPolicy", self._arguments)
+        plugin = {"plugin": self._plugin} if self.from_lerobot else {}
+        return Blueprint(f"{__name__}:LoadedPolicy", self._arguments | plugin)
 
-    def resident(self) -> "VlaPolicy":
-        if self._resident is None:
+    def resident(self) -> Any:
+        if self._resident is None and not self.from_lerobot:
             self._resident = _build(**self._arguments)
+        elif self._resident is None:
+            from vlachunk.adapters.lerobot_policy import LeRobotPolicy
+
+            if self._plugin:
+                import_module(self._plugin)
+            self._resident = LeRobotPolicy(Path(self._arguments["source"]), self._arguments["device"])
         return self._resident
+
+
+def _require_own_decoding(kind: str, decoding: str, tolerance: int | None, dtype: str) -> None:
+    if decoding in LOSSY_DECODINGS or tolerance is not None:
+        raise InputError(f"A LeRobot {kind} policy has no draft, so it cannot decode relaxed or draft.")
+    if dtype.removeprefix("torch.") != "float32":
+        raise InputError(f"A LeRobot {kind} policy runs in its checkpoint's own precision. Leave dtype out.")
+
+
+def _registering_module(kind: str) -> str | None:
+    """Where this process found the policy type, if LeRobot is loaded, so that a worker can find it too."""
+    configs = sys.modules.get("lerobot.configs.policies")
+    registered = configs and configs.PreTrainedConfig.get_known_choices().get(kind)
+    return registered.__module__ if registered and registered.__module__ != "__main__" else None
 
 
 def _build(

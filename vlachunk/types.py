@@ -1,7 +1,7 @@
 """What passes between a policy and whatever runs it."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 import numpy as np
@@ -14,6 +14,7 @@ type Observation = dict[str, Any]
 DECODINGS = ("exact", "plain", "relaxed", "draft")
 LOSSY_DECODINGS = ("relaxed", "draft")
 MAX_INSTRUCTION_CHARS = 1000
+IMAGE_PREFIX, STATE, ACTION = "observation.images.", "observation.state", "action"  # LeRobot's keys
 
 
 @dataclass(frozen=True)
@@ -46,6 +47,33 @@ class Policy(Protocol):
         ...
 
     def reset(self) -> None: ...
+
+
+@dataclass(frozen=True, eq=False)
+class Training:
+    """What a checkpoint says of the robot that it was trained on. None is what it does not say."""
+
+    state_size: int | None = None
+    action_size: int | None = None
+    state_keys: Sequence[str] | None = None
+    action_keys: Sequence[str] | None = None
+    state_range: np.ndarray | None = None  # [2, state_size]: lowest and highest, with a margin
+    action_range: np.ndarray | None = None  # [2, action_size]
+    max_step: np.ndarray | None = None  # [action_size], from one tick's action to the next
+    resizes: bool = False  # whether the policy takes frames of any size
+    renames: Mapping[str, str] = field(default_factory=dict)  # from the dataset's cameras to the policy's
+    history: int = 1  # observations of consecutive ticks that a request needs
+
+
+def training_of(policy: object) -> Training:
+    training = getattr(policy, "training", None)
+    return training if isinstance(training, Training) else Training()  # a torch module's is a bool
+
+
+def with_margin(low: np.ndarray, high: np.ndarray, share: float) -> np.ndarray:
+    """A range [2, joints], wider at each end by a share of its span, or a little if a joint never moved."""
+    margin = share * np.maximum(high - low, np.median(high - low) / 4)
+    return np.stack([low - margin, high + margin]).astype(np.float32)
 
 
 def require_instruction(task: object) -> None:

@@ -1,1 +1,1 @@
-"""The simulator seen as a LeRobot robot."""
+"""LeRobot's policies and robots seen as ours, and the simulator seen as its robot."""

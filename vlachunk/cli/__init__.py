@@ -4,7 +4,7 @@ import argparse
 import sys
 from collections.abc import Sequence
 
-from vlachunk.cli import bench, collect, demo, distill, generate, rollout, train
+from vlachunk.cli import bench, collect, demo, distill, doctor, generate, robot, rollout, train
 from vlachunk.errors import VlachunkError
 
 
@@ -13,14 +13,17 @@ def main(arguments: Sequence[str] | None = None) -> int:
         prog="vlachunk", description="Speculative decoding and real-time execution for VLA robot policies."
     )
     commands = parser.add_subparsers(title="commands", dest="command", required=True)
-    for module in (demo, rollout, generate, bench, collect, train, distill):
+    for module in (demo, rollout, robot, generate, bench, collect, train, distill, doctor):
         name = module.__name__.rpartition(".")[2]
         command = commands.add_parser(
             name, help=module.__doc__, description=module.__doc__, allow_abbrev=False
         )
         module.add_arguments(command)
         command.set_defaults(run=module.run)
-    options = parser.parse_args(arguments)
+    options, unknown = parser.parse_known_args(arguments)
+    options.robot_flags = unknown  # LeRobot's to parse
+    if unknown and options.command != "robot":
+        parser.error(f"unrecognized arguments: {' '.join(unknown)}")
     try:
         options.run(options)
     except (VlachunkError, OSError) as error:

@@ -1,8 +1,12 @@
 """Flags that several commands share."""
 
-from argparse import ArgumentParser, ArgumentTypeError
+from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from collections.abc import Callable
 from pathlib import Path
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from vlachunk.loading import LoadedPolicy
 
 DEFAULT_TEXT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 
@@ -36,12 +40,17 @@ def add_recipe(parser: ArgumentParser) -> None:
 
 
 def add_device(parser: ArgumentParser) -> None:
-    parser.add_argument("--device", help="cpu, cuda, cuda:N or mps (default: the best present)")
+    parser.add_argument(
+        "--device", "--policy.device", help="cpu, cuda, cuda:N or mps (default: the best present)"
+    )
 
 
 def add_policy(parser: ArgumentParser) -> None:
     parser.add_argument(
-        "--policy", default="conveyor", help="a bundled name, folder or Hub id (default: conveyor)"
+        "--policy",
+        "--policy.path",
+        default="conveyor",
+        help="a bundled name, folder or Hub id (default: conveyor)",
     )
     parser.add_argument("--tolerance", type=whole_number(0), help="bins, for relaxed decoding (lossy)")
     add_precision(parser)
@@ -50,6 +59,22 @@ def add_policy(parser: ArgumentParser) -> None:
 def add_precision(parser: ArgumentParser) -> None:
     add_device(parser)
     parser.add_argument("--dtype", default="float32", help="float32 (default), float64 or bfloat16")
+
+
+def add_decoding(parser: ArgumentParser) -> None:
+    parser.add_argument(
+        "--decoding", default="exact", help="exact (default), plain, relaxed (lossy), draft (lossy)"
+    )
+    add_depth(parser)
+
+
+def chosen_policy(options: Namespace) -> "LoadedPolicy":
+    """From the flags of `add_policy` and `add_decoding`. Its weights are not read yet."""
+    from vlachunk.loading import LoadedPolicy
+
+    return LoadedPolicy(
+        options.policy, options.decoding, options.tolerance, options.device, options.dtype, options.depth
+    )
 
 
 def add_depth(parser: ArgumentParser) -> None:

@@ -28,6 +28,14 @@ def add_arguments(parser: ArgumentParser) -> None:
         metavar="NAME",
         help="to cost: conveyor, 3b (default: conveyor; both on cuda)",
     )
+    parser.add_argument(
+        "--engines",
+        type=whole_number(2, 3600),
+        nargs="?",
+        const=15,
+        metavar="SECONDS",
+        help="only the executor beside LeRobot's sync and RTC engines, for this long each (default: 15)",
+    )
     add_out(parser, "outputs/bench")
     bench_text.add_arguments(parser)
 
@@ -60,6 +68,13 @@ def run(options: Namespace) -> None:
         "pass_cost": [],
     }
 
+    if options.engines:
+        from vlachunk.evaluation.engines import benchmark_engines, format_engines
+
+        results["engines"] = benchmark_engines(options.engines, options.seed)
+        write_json(path, results)
+        print(f"{format_engines(results['engines'])}\n\nWrote {path}")
+        return
     if missing := [name for name in _ACTIONS_NEED if not find_spec(name)]:
         print(f"Measuring only the cost of a pass, as these are not installed: {', '.join(missing)}.\n")
     elif not options.cost_only:

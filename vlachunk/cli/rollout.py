@@ -3,7 +3,7 @@
 from argparse import ArgumentParser, Namespace
 from contextlib import ExitStack
 
-from vlachunk.cli.arguments import add_depth, add_out, add_policy, add_seed, whole_number
+from vlachunk.cli.arguments import add_decoding, add_out, add_policy, add_seed, chosen_policy, whole_number
 from vlachunk.errors import InputError
 
 _SETTINGS = (
@@ -22,10 +22,7 @@ _SETTINGS = (
 
 def add_arguments(parser: ArgumentParser) -> None:
     add_policy(parser)
-    parser.add_argument(
-        "--decoding", default="exact", help="exact (default), plain, relaxed (lossy), draft (lossy)"
-    )
-    add_depth(parser)
+    add_decoding(parser)
     parser.add_argument("--episodes", type=whole_number(1), default=5, help="(default: 5)")
     add_seed(parser)
     parser.add_argument("--clock", choices=("wall", "virtual"), default="wall", help="(default: wall)")
@@ -53,7 +50,6 @@ def run(options: Namespace) -> None:
     from vlachunk.evaluation.trace import FORMAT_VERSION, trace_header, trace_lines
     from vlachunk.evaluation.viewer import live_view, require_display
     from vlachunk.files import atomic_file, write_json
-    from vlachunk.loading import LoadedPolicy
     from vlachunk.types import LOSSY_DECODINGS
 
     simulated = options.clock == "virtual"
@@ -62,9 +58,7 @@ def run(options: Namespace) -> None:
     if options.view:
         require_display()
     clock = VirtualClock(PassCost(options.pass_ms or 0.0)) if simulated else WallClock()
-    policy = LoadedPolicy(
-        options.policy, options.decoding, options.tolerance, options.device, options.dtype, options.depth
-    )
+    policy = chosen_policy(options)
     settings = {name: getattr(options, name) for name in _SETTINGS}
     settings |= {"simulated": simulated, "lossy": options.decoding in LOSSY_DECODINGS}
 

@@ -1,36 +1,42 @@
 """One run's ticks. Everything queued lives here, so nothing can outlast its episode."""
 
 import logging
+from collections import deque
 from collections.abc import Iterator
 
 import numpy as np
 
 from vlachunk.control.clocks import Clock, VirtualClock
+from vlachunk.control.limits import describe_untrained_state
 from vlachunk.control.pacing import Pacer
 from vlachunk.control.report import RunReport, Tick
-from vlachunk.control.robots import BoundRobot
+from vlachunk.control.robots import GuardedRobot
 from vlachunk.control.runners import Runner
+from vlachunk.control.safety import Safety
 from vlachunk.control.serving import Cancel, Delivery, Failure, Request
 from vlachunk.control.timeline import Anchor, Timeline
-from vlachunk.errors import InputError
-from vlachunk.types import finite_array
+from vlachunk.errors import InputError, PolicyError
+from vlachunk.types import Observation, finite_array
 
 logger = logging.getLogger("vlachunk")
 
 _HEAD_START_MARGIN = 2.0  # times the last request's cost
 _MAX_HEAD_START = 1 / 3  # of a period
+_FIRST_ACTION_TIMEOUTS = 3  # a policy's first call may compile, and nothing is moving yet
 
 
 class Episode:
     def __init__(
         self,
         task: str,
-        robot: BoundRobot,
+        robot: GuardedRobot,
         runner: Runner,
         clock: Clock,
         ids: Iterator[int],
         fps: float,
         replan_ticks: int,
+        safety: Safety,
+        read_every_tick: bool,
     ) -> None:
         self.report = RunReport(simulated=isinstance(clock, VirtualClock))
         self._task, self._robot, self._runner, self._clock, self._ids = task, robot, runner, clock, ids
@@ -38,69 +44,99 @@ class Episode:
         self._timeline = Timeline()
         self._pacer = Pacer(self._timeline, replan_ticks)
         self._listening_to: Anchor | None = None
-        self._last_executed: np.ndarray | None = None
+        self._safety, self._starved_in_a_row = safety, 0
+        self._recent: deque[Observation] = deque(maxlen=robot.training.history)
+        self._reads_every_tick = read_every_tick or robot.training.history > 1
         self._head_start_s = 0.0
-        self._started_s = self._deadline_s = clock.now()
+        self._started_s = self.deadline_s = clock.now()
 
     @property
     def next_tick_s(self) -> float:
         """The next deadline, in seconds since the first."""
-        return self._deadline_s - self._started_s
+        return self.deadline_s - self._started_s
 
     def wait(self) -> None:
         """Wake early enough that reading the cameras does not delay the command."""
-        self._clock.sleep_until(self._deadline_s - self._head_start_s)
+        self._clock.sleep_until(self.deadline_s - self._head_start_s)
 
     def tick(self) -> Tick:
         deliveries = list(self._receive())
-        if self._pacer.is_due(self.report.ticks):
-            self._request()
+        is_due = self._pacer.is_due(self.report.ticks)
+        if reads := is_due or self._reads_every_tick:
+            self._read(then_request=is_due)
         if not self.report.ticks:  # the deadlines count from the first observation
-            self._started_s = self._deadline_s = self._clock.now()
-        self._clock.sleep_until(self._deadline_s)
+            self._started_s = self.deadline_s = self._clock.now()
+        self._clock.sleep_until(self.deadline_s)
         deliveries += self._receive()
 
         step = self._timeline.peek()
+        limited = False
         if step:
-            self._last_executed = self._robot.send(step.action)
+            limited = self._robot.send(step.action)
             self._timeline.advance()
-        elif self._last_executed is not None:
-            self._last_executed = self._robot.send(self._last_executed)
+        else:
+            self._robot.hold()
 
         now_s = self._clock.now()
-        lateness_s = now_s - self._deadline_s
+        lateness_s = now_s - self.deadline_s
         overrun = lateness_s > self._period_s / 2
         # After an overrun the deadlines restart from now; catching up would send a burst of commands.
-        self._deadline_s = (now_s if overrun else self._deadline_s) + self._period_s
+        self.deadline_s = (now_s if overrun else self.deadline_s) + self._period_s
         tick = Tick(
             index=self.report.ticks,
             time_s=now_s - self._started_s,
             lateness_s=lateness_s,
-            action=self._last_executed,
+            action=self._robot.last,
             request_id=step.anchor.request_id if step else None,
             row=step.row if step else None,
             observation_age_s=now_s - step.anchor.time_s if step else None,
             lead=self._timeline.lead,
             overrun=overrun,
             deliveries=tuple(deliveries),
+            limited=limited,
+            reading=self._robot.reading if reads else None,
         )
         self.report.add(tick)
+        if limited:
+            self._warn("An action was past a limit on position or step, and was cut to it.")
+        self._require_progress(tick)
         return tick
 
-    def _request(self) -> None:
-        anchor = Anchor(next(self._ids), self.report.ticks, self._clock.now(), self._timeline.executed)
+    def _read(self, then_request: bool) -> None:
+        started_s = self._clock.now()
+        self._recent.append(self._robot.observe())
+        if not self.report.ticks:
+            self._check_start(self._recent[-1]["agent_pos"])
+        if then_request:
+            self._request(started_s)
+        cost_s = self._clock.now() - started_s
+        self._head_start_s = min(_HEAD_START_MARGIN * cost_s, _MAX_HEAD_START * self._period_s)
+
+    def _check_start(self, state: np.ndarray) -> None:
+        robot = self._robot
+        if problem := describe_untrained_state(state, robot.binding.state_keys, robot.training):
+            if self._safety.refuse_untrained_state:
+                raise InputError(problem)
+            self._warn(problem)
+        limits = robot.limits
+        if np.isinf([limits.low, limits.high, limits.max_step]).all():
+            logger.warning("Neither the policy nor the robot states limits, so give them in `Safety`.")
+
+    def _request(self, observed_s: float) -> None:
+        anchor = Anchor(next(self._ids), self.report.ticks, observed_s, self._timeline.executed)
+        *earlier, observation = self._recent
+        observation = observation | {"history": earlier} if earlier else observation
         steps = [
             step.action for ahead in range(self._pacer.latency_ticks) if (step := self._timeline.peek(ahead))
         ]
         committed = np.stack(steps) if steps else None
-        self._runner.send(Request(anchor.request_id, self._robot.observe(), self._task, committed))
+        self._runner.send(Request(anchor.request_id, observation, self._task, committed))
         self._listening_to = anchor
         self._pacer.requested(anchor)
-        cost_s = self._clock.now() - anchor.time_s
-        self._head_start_s = min(_HEAD_START_MARGIN * cost_s, _MAX_HEAD_START * self._period_s)
 
     def _receive(self) -> Iterator[Delivery]:
         """Vet and splice what has arrived for the newest request, and yield what passed."""
+        self._expire()
         while (reply := self._runner.receive()) is not None:
             if isinstance(reply, Failure):
                 raise reply.error
@@ -109,7 +145,7 @@ class Episode:
                 continue
             try:
                 actions = finite_array(
-                    "The policy's chunk", reply.chunk.actions, self._robot.action_keys, rows=True
+                    "The policy's chunk", reply.chunk.actions, self._robot.binding.action_keys, rows=True
                 )
             except InputError as error:
                 self._reject(anchor, error)
@@ -120,11 +156,31 @@ class Episode:
                 self._warn("Inference outlasts half a chunk, so the robot holds between chunks.")
             yield reply
 
-    def _reject(self, anchor: Anchor, error: InputError) -> None:
+    def _expire(self) -> None:
+        oldest_s, anchor = self._clock.now() - self._safety.max_age_s, self._listening_to
+        if anchor and anchor.time_s < oldest_s and (self._pacer.in_flight or self._timeline.lead_of(anchor)):
+            self._abandon(anchor)
+            self.report.expired_requests += 1
+            self._warn(f"Actions expired, as their observation was over {self._safety.max_age_s:g} s old.")
+        self._timeline.expire(oldest_s)
+
+    def _require_progress(self, tick: Tick) -> None:
+        self._starved_in_a_row = self._starved_in_a_row + 1 if tick.starved else 0
+        timeout_s = self._safety.policy_timeout_s * (_FIRST_ACTION_TIMEOUTS if tick.action is None else 1)
+        if self._starved_in_a_row * self._period_s > timeout_s:
+            raise PolicyError(
+                f"The policy gave no usable action for {timeout_s:g} s. Of its requests, "
+                f"{self.report.expired_requests} expired and {self.report.rejected_deliveries} were rejected."
+            )
+
+    def _abandon(self, anchor: Anchor) -> None:
         self._timeline.cancel(anchor)
         self._runner.send(Cancel())
         self._listening_to = None
         self._pacer.abandoned()
+
+    def _reject(self, anchor: Anchor, error: InputError) -> None:
+        self._abandon(anchor)
         self.report.rejected_deliveries += 1
         self._warn(f"A delivery was rejected, with its request's unsent actions. {error}")
 

@@ -2,23 +2,24 @@
 
 import gc
 import itertools
-import math
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from numbers import Real
 from typing import Self
 
+from vlachunk.control.binding import bind
 from vlachunk.control.clocks import Clock, WallClock
 from vlachunk.control.episode import Episode, logger
+from vlachunk.control.homing import return_to_start
+from vlachunk.control.keeping_up import describe_keeping_up, time_request
 from vlachunk.control.report import RunReport, Tick
-from vlachunk.control.robots import BoundRobot, Robot
-from vlachunk.control.runners import Runner, start_runner
-from vlachunk.control.serving import Cancel, Failure, Prepare
+from vlachunk.control.robots import GuardedRobot, Robot
+from vlachunk.control.runners import Runner, await_reply, start_runner
+from vlachunk.control.safety import Safety, require_positive
+from vlachunk.control.serving import Cancel, Prepare
 from vlachunk.errors import CheckpointError, InputError, PolicyError
-from vlachunk.types import Policy, require_instruction
+from vlachunk.types import Policy, require_instruction, training_of
 
-_READY_TIMEOUT_S = 600.0  # long enough to download and load a model
 _ROUNDING_S = 1e-9
 
 
@@ -33,21 +34,29 @@ class Executor:
         *,
         clock: Clock | None = None,
         replan_ticks: int = 4,
+        safety: Safety | None = None,
+        rename_map: Mapping[str, str] | None = None,
+        dry_run: bool = False,
     ) -> None:
-        """`replan_ticks` is the usual gap between requests when inference is faster than that."""
+        """`replan_ticks` is the usual gap between requests when inference is faster than that.
+
+        `rename_map` goes from the robot's names to the policy's. A dry run sends nothing.
+        """
         if not all(callable(getattr(policy, name, None)) for name in ("predict", "reset")):
             raise InputError(
                 f"A policy needs `predict` and `reset`, as one from load_policy has, unlike {policy!r}."
             )
-        _require_positive("fps", fps)
-        _require_positive("replan_ticks", replan_ticks)
-        trained_hz = getattr(policy, "rate_hz", fps)
+        require_positive("fps", fps)
+        require_positive("replan_ticks", replan_ticks)
+        trained_hz = getattr(policy, "rate_hz", None) or fps
         if trained_hz != fps:
             logger.warning(
                 f"The policy was trained at {trained_hz:g} Hz; at {fps:g} Hz it moves at another speed."
             )
         self._policy, self._robot, self._fps, self._replan_ticks = policy, robot, fps, replan_ticks
-        self._clock = clock or WallClock()
+        self._clock, self._safety = clock or WallClock(), safety or Safety()
+        self._rename_map, self._dry_run = rename_map, dry_run
+        self.report: RunReport | None = None  # of the latest run, even one that ended in an error
         self._ids = itertools.count()
         self._runner: Runner | None = None
         self._close_runner: Callable[[], object] = lambda: None
@@ -59,6 +68,7 @@ class Executor:
         *,
         until: Callable[[], bool] | None = None,
         on_tick: Callable[[Tick], None] | None = None,
+        read_every_tick: bool = False,
     ) -> RunReport:
         """Follow an instruction for `seconds`, or until `until()` is true at a tick's start.
 
@@ -67,25 +77,43 @@ class Executor:
         """
         require_instruction(task)
         if seconds is not None:
-            _require_positive("seconds", seconds)
-        robot = BoundRobot(self._robot, self._policy)
+            require_positive("seconds", seconds)
+        clock, fps, safety, self.report = self._clock, self._fps, self._safety, None
+        binding = bind(self._robot, self._policy, self._rename_map)
+        robot = GuardedRobot(
+            self._robot, binding, training_of(self._policy), safety, clock, fps, self._dry_run
+        )
         with ExitStack() as cleanup:
-            cleanup.push(self._close_after_failure)
+            cleanup.push(self._after_failure)
             runner = self._prepare(task)
             cleanup.enter_context(_short_garbage_collections())
-            if not self._robot.is_connected:
-                self._robot.connect()
-                cleanup.callback(self._robot.disconnect)
-            cleanup.callback(runner.send, Cancel())
-            episode = Episode(task, robot, runner, self._clock, self._ids, self._fps, self._replan_ticks)
-            while seconds is None or episode.next_tick_s < seconds - _ROUNDING_S:
-                episode.wait()
-                if until and until():
-                    break
-                tick = episode.tick()
-                if on_tick:
-                    on_tick(tick)
+            cleanup.enter_context(robot.connected())
+            episode = Episode(
+                task, robot, runner, clock, self._ids, fps, self._replan_ticks, safety, read_every_tick
+            )
+            self.report = episode.report
+            try:
+                while seconds is None or episode.next_tick_s < seconds - _ROUNDING_S:
+                    episode.wait()
+                    if until and until():
+                        break
+                    tick = episode.tick()
+                    if on_tick:
+                        on_tick(tick)
+            finally:
+                runner.send(Cancel())
+            if self._returns_to_start(robot):
+                clock.sleep_until(episode.deadline_s)
+                return_to_start(robot, clock, fps)
         return episode.report
+
+    def describe_speed(self, task: str) -> str:
+        """Load the policy where it will run, time it on a stand-in observation, and say if it keeps up."""
+        require_instruction(task)
+        with ExitStack() as cleanup:
+            cleanup.push(self._after_failure)
+            deliveries = time_request(self._prepare(task), self._ids, self._policy, task)
+        return describe_keeping_up(deliveries, self._fps, self._safety.max_age_s)
 
     def close(self) -> None:
         self._close_runner()
@@ -103,22 +131,20 @@ class Executor:
             self._close_runner = weakref.finalize(self, self._runner.close)
         order = Prepare(next(self._ids), task)
         self._runner.send(order)
-        while (reply := self._runner.receive(_READY_TIMEOUT_S)) != order:
-            if reply is None:
-                raise PolicyError(f"The policy was not ready after {_READY_TIMEOUT_S:g} s.")
-            if isinstance(reply, Failure) and reply.id in (None, order.id):
-                raise reply.error
+        await_reply(self._runner, order.id)
         return self._runner
 
-    def _close_after_failure(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        """The worker may be dead, so the next run starts another."""
+    def _returns_to_start(self, robot: GuardedRobot) -> bool:
+        wanted = self._safety.return_to_start
+        if wanted is None:
+            wanted = robot.will_disconnect and hasattr(self._robot, "supports_position_hold")
+        return wanted and not self._dry_run
+
+    def _after_failure(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if error and self.report:
+            self.report.fault = f"{type(error).__name__}: {error}".removesuffix(": ")
         if isinstance(error, PolicyError | CheckpointError):
-            self.close()
-
-
-def _require_positive(name: str, value: float) -> None:
-    if not isinstance(value, Real) or not 0 < float(value) < math.inf:
-        raise InputError(f"{name} must be a finite number above 0, not {value!r}.")
+            self.close()  # the worker may be dead, so the next run starts another
 
 
 @contextmanager

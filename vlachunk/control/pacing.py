@@ -15,7 +15,7 @@ class Pacer:
         self.newest: Anchor | None = None
         self.chunk_steps = 0  # known once a chunk is complete
         self._timeline, self._replan_ticks = timeline, replan_ticks
-        self._in_flight = self._timed = False
+        self.in_flight = self._timed = False
         self._latencies: deque[int] = deque(maxlen=_LATENCY_SAMPLES)
 
     @property
@@ -32,7 +32,7 @@ class Pacer:
             return True
         latency, lead = self.latency_ticks, self._timeline.lead
         is_stale = tick - self.newest.tick >= self._replan_ticks
-        if self._in_flight:
+        if self.in_flight:
             # Once its verified rows cover the next request, the rest of this chunk would go unused.
             return is_stale and self._timeline.lead_of(self.newest) > latency
         if self.outlasts_half_a_chunk:
@@ -41,7 +41,7 @@ class Pacer:
         return is_stale or lead <= latency + (latency > 0)
 
     def requested(self, anchor: Anchor) -> None:
-        self.newest, self._in_flight, self._timed = anchor, True, False
+        self.newest, self.in_flight, self._timed = anchor, True, False
 
     def delivered(self, tick: int, steps: int, complete: bool) -> None:
         assert self.newest is not None
@@ -49,7 +49,7 @@ class Pacer:
             self._latencies.append(tick - self.newest.tick)
             self._timed = True
         if complete:
-            self._in_flight, self.chunk_steps = False, steps
+            self.in_flight, self.chunk_steps = False, steps
 
     def abandoned(self) -> None:
-        self._in_flight = False
+        self.in_flight = False

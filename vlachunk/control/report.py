@@ -1,11 +1,15 @@
 """What a run did: tick by tick for subscribers, and in total."""
 
 from array import array
-from dataclasses import dataclass, field
+from collections import deque
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 import numpy as np
 
 from vlachunk.control.serving import Delivery
+
+LAST_TICKS = 60
 
 
 @dataclass(frozen=True, eq=False)
@@ -20,6 +24,8 @@ class Tick:
     lead: int  # verified actions left
     overrun: bool
     deliveries: tuple[Delivery, ...]
+    limited: bool = False  # whether a limit changed the policy's action
+    reading: dict[str, Any] | None = None  # the robot's own observation, if this tick took one
 
     @property
     def starved(self) -> bool:
@@ -46,6 +52,13 @@ class RunReport:
     chunk_s: array[float] = field(default_factory=_samples, repr=False)
     chunk_passes: array[float] = field(default_factory=_samples, repr=False)
     chunk_rows: array[float] = field(default_factory=_samples, repr=False)
+    limited_ticks: int = 0
+    expired_requests: int = 0
+    drafted: int = 0  # tokens, over all chunks
+    accepted: int = 0
+    fault: str | None = None  # what ended the run, unless it finished
+    last_ticks: deque[Tick] = field(default_factory=lambda: deque(maxlen=LAST_TICKS), repr=False)
+    _rounds_counted: int = field(default=0, repr=False)  # of the newest chunk
     _newest_id: int | None = field(default=None, repr=False)
 
     def add(self, tick: Tick) -> None:
@@ -53,15 +66,21 @@ class RunReport:
         self.starved_ticks += tick.starved
         self.startup_ticks += tick.action is None
         self.overruns += tick.overrun
+        self.limited_ticks += tick.limited
+        self.last_ticks.append(replace(tick, reading=None))
         self.lateness_s.append(tick.lateness_s)
         if tick.observation_age_s is not None:
             self.observation_age_s.append(tick.observation_age_s)
         for delivery in tick.deliveries:
             self.lossy |= delivery.chunk.lossy
             if delivery.id != self._newest_id:
-                self._newest_id = delivery.id
+                self._newest_id, self._rounds_counted = delivery.id, 0
                 for samples in (self.chunk_s, self.chunk_passes, self.chunk_rows):
                     samples.append(0)
             self.chunk_s[-1] = delivery.inference_s
             self.chunk_passes[-1] = delivery.chunk.passes
             self.chunk_rows[-1] = len(delivery.chunk.actions)
+            for each in delivery.chunk.rounds[self._rounds_counted :]:
+                self.drafted += each.drafted
+                self.accepted += each.accepted
+                self._rounds_counted += 1

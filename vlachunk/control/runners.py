@@ -19,6 +19,7 @@ from vlachunk.types import Policy
 
 _ROUNDING_S = 1e-9
 _EXIT_TIMEOUT_S = 2.0
+_READY_TIMEOUT_S = 600.0  # long enough to download and load a model
 
 
 @dataclass(frozen=True)
@@ -50,10 +51,26 @@ def start_runner(policy: Policy, clock: Clock) -> Runner:
     return ProcessRunner(policy.hand_over()) if isinstance(policy, Portable) else ThreadRunner(policy)
 
 
+def await_reply(runner: Runner, order_id: int) -> Prepare | Delivery:
+    """The next reply to this order, outside a run."""
+    while (reply := runner.receive(_READY_TIMEOUT_S)) is not None:
+        if reply.id in (None, order_id):
+            if isinstance(reply, Failure):
+                raise reply.error
+            return reply
+    raise PolicyError(f"The policy was not ready after {_READY_TIMEOUT_S:g} s.")
+
+
 def inference_threads() -> int:
     """Every core but one, which is left to the tick."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     return max(1, cores - 1)
+
+
+def child_environment(threads: int) -> dict[str, str]:
+    """For a Python that finds the same modules as this one."""
+    paths = os.pathsep.join(filter(None, sys.path))
+    return {"OMP_NUM_THREADS": str(threads), **os.environ, "PYTHONPATH": paths}
 
 
 class InlineRunner:
@@ -76,7 +93,7 @@ class InlineRunner:
             self._pending.append((self._clock.now() + cost_s, reply))
 
     def receive(self, timeout_s: float = 0.0) -> Reply | None:
-        if self._pending and self._pending[0][0] <= self._clock.now() + _ROUNDING_S:
+        if self._pending and self._pending[0][0] <= self._clock.now() + timeout_s + _ROUNDING_S:
             return self._pending.popleft()[1]
         return None
 
@@ -116,8 +133,6 @@ class ProcessRunner(_QueueRunner):
 
     def __init__(self, blueprint: Blueprint) -> None:
         super().__init__()
-        threads = str(inference_threads())
-        paths = os.pathsep.join(filter(None, sys.path))
         self.process = subprocess.Popen(
             [
                 sys.executable,
@@ -128,7 +143,7 @@ class ProcessRunner(_QueueRunner):
             ],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
-            env={"OMP_NUM_THREADS": threads, **os.environ, "PYTHONPATH": paths},
+            env=child_environment(inference_threads()),
         )
         Thread(target=self._write, args=(self.process.stdin,), daemon=True).start()
         Thread(target=self._read, args=(self.process.stdout,), daemon=True).start()

@@ -36,6 +36,10 @@ class Timeline:
     def cancel(self, anchor: Anchor) -> None:
         self._chunks.pop(anchor, None)
 
+    def expire(self, oldest_s: float) -> None:
+        """Drop the chunks whose observations were taken before this time."""
+        self._chunks = {anchor: rows for anchor, rows in self._chunks.items() if anchor.time_s >= oldest_s}
+
     def lead_of(self, anchor: Anchor) -> int:
         return max(0, anchor.executed + len(self._chunks.get(anchor, ())) - self.executed)
 

@@ -20,13 +20,19 @@ _WINDOW_PROBE = (
 _CLOSE_TIMEOUT_S = 5.0
 
 
-def require_display() -> None:
+def display_problem() -> str | None:
     """Probe in another process, because MuJoCo ends the one that fails to open a window."""
-    remedy = "Leave it out; `vlachunk demo` draws a GIF with neither."
     if sys.platform == "linux" and not (os.environ.get("DISPLAY") or os.environ.get("WAYLAND_DISPLAY")):
-        raise InputError(f"--view needs a display and OpenGL, and DISPLAY is not set. {remedy}")
+        return "DISPLAY is not set"
     if subprocess.run([sys.executable, "-Pc", _WINDOW_PROBE], capture_output=True, check=False).returncode:
-        raise InputError(f"--view needs a display and OpenGL, and no window would open. {remedy}")
+        return "no window would open"
+    return None
+
+
+def require_display() -> None:
+    if problem := display_problem():
+        remedy = "Leave it out; `vlachunk demo` draws a GIF with neither."
+        raise InputError(f"--view needs a display and OpenGL, and {problem}. {remedy}")
 
 
 @contextmanager

@@ -84,15 +84,19 @@ class DraftConfig(Settings):
     target_sha256: str  # the target's weights_sha256
 
 
-def read_config[Config: Settings](folder: Path, kind: str, schema: type[Config]) -> tuple[Config, str]:
-    """A folder's settings, and the SHA-256 that its weights must have."""
-    path = folder / CONFIG_FILE
+def read_json(path: Path) -> Any:
     try:
         if path.stat().st_size > _MAX_CONFIG_BYTES:
             raise CheckpointError(f"{path} is over the limit of {_MAX_CONFIG_BYTES} bytes.")
-        stored = json.loads(path.read_bytes())
+        return json.loads(path.read_bytes())
     except (OSError, ValueError) as error:
         raise CheckpointError(f"Cannot read {path}: {error}") from error
+
+
+def read_config[Config: Settings](folder: Path, kind: str, schema: type[Config]) -> tuple[Config, str]:
+    """A folder's settings, and the SHA-256 that its weights must have."""
+    path = folder / CONFIG_FILE
+    stored = read_json(path)
     found = stored.get("type") if isinstance(stored, dict) else None
     if found != kind:
         raise CheckpointError(f"{path} has type {found!r}; only type {kind!r} loads here.")

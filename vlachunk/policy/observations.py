@@ -1,6 +1,6 @@
 """The one path from a caller's observation to the policy's inputs."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,9 +9,17 @@ from vlachunk.errors import InputError
 from vlachunk.policy.config import PolicyConfig
 from vlachunk.types import Observation, finite_array
 
+type Shape = tuple[int, int, int]
+
 
 def read_observation(
     observation: Observation, config: PolicyConfig
+) -> tuple[dict[str, np.ndarray], np.ndarray]:
+    return read_inputs(observation, config.cameras, config.joints)
+
+
+def read_inputs(
+    observation: Observation, cameras: Mapping[str, Shape], joints: Sequence[str], any_size: bool = False
 ) -> tuple[dict[str, np.ndarray], np.ndarray]:
     """Checked copies of the images, uint8 [H, W, 3] by camera, and of the state, float32 [joints]."""
     for key in ("pixels", "agent_pos"):
@@ -19,21 +27,21 @@ def read_observation(
             raise InputError(f"The observation lacks {key!r}. It must be a dict of 'pixels' and 'agent_pos'.")
     pixels = observation["pixels"]
     given = list(pixels) if isinstance(pixels, Mapping) else []
-    if missing := [name for name in config.cameras if name not in given]:
+    if missing := [name for name in cameras if name not in given]:
         raise InputError(
             f"The observation lacks the camera {', '.join(missing)}. "
-            f"The policy needs {list(config.cameras)}, and 'pixels' has {given}."
+            f"The policy needs {list(cameras)}, and 'pixels' has {given}."
         )
-    images = {name: _read_image(name, pixels[name], shape) for name, shape in config.cameras.items()}
-    return images, finite_array("The state 'agent_pos'", observation["agent_pos"], config.joints, rows=False)
+    images = {name: _read_image(name, pixels[name], shape, any_size) for name, shape in cameras.items()}
+    return images, finite_array("The state 'agent_pos'", observation["agent_pos"], joints, rows=False)
 
 
-def _read_image(name: str, value: Any, shape: tuple[int, int, int]) -> np.ndarray:
+def _read_image(name: str, value: Any, shape: Shape, any_size: bool) -> np.ndarray:
     try:
         image = np.array(value, order="C")
     except (TypeError, ValueError) as error:
         raise InputError(f"The camera {name!r} did not give an array: {error}") from error
-    if image.shape != shape:
+    if image.shape != shape and not (any_size and image.shape[2:] == shape[2:] and image.size):
         raise InputError(
             f"The camera {name!r} has shape {image.shape}, but the policy needs {shape} (height, width, RGB)."
         )

@@ -77,8 +77,10 @@ class ConveyorWorld:
         mujoco.mj_camlight(self.model, self.data)
 
     def observe(self) -> Observation:
-        pixels = {name: camera.render(self.data) for name, camera in self._cameras.items()}
-        return {"pixels": pixels, "agent_pos": self.joints}
+        return {"pixels": {name: self.frame(name) for name in self._cameras}, "agent_pos": self.joints}
+
+    def frame(self, camera: str) -> np.ndarray:
+        return self._cameras[camera].render(self.data)
 
     def snapshot(self) -> Snapshot:
         return Snapshot(self.data.qpos.copy(), self._belt_speed_m_s * self.data.time)

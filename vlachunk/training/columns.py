@@ -1,8 +1,8 @@
 """Names in a LeRobotDataset: LeRobot's own, then the optional labels that `collect` adds."""
 
-IMAGE_PREFIX = "observation.images."
-STATE = "observation.state"
-ACTION = "action"
+from vlachunk import types
+
+IMAGE_PREFIX, STATE, ACTION = types.IMAGE_PREFIX, types.STATE, types.ACTION
 
 PLAN = "label.plan"  # the expert's whole chunk from this frame, flat and time-major, whatever was executed
 CUBE_OFFSET = "label.cube_offset"  # metres from the grasp point to the named cube

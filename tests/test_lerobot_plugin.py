@@ -1,0 +1,133 @@
+"""Our policies in LeRobot's own commands."""
+
+import json
+import socket
+import subprocess
+import sys
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from fakes import FakeRobot
+from lerobot.envs.utils import preprocess_observation
+from tiny_lerobot import Reference
+
+import vlachunk.lerobot_plugin  # noqa: F401
+from vlachunk import Executor, VlachunkError, load_policy
+from vlachunk.control.clocks import VirtualClock
+from vlachunk.files import bundled
+from vlachunk.policy.checkpoint import load_checkpoint, save_checkpoint
+from vlachunk.policy.model import VlaModel
+from vlachunk.sim.arm import JOINT_KEYS
+
+CONVEYOR = bundled("policies", "conveyor")
+TASK = "Sort the green cube into the left bin."  # seed 0's
+ARM = [
+    "--robot.type=vlachunk_conveyor",
+    f"--task={TASK}",
+    "--duration=1",
+    "--return_to_initial_position=false",
+]
+# LeRobot's command, which then says what the arm was sent.
+WATCHED = """
+from lerobot.scripts.lerobot_rollout import main
+from vlachunk.sim.robot import SimulatedArm as Arm
+sent, send = set(), Arm.send_action
+Arm.send_action = lambda arm, action: sent.add(tuple(action.values())) or send(arm, action)
+main()
+print(len(sent))
+"""
+
+
+def command(program, *arguments):
+    return [sys.executable, *program, "--discover_packages_path=vlachunk.lerobot_plugin", *arguments]
+
+
+def finish(arguments):
+    done = subprocess.run(arguments, capture_output=True, text=True, timeout=300)
+    assert done.returncode == 0, done.stderr[-3000:]
+    return done.stdout
+
+
+def distinct_commands(*arguments):
+    return int(finish(command(["-c", WATCHED], *ARM, *arguments)).split()[-1])
+
+
+def test_lerobot_eval_solves_the_conveyor(tmp_path):
+    flags = [
+        "--env.type=vlachunk_conveyor",
+        "--eval.n_episodes=2",
+        "--eval.batch_size=2",
+        f"--output_dir={tmp_path}",
+    ]
+    finish(command(["-m", "lerobot.scripts.lerobot_eval"], f"--policy.path={CONVEYOR}", *flags))
+    assert json.loads((tmp_path / "eval_info.json").read_text())["overall"]["n_success"] == 2
+
+
+@pytest.mark.parametrize("engine", ["sync", "rtc"])
+def test_lerobot_rollout_drives_the_simulated_arm(engine):
+    assert distinct_commands(f"--policy.path={CONVEYOR}", f"--inference.type={engine}") > 3
+
+
+def test_lerobot_policy_server_serves_a_robot_over_loopback():
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        endpoint = f"tcp/127.0.0.1:{free.getsockname()[1]}"
+    serve = command(
+        ["-m", "lerobot.scripts.lerobot_policy_server"],
+        f"--config_path={bundled('configs', 'robot', 'conveyor_server.yaml')}",
+        f"--model.repo_or_path={CONVEYOR}",
+        f"--zenoh.listen_endpoints=[{endpoint}]",
+    )
+    remote = {
+        "type": "remote",
+        "endpoint": endpoint,
+        "deployment": "conveyor",
+        "semantics": "vlachunk-conveyor-v1",
+    }
+    with subprocess.Popen(serve, stderr=subprocess.PIPE, text=True) as server:
+        try:
+            assert any("Deployment warmed" in line for line in server.stderr)
+            assert distinct_commands(*(f"--inference.{key}={value}" for key, value in remote.items())) > 3
+        finally:
+            server.terminate()
+
+
+def test_lerobot_gets_the_same_actions_with_speculation_and_can_save_the_policy(exact, start, tmp_path):
+    Reference(CONVEYOR).policy.save_pretrained(tmp_path)
+    reference, passes = Reference(tmp_path), []
+    predict = reference.policy._policy.predict
+    reference.policy._policy.predict = lambda *each: passes.append((chunk := predict(*each)).passes) or chunk
+    assert (reference.actions(*start, 4) == exact.predict(*start).actions[:4]).all()
+    assert len(passes) == 1
+    assert passes[0] < 36
+
+
+def test_one_large_frame_is_the_same_input_on_every_path(tmp_path, start, monkeypatch):
+    checkpoint, shape = load_checkpoint(CONVEYOR), (720, 1280, 3)
+    config = checkpoint.config.model_copy(update={"cameras": checkpoint.config.cameras | {"front": shape}})
+    save_checkpoint(replace(checkpoint, config=config), tmp_path / "wide")
+    policy, reference = load_policy(tmp_path / "wide", device="cpu"), Reference(tmp_path / "wide")
+    observation, frame, seen = start[0], np.random.default_rng(0).integers(0, 256, shape, np.uint8), []
+    observation["pixels"]["front"] = frame
+    policy.warm_up(TASK)
+    encode = VlaModel.encode
+    monkeypatch.setattr(VlaModel, "encode", lambda *each: seen.append(each[1]["front"]) or encode(*each))
+
+    robot = FakeRobot()
+    robot.action_features = dict.fromkeys(JOINT_KEYS, float)
+    robot.observation_features, robot.send_action = robot.action_features | config.cameras, dict
+    robot.get_observation = lambda: (
+        dict(zip(JOINT_KEYS, observation["agent_pos"], strict=True)) | observation["pixels"]
+    )
+    policy.predict(observation, TASK)
+    Executor(policy, robot, clock=VirtualClock()).run(TASK, 0.01)
+    reference.actions(observation, TASK, 1)
+    batch = reference.before(preprocess_observation(observation) | {"task": [TASK]})
+    reference.policy.predict_action_chunk(batch)
+    assert [np.array_equal(each, frame) for each in seen] == [True] * 4
+
+    with pytest.raises(VlachunkError, match="floats from 0 to 1"):
+        reference.policy.predict_action_chunk(
+            batch | {"observation.images.front": torch.full((1, 3, 720, 1280), 200.0)}
+        )

@@ -1,0 +1,367 @@
+import itertools
+import os
+import random
+import signal
+import threading
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+from fakes import Numbered
+
+from vlachunk import Chunk, Executor, Safety, VlachunkError
+from vlachunk.control.clocks import VirtualClock
+from vlachunk.types import Training
+
+TICK_S = 1 / 30
+
+
+class Arm:
+    """A LeRobot-like robot that follows its commands, and logs everything."""
+
+    supports_position_hold = True
+
+    def __init__(self, keys=("a.pos",), cameras=("top",), start=0.0):
+        self.action_features = dict.fromkeys(keys, float)
+        self.observation_features = self.action_features | dict.fromkeys(cameras, (2, 2, 3))
+        self.frames = {name: np.full((2, 2, 3), index, np.uint8) for index, name in enumerate(cameras)}
+        self.pose, self.is_connected, self.log = dict.fromkeys(keys, start), False, []
+        self.on_read = self.on_send = lambda: None
+
+    @property
+    def sent(self):
+        return [entry for entry in self.log if isinstance(entry, dict)]
+
+    def path(self, key="a.pos"):
+        return [command[key] for command in self.sent]
+
+    def connect(self):
+        self.is_connected = True
+
+    def disconnect(self):
+        self.is_connected = False
+        self.log.append("stop")
+
+    def get_observation(self):
+        self.on_read()
+        return self.pose | self.frames
+
+    def send_action(self, action):
+        self.log.append(dict(action))
+        self.on_send()
+        self.pose = dict(action)
+        return action
+
+
+class Fixed(Numbered):
+    def __init__(self, rows, **declared):
+        super().__init__()
+        self.rows, self.seen = np.float32(rows), []
+        vars(self).update(declared)
+
+    def predict(self, observation, task):
+        self.seen.append(observation)
+        return Chunk(self.rows)
+
+
+def latencies(*ticks):
+    costs = itertools.chain(ticks, itertools.repeat(ticks[-1]))
+    return VirtualClock(lambda chunk: next(costs) * TICK_S)
+
+
+def run(policy, arm, ticks, clock=None, rename_map=None, **safety):
+    safety = Safety(**{"return_to_start": False} | safety)
+    executor = Executor(policy, arm, clock=clock or VirtualClock(), safety=safety, rename_map=rename_map)
+    return executor.run("go", ticks * TICK_S)
+
+
+def test_joints_and_cameras_are_bound_by_name_or_by_a_rename_map():
+    policy = Fixed([[1, 2]], joints=("a", "b"), cameras={"wrist": (2, 2, 3)})
+    arm = Arm(("b.pos", "x.pos"), ("top", "side"))
+    arm.pose = {"b.pos": 20.0, "x.pos": 10.0}
+    run(policy, arm, 1, rename_map={"x": "a", "observation.images.side": "observation.images.wrist"})
+    assert arm.sent == [{"x.pos": 1, "b.pos": 2}]
+    assert policy.seen[0]["agent_pos"].tolist() == [10, 20]
+    assert {name: frame.max() for name, frame in policy.seen[0]["pixels"].items()} == {"wrist": 1}
+
+
+@pytest.mark.parametrize(
+    ("joints", "rename_map", "cause"),
+    [
+        (("a",), None, r"\['top', 'wrist'\].*\['top', 'side'\].*--rename_map"),
+        (("a", "b"), {"side": "wrist"}, r"b\.pos.*--rename_map"),
+        (("a",), {"sid": "wrist"}, "Did you mean 'side'"),
+        (("a",), {"side": "top"}, "one name"),
+    ],
+)
+def test_names_that_do_not_bind_are_refused_before_connecting(joints, rename_map, cause):
+    arm, cameras = Arm(cameras=("top", "side")), dict.fromkeys(("top", "wrist"), (2, 2, 3))
+    with pytest.raises(VlachunkError, match=cause):
+        run(Fixed([[1]], joints=joints, cameras=cameras), arm, 1, rename_map=rename_map)
+    assert arm.log == []
+
+
+def test_radians_for_degrees_are_caught_before_any_command(caplog):
+    policy, arm = Fixed([[70]], training=Training(state_range=np.float32([[45], [100]]))), Arm(start=1.2)
+    with pytest.raises(VlachunkError, match=r"a\.pos is 1\.2, not 45 to 100.*radians where"):
+        run(policy, arm, 3, refuse_untrained_state=True)
+    assert arm.log == ["stop"]
+    assert "outside the range" in run(policy, arm, 3).warnings[0]
+
+
+def test_a_delivery_with_a_nan_sends_no_row_and_a_jump_is_limited_and_counted():
+    arm = Arm()
+    assert run(Fixed([[1], [2], [np.nan]]), arm, 5).rejected_deliveries > 0
+    assert arm.sent == []
+    report = run(Fixed([[1], [100], [100], [100]]), arm, 4, max_step=2, limits={"a": (-6, 6)})
+    assert (arm.path(), report.limited_ticks) == ([1, 3, 5, 6], 3)
+
+
+def test_the_step_is_limited_from_the_measured_pose_and_when_leaving_a_hold():
+    arm = Arm(start=-10.0)
+    run(Numbered(2), arm, 8, latencies(0, 5, 99), max_step={"a": 3})
+    assert arm.path() == [-7, -4, -4, -4, -4, -4, -1, 2]
+
+
+def test_limits_come_from_training_and_from_calibration_by_default():
+    arm = Arm()
+    run(Fixed([[99]] * 12, training=Training(action_range=np.float32([[-10], [10]]))), arm, 7)
+    assert arm.path() == [2, 4, 6, 8, 10, 10, 10]
+
+    arm, motor = Arm(), SimpleNamespace(norm_mode=SimpleNamespace(name="DEGREES"), model="sts3215")
+    arm.bus = SimpleNamespace(
+        motors={"a": motor}, calibration={"a": SimpleNamespace(range_min=0, range_max=1365)}
+    )
+    run(Fixed([[99]] * 12), arm, 6)
+    assert arm.path() == pytest.approx([12, 24, 36, 48, 60, 60])
+
+
+def test_a_start_outside_given_limits_and_bad_settings_are_refused():
+    arm = Arm(start=9.0)
+    for safety, cause in (
+        ({"limits": {"a": (0, 5)}}, "rests at 9"),
+        ({"limits": {"a": (5, 0)}}, "lowest, highest"),
+        ({"limits": {"c": (0, 5)}}, "Unknown joint 'c'"),
+        ({"max_step": 0}, "max_step"),
+        ({"max_age_s": float("nan")}, "max_age_s"),
+    ):
+        with pytest.raises(VlachunkError, match=cause):
+            run(Numbered(), arm, 1, **safety)
+    assert arm.sent == []
+
+
+@pytest.mark.parametrize(("key", "differences"), [("x.vel", None), ("x", ["x"])])
+def test_a_hold_and_the_stop_zero_differences_and_keep_positions(key, differences):
+    arm = Arm((key, "gripper.pos"))
+    run(Fixed([[3, 7]] * 2), arm, 7, latencies(0, 5, 99), differences=differences)
+    assert arm.path(key) == [3, 3, 0, 0, 0, 0, 3, 0]
+    assert (set(arm.path("gripper.pos")), arm.log[-1]) == ({7}, "stop")
+
+
+def test_a_robot_with_its_own_hold_is_asked_to_use_it():
+    arm = Arm()
+    arm.supports_command_hold, arm.hold = True, lambda: arm.log.append("hold")
+    run(Numbered(1), arm, 2, latencies(0, 99))
+    assert arm.log == [{"a.pos": 0}, "hold", "hold", "stop"]
+
+
+def test_actions_expire_with_their_observation():
+    arm = Arm()
+    report = run(Numbered(50), arm, 20, latencies(0, 99), max_age_s=10.5 * TICK_S)
+    assert arm.path() == [*range(11), *[10] * 9]
+    assert report.expired_requests == 1
+
+
+def test_a_late_reply_is_discarded_and_never_answers_a_later_request():
+    expired, arm = threading.Event(), Arm()
+
+    class LateOnce(Numbered):
+        def predict(self, observation, task):
+            expired.wait()
+            return super().predict(observation, task)
+
+    with Executor(LateOnce(), arm, safety=Safety(max_age_s=0.3, return_to_start=False)) as executor:
+        report = executor.run(
+            "go",
+            until=lambda: bool(arm.sent),
+            on_tick=lambda _: executor.report.expired_requests and expired.set(),
+        )
+    assert report.expired_requests >= 1
+    assert arm.path()[0] >= 100
+
+
+def test_a_stuck_policy_ends_in_a_hold_and_a_disconnect_with_the_last_ticks():
+    arm = Arm()
+    executor = Executor(Numbered(3), arm, clock=latencies(0, np.inf), safety=Safety(policy_timeout_s=1))
+    with pytest.raises(VlachunkError, match="no usable action for 1 s"):
+        executor.run("go")
+    assert arm.log == [{"a.pos": value} for value in (0, 1, *[2] * 32)] + ["stop"]
+    assert "no usable action" in executor.report.fault
+    assert [tick.index for tick in executor.report.last_ticks] == list(range(34))
+
+
+@pytest.mark.parametrize("in_main_thread", [True, False])
+def test_a_camera_that_never_returns_ends_in_one_disconnect(in_main_thread):
+    arm, released, errors = Arm(), threading.Event(), []
+    arm.on_read = lambda: arm.sent and released.wait()
+    arm.disconnect = lambda: (arm.log.append("stop"), released.set())
+
+    def go():
+        with Executor(Numbered(), arm, safety=Safety(robot_timeout_s=0.3)) as executor:
+            try:
+                executor.run("go")
+            except VlachunkError as error:
+                errors.append(str(error))
+
+    if in_main_thread:
+        go()
+    else:
+        (thread := threading.Thread(target=go)).start()
+        thread.join()
+    assert "get_observation took over 0.3 s" in errors[0]
+    assert (arm.log.count("stop"), arm.log[-1]) == (1, "stop")
+
+
+@pytest.mark.parametrize(
+    ("number", "kind"), [(signal.SIGINT, KeyboardInterrupt), (signal.SIGTERM, SystemExit)]
+)
+def test_a_signal_stops_the_robot_once_with_no_further_command(number, kind):
+    arm, handler = Arm(), signal.getsignal(signal.SIGTERM)
+    arm.on_send = lambda: len(arm.sent) == 3 and os.kill(os.getpid(), number)
+    with pytest.raises(kind):
+        Executor(Numbered(), arm, clock=VirtualClock()).run("go", 5)
+    assert (arm.path(), arm.log[3:]) == ([0, 1, 2], ["stop"])
+    assert signal.getsignal(signal.SIGTERM) == handler
+
+
+def test_the_first_error_is_shown_when_stopping_fails_too():
+    arm = Arm()
+    arm.on_read, arm.disconnect = lambda: {}["camera"], lambda: 1 / 0
+    with pytest.raises(KeyError, match="camera") as caught:
+        run(Numbered(), arm, 3)
+    assert "ZeroDivisionError" in caught.value.__notes__[0]
+
+
+def test_a_normal_finish_returns_gently_to_the_start_and_then_disconnects():
+    arm = Arm(start=5.0)
+    report = Executor(Fixed([[50]] * 12), arm, clock=VirtualClock(), safety=Safety(max_step=1)).run("go", 2)
+    back = arm.path()[report.ticks - 1 :]
+    assert (back[0], back[-1], arm.log[-1]) == (50, 5, "stop")
+    assert -0.51 < np.diff(back).min() <= np.diff(back).max() < 0
+
+
+def test_a_dry_run_infers_and_sends_nothing():
+    arm, policy = Arm(("x.vel", "a.pos")), Fixed([[1, 2]] * 12)
+    report = Executor(policy, arm, clock=VirtualClock(), dry_run=True).run("go", 1)
+    assert (arm.log, report.starved_ticks, len(policy.seen)) == (["stop"], 0, 8)
+
+
+@pytest.mark.parametrize(("ticks", "verdict"), [(6, "keeps up"), (7, "hold between"), (200, "would expire")])
+def test_the_verdict_on_speed_needs_no_connection(ticks, verdict):
+    arm = Arm()
+    assert verdict in Executor(Numbered(), arm, clock=latencies(ticks - 0.1)).describe_speed("go")
+    assert arm.log == []
+
+
+FAULTS = (
+    "nan",
+    "jump",
+    "shape",
+    "dies",
+    "stuck",
+    "late",
+    "camera",
+    "hangs",
+    "state",
+    "motor",
+    "stall",
+    "ctrl-c",
+)
+
+
+@pytest.mark.parametrize("seeds", [range(first, first + 100) for first in range(0, 500, 100)], ids=str)
+def test_no_fault_at_any_tick_lets_a_bad_command_through(seeds):
+    runs = [run_with_faults(random.Random(seed)) for seed in seeds]
+    assert sum(report.fault is None for report in runs) > 10
+    for count in ("limited_ticks", "expired_requests", "rejected_deliveries"):
+        assert any(getattr(report, count) for report in runs)
+
+
+def run_with_faults(rng):
+    """The third joint carries its observation's time, so that the robot can tell each action's age."""
+    due = {kind: rng.uniform(0, 3) for kind in rng.sample(FAULTS, rng.randint(1, 3))}
+    arm, times, fatal_at = Arm(("a.pos", "x.vel", "seen.pos")), [], []
+
+    def strikes(kind):
+        return clock.now() >= due.get(kind, np.inf) and due.pop(kind) is not None
+
+    def fail(error):
+        fatal_at.append(len(arm.sent))
+        raise error
+
+    class Faulty(Numbered):
+        def stream(self, observation, task):
+            rows = np.float32([[rng.uniform(-9, 9), rng.uniform(-1, 1), clock.now()] for _ in range(20)])
+            if strikes("dies"):
+                fail(RuntimeError("dies"))
+            rows[rng.randrange(20), rng.randrange(2)] *= (
+                np.nan if strikes("nan") else 1e6 if strikes("jump") else 1
+            )
+            yield Chunk(rows[:8], complete=False)
+            yield Chunk(rows[:, :2] if strikes("shape") else rows)
+
+    def cost_s(chunk):
+        return (
+            np.inf
+            if clock.now() > due.get("stuck", np.inf)
+            else 0.6
+            if strikes("late")
+            else rng.uniform(0, 0.2)
+        )
+
+    def on_read():
+        if strikes("camera"):
+            fail(OSError("camera"))
+        if strikes("hangs"):
+            fatal_at.append(len(arm.sent))
+            clock.sleep_until(clock.now() + 20)
+        if strikes("state"):
+            fatal_at.append(len(arm.sent))
+            arm.pose["a.pos"] = np.nan
+
+    def on_send():
+        times.append(clock.now())
+        if strikes("motor"):
+            fail(OSError("motor"))
+
+    def on_tick(_):
+        if strikes("ctrl-c"):
+            fail(KeyboardInterrupt())
+        if strikes("stall"):
+            clock.sleep_until(clock.now() + 0.7)
+
+    clock, arm.on_read, arm.on_send = VirtualClock(cost_s), on_read, on_send
+    limits, steps = {"a": (-5, 5), "x.vel": (-0.8, 0.8)}, {"a": 1, "x.vel": 0.5}
+    safety = Safety(limits=limits, max_step=steps, max_age_s=0.5, policy_timeout_s=1)
+    executor = Executor(Faulty(), arm, clock=clock, safety=safety)
+    try:
+        executor.run("go", 4, on_tick=on_tick)
+    except (VlachunkError, OSError, KeyboardInterrupt):
+        assert executor.report.fault
+
+    commands = np.array([[0, 0, 0], *(list(each.values()) for each in arm.sent)])
+    assert np.isfinite(commands).all()
+    assert (np.abs(commands[:, :2]) <= [5, 0.5]).all()
+    assert (np.abs(np.diff(commands[:, 0])) <= 1 + 1e-6).all()
+    # Only the policy's own actions have a velocity.
+    assert all(
+        at - seen <= 0.5 + 1e-5 for at, (_, speed, seen) in zip(times, commands[1:], strict=True) if speed
+    )
+    assert (arm.log.count("stop"), arm.log[-1], commands[-1, 1]) == (1, "stop", 0)
+    if fatal_at:
+        assert executor.report.fault
+        assert commands[fatal_at[0] + 1 :].tolist() in (
+            [],
+            [[commands[fatal_at[0], 0], 0, commands[fatal_at[0], 2]]],
+        )
+    return executor.report

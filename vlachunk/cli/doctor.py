@@ -1,0 +1,45 @@
+"""Report versions, the device, rendering, and whether this machine keeps up with a policy."""
+
+import platform
+from argparse import ArgumentParser, Namespace
+from importlib.metadata import PackageNotFoundError, version
+
+from vlachunk.cli.arguments import add_decoding, add_policy, chosen_policy
+
+_PACKAGES = ("vlachunk", "torch", "transformers", "lerobot", "mujoco", "gymnasium", "numpy")
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    add_policy(parser)
+    add_decoding(parser)
+    parser.add_argument("--fps", type=float, help="(default: the policy's own rate, or 30)")
+    parser.add_argument("--task", default="Put the red cube in the left bin.", help="the instruction to time")
+
+
+def run(options: Namespace) -> None:
+    from vlachunk.control.executor import Executor
+    from vlachunk.evaluation.machine import describe_machine
+    from vlachunk.evaluation.viewer import display_problem
+    from vlachunk.models.devices import resolve_device
+    from vlachunk.sim.robot import SimulatedArm
+
+    print(f"Versions: python {platform.python_version()}, {', '.join(map(_version, _PACKAGES))}")
+    machine = describe_machine(resolve_device(options.device))
+    print(f"Device: {machine['device']}, with {machine['cores']} cores of {machine['cpu']}")
+    arm, problem = SimulatedArm(), display_problem()
+    cameras = ", ".join(arm.sorting.world.observe()["pixels"])
+    print(f"Rendering: the simulator's cameras work ({cameras}), and need no OpenGL")
+    print(f"Viewer: not available, as {problem}" if problem else "Viewer: available")
+
+    policy = chosen_policy(options)
+    print(f"Policy: {policy.describe()}", flush=True)
+    fps = (policy.rate_hz or 30.0) if options.fps is None else options.fps
+    with Executor(policy, arm, fps) as executor:  # the arm is never connected
+        print(executor.describe_speed(options.task))
+
+
+def _version(package: str) -> str:
+    try:
+        return f"{package} {version(package)}"
+    except PackageNotFoundError:
+        return f"{package} not installed"

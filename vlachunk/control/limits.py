@@ -1,0 +1,104 @@
+"""Limits on each command's position and step, and the check of a starting state."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from vlachunk.control.binding import find_joint
+from vlachunk.control.safety import Safety
+from vlachunk.errors import InputError
+from vlachunk.types import Training
+
+_SPANS_A_SECOND = 3.0
+_DEGREES_A_MOTOR_STEP = 360 / 4095
+_NORMALIZED_RANGES = {"RANGE_0_100": (0.0, 100.0), "RANGE_M100_100": (-100.0, 100.0)}
+
+
+@dataclass(frozen=True, eq=False)
+class Limits:
+    """Each array is [joints], in the policy's order. No limit is an infinite one."""
+
+    low: np.ndarray
+    high: np.ndarray
+    max_step: np.ndarray
+    is_difference: np.ndarray
+
+    def apply(self, action: np.ndarray, last: np.ndarray) -> np.ndarray:
+        """`last` is the previous command or the measured pose, and NaN where there is neither."""
+        origin = np.where(np.isnan(last), action, self.resting(last)).clip(self.low, self.high)
+        lowest = np.maximum(self.low, origin - self.max_step)
+        return action.clip(lowest, np.minimum(self.high, origin + self.max_step)).astype(np.float32)
+
+    def resting(self, last: np.ndarray) -> np.ndarray:
+        """The command that keeps the robot where `last` left it."""
+        return np.where(self.is_difference, np.float32(0), last)
+
+
+def choose_limits(
+    safety: Safety, training: Training, robot: Any, keys: list[str], start: np.ndarray, fps: float
+) -> Limits:
+    """`start` is the measured pose [joints], NaN where a joint is not measured."""
+    if safety.differences is None:
+        is_difference = np.array([key.endswith(".vel") or "delta" in key for key in keys], bool)
+    else:
+        is_difference = np.isin(keys, [find_joint(name, keys) for name in safety.differences])
+    start = np.where(is_difference, 0, start)
+
+    calibrated = _calibrated_ranges(robot)
+    low, high = np.array([calibrated.get(key, (-np.inf, np.inf)) for key in keys], np.float32).T.copy()
+    if training.action_range is not None:
+        low, high = training.action_range.clip(low, high)
+    # Inferred limits never force a move, so they stretch to where the robot stands.
+    low, high = np.fmin(low, start), np.fmax(high, start)
+
+    steps = (high - low) * _SPANS_A_SECOND / fps if training.max_step is None else training.max_step
+    # Grippers are often commanded fully open or shut.
+    is_arm = np.array([key.endswith(".pos") and "gripper" not in key for key in keys]) & ~is_difference
+    max_step = np.where(is_arm, steps, np.inf)
+    if isinstance(safety.max_step, Mapping):
+        for name, step in safety.max_step.items():
+            max_step[keys.index(find_joint(name, keys))] = step
+    elif safety.max_step is not None:
+        max_step[:] = safety.max_step
+
+    for name, (lowest, highest) in safety.limits.items():
+        index = keys.index(find_joint(name, keys))
+        low[index], high[index] = lowest, highest
+        if start[index] < lowest or start[index] > highest:
+            raise InputError(
+                f"{name} rests at {start[index]:g}, outside its limits, {lowest:g} to {highest:g}."
+            )
+    return Limits(low, high, max_step, is_difference)
+
+
+def describe_untrained_state(state: np.ndarray, keys: Sequence[str], training: Training) -> str | None:
+    """What is amiss with a state [joints], if it lies outside what the policy was trained on."""
+    if training.state_range is None:
+        return None
+    low, high = training.state_range
+    outside = np.flatnonzero((state < low) | (state > high)).tolist()
+    if not outside:
+        return None
+    listed = "; ".join(f"{keys[i]} is {state[i]:.3g}, not {low[i]:.3g} to {high[i]:.3g}" for i in outside)
+    message = f"The robot's state is outside the range that the policy was trained on: {listed}."
+    for convert, given, wanted in ((np.degrees, "radians", "degrees"), (np.radians, "degrees", "radians")):
+        small = (np.abs(state if given == "radians" else training.state_range)[..., outside] < 7).all()
+        if small and ((convert(state) >= low) & (convert(state) <= high))[outside].all():
+            return f"{message} The robot may be reporting {given} where the policy expects {wanted}."
+    return message
+
+
+def _calibrated_ranges(robot: Any) -> dict[str, tuple[float, float]]:
+    """Those of an arm on one of LeRobot's motor buses, which does not itself limit commands in degrees."""
+    bus, ranges = getattr(robot, "bus", None), {}
+    motors, calibration = getattr(bus, "motors", None), getattr(bus, "calibration", None) or {}
+    for name, motor in motors.items() if isinstance(motors, Mapping) else ():
+        mode = getattr(getattr(motor, "norm_mode", None), "name", "")
+        if mode in _NORMALIZED_RANGES:
+            ranges[f"{name}.pos"] = _NORMALIZED_RANGES[mode]
+        elif mode == "DEGREES" and name in calibration and motor.model == "sts3215":
+            half = (calibration[name].range_max - calibration[name].range_min) / 2 * _DEGREES_A_MOTOR_STEP
+            ranges[f"{name}.pos"] = (-half, half)
+    return ranges

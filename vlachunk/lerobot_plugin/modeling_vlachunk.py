@@ -1,0 +1,83 @@
+"""A vlachunk checkpoint behind LeRobot's policy interface."""
+
+import shutil
+from collections import deque
+from pathlib import Path
+from typing import Any, NoReturn, Self
+
+import numpy as np
+import torch
+from lerobot.configs import PreTrainedConfig
+from lerobot.policies import ChunkPolicySpec, ExecutionMode, PreTrainedPolicy
+from torch import Tensor
+
+from vlachunk.adapters.lerobot_batch import split_batch
+from vlachunk.lerobot_plugin.configuration_vlachunk import VlachunkConfig, refuse_training
+from vlachunk.loading import find_policy, load_policy
+
+_REPLAN_STEPS = 4
+
+
+class VlachunkPolicy(PreTrainedPolicy):
+    config_class = VlachunkConfig
+    name = "vlachunk"
+
+    def __init__(self, config: VlachunkConfig, folder: Path | None = None, **_: Any) -> None:
+        super().__init__(config)
+        self._folder = folder or refuse_training()
+        self._policy = load_policy(
+            self._folder,
+            config.decoding,
+            tolerance=config.tolerance,
+            device=config.device,
+            dtype=config.dtype or "float32",
+            depth="dynamic" if config.depth is None else config.depth,
+        )
+        for instruction in config.settings["instructions"][:1]:
+            self._policy.warm_up(instruction)
+        self._action_queue: deque[Tensor] = deque()
+
+    @classmethod
+    def from_pretrained(
+        cls, pretrained_name_or_path: str | Path, *, config: Any = None, revision: str | None = None, **_: Any
+    ) -> Self:
+        folder = find_policy(str(pretrained_name_or_path), revision)
+        return cls(config or PreTrainedConfig.from_pretrained(folder), folder).eval()
+
+    def _save_pretrained(self, save_directory: Path) -> None:
+        if save_directory.resolve() != self._folder.resolve():
+            shutil.copytree(self._folder, save_directory, dirs_exist_ok=True)
+
+    def reset(self) -> None:
+        self._action_queue.clear()
+
+    def supports_rtc(self) -> bool:
+        """So that LeRobot skips the rows whose ticks have passed. The prefix is offered as `committed`."""
+        return True
+
+    def chunk_inference_spec(self) -> ChunkPolicySpec:
+        steps = self.config.chunk_size
+        modes = (ExecutionMode.CHUNK, ExecutionMode.RTC_GUIDED)
+        return ChunkPolicySpec(steps, self.config.n_action_steps or steps, modes)
+
+    def predict_action_chunk(
+        self, batch: dict[str, Any], inference_delay: int = 0, prev_chunk_left_over: Tensor | None = None
+    ) -> Tensor:
+        """[batch, steps, joints]"""
+        committed = None
+        if inference_delay and prev_chunk_left_over is not None:
+            committed = prev_chunk_left_over[:inference_delay].cpu().numpy()
+        chunks = [self._policy.predict(*request, committed).actions for request in split_batch(batch)]
+        return torch.from_numpy(np.stack(chunks))
+
+    def select_action(self, batch: dict[str, Any]) -> Tensor:
+        if not self._action_queue:
+            steps = self.config.n_action_steps or _REPLAN_STEPS
+            self._action_queue.extend(self.predict_action_chunk(batch)[:, :steps].unbind(1))
+        return self._action_queue.popleft()
+
+    def forward(self, batch: dict[str, Any]) -> NoReturn:
+        refuse_training()
+
+    def get_optim_params(self) -> NoReturn:
+        refuse_training()
