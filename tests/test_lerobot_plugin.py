@@ -59,6 +59,7 @@ def test_lerobot_eval_solves_the_conveyor(tmp_path):
         "--env.type=vlachunk_conveyor",
         "--eval.n_episodes=2",
         "--eval.batch_size=2",
+        "--eval.use_async_envs=false",
         f"--output_dir={tmp_path}",
     ]
     finish(command(["-m", "lerobot.scripts.lerobot_eval"], f"--policy.path={CONVEYOR}", *flags))

@@ -119,8 +119,8 @@ def test_a_delivery_with_a_nan_sends_no_row_and_a_jump_is_limited_and_counted():
 
 def test_the_step_is_limited_from_the_measured_pose_and_when_leaving_a_hold():
     arm = Arm(start=-10.0)
-    run(Numbered(2), arm, 8, latencies(0, 5, 99), max_step={"a": 3})
-    assert arm.path() == [-7, -4, -4, -4, -4, -4, -1, 2]
+    run(Numbered(2), arm, 9, latencies(0, 5, 99), max_step={"a": 3})
+    assert arm.path() == [-7, *[-4] * 6, -1, 2]
 
 
 def test_limits_come_from_training_and_from_calibration_by_default():
@@ -153,8 +153,8 @@ def test_a_start_outside_given_limits_and_bad_settings_are_refused():
 @pytest.mark.parametrize(("key", "differences"), [("x.vel", None), ("x", ["x"])])
 def test_a_hold_and_the_stop_zero_differences_and_keep_positions(key, differences):
     arm = Arm((key, "gripper.pos"))
-    run(Fixed([[3, 7]] * 2), arm, 7, latencies(0, 5, 99), differences=differences)
-    assert arm.path(key) == [3, 3, 0, 0, 0, 0, 3, 0]
+    run(Fixed([[3, 7]] * 2), arm, 8, latencies(0, 5, 99), differences=differences)
+    assert arm.path(key) == [3, 3, *[0] * 5, 3, 0]
     assert (set(arm.path("gripper.pos")), arm.log[-1]) == ({7}, "stop")
 
 

@@ -41,14 +41,16 @@ def is_lerobot_policy(folder: Path) -> bool:
 
 
 def read_lerobot_folder(folder: Path) -> LeRobotFolder:
-    try:
-        return _read(folder)
-    except (AttributeError, KeyError, TypeError, ValueError) as error:
-        raise CheckpointError(f"The JSON files in {folder} are not a LeRobot policy's: {error!r}.") from error
-
-
-def _read(folder: Path) -> LeRobotFolder:
     config = read_json(folder / CONFIG_FILE)
+    try:
+        return _read(folder, config)
+    except (AttributeError, KeyError, TypeError, ValueError) as error:
+        raise CheckpointError(
+            f"{folder} has type {config.get('type')!r}, but is not a LeRobot chunking policy: {error!r}."
+        ) from error
+
+
+def _read(folder: Path, config: Any) -> LeRobotFolder:
     inputs = config["input_features"]
     if others := [key for key, each in inputs.items() if each["type"] != "VISUAL" and key != STATE]:
         raise CheckpointError(

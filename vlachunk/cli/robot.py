@@ -62,6 +62,10 @@ def run(options: Namespace) -> None:
             )
         )
         print(policy.describe(), _describe(binding), sep="\n", flush=True)
+        if policy.rate_hz is None:
+            print(f"The checkpoint does not state its rate. Check that it was trained at {options.fps:g} Hz.")
+        if policy.training.state_range is None:
+            print("The checkpoint does not state a range of states, so the robot's units go unchecked.")
         if recorder := _start_recorder(options, robot, binding):
             stack.push(lambda kind, error, traceback: _finish(recorder, error))
             recorder.await_ready()

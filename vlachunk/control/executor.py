@@ -84,7 +84,8 @@ class Executor:
             self._robot, binding, training_of(self._policy), safety, clock, fps, self._dry_run
         )
         with ExitStack() as cleanup:
-            cleanup.push(self._after_failure)
+            cleanup.push(self._close_after_failure)
+            cleanup.push(self._record_fault)
             runner = self._prepare(task)
             cleanup.enter_context(_short_garbage_collections())
             cleanup.enter_context(robot.connected())
@@ -111,7 +112,7 @@ class Executor:
         """Load the policy where it will run, time it on a stand-in observation, and say if it keeps up."""
         require_instruction(task)
         with ExitStack() as cleanup:
-            cleanup.push(self._after_failure)
+            cleanup.push(self._close_after_failure)
             deliveries = time_request(self._prepare(task), self._ids, self._policy, task)
         return describe_keeping_up(deliveries, self._fps, self._safety.max_age_s)
 
@@ -140,9 +141,11 @@ class Executor:
             wanted = robot.will_disconnect and hasattr(self._robot, "supports_position_hold")
         return wanted and not self._dry_run
 
-    def _after_failure(self, kind: object, error: BaseException | None, traceback: object) -> None:
+    def _record_fault(self, kind: object, error: BaseException | None, traceback: object) -> None:
         if error and self.report:
             self.report.fault = f"{type(error).__name__}: {error}".removesuffix(": ")
+
+    def _close_after_failure(self, kind: object, error: BaseException | None, traceback: object) -> None:
         if isinstance(error, PolicyError | CheckpointError):
             self.close()  # the worker may be dead, so the next run starts another
 
