@@ -22,6 +22,8 @@ from vlachunk.policy.sentences import SentenceEncoder
 from vlachunk.speculation.costs import CostCurve, measure_costs
 
 PROMPT = (NO_TOKEN,) * PROMPT_TOKENS
+# For choosing depth and delivering actions, which take about as long as a small decoder's pass.
+_ROUND_OVERHEAD_S = 1e-3
 
 
 class VlaModel:
@@ -57,9 +59,10 @@ class VlaModel:
 
     @cached_property
     def pass_s(self) -> CostCurve:
-        """The decoder's, measured on first use."""
+        """A round's, measured on first use."""
         most = PROMPT_TOKENS + self.config.chunk_tokens
-        return measure_costs(LlamaTarget(self.decoder, 1, most), most)
+        curve = measure_costs(LlamaTarget(self.decoder, 1, most), most)
+        return CostCurve(curve.tokens, tuple(each + _ROUND_OVERHEAD_S for each in curve.seconds))
 
     def _ready[Module: nn.Module](self, module: Module, weights: Weights) -> Module:
         module.load_state_dict(weights)
