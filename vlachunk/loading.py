@@ -18,7 +18,7 @@ from vlachunk.errors import InputError, describe_unknown, require_choice
 from vlachunk.files import bundled
 from vlachunk.policy.config import CONFIG_FILE, PolicyConfig, read_config
 from vlachunk.policy.ranges import read_training
-from vlachunk.types import DECODINGS, LOSSY_DECODINGS, Chunk, Observation, decoding_label
+from vlachunk.types import DECODINGS, LOSSY_DECODINGS, Chunk, Observation, Policy, decoding_label
 
 if TYPE_CHECKING:
     import torch
@@ -51,7 +51,7 @@ def load_policy(
     policy = LoadedPolicy(source, decoding, tolerance, device, dtype, depth)
     policy.resident()
     if policy.from_lerobot:
-        logging.getLogger("vlachunk").warning(policy.describe())
+        logging.getLogger("vlachunk").warning(policy.description)
     return policy
 
 
@@ -162,17 +162,18 @@ class LoadedPolicy:
         }
         self._resident: Any = None
         self.from_lerobot = is_lerobot_policy(folder)
-        if not self.from_lerobot:
-            config, _ = read_config(folder, "vlachunk", PolicyConfig)
-            self.kind, self.joints, self.cameras = "vlachunk", config.joints, dict(config.cameras)
-            self.rate_hz: float | None = config.rate_hz
-            self.chunk_steps, self.training = config.architecture.chunk_steps, read_training(folder, config)
-        else:
+        if self.from_lerobot:
             found = read_lerobot_folder(folder)
             _require_own_decoding(found.kind, decoding, tolerance, str(dtype))
-            self.kind, self.cameras, self.rate_hz = found.kind, found.cameras, found.rate_hz
+            self._arguments["plugin"] = plugin or _registering_module(found.kind)
+            self.cameras, self.rate_hz = found.cameras, found.rate_hz
             self.chunk_steps, self.training = found.chunk_steps, found.training
-            self._plugin = plugin or _registering_module(found.kind)
+            self.description = f"A LeRobot {found.kind} policy. It runs asynchronously, without speculation."
+        else:
+            config, _ = read_config(folder, "vlachunk", PolicyConfig)
+            self.joints, self.cameras, self.rate_hz = config.joints, config.cameras, config.rate_hz
+            self.chunk_steps, self.training = config.architecture.chunk_steps, read_training(folder, config)
+            self.description = f"A vlachunk policy, with {decoding_label(decoding)} decoding."
         self._warmed_for: str | None = None
 
     def predict(self, observation: Observation, task: str, committed: np.ndarray | None = None) -> Chunk:
@@ -187,11 +188,6 @@ class LoadedPolicy:
         if self._resident:
             self._resident.reset()
 
-    def describe(self) -> str:
-        if not self.from_lerobot:
-            return f"A vlachunk policy, with {decoding_label(self._arguments['decoding'])} decoding."
-        return f"A LeRobot {self.kind} policy. It runs asynchronously, without speculation."
-
     def assume_cost(self, pass_cost: Callable[[int], float] | None) -> None:
         if not self.from_lerobot and (pass_cost or self._resident):
             self.resident().assume_cost(pass_cost)
@@ -204,18 +200,12 @@ class LoadedPolicy:
 
     def hand_over(self) -> Blueprint:
         self._resident = self._warmed_for = None
-        plugin = {"plugin": self._plugin} if self.from_lerobot else {}
-        return Blueprint(f"{__name__}:LoadedPolicy", self._arguments | plugin)
+        return Blueprint(f"{__name__}:LoadedPolicy", self._arguments)
 
     def resident(self) -> Any:
-        if self._resident is None and not self.from_lerobot:
-            self._resident = _build(**self._arguments)
-        elif self._resident is None:
-            from vlachunk.adapters.lerobot_policy import LeRobotPolicy
-
-            if self._plugin:
-                import_module(self._plugin)
-            self._resident = LeRobotPolicy(Path(self._arguments["source"]), self._arguments["device"])
+        if self._resident is None:
+            build: Callable[..., Policy] = _build_lerobots if self.from_lerobot else _build
+            self._resident = build(**self._arguments)
         return self._resident
 
 
@@ -243,3 +233,11 @@ def _build(
 
     model = VlaModel(load_checkpoint(Path(source)), resolve_device(device), resolve_dtype(dtype))
     return VlaPolicy(model, decoding, tolerance, depth=depth)
+
+
+def _build_lerobots(source: str, device: str | None, plugin: str | None, **_: object) -> Policy:
+    from vlachunk.adapters.lerobot_policy import LeRobotPolicy
+
+    if plugin:
+        import_module(plugin)
+    return LeRobotPolicy(Path(source), device)

@@ -32,7 +32,7 @@ def run(options: Namespace) -> None:
     print(f"Viewer: not available, as {problem}" if problem else "Viewer: available")
 
     policy = chosen_policy(options)
-    print(f"Policy: {policy.describe()}", flush=True)
+    print(f"Policy: {policy.description}", flush=True)
     fps = (policy.rate_hz or 30.0) if options.fps is None else options.fps
     with Executor(policy, arm, fps) as executor:  # the arm is never connected
         print(executor.describe_speed(options.task))

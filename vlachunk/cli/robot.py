@@ -61,7 +61,7 @@ def run(options: Namespace) -> None:
                 dry_run=options.dry_run,
             )
         )
-        print(policy.describe(), _describe(binding), sep="\n", flush=True)
+        print(policy.description, _describe(binding), sep="\n", flush=True)
         if policy.rate_hz is None:
             print(f"The checkpoint does not state its rate. Check that it was trained at {options.fps:g} Hz.")
         if policy.training.state_range is None:
