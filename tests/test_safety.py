@@ -225,7 +225,9 @@ def test_a_camera_that_never_returns_ends_in_one_disconnect(in_main_thread):
 @pytest.mark.parametrize(
     ("number", "kind"), [(signal.SIGINT, KeyboardInterrupt), (signal.SIGTERM, SystemExit)]
 )
-def test_a_signal_stops_the_robot_once_with_no_further_command(number, kind):
+def test_a_signal_stops_the_robot_once_with_no_further_command(number, kind, request):
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
     arm, handler = Arm(), signal.getsignal(signal.SIGTERM)
     arm.on_send = lambda: len(arm.sent) == 3 and os.kill(os.getpid(), number)
     with pytest.raises(kind):
