@@ -13,6 +13,7 @@ from vlachunk import VlachunkError
 from vlachunk.control.clocks import VirtualClock
 from vlachunk.sim import expert
 from vlachunk.sim.arm import JOINT_KEYS, joints_for
+from vlachunk.sim.cameras import RayCamera, palette
 from vlachunk.sim.instructions import GOALS, WORDINGS, Goal, paraphrases
 from vlachunk.sim.robot import SimulatedArm
 from vlachunk.sim.task import MAX_TICKS, SortingTask, episode_rng, training_rng
@@ -153,3 +154,15 @@ def test_the_scene_is_a_lerobot_robot():
         assert robot.send_action(dict.fromkeys(JOINT_KEYS, 500.0))["gripper.pos"] == 100
     with pytest.raises(VlachunkError, match="not connected"):
         robot.get_observation()
+
+
+@pytest.mark.parametrize("name", ["front", "wrist"])
+def test_a_camera_shows_what_each_ray_hits_when_cast_alone(name):
+    world = SortingTask().world
+    camera, hit = RayCamera(world.model, name, 48, 48), np.zeros(1, np.int32)
+    origin, rays = camera.rays(world.data)
+    expected = []
+    for ray in rays:
+        mujoco.mj_ray(world.model, world.data, origin, ray, None, True, -1, hit)
+        expected.append(palette(world.model)[hit[0]].tolist())
+    assert camera.render(world.data).reshape(-1, 3).tolist() == expected

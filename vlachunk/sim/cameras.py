@@ -1,5 +1,7 @@
 """Cameras that cast rays against the scene's shapes, and so need no OpenGL."""
 
+import copy
+
 import mujoco
 import numpy as np
 
@@ -7,6 +9,13 @@ SKY_RGB = (214, 222, 232)
 _FAR_M = 3.0
 # Later MuJoCo releases take a required `normal` output, which 3.3 does not have.
 _NO_NORMALS = {"normal": None} if "normal" in mujoco.mj_multiRay.__doc__ else {}
+
+
+def for_rays(model: mujoco.MjModel) -> mujoco.MjModel:
+    """A copy for `cast`, without the bounding volumes by which MuJoCo 3.3 skips shapes that rays do hit."""
+    shapes = copy.copy(model)
+    shapes.body_bvhadr[:] = -1
+    return shapes
 
 
 def cast(
@@ -42,7 +51,7 @@ class RayCamera:
 
     def __init__(self, model: mujoco.MjModel, name: str, height: int, width: int) -> None:
         self.shape = (height, width, 3)
-        self._model = model
+        self._model, self._shapes = model, for_rays(model)
         self._id = model.camera(name).id
         focal_px = height / 2 / np.tan(np.radians(model.cam_fovy[self._id]) / 2)
         right, up = np.meshgrid(np.arange(width) - (width - 1) / 2, (height - 1) / 2 - np.arange(height))
@@ -55,5 +64,5 @@ class RayCamera:
 
     def render(self, data: mujoco.MjData) -> np.ndarray:
         """uint8 [height, width, 3]."""
-        geoms, _ = cast(self._model, data, *self.rays(data))
+        geoms, _ = cast(self._shapes, data, *self.rays(data))
         return palette(self._model).take(geoms, axis=0).reshape(self.shape)

@@ -1,12 +1,10 @@
 """A large, shaded view of the scene for people. Like the policy's cameras, it needs no OpenGL."""
 
-import copy
-
 import mujoco
 import numpy as np
 from PIL import Image, ImageFilter
 
-from vlachunk.sim.cameras import RayCamera, cast, palette
+from vlachunk.sim.cameras import RayCamera, cast, for_rays, palette
 from vlachunk.sim.world import Snapshot
 
 _AMBIENT, _FILL, _DIRECT = 0.56, 0.22, 0.42
@@ -18,7 +16,7 @@ class Spectator:
     """Draws the fixed scenery once; for each frame, only the pixels that a moving part can cover or shade."""
 
     def __init__(self, model: mujoco.MjModel, height: int = 300, width: int = 400) -> None:
-        self._model = model
+        self._model, self._shapes = model, for_rays(model)
         self._data = mujoco.MjData(model)
         mujoco.mj_forward(model, self._data)
         camera = RayCamera(model, "spectator", height, width)
@@ -30,7 +28,7 @@ class Spectator:
         self._moving = np.flatnonzero(model.body_weldid[model.geom_bodyid] > 0)
         self._moving = self._moving[self._moving != self._belt]
 
-        scenery = copy.copy(model)
+        scenery = for_rays(model)
         scenery.geom_rgba[self._moving, 3] = 0  # rays pass through what is invisible
         self._geoms, points, self._light = self._trace(scenery, self._rays)
         self._along_belt_m = points[:, 1]
@@ -46,7 +44,7 @@ class Spectator:
             self._near_moving(self._eye, self._rays) | self._near_moving(self._lamp, self._lamp_rays)
         )
         geoms, light = self._geoms.copy(), self._light.copy()
-        geoms[changed], _, light[changed] = self._trace(self._model, self._rays[changed])
+        geoms[changed], _, light[changed] = self._trace(self._shapes, self._rays[changed])
 
         belt = np.flatnonzero(geoms == self._belt)
         phase = (self._along_belt_m[belt] + snapshot.belt_travel_m) * (2 * np.pi / _SLAT_M)
