@@ -3,6 +3,7 @@ import pytest
 from hypothesis import settings
 
 import vlachunk
+from vlachunk.sim.gl_backend import backend
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
@@ -23,3 +24,12 @@ def start(env):
 @pytest.fixture(scope="session")
 def exact():
     return vlachunk.load_policy("conveyor", device="cpu")
+
+
+@pytest.fixture(scope="session")
+def opengl():
+    """The backend's name. `.ci/run` makes sure that there is one."""
+    try:
+        return backend()
+    except vlachunk.VlachunkError as error:
+        pytest.skip(str(error))

@@ -8,6 +8,8 @@ from hypothesis import strategies as st
 
 from vlachunk import Chunk, Executor, VlachunkError
 from vlachunk.control.clocks import PassCost, VirtualClock
+from vlachunk.control.runners import InlineRunner
+from vlachunk.control.serving import Request
 from vlachunk.types import Round
 
 TICK_S = 1 / 30
@@ -192,3 +194,24 @@ def test_bad_input_is_refused_before_the_robot_moves():
 def test_the_stated_cost_of_a_chunk():
     chunk = Chunk(np.zeros((1, 1)), passes=2, rounds=(Round(60, 59, 9), Round(40, 39, 39)), drafts=1)
     assert PassCost(10)(chunk) == pytest.approx(0.010 * (1 + 0.1 + 1.3 + 1.2))
+
+
+def test_on_the_virtual_clock_a_new_request_waits_for_the_delivery_under_way():
+    computed = []
+
+    class Streaming(Numbered):
+        def stream(self, observation, task):
+            for rows in range(1, 4):
+                computed.append((task, rows))
+                yield Chunk(np.zeros((rows, 1)), passes=rows, complete=rows == 3)
+
+    clock = VirtualClock(lambda chunk: chunk.passes)
+    runner = InlineRunner(Streaming(), clock)
+    runner.send(Request(1, {}, "old", None))
+    clock.sleep_until(1.25)
+    assert runner.receive().id == 1
+    runner.send(Request(2, {}, "new", None))
+    clock.sleep_until(2.9)
+    assert runner.receive() is None
+    clock.sleep_until(3)
+    assert runner.receive().id == 2 and ("old", 3) not in computed

@@ -118,14 +118,14 @@ def test_tokens_round_trip_within_half_a_bin(seed, bins):
     states = rng.uniform(-90, 90, (20, 3)).astype(np.float32)
     chunks = np.tile((states[:, None] + rng.normal(size=(20, 4, 3))).astype(np.float32), (60, 1, 1))
     chunks[:, :, 2] = 5  # a joint that never moves
-    tokenizer = ActionTokenizer.fit(chunks, np.tile(states, (60, 1)), [False, True, True], bins)
+    tokenizer = ActionTokenizer.fit(chunks, np.tile(states, (60, 1)), [True, False, False], bins)
     decoded = tokenizer.decode(tokenizer.encode(chunks[0], states[0]).tolist(), states[0])
     assert (np.abs(decoded - chunks[0]) <= (tokenizer.high - tokenizer.low) / (bins - 1) / 2 + 1e-4).all()
 
 
 def test_offsets_are_from_the_measured_state_and_never_add_up():
     tokenizer = ActionTokenizer(
-        np.zeros((3, 2), np.float32), np.full((3, 2), 4, np.float32), [False, True], 5
+        np.zeros((3, 2), np.float32), np.full((3, 2), 4, np.float32), [True, False], 5
     )
     assert tokenizer.decode([1, 1, 2, 2, 3, 3], np.float32([10, 10])).tolist() == [[11, 1], [12, 2], [13, 3]]
 

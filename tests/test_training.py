@@ -152,3 +152,24 @@ def test_muon_steps_the_way_torchs_does(shape):
         for optimizer in optimizers:
             optimizer.step()
     assert (ours - torchs).norm() < 0.3 * torchs.norm()
+
+
+def test_the_same_commands_make_a_policy_for_meta_world(work, tmp_path, opengl):
+    recipe = yaml.safe_load((work / "recipe.yaml").read_text())
+    recipe["collect"] |= {
+        "env": ["metaworld/reach-v3", "metaworld/push-v3"],
+        "episodes": 2,
+        "frame_every": 10,
+    }
+    recipe["policy"]["difference_joints"] = ["delta_x", "delta_y", "delta_z"]
+    (tmp_path / "recipe.yaml").write_text(yaml.safe_dump(recipe))
+    assert command(tmp_path, "collect", "--workers", 1, "--out", tmp_path / "data") == 0
+    assert train(tmp_path, tmp_path / "target", "--recipe", work / "recipe.yaml") == 2  # no joint is measured
+    assert train(tmp_path, tmp_path / "target") == 0
+    data = ("--dataset", tmp_path / "data")
+    assert (
+        command(tmp_path, "distill", "--policy", tmp_path / "target", *data, "--out", tmp_path / "both") == 0
+    )
+    config = load_checkpoint(tmp_path / "both").config
+    assert (config.rate_hz, len(config.instructions), config.state[0]) == (80, 2, "hand_x")
+    assert LeRobotDataset("local/data", root=tmp_path / "data").fps == 8

@@ -9,16 +9,27 @@ from vlachunk.errors import VlachunkError
 if TYPE_CHECKING:
     from vlachunk.control.executor import Executor
     from vlachunk.control.safety import Safety
+    from vlachunk.evaluation.suites.run import evaluate
     from vlachunk.loading import load_policy, load_text_model
     from vlachunk.types import Chunk, Policy
 
-__all__ = ["Chunk", "Executor", "Policy", "Safety", "VlachunkError", "load_policy", "load_text_model"]
+__all__ = [
+    "Chunk",
+    "Executor",
+    "Policy",
+    "Safety",
+    "VlachunkError",
+    "evaluate",
+    "load_policy",
+    "load_text_model",
+]
 
 _HOMES = {
     "Chunk": "types",
     "Executor": "control.executor",
     "Policy": "types",
     "Safety": "control.safety",
+    "evaluate": "evaluation.suites.run",
     "load_policy": "loading",
     "load_text_model": "loading",
 }
@@ -34,5 +45,6 @@ def __getattr__(name: str) -> Any:
 if find_spec("gymnasium"):
     _register, _ENV = import_module("gymnasium").register, "vlachunk.sim.env:ConveyorSortEnv"
     _register("vlachunk/ConveyorSort-v0", _ENV)
+    _register("vlachunk/MetaWorld-v0", "vlachunk.sim.meta_world:MetaWorldEnv")
     # For lerobot-eval, which cannot read the instruction through a wrapper.
     _register("vlachunk/UnwrappedConveyorSort-v0", _ENV, order_enforce=False, disable_env_checker=True)

@@ -152,7 +152,7 @@ class LoadedPolicy:
         """`plugin` is the module that registers a third party's policy type with LeRobot."""
         require_choice("decoding", decoding, DECODINGS)
         folder = find_policy(source)
-        self._arguments: dict[str, Any] = {
+        self.arguments: dict[str, Any] = {
             "source": str(folder),
             "decoding": decoding,
             "tolerance": tolerance.item() if isinstance(tolerance, np.generic) else tolerance,
@@ -165,7 +165,7 @@ class LoadedPolicy:
         if self.from_lerobot:
             found = read_lerobot_folder(folder)
             _require_own_decoding(found.kind, decoding, tolerance, str(dtype))
-            self._arguments["plugin"] = plugin or _registering_module(found.kind)
+            self.arguments["plugin"] = plugin or _registering_module(found.kind)
             self.cameras, self.rate_hz = found.cameras, found.rate_hz
             self.chunk_steps, self.training = found.chunk_steps, found.training
             self.description = f"A LeRobot {found.kind} policy. It runs asynchronously, without speculation."
@@ -200,12 +200,12 @@ class LoadedPolicy:
 
     def hand_over(self) -> Blueprint:
         self._resident = self._warmed_for = None
-        return Blueprint(f"{__name__}:LoadedPolicy", self._arguments)
+        return Blueprint(f"{__name__}:LoadedPolicy", self.arguments)
 
     def resident(self) -> Any:
         if self._resident is None:
             build: Callable[..., Policy] = _build_lerobots if self.from_lerobot else _build
-            self._resident = build(**self._arguments)
+            self._resident = build(**self.arguments)
         return self._resident
 
 

@@ -63,6 +63,8 @@ class Training:
     resizes: bool = False  # whether the policy takes frames of any size
     renames: Mapping[str, str] = field(default_factory=dict)  # from the dataset's cameras to the policy's
     history: int = 1  # observations of consecutive ticks that a request needs
+    differences: Sequence[bool] | None = None  # [action_size]: which actions are moves, not positions
+    first_views: Mapping[str, np.ndarray] = field(default_factory=dict)  # thumbnails, as episodes start
 
 
 def training_of(policy: object) -> Training:

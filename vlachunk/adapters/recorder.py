@@ -2,8 +2,6 @@
 
 import json
 import os
-import subprocess
-import sys
 from contextlib import suppress
 from pathlib import Path
 from queue import SimpleQueue
@@ -13,8 +11,8 @@ from typing import IO, Any
 import numpy as np
 
 from vlachunk.control.binding import Binding
+from vlachunk.control.children import start_child
 from vlachunk.control.report import Tick
-from vlachunk.control.runners import child_environment
 from vlachunk.control.wire import write_message
 from vlachunk.errors import VlachunkError
 from vlachunk.files import require_vacant
@@ -42,15 +40,8 @@ class Recorder:
         self._fell_behind = False
         video &= all(min(shape[:2]) >= _LEAST_VIDEO_SIDE for shape in self._cameras.values())
         settings = {"repo_id": repo_id, "fps": int(fps), "robot_type": robot_type, "use_videos": video}
-        self._process = subprocess.Popen(
-            [
-                *(sys.executable, "-Pm", "vlachunk.adapters.recorder_process", os.fspath(folder)),
-                json.dumps(settings | {"features": self._features(video)}),
-            ],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            env=child_environment(threads=1),
-        )
+        arguments = os.fspath(folder), json.dumps(settings | {"features": self._features(video)})
+        self._process = start_child("vlachunk.adapters.recorder_process", *arguments, threads=1)
         self._writer = Thread(target=self._write, args=(self._process.stdin,), daemon=True)
         self._writer.start()
 

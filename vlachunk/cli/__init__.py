@@ -5,6 +5,7 @@ import sys
 from collections.abc import Sequence
 
 from vlachunk.cli import bench, collect, demo, distill, doctor, generate, robot, rollout, train
+from vlachunk.cli import eval as evaluation
 from vlachunk.errors import VlachunkError
 
 
@@ -13,7 +14,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         prog="vlachunk", description="Speculative decoding and real-time execution for VLA robot policies."
     )
     commands = parser.add_subparsers(title="commands", dest="command", required=True)
-    for module in (demo, rollout, robot, generate, bench, collect, train, distill, doctor):
+    for module in (demo, rollout, robot, evaluation, generate, bench, collect, train, distill, doctor):
         name = module.__name__.rpartition(".")[2]
         command = commands.add_parser(
             name, help=module.__doc__, description=module.__doc__, allow_abbrev=False

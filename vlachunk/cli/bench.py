@@ -9,12 +9,18 @@ from vlachunk.cli.arguments import add_out, add_policy, add_seed, whole_number
 from vlachunk.errors import require_choice
 
 _FORMAT_VERSION = 1
-_ACTIONS_NEED = ("numpy", "mujoco", "pydantic", "safetensors", "tqdm")
+_ACTIONS_NEED = ("numpy", "gymnasium", "mujoco", "pydantic", "safetensors", "tqdm")
 
 
 def add_arguments(parser: ArgumentParser) -> None:
     add_policy(parser)
     parser.add_argument("--observations", type=whole_number(1, 20_000), default=200, help="(default: 200)")
+    parser.add_argument(
+        "--env",
+        nargs="+",
+        default=["vlachunk/ConveyorSort-v0"],
+        help="where the policy's observations come from, such as metaworld/mt10 (default: the conveyor)",
+    )
     add_seed(parser)
     parser.add_argument(
         "--threads", type=whole_number(1, 1024), help="torch's CPU threads (default: 1; all for --text)"
@@ -63,7 +69,9 @@ def run(options: Namespace) -> None:
         "format": "vlachunk.bench",
         "format_version": _FORMAT_VERSION,
         "machine": machine,
-        "settings": {name: getattr(options, name) for name in ("policy", "tolerance", "dtype", "seed")},
+        "settings": {
+            name: getattr(options, name) for name in ("policy", "env", "tolerance", "dtype", "seed")
+        },
         "actions": [],
         "pass_cost": [],
     }
@@ -79,12 +87,16 @@ def run(options: Namespace) -> None:
         print(f"Measuring only the cost of a pass, as these are not installed: {', '.join(missing)}.\n")
     elif not options.cost_only:
         from vlachunk.evaluation.action_bench import benchmark_actions, format_action_rows
+        from vlachunk.evaluation.policy_cost import measure_policy_cost
         from vlachunk.loading import find_policy
         from vlachunk.policy.checkpoint import load_checkpoint
         from vlachunk.policy.model import VlaModel
 
         model = VlaModel(load_checkpoint(find_policy(options.policy)), device, dtype)
-        results["actions"] = benchmark_actions(model, options.observations, options.seed, options.tolerance)
+        results["actions"] = benchmark_actions(
+            model, options.observations, options.seed, options.tolerance, options.env
+        )
+        results["policy_cost"] = measure_policy_cost(model)
         print(format_action_rows(results["actions"]), end="\n\n")
         write_json(path, results)
 

@@ -1,6 +1,7 @@
-"""Train a draft on a policy's own rollouts, and write the two together. Repeat the command to resume."""
+"""Train a draft on a policy's answers, and write the two together. Repeat the command to resume."""
 
 from argparse import ArgumentParser, Namespace
+from pathlib import Path
 
 from vlachunk.cli.arguments import add_device, add_out, add_recipe
 
@@ -8,6 +9,9 @@ from vlachunk.cli.arguments import add_device, add_out, add_recipe
 def add_arguments(parser: ArgumentParser) -> None:
     add_recipe(parser)
     parser.add_argument("--policy", required=True, help="the target: a bundled name, folder or Hub id")
+    parser.add_argument(
+        "--dataset", type=Path, metavar="DIR", help="answer its frames (default: the target's own rollouts)"
+    )
     add_device(parser)
     add_out(parser)
 
@@ -24,8 +28,9 @@ def run(options: Namespace) -> None:
 
     distill(
         load_checkpoint(find_policy(options.policy)),
-        recipe.distill,
+        recipe,
         options.out,
         resolve_device(options.device),
+        options.dataset,
     )
     print(f"Wrote the policy and its draft to {options.out}")

@@ -6,6 +6,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Protocol
 
+import numpy as np
+
 from vlachunk.errors import InputError
 from vlachunk.types import Chunk
 
@@ -46,6 +48,29 @@ class PassCost:
         tokens = sum(each.scored for each in chunk.rounds)
         return self.pass_ms / 1000 * (1 + 0.1 * chunk.drafts + chunk.passes + tokens / _TOKENS_A_PASS_COST)
 
+    def relative(self, tokens: int) -> float:
+        return 1 + tokens / _TOKENS_A_PASS_COST
+
+
+@dataclass(frozen=True)
+class MeasuredCost:
+    """Inference time as on some machine: straight lines between its passes, and on past the longest."""
+
+    tokens: tuple[int, ...]  # rising from 1
+    ms: tuple[float, ...]
+    encode_ms: float
+    draft_ms: float
+
+    def __call__(self, chunk: Chunk) -> float:
+        scored = [each.scored for each in chunk.rounds] or [1] * chunk.passes
+        passes_ms = self.ms[0] * sum(map(self.relative, scored))
+        return (self.encode_ms + self.draft_ms * chunk.drafts + passes_ms) / 1000
+
+    def relative(self, tokens: int) -> float:
+        token_ms = max(0.0, self.ms[-1] - self.ms[0]) / max(1, self.tokens[-1] - 1)
+        beyond_ms = token_ms * max(0, tokens - self.tokens[-1])
+        return (float(np.interp(tokens, self.tokens, self.ms)) + beyond_ms) / self.ms[0]
+
 
 class VirtualClock:
     """Time that moves only when slept on. `cost_s` is the time from a request to a (partial) chunk."""
@@ -55,8 +80,8 @@ class VirtualClock:
         self._now_s = 0.0
 
     def relative_pass_cost(self, tokens: int) -> float:
-        """What a choice of depth may know. Only `PassCost` states a curve; any other counts as flat."""
-        return 1 + tokens / _TOKENS_A_PASS_COST if isinstance(self.cost_s, PassCost) else 1.0
+        """What a choice of depth may know. A cost that states no curve counts as flat."""
+        return self.cost_s.relative(tokens) if isinstance(self.cost_s, PassCost | MeasuredCost) else 1.0
 
     def now(self) -> float:
         return self._now_s

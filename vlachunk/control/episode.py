@@ -2,7 +2,7 @@
 
 import logging
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import numpy as np
 
@@ -34,7 +34,7 @@ class Episode:
         clock: Clock,
         ids: Iterator[int],
         fps: float,
-        replan_ticks: int,
+        pacing: Callable[[Timeline], Pacer],
         safety: Safety,
         read_every_tick: bool,
     ) -> None:
@@ -42,7 +42,7 @@ class Episode:
         self._task, self._robot, self._runner, self._clock, self._ids = task, robot, runner, clock, ids
         self._period_s = 1 / fps
         self._timeline = Timeline()
-        self._pacer = Pacer(self._timeline, replan_ticks)
+        self._pacer = pacing(self._timeline)
         self._listening_to: Anchor | None = None
         self._safety, self._starved_in_a_row = safety, 0
         self._recent: deque[Observation] = deque(maxlen=robot.training.history)
@@ -149,6 +149,8 @@ class Episode:
                 )
             except InputError as error:
                 self._reject(anchor, error)
+                continue
+            if not (reply.chunk.complete or self._pacer.streams):
                 continue
             self._timeline.splice(anchor, actions)
             self._pacer.delivered(self.report.ticks, len(actions), reply.chunk.complete)

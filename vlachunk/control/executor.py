@@ -5,6 +5,7 @@ import itertools
 import weakref
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Self
 
 from vlachunk.control.binding import bind
@@ -12,12 +13,13 @@ from vlachunk.control.clocks import Clock, WallClock
 from vlachunk.control.episode import Episode, logger
 from vlachunk.control.homing import return_to_start
 from vlachunk.control.keeping_up import describe_keeping_up, time_request
+from vlachunk.control.pacing import PACERS, REPLAN_TICKS
 from vlachunk.control.report import RunReport, Tick
 from vlachunk.control.robots import GuardedRobot, Robot
 from vlachunk.control.runners import Runner, await_reply, start_runner
 from vlachunk.control.safety import Safety, require_positive
 from vlachunk.control.serving import Cancel, Prepare
-from vlachunk.errors import CheckpointError, InputError, PolicyError
+from vlachunk.errors import CheckpointError, InputError, PolicyError, require_choice
 from vlachunk.types import Policy, require_instruction, training_of
 
 _ROUNDING_S = 1e-9
@@ -33,13 +35,15 @@ class Executor:
         fps: float = 30,
         *,
         clock: Clock | None = None,
-        replan_ticks: int = 4,
+        mode: str = "async",
+        replan_ticks: int = REPLAN_TICKS,
         safety: Safety | None = None,
         rename_map: Mapping[str, str] | None = None,
         dry_run: bool = False,
     ) -> None:
         """`replan_ticks` is the usual gap between requests when inference is faster than that.
 
+        `mode="sync"` stops to think, as a baseline: the robot holds until a chunk is whole, then runs it.
         `rename_map` goes from the robot's names to the policy's. A dry run sends nothing.
         """
         if not all(callable(getattr(policy, name, None)) for name in ("predict", "reset")):
@@ -48,12 +52,14 @@ class Executor:
             )
         require_positive("fps", fps)
         require_positive("replan_ticks", replan_ticks)
+        require_choice("executor mode", mode, PACERS)
         trained_hz = getattr(policy, "rate_hz", None) or fps
         if trained_hz != fps:
             logger.warning(
                 f"The policy was trained at {trained_hz:g} Hz; at {fps:g} Hz it moves at another speed."
             )
-        self._policy, self._robot, self._fps, self._replan_ticks = policy, robot, fps, replan_ticks
+        self._policy, self._robot, self._fps = policy, robot, fps
+        self._pacing = partial(PACERS[mode], replan_ticks=replan_ticks)
         self._clock, self._safety = clock or WallClock(), safety or Safety()
         self._rename_map, self._dry_run = rename_map, dry_run
         self.report: RunReport | None = None  # of the latest run, even one that ended in an error
@@ -90,7 +96,7 @@ class Executor:
             cleanup.enter_context(_short_garbage_collections())
             cleanup.enter_context(robot.connected())
             episode = Episode(
-                task, robot, runner, clock, self._ids, fps, self._replan_ticks, safety, read_every_tick
+                task, robot, runner, clock, self._ids, fps, self._pacing, safety, read_every_tick
             )
             self.report = episode.report
             try:

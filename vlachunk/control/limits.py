@@ -36,12 +36,18 @@ class Limits:
         return np.where(self.is_difference, np.float32(0), last)
 
 
+def find_differences(keys: Sequence[str], training: Training) -> np.ndarray:
+    """Which actions [joints], in the policy's order, are velocities or changes."""
+    by_name = np.array([key.endswith(".vel") or "delta" in key for key in keys], bool)
+    return by_name if training.differences is None else by_name | training.differences
+
+
 def choose_limits(
     safety: Safety, training: Training, robot: Any, keys: list[str], start: np.ndarray, fps: float
 ) -> Limits:
     """`start` is the measured pose [joints], NaN where a joint is not measured."""
     if safety.differences is None:
-        is_difference = np.array([key.endswith(".vel") or "delta" in key for key in keys], bool)
+        is_difference = find_differences(keys, training)
     else:
         is_difference = np.isin(keys, [find_joint(name, keys) for name in safety.differences])
     start = np.where(is_difference, 0, start)

@@ -5,11 +5,14 @@ from statistics import median_low
 
 from vlachunk.control.timeline import Anchor, Timeline
 
+REPLAN_TICKS = 4
 _LATENCY_SAMPLES = 3
 
 
 class Pacer:
     """Follows the newest request, and how many ticks recent ones took to give a usable action."""
+
+    streams = True  # whether the robot may start on a chunk that is not complete
 
     def __init__(self, timeline: Timeline, replan_ticks: int) -> None:
         self.newest: Anchor | None = None
@@ -53,3 +56,19 @@ class Pacer:
 
     def abandoned(self) -> None:
         self.in_flight = False
+
+
+class StopAndThink(Pacer):
+    """The robot runs a whole chunk, then holds until all of the next has come."""
+
+    streams = False
+
+    @property
+    def outlasts_half_a_chunk(self) -> bool:
+        return False  # holding between chunks is the plan
+
+    def is_due(self, tick: int) -> bool:
+        return not self.in_flight and not self._timeline.lead
+
+
+PACERS = {"async": Pacer, "sync": StopAndThink}

@@ -2,15 +2,14 @@
 
 import json
 import os
-import subprocess
-import sys
-from collections import deque
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from queue import Empty, SimpleQueue
 from threading import Thread
 from typing import IO, Any, Protocol, runtime_checkable
 
+from vlachunk.control.children import await_exit, start_child
 from vlachunk.control.clocks import Clock, VirtualClock
 from vlachunk.control.serving import Delivery, Failure, Order, Prepare, Reply, answer, serve
 from vlachunk.control.wire import read_messages, write_message
@@ -18,7 +17,6 @@ from vlachunk.errors import PolicyError
 from vlachunk.types import Policy
 
 _ROUNDING_S = 1e-9
-_EXIT_TIMEOUT_S = 2.0
 _READY_TIMEOUT_S = 600.0  # long enough to download and load a model
 
 
@@ -67,40 +65,51 @@ def inference_threads() -> int:
     return max(1, cores - 1)
 
 
-def child_environment(threads: int) -> dict[str, str]:
-    """For a Python that finds the same modules as this one."""
-    paths = os.pathsep.join(filter(None, sys.path))
-    return {"OMP_NUM_THREADS": str(threads), **os.environ, "PYTHONPATH": paths}
-
-
 class InlineRunner:
-    """Answers at once, and holds each delivery back until its stated cost has passed."""
+    """Holds each delivery back until its stated cost has passed.
+
+    Like a real worker, it sees a new order only between deliveries, and never computes the rest of the old.
+    """
 
     def __init__(self, policy: Policy, clock: VirtualClock) -> None:
         self._policy, self._clock = policy, clock
-        self._pending: deque[tuple[float, Reply]] = deque()
         self._assume_cost = getattr(policy, "assume_cost", None)
+        self._replies: Iterator[Reply] = iter(())
+        self._next: Reply | None = None
+        self._started_s = self._busy_until_s = clock.now()
 
     def send(self, order: Order) -> None:
-        self._pending.clear()
-        if self._assume_cost and isinstance(order, Prepare):
-            self._assume_cost(self._clock.relative_pass_cost)  # so that an episode repeats on any machine
-        for reply in answer(self._policy, order):
-            cost_s = 0.0
-            if isinstance(reply, Delivery):
-                cost_s = self._clock.cost_s(reply.chunk)
-                reply = replace(reply, inference_s=cost_s)
-            self._pending.append((self._clock.now() + cost_s, reply))
+        if isinstance(order, Prepare):
+            self._started_s = self._clock.now()
+        elif self._started_s <= self._clock.now():  # otherwise the last order had yet to begin
+            self._started_s = max(self._clock.now(), self._busy_until_s)
+        self._busy_until_s, self._replies = self._started_s, answer(self._policy, order)
+        self._restart_depth(order)
+        self._compute_next()
+        self._restart_depth(order)  # again, since a warm-up teaches it, and only some episodes have one
 
     def receive(self, timeout_s: float = 0.0) -> Reply | None:
-        if self._pending and self._pending[0][0] <= self._clock.now() + timeout_s + _ROUNDING_S:
-            return self._pending.popleft()[1]
-        return None
+        reply = self._next
+        if isinstance(reply, Delivery) and self._busy_until_s > self._clock.now() + timeout_s + _ROUNDING_S:
+            return None
+        self._compute_next()
+        return reply
 
     def close(self) -> None:
-        self._pending.clear()
+        self._replies, self._next = iter(()), None
         if self._assume_cost:
             self._assume_cost(None)
+
+    def _restart_depth(self, order: Order) -> None:
+        """So that an episode repeats on any machine, and after any other."""
+        if self._assume_cost and isinstance(order, Prepare):
+            self._assume_cost(self._clock.relative_pass_cost)
+
+    def _compute_next(self) -> None:
+        self._next = next(self._replies, None)
+        if isinstance(self._next, Delivery):
+            self._next = replace(self._next, inference_s=self._clock.cost_s(self._next.chunk))
+            self._busy_until_s = self._started_s + self._next.inference_s
 
 
 class _QueueRunner:
@@ -133,28 +142,14 @@ class ProcessRunner(_QueueRunner):
 
     def __init__(self, blueprint: Blueprint) -> None:
         super().__init__()
-        self.process = subprocess.Popen(
-            [
-                sys.executable,
-                "-Pm",
-                "vlachunk.control.worker",
-                blueprint.factory,
-                json.dumps(blueprint.arguments),
-            ],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            env=child_environment(inference_threads()),
-        )
+        arguments = blueprint.factory, json.dumps(blueprint.arguments)
+        self.process = start_child("vlachunk.control.worker", *arguments, threads=inference_threads())
         Thread(target=self._write, args=(self.process.stdin,), daemon=True).start()
         Thread(target=self._read, args=(self.process.stdout,), daemon=True).start()
 
     def close(self) -> None:
         super().close()
-        try:
-            self.process.wait(_EXIT_TIMEOUT_S)
-        except subprocess.TimeoutExpired:
-            self.process.kill()
-            self.process.wait()
+        await_exit(self.process)
 
     def _write(self, pipe: IO[bytes]) -> None:
         with suppress(BrokenPipeError), pipe:  # the reader reports a worker's death

@@ -74,7 +74,7 @@ def answer(policy: Policy, order: Order) -> Iterator[Reply]:
             yield order
         else:
             started_s = time.perf_counter()
-            for chunk in _chunks(policy, order):
+            for chunk in growing_chunks(policy, order):
                 yield Delivery(order.id, chunk, time.perf_counter() - started_s)
     except BaseException as error:
         if isinstance(error, GeneratorExit | KeyboardInterrupt):
@@ -91,7 +91,7 @@ def as_vlachunk_error(error: BaseException) -> VlachunkError:
     return wrapped
 
 
-def _chunks(policy: Policy, request: Request) -> Iterator[Chunk]:
+def growing_chunks(policy: Policy, request: Request) -> Iterator[Chunk]:
     """The policy's growing chunk, which always ends complete."""
     stream = getattr(policy, "stream", None)
     method: Callable[..., Any] = stream or policy.predict

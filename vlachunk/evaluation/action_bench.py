@@ -2,17 +2,18 @@
 
 import itertools
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 from tqdm import tqdm
 
+from vlachunk.adapters.gym_robot import step
 from vlachunk.evaluation.tables import format_table
 from vlachunk.policy.model import PROMPT, VlaModel
 from vlachunk.policy.observations import read_observation
 from vlachunk.policy.vla import VlaPolicy
-from vlachunk.sim.task import SortingTask, episode_rng
+from vlachunk.sim import catalog
 from vlachunk.types import LOSSY_DECODINGS, Chunk, Observation
 
 _TICKS_A_CHUNK = 4
@@ -28,12 +29,20 @@ _LABELS = {
 
 
 def benchmark_actions(
-    model: VlaModel, count: int, seed: int, tolerance: int | None = None
+    model: VlaModel,
+    count: int,
+    seed: int,
+    tolerance: int | None = None,
+    envs: Sequence[str] = (catalog.CONVEYOR,),
 ) -> list[dict[str, Any]]:
     """A row for each mode. Times cover the checks, encoding, draft and every pass of a whole chunk."""
     rng = np.random.default_rng(seed)
     policies = _policies(model, rng, tolerance)
-    recorded = itertools.islice(_on_policy_observations(VlaPolicy(model), seed), count)
+    catalog.require_bundled(scenes := catalog.expand(envs))
+    recorded = itertools.chain.from_iterable(
+        _on_policy_observations(VlaPolicy(model), scene, seed, len(range(index, count, len(scenes))))
+        for index, scene in enumerate(scenes)
+    )
     requests = list(tqdm(recorded, "recording", count, unit="observation", leave=False))
     for policy, request in itertools.product(policies.values(), requests[:_WARM_UP_CHUNKS]):
         policy.predict(*request)
@@ -139,13 +148,16 @@ def _policies(model: VlaModel, rng: np.random.Generator, tolerance: int | None) 
     return {mode: policy for mode, policy in policies.items() if policy}
 
 
-def _on_policy_observations(policy: VlaPolicy, first_seed: int) -> Iterator[tuple[Observation, str]]:
-    scene = SortingTask()
-    for seed in itertools.count(first_seed):
-        scene.reset(episode_rng(seed))
-        while scene.outcome is None:
-            request = scene.world.observe(), scene.instruction
+def _on_policy_observations(
+    policy: VlaPolicy, scene: str, seed: int, count: int
+) -> Iterator[tuple[Observation, str]]:
+    env: Any
+    with catalog.make(scene) as env:
+        seeds, is_over = itertools.count(seed), True
+        for _ in range(count):
+            if is_over:
+                env.reset(seed=next(seeds))
+            request = env.observe(), env.task_description
             yield request
-            for action in policy.predict(*request).actions[:_TICKS_A_CHUNK]:
-                scene.world.command(action)
-                scene.advance()
+            actions = policy.predict(*request).actions[:_TICKS_A_CHUNK]
+            is_over = any(step(env, action)[2] for action in actions)

@@ -12,10 +12,9 @@ from lerobot.policies import ChunkPolicySpec, ExecutionMode, PreTrainedPolicy
 from torch import Tensor
 
 from vlachunk.adapters.lerobot_batch import split_batch
+from vlachunk.control.pacing import REPLAN_TICKS
 from vlachunk.lerobot_plugin.configuration_vlachunk import VlachunkConfig, refuse_training
 from vlachunk.loading import find_policy, load_policy
-
-_REPLAN_STEPS = 4
 
 
 class VlachunkPolicy(PreTrainedPolicy):
@@ -72,7 +71,7 @@ class VlachunkPolicy(PreTrainedPolicy):
 
     def select_action(self, batch: dict[str, Any]) -> Tensor:
         if not self._action_queue:
-            steps = self.config.n_action_steps or _REPLAN_STEPS
+            steps = self.config.n_action_steps or REPLAN_TICKS
             self._action_queue.extend(self.predict_action_chunk(batch)[:, :steps].unbind(1))
         return self._action_queue.popleft()
 

@@ -13,35 +13,37 @@ _MIN_SPAN = 1e-3  # gives a joint that never moves a range
 class ActionTokenizer:
     """Even bins over a range for each step and joint, [steps, joints].
 
-    A token is an offset from the joint's measured position, or a position where `is_absolute` [joints].
+    A token is an offset from the joint's measured position where `is_offset` [joints], or else the action.
     """
 
-    def __init__(self, low: np.ndarray, high: np.ndarray, is_absolute: list[bool], bins: int) -> None:
+    def __init__(self, low: np.ndarray, high: np.ndarray, is_offset: list[bool], bins: int) -> None:
         self.low, self.high, self.bins = low, high, bins
-        self._is_relative = ~np.array(is_absolute)
+        self._is_offset = np.array(is_offset)
         self._bin_width = (high - low) / np.float32(bins - 1)
 
     @classmethod
-    def fit(cls, chunks: np.ndarray, states: np.ndarray, is_absolute: list[bool], bins: int) -> Self:
-        """Ranges that cover chunks [n, steps, joints] predicted from states [n, joints], bar outliers."""
-        values = chunks - (states * ~np.array(is_absolute))[:, None]
+    def fit(cls, chunks: np.ndarray, states: np.ndarray, is_offset: list[bool], bins: int) -> Self:
+        """Ranges that cover chunks [n, steps, joints] predicted from states [n, state], bar outliers."""
+        values = chunks - _anchor(states, np.array(is_offset))
         low, high = np.quantile(values, _RANGE_QUANTILES, axis=0).astype(np.float32)
-        return cls(low, np.maximum(high, low + _MIN_SPAN), is_absolute, bins)
+        return cls(low, np.maximum(high, low + _MIN_SPAN), is_offset, bins)
 
     def encode(self, actions: np.ndarray, state: np.ndarray) -> np.ndarray:
         """First steps [..., steps, joints] and their state [..., joints], to [..., steps * joints]."""
         steps, joints = actions.shape[-2:]
-        bins = (actions - self._anchor(state) - self.low[:steps]) / self._bin_width[:steps]
+        bins = (actions - _anchor(state, self._is_offset) - self.low[:steps]) / self._bin_width[:steps]
         return bins.round().clip(0, self.bins - 1).astype(np.int64).reshape(*bins.shape[:-2], steps * joints)
 
     def decode(self, tokens: list[int], state: np.ndarray) -> np.ndarray:
         """The whole steps among a chunk's first tokens, as actions float32 [steps, joints]."""
-        steps, joints = len(tokens) // len(state), len(state)
+        joints = len(self._is_offset)
+        steps = len(tokens) // joints
         bins = np.array(tokens[: steps * joints], np.float32).reshape(steps, joints)
-        return self.low[:steps] + bins * self._bin_width[:steps] + self._anchor(state)
+        return self.low[:steps] + bins * self._bin_width[:steps] + _anchor(state, self._is_offset)
 
-    def _anchor(self, state: np.ndarray) -> np.ndarray:
-        return (state * self._is_relative)[..., None, :]
+
+def _anchor(state: np.ndarray, is_offset: np.ndarray) -> np.ndarray:
+    return (state * is_offset)[..., None, :] if is_offset.any() else np.zeros((), np.float32)
 
 
 def bin_basis(bins: int, size: int) -> Tensor:

@@ -21,10 +21,10 @@ from vlachunk.policy.config import (
     FORMAT_VERSION,
     DraftConfig,
     PolicyConfig,
-    Settings,
     read_config,
 )
 from vlachunk.policy.network import Context, DraftNetwork, ObservationEncoder, blank, decoder_shape
+from vlachunk.settings import Settings
 
 _WEIGHTS, _DRAFT = "model.safetensors", "draft"
 
@@ -97,14 +97,13 @@ def _write(folder: Path, kind: str, config: Settings, weights: Weights, extra: d
 
 
 def _lerobot_features(config: PolicyConfig) -> dict[str, Any]:
-    joints = [len(config.joints)]
     images = {
         f"observation.images.{name}": {"type": "VISUAL", "shape": [channels, height, width]}
         for name, (height, width, channels) in config.cameras.items()
     }
     return {
-        "input_features": images | {"observation.state": {"type": "STATE", "shape": joints}},
-        "output_features": {"action": {"type": "ACTION", "shape": joints}},
+        "input_features": images | {"observation.state": {"type": "STATE", "shape": [len(config.state)]}},
+        "output_features": {"action": {"type": "ACTION", "shape": [len(config.joints)]}},
     }
 
 

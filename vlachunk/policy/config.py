@@ -4,38 +4,18 @@ import json
 from pathlib import Path
 from typing import Annotated, Any, Self
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+from pydantic import Field, ValidationError, model_validator
 
-from vlachunk.errors import CheckpointError, describe_unknown
+from vlachunk.errors import CheckpointError
+from vlachunk.settings import Settings, describe_invalid
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+_READABLE_VERSIONS = (1, 2)  # version 2 only adds settings that have defaults
 CONFIG_FILE = "config.json"
 _MAX_CONFIG_BYTES = 10_000_000
 
-Count = Annotated[int, Field(gt=0)]
 Width = Annotated[int, Field(gt=0, le=16384)]
-
-
-class Settings(BaseModel):
-    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
-
-    @model_validator(mode="before")
-    @classmethod
-    def _refuse_unknown_keys(cls, values: Any) -> Any:
-        if isinstance(values, dict):
-            for key in values:
-                if key not in cls.model_fields:
-                    raise ValueError(describe_unknown("key", key, list(cls.model_fields)))
-        return values
-
-
-def describe_invalid(error: ValidationError) -> str:
-    problems = []
-    for problem in error.errors():
-        place = ".".join(map(str, problem["loc"])) or "top level"
-        given = f", not {problem['input']!r}" if isinstance(problem["input"], str | int | float) else ""
-        problems.append(f"{place}: {problem['msg'].removeprefix('Value error, ').rstrip('.')}{given}.")
-    return " ".join(problems)
+Thumbnail = Annotated[str, Field(pattern="^[0-9a-f]{384}$")]  # 8 by 8 RGB, in hexadecimal
 
 
 class Architecture(Settings):
@@ -44,6 +24,7 @@ class Architecture(Settings):
     chunk_steps: int = Field(gt=0, le=256)
     bins: int = Field(ge=3, le=4096)
     absolute_joints: tuple[str, ...]  # tokenized as positions, not offsets, and never relaxed
+    difference_joints: tuple[str, ...] = ()  # whose actions are moves already, and are tokenized as they are
     text_encoder: str
     channels: Width
     feature_size: Width
@@ -68,6 +49,21 @@ class PolicyConfig(Settings):
     text_size: Width
     instructions: tuple[str, ...]  # those whose embeddings are stored
     force_committed: bool = False  # only for a policy that was trained to continue given actions
+    state_names: tuple[str, ...] | None = None  # None if the state is the joints' positions
+    first_views: dict[str, Thumbnail] = Field(default_factory=dict)  # each camera's mean as episodes start
+
+    @model_validator(mode="after")
+    def _offsets_have_a_state(self) -> Self:
+        if self.state != self.joints and any(self.is_offset):
+            raise ValueError(
+                f"the state {list(self.state)} does not measure the joints {list(self.joints)}, so each "
+                "joint must be in absolute_joints or difference_joints"
+            )
+        return self
+
+    @property
+    def state(self) -> tuple[str, ...]:
+        return self.state_names or self.joints
 
     @property
     def chunk_tokens(self) -> int:
@@ -76,6 +72,15 @@ class PolicyConfig(Settings):
     @property
     def is_absolute(self) -> list[bool]:
         return [joint in self.architecture.absolute_joints for joint in self.joints]
+
+    @property
+    def is_difference(self) -> list[bool]:
+        return [joint in self.architecture.difference_joints for joint in self.joints]
+
+    @property
+    def is_offset(self) -> list[bool]:
+        """Whether a joint's tokens count from its measured position."""
+        return [not any(kinds) for kinds in zip(self.is_absolute, self.is_difference, strict=True)]
 
 
 class DraftConfig(Settings):
@@ -100,10 +105,10 @@ def read_config[Config: Settings](folder: Path, kind: str, schema: type[Config])
     found = stored.get("type") if isinstance(stored, dict) else None
     if found != kind:
         raise CheckpointError(f"{path} has type {found!r}; only type {kind!r} loads here.")
-    if stored.get("format_version") != FORMAT_VERSION:
+    if stored.get("format_version") not in _READABLE_VERSIONS:
         raise CheckpointError(
             f"{path} has format_version {stored.get('format_version')!r}, and this release reads "
-            f"{FORMAT_VERSION}. Upgrade vlachunk if the checkpoint is newer."
+            f"1 to {FORMAT_VERSION}. Upgrade vlachunk if the checkpoint is newer."
         )
     try:
         return schema.model_validate(stored["settings"]), stored["weights_sha256"]

@@ -38,7 +38,7 @@ class VlaModel:
         if draft := checkpoint.draft:
             self.draft = self._ready(blank(DraftNetwork, config, draft.config.hidden_size), draft.weights)
         low, high = (checkpoint.weights[name].numpy() for name in ("action_low", "action_high"))
-        self.tokenizer = ActionTokenizer(low, high, config.is_absolute, config.architecture.bins)
+        self.tokenizer = ActionTokenizer(low, high, config.is_offset, config.architecture.bins)
         stored = dict(zip(config.instructions, checkpoint.weights["instruction_embeddings"], strict=True))
         self._sentences = SentenceEncoder(config.architecture.text_encoder, stored)
 

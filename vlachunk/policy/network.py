@@ -78,8 +78,8 @@ class ObservationEncoder(nn.Module):
 
     def __init__(self, config: PolicyConfig) -> None:
         super().__init__()
-        size, joints = config.architecture, len(config.joints)
-        for name, length in (("state", joints), ("text", config.text_size)):
+        size, state = config.architecture, len(config.state)
+        for name, length in (("state", state), ("text", config.text_size)):
             self.register_buffer(f"{name}_mean", torch.zeros(length))
             self.register_buffer(f"{name}_std", torch.ones(length))
         self.camera_names = list(config.cameras)
@@ -87,7 +87,7 @@ class ObservationEncoder(nn.Module):
         self.cameras = nn.ModuleList(cameras)
         self.task = nn.Linear(config.text_size, _TASK_SIZE)
         self.trunk = nn.Sequential(
-            nn.Linear(sum(camera.output_size for camera in cameras) + joints + _TASK_SIZE, size.trunk_size),
+            nn.Linear(sum(camera.output_size for camera in cameras) + state + _TASK_SIZE, size.trunk_size),
             *(Residual(size.trunk_size) for _ in range(_TRUNK_BLOCKS)),
             nn.Linear(size.trunk_size, size.feature_size),
             nn.LayerNorm(size.feature_size),
@@ -96,7 +96,7 @@ class ObservationEncoder(nn.Module):
     def forward(
         self, images: Mapping[str, Tensor], state: Tensor, text: Tensor, fast: bool = False
     ) -> Tensor:
-        """uint8 [B, H, W, 3] by camera, [B, joints] and [B, text_size], to [B, feature_size]."""
+        """uint8 [B, H, W, 3] by camera, [B, state] and [B, text_size], to [B, feature_size]."""
         # Saturation makes different wordings of one goal land on the same code.
         task = self.task((text - self.text_mean) / self.text_std).tanh()
         views = [

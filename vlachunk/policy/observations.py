@@ -15,7 +15,7 @@ type Shape = tuple[int, int, int]
 def read_observation(
     observation: Observation, config: PolicyConfig
 ) -> tuple[dict[str, np.ndarray], np.ndarray]:
-    return read_inputs(observation, config.cameras, config.joints)
+    return read_inputs(observation, config.cameras, config.state)
 
 
 def read_inputs(

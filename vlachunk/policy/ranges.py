@@ -1,33 +1,49 @@
 """The states and actions that a checkpoint was trained on, read without torch."""
 
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 from safetensors import SafetensorError, safe_open
 
 from vlachunk.policy.config import PolicyConfig
+from vlachunk.policy.views import SIDE
 from vlachunk.types import Training, with_margin
 
 _TENSORS = ("encoder.state_mean", "encoder.state_std", "action_low", "action_high")
 _DEVIATIONS = 3
 _STATE_MARGIN, _ACTION_MARGIN = 1 / 6, 1 / 2  # which make 4 and 6 standard deviations
+_ROUNDING_MARGIN = 1e-5
 
 
 def read_training(folder: Path, config: PolicyConfig) -> Training:
-    joints = len(config.joints)
+    layout = Training(
+        len(config.state),
+        len(config.joints),
+        state_keys=config.state_names and [f"{name}.pos" for name in config.state_names],
+        differences=config.is_difference,
+        first_views={
+            name: np.frombuffer(bytes.fromhex(text), np.uint8).reshape(SIDE, SIDE, 3)
+            for name, text in config.first_views.items()
+        },
+    )
     try:
         with safe_open(folder / "model.safetensors", "numpy") as file:
             mean, std, low, high = (file.get_tensor(name) for name in _TENSORS)
-        bulk = np.broadcast_to([mean - _DEVIATIONS * std, mean + _DEVIATIONS * std], (2, joints))
-        actions = with_margin(bulk[0], bulk[1], _ACTION_MARGIN)
-        # An absolute joint's bins are positions, all of which it may be sent to.
-        ends = np.stack([np.minimum(actions[0], low.min(0)), np.maximum(actions[1], high.max(0))])
+        bulk = np.broadcast_to([mean - _DEVIATIONS * std, mean + _DEVIATIONS * std], (2, len(config.state)))
+        # Where bins are actions themselves, the joint may be sent any of them.
+        actions = np.stack([low.min(0), high.max(0)])
+        if config.state == config.joints:
+            near = with_margin(bulk[0], bulk[1], _ACTION_MARGIN)
+            either = np.stack([np.minimum(near[0], actions[0]), np.maximum(near[1], actions[1])])
+            actions = np.where(config.is_offset, near, either)
+        else:
+            actions = with_margin(actions[0], actions[1], _ROUNDING_MARGIN)
     except (OSError, SafetensorError, TypeError, ValueError):
-        return Training(joints, joints)  # loading the weights will name the damage
-    return Training(
-        joints,
-        joints,
+        return layout  # loading the weights will name the damage
+    return replace(
+        layout,
         state_range=with_margin(bulk[0], bulk[1], _STATE_MARGIN),
-        action_range=np.where(config.is_absolute, ends, actions),
+        action_range=actions,
         max_step=np.ptp(with_margin(low[0], high[0], 0.1), axis=0),
     )

@@ -1,7 +1,7 @@
 """The VLA as a Policy: an observation in, verified actions out."""
 
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 import torch
@@ -63,31 +63,49 @@ class VlaPolicy:
         self, observation: Observation, task: str, committed: np.ndarray | None = None
     ) -> Iterator[Chunk]:
         """Yield the chunk each time that more of its steps are verified."""
-        config, tokenizer = self.model.config, self.model.tokenizer
-        require_instruction(task)
-        images, state = read_observation(observation, config)
-        forced = self._forced_tokens(committed, state)
-        features = self.model.encode(images, state, task)
-        guess = None if self.decoding == "plain" else self._first_guess(features, state)
+        return (chunk for _, chunk in self._stream_rows([observation], [task], [committed]))
+
+    def predict_batch(self, observations: Sequence[Observation], tasks: Sequence[str]) -> list[Chunk]:
+        """A chunk for each request. They share each pass, and leave it as they finish."""
+        chunks = dict(self._stream_rows(observations, tasks, [None] * len(tasks)))
+        return [chunks[row] for row in range(len(tasks))]
+
+    def _stream_rows(
+        self,
+        observations: Sequence[Observation],
+        tasks: Sequence[str],
+        committed: Sequence[np.ndarray | None],
+    ) -> Iterator[tuple[int, Chunk]]:
+        config, tokenizer, joints = self.model.config, self.model.tokenizer, len(self.model.config.joints)
+        states, features, requests = [], [], []
+        for observation, task, actions in zip(observations, tasks, committed, strict=True):
+            require_instruction(task)
+            images, state = read_observation(observation, config)
+            forced = self._forced_tokens(actions, state)
+            requests.append(Request(PROMPT, config.chunk_tokens, forced, tolerance=self._tolerance))
+            features.append(self.model.encode(images, state, task))
+            states.append(state)
+        guesses = [] if self.decoding == "plain" else list(map(self._first_guess, features, states))
         lossy, drafts = self.decoding in LOSSY_DECODINGS, int(self._uses_draft)
-        if guess and self.decoding == "draft":
-            yield Chunk(
-                tokenizer.decode(guess, state), passes=0, tokens=tuple(guess), drafts=drafts, lossy=lossy
-            )
+        if self.decoding == "draft":
+            for row, guess in enumerate(guesses):
+                yield row, Chunk(tokenizer.decode(guess, states[row]), 0, tuple(guess), (), drafts, lossy)
             return
 
-        request = Request(PROMPT, config.chunk_tokens, forced, tolerance=self._tolerance)
-        drafter = self._drafter(guess) if guess else None
-        tokens: list[int] = []
-        rounds: list[Round] = []
-        for verified in decode(self.model.target(features), [request], drafter, self._depth):
-            steps_before = len(tokens) // len(state)
+        drafter = self._drafter(guesses) if guesses else None
+        written: list[tuple[list[int], list[Round]]] = [([], []) for _ in requests]
+        for verified in decode(self.model.target(torch.cat(features)), requests, drafter, self._depth):
+            row, (tokens, rounds) = verified.row, written[verified.row]
+            steps_before = len(tokens) // joints
             tokens += verified.tokens
             if verified.scored:
                 rounds.append(Round(verified.scored, verified.drafted, verified.accepted))
-            if len(tokens) // len(state) > steps_before:
-                actions = tokenizer.decode(tokens, state)
-                yield Chunk(actions, len(rounds), tuple(tokens), tuple(rounds), drafts, lossy, verified.done)
+            if len(tokens) // joints > steps_before:
+                rows = tokenizer.decode(tokens, states[row])
+                yield (
+                    row,
+                    Chunk(rows, len(rounds), tuple(tokens), tuple(rounds), drafts, lossy, verified.done),
+                )
 
     def reset(self) -> None:
         """Nothing to forget: a chunk's actions depend on its request alone."""
@@ -98,16 +116,18 @@ class VlaPolicy:
         self._dynamic = DynamicDepth(CostCurve(counts, tuple(map(pass_cost, counts)))) if pass_cost else None
 
     def stand_still(self, features: Tensor, state: np.ndarray) -> list[int]:
-        steps = self.model.config.architecture.chunk_steps
-        return self.model.tokenizer.encode(np.tile(state, (steps, 1)), state).tolist()
+        config = self.model.config
+        pose = state if config.state == config.joints else np.zeros(len(config.joints), np.float32)
+        resting = np.tile(pose * ~np.array(config.is_difference), (config.architecture.chunk_steps, 1))
+        return self.model.tokenizer.encode(resting, state).tolist()
 
     @torch.inference_mode()
     def _draft(self, features: Tensor, state: np.ndarray) -> list[int]:
         assert self.model.draft is not None
         return self.model.draft.guess(features)[0].tolist()
 
-    def _drafter(self, guess: list[int]) -> Drafter:
-        drafter = Recycling(Guess([guess]))
+    def _drafter(self, guesses: list[list[int]]) -> Drafter:
+        drafter = Recycling(Guess(guesses))
         if not self._adapts:
             return drafter
         self._dynamic = self._dynamic or DynamicDepth(self.model.pass_s)

@@ -1,1 +1,1 @@
-"""The MuJoCo conveyor scene, its cameras and its scripted expert."""
+"""Simulated scenes: the conveyor, Meta-World, their cameras and their scripted experts."""

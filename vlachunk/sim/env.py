@@ -8,6 +8,7 @@ import numpy as np
 from gymnasium import spaces
 
 from vlachunk.errors import require_choice
+from vlachunk.sim.arm import JOINT_KEYS
 from vlachunk.sim.spectator import Spectator
 from vlachunk.sim.task import MAX_TICKS, SortingTask
 from vlachunk.sim.world import CAMERAS, RATE_HZ
@@ -17,7 +18,13 @@ from vlachunk.types import Observation
 class ConveyorSortEnv(gym.Env[Observation, np.ndarray]):
     """Actions are absolute joint targets at 30 Hz, float32 [6]. The reward is 1 on success."""
 
-    metadata = {"render_modes": ["rgb_array"], "render_fps": RATE_HZ}  # noqa: RUF012
+    metadata = {  # noqa: RUF012
+        "render_modes": ["rgb_array"],
+        "render_fps": RATE_HZ,
+        "action_names": JOINT_KEYS,
+        "state_names": JOINT_KEYS,
+    }
+    draws_on_demand = True
     _max_episode_steps = MAX_TICKS
 
     def __init__(self, render_mode: str | None = None) -> None:
@@ -42,14 +49,22 @@ class ConveyorSortEnv(gym.Env[Observation, np.ndarray]):
     ) -> tuple[Observation, dict[str, Any]]:
         super().reset(seed=seed)
         self.sorting.reset(self.np_random, options)
-        return self.sorting.world.observe(), self._info()
+        return self.observe(), self._info()
 
     def step(self, action: np.ndarray) -> tuple[Observation, float, bool, bool, dict[str, Any]]:
+        outcome = self.advance(action)
+        return self.observe(), *outcome
+
+    def advance(self, action: np.ndarray) -> tuple[float, bool, bool, dict[str, Any]]:
+        """`step`, without the cost of drawing the cameras."""
         self.sorting.world.command(action)
         self.sorting.advance()
         outcome = self.sorting.outcome
         terminated, truncated = outcome not in (None, "timeout"), outcome == "timeout"
-        return self.sorting.world.observe(), float(outcome == "success"), terminated, truncated, self._info()
+        return float(outcome == "success"), terminated, truncated, self._info()
+
+    def observe(self) -> Observation:
+        return self.sorting.world.observe()
 
     def render(self) -> Any:
         return self._spectator.render(self.sorting.world.snapshot()) if self._spectator else None

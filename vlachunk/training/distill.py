@@ -1,4 +1,4 @@
-"""Distil a draft policy from the target's answers along its own closed-loop rollouts."""
+"""Distil a draft policy from the target's answers."""
 
 from dataclasses import replace
 from pathlib import Path
@@ -6,30 +6,33 @@ from pathlib import Path
 import torch
 from torch import Tensor
 from torch.nn.functional import cross_entropy, smooth_l1_loss
-from tqdm import tqdm
 
-from vlachunk.policy.checkpoint import Checkpoint, Draft, Weights, save_checkpoint
+from vlachunk.policy.checkpoint import Checkpoint, Draft, save_checkpoint
 from vlachunk.policy.config import DraftConfig
-from vlachunk.policy.model import PROMPT, VlaModel
+from vlachunk.policy.model import VlaModel
 from vlachunk.policy.network import DraftNetwork
-from vlachunk.policy.observations import read_observation
-from vlachunk.sim.task import SortingTask, training_rng
-from vlachunk.speculation.loop import decode
-from vlachunk.speculation.protocols import Request
-from vlachunk.training.fitting import fit, load_progress, progress_folder, save_progress
-from vlachunk.training.recipe import DistillRecipe
-
-_EPISODES_A_SHARD = 100
-_PARALLEL_EPISODES = 50
-_TICKS_A_CHUNK = (1, 2, 3)  # shorter than the executor's, for more answers from each episode
+from vlachunk.sim.catalog import CONVEYOR
+from vlachunk.training.answers import answer_frames, answer_rollouts
+from vlachunk.training.fitting import fit, progress_folder
+from vlachunk.training.frames import load_frames
+from vlachunk.training.recipe import Recipe
 
 
-def distill(checkpoint: Checkpoint, recipe: DistillRecipe, out: Path, device: torch.device) -> None:
-    """Write the checkpoint, with a new draft, to `out`."""
-    model = VlaModel(checkpoint, device, torch.float32)
+def distill(
+    checkpoint: Checkpoint, whole: Recipe, out: Path, device: torch.device, dataset: Path | None = None
+) -> None:
+    """Write the checkpoint, with a new draft, to `out`. Without a dataset, the target's rollouts serve."""
+    model, recipe = VlaModel(checkpoint, device, torch.float32), whole.distill
     run_key = f"{checkpoint.sha256()} {recipe.seed} {recipe.episodes}"
     with progress_folder(out) as progress:
-        answers = _gather_answers(model, recipe, progress, run_key)
+        if dataset:
+            frames = load_frames(dataset, 1, progress)
+            run_key += f" {frames.fingerprint}"
+            answers = answer_frames(model, frames, progress, run_key)
+        else:
+            scenes = whole.collect.scenes(recipe.episodes)
+            run_key += "" if set(scenes) == {CONVEYOR} else f" {whole.collect.env}"
+            answers = answer_rollouts(model, scenes, recipe.seed, progress, run_key)
         features, tokens = answers["features"].to(device), answers["tokens"].to(device)
         torch.manual_seed(recipe.seed)
         network = DraftNetwork(checkpoint.config, recipe.hidden_size).to(device)
@@ -53,51 +56,3 @@ def _draft_loss(network: DraftNetwork, features: Tensor, tokens: Tensor) -> Tens
     return (
         offsets + cross_entropy(logits.flatten(0, 1), tokens[:, absolute].flatten(), reduction="sum")
     ) / tokens.numel()
-
-
-def _gather_answers(model: VlaModel, recipe: DistillRecipe, progress: Path, run_key: str) -> Weights:
-    """Features [n, feature_size] and the target's tokens for them [n, chunk_tokens], saved shard by shard."""
-    scenes = [SortingTask() for _ in range(min(recipe.episodes, _PARALLEL_EPISODES))]
-    shards = []
-    with tqdm(total=recipe.episodes, desc="rollouts", unit="episode") as bar:
-        for start in range(0, recipe.episodes, _EPISODES_A_SHARD):
-            episodes = range(start, min(start + _EPISODES_A_SHARD, recipe.episodes))
-            path = progress / f"answers-{start}.safetensors"
-            shard = load_progress(path, run_key)
-            if shard is None:
-                shard = _roll_out(model, scenes, episodes, recipe.seed)
-                save_progress(path, shard, run_key)
-            shards.append(shard)
-            bar.update(len(episodes))
-    return {name: torch.cat([shard[name] for shard in shards]) for name in shards[0]}
-
-
-def _roll_out(model: VlaModel, scenes: list[SortingTask], episodes: range, seed: int) -> Weights:
-    """Run episodes side by side, so that the target answers them in batches."""
-    waiting, idle = list(episodes), list(scenes)
-    running: list[SortingTask] = []
-    all_features: list[Tensor] = []
-    all_tokens: list[Tensor] = []
-    while waiting or running:
-        while waiting and idle:
-            running.append(idle.pop())
-            running[-1].reset(training_rng("distill", seed, waiting.pop()))
-        views = [read_observation(scene.world.observe(), model.config) for scene in running]
-        features = torch.cat(
-            [model.encode(*view, scene.instruction) for view, scene in zip(views, running, strict=True)]
-        )
-        tokens: list[list[int]] = [[] for _ in running]
-        for verified in decode(
-            model.target(features), [Request(PROMPT, model.config.chunk_tokens)] * len(running)
-        ):
-            tokens[verified.row] += verified.tokens
-        ticks = _TICKS_A_CHUNK[len(all_tokens) % len(_TICKS_A_CHUNK)]
-        for scene, (_, state), chunk in zip(running, views, tokens, strict=True):
-            for action in model.tokenizer.decode(chunk, state)[:ticks]:
-                scene.world.command(action)
-                scene.advance()
-        all_features.append(features.cpu())
-        all_tokens.append(torch.tensor(tokens))
-        idle += [scene for scene in running if scene.outcome]
-        running = [scene for scene in running if not scene.outcome]
-    return {"features": torch.cat(all_features), "tokens": torch.cat(all_tokens)}

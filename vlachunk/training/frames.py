@@ -3,6 +3,7 @@
 import hashlib
 import io
 import json
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -16,17 +17,21 @@ from vlachunk.errors import InputError
 from vlachunk.files import atomic_file
 from vlachunk.training import columns
 
+_NAMED = (columns.ACTION, columns.STATE)
+
 
 @dataclass(frozen=True)
 class Frames:
     images: dict[str, np.ndarray]  # uint8 [n, H, W, 3], mapped from disk
-    states: np.ndarray  # [n, joints]
+    states: np.ndarray  # [n, state]
     chunks: np.ndarray  # [n, steps, joints]
     side_labels: np.ndarray  # [n, k]; k is 0 if the dataset has none
     task_indices: np.ndarray  # [n]
     tasks: list[str]
     paraphrases: dict[str, list[str]]
     joints: tuple[str, ...]
+    state_names: tuple[str, ...]
+    episode_starts: np.ndarray  # indices of frames
     rate_hz: float
     fingerprint: str
 
@@ -45,16 +50,16 @@ def load_frames(root: Path, chunk_steps: int, cache: Path) -> Frames:
         return values
 
     states, task_indices = column(columns.STATE), column("task_index")
-    count, joints = states.shape
+    count, (joints, state_names) = len(states), (_names(dataset, key) for key in _NAMED)
     if columns.PLAN in dataset.features:
-        chunks = column(columns.PLAN).reshape(count, -1, joints)[:, :chunk_steps]
+        chunks = column(columns.PLAN).reshape(count, -1, len(joints))[:, :chunk_steps]
         if chunks.shape[1] < chunk_steps:
             raise InputError(
                 f"{root} has plans of {chunks.shape[1]} steps, but chunk_steps is {chunk_steps}."
             )
     else:
         chunks = _future_actions(column(columns.ACTION), column("episode_index"), chunk_steps)
-    has_labels = columns.CUBE_OFFSET in dataset.features
+    labels = [column(name) for name in columns.SIDE_LABELS if name in dataset.features]
     fingerprint = hashlib.sha256(states.tobytes() + chunks.tobytes() + task_indices.tobytes()).hexdigest()[
         :16
     ]
@@ -67,12 +72,14 @@ def load_frames(root: Path, chunk_steps: int, cache: Path) -> Frames:
         },
         states=states,
         chunks=chunks,
-        side_labels=column(columns.CUBE_OFFSET) if has_labels else np.zeros((count, 0), np.float32),
+        side_labels=np.hstack([np.zeros((count, 0), np.float32), *labels]),
         task_indices=task_indices,
         tasks=list(dataset.meta.tasks.sort_values("task_index").index),
-        paraphrases=_read_paraphrases(root / columns.PARAPHRASES_FILE),
-        joints=tuple(name.removesuffix(".pos") for name in dataset.features[columns.ACTION]["names"]),
-        rate_hz=dataset.fps,
+        paraphrases=_read_extra(root / columns.PARAPHRASES_FILE, "paraphrases", dict, {}),
+        joints=joints,
+        state_names=state_names,
+        episode_starts=np.flatnonzero(column("frame_index") == 0),
+        rate_hz=_read_extra(root / columns.PLAN_FILE, "rate_hz", float, dataset.fps),
         fingerprint=fingerprint,
     )
 
@@ -92,12 +99,14 @@ def _open(root: Path) -> LeRobotDataset:
         raise InputError(
             f"{root} stores {', '.join(dataset.meta.video_keys)} as video; `train` reads images."
         )
-    state, action = (dataset.features.get(key, {}).get("names") for key in (columns.STATE, columns.ACTION))
-    if not isinstance(action, list) or state != action:
-        raise InputError(
-            f"{root} must name the same joints in its state and action, not {state} and {action}."
-        )
+    for key in _NAMED:
+        if not isinstance(dataset.features.get(key, {}).get("names"), list):
+            raise InputError(f"{root} must have {key}, and list the names of its values.")
     return dataset
+
+
+def _names(dataset: LeRobotDataset, key: str) -> tuple[str, ...]:
+    return tuple(name.removesuffix(".pos") for name in dataset.features[key]["names"])
 
 
 def _future_actions(actions: np.ndarray, episodes: np.ndarray, steps: int) -> np.ndarray:
@@ -119,10 +128,11 @@ def _decode_images(table: Any, key: str, path: Path) -> np.ndarray:
     return np.load(path, mmap_mode="r", allow_pickle=False)
 
 
-def _read_paraphrases(path: Path) -> dict[str, list[str]]:
+def _read_extra[Value](path: Path, key: str, convert: Callable[[Any], Value], default: Value) -> Value:
+    """From one of the files that `collect` adds."""
     if not path.exists():
-        return {}
+        return default
     try:
-        return dict(json.loads(path.read_bytes())["paraphrases"])
+        return convert(json.loads(path.read_bytes())[key])
     except (ValueError, KeyError, TypeError) as error:
-        raise InputError(f"Cannot read the paraphrases in {path}: {error!r}") from error
+        raise InputError(f"Cannot read the {key} in {path}: {error!r}") from error

@@ -7,11 +7,13 @@ import torch
 from vlachunk.errors import require_choice
 from vlachunk.policy.action_tokens import ActionTokenizer
 from vlachunk.policy.checkpoint import Checkpoint, prefixed, save_checkpoint
-from vlachunk.policy.config import PolicyConfig
+from vlachunk.policy.config import Architecture, PolicyConfig
+from vlachunk.policy.views import mean_view
+from vlachunk.settings import validated
 from vlachunk.training.decoder_stage import DecoderStage
 from vlachunk.training.encoder_stage import EncoderStage, Wordings
 from vlachunk.training.fitting import fit, progress_folder
-from vlachunk.training.frames import load_frames
+from vlachunk.training.frames import Frames, load_frames
 from vlachunk.training.recipe import Recipe
 
 
@@ -19,20 +21,14 @@ def train(recipe: Recipe, dataset: Path, out: Path, device: torch.device) -> Non
     size, settings = recipe.policy, recipe.train
     with progress_folder(out) as progress:
         frames = load_frames(dataset, size.chunk_steps, progress)
-        for joint in size.absolute_joints:
-            require_choice("joint in absolute_joints", joint, frames.joints)
+        for key in ("absolute_joints", "difference_joints"):
+            for joint in getattr(size, key):
+                require_choice(f"joint in {key}", joint, frames.joints)
         wordings = Wordings(frames, size.text_encoder)
-        config = PolicyConfig(
-            architecture=size,
-            cameras={name: images.shape[1:] for name, images in frames.images.items()},
-            joints=frames.joints,
-            rate_hz=frames.rate_hz,
-            text_size=wordings.embeddings.shape[1],
-            instructions=tuple(frames.tasks),
-        )
-        tokenizer = ActionTokenizer.fit(frames.chunks, frames.states, config.is_absolute, size.bins)
+        config = _describe(size, frames, wordings.embeddings.shape[1])
+        tokenizer = ActionTokenizer.fit(frames.chunks, frames.states, config.is_offset, size.bins)
         tokens = torch.from_numpy(tokenizer.encode(frames.chunks, frames.states))
-        run_key = f"{frames.fingerprint} {settings.seed} {size.model_dump_json()}"
+        run_key = f"{frames.fingerprint} {settings.seed} {size.model_dump_json(exclude_defaults=True)}"
 
         torch.manual_seed(settings.seed)
         first = EncoderStage(config, frames, wordings, tokens, device)
@@ -51,3 +47,20 @@ def train(recipe: Recipe, dataset: Path, out: Path, device: torch.device) -> Non
             "instruction_embeddings": wordings.embeddings[: len(frames.tasks)],
         }
         save_checkpoint(Checkpoint(config, weights), out)
+
+
+def _describe(size: Architecture, frames: Frames, text_size: int) -> PolicyConfig:
+    values = {
+        "architecture": size,
+        "cameras": {name: images.shape[1:] for name, images in frames.images.items()},
+        "joints": frames.joints,
+        "rate_hz": frames.rate_hz,
+        "text_size": text_size,
+        "instructions": frames.tasks,
+        "state_names": None if frames.state_names == frames.joints else frames.state_names,
+        "first_views": {
+            name: mean_view(images[index] for index in frames.episode_starts)
+            for name, images in frames.images.items()
+        },
+    }
+    return validated(PolicyConfig, values, "The recipe, for this dataset,")

@@ -1,0 +1,42 @@
+"""What each part of a policy's inference costs on this machine, as a cost profile for `eval`."""
+
+import statistics
+import time
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+
+from vlachunk.policy.model import PROMPT, VlaModel
+from vlachunk.speculation.costs import time_pass_s
+
+_SWEEPS = 31
+
+
+@torch.inference_mode()
+def measure_policy_cost(model: VlaModel) -> dict[str, Any]:
+    """Median ms, interleaved, each until its result is on the host. Encoding includes the context."""
+    config = model.config
+    images = {name: np.full(shape, 128, np.uint8) for name, shape in config.cameras.items()}
+    encode = partial(model.encode, images, np.zeros(len(config.state), np.float32), config.instructions[0])
+    features = encode()
+    target, most = model.target(features), len(PROMPT) - 1 + config.chunk_tokens
+    counts = [*(2**power for power in range((most - 1).bit_length())), most]
+    sweeps = [
+        [
+            _time_s(lambda: model.target(encode()).context.sum().item()),  # type: ignore[union-attr]
+            _time_s(lambda: model.draft and model.draft.guess(features).tolist()),
+            *(time_pass_s(target, count) for count in counts),
+        ]
+        for _ in range(_SWEEPS)
+    ]
+    encode_ms, draft_ms, *ms = (1000 * statistics.median(each) for each in zip(*sweeps, strict=True))
+    return {"decoder": "policy", "tokens": counts, "ms": ms, "encode_ms": encode_ms, "draft_ms": draft_ms}
+
+
+def _time_s(work: Callable[[], object]) -> float:
+    started_s = time.perf_counter()
+    work()
+    return time.perf_counter() - started_s

@@ -1,0 +1,1 @@
+"""`vlachunk eval`: success in which latency counts."""

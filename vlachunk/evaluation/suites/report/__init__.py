@@ -1,0 +1,1 @@
+"""Results for people: tables, charts and the HTML page."""
