@@ -129,3 +129,19 @@ def test_an_interrupted_write_keeps_the_old_file(tmp_path):
         staging.write_text("ne")
         raise KeyboardInterrupt
     assert [(each, each.read_text()) for each in tmp_path.iterdir()] == [(path, "old")]
+
+
+def test_a_checkpoint_of_format_version_1_decodes_as_it_did(folder, start):
+    def as_version_1(config):
+        config["format_version"], settings = 1, config["settings"]
+        for key in ("first_views", "state_names"):
+            settings.pop(key, None)
+        settings["architecture"].pop("difference_joints", None)
+
+    edit_config(as_version_1)(folder)
+    old = vlachunk.load_policy(folder, "draft", device="cpu")
+    assert (
+        old.predict(*start).tokens
+        == vlachunk.load_policy("conveyor", "draft", device="cpu").predict(*start).tokens
+    )
+    assert not old.training.first_views

@@ -8,6 +8,7 @@ from PIL import Image
 from vlachunk.cli import main
 from vlachunk.evaluation.episodes import ConveyorRuns
 from vlachunk.evaluation.pass_cost import DECODERS
+from vlachunk.evaluation.suites.profiles import read_profile
 from vlachunk.files import bundled
 from vlachunk.policy.checkpoint import load_checkpoint
 from vlachunk.policy.network import decoder_shape
@@ -85,6 +86,8 @@ def test_bench_writes_every_row(tmp_path, capsys):
     modes = ["plain", "exact", "exact_recycling", "exact_random", "relaxed", "draft"]
     assert [row["mode"] for row in results["actions"]] == modes
     assert "in one pass" in capsys.readouterr().out
+    profile = read_profile(str(tmp_path))
+    assert (profile["tokens"][-1], profile["encode_ms"]) == (75, results["policy_cost"]["encode_ms"])
 
 
 def test_the_cost_of_a_pass_needs_only_torch(tmp_path):

@@ -4,6 +4,7 @@ import json
 import shutil
 from contextlib import suppress
 
+import gymnasium as gym
 import numpy as np
 import pytest
 import torch
@@ -11,7 +12,7 @@ from lerobot.policies import RTCConfig, get_policy_class
 from safetensors.torch import load_file, save_file
 from tiny_lerobot import Reference, save_policy
 
-from vlachunk import Executor, Safety, VlachunkError, load_policy
+from vlachunk import Executor, Safety, VlachunkError, evaluate, load_policy
 from vlachunk.control.clocks import VirtualClock
 from vlachunk.sim.arm import JOINT_KEYS
 from vlachunk.sim.robot import SimulatedArm
@@ -175,3 +176,11 @@ def test_lossy_decodings_and_misread_images_are_refused(act, start):
     floats = {name: image.astype(np.float32) for name, image in observation["pixels"].items()}
     with pytest.raises(VlachunkError, match="uint8"):
         load_policy(act, device="cpu").predict(observation | {"pixels": floats}, task)
+
+
+def test_a_policy_that_samples_repeats_in_an_evaluation(tmp_path):
+    folder = save_policy(tmp_path, "diffusion", dict.fromkeys(["wrist"], (48, 48, 3)))
+    settings = {"env": lambda: gym.make("vlachunk/ConveyorSort-v0"), "max_ticks": 6, "device": "cpu"}
+    among = evaluate(folder, episodes=2, decoding=["plain", "exact"], **settings)
+    assert [each["decoding"] for each in among["conditions"]] == [None] and among["errors"] == 0
+    assert evaluate(folder, episodes=1, seed=1, **settings)["episodes"] == among["episodes"][1:]

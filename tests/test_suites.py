@@ -77,6 +77,7 @@ BOMB = "".join(f"  k{n}: &k{n} [{', '.join([f'*k{n - 1}' if n else 'x'] * 9)}]\n
         ("episodes: 1000000", "the limit is 200000"),
         ("exclude: [{decoding: exact}]", "has 0 conditions"),
         ("env: metaworld/rech-v3", "Did you mean 'reach-v3'"),
+        ("# nothing", "is empty"),
         ("- policy: conveyor", "top level must be keys"),
         (f"env_options:\n{BOMB}", "too many values"),
     ],

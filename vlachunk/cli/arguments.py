@@ -77,6 +77,10 @@ def chosen_policy(options: Namespace) -> "LoadedPolicy":
     )
 
 
+def chosen_fps(options: Namespace, policy: "LoadedPolicy") -> float:
+    return (policy.rate_hz or 30.0) if options.fps is None else options.fps
+
+
 def add_depth(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--depth",

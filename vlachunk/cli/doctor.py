@@ -4,7 +4,7 @@ import platform
 from argparse import ArgumentParser, Namespace
 from importlib.metadata import PackageNotFoundError, version
 
-from vlachunk.cli.arguments import add_decoding, add_policy, chosen_policy
+from vlachunk.cli.arguments import add_decoding, add_policy, chosen_fps, chosen_policy
 
 _PACKAGES = ("vlachunk", "torch", "transformers", "lerobot", "mujoco", "gymnasium", "numpy")
 
@@ -33,8 +33,7 @@ def run(options: Namespace) -> None:
 
     policy = chosen_policy(options)
     print(f"Policy: {policy.description}", flush=True)
-    fps = (policy.rate_hz or 30.0) if options.fps is None else options.fps
-    with Executor(policy, arm, fps) as executor:  # the arm is never connected
+    with Executor(policy, arm, chosen_fps(options, policy)) as executor:  # the arm is never connected
         print(executor.describe_speed(options.task))
 
 

@@ -8,7 +8,7 @@ from dataclasses import replace
 from threading import Event, Thread
 from typing import TYPE_CHECKING, Any
 
-from vlachunk.cli.arguments import chosen_policy
+from vlachunk.cli.arguments import chosen_fps, chosen_policy
 from vlachunk.cli.robot_flags import add_arguments as add_arguments
 from vlachunk.cli.robot_flags import chosen_safety
 from vlachunk.errors import InputError, RobotError, VlachunkError
@@ -95,8 +95,7 @@ def _settle(options: Namespace, policy: "LoadedPolicy", arm: "SimulatedArm | Non
         raise InputError("Give the policy its instruction, with --task.")
     if arm is None and options.episodes > 1:
         raise InputError("--episodes needs a simulated arm, whose scene can be reset.")
-    if options.fps is None:
-        options.fps = policy.rate_hz or 30.0
+    options.fps = chosen_fps(options, policy)
     if policy.rate_hz not in (None, options.fps) and not options.force:
         raise InputError(
             f"The policy was trained at {policy.rate_hz:g} Hz, so at --fps={options.fps:g} it would move at "

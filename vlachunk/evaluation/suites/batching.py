@@ -17,7 +17,7 @@ class SharedCall:
         self._policy, self._running = policy, seats
         self._changed = Condition()
         self._asked: dict[int, tuple[Observation, str]] = {}
-        self._answers: dict[int, Chunk | Exception] = {}
+        self._answers: dict[int, Chunk | BaseException] = {}
 
     @contextmanager
     def seat(self, index: int) -> Iterator["_Seat"]:
@@ -35,7 +35,7 @@ class SharedCall:
             self._answer_if_all_asked()
             self._changed.wait_for(lambda: index in self._answers)
             answer = self._answers.pop(index)
-        if isinstance(answer, Exception):
+        if isinstance(answer, BaseException):
             raise answer
         return answer
 
@@ -45,11 +45,11 @@ class SharedCall:
             self._answers |= self._answer(asked)
             self._changed.notify_all()
 
-    def _answer(self, asked: dict[int, tuple[Observation, str]]) -> dict[int, Chunk | Exception]:
+    def _answer(self, asked: dict[int, tuple[Observation, str]]) -> dict[int, Chunk | BaseException]:
         try:
             observations, tasks = map(list, zip(*asked.values(), strict=True))
             return dict(zip(asked, self._policy.predict_batch(observations, tasks), strict=True))
-        except Exception as error:
+        except BaseException as error:  # even an exit, or the other episodes would wait for ever
             if len(asked) == 1:
                 return dict.fromkeys(asked, error)
         # One by one, so that only the episode at fault ends.

@@ -49,7 +49,9 @@ def describe_policy(given: Any, suite: Suite) -> Description:
         return {"object": f"{type(given).__module__}.{type(given).__qualname__}"}
     policy = LoadedPolicy(given, "exact") if is_name(given) else given
     chosen = set(Suite.model_fields) if is_name(given) else suite.model_fields_set
-    arguments = policy.arguments | {name: getattr(suite, name) for name in POLICY_SETTINGS if name in chosen}
+    arguments = policy.hand_over().arguments | {
+        name: getattr(suite, name) for name in POLICY_SETTINGS if name in chosen
+    }
     folder, own_decoding = Path(arguments["source"]), arguments.pop("decoding")
     if isinstance(given, str) and (
         folder == bundled("policies", given) or not Path(given).expanduser().exists()

@@ -93,6 +93,8 @@ def load_suite(source: str | Path | None, overrides: dict[str, Any]) -> Suite:
     if source is None:
         return validated(Suite, overrides, "The evaluation")
     path, values = read_yaml(source, "suite", "configs", "eval")
+    if not values:
+        raise InputError(f"The suite {path} is empty.")
     values = {
         key: value for key, value in values.items() if value is not None or key not in Suite.model_fields
     }
