@@ -2,7 +2,8 @@ import numpy as np
 import pytest
 from gymnasium.utils.env_checker import check_env
 
-from vlachunk import VlachunkError
+from vlachunk import VlachunkError, evaluate, load_policy
+from vlachunk.files import bundled
 from vlachunk.sim import catalog, gl_backend
 from vlachunk.sim.meta_world import _instructions, task_groups
 
@@ -63,3 +64,20 @@ def test_without_a_display_a_renderer_is_found_or_its_package_named(monkeypatch,
     else:
         with pytest.raises(VlachunkError, match="apt install libosmesa6"):
             gl_backend.backend.__wrapped__()
+
+
+def test_the_bundled_policy_is_small_and_solves_unseen_seeds():
+    assert sum(path.stat().st_size for path in bundled("policies", "metaworld-mt10").rglob("*")) < 16e6
+    tasks = ["metaworld/drawer-open-v3", "metaworld/window-close-v3"]
+    assert evaluate("metaworld-mt10", env=tasks, episodes=1)["successes"] == 2
+
+
+def test_the_bundled_policy_decodes_exactly_in_far_fewer_passes(push):
+    plain, exact = (load_policy("metaworld-mt10", each, dtype="float64") for each in ("plain", "exact"))
+    observation, info = push.reset(seed=0)
+    for _ in range(4):
+        expected, chunk = (policy.predict(observation, info["task"]) for policy in (plain, exact))
+        assert np.array_equal(chunk.actions, expected.actions) and chunk.passes <= expected.passes / 8
+        for action in chunk.actions:
+            push.advance(action)
+        observation = push.observe()

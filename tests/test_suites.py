@@ -88,7 +88,7 @@ def test_a_bad_suite_names_the_cause(tmp_path, text, cause):
         make_plan(load(tmp_path, text.encode()), {}, {})
 
 
-@pytest.mark.parametrize(("name", "conditions", "envs"), [("latency", 60, 1)])
+@pytest.mark.parametrize(("name", "conditions", "envs"), [("latency", 60, 1), ("mt10", 4, 10)])
 def test_the_bundled_suites_load_by_name(name, conditions, envs):
     plan = make_plan(load_suite(name, {}), {}, {})
     assert (len(plan.conditions), len(plan.envs)) == (conditions, envs)
