@@ -7,6 +7,7 @@ from scipy.stats import binomtest
 
 from vlachunk import VlachunkError
 from vlachunk.evaluation.suites.plan import make_plan
+from vlachunk.evaluation.suites.report.tables import percent
 from vlachunk.evaluation.suites.statistics import first_fall, mcnemar_p, paired_interval, wilson_interval
 from vlachunk.evaluation.suites.suite import load_suite
 from vlachunk.evaluation.suites.tallies import percentiles
@@ -123,3 +124,13 @@ def test_percentiles_weigh_each_count():
         "p95": 20,
         "p99": 1000,
     }
+
+
+def test_a_share_reads_as_none_or_all_only_if_it_is():
+    assert [percent(end) for end in wilson_interval(1000, 1000)] == ["99.6%", "100%"]
+    assert [percent(share, "+") for share in (0, -0.004, 0.5, 0.99996)] == [
+        "+0%",
+        "-0.4%",
+        "+50%",
+        "+99.996%",
+    ]

@@ -25,6 +25,7 @@ def write_report(results: tables.Results, folder: Path) -> None:
         envs=", ".join(results["settings"]["env"]),
         time=tables.describe_time(results),
         names=names,
+        percent=tables.percent,
         success_chart=figure,
         time_chart=charts.time_chart(results),
         age_chart=charts.age_chart(results),

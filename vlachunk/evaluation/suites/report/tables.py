@@ -36,7 +36,7 @@ def conditions_table(results: Results) -> Table:
             each["mode"],
             f"{each['pass_ms']:.4g}",
             _count(each),
-            _interval(each["success_interval"], ".0%"),
+            _interval(each["success_interval"]),
             str(each["errors"]),
             format_number(each["seconds_to_success"]["p50"], 2),
             "/".join(format_number(each["latency_ms"][name], 0) for name in ("p50", "p99")),
@@ -88,8 +88,8 @@ def comparisons_table(results: Results) -> Table:
             f"{conditions[each['other']]['mode']}, against {conditions[each['baseline']]['mode']}",
             f"{conditions[each['other']]['pass_ms']:.4g}",
             *(str(each[name]) for name in ("pairs", "gained", "lost")),
-            f"{each['difference']:+.0%}",
-            _interval(each["interval"], "+.0%"),
+            percent(each["difference"], "+"),
+            _interval(each["interval"], "+"),
             f"{each['p_value']:.2g}",
             str(each["same_actions"]),
         ]
@@ -108,5 +108,11 @@ def _count(summary: dict[str, Any]) -> str:
     return f"{summary['successes']}/{summary['successes'] + summary['failures']}"
 
 
-def _interval(ends: list[float] | None, style: str) -> str:
-    return " to ".join(format(end, style) for end in ends) if ends else "-"
+def percent(share: float, sign: str = "") -> str:
+    """With enough decimals that it reads as none or all only if it is."""
+    decimals = next((count for count in range(5) if round(abs(share), count + 2) not in (0, 1)), 0)
+    return f"{share:{sign}.{decimals}%}"
+
+
+def _interval(ends: list[float] | None, sign: str = "") -> str:
+    return " to ".join(percent(end, sign) for end in ends) if ends else "-"
