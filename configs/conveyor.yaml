@@ -1,4 +1,4 @@
-# The recipe behind the bundled `conveyor` policy. docs/training.md explains each key.
+# The default recipe, which made the bundled `conveyor` policy. docs/training.md explains each key.
 collect:
   episodes: 2500
   seed: 0
@@ -7,7 +7,7 @@ collect:
 policy:
   chunk_steps: 12
   bins: 255
-  absolute_joints: [gripper]
+  image_size: 128
   text_encoder: sentence-transformers/all-MiniLM-L6-v2
   channels: 48
   feature_size: 256

@@ -11,11 +11,11 @@ import vlachunk
 from vlachunk.cli import main
 from vlachunk.files import bundled
 from vlachunk.policy.checkpoint import Checkpoint, load_checkpoint
-from vlachunk.policy.model import PROMPT, VlaModel
+from vlachunk.policy.model import PROMPT, Encoded, VlaModel
 from vlachunk.sim.instructions import BINS, COLORS
 from vlachunk.training import collect, fitting
+from vlachunk.training.dataset import future_actions
 from vlachunk.training.decoder_stage import DecoderStage
-from vlachunk.training.frames import _future_actions
 from vlachunk.training.muon import Muon
 from vlachunk.training.recipe import load_recipe
 
@@ -123,9 +123,11 @@ def test_the_exported_decoder_computes_what_was_trained(work, monkeypatch):
     stored, cpu = load_checkpoint(work / "policy"), torch.device("cpu")
     torch.manual_seed(0)
     features, tokens = torch.randn(1, 8), torch.randint(255, (1, 18))
-    stage = DecoderStage(stored.config, load_recipe("conveyor").train, features, tokens, cpu)
+    stage = DecoderStage(stored.config, load_recipe("conveyor").train, None, cpu)
     model = VlaModel(Checkpoint(stored.config, stored.weights | stage.export()), cpu, torch.float32)
-    logits = model.target(features).score([0], [[*PROMPT, *tokens[0, :-1].tolist()]], [18])[0][0]
+    logits = model.target(Encoded(features, torch.zeros(0, 8))).score(
+        [0], [[*PROMPT, *tokens[0, :-1].tolist()]], [18]
+    )[0][0]
     torch.testing.assert_close(logits, stage.logits(features, tokens)[0], atol=1e-4, rtol=0)
 
 
@@ -136,7 +138,7 @@ def test_a_folder_that_is_no_dataset_is_named(work, tmp_path, capsys):
 
 
 def test_without_plans_a_chunk_is_the_next_actions_of_its_own_episode():
-    chunks = _future_actions(np.arange(5)[:, None], np.array([0, 0, 0, 1, 1]), 3)
+    chunks = future_actions(np.arange(5)[:, None], np.array([0, 0, 0, 1, 1]), 3)
     assert chunks[..., 0].tolist() == [[0, 1, 2], [1, 2, 2], [2, 2, 2], [3, 4, 4], [4, 4, 4]]
 
 
@@ -161,10 +163,11 @@ def test_the_same_commands_make_a_policy_for_meta_world(work, tmp_path, opengl):
         "episodes": 2,
         "frame_every": 10,
     }
-    recipe["policy"]["difference_joints"] = ["delta_x", "delta_y", "delta_z"]
     (tmp_path / "recipe.yaml").write_text(yaml.safe_dump(recipe))
     assert command(tmp_path, "collect", "--workers", 1, "--out", tmp_path / "data") == 0
-    assert train(tmp_path, tmp_path / "target", "--recipe", work / "recipe.yaml") == 2  # no joint is measured
+    recipe["policy"]["absolute_joints"] = ["gripper"]  # which makes the unmeasured joints offsets
+    (tmp_path / "offsets.yaml").write_text(yaml.safe_dump(recipe))
+    assert train(tmp_path, tmp_path / "target", "--recipe", tmp_path / "offsets.yaml") == 2
     assert train(tmp_path, tmp_path / "target") == 0
     data = ("--dataset", tmp_path / "data")
     assert (
@@ -172,4 +175,5 @@ def test_the_same_commands_make_a_policy_for_meta_world(work, tmp_path, opengl):
     )
     config = load_checkpoint(tmp_path / "both").config
     assert (config.rate_hz, len(config.instructions), config.state[0]) == (80, 2, "hand_x")
+    assert config.architecture.difference_joints == ("delta_x", "delta_y", "delta_z")
     assert LeRobotDataset("local/data", root=tmp_path / "data").fps == 8

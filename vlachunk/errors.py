@@ -20,6 +20,10 @@ class PolicyError(VlachunkError):
     """A policy failed while the executor was running it."""
 
 
+class ChunkError(VlachunkError):
+    """A policy's tokens do not decode to actions. The executor counts it, holds, and asks again."""
+
+
 class RobotError(VlachunkError):
     """A robot or one of its cameras failed, or stopped answering."""
 

@@ -28,7 +28,7 @@ if TYPE_CHECKING:
     from vlachunk.text.checkpoint import TextCheckpoint
     from vlachunk.text.model import TextModel
 
-_HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
+HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 _TEXT_HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")  # the oldest, such as gpt2, have no owner
 _TEXT_FILES = ("model*.safetensors", "*.json", "*.jinja", "*.txt", "*.model", "*.tiktoken")
 
@@ -64,7 +64,7 @@ def find_policy(source: str | os.PathLike[str], revision: str | None = None) -> 
     if isinstance(source, str) and source in names and not (Path(source) / CONFIG_FILE).exists():
         return names[source]
     at = {"revision": revision} if revision else {}
-    return _find(source, _HUB_ID, unknown, allow_patterns=["*.json", "*.safetensors"], **at)
+    return find_folder(source, HUB_ID, unknown, allow_patterns=["*.json", "*.safetensors"], **at)
 
 
 def load_text_model(
@@ -102,20 +102,25 @@ def load_text_model(
 
 
 def find_text_model(
+    source: str | os.PathLike[str], trust_remote_code: bool = False, *wording: str
+) -> "TextCheckpoint":
+    from vlachunk.text.checkpoint import TextCheckpoint
+
+    return TextCheckpoint(find_text_model_folder(source, trust_remote_code, *wording), trust_remote_code)
+
+
+def find_text_model_folder(
     source: str | os.PathLike[str],
     trust_remote_code: bool = False,
     role: str = "model",
     choices: str = "a folder or a Hub id (owner/name)",
-) -> "TextCheckpoint":
-    from vlachunk.text.checkpoint import TextCheckpoint
-
+) -> Path:
     files = [*_TEXT_FILES, *(["*.py"] if trust_remote_code else [])]
     unknown = f"Unknown {role} {str(source)!r}. Give {choices}."
-    folder = _find(source, _TEXT_HUB_ID, unknown, allow_patterns=files, ignore_patterns=["*/*"])
-    return TextCheckpoint(folder, trust_remote_code)
+    return find_folder(source, _TEXT_HUB_ID, unknown, allow_patterns=files, ignore_patterns=["*/*"])
 
 
-def _find(source: object, hub_id: re.Pattern[str], unknown: str, **download: Any) -> Path:
+def find_folder(source: object, hub_id: re.Pattern[str], unknown: str, **download: Any) -> Path:
     """The folder of that name, or else the Hub's files, chosen by `download`."""
     if not isinstance(source, str | os.PathLike) or not str(source).strip():
         raise InputError(unknown)
@@ -171,7 +176,8 @@ class LoadedPolicy:
             self.description = f"A LeRobot {found.kind} policy. It runs asynchronously, without speculation."
         else:
             config, _ = read_config(folder, "vlachunk", PolicyConfig)
-            self.joints, self.cameras, self.rate_hz = config.joints, config.cameras, config.rate_hz
+            self.joints = config.joints if config.names_its_joints else None
+            self.cameras, self.rate_hz = config.cameras, config.rate_hz
             self.chunk_steps, self.training = config.architecture.chunk_steps, read_training(folder, config)
             self.description = f"A vlachunk policy, with {decoding_label(decoding)} decoding."
         self._warmed_for: str | None = None

@@ -67,6 +67,11 @@ class Training:
     first_views: Mapping[str, np.ndarray] = field(default_factory=dict)  # thumbnails, as episodes start
 
 
+def joint_key(joint: str) -> str:
+    """LeRobot's key for one of a checkpoint's joints."""
+    return joint if joint.endswith(".vel") else f"{joint}.pos"
+
+
 def training_of(policy: object) -> Training:
     training = getattr(policy, "training", None)
     return training if isinstance(training, Training) else Training()  # a torch module's is a bool

@@ -86,21 +86,21 @@ def _read(folder: Path, config: Any) -> LeRobotFolder:
         state_range=_range(scales, STATE, state_size),
         action_range=None if is_relative else _range(action_scales, ACTION, action_size),
         resizes=any(config.get(name) for name in _RESIZING_SETTINGS),
-        renames={_camera(source): _camera(target) for source, target in renames.items()},
+        renames={camera_name(source): camera_name(target) for source, target in renames.items()},
         history=config.get("n_obs_steps", 1),
     )
-    shapes = {_camera(key): inputs[key]["shape"] for key in images}
+    shapes = {camera_name(key): inputs[key]["shape"] for key in images}
     return LeRobotFolder(
         config["type"],
         {name: (height, width, channels) for name, (channels, height, width) in shapes.items()},
-        {_camera(key): key for key in images},
+        {camera_name(key): key for key in images},
         config.get("n_action_steps") or config["chunk_size"],
         dataset.get("fps"),
         training,
     )
 
 
-def _camera(key: str) -> str:
+def camera_name(key: str) -> str:
     return key.removeprefix(IMAGE_PREFIX).removeprefix("observation.")
 
 

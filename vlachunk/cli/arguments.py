@@ -39,6 +39,12 @@ def add_recipe(parser: ArgumentParser) -> None:
     )
 
 
+def add_steps(parser: ArgumentParser) -> None:
+    parser.add_argument(
+        "--steps", type=whole_number(1, 10**9), help="of optimisation, in each stage (default: the recipe's)"
+    )
+
+
 def add_device(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--device", "--policy.device", help="cpu, cuda, cuda:N or mps (default: the best present)"

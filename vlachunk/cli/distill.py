@@ -1,17 +1,17 @@
 """Train a draft on a policy's answers, and write the two together. Repeat the command to resume."""
 
 from argparse import ArgumentParser, Namespace
-from pathlib import Path
 
-from vlachunk.cli.arguments import add_device, add_out, add_recipe
+from vlachunk.cli.arguments import add_device, add_out, add_recipe, add_steps
 
 
 def add_arguments(parser: ArgumentParser) -> None:
     add_recipe(parser)
     parser.add_argument("--policy", required=True, help="the target: a bundled name, folder or Hub id")
     parser.add_argument(
-        "--dataset", type=Path, metavar="DIR", help="answer its frames (default: the target's own rollouts)"
+        "--dataset", help="a folder or Hub id whose frames it answers (default: the target's own rollouts)"
     )
+    add_steps(parser)
     add_device(parser)
     add_out(parser)
 
@@ -19,7 +19,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 def run(options: Namespace) -> None:
     from vlachunk.training.recipe import load_recipe
 
-    recipe = load_recipe(options.recipe)
+    recipe = load_recipe(options.recipe).with_steps(options.steps)
 
     from vlachunk.loading import find_policy
     from vlachunk.models.devices import resolve_device
@@ -33,4 +33,3 @@ def run(options: Namespace) -> None:
         resolve_device(options.device),
         options.dataset,
     )
-    print(f"Wrote the policy and its draft to {options.out}")

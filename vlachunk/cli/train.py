@@ -1,16 +1,14 @@
-"""Train a VLA on a dataset from `collect`. Repeat the command to resume."""
+"""Train a VLA on a LeRobotDataset. Repeat the command to resume."""
 
 from argparse import ArgumentParser, Namespace
-from pathlib import Path
 
-from vlachunk.cli.arguments import add_device, add_out, add_recipe
+from vlachunk.cli.arguments import add_device, add_out, add_recipe, add_steps
 
 
 def add_arguments(parser: ArgumentParser) -> None:
     add_recipe(parser)
-    parser.add_argument(
-        "--dataset", type=Path, required=True, metavar="DIR", help="a LeRobotDataset's folder"
-    )
+    parser.add_argument("--dataset", required=True, help="its folder or Hub id")
+    add_steps(parser)
     add_device(parser)
     add_out(parser)
 
@@ -18,10 +16,9 @@ def add_arguments(parser: ArgumentParser) -> None:
 def run(options: Namespace) -> None:
     from vlachunk.training.recipe import load_recipe
 
-    recipe = load_recipe(options.recipe)
+    recipe = load_recipe(options.recipe).with_steps(options.steps)
 
     from vlachunk.models.devices import resolve_device
     from vlachunk.training.train import train
 
     train(recipe, options.dataset, options.out, resolve_device(options.device))
-    print(f"Wrote the policy to {options.out}. `vlachunk distill` adds a draft.")

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from vlachunk.errors import InputError, describe_unknown
-from vlachunk.types import IMAGE_PREFIX, Policy, training_of
+from vlachunk.types import IMAGE_PREFIX, Policy, joint_key, training_of
 
 _HOW_TO_RENAME = """To match names, give a rename map: --rename_map='{"robot name": "policy name"}'."""
 
@@ -33,7 +33,7 @@ def bind(robot: Any, policy: Policy, rename_map: Mapping[str, str] | None = None
         if source in cameras and target not in cameras:
             cameras[target] = cameras.pop(source)
 
-    action_names = training.action_keys or [f"{joint}.pos" for joint in getattr(policy, "joints", None) or ()]
+    action_names = training.action_keys or list(map(joint_key, getattr(policy, "joints", None) or ()))
     if action_names:
         state_names = training.state_keys or action_names
         if training.state_size not in (None, len(state_names)):

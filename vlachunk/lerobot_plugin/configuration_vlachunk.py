@@ -6,6 +6,7 @@ from typing import Any, NoReturn
 from lerobot.configs import PreTrainedConfig
 
 from vlachunk.errors import InputError
+from vlachunk.types import joint_key
 
 
 @PreTrainedConfig.register_subclass("vlachunk")
@@ -43,7 +44,7 @@ class VlachunkConfig(PreTrainedConfig):
     @property
     def action_feature_names(self) -> list[str]:
         """By which LeRobot puts a robot's joints in the policy's order."""
-        return [f"{joint}.pos" for joint in self.settings["joints"]]
+        return list(map(joint_key, self.settings["joints"]))
 
     def validate_features(self) -> None:
         """Each observation is checked as it arrives."""

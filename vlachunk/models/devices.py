@@ -29,6 +29,11 @@ def resolve_dtype(name: str | torch.dtype) -> torch.dtype:
     return DTYPES[name]
 
 
+def upload(values: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """From the host. Through pinned memory, the host need not wait for a copy to CUDA."""
+    return values.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else values.to(device)
+
+
 def synchronize(device: torch.device) -> None:
     if device.type != "cpu":
         torch.accelerator.synchronize(device)

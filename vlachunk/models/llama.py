@@ -214,6 +214,11 @@ class _BlockView:
         size, width, key_heads = shape.head_size, shape.qkv_width, shape.num_key_value_heads
         sharing = shape.num_attention_heads // key_heads
         self._tokens, self._one_each, self._repeats_keys = rows * count, count == 1, count > 1 and sharing > 1
+        # CUDA's fused attention may refuse a mask beside shared keys, so a fixed-shape pass stacks its heads.
+        self._stacked = None
+        if self._repeats_keys and block.window is None and self._mask is not None:
+            self._stacked, self._repeats_keys = (rows, key_heads, sharing * count, size), False
+            self._mask = self._mask.repeat(1, 1, sharing, 1)
         if self._one_each:  # heads that share keys go as one head's queries, so that the keys are read once
             sizes, strides = (rows, key_heads, sharing, size), (width, sharing * size, size, 1)
         else:
@@ -223,7 +228,12 @@ class _BlockView:
     def attend(self, layer: int, qkv: Tensor) -> Tensor:
         """From the pass's contiguous [n, heads + 2 * key heads, size] to the block's [m, heads * size]."""
         query, key, value = qkv.as_strided(*self._queries), self._keys[layer], self._values[layer]
-        attended = scaled_dot_product_attention(query, key, value, self._mask, enable_gqa=self._repeats_keys)
+        if self._stacked:
+            attended = scaled_dot_product_attention(query.reshape(self._stacked), key, value, self._mask)
+            attended = attended.reshape(query.shape)
+        else:
+            gqa = self._repeats_keys
+            attended = scaled_dot_product_attention(query, key, value, self._mask, enable_gqa=gqa)
         return (attended if self._one_each else attended.transpose(1, 2)).reshape(self._tokens, -1)
 
 

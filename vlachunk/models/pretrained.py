@@ -110,11 +110,16 @@ def load_transformers(
         output_loading_info=True,
         ignore_mismatched_sizes=True,  # so that they can be named below
     )
+    require_every_tensor(found, folder)
+    return model.to(device).eval().requires_grad_(False)
+
+
+def require_every_tensor(found: Any, folder: Path) -> None:
+    """`found` is the loading info of `from_pretrained`, which fills what it lacks at random."""
     if lacking := sorted({*found["missing_keys"], *(name for name, *_ in found["mismatched_keys"])}):
         raise CheckpointError(
             f"In {folder}, these tensors are missing or misshapen: {', '.join(lacking[:8])}."
         )
-    return model.to(device).eval().requires_grad_(False)
 
 
 def tuned_shape(config: Any) -> LlamaShape | None:

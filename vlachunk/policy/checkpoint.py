@@ -5,14 +5,12 @@ docs/formats.md describes the files.
 
 import hashlib
 from collections.abc import Mapping
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import torch
 from safetensors import SafetensorError
 from safetensors.torch import load, save
-from torch import Tensor, nn
+from torch import nn
 
 from vlachunk.errors import CheckpointError
 from vlachunk.files import atomic_folder, write_json
@@ -24,60 +22,38 @@ from vlachunk.policy.config import (
     read_config,
 )
 from vlachunk.policy.network import Context, DraftNetwork, ObservationEncoder, blank, decoder_shape
+from vlachunk.policy.weights import Checkpoint, Draft, Weights, digest
 from vlachunk.settings import Settings
 
-_WEIGHTS, _DRAFT = "model.safetensors", "draft"
-
-type Weights = dict[str, Tensor]
-
-
-@dataclass(frozen=True)
-class Draft:
-    config: DraftConfig
-    weights: Weights
-
-
-@dataclass(frozen=True)
-class Checkpoint:
-    config: PolicyConfig
-    weights: Weights
-    draft: Draft | None = None
-
-    def part(self, name: str) -> Weights:
-        prefix = f"{name}."
-        return {
-            key.removeprefix(prefix): value for key, value in self.weights.items() if key.startswith(prefix)
-        }
-
-    def sha256(self) -> str:
-        return _digest(self.weights)
-
-
-def prefixed(name: str, weights: Mapping[str, Tensor]) -> Weights:
-    return {f"{name}.{key}": value for key, value in weights.items()}
+DRAFT_FOLDER = "draft"
+_WEIGHTS, _TOKENIZER = "model.safetensors", "tokenizer.json"
 
 
 def save_checkpoint(checkpoint: Checkpoint, folder: Path) -> None:
     config = checkpoint.config
     with atomic_folder(folder) as staging:
-        _write(staging, "vlachunk", config, checkpoint.weights, _lerobot_features(config))
+        write_part(staging, "vlachunk", config, checkpoint.weights, _lerobot_features(config))
         # The network scales its own inputs and outputs, so LeRobot's processors only batch and move them.
         to_cpu = ("device_processor", {"device": "cpu", "float_dtype": None})
         before = [("rename_observations_processor", {"rename_map": {}}), ("to_batch_processor", {}), to_cpu]
         for name, steps in (("policy_preprocessor", before), ("policy_postprocessor", [to_cpu])):
             entries = [{"registry_name": step, "config": settings} for step, settings in steps]
             write_json(staging / f"{name}.json", {"name": name, "steps": entries})
+        if checkpoint.tokenizer_json:
+            (staging / _TOKENIZER).write_bytes(checkpoint.tokenizer_json.encode())
         if draft := checkpoint.draft:
-            _write(staging / _DRAFT, "vlachunk_draft", draft.config, draft.weights, {})
+            extra = {"held_out": draft.held_out} if draft.held_out else {}
+            write_part(staging / DRAFT_FOLDER, "vlachunk_draft", draft.config, draft.weights, extra)
 
 
 def load_checkpoint(folder: Path) -> Checkpoint:
     config, sha256 = read_config(folder, "vlachunk", PolicyConfig)
-    weights = _read_weights(folder, _expected_shapes(config), sha256)
-    if not (folder / _DRAFT).exists():
-        return Checkpoint(config, weights)
+    weights = read_weights(folder, _expected_shapes(config), sha256)
+    tokenizer_json = _read_tokenizer(folder, config.backbone.tokenizer_sha256) if config.backbone else None
+    if not (folder / DRAFT_FOLDER).exists():
+        return Checkpoint(config, weights, None, tokenizer_json)
 
-    draft, draft_sha256 = read_config(folder / _DRAFT, "vlachunk_draft", DraftConfig)
+    draft, draft_sha256 = read_config(folder / DRAFT_FOLDER, "vlachunk_draft", DraftConfig)
     remedy = "Run `vlachunk distill` on this policy without its draft folder."
     if draft.bins != config.architecture.bins:
         raise CheckpointError(
@@ -86,12 +62,13 @@ def load_checkpoint(folder: Path) -> Checkpoint:
         )
     if draft.target_sha256 != sha256:
         raise CheckpointError(f"The draft in {folder} was made for another target. {remedy}")
-    shapes = _shapes(blank(DraftNetwork, config, draft.hidden_size))
-    return Checkpoint(config, weights, Draft(draft, _read_weights(folder / _DRAFT, shapes, draft_sha256)))
+    shapes = shapes_of(blank(DraftNetwork, config, draft.hidden_size))
+    draft_weights = read_weights(folder / DRAFT_FOLDER, shapes, draft_sha256)
+    return Checkpoint(config, weights, Draft(draft, draft_weights), tokenizer_json)
 
 
-def _write(folder: Path, kind: str, config: Settings, weights: Weights, extra: dict[str, Any]) -> None:
-    header = {"type": kind, "format_version": FORMAT_VERSION, "weights_sha256": _digest(weights)}
+def write_part(folder: Path, kind: str, config: Settings, weights: Weights, extra: dict[str, Any]) -> None:
+    header = {"type": kind, "format_version": FORMAT_VERSION, "weights_sha256": digest(weights)}
     write_json(folder / CONFIG_FILE, header | extra | {"settings": config.model_dump()})
     (folder / _WEIGHTS).write_bytes(save({name: value.cpu().contiguous() for name, value in weights.items()}))
 
@@ -107,7 +84,7 @@ def _lerobot_features(config: PolicyConfig) -> dict[str, Any]:
     }
 
 
-def _read_weights(folder: Path, shapes: Mapping[str, tuple[int, ...]], sha256: str) -> Weights:
+def read_weights(folder: Path, shapes: Mapping[str, tuple[int, ...]], sha256: str) -> Weights:
     path = folder / _WEIGHTS
     try:
         weights = load(path.read_bytes())
@@ -124,31 +101,36 @@ def _read_weights(folder: Path, shapes: Mapping[str, tuple[int, ...]], sha256: s
             raise CheckpointError(f"{path}: {name} has shape {tuple(weights[name].shape)}, not {shape}.")
         if not weights[name].isfinite().all():
             raise CheckpointError(f"{path}: {name} holds NaN or infinity.")
-    if _digest(weights) != sha256:
+    if digest(weights) != sha256:
         raise CheckpointError(f"{path} is damaged: it does not match weights_sha256 in {CONFIG_FILE}.")
     return weights
+
+
+def _read_tokenizer(folder: Path, sha256: str) -> str:
+    path = folder / _TOKENIZER
+    if not path.is_file() or hashlib.sha256(text := path.read_bytes()).hexdigest() != sha256:
+        raise CheckpointError(f"{path} is missing, or does not match tokenizer_sha256 in {CONFIG_FILE}.")
+    return text.decode()
 
 
 def _expected_shapes(config: PolicyConfig) -> dict[str, tuple[int, ...]]:
     front = blank(lambda: nn.ModuleDict({"encoder": ObservationEncoder(config), "context": Context(config)}))
     ranges = (config.architecture.chunk_steps, len(config.joints))
+    language: dict[str, tuple[int, ...]]
+    if config.backbone:
+        from vlachunk.policy.backbone import Backbone
+
+        language = shapes_of(nn.ModuleDict({"backbone": Backbone(config.backbone)}))
+    else:
+        language = {"instruction_embeddings": (len(config.instructions), config.text_size)}
     return {
-        **_shapes(front),
+        **shapes_of(front),
         **{f"decoder.{name}": shape for name, shape in decoder_shape(config).weight_shapes().items()},
         "action_low": ranges,
         "action_high": ranges,
-        "instruction_embeddings": (len(config.instructions), config.text_size),
+        **language,
     }
 
 
-def _shapes(module: nn.Module) -> dict[str, tuple[int, ...]]:
+def shapes_of(module: nn.Module) -> dict[str, tuple[int, ...]]:
     return {name: tuple(value.shape) for name, value in module.state_dict().items()}
-
-
-def _digest(weights: Weights) -> str:
-    """Over names and values, not the file's bytes, so that it outlasts changes to safetensors' layout."""
-    digest = hashlib.sha256()
-    for name in sorted(weights):
-        digest.update(name.encode())
-        digest.update(weights[name].cpu().contiguous().flatten().view(torch.uint8).numpy().tobytes())
-    return digest.hexdigest()

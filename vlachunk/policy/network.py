@@ -1,6 +1,7 @@
 """The VLA's layers ahead of its decoder, and the draft policy that shares them."""
 
 from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
@@ -8,7 +9,9 @@ from torch.nn.functional import relu, silu
 
 from vlachunk.models.llama import LlamaShape
 from vlachunk.policy.action_tokens import bin_basis
-from vlachunk.policy.config import PolicyConfig
+
+if TYPE_CHECKING:
+    from vlachunk.policy.config import PolicyConfig
 
 PROMPT_TOKENS = 4
 _TASK_SIZE = 32
@@ -18,8 +21,10 @@ _DRAFT_BLOCKS = 2
 _DRAFT_BASIS = 8
 
 
-def decoder_shape(config: PolicyConfig) -> LlamaShape:
-    size = config.architecture
+def decoder_shape(config: "PolicyConfig") -> LlamaShape:
+    size: Any = config.architecture
+    if config.backbone:
+        return LlamaShape(size.bins, **config.backbone.text.model_dump())
     return LlamaShape(
         size.bins, size.hidden_size, size.intermediate_size, size.layers, size.heads, size.heads
     )
@@ -68,6 +73,26 @@ class CameraEncoder(nn.Module):
         return torch.cat([points.flatten(1), (heat.amax(-1) / 10).tanh(), pooled.to(task.dtype)], dim=1)
 
 
+class TokenReader(nn.Module):
+    """Reads a backbone's image tokens, modulated by the instruction, in place of a `CameraEncoder`."""
+
+    mean: Tensor
+    std: Tensor
+
+    def __init__(self, tokens: int, width: int, channels: int) -> None:
+        super().__init__()
+        # A fixed camera's frames differ by little, next to what they share.
+        self.register_buffer("mean", torch.zeros(tokens, width))
+        self.register_buffer("std", torch.ones(tokens, 1))
+        self.inner, self.film = nn.Linear(width, channels), nn.Linear(_TASK_SIZE, 2 * channels)
+        self.output_size = tokens * channels
+
+    def forward(self, view: Tensor, task: Tensor, fast: bool) -> Tensor:
+        """[B, tokens, width] and [B, task], to [B, output_size]."""
+        scale, shift = self.film(task)[:, None].chunk(2, dim=-1)
+        return silu(torch.addcmul(shift, self.inner((view - self.mean) / self.std), 1 + scale)).flatten(1)
+
+
 class ObservationEncoder(nn.Module):
     """Pixels, joint state and a sentence embedding, to one feature vector."""
 
@@ -76,14 +101,19 @@ class ObservationEncoder(nn.Module):
     text_mean: Tensor
     text_std: Tensor
 
-    def __init__(self, config: PolicyConfig) -> None:
+    def __init__(self, config: "PolicyConfig") -> None:
         super().__init__()
         size, state = config.architecture, len(config.state)
         for name, length in (("state", state), ("text", config.text_size)):
             self.register_buffer(f"{name}_mean", torch.zeros(length))
             self.register_buffer(f"{name}_std", torch.ones(length))
         self.camera_names = list(config.cameras)
-        cameras = [CameraEncoder(size.channels) for _ in config.cameras]
+        cameras: list[CameraEncoder | TokenReader] = [
+            TokenReader(config.image_tokens, config.backbone.text.hidden_size, size.channels)
+            if config.backbone
+            else CameraEncoder(size.channels)
+            for _ in config.cameras
+        ]
         self.cameras = nn.ModuleList(cameras)
         self.task = nn.Linear(config.text_size, _TASK_SIZE)
         self.trunk = nn.Sequential(
@@ -93,10 +123,18 @@ class ObservationEncoder(nn.Module):
             nn.LayerNorm(size.feature_size),
         )
 
+    @property
+    def state_weights(self) -> Tensor:
+        """The first layer's columns that read the state."""
+        return self.trunk.get_parameter("0.weight")[:, -len(self.state_mean) - _TASK_SIZE : -_TASK_SIZE]
+
     def forward(
         self, images: Mapping[str, Tensor], state: Tensor, text: Tensor, fast: bool = False
     ) -> Tensor:
-        """uint8 [B, H, W, 3] by camera, [B, state] and [B, text_size], to [B, feature_size]."""
+        """Views by camera, [B, state] and [B, text_size], to [B, feature_size].
+
+        A view is uint8 [B, H, W, 3], or a backbone's image tokens.
+        """
         # Saturation makes different wordings of one goal land on the same code.
         task = self.task((text - self.text_mean) / self.text_std).tanh()
         views = [
@@ -113,12 +151,12 @@ class Context(nn.Module):
     predictions after a wrong draft token are still worth recycling.
     """
 
-    def __init__(self, config: PolicyConfig) -> None:
+    def __init__(self, config: "PolicyConfig") -> None:
         super().__init__()
-        size = config.architecture
+        size, width = config.architecture, decoder_shape(config).hidden_size
         self._parts = [PROMPT_TOKENS - 1, size.chunk_steps, len(config.joints)]
-        self.project = nn.Linear(size.feature_size, sum(self._parts) * size.hidden_size)
-        self.slots = nn.Parameter(0.5 * torch.randn(config.chunk_tokens, size.hidden_size))
+        self.project = nn.Linear(size.feature_size, sum(self._parts) * width)
+        self.slots = nn.Parameter(0.5 * torch.randn(config.chunk_tokens, width))
 
     def forward(self, features: Tensor) -> Tensor:
         """[B, feature_size] to [B, PROMPT_TOKENS - 1 + chunk_tokens, hidden_size]."""
@@ -138,7 +176,7 @@ class DraftNetwork(nn.Module):
     basis: Tensor
     is_absolute: Tensor
 
-    def __init__(self, config: PolicyConfig, hidden_size: int) -> None:
+    def __init__(self, config: "PolicyConfig", hidden_size: int) -> None:
         super().__init__()
         size = config.architecture
         self.bins = size.bins

@@ -1,19 +1,23 @@
 """The one path from a caller's observation to the policy's inputs."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
+import torch
+from torch.nn.functional import interpolate
 
 from vlachunk.errors import InputError
-from vlachunk.policy.config import PolicyConfig
 from vlachunk.types import Observation, finite_array
+
+if TYPE_CHECKING:
+    from vlachunk.policy.config import Architecture, PolicyConfig
 
 type Shape = tuple[int, int, int]
 
 
 def read_observation(
-    observation: Observation, config: PolicyConfig
+    observation: Observation, config: "PolicyConfig"
 ) -> tuple[dict[str, np.ndarray], np.ndarray]:
     return read_inputs(observation, config.cameras, config.state)
 
@@ -34,6 +38,18 @@ def read_inputs(
         )
     images = {name: _read_image(name, pixels[name], shape, any_size) for name, shape in cameras.items()}
     return images, finite_array("The state 'agent_pos'", observation["agent_pos"], joints, rows=False)
+
+
+def resized(image: np.ndarray, size: "Architecture") -> np.ndarray:
+    """uint8 [H, W, 3] as the network takes it, in training too: square for a backbone, else only shrunk."""
+    side, longest = size.image_size, max(image.shape[:2])
+    if not side or (longest <= side and not size.backbone):
+        return image
+    shape = [side if size.backbone else max(4, round(each * side / longest)) for each in image.shape[:2]]
+    pixels = torch.from_numpy(image[None]).permute(0, 3, 1, 2)
+    return (
+        interpolate(pixels, shape, mode="bilinear", antialias=True)[0].permute(1, 2, 0).contiguous().numpy()
+    )
 
 
 def _read_image(name: str, value: Any, shape: Shape, any_size: bool) -> np.ndarray:

@@ -8,7 +8,7 @@ from safetensors import SafetensorError, safe_open
 
 from vlachunk.policy.config import PolicyConfig
 from vlachunk.policy.views import SIDE
-from vlachunk.types import Training, with_margin
+from vlachunk.types import Training, joint_key, with_margin
 
 _TENSORS = ("encoder.state_mean", "encoder.state_std", "action_low", "action_high")
 _DEVIATIONS = 3
@@ -20,7 +20,9 @@ def read_training(folder: Path, config: PolicyConfig) -> Training:
     layout = Training(
         len(config.state),
         len(config.joints),
-        state_keys=config.state_names and [f"{name}.pos" for name in config.state_names],
+        state_keys=list(map(joint_key, config.state))
+        if config.state_names and config.names_its_joints
+        else None,
         differences=config.is_difference,
         first_views={
             name: np.frombuffer(bytes.fromhex(text), np.uint8).reshape(SIDE, SIDE, 3)
@@ -33,12 +35,10 @@ def read_training(folder: Path, config: PolicyConfig) -> Training:
         bulk = np.broadcast_to([mean - _DEVIATIONS * std, mean + _DEVIATIONS * std], (2, len(config.state)))
         # Where bins are actions themselves, the joint may be sent any of them.
         actions = np.stack([low.min(0), high.max(0)])
-        if config.state == config.joints:
-            near = with_margin(bulk[0], bulk[1], _ACTION_MARGIN)
-            either = np.stack([np.minimum(near[0], actions[0]), np.maximum(near[1], actions[1])])
-            actions = np.where(config.is_offset, near, either)
-        else:
-            actions = with_margin(actions[0], actions[1], _ROUNDING_MARGIN)
+        near = with_margin(bulk[0], bulk[1], _ACTION_MARGIN)[:, config.state_columns]
+        either = np.stack([np.minimum(near[0], actions[0]), np.maximum(near[1], actions[1])])
+        alone = with_margin(actions[0], actions[1], _ROUNDING_MARGIN)
+        actions = np.where(config.is_offset, near, np.where(config.is_measured, either, alone))
     except (OSError, SafetensorError, TypeError, ValueError):
         return layout  # loading the weights will name the damage
     return replace(

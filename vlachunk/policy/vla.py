@@ -77,14 +77,17 @@ class VlaPolicy:
         committed: Sequence[np.ndarray | None],
     ) -> Iterator[tuple[int, Chunk]]:
         config, tokenizer, joints = self.model.config, self.model.tokenizer, len(self.model.config.joints)
-        states, features, requests = [], [], []
+        states, encoded, requests = [], [], []
         for observation, task, actions in zip(observations, tasks, committed, strict=True):
             require_instruction(task)
             images, state = read_observation(observation, config)
             forced = self._forced_tokens(actions, state)
-            requests.append(Request(PROMPT, config.chunk_tokens, forced, tolerance=self._tolerance))
-            features.append(self.model.encode(images, state, task))
+            encoded.append(self.model.encode(images, state, task))
+            requests.append(
+                Request(encoded[-1].prompt, config.chunk_tokens, forced, tolerance=self._tolerance)
+            )
             states.append(state)
+        features = [each.features for each in encoded]
         guesses = [] if self.decoding == "plain" else list(map(self._first_guess, features, states))
         lossy, drafts = self.decoding in LOSSY_DECODINGS, int(self._uses_draft)
         if self.decoding == "draft":
@@ -94,18 +97,16 @@ class VlaPolicy:
 
         drafter = self._drafter(guesses) if guesses else None
         written: list[tuple[list[int], list[Round]]] = [([], []) for _ in requests]
-        for verified in decode(self.model.target(torch.cat(features)), requests, drafter, self._depth):
-            row, (tokens, rounds) = verified.row, written[verified.row]
-            steps_before = len(tokens) // joints
-            tokens += verified.tokens
-            if verified.scored:
-                rounds.append(Round(verified.scored, verified.drafted, verified.accepted))
-            if len(tokens) // joints > steps_before:
-                rows = tokenizer.decode(tokens, states[row])
-                yield (
-                    row,
-                    Chunk(rows, len(rounds), tuple(tokens), tuple(rounds), drafts, lossy, verified.done),
-                )
+        with self.model.lend(*encoded) as target:
+            for verified in decode(target, requests, drafter, self._depth):
+                row, (tokens, rounds) = verified.row, written[verified.row]
+                steps_before = len(tokens) // joints
+                tokens += verified.tokens
+                if verified.scored:
+                    rounds.append(Round(verified.scored, verified.drafted, verified.accepted))
+                if len(tokens) // joints > steps_before:
+                    rows, done = tokenizer.decode(tokens, states[row]), verified.done
+                    yield row, Chunk(rows, len(rounds), tuple(tokens), tuple(rounds), drafts, lossy, done)
 
     def reset(self) -> None:
         """Nothing to forget: a chunk's actions depend on its request alone."""
@@ -117,8 +118,7 @@ class VlaPolicy:
 
     def stand_still(self, features: Tensor, state: np.ndarray) -> list[int]:
         config = self.model.config
-        pose = state if config.state == config.joints else np.zeros(len(config.joints), np.float32)
-        resting = np.tile(pose * ~np.array(config.is_difference), (config.architecture.chunk_steps, 1))
+        resting = np.tile(config.resting_pose(state), (config.architecture.chunk_steps, 1))
         return self.model.tokenizer.encode(resting, state).tolist()
 
     @torch.inference_mode()

@@ -48,7 +48,10 @@ def time_pass_s(
     """A pass over `count` tokens of row 0, from their ids to the chosen tokens on the host."""
     target.rollback(0, cached)
     started_s = now_s()
-    target.score([0], [[0] * count], [count])[0][0].argmax(-1).tolist()
+    if hasattr(target, "judge"):
+        target.judge([0] * count, [0] * (count - 1))
+    else:
+        target.score([0], [[0] * count], [count])[0][0].argmax(-1).tolist()
     return now_s() - started_s
 
 

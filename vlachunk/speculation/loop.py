@@ -4,10 +4,8 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from torch import Tensor
-
 from vlachunk.errors import InputError
-from vlachunk.speculation.protocols import Depth, Drafter, Request, SequenceState, Target
+from vlachunk.speculation.protocols import Depth, Drafter, Request, SequenceState, Target, Verdict
 from vlachunk.speculation.sampling import choose_tokens
 
 
@@ -38,9 +36,9 @@ def decode(
     while active := [sequence for sequence in sequences if not sequence.done]:
         drafts = _propose(drafter, depth, active)
         feeds = [[*_uncached(sequence), *draft] for sequence, draft in zip(active, drafts, strict=True)]
-        logits, hidden = target.score([s.row for s in active], feeds, [len(draft) + 1 for draft in drafts])
-        for index, sequence in enumerate(active):
-            new, accepted = _verify(sequence, drafts[index], logits[index], hidden[index])
+        for index, verdict in enumerate(_judge(target, active, feeds, drafts)):
+            sequence = active[index]
+            new, accepted = _keep(sequence, drafts[index], verdict)
             target.rollback(sequence.row, sequence.cached)
             yield Verified(sequence.row, new, sequence.done, len(feeds[index]), len(drafts[index]), accepted)
 
@@ -59,17 +57,30 @@ def _propose(drafter: Drafter | None, depth: Depth, active: list[SequenceState])
     return drafts
 
 
-def _verify(
-    sequence: SequenceState, draft: Sequence[int], logits: Tensor, hidden: Tensor
-) -> tuple[list[int], int]:
+def _judge(
+    target: Target, active: list[SequenceState], feeds: list[list[int]], drafts: list[Sequence[int]]
+) -> Iterator[Verdict]:
+    """One pass, and each sequence's verdict."""
+    request = active[0].request
+    if hasattr(target, "judge") and request.temperature == 0 and request.repetition_penalty == 1:
+        yield target.judge(feeds[0], _tolerances(active[0], drafts[0]))
+        return
+    logits, hidden = target.score([s.row for s in active], feeds, [len(draft) + 1 for draft in drafts])
+    for index, (sequence, draft) in enumerate(zip(active, drafts, strict=True)):
+        choices = choose_tokens(logits[index], sequence, draft)
+        places = enumerate(_tolerances(sequence, draft))
+        matched = next((at for at, most in places if abs(draft[at] - choices[at]) > most), len(draft))
+        yield Verdict(choices, matched, hidden[index])
+
+
+def _tolerances(sequence: SequenceState, draft: Sequence[int]) -> Sequence[int]:
+    tolerance = sequence.request.tolerance
+    return tolerance[len(sequence.tokens) :][: len(draft)] if tolerance else [0] * len(draft)
+
+
+def _keep(sequence: SequenceState, draft: Sequence[int], verdict: Verdict) -> tuple[list[int], int]:
     """Keep the draft's matching prefix and the target's next token. Returns them, and the prefix's length."""
-    request, position = sequence.request, len(sequence.tokens)
-    choices = choose_tokens(logits, sequence, draft)
-    matched = 0
-    for guess, choice in zip(draft, choices, strict=False):
-        if abs(guess - choice) > (request.tolerance[position + matched] if request.tolerance else 0):
-            break
-        matched += 1
+    choices, matched, hidden = verdict
     new = _append(sequence, [*draft[:matched], choices[matched]])
     accepted = min(matched, len(new))
     sequence.cached = sequence.length - 1

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from torch import Tensor
 
@@ -56,6 +56,22 @@ class Target(Protocol):
         ...
 
     def rollback(self, row: int, length: int) -> None: ...
+
+
+class Verdict(NamedTuple):
+    """What a pass made of a draft of n tokens."""
+
+    choices: list[int]  # [n + 1]: the target's own token for each place of the draft, and for the one after
+    matched: int  # the draft's first tokens that stand
+    hidden: Tensor  # [n + 1, width]: the features behind the choices
+
+
+class Judge(Target, Protocol):
+    """A target of one row that can choose greedily and accept on its own device."""
+
+    def judge(self, tokens: Sequence[int], tolerances: Sequence[int]) -> Verdict:
+        """Append tokens that end with a draft. Each tolerance is how many ids a draft token may be off."""
+        ...
 
 
 class Drafter(Protocol):

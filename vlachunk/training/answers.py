@@ -1,91 +1,70 @@
 """What a draft learns from: features [n, feature_size], and the target's tokens [n, chunk_tokens]."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
 from itertools import batched, groupby
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
-from tqdm import tqdm
 
 from vlachunk.errors import InputError
-from vlachunk.policy.checkpoint import Weights
-from vlachunk.policy.model import PROMPT, VlaModel
+from vlachunk.policy.model import Encoded, VlaModel
 from vlachunk.policy.observations import read_observation
 from vlachunk.sim import catalog
 from vlachunk.sim.task import training_rng
 from vlachunk.speculation.loop import decode
 from vlachunk.speculation.protocols import Request
-from vlachunk.training.fitting import load_progress, save_progress
-from vlachunk.training.frames import Frames
+from vlachunk.training.dataset import Dataset, spans
+from vlachunk.training.store import Rows, Store, build_store
+from vlachunk.training.team import Team
 
-_EPISODES_A_SHARD, _FRAMES_A_SHARD = 100, 4096
+_EPISODES_A_SHARD, _FRAMES_A_SHARD = 100, 512
 _PARALLEL_CONVEYORS, _PARALLEL_OTHERS = 50, 8  # a Meta-World scene takes far more memory
-_BATCH = 128
+_BATCH, _BACKBONE_BATCH = 128, 32
 _TICKS_A_CHUNK = (1, 2, 3)  # shorter than the executor's, for more answers from each episode
 
 
-def answer_rollouts(model: VlaModel, scenes: list[str], seed: int, progress: Path, run_key: str) -> Weights:
+def answer_rollouts(team: Team, model: VlaModel, scenes: list[str], seed: int, run_key: str) -> Store:
     """Along the target's own closed-loop episodes, one in each of `scenes`."""
 
-    def answer(span: range) -> list[tuple[Tensor, Tensor]]:
+    def answer(span: range) -> Rows:
         runs = groupby(span, scenes.__getitem__)
-        return [batch for scene, episodes in runs for batch in _roll_out(model, scene, list(episodes), seed)]
-
-    return _in_shards(answer, len(scenes), _EPISODES_A_SHARD, "episode", progress, run_key)
-
-
-def answer_frames(model: VlaModel, frames: Frames, progress: Path, run_key: str) -> Weights:
-    if frames.state_names != model.config.state:
-        raise InputError(
-            f"The dataset's state is {frames.state_names}, but the policy's is {model.config.state}."
+        return _rows(
+            batch for scene, episodes in runs for batch in _roll_out(model, scene, list(episodes), seed)
         )
 
-    def encode(index: int) -> Tensor:
-        pixels = {name: images[index] for name, images in frames.images.items()}
-        view = read_observation({"pixels": pixels, "agent_pos": frames.states[index]}, model.config)
-        return model.encode(*view, frames.tasks[frames.task_indices[index]])
-
-    def answer(span: range) -> list[tuple[Tensor, Tensor]]:
-        return [_answer(model, list(map(encode, indices))) for indices in batched(span, _BATCH)]
-
-    return _in_shards(answer, len(frames.states), _FRAMES_A_SHARD, "frame", progress, run_key)
+    return build_store(team, "answers", run_key, spans(len(scenes), _EPISODES_A_SHARD), answer, "episode")
 
 
-def _in_shards(
-    answer: Callable[[range], list[tuple[Tensor, Tensor]]],
-    count: int,
-    shard_size: int,
-    unit: str,
-    progress: Path,
-    run_key: str,
-) -> Weights:
-    shards = []
-    with tqdm(total=count, desc="answers", unit=unit) as bar:
-        for start in range(0, count, shard_size):
-            span, path = (
-                range(start, min(start + shard_size, count)),
-                progress / f"answers-{start}.safetensors",
-            )
-            shard = load_progress(path, run_key)
-            if shard is None:
-                features, tokens = map(torch.cat, zip(*answer(span), strict=True))
-                save_progress(path, shard := {"features": features, "tokens": tokens}, run_key)
-            shards.append(shard)
-            bar.update(len(span))
-    return {name: torch.cat([shard[name] for shard in shards]) for name in shards[0]}
+def answer_frames(team: Team, model: VlaModel, dataset: Dataset, count: int, run_key: str) -> Store:
+    """For the dataset's first `count` frames."""
+    config = model.config
+    if dataset.state_names != config.state:
+        raise InputError(f"The dataset's state is {dataset.state_names}, but the policy's is {config.state}.")
+
+    def answer(span: range) -> Rows:
+        encoded = (
+            model.encode(*read_observation(seen, config), task) for seen, task in dataset.requests(span)
+        )
+        return _rows(
+            _answer(model, some) for some in batched(encoded, _BACKBONE_BATCH if config.backbone else _BATCH)
+        )
+
+    return build_store(team, "answers", run_key, spans(count, _FRAMES_A_SHARD), answer)
 
 
-def _answer(model: VlaModel, encoded: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
-    features = torch.cat(list(encoded))
+def _rows(batches: Iterable[tuple[Tensor, Tensor]]) -> Rows:
+    features, tokens = map(torch.cat, zip(*batches, strict=True))
+    return {"features": features.numpy(), "tokens": tokens.short().numpy()}
+
+
+def _answer(model: VlaModel, encoded: Sequence[Encoded]) -> tuple[Tensor, Tensor]:
     tokens: list[list[int]] = [[] for _ in encoded]
-    for verified in decode(
-        model.target(features), [Request(PROMPT, model.config.chunk_tokens)] * len(tokens)
-    ):
+    requests = [Request(each.prompt, model.config.chunk_tokens) for each in encoded]
+    for verified in decode(model.target(*encoded), requests):
         tokens[verified.row] += verified.tokens
-    return features.cpu(), torch.tensor(tokens)
+    return torch.cat([each.features for each in encoded]).cpu(), torch.tensor(tokens)
 
 
 def _roll_out(model: VlaModel, scene: str, waiting: list[int], seed: int) -> list[tuple[Tensor, Tensor]]:

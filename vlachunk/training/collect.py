@@ -17,8 +17,8 @@ from vlachunk.files import atomic_folder, write_json
 from vlachunk.sim import catalog
 from vlachunk.sim.task import training_rng
 from vlachunk.training import columns, conveyor_demonstrations, meta_world_demonstrations
-from vlachunk.training.fitting import progress_folder
 from vlachunk.training.recipe import Recipe
+from vlachunk.training.team import progress_folder
 
 _REPO_ID = "local/demonstrations"
 _SHARD_EPISODES = 50

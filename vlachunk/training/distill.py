@@ -7,46 +7,67 @@ import torch
 from torch import Tensor
 from torch.nn.functional import cross_entropy, smooth_l1_loss
 
-from vlachunk.policy.checkpoint import Checkpoint, Draft, save_checkpoint
+from vlachunk.policy.checkpoint import save_checkpoint
 from vlachunk.policy.config import DraftConfig
 from vlachunk.policy.model import VlaModel
 from vlachunk.policy.network import DraftNetwork
-from vlachunk.sim.catalog import CONVEYOR
+from vlachunk.policy.vla import VlaPolicy
+from vlachunk.policy.weights import Checkpoint, Draft
+from vlachunk.training import held_out
 from vlachunk.training.answers import answer_frames, answer_rollouts
-from vlachunk.training.fitting import fit, progress_folder
-from vlachunk.training.frames import load_frames
+from vlachunk.training.dataset import Dataset
+from vlachunk.training.fitting import fit
 from vlachunk.training.recipe import Recipe
+from vlachunk.training.team import teamwork
 
 
 def distill(
-    checkpoint: Checkpoint, whole: Recipe, out: Path, device: torch.device, dataset: Path | None = None
+    checkpoint: Checkpoint, whole: Recipe, out: Path, device: torch.device, source: str | Path | None = None
 ) -> None:
     """Write the checkpoint, with a new draft, to `out`. Without a dataset, the target's rollouts serve."""
-    model, recipe = VlaModel(checkpoint, device, torch.float32), whole.distill
-    run_key = f"{checkpoint.sha256()} {recipe.seed} {recipe.episodes}"
-    with progress_folder(out) as progress:
-        if dataset:
-            frames = load_frames(dataset, 1, progress)
-            run_key += f" {frames.fingerprint}"
-            answers = answer_frames(model, frames, progress, run_key)
+    recipe, target_sha256 = whole.distill, checkpoint.sha256()
+    with teamwork(out, device) as team:
+        model = VlaModel(checkpoint, team.device, torch.float32, fixed_shapes=False)
+        if source:
+            dataset = Dataset(source)
+            run_key = f"{target_sha256} {dataset.fingerprint}"
+            answers = answer_frames(team, model, dataset, held_out.first_held_out(dataset), run_key)
+            requests = held_out.dataset_requests(dataset, held_out.held_out_frames(dataset))
         else:
             scenes = whole.collect.scenes(recipe.episodes)
-            run_key += "" if set(scenes) == {CONVEYOR} else f" {whole.collect.env}"
-            answers = answer_rollouts(model, scenes, recipe.seed, progress, run_key)
-        features, tokens = answers["features"].to(device), answers["tokens"].to(device)
+            run_key = f"{target_sha256} {recipe.seed} {recipe.episodes} {whole.collect.env}"
+            answers = answer_rollouts(team, model, scenes, recipe.seed, run_key)
+            requests = held_out.scene_requests(VlaPolicy(model), scenes, 0, held_out.MOST_FRAMES)
         torch.manual_seed(recipe.seed)
-        network = DraftNetwork(checkpoint.config, recipe.hidden_size).to(device)
+        network = DraftNetwork(checkpoint.config, recipe.hidden_size).to(team.device)
 
         def loss(batch_size: int) -> Tensor:
-            indices = torch.randint(len(tokens), (batch_size,))
-            return _draft_loss(network, features[indices], tokens[indices])
+            rows = answers.draw(batch_size)
+            return _draft_loss(
+                network, rows["features"].to(team.device), rows["tokens"].long().to(team.device)
+            )
 
-        run_key += f" {recipe.hidden_size}"
-        fit(network, loss, recipe.draft, recipe.seed, progress / "draft.safetensors", run_key)
-        config = DraftConfig(
-            hidden_size=recipe.hidden_size, bins=network.bins, target_sha256=checkpoint.sha256()
+        fit(
+            team,
+            "draft",
+            network,
+            loss,
+            recipe.draft,
+            recipe.seed,
+            f"{run_key} {recipe.seed} {recipe.hidden_size}",
         )
-        save_checkpoint(replace(checkpoint, draft=Draft(config, network.state_dict())), out)
+        if team.leads:
+            model.draft, depth = network, checkpoint.config.chunk_tokens
+            drafted = VlaPolicy(model, depth=depth)
+            undrafted = VlaPolicy(model, first_guess=drafted.stand_still, depth=depth)
+            report = held_out.measure_acceptance(
+                {"with_draft": drafted, "without_draft": undrafted}, requests
+            )
+            config = DraftConfig(
+                hidden_size=recipe.hidden_size, bins=network.bins, target_sha256=target_sha256
+            )
+            save_checkpoint(replace(checkpoint, draft=Draft(config, network.state_dict(), report)), out)
+            print(held_out.describe_acceptance(report), f"Wrote the policy and its draft to {out}", sep="\n")
 
 
 def _draft_loss(network: DraftNetwork, features: Tensor, tokens: Tensor) -> Tensor:

@@ -1,68 +1,41 @@
 """First stage: teach the observation encoder by regressing the chunk, far cheaper than decoding it."""
 
-from collections.abc import Sequence
-
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import smooth_l1_loss
-from tqdm import tqdm
 
 from vlachunk.policy.config import PolicyConfig
-from vlachunk.policy.network import ObservationEncoder
-from vlachunk.policy.sentences import SentenceEncoder
+from vlachunk.policy.network import ObservationEncoder, TokenReader
+from vlachunk.training.dataset import Numbers, spread
+from vlachunk.training.examples import MIN_STD, StateScale, Wordings, view_key
 from vlachunk.training.fitting import has_fast_bfloat16
-from vlachunk.training.frames import Frames
+from vlachunk.training.store import Rows, Store
 
-_OWN_WORDING_SHARE = 0.15
 _TEXT_NOISE = 0.8  # of the embeddings' spread; it stands in for wordings that training lacks
 _SIDE_LOSS_WEIGHT = 0.25
-_MIN_STD = 1e-3
-
-
-class Wordings:
-    """Embeddings of each task and its paraphrases."""
-
-    def __init__(self, frames: Frames, text_encoder: str) -> None:
-        groups: Sequence[list[str]] = [frames.paraphrases.get(task) or [task] for task in frames.tasks]
-        sentences = list(
-            dict.fromkeys([*frames.tasks, *(sentence for group in groups for sentence in group)])
-        )
-        row = {sentence: index for index, sentence in enumerate(sentences)}
-        self.embeddings = SentenceEncoder(text_encoder).embed_all(sentences)  # the tasks' own come first
-        self._members = torch.tensor([row[sentence] for group in groups for sentence in group])
-        self._sizes = torch.tensor([len(group) for group in groups])
-        self._starts = self._sizes.cumsum(0) - self._sizes
-
-    def draw(self, tasks: Tensor) -> Tensor:
-        """A wording at random for each task index [B], as [B, text_size]."""
-        other = self._members[self._starts[tasks] + (torch.rand(len(tasks)) * self._sizes[tasks]).long()]
-        return self.embeddings[torch.where(torch.rand(len(tasks)) < _OWN_WORDING_SHARE, tasks, other)]
+_VIEWS_FOR_STATISTICS = 256
 
 
 class EncoderStage(nn.Module):
     def __init__(
-        self, config: PolicyConfig, frames: Frames, wordings: Wordings, tokens: Tensor, device: torch.device
+        self, config: PolicyConfig, examples: Store, sample: Numbers, wordings: Wordings, device: torch.device
     ) -> None:
-        """`tokens`, [frames, chunk_tokens], are the answers."""
         super().__init__()
-        self._frames, self._wordings, self._device = frames, wordings, device
-        self._states, self._tasks = torch.from_numpy(frames.states), torch.from_numpy(frames.task_indices)
-        self._chunks = tokens / (config.architecture.bins - 1) * 2 - 1
-        labels = frames.side_labels
-        self._side_labels = torch.from_numpy((labels - labels.mean(0)) / labels.std(0).clip(_MIN_STD))
-
+        self._config, self._examples, self._wordings, self._device = config, examples, wordings, device
+        labels = sample.side_labels
+        self._label_mean, self._label_std = map(
+            torch.from_numpy, (labels.mean(0), labels.std(0).clip(MIN_STD))
+        )
         self.encoder = ObservationEncoder(config)
-        self.encoder.state_mean.copy_(self._states.mean(0))
-        self.encoder.state_std.copy_(self._states.std(0, correction=0).clamp(_MIN_STD))
-        self.encoder.text_mean.copy_(wordings.embeddings.mean(0))
-        self.encoder.text_std.copy_(wordings.embeddings.std(0, correction=0).clamp(_MIN_STD))
+        self._set_statistics(StateScale(sample.states))
         self.head = nn.Linear(config.architecture.feature_size, config.chunk_tokens + labels.shape[1])
         self.to(device)
 
     def loss(self, batch_size: int) -> Tensor:
-        indices = torch.randint(len(self._states), (batch_size,))
-        chunks, labels = self._chunks[indices].to(self._device), self._side_labels[indices].to(self._device)
-        predicted = self.head(self._encode(indices, _TEXT_NOISE)) / 4
+        rows = self._examples.draw(batch_size)
+        chunks = rows["tokens"].to(self._device) / (self._config.architecture.bins - 1) * 2 - 1
+        labels = ((rows["side_labels"] - self._label_mean) / self._label_std).to(self._device)
+        predicted = self.head(self._encode(rows, _TEXT_NOISE)) / 4
         predicted_chunks, predicted_labels = predicted.split([chunks.shape[1], labels.shape[1]], dim=1)
         loss = smooth_l1_loss(predicted_chunks, chunks, beta=0.02)
         if labels.numel():
@@ -70,19 +43,31 @@ class EncoderStage(nn.Module):
         return loss
 
     @torch.no_grad()
-    def features(self) -> Tensor:
-        """Every frame encoded, under a wording drawn for it: [frames, feature_size]."""
-        batches = torch.arange(len(self._states)).split(256)
-        return torch.cat(
-            [self._encode(indices, 0.0).cpu() for indices in tqdm(batches, "features", mininterval=1)]
-        )
+    def features(self, span: range) -> Rows:
+        """These frames' `features`, each under a wording drawn for it, and their `tokens`."""
+        torch.manual_seed(span.start)
+        rows = self._examples.take(span)
+        return {"features": self._encode(rows, 0.0).cpu().numpy(), "tokens": rows["tokens"].numpy()}
 
-    def _encode(self, indices: Tensor, text_noise: float) -> Tensor:
+    def _encode(self, rows: dict[str, Tensor], text_noise: float) -> Tensor:
         device = self._device
-        images = {
-            name: torch.from_numpy(pixels[indices.numpy()]).to(device)
-            for name, pixels in self._frames.images.items()
-        }
-        text = self._wordings.draw(self._tasks[indices]).to(device)
+        views = {name: rows[view_key(name)].to(device) for name in self._config.cameras}
+        text = self._wordings.embeddings[self._wordings.draw(rows["task"])].to(device)
         text = text + text_noise * self.encoder.text_std * torch.randn_like(text)
-        return self.encoder(images, self._states[indices].to(device), text, fast=has_fast_bfloat16(device))
+        return self.encoder(views, rows["state"].to(device), text, fast=has_fast_bfloat16(device))
+
+    @torch.no_grad()
+    def _set_statistics(self, scale: StateScale) -> None:
+        encoder, embeddings = self.encoder, self._wordings.embeddings
+        encoder.state_mean.copy_(torch.from_numpy(scale.mean))
+        encoder.state_std.copy_(torch.from_numpy(scale.std))
+        encoder.text_mean.copy_(embeddings.mean(0))
+        encoder.text_std.copy_(embeddings.std(0, correction=0).clamp(MIN_STD))
+        # These weights get no gradient. Left at random, they would turn a still joint's jitter into noise.
+        encoder.state_weights[:, torch.from_numpy(scale.is_still)] = 0
+        for name, reader in zip(encoder.camera_names, encoder.cameras, strict=True):
+            if isinstance(reader, TokenReader):
+                rows = self._examples.take(spread(range(len(self._examples)), _VIEWS_FOR_STATISTICS))
+                views = rows[view_key(name)].float()
+                reader.mean.copy_(views.mean(0))
+                reader.std.copy_(views.var(0, correction=0).mean(1, keepdim=True).sqrt().clamp(MIN_STD))

@@ -1,46 +1,29 @@
 """One optimisation loop for every stage, which a kill can interrupt at any moment."""
 
-import shutil
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
+from operator import methodcaller
 from pathlib import Path
 
 import torch
-from filelock import FileLock, Timeout
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor, nn
 from tqdm import tqdm
 
 from vlachunk.errors import CheckpointError, InputError, VlachunkError
-from vlachunk.files import atomic_file, make_folder, require_vacant
-from vlachunk.policy.checkpoint import Weights, prefixed
+from vlachunk.files import atomic_file
+from vlachunk.policy.weights import Weights, prefixed
 from vlachunk.training.muon import Muon
 from vlachunk.training.recipe import Schedule
+from vlachunk.training.team import Team
 
 SAVE_EVERY_S = 30.0
 _FORMAT_VERSION = "1"
+_SAVING_SHARE = 0.05  # of the time at most, which spaces out the saves of a large model
 _WARM_UP_SHARE = 0.02
 _DECAY_SHARE = 0.7
 _WEIGHT_DECAY = 0.02
-
-
-@contextmanager
-def progress_folder(out: Path) -> Iterator[Path]:
-    """The folder beside `out` that holds a run's unfinished work, and goes when the run succeeds."""
-    require_vacant(out)
-    folder = make_folder(out.resolve().with_name(f"{out.resolve().name}.progress"))
-    try:
-        with FileLock(folder / "lock", timeout=0):
-            yield folder
-    except Timeout as error:
-        raise InputError(f"Another run is writing {out}. Wait for it, or choose another --out.") from error
-    except BaseException:
-        if all(path.name == "lock" for path in folder.iterdir()):
-            shutil.rmtree(folder)
-        raise
-    shutil.rmtree(folder)
 
 
 def save_progress(path: Path, tensors: Weights, run_key: str) -> None:
@@ -72,56 +55,93 @@ def has_fast_bfloat16(device: torch.device) -> bool:
 
 
 def fit(
-    module: nn.Module, loss: Callable[[int], Tensor], schedule: Schedule, seed: int, path: Path, run_key: str
+    team: Team,
+    name: str,
+    module: nn.Module,
+    loss: Callable[[int], Tensor],
+    schedule: Schedule,
+    seed: int,
+    run_key: str,
+    own_rates: Mapping[str, float] | None = None,
 ) -> None:
-    """Minimise `loss(batch_size)`, saving to `path` as it goes and resuming from there.
+    """Minimise `loss(batch_size)`, saving as it goes and resuming from there. The team shares each batch.
 
     Each step seeds torch afresh, so a resumed run draws the batches that an unbroken one would.
+    `own_rates` are peak learning rates for the pretrained weights whose names start so.
     """
-    run_key += schedule.model_dump_json()
-    optimizers = _optimizers(module, schedule.learning_rate)
+    path, run_key = team.folder / f"{name}.safetensors", run_key + schedule.model_dump_json()
+    optimizers = _optimizers(module, schedule.learning_rate, own_rates or {})
+    peaks = [optimizer.param_groups[0]["lr"] for optimizer in optimizers]
     saved = load_progress(path, run_key)
     start = _restore(saved, module, optimizers) if saved else 0
-    saved_at = time.monotonic()
-    mean_loss = None
-    with tqdm(total=schedule.steps, initial=start, desc=path.stem, unit="step", mininterval=1) as bar:
+    del saved
+    team.wait()
+    objective = team.averaging(_Objective(module, loss))
+    saved_at, saving_s, mean_loss = time.monotonic(), 0.0, None
+    with tqdm(
+        total=schedule.steps, initial=start, desc=name, unit="step", mininterval=1, disable=not team.leads
+    ) as bar:
         for step in range(start, schedule.steps):
-            torch.manual_seed(seed * 1_000_003 + step)
-            value = loss(schedule.batch_size)
-            if not value.isfinite():
-                raise VlachunkError(
-                    f"The {path.stem}'s loss is not finite at step {step}. Lower learning_rate."
-                )
+            torch.manual_seed((seed * 1_000_003 + step) * team.size + team.rank)
+            value = objective(-(-schedule.batch_size // team.size))
             module.zero_grad()
             value.backward()
-            nn.utils.clip_grad_norm_(module.parameters(), 1.0)
+            # The gradient is the whole team's, so all of them stop together.
+            if not nn.utils.clip_grad_norm_(module.parameters(), 1.0).isfinite():
+                raise VlachunkError(f"The {name}'s loss is not finite at step {step}. Lower learning_rate.")
             done = (step + 0.5) / schedule.steps
-            rate = schedule.learning_rate * min(1.0, done / _WARM_UP_SHARE, (1 - done) / _DECAY_SHARE)
-            for optimizer in optimizers:
-                optimizer.param_groups[0]["lr"] = rate
+            share = min(1.0, done / _WARM_UP_SHARE, (1 - done) / _DECAY_SHARE)
+            for optimizer, peak in zip(optimizers, peaks, strict=True):
+                optimizer.param_groups[0]["lr"] = peak * share
                 optimizer.step()
             mean_loss = value.item() if mean_loss is None else 0.98 * mean_loss + 0.02 * value.item()
             bar.set_postfix(loss=f"{mean_loss:.4f}", refresh=False)
             bar.update()
-            if time.monotonic() - saved_at >= SAVE_EVERY_S or step + 1 == schedule.steps:
+            waited_s = time.monotonic() - saved_at
+            is_due = waited_s >= SAVE_EVERY_S and (saving_s < 1 or waited_s * _SAVING_SHARE >= saving_s)
+            if team.leads and (is_due or step + 1 == schedule.steps):
+                started_at = time.monotonic()
                 save_progress(path, _snapshot(module, optimizers, step + 1), run_key)
                 saved_at = time.monotonic()
+                saving_s = saved_at - started_at
     module.eval()
 
 
-def _optimizers(module: nn.Module, learning_rate: float) -> list[torch.optim.Optimizer]:
-    """Muon for the hidden matrices, where it needs far fewer steps than Adam; AdamW for the rest."""
-    hidden = ("inner.weight", "outer.weight", "_proj.weight")
-    matrices = [value for name, value in module.named_parameters() if name.endswith(hidden)]
-    others = [value for name, value in module.named_parameters() if not name.endswith(hidden)]
-    return [
-        Muon(matrices, learning_rate, _WEIGHT_DECAY),
-        torch.optim.AdamW(others, learning_rate, (0.9, 0.98), weight_decay=_WEIGHT_DECAY, fused=True),
+class _Objective(nn.Module):
+    """Gradients are averaged over processes only for what a module's `forward` computes."""
+
+    def __init__(self, module: nn.Module, loss: Callable[[int], Tensor]) -> None:
+        super().__init__()
+        self.module, self._loss = module, loss
+
+    def forward(self, batch_size: int) -> Tensor:
+        return self._loss(batch_size)
+
+
+def _optimizers(
+    module: nn.Module, learning_rate: float, own_rates: Mapping[str, float]
+) -> list[torch.optim.Optimizer]:
+    """Muon for new hidden matrices, where it needs far fewer steps than Adam; AdamW for the rest."""
+    left = _trained(module)
+
+    def take(wanted: Callable[[str], bool]) -> list[Tensor]:
+        return [left.pop(name) for name in list(left) if wanted(name)]
+
+    tuned = [(take(methodcaller("startswith", start)), rate) for start, rate in own_rates.items()]
+    matrices = take(methodcaller("endswith", ("inner.weight", "outer.weight", "_proj.weight")))
+    adams = [
+        torch.optim.AdamW(weights, rate, (0.9, 0.98), weight_decay=_WEIGHT_DECAY, fused=True)
+        for weights, rate in [(list(left.values()), learning_rate), *tuned]
     ]
+    return [Muon(matrices, learning_rate, _WEIGHT_DECAY), *adams] if matrices else [*adams]
+
+
+def _trained(module: nn.Module) -> Weights:
+    return {name: value for name, value in module.named_parameters() if value.requires_grad}
 
 
 def _snapshot(module: nn.Module, optimizers: list[torch.optim.Optimizer], step: int) -> Weights:
-    tensors = prefixed("module", module.state_dict()) | {"step": torch.tensor(step)}
+    tensors = prefixed("module", _trained(module)) | {"step": torch.tensor(step)}
     for index, optimizer in enumerate(optimizers):
         for parameter, state in optimizer.state_dict()["state"].items():
             tensors |= prefixed(f"optimizer.{index}.{parameter}", state)
@@ -129,7 +149,7 @@ def _snapshot(module: nn.Module, optimizers: list[torch.optim.Optimizer], step: 
 
 
 def _restore(tensors: Weights, module: nn.Module, optimizers: list[torch.optim.Optimizer]) -> int:
-    module.load_state_dict({name: tensors[f"module.{name}"] for name in module.state_dict()})
+    module.load_state_dict({name: tensors[f"module.{name}"] for name in _trained(module)}, strict=False)
     states = [optimizer.state_dict() for optimizer in optimizers]
     for key, value in tensors.items():
         if key.startswith("optimizer."):

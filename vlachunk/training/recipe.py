@@ -1,6 +1,6 @@
 """Recipes: the YAML files that `collect`, `train` and `distill` read."""
 
-from typing import Annotated
+from typing import Annotated, Literal, Self
 
 from pydantic import Field
 
@@ -37,6 +37,14 @@ class TrainRecipe(Settings):
     seed: Seed = 0
     token_noise_bins: float = Field(12, ge=0)
     label_smoothing_bins: float = Field(2, gt=0)
+    # For a backbone's text tower.
+    fine_tuning: Literal["lora", "full"] = "lora"
+    lora_rank: int = Field(16, gt=0, le=1024)
+    backbone_learning_rate: float | None = Field(None, gt=0)
+
+    @property
+    def backbone_rate(self) -> float:
+        return self.backbone_learning_rate or {"lora": 5e-4, "full": 5e-5}[self.fine_tuning]
 
 
 class DistillRecipe(Settings):
@@ -51,6 +59,13 @@ class Recipe(Settings):
     policy: Architecture
     train: TrainRecipe
     distill: DistillRecipe
+
+    def with_steps(self, steps: int | None) -> Self:
+        """For every stage."""
+        values = self.model_dump()
+        for schedule in (values["train"]["encoder"], values["train"]["decoder"], values["distill"]["draft"]):
+            schedule["steps"] = steps or schedule["steps"]
+        return self.model_validate(values)
 
 
 def load_recipe(source: str) -> Recipe:

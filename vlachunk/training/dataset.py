@@ -1,0 +1,216 @@
+"""A LeRobotDataset, read a stretch at a time, so that its length costs no memory."""
+
+import hashlib
+import io
+import json
+import logging
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from itertools import accumulate, groupby
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+from lerobot.datasets.video_utils import decode_video_frames
+from PIL import Image
+from pyarrow import parquet
+
+from vlachunk.adapters.lerobot_folder import camera_name
+from vlachunk.errors import InputError, VlachunkError
+from vlachunk.policy.layout import stand_in_names
+from vlachunk.training import columns
+from vlachunk.training.dataset_folder import find_dataset, read_metadata
+from vlachunk.types import Observation
+
+_SCAN_FRAMES, _IMAGES_AT_ONCE, _READ_BYTES = 4096, 16, 2**20
+_SAMPLE_FRAMES = 16_384
+
+
+class Numbers(NamedTuple):
+    """Of some frames, all but their images."""
+
+    states: np.ndarray  # [n, state]
+    chunks: np.ndarray  # [n, steps, joints]
+    side_labels: np.ndarray  # [n, k]; k is 0 if the dataset has none
+    tasks: np.ndarray  # [n], indices
+
+
+class Dataset:
+    def __init__(self, source: str | Path, chunk_steps: int = 1) -> None:
+        """Opens a folder or a Hub id, and checks every number in it."""
+        self.root, self._steps = find_dataset(source), chunk_steps
+        with self._reading():
+            self._meta = meta = read_metadata(self.root)
+            self._files = sorted(self.root.glob("data/*/*.parquet"))
+            sizes = (parquet.read_metadata(path).num_rows for path in self._files)
+            self._file_starts = list(accumulate(sizes, initial=0))
+        self.count = self._file_starts[-1]
+        if not self.count:
+            raise InputError(f"{self.root} has no frames.")
+        self._cameras = [key for key in meta.camera_keys if key not in meta.depth_keys]
+        if meta.depth_keys:
+            logging.getLogger("vlachunk").warning(f"Depth maps are not used: {', '.join(meta.depth_keys)}.")
+        self.joints, self.state_names = (self._names(key) for key in (columns.ACTION, columns.STATE))
+        self.tasks: list[str] = list(meta.tasks.sort_values("task_index").index)
+        self.paraphrases = _read_extra(self.root / columns.PARAPHRASES_FILE, "paraphrases", dict, {})
+        self.rate_hz = _read_extra(self.root / columns.PLAN_FILE, "rate_hz", float, meta.fps)
+        self._scan()
+        self.cameras = {name: image.shape for name, image in next(self.images(range(1))).items()}
+
+    def numbers(self, span: range) -> Numbers:
+        states, tasks = (self._column(name, span) for name in (columns.STATE, "task_index"))
+        if columns.PLAN in self._meta.features:
+            plans = self._column(columns.PLAN, span).reshape(len(span), -1, len(self.joints))
+            if plans.shape[1] < self._steps:
+                raise InputError(
+                    f"{self.root} has plans of {plans.shape[1]} steps, but chunk_steps is {self._steps}."
+                )
+            chunks = plans[:, : self._steps]
+        else:
+            ahead = range(span.start, min(span.stop + self._steps, self.count))
+            actions, episodes = (self._column(name, ahead) for name in (columns.ACTION, "episode_index"))
+            chunks = future_actions(actions, episodes[:, 0], self._steps)[: len(span)]
+        labels = [self._column(name, span) for name in columns.SIDE_LABELS if name in self._meta.features]
+        return Numbers(states, chunks, np.hstack([states[:, :0], *labels]), tasks[:, 0].astype(np.int64))
+
+    def images(self, span: range) -> Iterator[dict[str, np.ndarray]]:
+        """Each frame's, uint8 [H, W, 3] by camera."""
+        streams = [
+            self._video(key, span) if key in self._meta.video_keys else self._stills(key, span)
+            for key in self._cameras
+        ]
+        for _ in span:
+            with self._reading():
+                frame = {
+                    camera_name(key): next(each) for key, each in zip(self._cameras, streams, strict=True)
+                }
+            yield frame
+
+    def requests(self, span: range) -> Iterator[tuple[Observation, str]]:
+        """Each frame as a policy would be asked about it."""
+        numbers = self.numbers(span)
+        for pixels, state, task in zip(self.images(span), numbers.states, numbers.tasks, strict=True):
+            yield {"pixels": pixels, "agent_pos": state}, self.tasks[task]
+
+    def _scan(self) -> None:
+        """Finds the episodes, and keeps an even sample for statistics, with the state after each of it."""
+        digest, stride = hashlib.sha256(), -(-self.count // _SAMPLE_FRAMES)
+        for path in sorted([*self._files, *self.root.glob("videos/**/*.mp4")]):
+            digest.update(str(path.stat().st_size).encode())
+        digest.update(json.dumps([self.tasks, self.paraphrases, self._cameras]).encode())
+        starts, samples, moves = [], [], []
+        for span in spans(self.count, _SCAN_FRAMES):
+            numbers, is_first = self.numbers(span), self._column("frame_index", span)[:, 0] == 0
+            for values in numbers:
+                digest.update(values.tobytes())
+            starts += (span.start + np.flatnonzero(is_first)).tolist()
+            kept = np.arange(-span.start % stride, len(span), stride)
+            samples.append([values[kept] for values in numbers])
+            after = np.minimum(kept + 1, len(span) - 1)
+            moves.append((numbers.states[after] - numbers.states[kept]) * ~is_first[after, None])
+        self.fingerprint = digest.hexdigest()[:16]
+        self.episode_starts: list[int] = sorted({0, *starts})
+        self.sample = Numbers(*map(np.concatenate, zip(*samples, strict=True)))
+        self.sample_moves = np.concatenate(moves)
+
+    def _column(self, name: str, span: range) -> np.ndarray:
+        """[n, width], in float32 unless it is an index or a time."""
+        with self._reading():
+            blocks = []
+            for block in self._blocks(name, span, _SCAN_FRAMES):
+                count = len(block)
+                while pa.types.is_nested(block.type):
+                    block = block.flatten()
+                blocks.append(block.to_numpy(zero_copy_only=False).reshape(count, -1))
+            values = np.concatenate(blocks)
+        if name.endswith("index"):
+            return values
+        with np.errstate(over="ignore"):
+            values = values.astype(np.float64 if name == "timestamp" else np.float32)
+        if len(bad := np.flatnonzero(~np.isfinite(values).all(axis=1))):
+            episode, frame = (self._column(key, span)[bad[0], 0] for key in ("episode_index", "frame_index"))
+            raise InputError(f"{self.root}: {name} is NaN or infinite in episode {episode}, frame {frame}.")
+        return values
+
+    def _blocks(self, name: str, span: range, size: int) -> Iterator[Any]:
+        """Arrow arrays that together hold a column's stretch."""
+        for path, at, end in zip(self._files, self._file_starts, self._file_starts[1:], strict=False):
+            if at >= span.stop or end <= span.start:
+                continue
+            with parquet.ParquetFile(path, buffer_size=_READ_BYTES, pre_buffer=False) as file:
+                for group in range(file.num_row_groups):
+                    first, at = at, at + file.metadata.row_group(group).num_rows
+                    if at <= span.start:
+                        continue
+                    for batch in file.iter_batches(size, [group], [name], use_threads=False):
+                        if len(block := batch[0][max(0, span.start - first) : span.stop - first]):
+                            yield block
+                        if (first := first + len(batch)) >= span.stop:
+                            return
+
+    def _stills(self, key: str, span: range) -> Iterator[np.ndarray]:
+        for block in self._blocks(key, span, _IMAGES_AT_ONCE):
+            for cell in block.to_pylist():
+                source = io.BytesIO(cell["bytes"]) if cell["bytes"] else self.root / cell["path"]
+                yield np.array(Image.open(source).convert("RGB"))
+
+    def _video(self, key: str, span: range) -> Iterator[np.ndarray]:
+        episodes, times_s = (
+            self._column(name, span)[:, 0].tolist() for name in ("episode_index", "timestamp")
+        )
+        for episode, frames in groupby(zip(episodes, times_s, strict=True), lambda frame: frame[0]):
+            path = self.root / self._meta.get_video_file_path(episode, key)
+            start_s = self._meta.episodes[episode][f"videos/{key}/from_timestamp"]
+            wanted_s = [start_s + time_s for _, time_s in frames]
+            for part in spans(len(wanted_s), _IMAGES_AT_ONCE):
+                some_s = wanted_s[part.start : part.stop]
+                decoded = decode_video_frames(path, some_s, 0.5 / self._meta.fps, "pyav", return_uint8=True)
+                yield from decoded.permute(0, 2, 3, 1).contiguous().numpy()
+
+    def _names(self, key: str) -> tuple[str, ...]:
+        """Older datasets nest their names, or have none."""
+        if key not in self._meta.features:
+            raise InputError(f"{self.root} has no {key}; it has {', '.join(self._meta.features)}.")
+        count, names = self._column(key, range(1)).shape[1], self._meta.features[key].get("names")
+        if isinstance(names, dict):
+            is_grouped = all(isinstance(group, list) for group in names.values())
+            names = [name for group in names.values() for name in group] if is_grouped else list(names)
+        short = tuple(str(name).removesuffix(".pos") for name in names or ())
+        return short if len(set(short)) == len(short) == count else stand_in_names(count)
+
+    @contextmanager
+    def _reading(self) -> Iterator[None]:
+        try:
+            yield
+        except VlachunkError:
+            raise
+        except Exception as error:  # LeRobot, Arrow, Pillow and FFmpeg share no base class
+            raise InputError(f"Cannot read the dataset {self.root}: {error}") from error
+
+
+def spans(count: int, size: int) -> list[range]:
+    return [range(start, min(start + size, count)) for start in range(0, count, size)]
+
+
+def spread(frames: Sequence[int], most: int) -> list[int]:
+    """Up to `most` of them, evenly apart."""
+    count = min(most, len(frames))
+    return [frames[index * len(frames) // count] for index in range(count)]
+
+
+def future_actions(actions: np.ndarray, episodes: np.ndarray, steps: int) -> np.ndarray:
+    """Each frame's next actions [n, steps, joints], repeating its episode's last."""
+    runs = np.cumsum(np.diff(episodes, prepend=episodes[0]) != 0)
+    last = np.searchsorted(runs, runs, side="right") - 1
+    return actions[np.minimum(np.arange(len(actions))[:, None] + np.arange(steps), last[:, None])]
+
+
+def _read_extra[Value](path: Path, key: str, convert: Callable[[Any], Value], default: Value) -> Value:
+    """From one of the files that `collect` adds."""
+    if not path.exists():
+        return default
+    try:
+        return convert(json.loads(path.read_bytes())[key])
+    except (ValueError, KeyError, TypeError) as error:
+        raise InputError(f"Cannot read the {key} in {path}: {error!r}") from error
