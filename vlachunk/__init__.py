@@ -4,20 +4,23 @@ from importlib import import_module
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
-from vlachunk.errors import VlachunkError
+from vlachunk.errors import ChunkError, VlachunkError
 
 if TYPE_CHECKING:
     from vlachunk.control.executor import Executor
     from vlachunk.control.safety import Safety
     from vlachunk.evaluation.suites.run import evaluate
     from vlachunk.loading import load_policy, load_text_model
+    from vlachunk.token_policies.policy import TokenPolicy
     from vlachunk.types import Chunk, Policy
 
 __all__ = [
     "Chunk",
+    "ChunkError",
     "Executor",
     "Policy",
     "Safety",
+    "TokenPolicy",
     "VlachunkError",
     "evaluate",
     "load_policy",
@@ -29,6 +32,7 @@ _HOMES = {
     "Executor": "control.executor",
     "Policy": "types",
     "Safety": "control.safety",
+    "TokenPolicy": "token_policies.policy",
     "evaluate": "evaluation.suites.run",
     "load_policy": "loading",
     "load_text_model": "loading",

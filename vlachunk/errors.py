@@ -2,6 +2,7 @@
 
 from collections.abc import Collection
 from difflib import get_close_matches
+from typing import Any
 
 
 class VlachunkError(Exception):
@@ -22,6 +23,8 @@ class PolicyError(VlachunkError):
 
 class ChunkError(VlachunkError):
     """A policy's tokens do not decode to actions. The executor counts it, holds, and asks again."""
+
+    spent: Any = None  # a chunk of no actions, whose passes the virtual clock still charges for
 
 
 class RobotError(VlachunkError):

@@ -1,14 +1,17 @@
-"""Bundled data, and writes that an interruption cannot leave half done."""
+"""Bundled data, digests, and writes that an interruption cannot leave half done."""
 
+import hashlib
 import json
 import os
 import shutil
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 from vlachunk.errors import InputError
+
+_SAMPLES, _SAMPLE_BYTES = 64, 65536
 
 
 def bundled(*parts: str) -> Path:
@@ -70,6 +73,18 @@ def atomic_folder(folder: Path, keep_partial: bool = False) -> Iterator[Path]:
 def write_json(path: Path, value: object) -> None:
     with atomic_file(path) as staging:
         staging.write_text(json.dumps(value, indent=1, allow_nan=False) + "\n", encoding="utf-8")
+
+
+def sampled_digest(paths: Iterable[Path]) -> str:
+    """Of small files, and of stretches all over large ones, so that those take no time."""
+    digest = hashlib.sha256()
+    for path in paths:
+        size = path.stat().st_size
+        with path.open("rb") as file:
+            for start in range(0, size, max(_SAMPLE_BYTES, size // _SAMPLES)):
+                file.seek(start)
+                digest.update(file.read(_SAMPLE_BYTES))
+    return digest.hexdigest()[:16]
 
 
 def _staging_path(path: Path) -> Path:

@@ -5,16 +5,17 @@ import os
 import re
 import sys
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from vlachunk.adapters.lerobot_folder import is_lerobot_policy, read_lerobot_folder
+from vlachunk.adapters.lerobot_folder import TOKEN_KINDS, is_lerobot_policy, read_lerobot_folder
 from vlachunk.control.keeping_up import stand_in_observation
 from vlachunk.control.runners import Blueprint
-from vlachunk.errors import InputError, describe_unknown, require_choice
+from vlachunk.errors import ChunkError, InputError, describe_unknown, require_choice
 from vlachunk.files import bundled
 from vlachunk.policy.config import CONFIG_FILE, PolicyConfig, read_config
 from vlachunk.policy.ranges import read_training
@@ -30,7 +31,9 @@ if TYPE_CHECKING:
 
 HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 _TEXT_HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")  # the oldest, such as gpt2, have no owner
-_TEXT_FILES = ("model*.safetensors", "*.json", "*.jinja", "*.txt", "*.model", "*.tiktoken")
+_SMALL_FILES = ("*.json", "*.jinja", "*.txt", "*.model", "*.tiktoken")  # settings and tokenizers
+_WITHOUT_SPECULATION = ". It runs asynchronously, without speculation."
+_POLICY_FILES, _TEXT_FILES = ("*.safetensors", *_SMALL_FILES), ("model*.safetensors", *_SMALL_FILES)
 
 
 def load_policy(
@@ -41,21 +44,25 @@ def load_policy(
     device: "str | torch.device | None" = None,
     dtype: "str | torch.dtype" = "float32",
     depth: int | str = "dynamic",
+    trust_remote_code: bool = False,
 ) -> "LoadedPolicy":
     """Load and check a policy from a bundled name, a folder or a Hub id. It may be one of LeRobot's own.
 
     `decoding` is "exact" (speculative, with plain decoding's tokens), "plain" (token by token), or one of
     the lossy "relaxed" (draft tokens within `tolerance` bins are kept) and "draft" (nothing is verified).
     `device` defaults to the best present. `depth` is the tokens to draft a round: a number, or "dynamic".
+    `trust_remote_code` lets a checkpoint's own Python run, as pi0_fast's tokenizer needs.
     """
-    policy = LoadedPolicy(source, decoding, tolerance, device, dtype, depth)
+    policy = LoadedPolicy(source, decoding, tolerance, device, dtype, depth, None, trust_remote_code)
     policy.resident()
-    if policy.from_lerobot:
+    if not policy.speculates:
         logging.getLogger("vlachunk").warning(policy.description)
     return policy
 
 
-def find_policy(source: str | os.PathLike[str], revision: str | None = None) -> Path:
+def find_policy(
+    source: str | os.PathLike[str], revision: str | None = None, trust_remote_code: bool = False
+) -> Path:
     """The checkpoint's folder. One in the working directory wins over a bundled policy of the same name."""
     names = {path.parent.name: path.parent for path in sorted(bundled("policies").glob(f"*/{CONFIG_FILE}"))}
     unknown = (
@@ -64,7 +71,20 @@ def find_policy(source: str | os.PathLike[str], revision: str | None = None) -> 
     if isinstance(source, str) and source in names and not (Path(source) / CONFIG_FILE).exists():
         return names[source]
     at = {"revision": revision} if revision else {}
-    return find_folder(source, HUB_ID, unknown, allow_patterns=["*.json", "*.safetensors"], **at)
+    files = [*_POLICY_FILES, *(["*.py"] if trust_remote_code else [])]
+    return find_folder(source, HUB_ID, unknown, allow_patterns=files, **at)
+
+
+def is_token_policy(folder: Path) -> bool:
+    """False for one of ours. Any other of LeRobot's is refused."""
+    if not is_lerobot_policy(folder):
+        return False
+    if (kind := read_lerobot_folder(folder).kind) not in TOKEN_KINDS:
+        raise InputError(
+            f"A LeRobot {kind} policy writes no tokens that could be drafted and verified exactly. "
+            f"These do: {', '.join(TOKEN_KINDS)}."
+        )
+    return True
 
 
 def load_text_model(
@@ -153,10 +173,11 @@ class LoadedPolicy:
         dtype: "str | torch.dtype" = "float32",
         depth: int | str = "dynamic",
         plugin: str | None = None,
+        trust_remote_code: bool = False,
     ) -> None:
         """`plugin` is the module that registers a third party's policy type with LeRobot."""
         require_choice("decoding", decoding, DECODINGS)
-        folder = find_policy(source)
+        folder = find_policy(source, None, trust_remote_code)
         self.arguments: dict[str, Any] = {
             "source": str(folder),
             "decoding": decoding,
@@ -167,13 +188,17 @@ class LoadedPolicy:
         }
         self._resident: Any = None
         self.from_lerobot = is_lerobot_policy(folder)
+        self.speculates = True
         if self.from_lerobot:
             found = read_lerobot_folder(folder)
+            self.speculates = found.kind in TOKEN_KINDS
             _require_own_decoding(found.kind, decoding, tolerance, str(dtype))
             self.arguments["plugin"] = plugin or _registering_module(found.kind)
+            self.arguments["trust_remote_code"] = trust_remote_code
             self.cameras, self.rate_hz = found.cameras, found.rate_hz
             self.chunk_steps, self.training = found.chunk_steps, found.training
-            self.description = f"A LeRobot {found.kind} policy. It runs asynchronously, without speculation."
+            how = f", with {decoding} decoding." if self.speculates else _WITHOUT_SPECULATION
+            self.description = f"A LeRobot {found.kind} policy{how}"
         else:
             config, _ = read_config(folder, "vlachunk", PolicyConfig)
             self.joints = config.joints if config.names_its_joints else None
@@ -195,13 +220,14 @@ class LoadedPolicy:
             self._resident.reset()
 
     def assume_cost(self, pass_cost: Callable[[int], float] | None) -> None:
-        if not self.from_lerobot and (pass_cost or self._resident):
+        if self.speculates and (pass_cost or self._resident):
             self.resident().assume_cost(pass_cost)
 
     def warm_up(self, task: str) -> None:
         """Pay the first call's costs, embedding the instruction among them, before the clock runs."""
         if task != self._warmed_for:
-            self.predict(stand_in_observation(self), task)
+            with suppress(ChunkError):  # grey frames may well get nonsense for an answer
+                self.predict(stand_in_observation(self), task)
             self._warmed_for = task
 
     def hand_over(self) -> Blueprint:
@@ -210,15 +236,20 @@ class LoadedPolicy:
 
     def resident(self) -> Any:
         if self._resident is None:
-            build: Callable[..., Policy] = _build_lerobots if self.from_lerobot else _build
+            build: Callable[..., Policy] = _build
+            if self.from_lerobot:
+                build = _build_token_policy if self.speculates else _build_lerobots
             self._resident = build(**self.arguments)
         return self._resident
 
 
 def _require_own_decoding(kind: str, decoding: str, tolerance: int | None, dtype: str) -> None:
     if decoding in LOSSY_DECODINGS or tolerance is not None:
-        raise InputError(f"A LeRobot {kind} policy has no draft, so it cannot decode relaxed or draft.")
-    if dtype.removeprefix("torch.") != "float32":
+        reason = (
+            "has tokens whose neighbours are not nearby actions" if kind in TOKEN_KINDS else "has no draft"
+        )
+        raise InputError(f"A LeRobot {kind} policy {reason}, so it cannot decode relaxed or draft.")
+    if kind not in TOKEN_KINDS and dtype.removeprefix("torch.") != "float32":
         raise InputError(f"A LeRobot {kind} policy runs in its checkpoint's own precision. Leave dtype out.")
 
 
@@ -241,9 +272,30 @@ def _build(
     return VlaPolicy(model, decoding, tolerance, depth=depth)
 
 
-def _build_lerobots(source: str, device: str | None, plugin: str | None, **_: object) -> Policy:
+def _build_lerobots(
+    source: str, device: str | None, plugin: str | None, trust_remote_code: bool, **_: object
+) -> Policy:
     from vlachunk.adapters.lerobot_policy import LeRobotPolicy
 
     if plugin:
         import_module(plugin)
-    return LeRobotPolicy(Path(source), device)
+    return LeRobotPolicy(Path(source), device, trust_remote_code)
+
+
+def _build_token_policy(
+    source: str,
+    decoding: str,
+    device: str | None,
+    dtype: str,
+    depth: int | str,
+    trust_remote_code: bool,
+    **_: object,
+) -> Policy:
+    from vlachunk.adapters.lerobot_tokens import LeRobotTokens
+    from vlachunk.models.devices import resolve_dtype
+    from vlachunk.token_policies.draft import load_token_draft
+    from vlachunk.token_policies.policy import TokenPolicy
+
+    tokens = LeRobotTokens(Path(source), device, resolve_dtype(dtype), trust_remote_code)
+    tokens.draft = load_token_draft(Path(source))
+    return TokenPolicy(tokens, decoding, depth=depth)

@@ -13,6 +13,7 @@ from vlachunk.errors import CheckpointError
 from vlachunk.policy.config import CONFIG_FILE, read_json
 from vlachunk.types import ACTION, IMAGE_PREFIX, STATE, Training, with_margin
 
+TOKEN_KINDS = ("pi0_fast", "nat_vla")  # those that the speculative core can decode
 _STATISTICS = {
     "MEAN_STD": ("mean", "std"),
     "MIN_MAX": ("min", "max"),

@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import Any
 
+import torch
 from lerobot.configs import PreTrainedConfig
 from lerobot.policies import get_policy_class, make_pre_post_processors
 from lerobot.utils.import_utils import register_third_party_plugins
@@ -12,13 +13,19 @@ from vlachunk.errors import CheckpointError
 from vlachunk.models.devices import resolve_device
 
 
-def load_lerobot_policy(folder: Path, device: str | None) -> tuple[Any, Any, Any]:
+def load_lerobot_policy(
+    folder: Path, device: str | None, trust_remote_code: bool, dtype: torch.dtype | None
+) -> tuple[Any, Any, Any]:
     """The policy, its preprocessor and its postprocessor."""
     place = str(resolve_device(device))
     _require_weights(folder)
     register_third_party_plugins()
     try:
-        config = PreTrainedConfig.from_pretrained(folder, cli_overrides=[f"--device={place}"])
+        config = PreTrainedConfig.from_pretrained(
+            folder, cli_overrides=[f"--device={place}"], trust_remote_code=trust_remote_code
+        )
+        if dtype:
+            config.dtype = dtype
         if getattr(config, "pretrained_backbone_weights", None):
             config.pretrained_backbone_weights = None  # a pickle to download, which the checkpoint overwrites
         policy = _with_every_tensor(get_policy_class(config.type), folder, config)
@@ -28,11 +35,21 @@ def load_lerobot_policy(folder: Path, device: str | None) -> tuple[Any, Any, Any
         }
         before, after = make_pre_post_processors(config, str(folder), preprocessor_overrides=overrides)
     except Exception as error:  # each policy fails in its own way
-        raise CheckpointError(f"LeRobot cannot load the policy in {folder}: {error}") from error
+        raise CheckpointError(f"LeRobot cannot load the policy in {folder}: {_cause(error)}") from error
     for name, weight in policy.named_parameters():
         if not weight.isfinite().all():
             raise CheckpointError(f"In {folder}, the tensor {name} holds NaN or infinity.")
     return policy.eval(), before, after
+
+
+def _cause(error: Exception) -> str:
+    """LeRobot wraps a tokenizer's failure, and advises flags of its own."""
+    if "trust_remote_code" not in str(error):
+        return f"{error} {error.__cause__ or ''}".strip()
+    return (
+        f"its tokenizer did not load. If that runs Python of its own, as FAST's does, read the code, then "
+        f"give --trust-remote-code or trust_remote_code=True. The cause: {error.__cause__ or error}"
+    )
 
 
 def _require_weights(folder: Path) -> None:

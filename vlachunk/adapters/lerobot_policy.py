@@ -28,9 +28,18 @@ _CHUNKS_KEPT = 4  # the executor may have dropped the newest
 
 
 class LeRobotPolicy:
-    def __init__(self, folder: Path, device: str | None) -> None:
+    def __init__(
+        self,
+        folder: Path,
+        device: str | None,
+        trust_remote_code: bool = False,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        """Without `dtype`, it runs in its checkpoint's own."""
         self._folder = read_lerobot_folder(folder)
-        self._policy, self._before, self._after = load_lerobot_policy(folder, device)
+        self._policy, self._before, self._after = load_lerobot_policy(
+            folder, device, trust_remote_code, dtype
+        )
         self._config = self._policy.config
         self._spec = self._chunk_spec()
         self._mode = self._enable_rtc()
@@ -45,9 +54,7 @@ class LeRobotPolicy:
 
     def predict(self, observation: Observation, task: str, committed: np.ndarray | None = None) -> Chunk:
         require_instruction(task)
-        size = self._folder.training.action_size or 0
-        if committed is not None:
-            committed = finite_array("`committed`", committed, [f"joint {i}" for i in range(size)], rows=True)
+        committed = self._checked(committed)
         with chunk_inference_context(self._mode):
             batch = self._batch(observation, task)
             try:
@@ -57,7 +64,7 @@ class LeRobotPolicy:
                     batch,
                     spec=self._spec,
                     mode=self._mode,
-                    canonical_action_dim=size,
+                    canonical_action_dim=self._folder.training.action_size or 0,
                     model_action_dim=self._recent[-1].model_actions.shape[1] if self._recent else None,
                     device=self._config.device,
                     relative_step=self._relative,
@@ -69,7 +76,7 @@ class LeRobotPolicy:
                     f"LeRobot refused the {self._config.type} policy's chunk: {error}"
                 ) from error
         self._recent.append(prediction)
-        return Chunk(_array(prediction.canonical_actions))
+        return Chunk(as_array(prediction.canonical_actions))
 
     def stream(
         self, observation: Observation, task: str, committed: np.ndarray | None = None
@@ -80,6 +87,10 @@ class LeRobotPolicy:
         self._recent.clear()
         for part in (self._policy, self._before, self._after):
             part.reset()
+
+    def _checked(self, committed: np.ndarray | None) -> np.ndarray | None:
+        joints = [f"joint {index}" for index in range(self._folder.training.action_size or 0)]
+        return None if committed is None else finite_array("`committed`", committed, joints, rows=True)
 
     def _chunk_spec(self) -> Any:
         config = self._config
@@ -115,7 +126,7 @@ class LeRobotPolicy:
             min(horizon, self._spec.training_max_delay) if self._mode is ExecutionMode.RTC_TRAINED else None
         )
         for earlier in reversed(self._recent):
-            actions = _array(earlier.canonical_actions)
+            actions = as_array(earlier.canonical_actions)
             for row in range(len(actions)):
                 if np.array_equal(actions[row : row + len(committed)], committed):
                     return {
@@ -150,5 +161,5 @@ class LeRobotPolicy:
         return self._before(prepare_observation_for_inference(frame, torch.device(self._config.device), task))
 
 
-def _array(actions: torch.Tensor) -> np.ndarray:
+def as_array(actions: torch.Tensor) -> np.ndarray:
     return actions.float().cpu().numpy().copy()

@@ -60,6 +60,11 @@ def add_policy(parser: ArgumentParser) -> None:
     )
     parser.add_argument("--tolerance", type=whole_number(0), help="bins, for relaxed decoding (lossy)")
     add_precision(parser)
+    add_trust(parser)
+
+
+def add_trust(parser: ArgumentParser) -> None:
+    parser.add_argument("--trust-remote-code", action="store_true", help="run the repository's own Python")
 
 
 def add_precision(parser: ArgumentParser) -> None:
@@ -79,7 +84,13 @@ def chosen_policy(options: Namespace) -> "LoadedPolicy":
     from vlachunk.loading import LoadedPolicy
 
     return LoadedPolicy(
-        options.policy, options.decoding, options.tolerance, options.device, options.dtype, options.depth
+        options.policy,
+        options.decoding,
+        options.tolerance,
+        options.device,
+        options.dtype,
+        options.depth,
+        trust_remote_code=options.trust_remote_code,
     )
 
 

@@ -2,7 +2,8 @@
 
 from argparse import ArgumentParser, Namespace
 
-from vlachunk.cli.arguments import add_device, add_out, add_recipe, add_steps
+from vlachunk.cli.arguments import add_device, add_out, add_recipe, add_steps, add_trust
+from vlachunk.errors import InputError
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -13,6 +14,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     )
     add_steps(parser)
     add_device(parser)
+    add_trust(parser)
     add_out(parser)
 
 
@@ -21,15 +23,23 @@ def run(options: Namespace) -> None:
 
     recipe = load_recipe(options.recipe).with_steps(options.steps)
 
-    from vlachunk.loading import find_policy
+    from vlachunk.loading import find_policy, is_token_policy
     from vlachunk.models.devices import resolve_device
-    from vlachunk.policy.checkpoint import load_checkpoint
-    from vlachunk.training.distill import distill
 
-    distill(
-        load_checkpoint(find_policy(options.policy)),
-        recipe,
-        options.out,
-        resolve_device(options.device),
-        options.dataset,
-    )
+    folder = find_policy(options.policy, None, options.trust_remote_code)
+    device = resolve_device(options.device)
+    if not is_token_policy(folder):
+        from vlachunk.policy.checkpoint import load_checkpoint
+        from vlachunk.training.distill import distill
+
+        distill(load_checkpoint(folder), recipe, options.out, device, options.dataset)
+    elif options.dataset:
+        from vlachunk.training.token_distill import distill_tokens
+
+        distill_tokens(
+            folder, recipe.distill, options.out, device, options.dataset, options.trust_remote_code
+        )
+    else:
+        raise InputError(
+            "A draft for one of LeRobot's policies learns on a dataset's frames. Give --dataset."
+        )

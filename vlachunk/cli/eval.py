@@ -6,7 +6,7 @@ from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from pathlib import Path
 from typing import Any
 
-from vlachunk.cli.arguments import add_out
+from vlachunk.cli.arguments import add_out, add_trust
 from vlachunk.errors import VlachunkError
 
 # Each is a key of a suite, which checks it. A flag that is left out keeps the suite's value, or the default.
@@ -39,6 +39,7 @@ _JSON = {
     "env_options": "arguments for the environment, as a JSON object",
     "rename_map": "from the environment's names to the policy's, as a JSON object",
 }
+_OTHERS = ("action_names", "any_view", "trust_remote_code")
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -56,6 +57,8 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--any-view", action="store_true", default=None, help="run even if a camera looks turned or swapped"
     )
+    add_trust(parser)
+    parser.set_defaults(trust_remote_code=None)
     add_out(parser, "outputs/eval")
     parser.add_argument("--overwrite", action="store_true", help="replace the run that --out holds")
 
@@ -66,9 +69,7 @@ def run(options: Namespace) -> None:
     from vlachunk.evaluation.tables import format_table
 
     sys.path.append(str(Path.cwd()))  # for module:name; last, so that it shadows nothing
-    settings = {
-        key: getattr(options, key) for key in (*_CROSSED, *_SINGLE, *_JSON, "action_names", "any_view")
-    }
+    settings = {key: getattr(options, key) for key in (*_CROSSED, *_SINGLE, *_JSON, *_OTHERS)}
     results = evaluate(out=options.out, suite=options.suite, overwrite=options.overwrite, **settings)
     print(tables.describe_time(results))
     for build in (tables.conditions_table, tables.tasks_table, tables.slowest_pass_table):

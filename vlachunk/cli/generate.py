@@ -7,7 +7,7 @@ from argparse import ArgumentParser, Namespace
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
-from vlachunk.cli.arguments import DEFAULT_TEXT_MODEL, add_depth, add_precision, whole_number
+from vlachunk.cli.arguments import DEFAULT_TEXT_MODEL, add_depth, add_precision, add_trust, whole_number
 from vlachunk.errors import InputError
 
 if TYPE_CHECKING:
@@ -39,7 +39,7 @@ def add_arguments(parser: ArgumentParser) -> None:
         "--color", "--colour", action="store_true", help="accepted tokens in green, and corrected ones in red"
     )
     add_precision(parser)
-    parser.add_argument("--trust-remote-code", action="store_true", help="run the repository's own Python")
+    add_trust(parser)
 
 
 def run(options: Namespace) -> None:

@@ -13,9 +13,9 @@ from vlachunk.control.report import RunReport, Tick
 from vlachunk.control.robots import GuardedRobot
 from vlachunk.control.runners import Runner
 from vlachunk.control.safety import Safety
-from vlachunk.control.serving import Cancel, Delivery, Failure, Request
+from vlachunk.control.serving import Cancel, Delivery, Failure, Prepare, Request
 from vlachunk.control.timeline import Anchor, Timeline
-from vlachunk.errors import InputError, PolicyError
+from vlachunk.errors import ChunkError, InputError, PolicyError, VlachunkError
 from vlachunk.types import Observation, finite_array
 
 logger = logging.getLogger("vlachunk")
@@ -138,10 +138,13 @@ class Episode:
         """Vet and splice what has arrived for the newest request, and yield what passed."""
         self._expire()
         while (reply := self._runner.receive()) is not None:
-            if isinstance(reply, Failure):
+            if isinstance(reply, Failure) and not isinstance(reply.error, ChunkError):
                 raise reply.error
             anchor = self._listening_to
-            if not isinstance(reply, Delivery) or anchor is None or reply.id != anchor.request_id:
+            if isinstance(reply, Prepare) or anchor is None or reply.id != anchor.request_id:
+                continue
+            if isinstance(reply, Failure):
+                self._reject(anchor, reply.error)
                 continue
             try:
                 actions = finite_array(
@@ -181,7 +184,7 @@ class Episode:
         self._listening_to = None
         self._pacer.abandoned()
 
-    def _reject(self, anchor: Anchor, error: InputError) -> None:
+    def _reject(self, anchor: Anchor, error: VlachunkError) -> None:
         self._abandon(anchor)
         self.report.rejected_deliveries += 1
         self._warn(f"A delivery was rejected, with its request's unsent actions. {error}")

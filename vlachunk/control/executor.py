@@ -19,7 +19,7 @@ from vlachunk.control.robots import GuardedRobot, Robot
 from vlachunk.control.runners import Runner, await_reply, start_runner
 from vlachunk.control.safety import Safety, require_positive
 from vlachunk.control.serving import Cancel, Prepare
-from vlachunk.errors import CheckpointError, InputError, PolicyError, require_choice
+from vlachunk.errors import CheckpointError, ChunkError, InputError, PolicyError, require_choice
 from vlachunk.types import Policy, require_instruction, training_of
 
 _ROUNDING_S = 1e-9
@@ -119,7 +119,10 @@ class Executor:
         require_instruction(task)
         with ExitStack() as cleanup:
             cleanup.push(self._close_after_failure)
-            deliveries = time_request(self._prepare(task), self._ids, self._policy, task)
+            try:
+                deliveries = time_request(self._prepare(task), self._ids, self._policy, task)
+            except ChunkError:
+                return "The policy's speed is not known, as it has no valid answer to blank frames."
         return describe_keeping_up(deliveries, self._fps, self._safety.max_age_s)
 
     def close(self) -> None:

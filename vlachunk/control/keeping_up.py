@@ -24,7 +24,7 @@ def stand_in_observation(policy: Policy) -> Observation:
 
 
 def time_request(runner: Runner, ids: Iterator[int], policy: Policy, task: str) -> list[Delivery]:
-    """The deliveries of the median request among a few."""
+    """The deliveries of the median request among a few. It may raise a ChunkError."""
     answers: list[list[Delivery]] = []
     while len(answers) < _MOST_REQUESTS and sum(each[-1].inference_s for each in answers) < _TIMING_S:
         runner.send(request := Request(next(ids), stand_in_observation(policy), task, None))

@@ -90,7 +90,10 @@ class InlineRunner:
 
     def receive(self, timeout_s: float = 0.0) -> Reply | None:
         reply = self._next
-        if isinstance(reply, Delivery) and self._busy_until_s > self._clock.now() + timeout_s + _ROUNDING_S:
+        if (
+            isinstance(reply, Delivery | Failure)
+            and self._busy_until_s > self._clock.now() + timeout_s + _ROUNDING_S
+        ):
             return None
         self._compute_next()
         return reply
@@ -110,6 +113,8 @@ class InlineRunner:
         if isinstance(self._next, Delivery):
             self._next = replace(self._next, inference_s=self._clock.cost_s(self._next.chunk))
             self._busy_until_s = self._started_s + self._next.inference_s
+        elif isinstance(self._next, Failure) and (spent := getattr(self._next.error, "spent", None)):
+            self._busy_until_s = self._started_s + self._clock.cost_s(spent)
 
 
 class _QueueRunner:

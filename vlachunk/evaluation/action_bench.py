@@ -1,25 +1,22 @@
 """Every way to decode a chunk, timed end to end on the same observations in one interleaved run."""
 
-import itertools
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from tqdm import tqdm
 
-from vlachunk.adapters.gym_robot import step
+from vlachunk.evaluation.interleaved import time_interleaved
 from vlachunk.evaluation.tables import format_table
-from vlachunk.policy.model import PROMPT, VlaModel
+from vlachunk.models.devices import synchronize
+from vlachunk.policy.model import Encoded, VlaModel
 from vlachunk.policy.observations import read_observation
 from vlachunk.policy.vla import VlaPolicy
-from vlachunk.sim import catalog
 from vlachunk.types import LOSSY_DECODINGS, Chunk, Observation
 
-_TICKS_A_CHUNK = 4
-_WARM_UP_CHUNKS = 3
 _LABELS = {
     "plain": "plain",
+    "plain_unfixed": "plain, without fixed shapes",
     "exact": "exact, trained draft",
     "exact_recycling": "exact, recycling only",
     "exact_random": "exact, random draft",
@@ -30,31 +27,24 @@ _LABELS = {
 
 def benchmark_actions(
     model: VlaModel,
-    count: int,
+    requests: Sequence[tuple[Observation, str]],
     seed: int,
     tolerance: int | None = None,
-    envs: Sequence[str] = (catalog.CONVEYOR,),
-) -> list[dict[str, Any]]:
-    """A row for each mode. Times cover the checks, encoding, draft and every pass of a whole chunk."""
-    rng = np.random.default_rng(seed)
-    policies = _policies(model, rng, tolerance)
-    catalog.require_bundled(scenes := catalog.expand(envs))
-    recorded = itertools.chain.from_iterable(
-        _on_policy_observations(VlaPolicy(model), scene, seed, len(range(index, count, len(scenes))))
-        for index, scene in enumerate(scenes)
-    )
-    requests = list(tqdm(recorded, "recording", count, unit="observation", leave=False))
-    for policy, request in itertools.product(policies.values(), requests[:_WARM_UP_CHUNKS]):
-        policy.predict(*request)
+    unfixed: VlaModel | None = None,
+) -> tuple[list[dict[str, Any]], np.ndarray]:
+    """A row for each mode, and plain decoding's actions. `unfixed` checks a model that has fixed shapes.
 
-    chunks: dict[str, list[Chunk]] = {mode: [] for mode in policies}
-    times_ms: dict[str, list[float]] = {mode: [] for mode in policies}
-    for request in tqdm(requests, "timing", unit="observation", leave=False):
-        for mode in rng.permutation(list(policies)):
-            started_s = time.perf_counter()
-            chunk = policies[mode].predict(*request)
-            times_ms[mode].append((time.perf_counter() - started_s) * 1000)
-            chunks[mode].append(chunk)
+    Times cover the checks, encoding, draft and every pass of a whole chunk. Decoding is all but encoding.
+    """
+    rng, count = np.random.default_rng(seed), len(requests)
+    policies = _policies(model, rng, tolerance)
+    if unfixed:
+        policies["plain_unfixed"] = VlaPolicy(unfixed, "plain")
+    encodings = {mode: _TimedEncoding(policy) for mode, policy in policies.items()}
+    chunks, times_ms = time_interleaved(
+        {mode: each.predict for mode, each in policies.items()}, requests, rng
+    )
+    decoding_ms = {mode: np.mean(times_ms[mode] - encodings[mode].ms[-count:]) for mode in policies}
 
     plain_tokens = np.array([chunk.tokens for chunk in chunks["plain"]])
     rows = []
@@ -71,6 +61,8 @@ def benchmark_actions(
                 "ms_per_chunk": float(np.mean(times_ms[mode])),
                 "ms_p95": float(np.percentile(times_ms[mode], 95)),
                 "speed_up": float(np.mean(times_ms["plain"]) / np.mean(times_ms[mode])),
+                "decoding_ms": float(decoding_ms[mode]),
+                "decoding_speed_up": float(decoding_ms["plain"] / decoding_ms[mode]),
                 "passes_per_chunk": float(passes.mean()),
                 "one_pass_share": float((passes == 1).mean()),
                 "same_as_plain": int((bins_off == 0).sum()),
@@ -85,7 +77,25 @@ def benchmark_actions(
                 ],
             }
         )
-    return rows
+    return rows, np.stack([chunk.actions for chunk in chunks["plain"]])
+
+
+class _TimedEncoding:
+    """Takes the place of a policy's model."""
+
+    def __init__(self, policy: Any) -> None:
+        self.ms: list[float] = []
+        self._model, policy.model = policy.model, self
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._model, name)
+
+    def encode(self, *inputs: Any) -> Encoded:
+        started_s = time.perf_counter()
+        encoded = self._model.encode(*inputs)
+        synchronize(encoded.features.device)
+        self.ms.append((time.perf_counter() - started_s) * 1000)
+        return encoded
 
 
 def first_difference(
@@ -93,8 +103,8 @@ def first_difference(
 ) -> dict[str, Any]:
     """Where two chunks part, and how far apart the target's logits for their two tokens are there."""
     position = int(np.flatnonzero(np.array(plain.tokens) != other.tokens)[0])
-    target = model.target(model.encode(*read_observation(observation, model.config), task))
-    logits = target.score([0], [[*PROMPT, *plain.tokens[:position]]], [1])[0][0][0]
+    encoded = model.encode(*read_observation(observation, model.config), task)
+    logits = model.target(encoded).score([0], [[*encoded.prompt, *plain.tokens[:position]]], [1])[0][0][0]
     gap = logits[plain.tokens[position]] - logits[other.tokens[position]]
     return {"position": position, "logit_gap": abs(gap.item())}
 
@@ -105,6 +115,7 @@ def format_action_rows(rows: list[dict[str, Any]]) -> str:
         "ms/chunk",
         "p95",
         "speed-up",
+        "of decoding",
         "passes",
         "in one pass",
         "same as plain",
@@ -116,6 +127,7 @@ def format_action_rows(rows: list[dict[str, Any]]) -> str:
             f"{row['ms_per_chunk']:.1f}",
             f"{row['ms_p95']:.1f}",
             f"{row['speed_up']:.2f}x",
+            f"{row['decoding_speed_up']:.2f}x",
             f"{row['passes_per_chunk']:.2f}",
             f"{row['one_pass_share']:.1%}",
             f"{row['same_as_plain']}/{row['chunks']}",
@@ -146,18 +158,3 @@ def _policies(model: VlaModel, rng: np.random.Generator, tolerance: int | None) 
         "draft": VlaPolicy(model, "draft") if model.draft else None,
     }
     return {mode: policy for mode, policy in policies.items() if policy}
-
-
-def _on_policy_observations(
-    policy: VlaPolicy, scene: str, seed: int, count: int
-) -> Iterator[tuple[Observation, str]]:
-    env: Any
-    with catalog.make(scene) as env:
-        seeds, is_over = itertools.count(seed), True
-        for _ in range(count):
-            if is_over:
-                env.reset(seed=next(seeds))
-            request = env.observe(), env.task_description
-            yield request
-            actions = policy.predict(*request).actions[:_TICKS_A_CHUNK]
-            is_over = any(step(env, action)[2] for action in actions)

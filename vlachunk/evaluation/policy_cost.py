@@ -9,10 +9,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from vlachunk.policy.model import PROMPT, VlaModel
+from vlachunk.models.devices import synchronize
+from vlachunk.policy.model import VlaModel
 from vlachunk.speculation.costs import time_pass_s
 
-_SWEEPS = 31
+_LEAST_SWEEPS, _MOST_SWEEPS, _MOST_S = 5, 31, 10.0
 
 
 @torch.inference_mode()
@@ -21,17 +22,21 @@ def measure_policy_cost(model: VlaModel) -> dict[str, Any]:
     config = model.config
     images = {name: np.full(shape, 128, np.uint8) for name, shape in config.cameras.items()}
     encode = partial(model.encode, images, np.zeros(len(config.state), np.float32), config.instructions[0])
-    features = encode()
-    target, most = model.target(features), len(PROMPT) - 1 + config.chunk_tokens
+    encoded = encode()
+    most = len(encoded.prompt) - 1 + config.chunk_tokens
     counts = [*(2**power for power in range((most - 1).bit_length())), most]
-    sweeps = [
-        [
-            _time_s(lambda: model.target(encode()).context.sum().item()),  # type: ignore[union-attr]
-            _time_s(lambda: model.draft and model.draft.guess(features).tolist()),
-            *(time_pass_s(target, count) for count in counts),
-        ]
-        for _ in range(_SWEEPS)
-    ]
+
+    def encode_with_context() -> None:
+        with model.lend(encode()):
+            synchronize(encoded.features.device)
+
+    sweeps: list[list[float]] = []
+    stop_s = time.perf_counter() + _MOST_S
+    while len(sweeps) < _LEAST_SWEEPS or (len(sweeps) < _MOST_SWEEPS and time.perf_counter() < stop_s):
+        encode_s = _time_s(encode_with_context)
+        draft_s = _time_s(lambda: model.draft and model.draft.guess(encoded.features).tolist())
+        with model.lend(encoded) as target:
+            sweeps.append([encode_s, draft_s, *(time_pass_s(target, count) for count in counts)])
     encode_ms, draft_ms, *ms = (1000 * statistics.median(each) for each in zip(*sweeps, strict=True))
     return {"decoder": "policy", "tokens": counts, "ms": ms, "encode_ms": encode_ms, "draft_ms": draft_ms}
 

@@ -29,6 +29,14 @@ def resolve_dtype(name: str | torch.dtype) -> torch.dtype:
     return DTYPES[name]
 
 
+def logits_agree(logits: torch.Tensor, expected: torch.Tensor, dtype: torch.dtype) -> bool:
+    """To within the rounding of a model in `dtype`. A token that is ruled out must be so in both."""
+    if logits.shape != expected.shape or not torch.equal(logits.isneginf(), expected.isneginf()):
+        return False
+    allowed, tolerance = ~expected.isneginf(), 0.1 if dtype.itemsize == 2 else 1e-4
+    return bool((logits - expected)[allowed].abs().max() <= tolerance * expected[allowed].abs().max())
+
+
 def upload(values: torch.Tensor, device: torch.device) -> torch.Tensor:
     """From the host. Through pinned memory, the host need not wait for a copy to CUDA."""
     return values.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else values.to(device)

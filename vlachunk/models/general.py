@@ -12,6 +12,7 @@ from transformers import DynamicCache
 from transformers.pytorch_utils import Conv1D
 
 from vlachunk.errors import CheckpointError
+from vlachunk.models.devices import logits_agree
 from vlachunk.models.linear import Linear, make_linear, packs
 
 MODES = ("batched", "row by row", "uncached")
@@ -129,7 +130,7 @@ def probe_logits(model: Any) -> Tensor:
         start = TransformersTarget(model, 1, "uncached").score([0], [tokens[:3]], [3])[0][0]
     if not logits.isfinite().all():
         raise CheckpointError("The model's logits are NaN or infinite; its weights are damaged.")
-    if not _close(start, logits[:3], model.dtype):
+    if not logits_agree(start, logits[:3], model.dtype):
         raise CheckpointError(
             f"{type(model).__name__} is not causal: a token's logits depend on later tokens."
         )
@@ -149,7 +150,7 @@ def choose_mode(model: Any, expected: Tensor) -> str | None:
         except Exception as error:  # each architecture refuses in its own way
             _log.debug("%s cannot run %s: %r", type(model).__name__, mode, error)
             continue
-        if _close(torch.cat([first, third, second]), expected[2:9], model.dtype):
+        if logits_agree(torch.cat([first, third, second]), expected[2:9], model.dtype):
             return mode
     return None
 
@@ -181,8 +182,3 @@ class _PackedModule(nn.Module):
 def _probe_tokens(model: Any) -> list[int]:
     vocabulary = model.config.get_text_config().vocab_size
     return torch.randint(vocabulary, (_PROBE_TOKENS,), generator=torch.Generator().manual_seed(0)).tolist()
-
-
-def _close(logits: Tensor, expected: Tensor, dtype: torch.dtype) -> bool:
-    tolerance = 0.1 if dtype == torch.bfloat16 else 1e-4
-    return bool((logits - expected).abs().max() <= tolerance * expected.abs().max())

@@ -8,7 +8,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from vlachunk.errors import InputError
 from vlachunk.policy.model import Encoded, VlaModel
 from vlachunk.policy.observations import read_observation
 from vlachunk.sim import catalog
@@ -40,8 +39,7 @@ def answer_rollouts(team: Team, model: VlaModel, scenes: list[str], seed: int, r
 def answer_frames(team: Team, model: VlaModel, dataset: Dataset, count: int, run_key: str) -> Store:
     """For the dataset's first `count` frames."""
     config = model.config
-    if dataset.state_names != config.state:
-        raise InputError(f"The dataset's state is {dataset.state_names}, but the policy's is {config.state}.")
+    dataset.require_layout(config)
 
     def answer(span: range) -> Rows:
         encoded = (

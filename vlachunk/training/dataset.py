@@ -18,7 +18,7 @@ from pyarrow import parquet
 
 from vlachunk.adapters.lerobot_folder import camera_name
 from vlachunk.errors import InputError, VlachunkError
-from vlachunk.policy.layout import stand_in_names
+from vlachunk.policy.layout import Layout, stand_in_names
 from vlachunk.training import columns
 from vlachunk.training.dataset_folder import find_dataset, read_metadata
 from vlachunk.types import Observation
@@ -57,6 +57,14 @@ class Dataset:
         self.rate_hz = _read_extra(self.root / columns.PLAN_FILE, "rate_hz", float, meta.fps)
         self._scan()
         self.cameras = {name: image.shape for name, image in next(self.images(range(1))).items()}
+
+    def require_layout(self, policy: Layout) -> None:
+        for what, ours, theirs in (
+            ("state", self.state_names, policy.state),
+            ("action", self.joints, policy.joints),
+        ):
+            if ours != theirs:
+                raise InputError(f"The dataset's {what} is {ours}, but the policy's is {theirs}.")
 
     def numbers(self, span: range) -> Numbers:
         states, tasks = (self._column(name, span) for name in (columns.STATE, "task_index"))

@@ -1,6 +1,5 @@
 """The policies and environments under test, described so that any process can build them."""
 
-import hashlib
 import json
 import os
 import re
@@ -14,7 +13,7 @@ from gymnasium.envs.registration import EnvSpec
 
 from vlachunk.errors import CheckpointError, InputError
 from vlachunk.evaluation.suites.suite import Suite
-from vlachunk.files import bundled
+from vlachunk.files import bundled, sampled_digest
 from vlachunk.loading import LoadedPolicy, find_policy
 from vlachunk.sim import catalog
 from vlachunk.types import Policy
@@ -24,7 +23,7 @@ type Description = dict[str, Any]
 
 _FACTORY = re.compile(r"\w[\w.]+:\w[\w.]*")
 POLICY_SETTINGS = ("tolerance", "device", "dtype", "depth")
-_SAMPLES, _SAMPLE_BYTES = 64, 65536
+_FINGERPRINTED = (".safetensors", "config.json", "processor.json")
 
 
 def is_name(given: object) -> bool:
@@ -47,7 +46,9 @@ def describe_policy(given: Any, suite: Suite) -> Description:
     if not is_name(given) and not isinstance(given, LoadedPolicy):
         _require_policy(given)
         return {"object": f"{type(given).__module__}.{type(given).__qualname__}"}
-    policy = LoadedPolicy(given, "exact") if is_name(given) else given
+    policy = (
+        LoadedPolicy(given, "exact", trust_remote_code=suite.trust_remote_code) if is_name(given) else given
+    )
     chosen = set(Suite.model_fields) if is_name(given) else suite.model_fields_set
     arguments = policy.hand_over().arguments | {
         name: getattr(suite, name) for name in POLICY_SETTINGS if name in chosen
@@ -59,7 +60,7 @@ def describe_policy(given: Any, suite: Suite) -> Description:
         arguments["source"] = given  # a bundled name or a Hub id, which another machine can find too
     description = {"arguments": arguments, "fingerprint": _fingerprint(folder)}
     decodings = list(dict.fromkeys(suite.decoding)) if "decoding" in chosen else [own_decoding]
-    if not policy.from_lerobot:
+    if policy.speculates:
         description["decodings"] = decodings
     return description
 
@@ -125,13 +126,5 @@ def _require_policy(policy: object) -> None:
 
 
 def _fingerprint(folder: Path) -> str:
-    """Of the settings, and of stretches all over the weights, so that large ones take no time."""
-    digest = hashlib.sha256()
-    for path in sorted([*folder.rglob("*.json"), *folder.rglob("*.safetensors")]):
-        if path.name.endswith((".safetensors", "config.json", "processor.json")):
-            size = path.stat().st_size
-            with path.open("rb") as file:
-                for start in range(0, size, max(_SAMPLE_BYTES, size // _SAMPLES)):
-                    file.seek(start)
-                    digest.update(file.read(_SAMPLE_BYTES))
-    return digest.hexdigest()[:16]
+    paths = sorted([*folder.rglob("*.json"), *folder.rglob("*.safetensors")])
+    return sampled_digest(path for path in paths if path.name.endswith(_FINGERPRINTED))

@@ -67,6 +67,7 @@ class Suite(Settings):
     depth: Annotated[int, Field(ge=0)] | Literal["dynamic"] = "dynamic"
     dtype: str = "float32"
     device: str | None = None
+    trust_remote_code: bool = False
 
     # These say how to run, and not which episodes.
     workers: int = Field(1, ge=1, le=1024)

@@ -1,0 +1,191 @@
+"""One request to LeRobot's pi0_fast or nat_vla, as a pass over many tokens with a cache that rolls back."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from lerobot.utils.constants import OBS_LANGUAGE_ATTENTION_MASK, OBS_LANGUAGE_TOKENS
+from torch import Tensor
+from torch.nn.functional import linear, pad
+from transformers import DynamicCache
+
+from vlachunk.errors import ChunkError
+from vlachunk.types import ACTION
+
+type Finish = Callable[[Tensor], np.ndarray]
+"""From the model's own units, [1, steps, joints], to the robot's."""
+
+
+class CachedWriter:
+    budget: int
+    features: Tensor  # [n, width], behind the last logits
+
+    def __init__(self, policy: Any, head: Tensor, batch: dict[str, Any], finish: Finish) -> None:
+        """`head` is what `output_weights` gave, in float32: bfloat16 would round logits into ties."""
+        self._policy, self._head, self._batch, self._finish = policy, head, batch, finish
+        self._cache: Any = None
+        self._held = 0
+
+    @staticmethod
+    def output_weights(policy: Any) -> Tensor:
+        raise NotImplementedError
+
+    def logits(self, tokens: list[int], first: int) -> Tensor:
+        if self._cache is None:
+            features = self._prefill(self._ids(tokens))
+        else:
+            self._cache.crop(first - 1 - self._held)
+            features = self._extend(self._ids(tokens[first - 1 :]), len(tokens))
+        self._held, self.features = len(tokens), features[0, first - len(tokens) - 1 :]
+        return linear(self.features.float(), self._head)
+
+    def actions(self, tokens: list[int], done: bool) -> np.ndarray | None:
+        raise NotImplementedError
+
+    def _prefill(self, ids: Tensor) -> Tensor:
+        """Features [1, n, width] of the prompt and then ids [1, m]. It starts the cache."""
+        raise NotImplementedError
+
+    def _extend(self, ids: Tensor, written: int) -> Tensor:
+        """Features [1, m, width] of ids [1, m], which bring the output to `written` tokens."""
+        raise NotImplementedError
+
+    def _ids(self, tokens: list[int]) -> Tensor:
+        return torch.tensor([tokens], dtype=torch.long, device=self._head.device)
+
+
+class Pi0FastWriter(CachedWriter):
+    """Its tokens are compressed frequencies of the whole chunk, so nothing streams."""
+
+    def __init__(self, policy: Any, head: Tensor, batch: dict[str, Any], finish: Finish, **_: Any) -> None:
+        super().__init__(policy, head, batch, finish)
+        config, words = policy.config, policy._paligemma_tokenizer
+        self.budget, self.temperature = config.max_decoding_steps, config.temperature
+        self.stop_tokens = {words.convert_tokens_to_ids("|")}
+        self.guess = words.encode("Action: ", add_special_tokens=False)
+        self._tower = policy.model.paligemma_with_expert
+        self._dtype = self._tower.paligemma.model.language_model.layers[0].self_attn.q_proj.weight.dtype
+
+    @staticmethod
+    def output_weights(policy: Any) -> Tensor:
+        return policy.model.paligemma_with_expert.paligemma.lm_head.weight
+
+    def actions(self, tokens: list[int], done: bool) -> np.ndarray | None:
+        if not done:
+            return None
+        config = self._policy.config
+        shape = config.n_action_steps, config.output_features[ACTION].shape[0]
+        try:
+            actions = type(self._policy).detokenize_actions(_Strict(self._policy), self._ids(tokens), *shape)
+        except AssertionError as error:
+            raise ChunkError("The policy's tokens do not start with 'Action:'.") from error
+        return self._finish(actions)
+
+    def _prefill(self, ids: Tensor) -> Tensor:
+        policy, batch = self._policy, self._batch
+        words = pad(batch[OBS_LANGUAGE_TOKENS], (0, 1), value=policy._paligemma_tokenizer.bos_token_id)
+        is_word = pad(batch[OBS_LANGUAGE_ATTENTION_MASK].bool(), (0, 1), value=True)
+        drafted = (ids, torch.ones_like(ids, dtype=torch.bool)) if ids.numel() else ()
+        inputs, is_real, sees, *_ = policy.model.embed_prefix_fast(
+            *policy._preprocess_images(batch), words, is_word, *drafted
+        )
+        self._is_prompt = is_real[:, : is_real.shape[1] - ids.shape[1]]
+        return self._forward(inputs, sees, is_real.cumsum(1) - 1)
+
+    def _extend(self, ids: Tensor, written: int) -> Tensor:
+        is_real, count = pad(self._is_prompt, (0, written), value=True), ids.shape[1]
+        sees = is_real[:, None].expand(-1, count, -1).tril(is_real.shape[1] - count)
+        return self._forward(self._tower.embed_language_tokens(ids), sees, is_real.cumsum(1)[:, -count:] - 1)
+
+    def _forward(self, inputs: Tensor, sees: Tensor, positions: Tensor) -> Tensor:
+        from lerobot.policies.pi0_fast.modeling_pi0_fast import prepare_attention_masks_4d
+
+        mask = prepare_attention_masks_4d(sees, dtype=self._dtype)
+        (features, _), self._cache = self._tower.forward(
+            mask, positions, self._cache, [inputs.to(self._dtype), None], use_cache=True
+        )
+        return features
+
+
+class _Strict:
+    """A pi0_fast policy that refuses the tokens which LeRobot would pad, cut or turn into zeros."""
+
+    def __init__(self, policy: Any) -> None:
+        self._policy = policy
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._policy, name)
+
+    def decode_actions_with_fast(self, rows: list[Tensor], time_horizon: int, action_dim: int) -> np.ndarray:
+        try:
+            count = len(self._policy.action_tokenizer.bpe_tokenizer.decode(rows[0]))
+        except Exception as error:  # it is the checkpoint's own code
+            raise ChunkError(f"The policy's tokens are not FAST tokens: {error!r}") from error
+        if count != time_horizon * action_dim:
+            raise ChunkError(
+                f"The policy's FAST tokens expand to {count} coefficients, "
+                f"where {time_horizon * action_dim} are needed."
+            )
+        return self._policy.decode_actions_with_fast(rows, time_horizon, action_dim)
+
+
+class NatVlaWriter(CachedWriter):
+    """Its tokens count from the first action token, as it never writes another."""
+
+    def __init__(
+        self,
+        policy: Any,
+        head: Tensor,
+        batch: dict[str, Any],
+        finish: Finish,
+        rtc_horizon: int = 0,
+        inference_delay: int = 0,
+        model_continuation: Tensor | None = None,
+        **_: Any,
+    ) -> None:
+        """With real-time chunking, the chunk starts with the whole latents that cover the delay."""
+        super().__init__(policy, head, batch, finish)
+        self._tokenizer = tokenizer = policy.action_tokenizer
+        self.budget = tokenizer.token_count(tokenizer.time_horizon, policy.action_dim)[0]
+        self.forced: list[int] = []
+        self._decoded: tuple[list[int], np.ndarray | None] = [], None
+        covering = next((steps for steps in tokenizer.prefix_token_counts if steps >= inference_delay), 0)
+        if (
+            model_continuation is not None
+            and inference_delay
+            and 0 < covering <= min(rtc_horizon, tokenizer.time_horizon - 1)
+        ):
+            rows = torch.arange(covering).clamp(max=len(model_continuation) - 1)
+            self.forced = tokenizer.tokens_starting_with(model_continuation[rows][None])[0].tolist()
+
+    @staticmethod
+    def output_weights(policy: Any) -> Tensor:
+        return policy.vlm.lm_head.weight[policy.vocabulary.first_action_token :]
+
+    def actions(self, tokens: list[int], done: bool) -> np.ndarray | None:
+        """Wider actions are written a group of joints at a time, so they do not stream."""
+        tokenizer, joints = self._tokenizer, self._policy.action_dim
+        counts = (tokenizer.token_count(steps, joints) for steps in tokenizer.prefix_token_counts)
+        count, steps = max((each for each in counts if each[0] <= len(tokens)), default=(0, 0))
+        if steps and tokens[:count] != self._decoded[0]:
+            actions = tokenizer.decode(self._ids(tokens[:count]), joints)[:, :steps]
+            self._decoded = tokens[:count], self._finish(actions)
+        return self._decoded[1] if steps else None
+
+    def _prefill(self, ids: Tensor) -> Tensor:
+        policy = self._policy
+        self._cache = DynamicCache(config=policy.vlm.config.text_config)
+        self._cache.activate_past_recording()  # or its convolutions could not roll back
+        whole = torch.cat([self._batch["input_ids"], ids + policy.vocabulary.first_action_token], dim=1)
+        return self._forward(whole, **policy.image_inputs(self._batch))
+
+    def _extend(self, ids: Tensor, written: int) -> Tensor:
+        return self._forward(ids + self._policy.vocabulary.first_action_token)
+
+    def _forward(self, ids: Tensor, **images: Tensor) -> Tensor:
+        outputs = self._policy.vlm.model(input_ids=ids, past_key_values=self._cache, use_cache=True, **images)
+        return outputs.last_hidden_state
+
+
+WRITERS: dict[str, Any] = {"pi0_fast": Pi0FastWriter, "nat_vla": NatVlaWriter}

@@ -1,0 +1,76 @@
+"""One of LeRobot's token policies on our core, beside LeRobot's own decoding."""
+
+from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from vlachunk.adapters.lerobot_tokens import LeRobotTokens
+from vlachunk.errors import ChunkError
+from vlachunk.evaluation.interleaved import time_interleaved
+from vlachunk.evaluation.tables import format_number, format_table
+from vlachunk.token_policies.draft import load_token_draft
+from vlachunk.token_policies.policy import TokenPolicy
+from vlachunk.types import Chunk, Observation
+
+_LABELS = {
+    "lerobot": "LeRobot's own",
+    "plain": "plain",
+    "exact_untrained": "exact, no trained draft",
+    "exact": "exact, trained draft",
+}
+
+
+def benchmark_tokens(
+    model: LeRobotTokens, folder: Path, requests: Sequence[tuple[Observation, str]], seed: int
+) -> list[dict[str, Any]]:
+    """A row for each mode. Times are end to end, and include the chunks that did not decode."""
+    policies = {"plain": TokenPolicy(model, "plain"), "exact_untrained": TokenPolicy(model)}
+    model.draft = load_token_draft(folder)
+    if model.draft:
+        policies["exact"] = TokenPolicy(model)
+    modes = {"lerobot": model.own_chunk, **{name: each.predict for name, each in policies.items()}}
+    chunks, times_ms = time_interleaved(
+        {name: partial(_even_if_undecodable, predict) for name, predict in modes.items()},
+        requests,
+        np.random.default_rng(seed),
+    )
+    return [
+        {
+            "mode": mode,
+            "chunks": len(requests),
+            "ms_per_chunk": float(times_ms[mode].mean()),
+            "speed_up": float(times_ms["plain"].mean() / times_ms[mode].mean()),
+            "passes_per_chunk": float(np.mean([each.passes for each in made])) if mode in policies else None,
+            "decoded": sum(each.actions.size > 0 for each in made),
+            "same_as_lerobot": sum(
+                ours.actions.size > 0 and np.array_equal(ours.actions, theirs.actions)
+                for ours, theirs in zip(made, chunks["lerobot"], strict=True)
+            ),
+        }
+        for mode, made in chunks.items()
+    ]
+
+
+def format_token_rows(rows: list[dict[str, Any]]) -> str:
+    cells = [
+        [
+            _LABELS[row["mode"]],
+            f"{row['ms_per_chunk']:.1f}",
+            f"{row['speed_up']:.2f}x",
+            format_number(row["passes_per_chunk"], 2),
+            f"{row['decoded']}/{row['chunks']}",
+            f"{row['same_as_lerobot']}/{row['decoded']}",
+        ]
+        for row in rows
+    ]
+    return format_table(["mode", "ms/chunk", "speed-up", "passes", "decoded", "same as LeRobot"], cells)
+
+
+def _even_if_undecodable(predict: Any, observation: Observation, task: str) -> Chunk:
+    try:
+        return predict(observation, task)
+    except ChunkError as error:
+        return error.spent or Chunk(np.empty((0, 0), np.float32))

@@ -1,0 +1,114 @@
+"""Distil a draft for one of LeRobot's token policies, from its answers on a dataset's frames."""
+
+import shutil
+from itertools import islice
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import cross_entropy, pad
+
+from vlachunk.adapters.lerobot_tokens import LeRobotTokens
+from vlachunk.errors import InputError
+from vlachunk.files import atomic_folder
+from vlachunk.policy.checkpoint import DRAFT_FOLDER
+from vlachunk.speculation.loop import decode
+from vlachunk.token_policies.checks import require_exact
+from vlachunk.token_policies.draft import (
+    HORIZON,
+    TokenDraft,
+    TokenDraftConfig,
+    save_token_draft,
+    target_digest,
+)
+from vlachunk.token_policies.guesses import Guesses
+from vlachunk.token_policies.policy import TokenPolicy
+from vlachunk.token_policies.writers import WriterTarget
+from vlachunk.training import held_out
+from vlachunk.training.dataset import Dataset, spans
+from vlachunk.training.fitting import fit
+from vlachunk.training.recipe import DistillRecipe
+from vlachunk.training.store import Rows, Store, build_store
+from vlachunk.training.team import Team, teamwork
+
+MOST_FRAMES, _PLACES_A_FRAME = 20_000, 32  # which bound the disk: 2.6 GB for features 2,048 wide
+_FRAMES_A_SHARD, _ROWS_AT_ONCE = 64, 2048
+_PAST_THE_END = -1
+_LATER_STEP_WEIGHT = 0.85  # a guess counts only if those before it were right
+
+
+def distill_tokens(
+    folder: Path, recipe: DistillRecipe, out: Path, device: torch.device, source: str | Path, trusted: bool
+) -> None:
+    """Write a copy of the folder, with a draft in it, to `out`."""
+    if out.resolve().is_relative_to(folder):
+        raise InputError(f"--out must lie outside the policy's own folder, {folder}.")
+    with teamwork(out, device) as team:
+        dataset = Dataset(source)
+        model = LeRobotTokens(folder, str(team.device), torch.float32, trusted)
+        first = next(dataset.requests(range(1)))
+        require_exact(lambda: WriterTarget(model(*first, None)), drafts=True)
+        run_key = f"{target_digest(folder)} {dataset.fingerprint}"
+        answers = _answer_frames(team, model, dataset, run_key)
+        vocabulary = _tokens_written(answers)
+        config = TokenDraftConfig(
+            hidden_size=recipe.hidden_size,
+            feature_size=answers.take([0])["features"].shape[1],
+            tokens=len(vocabulary),
+            positions=model(*first, None).budget,
+            target_digest=target_digest(folder),
+        )
+        torch.manual_seed(recipe.seed)
+        draft = TokenDraft(config).to(team.device)
+        draft.vocabulary.copy_(vocabulary)
+        run_key += f" {recipe.seed} {recipe.hidden_size}"
+        fit(team, "draft", draft, lambda n: _loss(draft, answers.draw(n)), recipe.draft, recipe.seed, run_key)
+        if team.leads:
+            policies = {"without_draft": TokenPolicy(model, depth=HORIZON)}
+            model.draft = draft.cpu()
+            policies["with_draft"] = TokenPolicy(model, depth=HORIZON)
+            requests = held_out.dataset_requests(dataset, held_out.held_out_frames(dataset))
+            report = held_out.measure_acceptance(policies, requests)
+            with atomic_folder(out) as staging:
+                unwanted = shutil.ignore_patterns(DRAFT_FOLDER, ".*")
+                shutil.copytree(folder, staging, ignore=unwanted, copy_function=shutil.copyfile)
+                save_token_draft(draft, staging, report)
+            print(held_out.describe_acceptance(report), f"Wrote the policy and its draft to {out}", sep="\n")
+
+
+def _answer_frames(team: Team, model: LeRobotTokens, dataset: Dataset, run_key: str) -> Store:
+    """Rows of `features`, the `position` of the token that they chose, and `tokens` from that one on."""
+    count = held_out.first_held_out(dataset)
+    stride = -(-count // MOST_FRAMES)
+
+    def answer(span: range) -> Rows:
+        torch.manual_seed(span.start)
+        guesses, parts = Guesses(None), []
+        for request in islice(dataset.requests(span), 0, None, stride):
+            writer, tokens, features = model(*request, None), [], []
+            target = WriterTarget(writer)
+            for verified in decode(target, [target.request()], guesses, HORIZON):
+                tokens += verified.tokens
+                features.append(writer.features[: len(verified.tokens)].half().cpu())
+            guesses.earlier, places = tokens, torch.randperm(len(tokens))[:_PLACES_A_FRAME]
+            ahead = pad(torch.tensor(tokens), (0, HORIZON), value=_PAST_THE_END).unfold(0, 1 + HORIZON, 1)
+            parts.append((torch.cat(features)[places].nan_to_num(), places, ahead[places]))
+        columns = (torch.cat(each).numpy() for each in zip(*parts, strict=True))
+        return dict(zip(("features", "position", "tokens"), columns, strict=True))
+
+    return build_store(team, "answers", run_key, spans(count, _FRAMES_A_SHARD * stride), answer)
+
+
+def _tokens_written(answers: Store) -> Tensor:
+    each = [answers.take(span)["tokens"].unique() for span in spans(len(answers), _ROWS_AT_ONCE)]
+    return torch.from_numpy(np.setdiff1d(torch.cat(each).numpy(), [_PAST_THE_END]))
+
+
+def _loss(draft: TokenDraft, rows: dict[str, Tensor]) -> Tensor:
+    device = draft.vocabulary.device
+    tokens = rows["tokens"].to(device)
+    logits = draft(rows["features"].to(device).float(), tokens[:, :-1], rows["position"].to(device))
+    losses = cross_entropy(logits.transpose(1, 2), draft.index(tokens[:, 1:]), reduction="none")
+    weights = (tokens[:, 1:] != _PAST_THE_END) * _LATER_STEP_WEIGHT ** torch.arange(HORIZON, device=device)
+    return (losses * weights).sum() / weights.sum().clamp(min=1)
