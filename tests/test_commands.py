@@ -3,15 +3,19 @@ import subprocess
 import sys
 
 import pytest
+import torch
 from PIL import Image
 
 from vlachunk.cli import main
+from vlachunk.evaluation import recorded
 from vlachunk.evaluation.episodes import ConveyorRuns
 from vlachunk.evaluation.pass_cost import DECODERS
 from vlachunk.evaluation.suites.profiles import read_profile
 from vlachunk.files import bundled
 from vlachunk.policy.checkpoint import load_checkpoint
+from vlachunk.policy.model import VlaModel
 from vlachunk.policy.network import decoder_shape
+from vlachunk.policy.vla import VlaPolicy
 
 
 def run_without(modules, *arguments):
@@ -97,6 +101,20 @@ def test_the_cost_of_a_pass_needs_only_torch(tmp_path):
     assert len(cost["ms"]) == len(cost["tokens"]) == 8
 
 
+def test_the_gpus_bench_needs_only_torch_and_transformers(tmp_path):
+    absent = ["gymnasium", "mujoco", "pydantic", "PIL", "lerobot", "accelerate", "matplotlib", "pyarrow"]
+    run_without(absent, "bench", "--device", "cpu", "--fixed-shapes", "--observations", 3, "--out", tmp_path)
+    results = json.loads((tmp_path / "bench.json").read_text())
+    same = {row["mode"]: row["same_as_plain"] for row in results["actions"]}
+    assert (same["exact"], same["plain_unfixed"], results["pass_cost"][0]["same_logits"]) == (3, 3, True)
+    assert read_profile(str(tmp_path))["tokens"][-1] == 75
+
+
+def test_the_recorded_frames_and_unchecked_policy_answer_as_the_real_ones_do(exact, start):
+    unchecked = VlaPolicy(VlaModel(recorded.bundled_checkpoint(), torch.device("cpu"), torch.float32))
+    assert unchecked.predict(*recorded.recorded_requests(1)[0]).tokens == exact.predict(*start).tokens
+
+
 def test_the_costed_decoder_has_the_bundled_policys_shape():
     assert DECODERS["conveyor"][0] == decoder_shape(load_checkpoint(bundled("policies", "conveyor")).config)
 
@@ -109,7 +127,7 @@ def test_the_costed_decoder_has_the_bundled_policys_shape():
         (["rollout", "--dtype", "int4"], "Valid choices: float32"),
         (["rollout", "--pass-ms", "5"], "--clock virtual"),
         (["rollout", "--clock", "virtual", "--pass-ms", "nan"], "0 ms or more"),
-        (["bench", "--decoders", "9b"], "conveyor, 3b"),
+        (["bench", "--decoders", "9b"], "conveyor, 0.5b, 3b, 7b"),
         (["collect", "--recipe", "nope"], "one of: conveyor"),
         pytest.param(
             ["rollout", "--view"],

@@ -10,6 +10,7 @@ import vlachunk
 from vlachunk import VlachunkError
 from vlachunk.control.clocks import VirtualClock
 from vlachunk.evaluation.action_bench import benchmark_actions, first_difference
+from vlachunk.evaluation.bench_requests import from_scenes
 from vlachunk.evaluation.episodes import ConveyorRuns
 from vlachunk.files import bundled
 from vlachunk.policy.action_tokens import ActionTokenizer
@@ -41,7 +42,8 @@ def test_the_bundle_is_within_its_sizes(checkpoint):
 
 
 def test_every_exact_mode_equals_plain_in_float64_with_far_fewer_passes(model):
-    rows = {row["mode"]: row for row in benchmark_actions(model, count=40, seed=500)}
+    requests = from_scenes(VlaPolicy(model), ["vlachunk/ConveyorSort-v0"], seed=500, count=40)
+    rows = {row["mode"]: row for row in benchmark_actions(model, requests, seed=500)[0]}
     assert [rows[mode]["same_as_plain"] for mode in ("exact", "exact_recycling", "exact_random")] == [40] * 3
     assert rows["plain"]["passes_per_chunk"] == 72
     assert rows["exact"]["passes_per_chunk"] < min(9, rows["exact_recycling"]["passes_per_chunk"])

@@ -18,7 +18,8 @@ _KEPT_TOKENS = 2
 def check_fixed_shapes(fixed: FixedShapeTarget) -> dict[str, Any]:
     """Every shape, each after a rollback, against the ordinary pass."""
     model, generator = fixed.model, torch.Generator().manual_seed(0)
-    ordinary, agreements = LlamaTarget(model, 1, fixed.capacity), []
+    ordinary = LlamaTarget(model, 1, fixed.capacity)
+    agreements: list[bool] = []
     for count in reversed(fixed.counts):
         kept = _KEPT_TOKENS if agreements else 0
         tokens = torch.randint(

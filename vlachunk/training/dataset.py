@@ -53,7 +53,9 @@ class Dataset:
             logging.getLogger("vlachunk").warning(f"Depth maps are not used: {', '.join(meta.depth_keys)}.")
         self.joints, self.state_names = (self._names(key) for key in (columns.ACTION, columns.STATE))
         self.tasks: list[str] = list(meta.tasks.sort_values("task_index").index)
-        self.paraphrases = _read_extra(self.root / columns.PARAPHRASES_FILE, "paraphrases", dict, {})
+        self.paraphrases: dict[str, list[str]] = _read_extra(
+            self.root / columns.PARAPHRASES_FILE, "paraphrases", dict, {}
+        )
         self.rate_hz = _read_extra(self.root / columns.PLAN_FILE, "rate_hz", float, meta.fps)
         self._scan()
         self.cameras = {name: image.shape for name, image in next(self.images(range(1))).items()}
