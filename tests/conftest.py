@@ -1,5 +1,6 @@
 import gymnasium as gym
 import pytest
+import torch
 from hypothesis import settings
 
 import vlachunk
@@ -7,6 +8,16 @@ from vlachunk.sim.gl_backend import backend
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("cuda") and not torch.cuda.is_available():
+        pytest.skip("needs CUDA")
+
+
+@pytest.fixture(scope="session", params=["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
+def device(request):
+    return request.param
 
 
 @pytest.fixture

@@ -7,14 +7,12 @@ from vlachunk.models.devices import resolve_device, resolve_dtype
 from vlachunk.models.target import LlamaTarget
 
 TOKENS = [3, 1, 4, 1, 5, 9, 2, 6, 5, 3, 5, 8]
-NEEDS_CUDA = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
 
 
 def expected(reference, tokens):
     return reference(torch.tensor([tokens])).logits[0]
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=NEEDS_CUDA)])
 @pytest.mark.parametrize("key_heads", [1, 2, 4])
 # transformers works out its norms and rotations in float32, whatever the model's dtype.
 @pytest.mark.parametrize(

@@ -5,14 +5,12 @@ import pytest
 import torch
 import yaml
 from lerobot.datasets.lerobot_dataset import LeRobotDataset
-from transformers import BertConfig, BertModel, BertTokenizer
+from tiny_recipe import command, save_recipe
 
 import vlachunk
-from vlachunk.cli import main
-from vlachunk.files import bundled
 from vlachunk.policy.checkpoint import Checkpoint, load_checkpoint
 from vlachunk.policy.model import PROMPT, Encoded, VlaModel
-from vlachunk.sim.instructions import BINS, COLORS
+from vlachunk.sim.instructions import COLORS
 from vlachunk.training import collect, fitting
 from vlachunk.training.dataset import future_actions
 from vlachunk.training.decoder_stage import DecoderStage
@@ -24,31 +22,12 @@ from vlachunk.training.recipe import load_recipe
 def work(tmp_path_factory):
     """A folder with a tiny sentence encoder, a recipe, a dataset of two shards and a policy."""
     work = tmp_path_factory.mktemp("training")
-    words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *COLORS, *BINS]
-    BertTokenizer({word: index for index, word in enumerate(words)}).save_pretrained(work / "bert")
-    size = {"hidden_size": 8, "intermediate_size": 8}
-    torch.manual_seed(0)
-    BertModel(
-        BertConfig(vocab_size=len(words), num_hidden_layers=1, num_attention_heads=1, **size)
-    ).save_pretrained(work / "bert")
-
-    recipe = yaml.safe_load(bundled("configs", "conveyor.yaml").read_text())
-    schedule = {"steps": 6, "batch_size": 8, "learning_rate": 0.01}
-    recipe["collect"]["episodes"] = 3
-    recipe["policy"] |= size | {"text_encoder": str(work / "bert"), "chunk_steps": 3, "layers": 1, "heads": 2}
-    recipe["policy"] |= {"channels": 4, "feature_size": 8, "trunk_size": 8}
-    recipe["train"] |= {"encoder": dict(schedule), "decoder": dict(schedule)}
-    recipe["distill"] |= {"episodes": 2, "hidden_size": 8, "draft": schedule}
-    (work / "recipe.yaml").write_text(yaml.safe_dump(recipe))
+    save_recipe(work)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(collect, "_SHARD_EPISODES", 2)
         assert command(work, "collect", "--workers", 2, "--out", work / "data") == 0
     assert train(work, work / "policy") == 0
     return work
-
-
-def command(work, name, *arguments):
-    return main([name, "--recipe", str(work / "recipe.yaml"), *map(str, arguments)])
 
 
 def train(work, out, *arguments):
