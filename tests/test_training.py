@@ -43,6 +43,15 @@ def test_lerobot_reads_the_dataset(work):
     assert not list(work.glob("*.progress"))
 
 
+def test_another_seed_collects_other_episodes(work, tmp_path):
+    assert (
+        command(work, "collect", "--episodes", 1, "--seed", 1, "--workers", 1, "--out", tmp_path / "data")
+        == 0
+    )
+    other, first = (LeRobotDataset("local/data", root=root / "data")[0] for root in (tmp_path, work))
+    assert not torch.equal(other["label.cube_offset"], first["label.cube_offset"])
+
+
 def test_a_dataset_is_never_overwritten(work, capsys):
     before = sorted((work / "data").rglob("*"))
     assert command(work, "collect", "--out", work / "data") == 2

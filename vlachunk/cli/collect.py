@@ -10,6 +10,7 @@ from vlachunk.cli.arguments import add_out, add_recipe, whole_number
 def add_arguments(parser: ArgumentParser) -> None:
     add_recipe(parser)
     parser.add_argument("--episodes", type=whole_number(1), help="(default: the recipe's)")
+    parser.add_argument("--seed", type=whole_number(0, 2**31 - 1), help="(default: the recipe's)")
     parser.add_argument(
         "--env",
         nargs="+",
@@ -26,7 +27,9 @@ def run(options: Namespace) -> None:
     from vlachunk.training.recipe import load_recipe
 
     recipe = load_recipe(options.recipe)
-    flags = {name: value for name in ("episodes", "env") if (value := getattr(options, name))}
+    flags = {
+        name: value for name in ("episodes", "env", "seed") if (value := getattr(options, name)) is not None
+    }
     recipe = recipe.model_copy(update={"collect": recipe.collect.model_copy(update=flags)})
 
     # `datasets` draws a bar for every file, and LeRobot switches them back on unless they are off this way.
