@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from huggingface_hub.utils import filter_repo_objects
 from safetensors.torch import load, save
 
 import vlachunk
@@ -88,7 +89,11 @@ def test_a_hub_id_downloads_no_pickle(folder, monkeypatch, exact, start):
         "huggingface_hub.snapshot_download", lambda *a, **k: asked.append((a, k)) or str(folder)
     )
     assert vlachunk.load_policy("someone/sorter").predict(*start).tokens == exact.predict(*start).tokens
-    assert asked == [(("someone/sorter",), {"allow_patterns": ["*.json", "*.safetensors"]})]
+    ((names, how),) = asked
+    assert names == ("someone/sorter",)
+    needed = ["config.json", "model.safetensors", "draft/model.safetensors"]
+    unsafe = ["pytorch_model.bin", "model.pt", "model.pth", "last.ckpt", "stats.pkl", "modeling.py"]
+    assert list(filter_repo_objects(needed + unsafe, **how)) == needed
 
 
 def test_loading_leaves_torchs_generator_alone():
