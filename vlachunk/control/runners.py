@@ -13,7 +13,7 @@ from vlachunk.control.children import await_exit, start_child
 from vlachunk.control.clocks import Clock, VirtualClock
 from vlachunk.control.serving import Delivery, Failure, Order, Prepare, Reply, answer, serve
 from vlachunk.control.wire import read_messages, write_message
-from vlachunk.errors import PolicyError
+from vlachunk.errors import ChunkError, PolicyError
 from vlachunk.types import Policy
 
 _ROUNDING_S = 1e-9
@@ -90,10 +90,11 @@ class InlineRunner:
 
     def receive(self, timeout_s: float = 0.0) -> Reply | None:
         reply = self._next
-        if (
-            isinstance(reply, Delivery | Failure)
-            and self._busy_until_s > self._clock.now() + timeout_s + _ROUNDING_S
-        ):
+        # A crash is never held back, or a newer order could hide it.
+        is_timed = isinstance(reply, Delivery) or (
+            isinstance(reply, Failure) and isinstance(reply.error, ChunkError)
+        )
+        if is_timed and self._busy_until_s > self._clock.now() + timeout_s + _ROUNDING_S:
             return None
         self._compute_next()
         return reply
