@@ -14,7 +14,7 @@ policy:
 
 train:
   encoder: {steps: 2000, batch_size: 128, learning_rate: 0.002}
-  decoder: {steps: 1000, batch_size: 8, learning_rate: 0.002}
+  decoder: {steps: 600, batch_size: 8, learning_rate: 0.002}
   fine_tuning: lora
   lora_rank: 16
 
