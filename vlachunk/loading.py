@@ -32,6 +32,7 @@ if TYPE_CHECKING:
 HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 _TEXT_HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")  # the oldest, such as gpt2, have no owner
 _SMALL_FILES = ("*.json", "*.jinja", "*.txt", "*.model", "*.tiktoken")  # settings and tokenizers
+_FOLDER_OR_HUB_ID = "a folder or a Hub id (owner/name)"
 _WITHOUT_SPECULATION = ". It runs asynchronously, without speculation."
 _POLICY_FILES, _TEXT_FILES = ("*.safetensors", *_SMALL_FILES), ("model*.safetensors", *_SMALL_FILES)
 
@@ -122,18 +123,21 @@ def load_text_model(
 
 
 def find_text_model(
-    source: str | os.PathLike[str], trust_remote_code: bool = False, *wording: str
+    source: str | os.PathLike[str],
+    trust_remote_code: bool = False,
+    role: str = "model",
+    choices: str = _FOLDER_OR_HUB_ID,
 ) -> "TextCheckpoint":
     from vlachunk.text.checkpoint import TextCheckpoint
 
-    return TextCheckpoint(find_text_model_folder(source, trust_remote_code, *wording), trust_remote_code)
+    return TextCheckpoint(find_text_model_folder(source, trust_remote_code, role, choices), trust_remote_code)
 
 
 def find_text_model_folder(
     source: str | os.PathLike[str],
     trust_remote_code: bool = False,
     role: str = "model",
-    choices: str = "a folder or a Hub id (owner/name)",
+    choices: str = _FOLDER_OR_HUB_ID,
 ) -> Path:
     files = [*_TEXT_FILES, *(["*.py"] if trust_remote_code else [])]
     unknown = f"Unknown {role} {str(source)!r}. Give {choices}."

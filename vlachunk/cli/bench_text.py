@@ -62,7 +62,7 @@ def run(options: Namespace) -> None:
     device, dtype = resolve_device(options.device), resolve_dtype(options.dtype)
     path = make_folder(options.out) / "text_bench.json"
     torch.set_num_threads(options.threads or torch.get_num_threads())
-    target, draft = find_text_model(settings["model"]), find_text_model(settings["draft"], False, "draft")
+    target, draft = find_text_model(settings["model"]), find_text_model(settings["draft"], role="draft")
     target.require_same_vocabulary(draft)
     decoders = [each.load(device, dtype, settings["kernel"]) for each in (target, draft)]
     rig = Rig(target, decoders[0], decoders[1], settings["max_new_tokens"], random.Random(options.seed))
