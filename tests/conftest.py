@@ -44,3 +44,13 @@ def opengl():
         return backend()
     except vlachunk.VlachunkError as error:
         pytest.skip(str(error))
+
+
+@pytest.fixture(scope="session")
+def flows(tmp_path_factory):
+    """A tiny checkpoint of each flow policy, by its type."""
+    from tiny_flow import KINDS, save_flow, tiny_pi
+
+    work = tmp_path_factory.mktemp("flows")
+    with tiny_pi():
+        yield {kind: save_flow(work / kind, kind) for kind in KINDS}

@@ -5,7 +5,7 @@ import os
 import numpy as np
 
 from vlachunk import Chunk
-from vlachunk.control.runners import Blueprint
+from vlachunk.control.boundary import Blueprint
 
 
 class FakeRobot:

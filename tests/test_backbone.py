@@ -14,7 +14,7 @@ from transformers import AutoModel, AutoProcessor, Idefics3Config
 
 import vlachunk
 from vlachunk.files import bundled
-from vlachunk.policy.checkpoint import load_checkpoint
+from vlachunk.policies.native.checkpoint import load_checkpoint
 from vlachunk.training.pretrained import load_pretrained
 from vlachunk.training.recipe import load_recipe
 

@@ -11,7 +11,7 @@ from safetensors.torch import load, save
 import vlachunk
 from vlachunk import VlachunkError
 from vlachunk.files import atomic_file, bundled
-from vlachunk.policy.checkpoint import load_checkpoint, save_checkpoint
+from vlachunk.policies.native.checkpoint import load_checkpoint, save_checkpoint
 
 
 @pytest.fixture

@@ -12,10 +12,10 @@ from vlachunk.evaluation.episodes import ConveyorRuns
 from vlachunk.evaluation.pass_cost import DECODERS
 from vlachunk.evaluation.suites.profiles import read_profile
 from vlachunk.files import bundled
-from vlachunk.policy.checkpoint import load_checkpoint
-from vlachunk.policy.model import VlaModel
-from vlachunk.policy.network import decoder_shape
-from vlachunk.policy.vla import VlaPolicy
+from vlachunk.policies.native.checkpoint import load_checkpoint
+from vlachunk.policies.native.model import VlaModel
+from vlachunk.policies.native.network import decoder_shape
+from vlachunk.policies.native.vla import VlaPolicy
 
 
 def run_without(modules, *arguments):

@@ -11,9 +11,9 @@ from vlachunk.evaluation.device_checks import check_fixed_shapes, count_host_wai
 from vlachunk.files import bundled
 from vlachunk.models.fixed import FixedShapeTarget
 from vlachunk.models.target import LlamaTarget
-from vlachunk.policy.checkpoint import load_checkpoint
-from vlachunk.policy.model import VlaModel
-from vlachunk.policy.vla import VlaPolicy
+from vlachunk.policies.native.checkpoint import load_checkpoint
+from vlachunk.policies.native.model import VlaModel
+from vlachunk.policies.native.vla import VlaPolicy
 from vlachunk.speculation.drafters import Guess, Recycling
 from vlachunk.speculation.loop import decode
 from vlachunk.speculation.protocols import Request

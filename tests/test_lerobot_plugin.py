@@ -17,8 +17,8 @@ import vlachunk.lerobot_plugin  # noqa: F401
 from vlachunk import Executor, VlachunkError, load_policy
 from vlachunk.control.clocks import VirtualClock
 from vlachunk.files import bundled
-from vlachunk.policy.checkpoint import load_checkpoint, save_checkpoint
-from vlachunk.policy.model import VlaModel
+from vlachunk.policies.native.checkpoint import load_checkpoint, save_checkpoint
+from vlachunk.policies.native.model import VlaModel
 from vlachunk.sim.arm import JOINT_KEYS
 
 CONVEYOR = bundled("policies", "conveyor")

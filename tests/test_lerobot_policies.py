@@ -7,35 +7,26 @@ from contextlib import suppress
 import gymnasium as gym
 import numpy as np
 import pytest
-import torch
-from lerobot.policies import RTCConfig, get_policy_class
+from lerobot.policies import get_policy_class
 from safetensors.torch import load_file, save_file
+from tiny_flow import seeded
 from tiny_lerobot import Reference, save_policy
 
 from vlachunk import Executor, Safety, VlachunkError, evaluate, load_policy
 from vlachunk.control.clocks import VirtualClock
 from vlachunk.sim.arm import JOINT_KEYS
 from vlachunk.sim.robot import SimulatedArm
+from vlachunk.sim.world import CAMERAS
 
 
 @pytest.fixture(scope="module")
 def act(tmp_path_factory):
-    return save_policy(tmp_path_factory.mktemp("act"), "act")
-
-
-@pytest.fixture(scope="module")
-def smolvla(tmp_path_factory):
-    return save_policy(tmp_path_factory.mktemp("smolvla"), "smolvla")
+    return save_policy(tmp_path_factory.mktemp("act"), "act", CAMERAS)
 
 
 @pytest.fixture
 def copy(act, tmp_path):
     return shutil.copytree(act, tmp_path / "copy")
-
-
-def seeded(function, *arguments, **settings):
-    torch.manual_seed(1)
-    return function(*arguments, **settings)
 
 
 def edit_tensors(path, change):
@@ -50,27 +41,11 @@ def edit_json(path, change):
     path.write_text(json.dumps(stored))
 
 
-@pytest.mark.parametrize("kind", ["act", "smolvla"])
-def test_actions_are_lerobots_own_and_it_says_that_nothing_is_speculated(kind, request, start, caplog):
-    folder = request.getfixturevalue(kind)
-    chunk = seeded(load_policy(folder, device="cpu").predict, *start)
-    np.testing.assert_allclose(chunk.actions, seeded(Reference(folder).actions, *start, 20), atol=1e-4)
+def test_actions_are_lerobots_own_and_it_says_that_nothing_is_speculated(act, start, caplog):
+    chunk = seeded(load_policy(act, device="cpu").predict, *start)
+    np.testing.assert_allclose(chunk.actions, seeded(Reference(act).actions, *start, 20), atol=1e-4)
     assert chunk.actions.std(0).min() > 0
     assert "without speculation" in caplog.text
-
-
-def test_committed_actions_become_rtcs_prefix(smolvla, start):
-    policy, reference = load_policy(smolvla, device="cpu"), Reference(smolvla, rtc_config=RTCConfig())
-    first = seeded(policy.predict, *start)
-    raw = seeded(reference.policy.predict_action_chunk, reference.batch(*start))
-    torch.manual_seed(2)
-    guided = policy.predict(*start, first.actions[4:7]).actions
-    torch.manual_seed(2)
-    prefix = {"inference_delay": 3, "prev_chunk_left_over": raw[0, 4:14]}
-    expected = reference.after(reference.policy.predict_action_chunk(reference.batch(*start), **prefix))[0]
-    np.testing.assert_allclose(guided, expected, atol=1e-3)
-    torch.manual_seed(2)
-    assert np.abs(guided - policy.predict(*start).actions).max() > 1
 
 
 def test_a_policy_with_history_sees_the_tick_before(tmp_path, env):

@@ -12,9 +12,9 @@ from toy_dataset import CAMERAS, JOINTS, TASK, episode, request, save_dataset
 
 import vlachunk
 from vlachunk import ChunkError, VlachunkError
-from vlachunk.adapters.lerobot_writers import Pi0FastWriter
 from vlachunk.cli import main
 from vlachunk.control.clocks import VirtualClock
+from vlachunk.policies.lerobot.pi0_fast import Pi0FastWriter
 
 KINDS = ("pi0_fast", "nat_vla")
 UNSEEN = [request(frame) for frame in episode(5, 48)[::4]]

@@ -14,7 +14,7 @@ from tiny_recipe import command, save_recipe
 from toy_dataset import JOINTS, episode, request, save_dataset
 
 import vlachunk
-from vlachunk.policy.checkpoint import load_checkpoint
+from vlachunk.policies.native.checkpoint import load_checkpoint
 from vlachunk.training.dataset import Dataset
 
 STILL = JOINTS.index("roll")

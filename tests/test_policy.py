@@ -13,12 +13,12 @@ from vlachunk.evaluation.action_bench import benchmark_actions, first_difference
 from vlachunk.evaluation.bench_requests import from_scenes
 from vlachunk.evaluation.episodes import ConveyorRuns
 from vlachunk.files import bundled
-from vlachunk.policy.action_tokens import ActionTokenizer
-from vlachunk.policy.checkpoint import load_checkpoint
-from vlachunk.policy.model import PROMPT, VlaModel
-from vlachunk.policy.observations import read_observation
-from vlachunk.policy.sentences import SentenceEncoder
-from vlachunk.policy.vla import VlaPolicy
+from vlachunk.policies.native.action_tokens import ActionTokenizer
+from vlachunk.policies.native.checkpoint import load_checkpoint
+from vlachunk.policies.native.inputs import read_observation
+from vlachunk.policies.native.model import PROMPT, VlaModel
+from vlachunk.policies.native.sentences import SentenceEncoder
+from vlachunk.policies.native.vla import VlaPolicy
 
 CPU = torch.device("cpu")
 

@@ -15,7 +15,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, TopKLogitsWarper, 
 
 from vlachunk import VlachunkError, load_text_model
 from vlachunk.cli import main
-from vlachunk.loading import find_text_model
+from vlachunk.text.loading import find_text_model
 from vlachunk.text.model import TextModel
 from vlachunk.text.speculator import Speculator
 from vlachunk.text.tokenizer import TextStream, Tokenizer

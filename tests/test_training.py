@@ -8,8 +8,8 @@ from lerobot.datasets.lerobot_dataset import LeRobotDataset
 from tiny_recipe import command, save_recipe
 
 import vlachunk
-from vlachunk.policy.checkpoint import Checkpoint, load_checkpoint
-from vlachunk.policy.model import PROMPT, Encoded, VlaModel
+from vlachunk.policies.native.checkpoint import Checkpoint, load_checkpoint
+from vlachunk.policies.native.model import PROMPT, Encoded, VlaModel
 from vlachunk.sim.instructions import COLORS
 from vlachunk.training import collect, fitting
 from vlachunk.training.dataset import future_actions

@@ -8,11 +8,7 @@ from lerobot.policies import (
     make_pre_post_processors,
     prepare_observation_for_inference,
 )
-from transformers import AutoConfig, AutoProcessor
 
-from vlachunk.sim.world import CAMERAS
-
-VLM = "HuggingFaceTB/SmolVLM2-500M-Video-Instruct"
 _LOW, _HIGH = torch.tensor([-80.0, -35, -15, 50, -80, 0]), torch.tensor([80.0, 35, 45, 90, 80, 100])
 _JOINTS = {"mean": (_LOW + _HIGH) / 2, "std": (_HIGH - _LOW) / 6, "min": _LOW, "max": _HIGH}
 _PIXELS = {"mean": torch.full((3, 1, 1), 0.4), "std": torch.full((3, 1, 1), 0.2)}
@@ -27,13 +23,10 @@ _SETTINGS = {
     | {"use_vae": False, "pretrained_backbone_weights": None},
     "diffusion": {"down_dims": (16, 32), "num_inference_steps": 2, "pretrained_backbone_weights": None}
     | {"horizon": 16, "n_action_steps": 8},
-    "smolvla": {"chunk_size": 20, "n_action_steps": 20, "num_steps": 3, "num_vlm_layers": 2}
-    | {"resize_imgs_with_padding": (64, 64)},
 }
 
 
-def save_policy(folder, kind, cameras=CAMERAS):
-    settings = _SETTINGS[kind] | ({"vlm_model_name": _tiny_vlm(folder / "vlm")} if kind == "smolvla" else {})
+def save_policy(folder, kind, cameras):
     images = {
         f"observation.images.{name}": PolicyFeature(FeatureType.VISUAL, (3, height, width))
         for name, (height, width, _) in cameras.items()
@@ -43,7 +36,7 @@ def save_policy(folder, kind, cameras=CAMERAS):
         device="cpu",
         input_features=images | {"observation.state": PolicyFeature(FeatureType.STATE, (6,))},
         output_features={"action": PolicyFeature(FeatureType.ACTION, (6,))},
-        **settings,
+        **_SETTINGS[kind],
     )
     torch.manual_seed(0)
     get_policy_class(kind)(config).save_pretrained(folder)
@@ -59,13 +52,20 @@ class Reference:
     def __init__(self, folder, **settings):
         config = PreTrainedConfig.from_pretrained(folder)
         vars(config).update(settings)
-        self.policy = get_policy_class(config.type).from_pretrained(folder, config=config)
+        self.policy = get_policy_class(config.type).from_pretrained(folder, config=config).eval()
+        if config.dtype == torch.float32:
+            self.policy.float()  # SmolVLA ignores that setting
         self.before, self.after = make_pre_post_processors(config, str(folder))
 
     def batch(self, observation, task):
         frame = {f"observation.images.{name}": image.copy() for name, image in observation["pixels"].items()}
         frame["observation.state"] = observation["agent_pos"].copy()
-        return self.before(prepare_observation_for_inference(frame, torch.device("cpu"), task))
+        batch = self.before(prepare_observation_for_inference(frame, torch.device("cpu"), task))
+        device = self.policy.config.device
+        return {key: each.to(device) if torch.is_tensor(each) else each for key, each in batch.items()}
+
+    def chunk(self, observation, task, **sampling):
+        return self.after(self.policy.predict_action_chunk(self.batch(observation, task), **sampling))[0]
 
     def actions(self, observation, task, count):
         """What its sync engine would send."""
@@ -74,14 +74,3 @@ class Reference:
                 self.after(self.policy.select_action(self.batch(observation, task))) for _ in range(count)
             ]
         return torch.cat(steps).numpy()
-
-
-def _tiny_vlm(folder):
-    """SmolVLM2's own config and tokenizer, with narrow layers."""
-    config = AutoConfig.from_pretrained(VLM)
-    narrow = {"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 2}
-    config.text_config.update(narrow | {"num_hidden_layers": 2, "num_key_value_heads": 1, "head_dim": 16})
-    config.vision_config.update(narrow | {"num_hidden_layers": 1, "image_size": 64})
-    config.save_pretrained(folder)
-    AutoProcessor.from_pretrained(VLM).save_pretrained(folder)
-    return str(folder)

@@ -10,8 +10,10 @@ if TYPE_CHECKING:
     from vlachunk.control.executor import Executor
     from vlachunk.control.safety import Safety
     from vlachunk.evaluation.suites.run import evaluate
-    from vlachunk.loading import load_policy, load_text_model
-    from vlachunk.token_policies.policy import TokenPolicy
+    from vlachunk.policies.accelerating import accelerate
+    from vlachunk.policies.loading import load_policy
+    from vlachunk.policies.tokens.policy import TokenPolicy
+    from vlachunk.text.loading import load_text_model
     from vlachunk.types import Chunk, Policy
 
 __all__ = [
@@ -22,6 +24,7 @@ __all__ = [
     "Safety",
     "TokenPolicy",
     "VlachunkError",
+    "accelerate",
     "evaluate",
     "load_policy",
     "load_text_model",
@@ -32,10 +35,11 @@ _HOMES = {
     "Executor": "control.executor",
     "Policy": "types",
     "Safety": "control.safety",
-    "TokenPolicy": "token_policies.policy",
+    "TokenPolicy": "policies.tokens.policy",
+    "accelerate": "policies.accelerating",
     "evaluate": "evaluation.suites.run",
-    "load_policy": "loading",
-    "load_text_model": "loading",
+    "load_policy": "policies.loading",
+    "load_text_model": "text.loading",
 }
 
 

@@ -1,8 +1,8 @@
 """What passes between a policy and whatever runs it."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any, Protocol
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, Protocol
 
 import numpy as np
 
@@ -26,6 +26,14 @@ class Round:
     accepted: int
 
 
+@dataclass(frozen=True)
+class Work:
+    """One piece of a chunk's inference, which the virtual clock prices."""
+
+    stage: Literal["encode", "prefill", "draft", "pass"]
+    size: int = 0  # cameras to encode, or tokens or rows to read; 0 if the policy does not say
+
+
 @dataclass(frozen=True, eq=False)
 class Chunk:
     """Actions for consecutive ticks, from the observation's own tick on."""
@@ -37,6 +45,14 @@ class Chunk:
     drafts: int = 0  # passes of the draft policy
     lossy: bool = False  # True if the actions may differ from plain decoding's
     complete: bool = True  # False while `stream` has more rows to add
+    listed_work: tuple[Work, ...] = ()  # where `passes`, `rounds` and `drafts` do not tell it all
+
+    @property
+    def work(self) -> tuple[Work, ...]:
+        """All that was done for the request so far."""
+        sizes = [each.scored for each in self.rounds] + [0] * (self.passes - len(self.rounds))
+        passes = (Work("pass", size) for size in sizes)
+        return self.listed_work or (Work("encode"), *[Work("draft")] * self.drafts, *passes)
 
 
 class Policy(Protocol):
@@ -49,38 +65,8 @@ class Policy(Protocol):
     def reset(self) -> None: ...
 
 
-@dataclass(frozen=True, eq=False)
-class Training:
-    """What a checkpoint says of the robot that it was trained on. None is what it does not say."""
-
-    state_size: int | None = None
-    action_size: int | None = None
-    state_keys: Sequence[str] | None = None
-    action_keys: Sequence[str] | None = None
-    state_range: np.ndarray | None = None  # [2, state_size]: lowest and highest, with a margin
-    action_range: np.ndarray | None = None  # [2, action_size]
-    max_step: np.ndarray | None = None  # [action_size], from one tick's action to the next
-    resizes: bool = False  # whether the policy takes frames of any size
-    renames: Mapping[str, str] = field(default_factory=dict)  # from the dataset's cameras to the policy's
-    history: int = 1  # observations of consecutive ticks that a request needs
-    differences: Sequence[bool] | None = None  # [action_size]: which actions are moves, not positions
-    first_views: Mapping[str, np.ndarray] = field(default_factory=dict)  # thumbnails, as episodes start
-
-
-def joint_key(joint: str) -> str:
-    """LeRobot's key for one of a checkpoint's joints."""
-    return joint if joint.endswith(".vel") else f"{joint}.pos"
-
-
-def training_of(policy: object) -> Training:
-    training = getattr(policy, "training", None)
-    return training if isinstance(training, Training) else Training()  # a torch module's is a bool
-
-
-def with_margin(low: np.ndarray, high: np.ndarray, share: float) -> np.ndarray:
-    """A range [2, joints], wider at each end by a share of its span, or a little if a joint never moved."""
-    margin = share * np.maximum(high - low, np.median(high - low) / 4)
-    return np.stack([low - margin, high + margin]).astype(np.float32)
+def camera_name(key: str) -> str:
+    return key.removeprefix(IMAGE_PREFIX).removeprefix("observation.")
 
 
 def require_instruction(task: object) -> None:

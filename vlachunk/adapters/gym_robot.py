@@ -10,7 +10,7 @@ from vlachunk.control.binding import Binding
 from vlachunk.control.clocks import Clock
 from vlachunk.control.limits import find_differences
 from vlachunk.errors import InputError
-from vlachunk.types import Policy, training_of
+from vlachunk.spec import PolicySpec
 
 _SUCCESS_KEYS = ("is_success", "success")
 
@@ -26,7 +26,7 @@ class GymRobot:
     def __init__(
         self,
         env: gym.Env,
-        policy: Policy,
+        spec: PolicySpec,
         clock: Clock,
         fps: float,
         max_ticks: int,
@@ -35,7 +35,7 @@ class GymRobot:
         space = env.action_space
         if not isinstance(space, gym.spaces.Box) or len(space.shape) != 1:
             raise InputError(f"The environment's actions must be a Box of one dimension, not {space}.")
-        self._env, self._space, self._policy = env, space, policy
+        self._env, self._space, self._spec = env, space, spec
         self._clock, self._fps, self._max_ticks = clock, fps, max_ticks
         self._action_names = action_names or env.metadata.get("action_names")
         self.names_its_actions = bool(self._action_names)
@@ -50,7 +50,7 @@ class GymRobot:
 
         pixels, state = self.read()
         self._action_keys, self._state_keys = _keys(
-            self._env, self._policy, self._action_names, self._space.shape[0], len(state)
+            self._env, self._spec, self._action_names, self._space.shape[0], len(state)
         )
         self.action_features = dict.fromkeys(self._action_keys, float)
         self.observation_features: dict[str, Any] = dict.fromkeys(self._state_keys, float)
@@ -61,7 +61,7 @@ class GymRobot:
 
     def follow(self, binding: Binding) -> None:
         """Hold the joints as the executor will."""
-        differences = find_differences(binding.action_keys, training_of(self._policy))
+        differences = find_differences(binding.action_keys, self._spec)
         self._is_difference = np.isin(self._action_keys, np.array(binding.action_keys)[differences])
 
     @property
@@ -87,7 +87,7 @@ class GymRobot:
             )
         pixels = observation["pixels"]
         if not isinstance(pixels, Mapping):  # LeRobot's layout for a single camera
-            cameras = list(getattr(self._policy, "cameras", None) or ())
+            cameras = list(self._spec.cameras)
             pixels = {cameras[0] if len(cameras) == 1 else "image": pixels}
         return dict(pixels), np.ravel(observation["agent_pos"])
 
@@ -149,16 +149,15 @@ def step(env: gym.Env, action: np.ndarray) -> tuple[Any, bool | None, bool]:
 
 
 def _keys(
-    env: gym.Env, policy: Policy, action_names: Sequence[str] | None, actions: int, states: int
+    env: gym.Env, spec: PolicySpec, action_names: Sequence[str] | None, actions: int, states: int
 ) -> tuple[list[str], list[str]]:
     """The names of the actions and of the state: the environment's, or else the policy's, or else numbers."""
-    training = training_of(policy)
-    policy_actions = list(training.action_keys or _positions(getattr(policy, "joints", None) or ()))
+    policy_actions = list(spec.action_keys or ())
     action_keys = _positions(action_names) if action_names else _fitting(policy_actions, actions, "joint")
     if state_names := env.metadata.get("state_names"):
         state_keys = _positions(state_names)
-    elif training.state_keys:
-        state_keys = _fitting(training.state_keys, states, "state")
+    elif spec.state_keys:
+        state_keys = _fitting(spec.state_keys, states, "state")
     else:
         state_keys = _fitting(action_keys, states, "state")
     for kind, keys, count in (("action", action_keys, actions), ("state", state_keys, states)):

@@ -6,9 +6,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from vlachunk.loading import LoadedPolicy
+    from vlachunk.policies.loading import LoadedPolicy
 
 DEFAULT_TEXT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+DTYPE_HELP = "float32, float64 or bfloat16 (default: float32; a flow policy's own, where that is fast)"
 
 
 def whole_number(least: int, most: int = 1_000_000) -> Callable[[str], int]:
@@ -69,7 +70,7 @@ def add_trust(parser: ArgumentParser) -> None:
 
 def add_precision(parser: ArgumentParser) -> None:
     add_device(parser)
-    parser.add_argument("--dtype", default="float32", help="float32 (default), float64 or bfloat16")
+    parser.add_argument("--dtype", help=DTYPE_HELP)
 
 
 def add_decoding(parser: ArgumentParser) -> None:
@@ -81,9 +82,9 @@ def add_decoding(parser: ArgumentParser) -> None:
 
 def chosen_policy(options: Namespace) -> "LoadedPolicy":
     """From the flags of `add_policy` and `add_decoding`. Its weights are not read yet."""
-    from vlachunk.loading import LoadedPolicy
+    from vlachunk.policies.loading import LoadedPolicy
 
-    return LoadedPolicy(
+    policy = LoadedPolicy(
         options.policy,
         options.decoding,
         options.tolerance,
@@ -92,6 +93,8 @@ def chosen_policy(options: Namespace) -> "LoadedPolicy":
         options.depth,
         trust_remote_code=options.trust_remote_code,
     )
+    options.dtype = policy.arguments["dtype"]  # for the settings that a command stores
+    return policy
 
 
 def chosen_fps(options: Namespace, policy: "LoadedPolicy") -> float:

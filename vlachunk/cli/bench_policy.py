@@ -1,7 +1,12 @@
-"""The part of `bench` that times a policy's chunks."""
+"""The part of `bench` that times a policy's chunks. Each family of policies names its `PolicyBench` here."""
 
 from argparse import Namespace
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
 from importlib.util import find_spec
+from pathlib import Path
+from pkgutil import resolve_name
 from typing import TYPE_CHECKING, Any
 
 from vlachunk.errors import InputError
@@ -9,60 +14,110 @@ from vlachunk.errors import InputError
 if TYPE_CHECKING:
     import torch
 
-    from vlachunk.policy.weights import Checkpoint
+    from vlachunk.policies.native.weights import Checkpoint
+    from vlachunk.policies.session import Options
+    from vlachunk.types import Observation
 
 NEEDS = ("numpy", "safetensors", "tqdm")  # which come with transformers
 _SCENES_NEED = ("gymnasium", "mujoco", "pydantic")
+_OBSERVATIONS = 200
+
+type Measure = Callable[[Namespace, "torch.device"], Iterator[dict[str, Any]]]
+"""Prints its table, and yields its part of bench.json as that grows."""
 
 
-def measure(options: Namespace, device: "torch.device", dtype: "torch.dtype") -> dict[str, Any]:
-    """Prints its table, and returns its part of bench.json."""
+@dataclass(frozen=True)
+class PolicyBench:
+    measure: Callable[[Path, Namespace, "torch.device"], Iterator[dict[str, Any]]]
+    decodes_tokens: bool  # such a policy is timed on one thread, and beside the cost of a pass
+
+
+def choose(options: Namespace) -> tuple[Measure, bool]:
+    """How to time --policy, and whether it decodes tokens."""
     from vlachunk.evaluation import recorded
 
     if missing := ", ".join(name for name in _SCENES_NEED if not find_spec(name)):
         if options.policy != recorded.POLICY or options.dataset:
             raise InputError(f"Without {missing}, only the policy {recorded.POLICY} can be timed.")
         print(f"Using recorded frames, as these are not installed: {missing}.\n")
-        return _measure_ours(options, recorded.bundled_checkpoint(), device, dtype, is_recorded=True)
+        return partial(_measure_ours, recorded.bundled_checkpoint(), is_recorded=True), True
 
-    from vlachunk.loading import find_policy, is_token_policy
-    from vlachunk.policy.checkpoint import load_checkpoint
+    from vlachunk.policies.families import find_family
+    from vlachunk.policies.finding import find_policy
 
     folder = find_policy(options.policy, None, options.trust_remote_code)
-    if not is_token_policy(folder):
-        return _measure_ours(options, load_checkpoint(folder), device, dtype, is_recorded=False)
-    if not options.dataset:
-        raise InputError("One of LeRobot's policies is timed on a dataset's frames. Give --dataset.")
+    bench = resolve_name(find_family(folder)[1].bench)
+    return partial(bench.measure, folder), bench.decodes_tokens
 
-    from vlachunk.adapters.lerobot_tokens import LeRobotTokens
-    from vlachunk.evaluation.bench_requests import from_dataset
+
+def large_observations(options: Namespace, device: "torch.device") -> int:
+    """How many to time of a policy whose chunk may take seconds on a CPU."""
+    return options.observations or (5 if device.type == "cpu" else 30)
+
+
+def _measure_native(folder: Path, options: Namespace, device: "torch.device") -> Iterator[dict[str, Any]]:
+    from vlachunk.policies.native.checkpoint import load_checkpoint
+
+    return _measure_ours(load_checkpoint(folder), options, device, is_recorded=False)
+
+
+def _measure_tokens(folder: Path, options: Namespace, device: "torch.device") -> Iterator[dict[str, Any]]:
     from vlachunk.evaluation.token_bench import benchmark_tokens, format_token_rows
-    from vlachunk.training.dataset import Dataset
+    from vlachunk.policies.families import find_family
 
-    requests = from_dataset(Dataset(options.dataset), options.observations)
-    model = LeRobotTokens(folder, str(device), dtype, options.trust_remote_code)
+    requests = _requests(folder, options, options.observations or _OBSERVATIONS)
+    kind, family = find_family(folder)
+    model = family.load(folder, family.settle(kind, _loading(options, device)))
     rows = benchmark_tokens(model, folder, requests, options.seed)
     print(format_token_rows(rows), end="\n\n")
-    return {"token_policy": rows}
+    yield {"token_policy": rows}
+
+
+def _measure_stages(
+    modes: str, folder: Path, options: Namespace, device: "torch.device"
+) -> Iterator[dict[str, Any]]:
+    from vlachunk.evaluation.stage_bench import benchmark_stages, format_stage_rows
+
+    requests = _requests(folder, options, large_observations(options, device))
+    rows = benchmark_stages(
+        resolve_name(modes)(folder, _loading(options, device)), requests, options.seed, device
+    )
+    print(f"\n{format_stage_rows(rows)}\n")
+    yield {"lerobot_policy": rows}
+
+
+def _loading(options: Namespace, device: "torch.device") -> "Options":
+    from vlachunk.policies.session import Options
+
+    return Options(device=str(device), dtype=options.dtype, trust_remote_code=options.trust_remote_code)
+
+
+def _requests(folder: Path, options: Namespace, count: int) -> list[tuple["Observation", str]]:
+    from vlachunk.evaluation.bench_requests import from_dataset, from_spec
+    from vlachunk.policies.lerobot.folder import read_spec
+    from vlachunk.training.dataset import Dataset
+
+    if options.dataset:
+        return from_dataset(Dataset(options.dataset), count)
+    print("Timing on random frames. Give --dataset for real ones.")
+    return from_spec(read_spec(folder), count, options.seed)
 
 
 def _measure_ours(
-    options: Namespace,
-    checkpoint: "Checkpoint",
-    device: "torch.device",
-    dtype: "torch.dtype",
-    is_recorded: bool,
-) -> dict[str, Any]:
+    checkpoint: "Checkpoint", options: Namespace, device: "torch.device", is_recorded: bool
+) -> Iterator[dict[str, Any]]:
     from vlachunk.evaluation.action_bench import benchmark_actions, format_action_rows
     from vlachunk.evaluation.policy_cost import measure_policy_cost
     from vlachunk.evaluation.recorded import recorded_requests
-    from vlachunk.policy.model import VlaModel
-    from vlachunk.policy.vla import VlaPolicy
+    from vlachunk.models.devices import resolve_dtype
+    from vlachunk.policies.native.model import VlaModel
+    from vlachunk.policies.native.vla import VlaPolicy
 
     config, dataset = checkpoint.config, None
+    count, dtype = options.observations or _OBSERVATIONS, resolve_dtype(options.dtype or "float32")
     model = VlaModel(checkpoint, device, dtype, options.fixed_shapes)
     if is_recorded:
-        requests = recorded_requests(options.observations)
+        requests = recorded_requests(count)
     else:
         from vlachunk.evaluation import bench_requests
 
@@ -71,10 +126,10 @@ def _measure_ours(
 
             dataset = Dataset(options.dataset, config.architecture.chunk_steps)
             dataset.require_layout(config)
-            requests = bench_requests.from_dataset(dataset, options.observations)
+            requests = bench_requests.from_dataset(dataset, count)
         else:
             policy = VlaPolicy(model)
-            requests = bench_requests.from_scenes(policy, options.env, options.seed, options.observations)
+            requests = bench_requests.from_scenes(policy, options.env, options.seed, count)
     unfixed = VlaModel(checkpoint, device, dtype, fixed_shapes=False) if options.fixed_shapes else None
     rows, actions = benchmark_actions(model, requests, options.seed, options.tolerance, unfixed)
     results = {"actions": rows, "policy_cost": measure_policy_cost(model)}
@@ -85,4 +140,10 @@ def _measure_ours(
             f"Mean error against the dataset's actions: {error['policy']:.3g}. Standing still has "
             f"{error['standing_still']:.3g}. A policy that does no better is easy to draft for.\n"
         )
-    return results
+    yield results
+
+
+NATIVE = PolicyBench(_measure_native, decodes_tokens=True)
+TOKENS = PolicyBench(_measure_tokens, decodes_tokens=True)
+FLOW = PolicyBench(partial(_measure_stages, "vlachunk.evaluation.lerobot_bench:flow_modes"), False)
+AS_IT_IS = PolicyBench(partial(_measure_stages, "vlachunk.evaluation.lerobot_bench:modes_as_it_is"), False)

@@ -51,10 +51,10 @@ def run(options: Namespace) -> None:
     from vlachunk.evaluation.text import batches, length, plots, speed
     from vlachunk.evaluation.text.rig import Rig
     from vlachunk.files import make_folder, write_json
-    from vlachunk.loading import find_text_model
     from vlachunk.models.devices import resolve_device, resolve_dtype
     from vlachunk.models.linear import KERNELS
     from vlachunk.models.pretrained import load_transformers
+    from vlachunk.text.loading import find_text_model
 
     settings = {name: getattr(options, name) or default for name, default in _DEFAULTS.items()}
     require_choice("kernel", settings["kernel"], KERNELS)

@@ -23,7 +23,7 @@ def run(options: Namespace) -> None:
     from vlachunk.evaluation.episodes import ConveyorRuns, format_summaries, summarize
     from vlachunk.evaluation.video import write_video
     from vlachunk.files import bundled, make_folder
-    from vlachunk.loading import LoadedPolicy
+    from vlachunk.policies.loading import LoadedPolicy
     from vlachunk.types import decoding_label
 
     make_folder(options.out)

@@ -1,6 +1,7 @@
 """Train a draft on a policy's answers, and write the two together. Repeat the command to resume."""
 
 from argparse import ArgumentParser, Namespace
+from pkgutil import resolve_name
 
 from vlachunk.cli.arguments import add_device, add_out, add_recipe, add_steps, add_trust
 from vlachunk.errors import InputError
@@ -23,23 +24,19 @@ def run(options: Namespace) -> None:
 
     recipe = load_recipe(options.recipe).with_steps(options.steps)
 
-    from vlachunk.loading import find_policy, is_token_policy
     from vlachunk.models.devices import resolve_device
+    from vlachunk.policies.families import FAMILIES, find_family
+    from vlachunk.policies.finding import find_policy
 
     folder = find_policy(options.policy, None, options.trust_remote_code)
     device = resolve_device(options.device)
-    if not is_token_policy(folder):
-        from vlachunk.policy.checkpoint import load_checkpoint
-        from vlachunk.training.distill import distill
-
-        distill(load_checkpoint(folder), recipe, options.out, device, options.dataset)
-    elif options.dataset:
-        from vlachunk.training.token_distill import distill_tokens
-
-        distill_tokens(
-            folder, recipe.distill, options.out, device, options.dataset, options.trust_remote_code
-        )
-    else:
+    kind, family = find_family(folder)
+    if family.distill is None:
+        drafted = ", ".join(name for name, each in FAMILIES.items() if each.distill)
         raise InputError(
-            "A draft for one of LeRobot's policies learns on a dataset's frames. Give --dataset."
+            f"A LeRobot {kind} policy writes no tokens that could be drafted and verified exactly. "
+            f"These do: {drafted}."
         )
+    resolve_name(family.distill)(
+        folder, recipe, options.out, device, options.dataset, options.trust_remote_code
+    )

@@ -6,7 +6,7 @@ from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from pathlib import Path
 from typing import Any
 
-from vlachunk.cli.arguments import add_out, add_trust
+from vlachunk.cli.arguments import DTYPE_HELP, add_out, add_trust
 from vlachunk.errors import VlachunkError
 
 # Each is a key of a suite, which checks it. A flag that is left out keeps the suite's value, or the default.
@@ -29,7 +29,7 @@ _SINGLE = {
     "tolerance": "bins, for relaxed decoding",
     "depth": "tokens to draft a round: a number, or dynamic (default)",
     "device": "cpu, cuda, cuda:N or mps (default: the best present)",
-    "dtype": "float32 (default), float64 or bfloat16",
+    "dtype": DTYPE_HELP,
     "replan_ticks": "the usual gap between requests (default: 4)",
     "max_ticks": "after which an episode has failed (default: 10000)",
     "task": "the instruction (default: the environment's)",

@@ -47,7 +47,7 @@ def run(options: Namespace) -> None:
     if not all(texts):
         raise InputError("A prompt is empty.")
 
-    from vlachunk.loading import load_text_model
+    from vlachunk.text.loading import load_text_model
     from vlachunk.text.model import sampling_request
 
     # Checked before the model takes its time to load.
@@ -58,7 +58,7 @@ def run(options: Namespace) -> None:
         depth=options.depth,
         max_speculative_batch=options.max_speculative_batch,
         device=options.device,
-        dtype=options.dtype,
+        dtype=options.dtype or "float32",
         trust_remote_code=options.trust_remote_code,
     )
     prompts: list[Any] = texts

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from vlachunk.control.binding import Binding
     from vlachunk.control.executor import Executor
     from vlachunk.control.report import Tick
-    from vlachunk.loading import LoadedPolicy
+    from vlachunk.policies.loading import LoadedPolicy
     from vlachunk.sim.robot import SimulatedArm
 
 _FORMAT_VERSION = 1
@@ -36,7 +36,7 @@ def run(options: Namespace) -> None:
     robot = make_robot(options.robot_flags, options.discover_packages_path)
     policy, arm = chosen_policy(options), _simulated_arm(robot)
     _settle(options, policy, arm)
-    binding = bind(robot, policy, options.rename_map)
+    binding = bind(robot, policy.spec, options.rename_map)
     path = make_folder(options.out) / "report.json"
     settings = {name: getattr(options, name) for name in _SETTINGS}
     settings |= {"robot": robot.config.type, "joints": binding.action_keys, "simulated": arm is not None}
@@ -64,12 +64,12 @@ def run(options: Namespace) -> None:
         print(policy.description, _describe(binding), sep="\n", flush=True)
         if policy.rate_hz is None:
             print(f"The checkpoint does not state its rate. Check that it was trained at {options.fps:g} Hz.")
-        if policy.training.state_range is None:
+        if policy.spec.state_range is None:
             print("The checkpoint does not state a range of states, so the robot's units go unchecked.")
         if recorder := _start_recorder(options, robot, binding):
             stack.push(lambda kind, error, traceback: _finish(recorder, error))
             recorder.await_ready()
-        print(executor.describe_speed(options.task or arm.task_description))  # type: ignore[union-attr]
+        print(executor.describe_speed(_task(options, arm)))
         print(
             "Dry run: nothing is sent." if options.dry_run else "Keep the robot's power switch within reach."
         )
@@ -91,7 +91,7 @@ def _settle(options: Namespace, policy: "LoadedPolicy", arm: "SimulatedArm | Non
 
     if options.duration:
         require_positive("--duration", options.duration)
-    if arm is None and not options.task:
+    if arm is None and not options.task and policy.spec.reads_task:
         raise InputError("Give the policy its instruction, with --task.")
     if arm is None and options.episodes > 1:
         raise InputError("--episodes needs a simulated arm, whose scene can be reset.")
@@ -102,12 +102,14 @@ def _settle(options: Namespace, policy: "LoadedPolicy", arm: "SimulatedArm | Non
             "another speed. Pass --force to run it so."
         )
     if options.joints:
-        if len(set(options.joints)) != policy.training.action_size or not policy.from_lerobot:
-            raise InputError(
-                f"--joints needs a LeRobot policy, and its {policy.training.action_size} joints."
-            )
+        if len(set(options.joints)) != policy.spec.action_size or not policy.from_lerobot:
+            raise InputError(f"--joints needs a LeRobot policy, and its {policy.spec.action_size} joints.")
         keys = [name if "." in name else f"{name}.pos" for name in options.joints]
-        policy.training = replace(policy.training, action_keys=keys, state_keys=None)
+        policy.spec = replace(policy.spec, action_keys=keys, state_keys=None)
+
+
+def _task(options: Namespace, arm: "SimulatedArm | None") -> str:
+    return options.task or (arm.task_description if arm else "")
 
 
 def _run_episode(
@@ -120,7 +122,7 @@ def _run_episode(
 ) -> None:
     from vlachunk.evaluation.robot_report import describe_run, format_last_ticks
 
-    task, outcome = options.task or arm.task_description, None  # type: ignore[union-attr]
+    task, outcome = _task(options, arm), None
 
     def on_tick(tick: "Tick") -> None:
         nonlocal outcome

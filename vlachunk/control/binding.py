@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from vlachunk.errors import InputError, describe_unknown
-from vlachunk.types import IMAGE_PREFIX, Policy, joint_key, training_of
+from vlachunk.spec import PolicySpec
+from vlachunk.types import IMAGE_PREFIX
 
 _HOW_TO_RENAME = """To match names, give a rename map: --rename_map='{"robot name": "policy name"}'."""
 
@@ -21,34 +22,34 @@ class Binding:
     by_name: bool  # False if the policy names no joints, so that they are in the robot's order
 
 
-def bind(robot: Any, policy: Policy, rename_map: Mapping[str, str] | None = None) -> Binding:
-    """A policy that declares no `joints` or `cameras` takes all of the robot's, in the robot's order."""
-    features, training = robot.observation_features, training_of(policy)
+def bind(robot: Any, spec: PolicySpec, rename_map: Mapping[str, str] | None = None) -> Binding:
+    """A policy that declares no joints or cameras takes all of the robot's, in the robot's order."""
+    features = robot.observation_features
     shapes = {name: tuple(shape) for name, shape in features.items() if isinstance(shape, tuple | list)}
     names = _renamed([*features, *robot.action_features], rename_map or {})
     actions = {names[key]: key for key in robot.action_features}
     states = {names[key]: key for key in features if key not in shapes}
     cameras = {names[key]: key for key in shapes}
-    for source, target in training.renames.items():
+    for source, target in spec.renames.items():
         if source in cameras and target not in cameras:
             cameras[target] = cameras.pop(source)
 
-    action_names = training.action_keys or list(map(joint_key, getattr(policy, "joints", None) or ()))
+    action_names = spec.action_keys or ()
     if action_names:
-        state_names = training.state_keys or action_names
-        if training.state_size not in (None, len(state_names)):
-            state_names = _sized("reports", states, training.state_size)
+        state_names = spec.state_keys or action_names
+        if spec.state_size not in (None, len(state_names)):
+            state_names = _sized("reports", states, spec.state_size)
         if set(action_names) != set(actions) or not set(state_names) <= set(states):
             raise InputError(
                 f"The policy drives {list(action_names)}, but the robot takes {list(actions)} "
                 f"and reports {list(states)}. {_HOW_TO_RENAME}"
             )
     else:
-        state_names = _sized("reports", states, training.state_size)
+        state_names = _sized("reports", states, spec.state_size)
     return Binding(
-        [actions[name] for name in action_names or _sized("takes", actions, training.action_size)],
+        [actions[name] for name in action_names or _sized("takes", actions, spec.action_size)],
         [states[name] for name in state_names],
-        _cameras(getattr(policy, "cameras", None), cameras, shapes, training.resizes),
+        _cameras(spec.cameras, cameras, shapes, spec.resizes),
         shapes,
         by_name=bool(action_names),
     )
@@ -86,12 +87,12 @@ def _sized(verb: str, names: Collection[str], size: int | None) -> list[str]:
 
 
 def _cameras(
-    needed: Mapping[str, Any] | None, cameras: dict[str, str], shapes: dict[str, Any], resizes: bool
+    needed: Mapping[str, Any], cameras: dict[str, str], shapes: dict[str, Any], resizes: bool
 ) -> dict[str, str]:
-    for name, shape in (needed or {}).items():
+    for name, shape in needed.items():
         if name not in cameras:
             raise InputError(
-                f"The robot lacks the camera {name!r}. The policy needs {list(needed or ())}; "
+                f"The robot lacks the camera {name!r}. The policy needs {list(needed)}; "
                 f"it has {list(cameras)}. {_HOW_TO_RENAME}"
             )
         if shapes[cameras[name]] != tuple(shape) and not resizes:

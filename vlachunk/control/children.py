@@ -6,6 +6,7 @@ import subprocess
 import sys
 from collections.abc import Callable
 from functools import partial
+from pathlib import Path
 from queue import SimpleQueue
 from threading import Thread
 from typing import Any
@@ -39,10 +40,14 @@ def connect_to_parent() -> tuple[SimpleQueue[Any], Callable[[Any], None]]:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the parent's to handle
     reply = partial(write_message, os.fdopen(os.dup(1), "wb"))
     os.dup2(2, 1)  # so that a stray print cannot corrupt the replies
+    # On Windows, loading a library that looks at descriptor 0 hangs while a thread reads that pipe.
+    pipe = os.fdopen(os.dup(0), "rb")
+    with Path(os.devnull).open("rb") as nothing:
+        os.dup2(nothing.fileno(), 0)
     messages: SimpleQueue[Any] = SimpleQueue()
 
     def listen() -> None:
-        for message in read_messages(os.fdopen(os.dup(0), "rb")):
+        for message in read_messages(pipe):
             messages.put(message)
         os._exit(0)  # nothing here needs saving
 

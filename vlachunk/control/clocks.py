@@ -35,7 +35,7 @@ class WallClock:
 class PassCost:
     """Inference time as on a memory-bound GPU, in units of `pass_ms`.
 
-    Encoding costs 1, a pass of the draft 0.1, and a pass of the target over n tokens 1 + n/200.
+    Encoding costs 1, a pass of the draft 0.1, and a prefill or a pass of the target over n tokens 1 + n/200.
     """
 
     pass_ms: float = 0.0
@@ -45,8 +45,10 @@ class PassCost:
             raise InputError(f"The cost of a pass must be 0 ms or more, not {self.pass_ms}.")
 
     def __call__(self, chunk: Chunk) -> float:
-        tokens = sum(each.scored for each in chunk.rounds)
-        return self.pass_ms / 1000 * (1 + 0.1 * chunk.drafts + chunk.passes + tokens / _TOKENS_A_PASS_COST)
+        fixed = {"encode": 1.0, "draft": 0.1}
+        return (
+            self.pass_ms / 1000 * sum(fixed.get(each.stage, self.relative(each.size)) for each in chunk.work)
+        )
 
     def relative(self, tokens: int) -> float:
         return 1 + tokens / _TOKENS_A_PASS_COST
@@ -62,9 +64,10 @@ class MeasuredCost:
     draft_ms: float
 
     def __call__(self, chunk: Chunk) -> float:
-        scored = [each.scored for each in chunk.rounds] or [1] * chunk.passes
-        passes_ms = self.ms[0] * sum(map(self.relative, scored))
-        return (self.encode_ms + self.draft_ms * chunk.drafts + passes_ms) / 1000
+        fixed_ms = {"encode": self.encode_ms, "draft": self.draft_ms}
+        return (
+            sum(fixed_ms.get(each.stage, self.ms[0] * self.relative(each.size)) for each in chunk.work) / 1000
+        )
 
     def relative(self, tokens: int) -> float:
         token_ms = max(0.0, self.ms[-1] - self.ms[0]) / max(1, self.tokens[-1] - 1)

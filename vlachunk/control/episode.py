@@ -45,8 +45,8 @@ class Episode:
         self._pacer = pacing(self._timeline)
         self._listening_to: Anchor | None = None
         self._safety, self._starved_in_a_row = safety, 0
-        self._recent: deque[Observation] = deque(maxlen=robot.training.history)
-        self._reads_every_tick = read_every_tick or robot.training.history > 1
+        self._recent: deque[Observation] = deque(maxlen=robot.spec.history)
+        self._reads_every_tick = read_every_tick or robot.spec.history > 1
         self._head_start_s = 0.0
         self._started_s = self.deadline_s = clock.now()
 
@@ -114,7 +114,7 @@ class Episode:
 
     def _check_start(self, state: np.ndarray) -> None:
         robot = self._robot
-        if problem := describe_untrained_state(state, robot.binding.state_keys, robot.training):
+        if problem := describe_untrained_state(state, robot.binding.state_keys, robot.spec):
             if self._safety.refuse_untrained_state:
                 raise InputError(problem)
             self._warn(problem)

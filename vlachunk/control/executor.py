@@ -9,6 +9,7 @@ from functools import partial
 from typing import Self
 
 from vlachunk.control.binding import bind
+from vlachunk.control.boundary import wrap
 from vlachunk.control.clocks import Clock, WallClock
 from vlachunk.control.episode import Episode, logger
 from vlachunk.control.homing import return_to_start
@@ -19,8 +20,8 @@ from vlachunk.control.robots import GuardedRobot, Robot
 from vlachunk.control.runners import Runner, await_reply, start_runner
 from vlachunk.control.safety import Safety, require_positive
 from vlachunk.control.serving import Cancel, Prepare
-from vlachunk.errors import CheckpointError, ChunkError, InputError, PolicyError, require_choice
-from vlachunk.types import Policy, require_instruction, training_of
+from vlachunk.errors import CheckpointError, ChunkError, PolicyError, require_choice
+from vlachunk.types import Policy
 
 _ROUNDING_S = 1e-9
 
@@ -46,19 +47,16 @@ class Executor:
         `mode="sync"` stops to think, as a baseline: the robot holds until a chunk is whole, then runs it.
         `rename_map` goes from the robot's names to the policy's. A dry run sends nothing.
         """
-        if not all(callable(getattr(policy, name, None)) for name in ("predict", "reset")):
-            raise InputError(
-                f"A policy needs `predict` and `reset`, as one from load_policy has, unlike {policy!r}."
-            )
+        self._policy = wrap(policy)
         require_positive("fps", fps)
         require_positive("replan_ticks", replan_ticks)
         require_choice("executor mode", mode, PACERS)
-        trained_hz = getattr(policy, "rate_hz", None) or fps
+        trained_hz = self._policy.spec.rate_hz or fps
         if trained_hz != fps:
             logger.warning(
                 f"The policy was trained at {trained_hz:g} Hz; at {fps:g} Hz it moves at another speed."
             )
-        self._policy, self._robot, self._fps = policy, robot, fps
+        self._robot, self._fps = robot, fps
         self._pacing = partial(PACERS[mode], replan_ticks=replan_ticks)
         self._clock, self._safety = clock or WallClock(), safety or Safety()
         self._rename_map, self._dry_run = rename_map, dry_run
@@ -81,14 +79,12 @@ class Executor:
         The policy is reset and warmed up before the robot is connected. `on_tick` runs after each command,
         in the tick's spare time.
         """
-        require_instruction(task)
+        self._policy.spec.require_task(task)
         if seconds is not None:
             require_positive("seconds", seconds)
         clock, fps, safety, self.report = self._clock, self._fps, self._safety, None
-        binding = bind(self._robot, self._policy, self._rename_map)
-        robot = GuardedRobot(
-            self._robot, binding, training_of(self._policy), safety, clock, fps, self._dry_run
-        )
+        binding = bind(self._robot, self._policy.spec, self._rename_map)
+        robot = GuardedRobot(self._robot, binding, self._policy.spec, safety, clock, fps, self._dry_run)
         with ExitStack() as cleanup:
             cleanup.push(self._close_after_failure)
             cleanup.push(self._record_fault)
@@ -116,11 +112,11 @@ class Executor:
 
     def describe_speed(self, task: str) -> str:
         """Load the policy where it will run, time it on a stand-in observation, and say if it keeps up."""
-        require_instruction(task)
+        self._policy.spec.require_task(task)
         with ExitStack() as cleanup:
             cleanup.push(self._close_after_failure)
             try:
-                deliveries = time_request(self._prepare(task), self._ids, self._policy, task)
+                deliveries = time_request(self._prepare(task), self._ids, self._policy.spec, task)
             except ChunkError:
                 return "The policy's speed is not known, as it has no valid answer to blank frames."
         return describe_keeping_up(deliveries, self._fps, self._safety.max_age_s)

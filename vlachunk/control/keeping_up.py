@@ -3,31 +3,19 @@
 import math
 from collections.abc import Iterator, Sequence
 
-import numpy as np
-
 from vlachunk.control.runners import Runner, await_reply
 from vlachunk.control.serving import Delivery, Request
-from vlachunk.types import Observation, Policy, training_of
+from vlachunk.spec import PolicySpec
 
 _MOST_REQUESTS = 7
 _TIMING_S = 2.0
 
 
-def stand_in_observation(policy: Policy) -> Observation:
-    """Grey frames and the middle of the trained range, for a policy from `load_policy`."""
-    training = training_of(policy)
-    state = (
-        np.zeros(training.state_size or 0) if training.state_range is None else training.state_range.mean(0)
-    )
-    pixels = {name: np.full(shape, 128, np.uint8) for name, shape in getattr(policy, "cameras", {}).items()}
-    return {"pixels": pixels, "agent_pos": state.astype(np.float32)}
-
-
-def time_request(runner: Runner, ids: Iterator[int], policy: Policy, task: str) -> list[Delivery]:
+def time_request(runner: Runner, ids: Iterator[int], spec: PolicySpec, task: str) -> list[Delivery]:
     """The deliveries of the median request among a few. It may raise a ChunkError."""
     answers: list[list[Delivery]] = []
     while len(answers) < _MOST_REQUESTS and sum(each[-1].inference_s for each in answers) < _TIMING_S:
-        runner.send(request := Request(next(ids), stand_in_observation(policy), task, None))
+        runner.send(request := Request(next(ids), spec.stand_in_observation(), task, None))
         deliveries: list[Delivery] = []
         answers.append(deliveries)
         while not deliveries or not deliveries[-1].chunk.complete:

@@ -9,7 +9,7 @@ import numpy as np
 from vlachunk.control.binding import find_joint
 from vlachunk.control.safety import Safety
 from vlachunk.errors import InputError
-from vlachunk.types import Training
+from vlachunk.spec import JointKind, PolicySpec, is_arm_joint
 
 _SPANS_A_SECOND = 3.0
 _DEGREES_A_MOTOR_STEP = 360 / 4095
@@ -36,32 +36,31 @@ class Limits:
         return np.where(self.is_difference, np.float32(0), last)
 
 
-def find_differences(keys: Sequence[str], training: Training) -> np.ndarray:
+def find_differences(keys: Sequence[str], spec: PolicySpec) -> np.ndarray:
     """Which actions [joints], in the policy's order, are velocities or changes."""
-    by_name = np.array([key.endswith(".vel") or "delta" in key for key in keys], bool)
-    return by_name if training.differences is None else by_name | training.differences
+    return np.array([kind is JointKind.MOVE for kind in spec.joint_kinds(keys)], bool)
 
 
 def choose_limits(
-    safety: Safety, training: Training, robot: Any, keys: list[str], start: np.ndarray, fps: float
+    safety: Safety, spec: PolicySpec, robot: Any, keys: list[str], start: np.ndarray, fps: float
 ) -> Limits:
     """`start` is the measured pose [joints], NaN where a joint is not measured."""
     if safety.differences is None:
-        is_difference = find_differences(keys, training)
+        is_difference = find_differences(keys, spec)
     else:
         is_difference = np.isin(keys, [find_joint(name, keys) for name in safety.differences])
     start = np.where(is_difference, 0, start)
 
     calibrated = _calibrated_ranges(robot)
     low, high = np.array([calibrated.get(key, (-np.inf, np.inf)) for key in keys], np.float32).T.copy()
-    if training.action_range is not None:
-        low, high = training.action_range.clip(low, high)
+    if spec.action_range is not None:
+        low, high = spec.action_range.clip(low, high)
     # Inferred limits never force a move, so they stretch to where the robot stands.
     low, high = np.fmin(low, start), np.fmax(high, start)
 
-    steps = (high - low) * _SPANS_A_SECOND / fps if training.max_step is None else training.max_step
+    steps = (high - low) * _SPANS_A_SECOND / fps if spec.max_step is None else spec.max_step
     # Grippers are often commanded fully open or shut.
-    is_arm = np.array([key.endswith(".pos") and "gripper" not in key for key in keys]) & ~is_difference
+    is_arm = np.array([is_arm_joint(key) for key in keys]) & ~is_difference
     max_step = np.where(is_arm, steps, np.inf)
     if isinstance(safety.max_step, Mapping):
         for name, step in safety.max_step.items():
@@ -79,18 +78,18 @@ def choose_limits(
     return Limits(low, high, max_step, is_difference)
 
 
-def describe_untrained_state(state: np.ndarray, keys: Sequence[str], training: Training) -> str | None:
+def describe_untrained_state(state: np.ndarray, keys: Sequence[str], spec: PolicySpec) -> str | None:
     """What is amiss with a state [joints], if it lies outside what the policy was trained on."""
-    if training.state_range is None:
+    if spec.state_range is None:
         return None
-    low, high = training.state_range
+    low, high = spec.state_range
     outside = np.flatnonzero((state < low) | (state > high)).tolist()
     if not outside:
         return None
     listed = "; ".join(f"{keys[i]} is {state[i]:.3g}, not {low[i]:.3g} to {high[i]:.3g}" for i in outside)
     message = f"The robot's state is outside the range that the policy was trained on: {listed}."
     for convert, given, wanted in ((np.degrees, "radians", "degrees"), (np.radians, "degrees", "radians")):
-        small = (np.abs(state if given == "radians" else training.state_range)[..., outside] < 7).all()
+        small = (np.abs(state if given == "radians" else spec.state_range)[..., outside] < 7).all()
         if small and ((convert(state) >= low) & (convert(state) <= high))[outside].all():
             return f"{message} The robot may be reporting {given} where the policy expects {wanted}."
     return message

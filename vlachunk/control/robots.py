@@ -14,7 +14,8 @@ from vlachunk.control.limits import Limits, choose_limits
 from vlachunk.control.safety import Safety
 from vlachunk.control.watchdog import Watchdog
 from vlachunk.errors import InputError, RobotError
-from vlachunk.types import Observation, Training, finite_array
+from vlachunk.spec import PolicySpec
+from vlachunk.types import Observation, finite_array
 
 _FIRST_READING_TIMEOUTS = 5  # cameras take a while to start
 _log = logging.getLogger("vlachunk")
@@ -46,13 +47,13 @@ class GuardedRobot:
         self,
         robot: Robot,
         binding: Binding,
-        training: Training,
+        spec: PolicySpec,
         safety: Safety,
         clock: Clock,
         fps: float,
         dry_run: bool,
     ) -> None:
-        self.binding, self.training = binding, training
+        self.binding, self.spec = binding, spec
         self.last: np.ndarray | None = None  # the command that stands
         self.reading: dict[str, Any] = {}  # the latest, under the robot's own keys
         self.will_disconnect = False
@@ -100,7 +101,7 @@ class GuardedRobot:
         if is_first:
             self.start = self._pose
             self.limits = choose_limits(
-                self._safety, self.training, self._robot, binding.action_keys, self.start, self._fps
+                self._safety, self.spec, self._robot, binding.action_keys, self.start, self._fps
             )
         return observation
 

@@ -4,33 +4,20 @@ import json
 import os
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from queue import Empty, SimpleQueue
 from threading import Thread
-from typing import IO, Any, Protocol, runtime_checkable
+from typing import IO, Protocol
 
+from vlachunk.control.boundary import Blueprint, WrappedPolicy
 from vlachunk.control.children import await_exit, start_child
 from vlachunk.control.clocks import Clock, VirtualClock
 from vlachunk.control.serving import Delivery, Failure, Order, Prepare, Reply, answer, serve
 from vlachunk.control.wire import read_messages, write_message
 from vlachunk.errors import ChunkError, PolicyError
-from vlachunk.types import Policy
 
 _ROUNDING_S = 1e-9
 _READY_TIMEOUT_S = 600.0  # long enough to download and load a model
-
-
-@dataclass(frozen=True)
-class Blueprint:
-    factory: str  # "module:function"
-    arguments: dict[str, Any]  # JSON values
-
-
-@runtime_checkable
-class Portable(Protocol):
-    def hand_over(self) -> Blueprint:
-        """Free this process's copy of the weights, and say how another process can build the policy."""
-        ...
 
 
 class Runner(Protocol):
@@ -43,10 +30,11 @@ class Runner(Protocol):
     def close(self) -> None: ...
 
 
-def start_runner(policy: Policy, clock: Clock) -> Runner:
+def start_runner(policy: WrappedPolicy, clock: Clock) -> Runner:
     if isinstance(clock, VirtualClock):
         return InlineRunner(policy, clock)
-    return ProcessRunner(policy.hand_over()) if isinstance(policy, Portable) else ThreadRunner(policy)
+    blueprint = policy.hand_over()
+    return ProcessRunner(blueprint) if blueprint else ThreadRunner(policy)
 
 
 def await_reply(runner: Runner, order_id: int) -> Prepare | Delivery:
@@ -71,9 +59,8 @@ class InlineRunner:
     Like a real worker, it sees a new order only between deliveries, and never computes the rest of the old.
     """
 
-    def __init__(self, policy: Policy, clock: VirtualClock) -> None:
+    def __init__(self, policy: WrappedPolicy, clock: VirtualClock) -> None:
         self._policy, self._clock = policy, clock
-        self._assume_cost = getattr(policy, "assume_cost", None)
         self._replies: Iterator[Reply] = iter(())
         self._next: Reply | None = None
         self._started_s = self._busy_until_s = clock.now()
@@ -101,13 +88,12 @@ class InlineRunner:
 
     def close(self) -> None:
         self._replies, self._next = iter(()), None
-        if self._assume_cost:
-            self._assume_cost(None)
+        self._policy.assume_cost(None)
 
     def _restart_depth(self, order: Order) -> None:
         """So that an episode repeats on any machine, and after any other."""
-        if self._assume_cost and isinstance(order, Prepare):
-            self._assume_cost(self._clock.relative_pass_cost)
+        if isinstance(order, Prepare):
+            self._policy.assume_cost(self._clock.relative_pass_cost)
 
     def _compute_next(self) -> None:
         self._next = next(self._replies, None)
@@ -137,7 +123,7 @@ class _QueueRunner:
 
 
 class ThreadRunner(_QueueRunner):
-    def __init__(self, policy: Policy) -> None:
+    def __init__(self, policy: WrappedPolicy) -> None:
         super().__init__()
         arguments = (policy, self._orders, self._replies.put)
         Thread(target=serve, args=arguments, name="vlachunk-policy", daemon=True).start()

@@ -11,11 +11,11 @@ from safetensors.numpy import load, save
 
 from vlachunk import errors
 from vlachunk.control.serving import Cancel, Delivery, Failure, Prepare, Request
-from vlachunk.types import Chunk, Round
+from vlachunk.types import Chunk, Round, Work
 
 _SIZES = struct.Struct("<II")
 _RECORDS: dict[str, type] = {
-    kind.__name__: kind for kind in (Prepare, Request, Cancel, Delivery, Failure, Chunk, Round)
+    kind.__name__: kind for kind in (Prepare, Request, Cancel, Delivery, Failure, Chunk, Round, Work)
 }
 _ERRORS = {kind.__name__: kind for kind in errors.VlachunkError.__subclasses__()}
 

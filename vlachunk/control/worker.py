@@ -6,6 +6,7 @@ import sys
 from contextlib import suppress
 from pkgutil import resolve_name
 
+from vlachunk.control.boundary import wrap
 from vlachunk.control.children import connect_to_parent
 from vlachunk.control.serving import Failure, as_vlachunk_error, serve
 
@@ -17,7 +18,7 @@ def main(factory: str, arguments: str) -> None:
             os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     orders, reply = connect_to_parent()
     try:
-        policy = resolve_name(factory)(**json.loads(arguments))
+        policy = wrap(resolve_name(factory)(**json.loads(arguments)))
     except Exception as error:
         reply(Failure(None, as_vlachunk_error(error)))
     else:

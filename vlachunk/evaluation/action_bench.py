@@ -9,9 +9,9 @@ import numpy as np
 from vlachunk.evaluation.interleaved import time_interleaved
 from vlachunk.evaluation.tables import format_table
 from vlachunk.models.devices import synchronize
-from vlachunk.policy.model import Encoded, VlaModel
-from vlachunk.policy.observations import read_observation
-from vlachunk.policy.vla import VlaPolicy
+from vlachunk.policies.native.inputs import read_observation
+from vlachunk.policies.native.model import Encoded, VlaModel
+from vlachunk.policies.native.vla import VlaPolicy
 from vlachunk.types import LOSSY_DECODINGS, Chunk, Observation
 
 _LABELS = {

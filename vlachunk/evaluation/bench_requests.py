@@ -1,14 +1,16 @@
-"""What a benchmark asks a policy about: its own episodes, or a dataset's frames."""
+"""What a benchmark asks a policy about: its own episodes, a dataset's frames, or random ones."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 from tqdm import tqdm
 
 from vlachunk.errors import InputError
-from vlachunk.policy.config import PolicyConfig
+from vlachunk.evaluation.stage_bench import random_requests
+from vlachunk.policies.native.config import PolicyConfig
 from vlachunk.sim import catalog
+from vlachunk.spec import PolicySpec, Shape
 from vlachunk.training.dataset import Dataset
 from vlachunk.training.held_out import Request, dataset_requests, scene_requests
 from vlachunk.types import Policy
@@ -25,9 +27,13 @@ def from_scenes(policy: Policy, envs: Sequence[str], seed: int, count: int) -> l
 
 def from_dataset(dataset: Dataset, count: int) -> list[Request]:
     frames = _frames(dataset, count)
-    if len(frames) * sum(map(np.prod, dataset.cameras.values())) > _MOST_BYTES:
-        raise InputError(f"{len(frames)} such frames are over the limit of 4 GiB. Lower --observations.")
+    _require_room(len(frames), dataset.cameras)
     return list(dataset_requests(dataset, frames))
+
+
+def from_spec(spec: PolicySpec, count: int, seed: int) -> list[Request]:
+    _require_room(count, spec.cameras)
+    return random_requests(spec.cameras, spec.stand_in_observation()["agent_pos"], count, seed)
 
 
 def action_error(dataset: Dataset, config: PolicyConfig, actions: np.ndarray) -> dict[str, Any]:
@@ -47,3 +53,8 @@ def action_error(dataset: Dataset, config: PolicyConfig, actions: np.ndarray) ->
 
 def _frames(dataset: Dataset, count: int) -> range:
     return range(0, dataset.count, max(1, min(_MOST_FRAMES_APART, dataset.count // count)))[:count]
+
+
+def _require_room(count: int, cameras: Mapping[str, Shape]) -> None:
+    if count * sum(map(np.prod, cameras.values())) > _MOST_BYTES:
+        raise InputError(f"{count} such frames are over the limit of 4 GiB. Lower --observations.")

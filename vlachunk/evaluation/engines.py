@@ -19,7 +19,7 @@ from vlachunk.control.executor import Executor
 from vlachunk.control.safety import Safety
 from vlachunk.evaluation.engine_rig import StopwatchRobot, StopwatchRobotConfig, save_waiting_policy
 from vlachunk.evaluation.tables import format_number, format_table
-from vlachunk.loading import LoadedPolicy
+from vlachunk.policies.loading import LoadedPolicy
 
 _FPS = 30
 _TASK = "Keep time."

@@ -9,17 +9,16 @@ from tqdm import tqdm
 
 from vlachunk.types import Chunk, Observation
 
-_WARM_UP_CHUNKS = 3
-
 
 def time_interleaved(
     modes: Mapping[str, Callable[[Observation, str], Chunk]],
     requests: Sequence[tuple[Observation, str]],
     rng: np.random.Generator,
+    warm_ups: int = 3,
 ) -> tuple[dict[str, list[Chunk]], dict[str, np.ndarray]]:
     """Each mode's chunks, and their times in ms. The modes take each request in a new order."""
     # The last requests warm up, so that none of the timed ones follows itself.
-    for predict, request in product(modes.values(), requests[-_WARM_UP_CHUNKS:]):
+    for predict, request in product(modes.values(), requests[-warm_ups:]):
         predict(*request)
     chunks: dict[str, list[Chunk]] = {mode: [] for mode in modes}
     times_ms = {mode: np.zeros(len(requests)) for mode in modes}

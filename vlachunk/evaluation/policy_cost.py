@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from vlachunk.models.devices import synchronize
-from vlachunk.policy.model import VlaModel
+from vlachunk.policies.native.model import VlaModel
 from vlachunk.speculation.costs import time_pass_s
 
 _LEAST_SWEEPS, _MOST_SWEEPS, _MOST_S = 5, 31, 10.0

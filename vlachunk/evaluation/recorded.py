@@ -9,8 +9,8 @@ import numpy as np
 from safetensors.torch import load_file
 
 from vlachunk.files import bundled
-from vlachunk.policy.layout import Layout
-from vlachunk.policy.weights import Checkpoint, Draft
+from vlachunk.policies.native.layout import Layout
+from vlachunk.policies.native.weights import Checkpoint, Draft
 from vlachunk.types import Observation
 
 POLICY = "conveyor"

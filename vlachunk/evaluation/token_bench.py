@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from vlachunk.adapters.lerobot_tokens import LeRobotTokens
 from vlachunk.errors import ChunkError
 from vlachunk.evaluation.interleaved import time_interleaved
 from vlachunk.evaluation.tables import format_number, format_table
-from vlachunk.token_policies.draft import load_token_draft
-from vlachunk.token_policies.policy import TokenPolicy
+from vlachunk.policies.lerobot.tokens import LeRobotTokens, TokenModel
+from vlachunk.policies.tokens.draft import load_token_draft
+from vlachunk.policies.tokens.policy import TokenPolicy
 from vlachunk.types import Chunk, Observation
 
 _LABELS = {
@@ -24,9 +24,10 @@ _LABELS = {
 
 
 def benchmark_tokens(
-    model: LeRobotTokens, folder: Path, requests: Sequence[tuple[Observation, str]], seed: int
+    loaded: TokenModel, folder: Path, requests: Sequence[tuple[Observation, str]], seed: int
 ) -> list[dict[str, Any]]:
     """A row for each mode. Times are end to end, and include the chunks that did not decode."""
+    model = LeRobotTokens(loaded)
     policies = {"plain": TokenPolicy(model, "plain"), "exact_untrained": TokenPolicy(model)}
     model.draft = load_token_draft(folder)
     if model.draft:

@@ -6,7 +6,7 @@ from typing import Any, NoReturn
 from lerobot.configs import PreTrainedConfig
 
 from vlachunk.errors import InputError
-from vlachunk.types import joint_key
+from vlachunk.spec import joint_key
 
 
 @PreTrainedConfig.register_subclass("vlachunk")

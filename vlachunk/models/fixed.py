@@ -11,13 +11,13 @@ from torch import Tensor
 
 from vlachunk.errors import InputError
 from vlachunk.models.devices import upload
+from vlachunk.models.graphs import capture, warn_of_ordinary_passes
 from vlachunk.models.llama import Llama
 from vlachunk.models.target import NO_TOKEN
 from vlachunk.speculation.protocols import Verdict
 
 _SHORT_COUNTS, _LONG_STEP = (1, 8, 16, 32, 48, 64, 80, 96), 64
 _ALIGNMENT = 16  # of the mask's rows, for CUDA's fused attention
-_WARM_UP_ROUNDS = 3
 _ALWAYS, _NEVER = 2**62, -1  # tolerances, for a token that is no guess and for the end
 
 
@@ -92,23 +92,14 @@ class FixedShapeTarget:
         self._length = end
         return self._captured[count]() if self._captured else self.round(order)
 
-    def _capture(self) -> dict[int, Callable[[], _Outputs]]:
+    def _capture(self) -> dict[int, Callable[[], _Outputs]] | None:
         """All at once, so that no round of a run pauses for it. The longest first, whose memory all share."""
-        captured: dict[int, Callable[[], _Outputs]] = {}
-        with torch.cuda.device(self._device):
-            pool, stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream()
-            for count, order in reversed(self._orders.items()):
-                stream.wait_stream(torch.cuda.current_stream())
-                with torch.cuda.stream(stream):
-                    for _ in range(_WARM_UP_ROUNDS):
-                        self.round(order)
-                torch.cuda.current_stream().wait_stream(stream)
-                graph = torch.cuda.CUDAGraph()
-                with torch.cuda.graph(graph, pool, stream, capture_error_mode="thread_local"):
-                    captured[count] = partial(_replay, graph, self.round(order))
-        return captured
-
-
-def _replay(graph: torch.cuda.CUDAGraph, outputs: _Outputs) -> _Outputs:
-    graph.replay()
-    return outputs
+        pool = torch.cuda.graph_pool_handle()
+        try:
+            return {
+                count: capture(partial(self.round, order), self._device, pool)
+                for count, order in reversed(self._orders.items())
+            }
+        except RuntimeError as error:
+            warn_of_ordinary_passes(error)
+            return None

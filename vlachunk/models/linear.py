@@ -4,16 +4,20 @@ Every kernel computes in the model's own precision. They differ only in how the 
 """
 
 import math
+from collections.abc import Sequence
 from functools import cache
 
 import torch
 from torch import Tensor
+
+from vlachunk.models.devices import has_fast_bfloat16
 
 KERNELS = ("half", "packed", "dense")
 """Fastest first. Each falls back to the next where it cannot run, or cannot hold the weights."""
 
 _MIN_PACKED_WEIGHTS = 2**18  # a smaller matrix stays in the CPU's caches, where the call's overhead decides
 _PACKED_FOR_TOKENS = 8
+_COMPUTE_BOUND_ROWS = 1000  # from here on, reading the weights is a small part of a product
 _HALF_MAX_EXPONENT = 15
 _HALF_UNDERFLOW = 2.0**-25  # half of float16's smallest step, and 2^-39 of the largest weight at most
 
@@ -26,6 +30,9 @@ class Linear:
 
     def add_to(self, residual: Tensor, x: Tensor) -> Tensor:
         return self(x).add_(residual)
+
+    def then_gelu(self, x: Tensor) -> Tensor:
+        return torch.ops.aten.gelu_(self(x), approximate="tanh")
 
 
 class Dense(Linear):
@@ -43,9 +50,10 @@ class Dense(Linear):
 class Packed(Linear):
     """oneDNN's blocked layout, which spares each pass of several tokens a repacking of the weights."""
 
-    def __init__(self, weight: Tensor, gain: Tensor | None, bias: Tensor | None) -> None:
-        folded = _fold(weight, gain).contiguous()
-        self._matrix = torch.ops.mkldnn._reorder_linear_weight(folded, _PACKED_FOR_TOKENS)
+    def __init__(
+        self, weight: Tensor, gain: Tensor | None, bias: Tensor | None, rows: int = _PACKED_FOR_TOKENS
+    ) -> None:
+        self._matrix = torch.ops.mkldnn._reorder_linear_weight(_fold(weight, gain).contiguous(), rows)
         self._bias = bias
 
     def __call__(self, x: Tensor) -> Tensor:
@@ -74,6 +82,41 @@ class Half(Linear):
             (part.half().float() - part).abs_().max() <= _HALF_UNDERFLOW
             for part in (rows * scale for rows in weight.split(256))
         )
+
+
+class Stored(Linear):
+    """A weight as torch's own layer holds it, so that it can be shared. It takes its input's precision."""
+
+    def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
+        self._weight, self._bias = weight, bias
+        self._by_onednn = packs(weight, torch.float32) and _works(Packed)
+
+    def __call__(self, x: Tensor) -> Tensor:
+        weight, bias = self._weight.to(x.dtype), None if self._bias is None else self._bias.to(x.dtype)
+        if self._by_onednn and x.dtype == torch.float32:  # MKL is slower on AMD's CPUs
+            return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
+        return torch.nn.functional.linear(x, weight, bias)
+
+
+class Joined(Linear):
+    """Several matrices' outputs, side by side."""
+
+    def __init__(self, parts: Sequence[Linear]) -> None:
+        self._parts = parts
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return torch.cat([part(x) for part in self._parts], dim=-1)
+
+
+def linear_for_rows(weight: Tensor, bias: Tensor | None, dtype: torch.dtype, rows: int) -> Linear:
+    """The kernel for inputs of about so many rows. The tensors may have any precision."""
+    weight, bias = weight.to(dtype), None if bias is None else bias.to(dtype)
+    if packs(weight, dtype) and rows < _COMPUTE_BOUND_ROWS and _works(Half) and Half.fits(weight):
+        return Half(weight, None, bias)
+    has_kernel = dtype == torch.float32 or has_fast_bfloat16(weight.device)
+    if packs(weight, torch.float32) and has_kernel and _works(Packed):
+        return Packed(weight, None, bias, rows)
+    return Stored(weight, bias)
 
 
 def make_linear(

@@ -151,7 +151,9 @@ class Llama:
         # A bfloat16 head would round neighbouring logits into exact ties.
         self._head = linear("", ["lm_head"], "model.norm", precise)
         with ThreadPoolExecutor(min(torch.get_num_threads(), _MAX_PACKING_THREADS)) as pool:
-            self._layers = list(pool.map(layer, range(shape.num_hidden_layers)))
+            # Only a CPU packs, and several threads on mps can kill the process.
+            each = pool.map if device.type == "cpu" else map
+            self._layers: list[_Layer] = list(each(layer, range(shape.num_hidden_layers)))
         self.embeddings = weight("model.embed_tokens.weight").to(device, dtype)
 
     def new_cache(self, rows: int, capacity: int) -> KvCache:

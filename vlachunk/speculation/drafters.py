@@ -105,6 +105,11 @@ _RECYCLED = Kind("recycled", 0.995, tries=2)
 _FRESH = Kind("fresh", 0.8, replaced_by=_RECYCLED)
 
 
+def recycled_hints(sequence: SequenceState, most: int, kind: Kind = _RECYCLED) -> list[Hint]:
+    """What the target predicted after its last mismatch."""
+    return [Hint(token, kind) for token in sequence.recycled[:most]]
+
+
 @dataclass(frozen=True)
 class Recycling(StepwiseDrafter):
     """Proposes what the target predicted after its last mismatch, and then what `fallback` does."""
@@ -112,7 +117,7 @@ class Recycling(StepwiseDrafter):
     fallback: Drafter
 
     def free_hints(self, sequence: SequenceState, draft: Sequence[Hint], most: int) -> list[Hint]:
-        hints = [Hint(token, _RECYCLED) for token in sequence.recycled[:most]]
+        hints = recycled_hints(sequence, most)
         if len(hints) < most:
             fresh = self.fallback.propose([sequence], [most])[0]
             hints += [Hint(token, _FRESH) for token in fresh[len(hints) :]]

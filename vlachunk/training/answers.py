@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from vlachunk.policy.model import Encoded, VlaModel
-from vlachunk.policy.observations import read_observation
+from vlachunk.policies.native.inputs import read_observation
+from vlachunk.policies.native.model import Encoded, VlaModel
 from vlachunk.sim import catalog
 from vlachunk.sim.task import training_rng
 from vlachunk.speculation.loop import decode

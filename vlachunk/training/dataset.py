@@ -16,9 +16,9 @@ from lerobot.datasets.video_utils import decode_video_frames
 from PIL import Image
 from pyarrow import parquet
 
-from vlachunk.adapters.lerobot_folder import camera_name
 from vlachunk.errors import InputError, VlachunkError
-from vlachunk.policy.layout import Layout, stand_in_names
+from vlachunk.policies.lerobot.folder import camera_name
+from vlachunk.policies.native.layout import Layout, stand_in_names
 from vlachunk.training import columns
 from vlachunk.training.dataset_folder import find_dataset, read_metadata
 from vlachunk.types import Observation

@@ -5,25 +5,38 @@ from pathlib import Path
 from typing import Any
 
 from lerobot.datasets.dataset_metadata import CODEBASE_VERSION, LeRobotDatasetMetadata
-from lerobot.utils.constants import HF_LEROBOT_HOME
 
 from vlachunk.errors import InputError
-from vlachunk.loading import HUB_ID, find_folder
+from vlachunk.hub import HUB_ID, cached_datasets, find_folder
 
 _INFO = "meta/info.json"
 _FILES = ["meta/*", "data/*", "videos/*"]
 
 
 def find_dataset(source: str | Path) -> Path:
-    """As in LeRobot, an id means what was recorded here under it, or else the Hub's tag for this format."""
+    """As in LeRobot, an id means what LeRobot has recorded or downloaded, or else the Hub's current tag."""
     unknown = f"Unknown dataset {str(source)!r}. Give a folder or a Hub id (owner/name)."
-    if not Path(source).exists() and (HF_LEROBOT_HOME / source / _INFO).is_file():
-        return HF_LEROBOT_HOME / source
+    cached = [] if Path(source).exists() else cached_datasets(str(source))
+    if whole := next((folder for folder in cached if _is_whole(folder)), None):
+        return whole
     wanted: dict[str, Any] = {"repo_type": "dataset", "allow_patterns": _FILES}
     try:
         return find_folder(source, HUB_ID, unknown, revision=CODEBASE_VERSION, **wanted)
     except InputError:
         return find_folder(source, HUB_ID, unknown, **wanted)
+
+
+def _is_whole(folder: Path) -> bool:
+    """LeRobot downloads only the episodes that it was asked for."""
+    if folder.parent.name != "snapshots":
+        return True
+    try:
+        meta = read_metadata(folder)
+        episodes = range(meta.total_episodes)
+        videos = (meta.get_video_file_path(episode, key) for episode in episodes for key in meta.video_keys)
+        return all((folder / path).is_file() for path in {*map(meta.get_data_file_path, episodes), *videos})
+    except (InputError, OSError, ValueError):
+        return False
 
 
 def read_metadata(root: Path) -> LeRobotDatasetMetadata:

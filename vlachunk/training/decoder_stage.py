@@ -10,12 +10,13 @@ from torch.nn.functional import cross_entropy, pad
 from torch.nn.utils.rnn import pad_sequence
 from transformers import LlamaConfig, LlamaModel
 
-from vlachunk.policy.action_tokens import bin_basis
-from vlachunk.policy.config import PolicyConfig
-from vlachunk.policy.network import PROMPT_TOKENS, Context, decoder_shape
-from vlachunk.policy.weights import Weights, prefixed
+from vlachunk.models.devices import has_fast_bfloat16
+from vlachunk.policies.native.action_tokens import bin_basis
+from vlachunk.policies.native.config import PolicyConfig
+from vlachunk.policies.native.network import PROMPT_TOKENS, Context, decoder_shape
+from vlachunk.policies.native.weights import prefixed
+from vlachunk.policies.weights import Weights
 from vlachunk.training.examples import Wordings, view_key
-from vlachunk.training.fitting import has_fast_bfloat16
 from vlachunk.training.pretrained import Pretrained
 from vlachunk.training.recipe import TrainRecipe
 from vlachunk.training.store import Store

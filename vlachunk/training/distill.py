@@ -7,12 +7,12 @@ import torch
 from torch import Tensor
 from torch.nn.functional import cross_entropy, smooth_l1_loss
 
-from vlachunk.policy.checkpoint import save_checkpoint
-from vlachunk.policy.config import DraftConfig
-from vlachunk.policy.model import VlaModel
-from vlachunk.policy.network import DraftNetwork
-from vlachunk.policy.vla import VlaPolicy
-from vlachunk.policy.weights import Checkpoint, Draft
+from vlachunk.policies.native.checkpoint import load_checkpoint, save_checkpoint
+from vlachunk.policies.native.config import DraftConfig
+from vlachunk.policies.native.model import VlaModel
+from vlachunk.policies.native.network import DraftNetwork
+from vlachunk.policies.native.vla import VlaPolicy
+from vlachunk.policies.native.weights import Checkpoint, Draft
 from vlachunk.training import held_out
 from vlachunk.training.answers import answer_frames, answer_rollouts
 from vlachunk.training.dataset import Dataset
@@ -77,3 +77,9 @@ def _draft_loss(network: DraftNetwork, features: Tensor, tokens: Tensor) -> Tens
     return (
         offsets + cross_entropy(logits.flatten(0, 1), tokens[:, absolute].flatten(), reduction="sum")
     ) / tokens.numel()
+
+
+def distill_folder(
+    folder: Path, recipe: Recipe, out: Path, device: torch.device, source: str | Path | None, trusted: bool
+) -> None:
+    distill(load_checkpoint(folder), recipe, out, device, source)

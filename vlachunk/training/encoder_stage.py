@@ -4,11 +4,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import smooth_l1_loss
 
-from vlachunk.policy.config import PolicyConfig
-from vlachunk.policy.network import ObservationEncoder, TokenReader
+from vlachunk.models.devices import has_fast_bfloat16
+from vlachunk.policies.native.config import PolicyConfig
+from vlachunk.policies.native.network import ObservationEncoder, TokenReader
 from vlachunk.training.dataset import Numbers, spread
 from vlachunk.training.examples import MIN_STD, StateScale, Wordings, view_key
-from vlachunk.training.fitting import has_fast_bfloat16
 from vlachunk.training.store import Rows, Store
 
 _TEXT_NOISE = 0.8  # of the embeddings' spread; it stands in for wordings that training lacks

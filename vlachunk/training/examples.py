@@ -7,13 +7,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from vlachunk.policy.action_tokens import ActionTokenizer
-from vlachunk.policy.backbone import Backbone
-from vlachunk.policy.config import PolicyConfig
-from vlachunk.policy.observations import read_observation, resized
-from vlachunk.policy.outliers import fences
+from vlachunk.models.devices import has_fast_bfloat16
+from vlachunk.policies.native.action_tokens import ActionTokenizer
+from vlachunk.policies.native.backbone import Backbone
+from vlachunk.policies.native.config import PolicyConfig
+from vlachunk.policies.native.inputs import read_observation, resized
+from vlachunk.policies.native.outliers import fences
 from vlachunk.training.dataset import Dataset, spans
-from vlachunk.training.fitting import has_fast_bfloat16
 from vlachunk.training.store import Rows, Store, build_store
 from vlachunk.training.team import Team
 

@@ -13,7 +13,8 @@ from tqdm import tqdm
 
 from vlachunk.errors import CheckpointError, InputError, VlachunkError
 from vlachunk.files import atomic_file
-from vlachunk.policy.weights import Weights, prefixed
+from vlachunk.policies.native.weights import prefixed
+from vlachunk.policies.weights import Weights
 from vlachunk.training.muon import Muon
 from vlachunk.training.recipe import Schedule
 from vlachunk.training.team import Team
@@ -46,12 +47,6 @@ def load_progress(path: Path, run_key: str) -> Weights | None:
             return {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
     except SafetensorError as error:
         raise CheckpointError(f"{path} is damaged ({error}). Delete it to redo that stage.") from error
-
-
-def has_fast_bfloat16(device: torch.device) -> bool:
-    if device.type == "cuda":
-        return torch.cuda.is_bf16_supported(including_emulation=False)
-    return device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
 
 
 def fit(

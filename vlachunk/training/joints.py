@@ -3,9 +3,9 @@
 import numpy as np
 
 from vlachunk.errors import require_choice
-from vlachunk.policy.config import Architecture
-from vlachunk.policy.layout import Layout
-from vlachunk.policy.outliers import without_outliers
+from vlachunk.policies.native.config import Architecture
+from vlachunk.policies.native.layout import Layout
+from vlachunk.policies.native.outliers import without_outliers
 from vlachunk.training.dataset import Dataset
 
 _GRIPPER_WORDS, _MOVE_WORDS = ("grip", "finger", "jaw"), ("delta", ".vel", "velocity")

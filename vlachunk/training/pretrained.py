@@ -9,11 +9,12 @@ from torch import nn
 from transformers import AutoModel, AutoTokenizer
 
 from vlachunk.errors import CheckpointError, InputError
-from vlachunk.loading import find_text_model_folder
 from vlachunk.models.pretrained import read_model_config, reading, require_every_tensor, tuned_shape
-from vlachunk.policy.backbone import Backbone
-from vlachunk.policy.config import Architecture, BackboneConfig, TextTower, VisionTower
-from vlachunk.policy.weights import Weights, prefixed
+from vlachunk.policies.native.backbone import Backbone
+from vlachunk.policies.native.config import Architecture, BackboneConfig, TextTower, VisionTower
+from vlachunk.policies.native.weights import prefixed
+from vlachunk.policies.weights import Weights
+from vlachunk.text.loading import find_text_model_folder
 
 _TYPES = ("idefics3", "smolvlm")
 

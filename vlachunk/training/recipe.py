@@ -4,7 +4,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field
 
-from vlachunk.policy.config import Architecture
+from vlachunk.policies.native.config import Architecture
 from vlachunk.settings import Count, Many, Settings, read_yaml, validated
 from vlachunk.sim import catalog
 

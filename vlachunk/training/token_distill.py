@@ -9,26 +9,28 @@ import torch
 from torch import Tensor
 from torch.nn.functional import cross_entropy, pad
 
-from vlachunk.adapters.lerobot_tokens import LeRobotTokens
 from vlachunk.errors import InputError
 from vlachunk.files import atomic_folder
-from vlachunk.policy.checkpoint import DRAFT_FOLDER
-from vlachunk.speculation.loop import decode
-from vlachunk.token_policies.checks import require_exact
-from vlachunk.token_policies.draft import (
+from vlachunk.policies.families import find_family
+from vlachunk.policies.lerobot.tokens import LeRobotTokens
+from vlachunk.policies.parts import DRAFT_FOLDER
+from vlachunk.policies.session import Options
+from vlachunk.policies.tokens.checks import require_exact
+from vlachunk.policies.tokens.draft import (
     HORIZON,
     TokenDraft,
     TokenDraftConfig,
     save_token_draft,
     target_digest,
 )
-from vlachunk.token_policies.guesses import Guesses
-from vlachunk.token_policies.policy import TokenPolicy
-from vlachunk.token_policies.writers import WriterTarget
+from vlachunk.policies.tokens.guesses import Guesses
+from vlachunk.policies.tokens.policy import TokenPolicy
+from vlachunk.policies.tokens.writers import WriterTarget
+from vlachunk.speculation.loop import decode
 from vlachunk.training import held_out
 from vlachunk.training.dataset import Dataset, spans
 from vlachunk.training.fitting import fit
-from vlachunk.training.recipe import DistillRecipe
+from vlachunk.training.recipe import Recipe
 from vlachunk.training.store import Rows, Store, build_store
 from vlachunk.training.team import Team, teamwork
 
@@ -39,14 +41,19 @@ _LATER_STEP_WEIGHT = 0.85  # a guess counts only if those before it were right
 
 
 def distill_tokens(
-    folder: Path, recipe: DistillRecipe, out: Path, device: torch.device, source: str | Path, trusted: bool
+    folder: Path, whole: Recipe, out: Path, device: torch.device, source: str | Path | None, trusted: bool
 ) -> None:
     """Write a copy of the folder, with a draft in it, to `out`."""
+    if not source:
+        raise InputError(
+            "A draft for one of LeRobot's policies learns on a dataset's frames. Give --dataset."
+        )
+    recipe = whole.distill
     if out.resolve().is_relative_to(folder):
         raise InputError(f"--out must lie outside the policy's own folder, {folder}.")
     with teamwork(out, device) as team:
-        dataset = Dataset(source)
-        model = LeRobotTokens(folder, str(team.device), torch.float32, trusted)
+        dataset, options = Dataset(source), Options(device=str(team.device), trust_remote_code=trusted)
+        model = LeRobotTokens(find_family(folder)[1].load(folder, options))
         first = next(dataset.requests(range(1)))
         require_exact(lambda: WriterTarget(model(*first, None)), drafts=True)
         run_key = f"{target_digest(folder)} {dataset.fingerprint}"

@@ -5,12 +5,12 @@ from pathlib import Path
 import torch
 
 from vlachunk.errors import InputError
-from vlachunk.policy.action_tokens import ActionTokenizer
-from vlachunk.policy.checkpoint import save_checkpoint
-from vlachunk.policy.config import Architecture, PolicyConfig
-from vlachunk.policy.sentences import SentenceEncoder
-from vlachunk.policy.views import mean_view
-from vlachunk.policy.weights import Checkpoint, prefixed
+from vlachunk.policies.native.action_tokens import ActionTokenizer
+from vlachunk.policies.native.checkpoint import save_checkpoint
+from vlachunk.policies.native.config import Architecture, PolicyConfig
+from vlachunk.policies.native.sentences import SentenceEncoder
+from vlachunk.policies.native.views import mean_view
+from vlachunk.policies.native.weights import Checkpoint, prefixed
 from vlachunk.settings import validated
 from vlachunk.training.dataset import Dataset, spans, spread
 from vlachunk.training.decoder_stage import DecoderStage, TunedStage

@@ -3,17 +3,16 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from threading import Condition
-from typing import Any
 
+from vlachunk.control.boundary import WrappedPolicy
+from vlachunk.spec import PolicySpec
 from vlachunk.types import Chunk, Observation
-
-_FACTS = ("cameras", "joints", "rate_hz", "training")
 
 
 class SharedCall:
     """Answers when every episode still running has asked, so a batch does not depend on timing."""
 
-    def __init__(self, policy: Any, seats: int) -> None:
+    def __init__(self, policy: WrappedPolicy, seats: int) -> None:
         self._policy, self._running = policy, seats
         self._changed = Condition()
         self._asked: dict[int, tuple[Observation, str]] = {}
@@ -23,7 +22,7 @@ class SharedCall:
     def seat(self, index: int) -> Iterator["_Seat"]:
         """The policy as one episode sees it."""
         try:
-            yield _Seat(self, index, self._policy)
+            yield _Seat(self, index, self._policy.spec)
         finally:
             with self._changed:
                 self._running -= 1
@@ -57,9 +56,8 @@ class SharedCall:
 
 
 class _Seat:
-    def __init__(self, shared: SharedCall, index: int, policy: Any) -> None:
-        self._shared, self._index = shared, index
-        vars(self).update({name: getattr(policy, name) for name in _FACTS if hasattr(policy, name)})
+    def __init__(self, shared: SharedCall, index: int, spec: PolicySpec) -> None:
+        self._shared, self._index, self.spec = shared, index, spec
 
     def predict(self, observation: Observation, task: str, committed: object = None) -> Chunk:
         return self._shared.ask(self._index, observation, task)

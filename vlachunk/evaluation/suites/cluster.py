@@ -21,7 +21,7 @@ class RayWorker:
     """An actor, replaced if it dies."""
 
     def __init__(self, ray: Any, plan: Plan) -> None:
-        self._ray, self._plan = ray, plan
+        self._ray, self._plan = ray, on_rays_gpu(plan)
         self._actor = self._start()
 
     def do(self, job: Job) -> Reply:
@@ -83,7 +83,24 @@ def ray_workers(plan: Plan, address: str) -> Iterator[list[RayWorker]]:
 
 
 def _gpus(plan: Plan) -> int:
-    return int((plan.suite.device or "").startswith("cuda"))
+    return int(_is_cuda(plan.suite.device) or any(map(_wants_cuda, plan.policies.values())))
+
+
+def on_rays_gpu(plan: Plan) -> Plan:
+    """Ray chooses each worker's GPU, and shows it as the only one, whatever its number was."""
+    policies = {
+        label: each | {"arguments": each["arguments"] | {"device": "cuda"}} if _wants_cuda(each) else each
+        for label, each in plan.policies.items()
+    }
+    return plan.model_copy(update={"policies": policies})
+
+
+def _wants_cuda(description: dict[str, Any]) -> bool:
+    return _is_cuda(description.get("arguments", {}).get("device"))
+
+
+def _is_cuda(device: str | None) -> bool:
+    return (device or "").startswith("cuda")
 
 
 def _require_listening(address: str) -> None:

@@ -7,46 +7,34 @@ from typing import Any
 
 import numpy as np
 
+from vlachunk.control.boundary import Blueprint, WrappedPolicy
 from vlachunk.control.clocks import MeasuredCost, PassCost, WallClock
-from vlachunk.control.runners import Blueprint, Portable
-from vlachunk.control.serving import Request, growing_chunks
 from vlachunk.types import Chunk, Observation, Policy
 
 
-class Delayed:
+class Delayed(WrappedPolicy):
     """No chunk comes before its cost has passed. If the real work takes longer, it comes late."""
 
     def __init__(self, policy: Policy, cost: PassCost | MeasuredCost) -> None:
-        self._policy, self._cost = policy, cost
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._policy, name)
+        super().__init__(policy)
+        self._cost = cost
 
     def stream(
         self, observation: Observation, task: str, committed: np.ndarray | None = None
     ) -> Iterator[Chunk]:
         clock = WallClock()
         started_s = clock.now()
-        for chunk in growing_chunks(self._policy, Request(0, observation, task, committed)):
+        for chunk in super().stream(observation, task, committed):
             clock.sleep_until(started_s + self._cost(chunk))
             yield chunk
 
     def reset(self) -> None:
-        self._policy.reset()
-        if assume_cost := getattr(self._policy, "assume_cost", None):
-            assume_cost(self._cost.relative)
+        super().reset()
+        self.assume_cost(self._cost.relative)
 
-
-class _PortableDelayed(Delayed):
-    def hand_over(self) -> Blueprint:
-        assert isinstance(self._policy, Portable)
-        return Blueprint(
-            f"{__name__}:rebuild", asdict(self._policy.hand_over()) | {"cost": asdict(self._cost)}
-        )
-
-
-def delayed(policy: Policy, cost: PassCost | MeasuredCost) -> Any:
-    return (_PortableDelayed if isinstance(policy, Portable) else Delayed)(policy, cost)
+    def hand_over(self) -> Blueprint | None:
+        inner = super().hand_over()
+        return inner and Blueprint(f"{__name__}:rebuild", asdict(inner) | {"cost": asdict(self._cost)})
 
 
 def rebuild(factory: str, arguments: dict[str, Any], cost: dict[str, Any]) -> Delayed:

@@ -15,16 +15,17 @@ import numpy as np
 
 from vlachunk.adapters.gym_robot import GymRobot
 from vlachunk.control.binding import Binding, bind
+from vlachunk.control.boundary import wrap
 from vlachunk.control.clocks import Clock, VirtualClock, WallClock
 from vlachunk.control.executor import Executor
 from vlachunk.control.report import RunReport
 from vlachunk.control.safety import Safety
 from vlachunk.errors import InputError, PolicyError, VlachunkError
-from vlachunk.evaluation.suites.delays import delayed
+from vlachunk.evaluation.suites.delays import Delayed
 from vlachunk.evaluation.suites.plan import Condition, Plan
 from vlachunk.evaluation.suites.tallies import TickTally
-from vlachunk.policy.views import require_trained_views
-from vlachunk.types import Policy, require_instruction, training_of
+from vlachunk.policies.native.views import require_trained_views
+from vlachunk.types import Policy
 
 type Record = dict[str, Any]
 """An episode, as the journal stores it."""
@@ -39,15 +40,15 @@ class Rig:
     """On the virtual clock a rig is for one episode, which then has no past to depend on."""
 
     def __init__(self, plan: Plan, condition: Condition, policy: Policy, env: gym.Env) -> None:
-        self._suite, self._policy, cost = plan.suite, policy, plan.cost(condition)
+        self._suite, self._spec, cost = plan.suite, wrap(policy).spec, plan.cost(condition)
         suite = plan.suite
-        self.fps = suite.fps or env.metadata.get("render_fps") or getattr(policy, "rate_hz", None) or 0
+        self.fps = suite.fps or env.metadata.get("render_fps") or self._spec.rate_hz or 0
         if not self.fps:
             raise InputError("The environment's metadata has no render_fps, so give its rate as --fps.")
         clock: Clock = VirtualClock(cost) if suite.clock == "virtual" else WallClock()
-        self._robot = GymRobot(env, policy, clock, self.fps, suite.max_ticks, suite.action_names)
+        self._robot = GymRobot(env, self._spec, clock, self.fps, suite.max_ticks, suite.action_names)
         self._executor = Executor(
-            delayed(policy, cost) if suite.clock == "wall" and condition.pass_ms else policy,
+            Delayed(policy, cost) if suite.clock == "wall" and condition.pass_ms else policy,
             self._robot,
             self.fps,
             clock=clock,
@@ -62,7 +63,7 @@ class Rig:
         binding, _ = self._begin(seed)
         if not self._suite.any_view:
             pixels = {name: self._robot.read()[0][key] for name, key in binding.cameras.items()}
-            require_trained_views(pixels, training_of(self._policy).first_views)
+            require_trained_views(pixels, self._spec.first_views)
 
     def run(self, seed: int) -> Record:
         robot, tally = self._robot, TickTally()
@@ -76,7 +77,8 @@ class Rig:
         report = self._executor.run(task, until=is_over, on_tick=tally.add)
         self._require_outcome(report)
         actions = np.array(robot.actions, "<f4").tobytes()
-        held_blind = report.starved_ticks and not (robot.names_its_actions or hasattr(self._policy, "joints"))
+        knows_kinds = robot.names_its_actions or self._spec.action_keys or self._spec.differences
+        held_blind = report.starved_ticks and not knows_kinds
         return {
             "seed": seed,
             "task": task,
@@ -98,11 +100,11 @@ class Rig:
     def _begin(self, seed: int) -> tuple[Binding, str]:
         seed_globals(seed)
         self._robot.reset(seed)
-        binding = bind(self._robot, self._policy, self._suite.rename_map)
+        binding = bind(self._robot, self._spec, self._suite.rename_map)
         self._robot.follow(binding)
-        if (task := self._suite.task or self._robot.instruction) is None:
+        if (task := self._suite.task or self._robot.instruction) is None and self._spec.reads_task:
             raise InputError("The environment gives no instruction as info['task'], so give one as --task.")
-        require_instruction(task)
+        self._spec.require_task(task := "" if task is None else task)
         return binding, task
 
     def _require_outcome(self, report: RunReport) -> None:

@@ -95,6 +95,7 @@ def _identity(plan: Plan) -> dict[str, Any]:
         for label, each in plan.policies.items()
     }
     return plan.suite.model_dump(mode="json", exclude=set(HOW_TO_RUN)) | {
+        "dtype": plan.suite.dtype or "float32",  # as stored runs have it; each policy's own is in its options
         "conditions": [each.model_dump() for each in plan.conditions],
         "weights": weights,
         "policy options": options,

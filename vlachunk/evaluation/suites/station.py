@@ -10,6 +10,7 @@ from typing import Any
 
 import gymnasium as gym
 
+from vlachunk.control.boundary import wrap
 from vlachunk.control.children import connect_to_parent
 from vlachunk.errors import InputError, VlachunkError
 from vlachunk.evaluation.suites.batching import SharedCall
@@ -17,7 +18,7 @@ from vlachunk.evaluation.suites.clips import film
 from vlachunk.evaluation.suites.plan import Condition, Plan
 from vlachunk.evaluation.suites.rig import Record, Rig, crashed, globals_restored
 from vlachunk.evaluation.suites.subjects import build_env, build_policy
-from vlachunk.loading import LoadedPolicy
+from vlachunk.policies.loading import LoadedPolicy
 from vlachunk.sim import catalog, gl_backend
 
 type Job = dict[str, Any]
@@ -81,10 +82,9 @@ class Station:
 
     def _check(self, condition: Condition, label: str, seed: int) -> dict[str, str]:
         policy = self._policy_for(condition)
-        is_ours = isinstance(policy, LoadedPolicy) and not policy.from_lerobot
         if isinstance(policy, LoadedPolicy):
             policy.resident()
-        if self._plan.suite.batch > 1 and not is_ours and not hasattr(policy, "predict_batch"):
+        if self._plan.suite.batch > 1 and not wrap(policy).batches:
             raise InputError(f"The policy {condition.policy} has no `predict_batch`, so leave batch at 1.")
         env = self._env_for(label, self._env)
         try:
@@ -104,9 +104,8 @@ class Station:
             return [self._episode(condition, policy, label, self._env, seed) for seed in seeds]
         if isinstance(policy, LoadedPolicy):
             policy.assume_cost(self._plan.cost(condition).relative)
-            policy = policy.resident()
         policy.reset()
-        shared = SharedCall(policy, len(seeds))
+        shared = SharedCall(wrap(policy), len(seeds))
         while len(self._seats) < len(seeds):
             self._seats.append((ThreadPoolExecutor(1), _Last(self._close_env)))
 

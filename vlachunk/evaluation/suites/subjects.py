@@ -11,10 +11,12 @@ from typing import Any
 import gymnasium as gym
 from gymnasium.envs.registration import EnvSpec
 
+from vlachunk.control.boundary import is_policy, wrap
 from vlachunk.errors import CheckpointError, InputError
 from vlachunk.evaluation.suites.suite import Suite
 from vlachunk.files import bundled, sampled_digest
-from vlachunk.loading import LoadedPolicy, find_policy
+from vlachunk.policies.finding import find_policy
+from vlachunk.policies.loading import LoadedPolicy
 from vlachunk.sim import catalog
 from vlachunk.types import Policy
 
@@ -44,7 +46,10 @@ def describe_policy(given: Any, suite: Suite) -> Description:
     if isinstance(given, str) and _FACTORY.fullmatch(given) and not Path(given).exists():
         return {"factory": given}
     if not is_name(given) and not isinstance(given, LoadedPolicy):
-        _require_policy(given)
+        if not is_policy(given):
+            raise InputError(
+                f"A policy is a name, or an object with `predict` and `reset`, unlike {given!r}."
+            )
         return {"object": f"{type(given).__module__}.{type(given).__qualname__}"}
     policy = (
         LoadedPolicy(given, "exact", trust_remote_code=suite.trust_remote_code) if is_name(given) else given
@@ -53,6 +58,7 @@ def describe_policy(given: Any, suite: Suite) -> Description:
     arguments = policy.hand_over().arguments | {
         name: getattr(suite, name) for name in POLICY_SETTINGS if name in chosen
     }
+    arguments["dtype"] = arguments["dtype"] or policy.family.default_dtype
     folder, own_decoding = Path(arguments["source"]), arguments.pop("decoding")
     if isinstance(given, str) and (
         folder == bundled("policies", given) or not Path(given).expanduser().exists()
@@ -60,7 +66,7 @@ def describe_policy(given: Any, suite: Suite) -> Description:
         arguments["source"] = given  # a bundled name or a Hub id, which another machine can find too
     description = {"arguments": arguments, "fingerprint": _fingerprint(folder)}
     decodings = list(dict.fromkeys(suite.decoding)) if "decoding" in chosen else [own_decoding]
-    if policy.speculates:
+    if policy.family.decodings:
         description["decodings"] = decodings
     return description
 
@@ -72,8 +78,7 @@ def build_policy(description: Description, decoding: str | None) -> Policy:
             policy = found() if isinstance(found, type) or not hasattr(found, "predict") else found
         except Exception as error:  # the user's module may raise anything
             raise InputError(f"Cannot build the policy {description['factory']}: {error!r}") from error
-        _require_policy(policy)
-        return policy
+        return wrap(policy)
     arguments = description["arguments"] | {"decoding": decoding or "exact"}
     if decoding != "relaxed":
         arguments["tolerance"] = None
@@ -118,11 +123,6 @@ def build_env(
     if "spec" in description and label not in gym.registry:
         gym.registry[label] = EnvSpec.from_json(json.dumps(description["spec"]))
     return catalog.make(label, options, renders)
-
-
-def _require_policy(policy: object) -> None:
-    if not all(callable(getattr(policy, name, None)) for name in ("predict", "reset")):
-        raise InputError(f"A policy is a name, or an object with `predict` and `reset`, unlike {policy!r}.")
 
 
 def _fingerprint(folder: Path) -> str:

@@ -65,7 +65,7 @@ class Suite(Settings):
     replan_ticks: Count = REPLAN_TICKS
     tolerance: int | None = Field(None, ge=0)
     depth: Annotated[int, Field(ge=0)] | Literal["dynamic"] = "dynamic"
-    dtype: str = "float32"
+    dtype: str | None = None
     device: str | None = None
     trust_remote_code: bool = False
 

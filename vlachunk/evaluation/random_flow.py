@@ -1,0 +1,160 @@
+"""A full-size SmolVLA or pi0.5 with random weights, for its cost alone. It needs only torch."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.nn.functional import silu
+
+from vlachunk.models.linear import Linear, linear_for_rows
+from vlachunk.policies.flow.backbone import Backbone
+from vlachunk.policies.flow.engine import FlowNetwork
+from vlachunk.policies.flow.expert import Expert, ExpertLayer
+from vlachunk.policies.flow.layers import Block, Heads, Norm, rotary_frequencies, tanh_gelu
+from vlachunk.policies.flow.timing import TimeInInput, TimeInNorms
+from vlachunk.policies.flow.vision import LayerNorm, Letterbox, VisionLayer, VisionTower
+
+CHUNK_ROWS, ACTION_SIZE, STEPS, VOCABULARY = 50, 32, 10, 1000
+_PERIODS, _EPS = (0.004, 4.0), 1e-6
+
+
+@dataclass(frozen=True)
+class Stack:
+    layers: int
+    width: int
+    hidden: int  # of its MLP
+
+
+@dataclass(frozen=True)
+class FlowSizes:
+    vision: Stack
+    vision_heads: int
+    image: int  # pixels a side, like the next
+    patch: int
+    merge: int
+    backbone: Stack
+    expert: Stack
+    heads: Heads
+    words: int  # in a usual prompt
+    most_words: int
+    is_smolvla: bool
+
+
+SIZES = {
+    "smolvla": FlowSizes(
+        Stack(12, 768, 3072),
+        12,
+        512,
+        16,
+        4,
+        Stack(16, 960, 2560),
+        Stack(16, 720, 2048),
+        Heads(15, 5, 64),
+        13,
+        48,
+        True,
+    ),
+    "pi05": FlowSizes(
+        Stack(27, 1152, 4304),
+        16,
+        224,
+        14,
+        1,
+        Stack(18, 2048, 16384),
+        Stack(18, 1024, 4096),
+        Heads(8, 1, 256),
+        48,
+        200,
+        False,
+    ),
+}
+
+
+@dataclass(frozen=True)
+class RandomFlow:
+    sizes: FlowSizes
+    device: torch.device
+    dtype: torch.dtype
+
+    def network(self) -> FlowNetwork:
+        sizes, text, heads = self.sizes, self.sizes.backbone, self.sizes.heads
+        frequencies = rotary_frequencies(heads.size).to(self.device)
+        backbone = Backbone(
+            self._weights(VOCABULARY, text.width),
+            self._small(ACTION_SIZE, text.width) if sizes.is_smolvla else None,
+            [self._block(text, is_cross=False) for _ in range(text.layers - 1)],
+            self._matrix(text.width, 2 * heads.keys * heads.size),
+            self._norms(text)[:-2],
+            heads,
+            frequencies,
+            self.dtype,
+        )
+        return FlowNetwork(
+            self._vision(), backbone, self._expert(frequencies), text.width**0.5, sizes.most_words
+        )
+
+    def _vision(self) -> VisionTower:
+        sizes, (layers, width, hidden) = self.sizes, vars(self.sizes.vision).values()
+        norm = LayerNorm(_EPS, *torch.ones(2, width, device=self.device))
+        places = self._weights((sizes.image // sizes.patch) ** 2, width).float()
+
+        def matrix(inputs: int, outputs: int) -> Linear:
+            bias = self._weights(1, outputs)[0]
+            return linear_for_rows(self._weights(outputs, inputs), bias, self.dtype, len(places))
+
+        def layer() -> VisionLayer:
+            attention = matrix(width, 3 * width), matrix(width, width)
+            return VisionLayer(norm, *attention, norm, matrix(width, hidden), matrix(hidden, width))
+
+        return VisionTower(
+            Letterbox((sizes.image, sizes.image), centred=not sizes.is_smolvla),
+            sizes.patch,
+            matrix(3 * sizes.patch**2, width),
+            lambda *_: places,
+            [layer() for _ in range(layers)],
+            sizes.vision_heads,
+            norm,
+            sizes.merge,
+            matrix(width * sizes.merge**2, sizes.backbone.width),
+            1.0,
+            self.dtype,
+        )
+
+    def _expert(self, frequencies: Tensor) -> Expert:
+        stack, heads, is_smolvla = self.sizes.expert, self.sizes.heads, self.sizes.is_smolvla
+        width, memory, layers = stack.width, heads.keys * heads.size, []
+        for index in range(stack.layers):
+            is_cross = is_smolvla and index % 2 == 1
+            cross = (self._small(memory, memory), self._small(memory, memory)) if is_cross else None
+            layers.append(ExpertLayer(self._block(stack, is_cross), index, cross))
+        action_in, last = self._small(ACTION_SIZE, width), self._small(width, width)
+        timing: TimeInInput | TimeInNorms
+        if is_smolvla:
+            timing = TimeInInput(action_in, self._small(2 * width, width), last, _PERIODS, self._norms(stack))
+        else:
+            modulations = [self._small(width, 3 * width) for _ in self._norms(stack)]
+            timing = TimeInNorms(action_in, self._small(width, width), last, _PERIODS, modulations, _EPS)
+        action_out = self._small(width, ACTION_SIZE)
+        return Expert(timing, None, layers, action_out, heads, frequencies, is_smolvla, self.dtype)
+
+    def _block(self, stack: Stack, is_cross: bool) -> Block:
+        heads = self.sizes.heads
+        return Block(
+            self._matrix(stack.width, heads.size * (heads.queries + (0 if is_cross else 2 * heads.keys))),
+            self._matrix(heads.size * heads.queries, stack.width),
+            self._matrix(stack.width, 2 * stack.hidden),
+            self._matrix(stack.hidden, stack.width),
+            silu if self.sizes.is_smolvla else tanh_gelu,
+        )
+
+    def _norms(self, stack: Stack) -> list[Norm]:
+        return [Norm(_EPS, torch.ones(stack.width, device=self.device))] * (2 * stack.layers + 1)
+
+    def _matrix(self, inputs: int, outputs: int) -> Linear:
+        return linear_for_rows(self._weights(outputs, inputs), None, self.dtype, CHUNK_ROWS)
+
+    def _small(self, inputs: int, outputs: int) -> Linear:
+        return linear_for_rows(self._weights(outputs, inputs), None, torch.float32, CHUNK_ROWS)
+
+    def _weights(self, rows: int, columns: int) -> Tensor:
+        return torch.empty(rows, columns, dtype=torch.bfloat16, device=self.device).normal_(std=columns**-0.5)

@@ -1,0 +1,1 @@
+"""Every kind of policy, behind one table of families and `load_policy`."""

@@ -1,0 +1,41 @@
+"""`accelerate`: the flow engine inside a LeRobot policy object."""
+
+import logging
+from pkgutil import resolve_name
+from typing import TYPE_CHECKING, Any
+
+from vlachunk.errors import InputError, require_choice
+from vlachunk.policies.families import FAMILIES, flow_layouts
+
+if TYPE_CHECKING:
+    import torch
+
+
+def accelerate[Policy](policy: Policy, *, dtype: "str | torch.dtype | None" = None) -> Policy:
+    """Make a SmolVLA, pi0 or pi0.5 object sample its chunks on our engine, and return that same object.
+
+    The engine shares its weights, and is compared with LeRobot's code before the first chunk. `dtype` is
+    as for `load_policy`. Any other LeRobot policy comes back unchanged, with a line that says so.
+    """
+    from lerobot.policies import PreTrainedPolicy
+
+    from vlachunk.models.devices import resolve_dtype
+    from vlachunk.policies.lerobot.accelerated import EngineSampler
+
+    given: Any = policy
+    inner = given.get_base_model() if hasattr(given, "get_base_model") else given  # PEFT's wrapper
+    if not isinstance(inner, PreTrainedPolicy):
+        raise InputError(
+            f"accelerate takes a LeRobot policy, not {type(policy).__name__}. For a folder, use load_policy."
+        )
+    kind, layouts = inner.config.type, flow_layouts()
+    if kind not in layouts:
+        logging.getLogger("vlachunk").warning(
+            f"This {kind} policy runs as it is: accelerate speeds up only {', '.join(layouts)}."
+        )
+        return policy
+    if dtype is not None:
+        require_choice("dtype", str(dtype).removeprefix("torch."), FAMILIES[kind].dtypes)
+    layout = resolve_name(layouts[kind])(inner)
+    inner.model.sample_actions = EngineSampler(layout, None if dtype is None else resolve_dtype(dtype))
+    return policy

@@ -1,0 +1,110 @@
+"""One entry for each kind of checkpoint. Reading the table imports neither torch nor LeRobot."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from pathlib import Path
+from pkgutil import resolve_name
+from typing import Any
+
+from vlachunk.errors import InputError, require_choice
+from vlachunk.policies.lerobot import folder as lerobot
+from vlachunk.policies.native import spec as native
+from vlachunk.policies.session import Options
+from vlachunk.spec import PolicySpec
+from vlachunk.types import DECODINGS, decoding_label
+
+
+@dataclass(frozen=True)
+class Family:
+    """Work that needs torch is named as "module:function", and imported when it is used."""
+
+    describe: Callable[[Path], PolicySpec]
+    build: str  # (folder, Options, and the `layout` if there is one) -> Model
+    bench: str  # a PolicyBench
+    distill: str | None = None  # (folder, recipe, out, device, dataset, trust_remote_code)
+    decodings: tuple[str, ...] = ()  # none if it runs in one way only, which "exact" and "plain" both name
+    dtypes: tuple[str, ...] = ("float32",)
+    default_dtype: str | None = "float32"  # None leaves it to the checkpoint and the device
+    batches: bool = False
+    why_not_lossy: str = "has no draft"
+    title: str = "A LeRobot {kind} policy"
+    layout: str | None = None  # the class that knows this model's own layers
+
+    def load(self, folder: Path, options: Options) -> Any:
+        """Its `Model`."""
+        return resolve_name(self.build)(
+            folder, options, *([resolve_name(self.layout)] if self.layout else [])
+        )
+
+    def settle(self, kind: str, options: Options) -> Options:
+        """With the defaults filled in. What this family cannot do is refused."""
+        title = self.title.format(kind=kind)
+        require_choice("decoding", options.decoding, DECODINGS)
+        is_known = options.decoding in (self.decodings or ("exact", "plain"))
+        if not is_known or (options.tolerance is not None and "relaxed" not in self.decodings):
+            raise InputError(f"{title} {self.why_not_lossy}, so it cannot decode relaxed or draft.")
+        if options.dtype is None:
+            return replace(options, dtype=self.default_dtype)
+        if (name := options.dtype.removeprefix("torch.")) not in self.dtypes and not self.decodings:
+            raise InputError(f"{title} runs in its checkpoint's own precision. Leave dtype out.")
+        require_choice(f"dtype for {title[0].lower()}{title[1:]}:", name, self.dtypes)
+        return options
+
+    def description(self, kind: str, decoding: str) -> str:
+        how = f", with {decoding_label(decoding)} decoding."
+        return self.title.format(kind=kind) + (how if self.decodings else _WITHOUT_SPECULATION)
+
+
+_WITHOUT_SPECULATION = ". It runs asynchronously, without speculation."
+_NATIVE = Family(
+    native.read_spec,
+    build="vlachunk.policies.native.vla:build",
+    bench="vlachunk.cli.bench_policy:NATIVE",
+    distill="vlachunk.training.distill:distill_folder",
+    decodings=DECODINGS,
+    dtypes=("float32", "float64", "bfloat16"),
+    batches=True,
+    title="A vlachunk policy",
+)
+_AS_IT_IS = Family(
+    lerobot.read_spec,
+    build="vlachunk.policies.lerobot.model:build",
+    bench="vlachunk.cli.bench_policy:AS_IT_IS",
+)
+_TOKENS = replace(
+    _AS_IT_IS,
+    build="vlachunk.policies.lerobot.tokens:TokenModel",
+    bench="vlachunk.cli.bench_policy:TOKENS",
+    distill="vlachunk.training.token_distill:distill_tokens",
+    decodings=("exact", "plain"),
+    dtypes=("float32", "bfloat16"),
+    why_not_lossy="has tokens whose neighbours are not nearby actions",
+)
+_FLOW = replace(
+    _AS_IT_IS,
+    build="vlachunk.policies.lerobot.flow:build",
+    bench="vlachunk.cli.bench_policy:FLOW",
+    decodings=("exact", "plain"),
+    dtypes=("float32", "bfloat16"),
+    default_dtype=None,
+    batches=True,
+)
+FAMILIES = {
+    "vlachunk": _NATIVE,
+    "pi0_fast": replace(_TOKENS, layout="vlachunk.policies.lerobot.pi0_fast:Pi0FastWriter"),
+    "nat_vla": replace(_TOKENS, layout="vlachunk.policies.lerobot.nat_vla:NatVlaWriter"),
+    "smolvla": replace(_FLOW, layout="vlachunk.policies.lerobot.smolvla:SmolVla"),
+    "pi0": replace(_FLOW, layout="vlachunk.policies.lerobot.pi0:Pi0"),
+    "pi05": replace(_FLOW, layout="vlachunk.policies.lerobot.pi05:Pi05"),
+}
+
+
+def find_family(folder: Path) -> tuple[str, Family]:
+    """The checkpoint's type, and its entry. A LeRobot policy that has none runs as it is."""
+    kind = lerobot.policy_type(folder) or "vlachunk"
+    return kind, FAMILIES.get(kind, _AS_IT_IS)
+
+
+def flow_layouts() -> dict[str, str]:
+    """By LeRobot's name for each policy that the flow engine runs."""
+    return {kind: each.layout for kind, each in FAMILIES.items() if each.build == _FLOW.build and each.layout}

@@ -1,0 +1,37 @@
+"""From a bundled name, a folder, a training run or a Hub id to a checkpoint's folder."""
+
+import os
+from pathlib import Path
+
+from vlachunk.errors import describe_unknown
+from vlachunk.files import bundled
+from vlachunk.hub import HUB_ID, SMALL_FILES, find_folder
+from vlachunk.policies.configs import CONFIG_FILE
+
+
+def find_policy(
+    source: str | os.PathLike[str], revision: str | None = None, trust_remote_code: bool = False
+) -> Path:
+    """One in the working directory wins over a bundled policy of the same name."""
+    names = {path.parent.name: path.parent for path in sorted(bundled("policies").glob(f"*/{CONFIG_FILE}"))}
+    unknown = (
+        f"{describe_unknown('policy', str(source), names)} A folder or a Hub id (owner/name) also works."
+    )
+    if isinstance(source, str) and source in names and not (Path(source) / CONFIG_FILE).exists():
+        return names[source]
+    wanted = {
+        "allow_patterns": ["*.safetensors", *SMALL_FILES, *(["*.py"] if trust_remote_code else [])],
+        "ignore_patterns": ["checkpoints/*"],  # every step that training saved, with its optimizer
+    }
+    at = {"revision": revision} if revision else {}
+    return _within_a_run(find_folder(source, HUB_ID, unknown, **wanted, **at))
+
+
+def _within_a_run(folder: Path) -> Path:
+    """`lerobot-train` writes RUN/checkpoints/STEP/pretrained_model, and links `last` to the newest step."""
+    saved = folder / "checkpoints" if (folder / "checkpoints").is_dir() else folder
+    steps = sorted(
+        (each for each in saved.glob("[0-9]*") if each.name.isdecimal()), key=lambda each: -int(each.name)
+    )
+    models = [folder, *(each / "pretrained_model" for each in (folder, saved / "last", *steps))]
+    return next((each.resolve() for each in models if (each / CONFIG_FILE).is_file()), folder)

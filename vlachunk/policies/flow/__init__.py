@@ -1,0 +1,1 @@
+"""The engine for flow policies. It needs only torch."""

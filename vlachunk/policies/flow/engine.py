@@ -1,0 +1,158 @@
+"""A request to a flow policy, laid out for its network and run in three stages: encode, prefill and steps."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from threading import Lock
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from vlachunk.models.devices import upload
+from vlachunk.models.graphs import Graphs
+from vlachunk.policies.flow.backbone import HIDDEN, Backbone, Prompt
+from vlachunk.policies.flow.expert import Context, Earlier, Expert, Rows
+from vlachunk.policies.flow.vision import VisionTower
+
+_WORDS_STEP = 64  # fixed shapes have room for a multiple of so many words
+
+
+@dataclass(frozen=True)
+class FlowNetwork:
+    vision: VisionTower
+    backbone: Backbone
+    expert: Expert
+    word_scale: float
+    most_words: int  # the tokenizer's limit
+    markers: tuple[Sequence[int], Sequence[int]] = ((), ())  # the words before and after each camera slot
+
+    @property
+    def dtypes(self) -> set[torch.dtype]:
+        return {self.vision.dtype, self.backbone.dtype, self.expert.dtype}
+
+    def prefill(self, image_tokens: Tensor, prompt: Prompt) -> Context:
+        return self.expert.context(self.backbone(image_tokens, prompt), prompt)
+
+
+class Camera(NamedTuple):
+    frames: Tensor | None  # [batch, 3, H, W], as uint8 or from 0 to 1. None for an empty slot
+    present: Tensor  # bool [batch], on the host
+
+
+class FlowRequest(NamedTuple):
+    cameras: Sequence[Camera]
+    words: Tensor  # int64 [batch, words], on the host like the next
+    is_word: Tensor  # false for padding
+    state: Tensor  # [batch, state size]
+    rows: Rows
+
+
+@dataclass
+class FlowEngine:
+    """With `fixed_shapes`, prompts are padded to a few lengths. On CUDA each stage is then a graph."""
+
+    network: FlowNetwork
+    device: torch.device
+    fixed_shapes: bool
+    _prepared: set[object] = field(default_factory=set)
+
+    def __post_init__(self) -> None:
+        network, self._turn = self.network, Lock()
+        self.graphs = Graphs(self.device) if self.fixed_shapes and self.device.type == "cuda" else None
+        stage = self.graphs.of if self.graphs else lambda function: function
+        self.encode, self.prefill = stage(network.vision.__call__), stage(network.prefill)
+        self.integrate = stage(network.expert.integrate)
+
+    @property
+    def streams(self) -> bool:
+        """A graph takes as long for a few rows as for all, so a second delivery would only cost time."""
+        return self.network.expert.is_causal and not self.graphs
+
+    def sample(self, request: FlowRequest, first_rows: int = 0) -> Iterator[Tensor]:
+        """Actions [batch, rows, action size]: the `first_rows` if it `streams`, then all. It never waits."""
+        count = request.rows.noise.shape[1]
+        split = first_rows if self.streams and 0 < first_rows < count else count
+        with self._running():
+            images, prompt, rows = self.inputs(request)
+            if self.graphs:
+                self._prepare_every_length(request, images, rows)
+            context = self.prefill(self.encode(images), prompt)
+            actions, earlier = self.integrate(context, rows.part(0, split), [], 0)
+            actions = actions.clone()  # a graph writes its next result in the same place
+        yield actions
+        if split < count:
+            yield self._rest(context, rows, actions, earlier)
+
+    def inputs(self, request: FlowRequest) -> tuple[list[Tensor], Prompt, Rows]:
+        """On the device. Frames are resized outside the graphs, so that a new camera needs no new capture."""
+        letterbox, rows = self.network.vision.letterbox, request.rows
+        images = [letterbox(self._upload(each.frames)) for each in request.cameras if _is_seen(each)]
+        held = None if rows.held is None else self._upload(rows.held)
+        rows = Rows(self._upload(rows.noise), self._upload(rows.prefix), self._upload(rows.pull), held)
+        return images, self._prompt(request, images), rows
+
+    def _rest(self, context: Context, rows: Rows, first: Tensor, earlier: Earlier) -> Tensor:
+        with self._running():
+            start, end = first.shape[1], rows.noise.shape[1]
+            return torch.cat(
+                [first, self.integrate(context, rows.part(start, end), earlier, start)[0]], dim=1
+            )
+
+    def _prompt(self, request: FlowRequest, images: list[Tensor], room: int = 0) -> Prompt:
+        """Only real words and cameras are read. Each token keeps the position that LeRobot gives it."""
+        network, batch, sizes = (
+            self.network,
+            len(request.words),
+            iter(map(self.network.vision.tokens, images)),
+        )
+        (opening, closing), is_used = network.markers, request.is_word.any(0)
+        is_word, always = request.is_word[:, is_used], torch.ones(batch, 1, dtype=torch.bool)
+        pieces = []  # in LeRobot's order: whether it is an image, and which of its tokens are real
+        for camera in request.cameras:
+            image = camera.present[:, None].expand(-1, next(sizes) if _is_seen(camera) else 0)
+            pieces += [
+                (False, always.expand(-1, len(opening))),
+                (True, image),
+                (False, always.expand(-1, len(closing))),
+            ]
+        markers = torch.tensor([*opening, *closing] * len(request.cameras), dtype=torch.long)
+        words = torch.cat([markers.expand(batch, -1), request.words[:, is_used]], dim=1)
+        if self.fixed_shapes:
+            room = max(room, -(-words.shape[1] // _WORDS_STEP) * _WORDS_STEP)
+        padding = max(0, room - words.shape[1])
+        pieces += [(False, pad(is_word, (0, padding))), (False, always[:, : bool(network.backbone.state_in)])]
+        is_real = torch.cat([real for _, real in pieces], dim=1)
+        is_image = torch.cat([torch.full(real.shape[1:], image) for image, real in pieces])
+        positions = torch.where(is_real, is_real.cumsum(1) - 1, HIDDEN)
+        scales = torch.full((words.shape[1] + padding,), network.word_scale)
+        scales[: len(markers)] = 1
+        in_our_order = torch.cat([positions[:, is_image], positions[:, ~is_image]], dim=1)
+        return Prompt(
+            *map(self._upload, (pad(words, (0, padding)), scales, in_our_order, request.state.float()))
+        )
+
+    def _prepare_every_length(self, request: FlowRequest, images: list[Tensor], rows: Rows) -> None:
+        """pi0.5's prompt spells out the state, so it may grow mid-run, when a capture would stall."""
+        shapes = *(each.shape for each in images), len(request.cameras), rows.pull.shape, rows.held is None
+        if shapes not in self._prepared:
+            self._prepared.add(shapes)
+            most = self.network.most_words + len(request.cameras) * sum(map(len, self.network.markers))
+            wordless = request._replace(is_word=torch.zeros_like(request.is_word))
+            for room in range(_WORDS_STEP, most + _WORDS_STEP, _WORDS_STEP):
+                context = self.prefill(self.encode(images), self._prompt(wordless, images, room))
+                self.integrate(context, rows, [], 0)
+
+    def _upload(self, values: Tensor | None) -> Tensor:
+        assert values is not None
+        return upload(values, self.device) if values.is_cpu else values.to(self.device)
+
+    @contextmanager
+    def _running(self) -> Iterator[None]:
+        with self._turn, torch.inference_mode(), torch.autocast(self.device.type, enabled=False):
+            yield
+
+
+def _is_seen(camera: Camera) -> bool:
+    return camera.frames is not None and bool(camera.present.any())

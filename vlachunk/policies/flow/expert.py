@@ -1,0 +1,123 @@
+"""The action expert, and the Euler steps from noise to actions."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from vlachunk.models.linear import Linear
+from vlachunk.policies.flow.backbone import HIDDEN, Prompt
+from vlachunk.policies.flow.layers import Block, Heads, Rotation
+from vlachunk.policies.flow.timing import TimeInInput, TimeInNorms
+
+
+class Context(NamedTuple):
+    """All that the steps need of an observation."""
+
+    memories: list[Tensor]  # for each of the expert's layers, [2, batch, heads, tokens, head size]
+    visible: Tensor  # bool [batch, tokens]
+
+
+class Rows(NamedTuple):
+    """Consecutive rows of a chunk, with RTC's prefix for them. Without a prefix, `pull` is zero."""
+
+    noise: Tensor  # [batch, rows, action size], like the next
+    prefix: Tensor
+    pull: Tensor  # [batch, rows, steps]: how hard each step is guided to the prefix
+    held: Tensor | None  # bool [batch, rows]: those that are the prefix itself, for a policy trained so
+
+    def part(self, start: int, end: int) -> "Rows":
+        held = None if self.held is None else self.held[:, start:end]
+        return Rows(self.noise[:, start:end], self.prefix[:, start:end], self.pull[:, start:end], held)
+
+
+class ExpertLayer(NamedTuple):
+    block: Block
+    reads: int  # the backbone's layer whose keys and values it attends to
+    # In cross-attention it projects those again, and its rows do not see each other.
+    cross: tuple[Linear, Linear] | None = None
+
+
+type Earlier = list[list[Tensor]]
+"""The keys and values of finished rows, at each step and in each layer that has any."""
+
+
+@dataclass(frozen=True)
+class Expert:
+    timing: TimeInInput | TimeInNorms
+    state_in: Linear | None  # pi0's state is a first row, which attends to no action
+    layers: Sequence[ExpertLayer]
+    action_out: Linear
+    heads: Heads
+    frequencies: Tensor
+    is_causal: bool  # whether a row attends only to those before it
+    dtype: torch.dtype
+
+    def context(self, memories: list[Tensor], prompt: Prompt) -> Context:
+        """From the backbone's keys and values. What is the same at every step is done here."""
+        own = [self._projected(memories[layer.reads], layer.cross) for layer in self.layers]
+        context = Context(own, prompt.positions != HIDDEN)
+        return self._with_state(context, self.state_in(prompt.state)) if self.state_in else context
+
+    def integrate(self, context: Context, rows: Rows, earlier: Earlier, start: int) -> tuple[Tensor, Earlier]:
+        """The actions [batch, rows, action size] from row `start` on. `earlier` is from the rows before."""
+        (batch, count, steps), heads, device = rows.pull.shape, self.heads, rows.noise.device
+        places = torch.arange(start, start + count, device=device).expand(batch, -1)
+        rotation = Rotation.at(context.visible.sum(1, keepdim=True) + places, self.frequencies)
+        sees = torch.arange(start + count, device=device) <= (
+            places[..., None] if self.is_causal else start + count
+        )
+        shape = batch, count if self.is_causal else 1, -1
+        bias = heads.bias(
+            torch.cat([context.visible[:, None].expand(shape), sees.expand(shape)], -1), self.dtype
+        )
+        cross_rotation = Rotation.at(places, self.frequencies)  # these queries count from the chunk's start
+        cross_bias = heads.bias(context.visible[:, None], self.dtype)
+
+        held = None if rows.held is None else rows.held[..., None]
+        actions = rows.noise if held is None else torch.where(held, rows.prefix, rows.noise)
+        written: Earlier = []
+        for step in range(steps):
+            x, norms = self.timing(actions.flatten(0, 1), step, steps, rows.held)
+            written.append([])
+            for index, (block, _, cross) in enumerate(self.layers):
+                first, second, memory = *norms[2 * index : 2 * index + 2], context.memories[index]
+                projected = block.project(first(x, self.dtype))
+                if cross:
+                    queries = cross_rotation(projected.view(batch, count, heads.queries, heads.size))
+                else:
+                    queries, own = heads.split(projected, rotation)
+                    before = [earlier[step][len(written[step])]] if earlier else []
+                    memory = torch.cat([memory, *before, own], dim=3)
+                    written[step].append(memory[:, :, :, -start - count :] if earlier else own)
+                x = block.finish(
+                    x, heads.attend(queries, memory, cross_bias if cross else bias), first, second
+                )
+            velocity = self.action_out(norms[-1](x, torch.float32)).view(actions.shape)
+            ending = torch.add(actions, velocity, alpha=step / steps - 1)
+            velocity = torch.addcmul(velocity, ending - rows.prefix, rows.pull[..., step, None])
+            actions = torch.add(actions, velocity, alpha=-1 / steps)
+            actions = actions if held is None else torch.where(held, rows.prefix, actions)
+        return actions, written
+
+    def _projected(self, memory: Tensor, cross: tuple[Linear, Linear] | None) -> Tensor:
+        if not cross:
+            return memory.to(self.dtype)
+        _, batch, heads, tokens, size = memory.shape
+        flat = memory.transpose(2, 3).reshape(2, batch * tokens, -1).float()
+        both = torch.stack([project(each) for project, each in zip(cross, flat.unbind(), strict=True)])
+        return both.view(2, batch, tokens, heads, size).transpose(2, 3).to(self.dtype).contiguous()
+
+    def _with_state(self, context: Context, x: Tensor) -> Context:
+        assert isinstance(self.timing, TimeInInput)
+        visible = torch.cat([context.visible, context.visible.new_ones(len(x), 1)], dim=1)
+        rotation = Rotation.at(context.visible.sum(1, keepdim=True), self.frequencies)
+        bias, norms, memories = self.heads.bias(visible[:, None], self.dtype), self.timing.norms, []
+        for index, (block, *_) in enumerate(self.layers):
+            first, second = norms[2 * index : 2 * index + 2]
+            queries, own = self.heads.split(block.project(first(x, self.dtype)), rotation)
+            memories.append(torch.cat([context.memories[index], own], dim=3))
+            x = block.finish(x, self.heads.attend(queries, memories[-1], bias), first, second)
+        return Context(memories, visible)

@@ -1,0 +1,1 @@
+"""LeRobot's folders, processors and policies."""

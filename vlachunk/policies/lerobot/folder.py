@@ -1,0 +1,180 @@
+"""What a LeRobot policy's folder says of itself, read without LeRobot or torch."""
+
+import json
+import shlex
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from safetensors import SafetensorError, safe_open
+
+from vlachunk.errors import CheckpointError
+from vlachunk.hub import cached_datasets
+from vlachunk.policies.configs import CONFIG_FILE, read_json
+from vlachunk.spec import PolicySpec, with_margin
+from vlachunk.types import ACTION, STATE, camera_name
+
+_STATISTICS = {
+    "MEAN_STD": ("mean", "std"),
+    "MIN_MAX": ("min", "max"),
+    "QUANTILES": ("q01", "q99"),
+    "QUANTILE10": ("q10", "q90"),
+}
+_SCALING_STEPS = ("normalizer_processor", "unnormalizer_processor")
+_WORDLESS_STEPS = (*_SCALING_STEPS, "rename_observations_processor", "to_batch_processor", "device_processor")
+_RESIZING_SETTINGS = ("resize_imgs_with_padding", "image_resolution")
+
+type _Statistics = dict[str, np.ndarray]  # by "feature.statistic"
+
+
+@dataclass(frozen=True)
+class LeRobotFolder:
+    spec: PolicySpec
+    camera_keys: dict[str, str]  # name: the policy's feature
+
+
+def policy_type(folder: Path) -> str | None:
+    """None if the folder is not one of LeRobot's own policies."""
+    config = read_json(folder / CONFIG_FILE)
+    is_theirs = isinstance(config, dict) and "input_features" in config and config.get("type") != "vlachunk"
+    return str(config.get("type")) if is_theirs else None
+
+
+def read_spec(folder: Path) -> PolicySpec:
+    return read_lerobot_folder(folder).spec
+
+
+def read_lerobot_folder(folder: Path) -> LeRobotFolder:
+    config = read_json(folder / CONFIG_FILE)
+    if not any(folder.glob("policy_p*processor.json")):
+        raise CheckpointError(
+            f"{folder} has no processor files, as in checkpoints from an older LeRobot. Migrate it with "
+            "`python -m lerobot.processor.migrate_policy_normalization "
+            f"--pretrained-path {shlex.quote(str(folder))}`."
+        )
+    try:
+        return _read(folder, config)
+    except (AttributeError, KeyError, TypeError, ValueError) as error:
+        raise CheckpointError(
+            f"{folder} has type {config.get('type')!r}, but is not a LeRobot chunking policy: {error!r}."
+        ) from error
+
+
+def _read(folder: Path, config: Any) -> LeRobotFolder:
+    """A fine-tune's config lists its base's inputs, so the statistics decide what the robot has."""
+    inputs = config["input_features"]
+    if others := [key for key, each in inputs.items() if each["type"] != "VISUAL" and key != STATE]:
+        raise CheckpointError(
+            f"The policy in {folder} needs {others}; a robot gives joints and cameras only."
+        )
+    before, after = (read_json(folder / f"policy_{name}processor.json")["steps"] for name in ("pre", "post"))
+    renames = {
+        source: target
+        for step in before
+        if step.get("registry_name") == "rename_observations_processor"
+        for source, target in step["config"]["rename_map"].items()
+    }
+    scales, action_scales = _statistics(folder, before), _statistics(folder, after)
+    dataset = _dataset_info(folder)
+    images = _trained_cameras(config, renames, scales, dataset)
+    _require_statistics(folder, before, scales, [STATE, *images])
+    _require_statistics(folder, after, action_scales, [ACTION])
+
+    state_size = (_size(scales, STATE) or inputs[STATE]["shape"][0]) if STATE in inputs else 0
+    action_size = config["output_features"][ACTION]["shape"][0]
+    # These statistics are then of offsets, and say nothing of where a joint may go.
+    is_relative = any(
+        "relative" in str(step.get("registry_name")) and step["config"].get("enabled") for step in before
+    )
+    names = {key: dataset.get("features", {}).get(key, {}).get("names") for key in (STATE, ACTION)}
+    shapes = {camera_name(key): inputs[key]["shape"] for key in images}
+    spec = PolicySpec(
+        state_size,
+        action_size,
+        state_keys=_keys(names[STATE], state_size),
+        action_keys=_keys(config.get("action_feature_names") or names[ACTION], action_size),
+        state_range=_range(scales, STATE, state_size),
+        action_range=None if is_relative else _range(action_scales, ACTION, action_size),
+        cameras={name: (height, width, channels) for name, (channels, height, width) in shapes.items()},
+        resizes=any(config.get(name) for name in _RESIZING_SETTINGS),
+        renames={camera_name(source): camera_name(target) for source, target in renames.items()},
+        rate_hz=dataset.get("fps"),
+        chunk_steps=config.get("n_action_steps") or config["chunk_size"],
+        history=config.get("n_obs_steps", 1),
+        reads_task=any(step.get("registry_name") not in _WORDLESS_STEPS for step in before),
+    )
+    return LeRobotFolder(spec, {camera_name(key): key for key in images})
+
+
+def _trained_cameras(config: Any, renames: dict[str, str], scales: _Statistics, dataset: Any) -> list[str]:
+    """The slots that training filled. One that is called empty may be among them."""
+    slots = [key for key, each in config["input_features"].items() if each["type"] == "VISUAL"]
+    named = [key for key in slots if "empty_camera" not in key]
+    if not renames and "empty_cameras" not in config:  # such a policy cannot do without a camera
+        return named
+    measured = {name.rpartition(".")[0] for name in scales}
+    for evidence in (measured, dataset.get("features", {}), renames):
+        keys = {*evidence, *(renames[key] for key in evidence if key in renames)}
+        if filled := [key for key in slots if key in keys]:
+            return filled
+    return named
+
+
+def _size(found: _Statistics, key: str) -> int | None:
+    names = (f"{key}.{statistic}" for pair in _STATISTICS.values() for statistic in pair)
+    return next((found[name].shape[-1] for name in names if name in found and found[name].ndim), None)
+
+
+def _keys(names: Any, size: int) -> tuple[str, ...] | None:
+    """Older datasets leave ".pos" out."""
+    if not isinstance(names, list) or len(names) != size:
+        return None
+    return tuple(name if "." in name or "delta" in name else f"{name}.pos" for name in names)
+
+
+def _statistics(folder: Path, steps: list[Any]) -> _Statistics:
+    found: _Statistics = {}
+    for step in steps:
+        if step.get("registry_name") in _SCALING_STEPS and step.get("state_file"):
+            path = folder / step["state_file"]
+            try:
+                with safe_open(path, "numpy") as file:
+                    found |= {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+            except (OSError, SafetensorError) as error:
+                raise CheckpointError(f"The statistics in {path} are missing or damaged: {error}") from error
+    return found
+
+
+def _require_statistics(folder: Path, steps: list[Any], found: _Statistics, keys: list[str]) -> None:
+    """LeRobot would skip the scaling of a feature that has none."""
+    for settings in (step["config"] for step in steps if step.get("registry_name") in _SCALING_STEPS):
+        for key in (key for key in keys if key in settings["features"]):
+            mode = settings["norm_map"].get(settings["features"][key]["type"])
+            for name in (f"{key}.{statistic}" for statistic in _STATISTICS.get(mode, ())):
+                if name not in found or not np.isfinite(found[name]).all():
+                    raise CheckpointError(f"The policy in {folder} lacks finite statistics for {name}.")
+
+
+def _range(found: _Statistics, key: str, size: int) -> np.ndarray | None:
+    def pair(*names: str) -> list[np.ndarray] | None:
+        arrays = [found.get(f"{key}.{name}", np.empty(0)) for name in names]
+        return arrays if size and all(a.shape == (size,) and np.isfinite(a).all() for a in arrays) else None
+
+    if ends := pair("min", "max"):
+        return with_margin(ends[0], ends[1], 0.1)
+    if ends := pair("q01", "q99"):
+        return with_margin(ends[0], ends[1], 0.25)
+    if moments := pair("mean", "std"):
+        return with_margin(moments[0] - 3 * moments[1], moments[0] + 3 * moments[1], 1 / 6)
+    return None
+
+
+def _dataset_info(folder: Path) -> dict[str, Any]:
+    """Most checkpoints name neither their joints nor their rate. Their dataset does, if it is at hand."""
+    try:
+        dataset = json.loads((folder / "train_config.json").read_bytes())["dataset"]
+        root = Path(dataset.get("root") or cached_datasets(dataset["repo_id"])[0]).expanduser()
+        return dict(json.loads((root / "meta" / "info.json").read_bytes()))
+    except (AttributeError, LookupError, OSError, TypeError, ValueError):
+        return {}

@@ -1,0 +1,156 @@
+"""A LeRobot policy and its processors, loaded whole or not at all."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from lerobot.configs import PreTrainedConfig
+from lerobot.policies import get_policy_class, make_pre_post_processors
+from lerobot.utils.import_utils import register_third_party_plugins
+from safetensors import SafetensorError, safe_open
+
+from vlachunk.errors import CheckpointError, InputError
+from vlachunk.policies.configs import read_json
+from vlachunk.policies.finding import find_policy
+
+_ADAPTER_CONFIG, _ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+
+
+def load_weights(
+    folder: Path,
+    device: torch.device,
+    trust_remote_code: bool,
+    dtype: torch.dtype | None = None,
+    on_built: Callable[[Any], None] = lambda policy: None,
+) -> Any:
+    """The policy. `dtype` goes into its config, and `on_built` may change it before its tensors are read."""
+    is_adapter = (folder / _ADAPTER_CONFIG).is_file() and not any(folder.glob("model*.safetensors"))
+    base = _base_of(folder, trust_remote_code) if is_adapter else folder
+    _require_weights(base, "model*.safetensors")
+    register_third_party_plugins()
+    with _as_checkpoint_error(folder):
+        config = PreTrainedConfig.from_pretrained(
+            folder, cli_overrides=[f"--device={device}"], trust_remote_code=trust_remote_code
+        )
+        if dtype:
+            config.dtype = dtype
+        if getattr(config, "pretrained_backbone_weights", None):
+            config.pretrained_backbone_weights = None  # a pickle to download, which the checkpoint overwrites
+        if getattr(config, "compile_model", False):
+            config.compile_model = False  # it would compile again for RTC's first prefix, with the arm live
+        policy = _with_every_tensor(get_policy_class(config.type), base, config, on_built)
+        if is_adapter:
+            _add_adapter(policy, folder)
+    for name, weight in policy.named_parameters():
+        if weight.numel() and not all(end.isfinite() for end in weight.detach().aminmax()):
+            raise CheckpointError(f"In {folder}, the tensor {name} holds NaN or infinity.")
+    return policy.eval()
+
+
+def load_processors(folder: Path, config: Any, device: torch.device) -> tuple[Any, Any]:
+    """The preprocessor and the postprocessor, whichever devices they were saved with."""
+    wanted: dict[str, dict[str, Any]] = {
+        "pre": {
+            "device_processor": {"device": str(device)},
+            "rename_observations_processor": {"rename_map": {}},
+        },
+        "post": {"device_processor": {"device": "cpu"}},
+    }
+    with _as_checkpoint_error(folder):
+        overrides = {}
+        for side, changes in wanted.items():
+            steps = {
+                step.get("registry_name")
+                for step in read_json(folder / f"policy_{side}processor.json")["steps"]
+            }
+            overrides[f"{side}processor_overrides"] = {name: changes[name] for name in changes.keys() & steps}
+        return make_pre_post_processors(config, str(folder), **overrides)
+
+
+@contextmanager
+def _as_checkpoint_error(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # each policy fails in its own way
+        raise CheckpointError(f"LeRobot cannot load the policy in {folder}: {_cause(error)}") from error
+
+
+def _cause(error: Exception) -> str:
+    """LeRobot wraps a tokenizer's failure, and advises flags of its own."""
+    if "trust_remote_code" not in str(error):
+        return f"{error} {error.__cause__ or ''}".strip()
+    return (
+        f"its tokenizer did not load. If that runs Python of its own, as FAST's does, read the code, then "
+        f"give --trust-remote-code or trust_remote_code=True. The cause: {error.__cause__ or error}"
+    )
+
+
+def _require_weights(folder: Path, pattern: str) -> None:
+    paths = sorted(folder.glob(pattern))
+    if not paths:
+        raise CheckpointError(f"{folder} has no {pattern.replace('*', '')}. Pickles do not load.")
+    for path in paths:
+        try:
+            with safe_open(path, "pt"):
+                pass
+        except (OSError, SafetensorError) as error:
+            raise CheckpointError(f"{path} is cut short or damaged: {error}") from error
+
+
+def _base_of(folder: Path, trust_remote_code: bool) -> Path:
+    """A LoRA fine-tune holds only its changes to another policy."""
+    _require_weights(folder, _ADAPTER_WEIGHTS)
+    adapter = read_json(folder / _ADAPTER_CONFIG)
+    try:
+        return find_policy(adapter["base_model_name_or_path"], adapter.get("revision"), trust_remote_code)
+    except (InputError, KeyError, TypeError) as error:
+        raise CheckpointError(
+            f"{folder} is an adapter, and the base named in its {_ADAPTER_CONFIG} was not found: {error}"
+        ) from error
+
+
+def _add_adapter(policy: Any, folder: Path) -> None:
+    from peft import PeftConfig, get_peft_model
+
+    adapted = get_peft_model(policy, PeftConfig.from_pretrained(str(folder)))
+    loaded = adapted.load_adapter(str(folder), "default", torch_device=policy.config.device)
+    if wrong := [*loaded.missing_keys, *loaded.unexpected_keys]:
+        raise CheckpointError(f"{_ADAPTER_WEIGHTS} and {_ADAPTER_CONFIG} differ in {', '.join(wrong)}.")
+
+
+def _with_every_tensor(policy_class: Any, folder: Path, config: Any, on_built: Callable[[Any], None]) -> Any:
+    """The pi0 family catches a failure to load, and returns random weights. So watch the loading itself."""
+    outcomes: list[Exception | None] = []
+
+    class Watched(policy_class):
+        def __init__(self, *arguments: Any, **settings: Any) -> None:
+            super().__init__(*arguments, **settings)
+            on_built(self)
+
+        def load_state_dict(self, tensors: dict[str, Any], *arguments: Any, **settings: Any) -> Any:
+            try:
+                result = super().load_state_dict(_as_uncompiled(tensors), *arguments, **settings)
+            except Exception as error:
+                outcomes.append(error)
+                raise
+            outcomes.append(None)
+            return result
+
+        def _fix_pytorch_state_dict_keys(self, tensors: dict[str, Any], *arguments: Any) -> Any:
+            return super()._fix_pytorch_state_dict_keys(_as_uncompiled(tensors), *arguments)
+
+    Watched.__name__ = policy_class.__name__
+    policy = Watched.from_pretrained(folder, config=config, strict=True)
+    if error := next(filter(None, outcomes), None):
+        raise error
+    if not outcomes and config.type.startswith("pi0"):
+        raise CheckpointError("its weights were not read")
+    policy.__class__ = policy_class
+    return policy
+
+
+def _as_uncompiled(tensors: dict[str, Any]) -> dict[str, Any]:
+    """torch.compile puts this into the names of the modules that it wraps."""
+    return {name.replace("_orig_mod.", ""): value for name, value in tensors.items()}

@@ -1,0 +1,77 @@
+"""LeRobot's pi0, for the flow engine."""
+
+from typing import Any
+
+import torch
+
+from vlachunk.models.linear import Linear
+from vlachunk.policies.flow.engine import Camera, FlowNetwork
+from vlachunk.policies.flow.expert import Expert, ExpertLayer
+from vlachunk.policies.flow.layers import Norm
+from vlachunk.policies.flow.timing import TimeInInput, TimeInNorms
+from vlachunk.policies.flow.vision import Letterbox, VisionTower
+from vlachunk.policies.lerobot.layout import FlowLayout
+from vlachunk.policies.lerobot.reader import Reader, heads_of, norms_of, stored_dtype
+
+_PATCHES, _TOKENS = 256, 560  # in a usual image, and a usual prompt
+
+
+class Pi0(FlowLayout):
+    settings = (
+        *FlowLayout.settings,
+        *("paligemma_variant", "action_expert_variant", "num_inference_steps", "image_resolution"),
+        *("use_relative_actions", "relative_exclude_joints", "action_feature_names", "text_tokenizer_name"),
+    )
+
+    @property
+    def steps(self) -> int:
+        return self.config.num_inference_steps
+
+    def network(self, reader: Reader) -> FlowNetwork:
+        text = self.policy.model.paligemma_with_expert.paligemma.model.language_model
+        # In bfloat16 LeRobot rounds these two buffers, and the policy learned with them so.
+        frequencies, scale = text.rotary_emb.inv_freq.float(), float(text.embed_tokens.embed_scale)
+        vision = self._vision(reader, stored_dtype(text))
+        backbone = reader.backbone(text, len(text.layers), _TOKENS, _norm, frequencies)
+        return FlowNetwork(vision, backbone, self._expert(reader), scale, self.config.tokenizer_max_length)
+
+    def cameras(self, batch: dict[str, Any]) -> list[Camera]:
+        """Empty slots take no positions here, so they are simply left out."""
+        frames = [batch[key] for key in self.config.image_features if key in batch]
+        return [Camera(each, torch.ones(len(each), dtype=torch.bool)) for each in frames]
+
+    def _timing(self, reader: Reader, norms: list[Any]) -> TimeInInput | TimeInNorms:
+        return reader.time_in_input(self.policy.model, list(map(_norm, norms)))
+
+    def _state_in(self, reader: Reader) -> Linear | None:
+        return reader.small(self.policy.model.state_proj)
+
+    def _vision(self, reader: Reader, text_dtype: torch.dtype) -> VisionTower:
+        vlm = self.policy.model.paligemma_with_expert.paligemma.model
+        # LeRobot keeps the tower in float32, but on CUDA runs it in the language model's precision.
+        part = reader.part(text_dtype if reader.device.type == "cuda" else torch.float32, _PATCHES)
+        return VisionTower(
+            Letterbox(tuple(self.config.image_resolution), centred=True),
+            merge=1,
+            connector=reader.matrix(part, vlm.multi_modal_projector.linear),
+            scale=1.0,
+            **reader.siglip(part, vlm.vision_tower, lambda embeddings, image: embeddings(image)),
+        )
+
+    def _expert(self, reader: Reader) -> Expert:
+        model = self.policy.model.paligemma_with_expert.gemma_expert.model
+        part = reader.part(stored_dtype(model), self.config.chunk_size)
+        return Expert(
+            self._timing(reader, norms_of(model)),
+            self._state_in(reader),
+            [ExpertLayer(reader.block(part, layer), index) for index, layer in enumerate(model.layers)],
+            reader.small(self.policy.model.action_out_proj),
+            heads_of(model),
+            model.rotary_emb.inv_freq.float(),
+            is_causal=False,
+            dtype=part.dtype,
+        )
+
+
+def _norm(module: Any) -> Norm:
+    return Norm(module.eps, 1 + module.weight.detach().float())

@@ -1,0 +1,151 @@
+"""From a bundled name, a folder or a Hub id to a policy."""
+
+import logging
+import os
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import asdict
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from vlachunk.control.boundary import Blueprint
+from vlachunk.errors import ChunkError, InputError
+from vlachunk.policies.families import find_family
+from vlachunk.policies.finding import find_policy
+from vlachunk.policies.session import Options, RelativeCost
+from vlachunk.types import Chunk, Observation
+
+if TYPE_CHECKING:
+    import torch
+
+
+def load_policy(
+    source: str | os.PathLike[str],
+    decoding: str = "exact",
+    *,
+    tolerance: int | None = None,
+    device: "str | torch.device | None" = None,
+    dtype: "str | torch.dtype | None" = None,
+    depth: int | str = "dynamic",
+    trust_remote_code: bool = False,
+    revision: str | None = None,
+) -> "LoadedPolicy":
+    """Load and check a policy from a bundled name, a folder or a Hub id. It may be one of LeRobot's own.
+
+    `decoding` is "exact" (the model's own actions, sooner), "plain" (the reference), or one of the lossy
+    "relaxed" (draft tokens within `tolerance` bins are kept) and "draft" (nothing is verified).
+    `device` defaults to the best present. `dtype` defaults to float32, or for a flow policy to its
+    checkpoint's own where the device is fast in that. `depth` is the tokens to draft a round: a number, or
+    "dynamic". `trust_remote_code` lets a checkpoint's own Python run, as pi0_fast's tokenizer needs.
+    `revision` is a branch, tag or commit of a Hub id.
+    """
+    folder = find_policy(source, revision, trust_remote_code)
+    policy = LoadedPolicy(folder, decoding, tolerance, device, dtype, depth, None, trust_remote_code)
+    policy.resident()
+    if not policy.family.decodings:
+        logging.getLogger("vlachunk").warning(policy.description)
+    return policy
+
+
+class LoadedPolicy:
+    """A checkpoint's model with one session, which an executor can rebuild in a worker process.
+
+    Its weights are read on first use, so a process that only hands it over never imports torch.
+    """
+
+    def __init__(
+        self,
+        source: str | os.PathLike[str],
+        decoding: str,
+        tolerance: int | None = None,
+        device: "str | torch.device | None" = None,
+        dtype: "str | torch.dtype | None" = None,
+        depth: int | str = "dynamic",
+        plugin: str | None = None,
+        trust_remote_code: bool = False,
+    ) -> None:
+        """`plugin` is the module that registers a third party's policy type with LeRobot."""
+        self._folder = find_policy(source, None, trust_remote_code)
+        kind, self.family = find_family(self._folder)
+        given = Options(
+            decoding,
+            tolerance.item() if isinstance(tolerance, np.generic) else tolerance,
+            None if device is None else str(device),
+            None if dtype is None else str(dtype),
+            depth,
+            trust_remote_code,
+        )
+        self._options = self.family.settle(kind, given)
+        self.spec = self.family.describe(self._folder)
+        self.description = self.family.description(kind, decoding)
+        self.from_lerobot = kind != "vlachunk"
+        self.arguments: dict[str, Any] = {"source": str(self._folder), **asdict(self._options)}
+        if self.from_lerobot:
+            self.arguments["plugin"] = plugin or _registering_module(kind)
+        else:
+            del self.arguments["trust_remote_code"]  # a stored evaluation resumes only on the same arguments
+        self._resident: Any = None
+        self._warmed_for: str | None = None
+
+    training = property(lambda self: self.spec)
+    cameras = property(lambda self: self.spec.cameras)
+    rate_hz = property(lambda self: self.spec.rate_hz)
+    chunk_steps = property(lambda self: self.spec.chunk_steps)
+    batches = property(lambda self: self.family.batches)
+    speculates = property(lambda self: self.family.distill is not None)
+
+    @property
+    def joints(self) -> tuple[str, ...] | None:
+        return tuple(key.removesuffix(".pos") for key in self.spec.action_keys or ()) or None
+
+    def predict(self, observation: Observation, task: str = "", committed: np.ndarray | None = None) -> Chunk:
+        return self.resident().predict(observation, task, committed)
+
+    def stream(
+        self, observation: Observation, task: str = "", committed: np.ndarray | None = None
+    ) -> Iterator[Chunk]:
+        return self.resident().stream(observation, task, committed)
+
+    def predict_batch(self, observations: Sequence[Observation], tasks: Sequence[str]) -> list[Chunk]:
+        if not self.batches:
+            raise InputError(f"{self.description} It takes one request at a time.")
+        if len(observations) != len(tasks):
+            raise InputError(f"There are {len(observations)} observations, but {len(tasks)} tasks.")
+        return self.resident().predict_batch(observations, tasks) if len(tasks) else []
+
+    def reset(self) -> None:
+        if self._resident:
+            self._resident.reset()
+
+    def assume_cost(self, pass_cost: RelativeCost | None) -> None:
+        if pass_cost or self._resident:
+            self.resident().assume_cost(pass_cost)
+
+    def warm_up(self, task: str) -> None:
+        """Pay the first call's costs, embedding the instruction among them, before the clock runs."""
+        if task != self._warmed_for:
+            with suppress(ChunkError):  # grey frames may well get nonsense for an answer
+                self.predict(self.spec.stand_in_observation(), task)
+            self._warmed_for = task
+
+    def hand_over(self) -> Blueprint:
+        self._resident = self._warmed_for = None
+        return Blueprint(f"{__name__}:LoadedPolicy", self.arguments)
+
+    def resident(self) -> Any:
+        """The session, with its model in this process."""
+        if self._resident is None:
+            if plugin := self.arguments.get("plugin"):
+                import_module(plugin)
+            self._resident = self.family.load(self._folder, self._options).session()
+        return self._resident
+
+
+def _registering_module(kind: str) -> str | None:
+    """Where this process found the policy type, if LeRobot is loaded, so that a worker can find it too."""
+    configs = sys.modules.get("lerobot.configs.policies")
+    registered = configs and configs.PreTrainedConfig.get_known_choices().get(kind)
+    return registered.__module__ if registered and registered.__module__ != "__main__" else None

@@ -1,0 +1,150 @@
+"""A checkpoint's networks, on a device and ready to run."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cached_property
+from threading import Lock
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn.utils.rnn import pad_sequence
+
+from vlachunk.models.devices import float32_convolutions, upload
+from vlachunk.models.fixed import FixedShapeTarget
+from vlachunk.models.llama import Llama
+from vlachunk.models.target import NO_TOKEN, LlamaTarget
+from vlachunk.policies.native.action_tokens import ActionTokenizer
+from vlachunk.policies.native.inputs import resized
+from vlachunk.policies.native.network import (
+    PROMPT_TOKENS,
+    Context,
+    DraftNetwork,
+    ObservationEncoder,
+    decoder_shape,
+)
+from vlachunk.policies.native.sentences import SentenceEncoder
+from vlachunk.policies.native.weights import Checkpoint
+from vlachunk.policies.weights import Weights, blank
+from vlachunk.speculation.costs import CostCurve, measure_costs
+from vlachunk.speculation.protocols import Target
+
+if TYPE_CHECKING:
+    from vlachunk.policies.native.backbone import Backbone
+
+PROMPT = (NO_TOKEN,) * PROMPT_TOKENS
+# For choosing depth and delivering actions, which take about as long as a small decoder's pass.
+_ROUND_OVERHEAD_S = 1e-3
+_FIXED_TEXT_TOKENS = 80  # room in the fixed-shape cache for a backbone's instruction and markers
+
+
+class Encoded(NamedTuple):
+    features: Tensor  # [1, feature_size], for the context and the draft
+    prefix: Tensor  # [n, hidden]: a backbone's images and words, or nothing
+
+    @property
+    def prompt(self) -> tuple[int, ...]:
+        return (NO_TOKEN,) * len(self.prefix) + PROMPT
+
+
+class VlaModel:
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        device: torch.device,
+        dtype: torch.dtype,
+        fixed_shapes: bool | None = None,
+    ) -> None:
+        """`dtype` is the decoder's and the vision tower's. The small layers stay in float32 at least.
+
+        With `fixed_shapes`, as on CUDA by default, a lone request runs on a `FixedShapeTarget`.
+        """
+        self.config = config = checkpoint.config
+        self._device, self._dtype = device, torch.promote_types(dtype, torch.float32)
+        self._encoder = self._ready(blank(ObservationEncoder, config), checkpoint.part("encoder"))
+        self._context = self._ready(blank(Context, config), checkpoint.part("context"))
+        self.decoder = Llama(decoder_shape(config), checkpoint.part("decoder").__getitem__, device, dtype)
+        self.draft = None
+        if draft := checkpoint.draft:
+            self.draft = self._ready(blank(DraftNetwork, config, draft.config.hidden_size), draft.weights)
+        low, high = (checkpoint.weights[name].numpy() for name in ("action_low", "action_high"))
+        self.tokenizer = ActionTokenizer(
+            low, high, config.is_offset, config.architecture.bins, config.state_columns
+        )
+
+        self._backbone: Backbone | None = None
+        self._sees_fast, capacity = dtype == torch.bfloat16, PROMPT_TOKENS + config.chunk_tokens
+        if config.backbone:
+            from vlachunk.policies.native import backbone
+
+            blank_backbone = backbone.Backbone(config.backbone, checkpoint.tokenizer_json)
+            self._backbone = blank_backbone.loaded(checkpoint.part("backbone"), device, self._dtype)
+            capacity += len(config.cameras) * config.image_tokens + _FIXED_TEXT_TOKENS
+        else:
+            stored = dict(zip(config.instructions, checkpoint.weights["instruction_embeddings"], strict=True))
+            self._sentences = SentenceEncoder(str(config.architecture.text_encoder), stored)
+        is_fixed = device.type == "cuda" if fixed_shapes is None else fixed_shapes
+        self._fixed, self._lent = FixedShapeTarget(self.decoder, capacity) if is_fixed else None, Lock()
+
+    @torch.inference_mode()
+    def encode(self, images: dict[str, np.ndarray], state: np.ndarray, task: str) -> Encoded:
+        """What `read_observation` returned, as the decoder and the draft take it."""
+        size = self.config.architecture
+        views = {
+            name: upload(torch.from_numpy(resized(image, size)[None]), self._device)
+            for name, image in images.items()
+        }
+        if backbone := self._backbone:
+            with float32_convolutions():
+                seen = backbone.see(torch.cat(list(views.values())), self._sees_fast)
+            views = dict(zip(views, seen.split(1), strict=True))
+            text, prefix = backbone.embed_all([task]), backbone.prefix(seen.unbind(), task)
+        else:
+            text = upload(self._sentences.embed(task)[None].to(self._dtype), self._device)
+            prefix = text.new_zeros(0, self.decoder.shape.hidden_size)
+        measured = upload(torch.from_numpy(state[None]).to(self._dtype), self._device)
+        with float32_convolutions():
+            return Encoded(self._encoder(views, measured, text), prefix)
+
+    def target(self, *rows: Encoded) -> LlamaTarget:
+        """The decoder with an empty cache of its own, and a row for each observation."""
+        context = self._contexts(rows)
+        target = LlamaTarget(self.decoder, *context.shape[:2])
+        target.context = context
+        return target
+
+    @contextmanager
+    def lend(self, *rows: Encoded) -> Iterator[Target]:
+        """The one fixed-shape target if it is free and the request fits, or else a new `target`."""
+        fixed, length = self._fixed, len(rows[0].prompt) + self.config.chunk_tokens
+        if fixed and len(rows) == 1 and length <= fixed.capacity and self._lent.acquire(blocking=False):
+            try:
+                fixed.set_context(self._contexts(rows)[0])
+                yield fixed
+            finally:
+                self._lent.release()
+        else:
+            yield self.target(*rows)
+
+    @cached_property
+    def pass_s(self) -> CostCurve:
+        """A round's, measured on first use."""
+        width, like = self.decoder.shape.hidden_size, self._context.slots
+        nothing = Encoded(like.new_zeros(1, self.config.architecture.feature_size), like.new_zeros(0, width))
+        with self.lend(nothing) as target:
+            curve = measure_costs(target, PROMPT_TOKENS - 1 + self.config.chunk_tokens)
+        return CostCurve(curve.tokens, tuple(each + _ROUND_OVERHEAD_S for each in curve.seconds))
+
+    @torch.inference_mode()
+    def _contexts(self, rows: tuple[Encoded, ...]) -> Tensor:
+        """[rows, positions, hidden]"""
+        contexts = self._context(torch.cat([row.features for row in rows]))
+        if self._backbone:
+            joined = [torch.cat([row.prefix, context]) for row, context in zip(rows, contexts, strict=True)]
+            contexts = pad_sequence(joined, batch_first=True)
+        return contexts.to(self.decoder.embeddings)
+
+    def _ready[Module: nn.Module](self, module: Module, weights: Weights) -> Module:
+        module.load_state_dict(weights)
+        return module.to(self._device, self._dtype).eval().requires_grad_(False)

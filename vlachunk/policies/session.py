@@ -1,0 +1,56 @@
+"""A model holds the weights. A session holds one robot's episode: its last chunk, RTC's prefix, guesses."""
+
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+import numpy as np
+
+from vlachunk.types import Chunk, Observation
+
+type RelativeCost = Callable[[int], float]
+"""The cost of a pass over so many tokens or rows, in any unit."""
+
+
+@dataclass(frozen=True)
+class Options:
+    """As `load_policy` takes them."""
+
+    decoding: str = "exact"
+    tolerance: int | None = None
+    device: str | None = None
+    dtype: str | None = None
+    depth: int | str = "dynamic"
+    trust_remote_code: bool = False
+
+
+class Session:
+    """A subclass gives `stream`."""
+
+    def stream(
+        self, observation: Observation, task: str, committed: np.ndarray | None = None
+    ) -> Iterator[Chunk]:
+        """Yield the chunk each time that more of its steps are final."""
+        raise NotImplementedError
+
+    def predict(self, observation: Observation, task: str, committed: np.ndarray | None = None) -> Chunk:
+        return deque(self.stream(observation, task, committed), maxlen=1)[0]
+
+    def reset(self) -> None:
+        """Start a new episode."""
+
+    def assume_cost(self, pass_cost: RelativeCost | None) -> None:
+        """Plan by this cost, and not by this machine's. None returns to the machine's."""
+
+
+class BatchSession(Session):
+    def predict_batch(self, observations: Sequence[Observation], tasks: Sequence[str]) -> list[Chunk]:
+        """A chunk for each request. They share each pass, and none continues an earlier chunk."""
+        raise NotImplementedError
+
+
+class Model(Protocol):
+    def session(self) -> Session:
+        """A new one, on the same weights."""
+        ...

@@ -1,0 +1,68 @@
+"""Any writer of action tokens as a Policy."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+
+import numpy as np
+
+from vlachunk.errors import require_choice
+from vlachunk.policies.tokens.checks import measure_pass_s, require_exact, require_same_start
+from vlachunk.policies.tokens.draft import TokenDraft
+from vlachunk.policies.tokens.guesses import Guesses
+from vlachunk.policies.tokens.session import TokenSession
+from vlachunk.policies.tokens.writers import MAX_BUDGET, Start, WriterTarget
+from vlachunk.speculation.costs import CostCurve
+from vlachunk.speculation.depth import DYNAMIC
+from vlachunk.types import Chunk, Observation, require_instruction
+
+
+class TokenPolicy(TokenSession):
+    def __init__(self, start: Start, decoding: str = "exact", *, depth: int | str = DYNAMIC) -> None:
+        """`start(observation, task, committed)` returns a writer for that request: see docs/your-model.md.
+
+        `decoding` is "exact" or "plain". `depth` is the tokens to draft a round: a number, or "dynamic".
+        """
+        require_choice("decoding for a token policy", decoding, ("exact", "plain"))
+        super().__init__(decoding, depth, (*range(1, 257), MAX_BUDGET))
+        self._start = start
+        self._trained: TokenDraft | None = getattr(start, "draft", None)
+        self._guesses, self._is_checked = Guesses(self._trained), False
+        self._measured: CostCurve | None = None
+
+    def stream(
+        self, observation: Observation, task: str, committed: np.ndarray | None = None
+    ) -> Iterator[Chunk]:
+        """Yield the chunk each time that the writer can give more of its steps."""
+        require_instruction(task)
+
+        def fresh() -> WriterTarget:
+            return WriterTarget(self._start(observation, task, None))
+
+        if not self._is_checked:
+            require_exact(fresh, drafts=self.decoding == "exact")
+            self._is_checked = True
+        guesses, given = self._guesses, None
+        drafter = self._steered(guesses, partial(self._pass_s, fresh))
+        target = WriterTarget(self._start(observation, task, committed))
+        guesses.earlier, guesses.trained_calls = guesses.earlier or getattr(target.writer, "guess", ()), 0
+
+        def to_actions(row: int, tokens: list[int], done: bool) -> np.ndarray | None:
+            if done:
+                guesses.earlier = tokens
+            return target.actions(tokens, done)
+
+        requests = [target.request()]
+        for _, chunk in self._chunks(target, requests, drafter, to_actions, lambda: guesses.trained_calls):
+            require_same_start(given, chunk.actions)
+            given = chunk.actions.copy()
+            yield chunk
+
+    def reset(self) -> None:
+        """Forget the last chunk, which is only ever a draft."""
+        self._guesses = Guesses(self._trained)
+        if reset := getattr(self._start, "reset", None):
+            reset()
+
+    def _pass_s(self, fresh: Callable[[], WriterTarget]) -> CostCurve:
+        self._measured = self._measured or measure_pass_s(fresh())
+        return self._measured

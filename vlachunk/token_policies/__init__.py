@@ -1,1 +1,0 @@
-"""Policies from elsewhere that write their actions as tokens, on the speculative core."""
