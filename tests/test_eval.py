@@ -15,6 +15,7 @@ import vlachunk
 from vlachunk import Chunk, VlachunkError, evaluate
 from vlachunk.adapters.gym_robot import GymRobot
 from vlachunk.control.binding import bind
+from vlachunk.control.boundary import wrap
 from vlachunk.control.clocks import MeasuredCost, PassCost, VirtualClock
 from vlachunk.control.report import RunReport, Tick
 from vlachunk.control.serving import Delivery
@@ -170,7 +171,7 @@ def test_a_profile_charges_each_pass_by_its_tokens():
 def test_on_the_wall_clock_a_chunk_waits_for_its_cost(monkeypatch):
     clock = VirtualClock()
     monkeypatch.setattr(delays, "WallClock", lambda: clock)
-    stream = delays.delayed(Forward(passes=3), PassCost(10)).stream(Line().reset(seed=0)[0], "Go.")
+    stream = delays.Delayed(Forward(passes=3), PassCost(10)).stream(Line().reset(seed=0)[0], "Go.")
     assert [clock.now() for _ in stream] == [pytest.approx(0.04)]
 
 
@@ -182,9 +183,9 @@ def test_the_wall_clock_runs_a_checkpoint_in_its_worker_with_the_delay():
 
 def test_a_late_tick_holds_and_an_early_command_is_not_lost():
     env, clock = Line(), VirtualClock()
-    robot = GymRobot(env, Forward(), clock, 10, 99)
+    robot = GymRobot(env, wrap(Forward()).spec, clock, 10, 99)
     robot.reset(seed=4)
-    robot.follow(bind(robot, Forward()))
+    robot.follow(bind(robot, wrap(Forward()).spec))
     robot.get_observation()
     for time_s, move in ((0, 0.25), (0.3, 0.5), (0.34, 0.75)):
         clock.sleep_until(time_s)

@@ -9,7 +9,7 @@ from lerobot.configs import NormalizationMode, RTCAttentionSchedule
 from lerobot.policies import RTCConfig
 from lerobot.policies.smolvla import smolvlm_with_expert
 from lerobot.policies.smolvla.configuration_smolvla import SmolVLAConfig
-from tiny_flow import KINDS, ROWS, TASK, apart, observe, save_flow, seeded
+from tiny_flow import CAMERAS, KINDS, ROWS, TASK, apart, observe, save_flow, seeded
 from tiny_lerobot import Reference
 
 from vlachunk import VlachunkError, load_policy
@@ -17,7 +17,7 @@ from vlachunk.models.devices import float32_convolutions
 from vlachunk.policies.flow.layers import Heads, Rotation
 from vlachunk.policies.lerobot.smolvla import SmolVla
 
-_THREE_SLOTS = {"slots": ("unused", "front", "wrist")}
+_THREE_SLOTS = {"slots": {"unused": (8, 8, 3)} | CAMERAS}
 _SHARED = [
     {},
     _THREE_SLOTS,

@@ -11,6 +11,7 @@ import pytest
 import torch
 from fakes import FakeRobot
 from lerobot.envs.utils import preprocess_observation
+from tiny_flow import save_flow
 from tiny_lerobot import Reference
 
 import vlachunk.lerobot_plugin  # noqa: F401
@@ -20,6 +21,7 @@ from vlachunk.files import bundled
 from vlachunk.policies.native.checkpoint import load_checkpoint, save_checkpoint
 from vlachunk.policies.native.model import VlaModel
 from vlachunk.sim.arm import JOINT_KEYS
+from vlachunk.sim.world import CAMERAS
 
 CONVEYOR = bundled("policies", "conveyor")
 TASK = "Sort the green cube into the left bin."  # seed 0's
@@ -38,6 +40,24 @@ Arm.send_action = lambda arm, action: sent.add(tuple(action.values())) or send(a
 main()
 print(len(sent))
 """
+# One of LeRobot's commands, which then says how often the flow engine ran, its check included.
+COUNTED = """
+from lerobot.scripts.{} import main
+from vlachunk.policies.flow.engine import FlowEngine
+calls, sample = [], FlowEngine.sample
+FlowEngine.sample = lambda *each: calls.append(1) or sample(*each)
+main()
+print(len(calls))
+"""
+
+
+@pytest.fixture(scope="module")
+def smolvla(tmp_path_factory):
+    return save_flow(tmp_path_factory.mktemp("plugin") / "smolvla", "smolvla", slots=CAMERAS)
+
+
+def engine_runs(script, *arguments):
+    return int(finish(command(["-c", COUNTED.format(script)], *arguments)).split()[-1])
 
 
 def command(program, *arguments):
@@ -69,6 +89,18 @@ def test_lerobot_eval_solves_the_conveyor(tmp_path):
 @pytest.mark.parametrize("engine", ["sync", "rtc"])
 def test_lerobot_rollout_drives_the_simulated_arm(engine):
     assert distinct_commands(f"--policy.path={CONVEYOR}", f"--inference.type={engine}") > 3
+
+
+@pytest.mark.parametrize("engine", ["sync", "rtc"])
+def test_lerobot_rollout_runs_an_unedited_smolvla_on_the_engine(engine, smolvla):
+    flags = [f"--policy.path={smolvla}", f"--inference.type={engine}", *ARM, "--duration=4"]
+    assert engine_runs("lerobot_rollout", *flags) > 1
+
+
+def test_lerobot_eval_runs_an_unedited_smolvla_on_the_engine(smolvla, tmp_path):
+    flags = ["--env.type=vlachunk_conveyor", "--eval.n_episodes=2", "--eval.batch_size=2"]
+    flags += ["--eval.use_async_envs=false", f"--output_dir={tmp_path}"]
+    assert engine_runs("lerobot_eval", f"--policy.path={smolvla}", *flags) > 1
 
 
 def test_lerobot_policy_server_serves_a_robot_over_loopback():

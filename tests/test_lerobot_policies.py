@@ -8,9 +8,9 @@ import gymnasium as gym
 import numpy as np
 import pytest
 from lerobot.policies import get_policy_class
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file
 from tiny_flow import seeded
-from tiny_lerobot import Reference, save_policy
+from tiny_lerobot import Reference, edit_json, edit_tensors, save_policy
 
 from vlachunk import Executor, Safety, VlachunkError, evaluate, load_policy
 from vlachunk.control.clocks import VirtualClock
@@ -27,18 +27,6 @@ def act(tmp_path_factory):
 @pytest.fixture
 def copy(act, tmp_path):
     return shutil.copytree(act, tmp_path / "copy")
-
-
-def edit_tensors(path, change):
-    tensors = {name: tensor.clone() for name, tensor in load_file(path).items()}
-    change(tensors)
-    save_file(tensors, path)
-
-
-def edit_json(path, change):
-    stored = json.loads(path.read_text())
-    change(stored)
-    path.write_text(json.dumps(stored))
 
 
 def test_actions_are_lerobots_own_and_it_says_that_nothing_is_speculated(act, start, caplog):

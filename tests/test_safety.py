@@ -11,7 +11,7 @@ from fakes import Numbered
 
 from vlachunk import Chunk, Executor, Safety, VlachunkError
 from vlachunk.control.clocks import VirtualClock
-from vlachunk.types import Training
+from vlachunk.spec import PolicySpec
 
 TICK_S = 1 / 30
 
@@ -102,7 +102,7 @@ def test_names_that_do_not_bind_are_refused_before_connecting(joints, rename_map
 
 
 def test_radians_for_degrees_are_caught_before_any_command(caplog):
-    policy, arm = Fixed([[70]], training=Training(state_range=np.float32([[45], [100]]))), Arm(start=1.2)
+    policy, arm = Fixed([[70]], spec=PolicySpec(state_range=np.float32([[45], [100]]))), Arm(start=1.2)
     with pytest.raises(VlachunkError, match=r"a\.pos is 1\.2, not 45 to 100.*radians where"):
         run(policy, arm, 3, refuse_untrained_state=True)
     assert arm.log == ["stop"]
@@ -125,7 +125,7 @@ def test_the_step_is_limited_from_the_measured_pose_and_when_leaving_a_hold():
 
 def test_limits_come_from_training_and_from_calibration_by_default():
     arm = Arm()
-    run(Fixed([[99]] * 12, training=Training(action_range=np.float32([[-10], [10]]))), arm, 7)
+    run(Fixed([[99]] * 12, spec=PolicySpec(action_range=np.float32([[-10], [10]]))), arm, 7)
     assert arm.path() == [2, 4, 6, 8, 10, 10, 10]
 
     arm, motor = Arm(), SimpleNamespace(norm_mode=SimpleNamespace(name="DEGREES"), model="sts3215")

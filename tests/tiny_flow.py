@@ -55,8 +55,8 @@ def save_flow(folder, kind, slots=CAMERAS, joints=6, listed_joints=None, **setti
     """Its config lists the camera `slots`, and its statistics are of CAMERAS, as a fine-tune's are."""
     own = _smolvla(folder.parent / "vlm") if kind == "smolvla" else _pi(folder.parent / "words")
     images = {
-        f"observation.images.{name}": PolicyFeature(FeatureType.VISUAL, (3, *CAMERAS.get(name, (8, 8))[:2]))
-        for name in slots
+        f"observation.images.{name}": PolicyFeature(FeatureType.VISUAL, (3, height, width))
+        for name, (height, width, _) in slots.items()
     }
     config = make_policy_config(
         kind,

@@ -1,5 +1,7 @@
 """LeRobot's real policy classes at a tiny size, saved and run by LeRobot itself."""
 
+import json
+
 import torch
 from lerobot.configs import FeatureType, PolicyFeature, PreTrainedConfig
 from lerobot.policies import (
@@ -8,6 +10,7 @@ from lerobot.policies import (
     make_pre_post_processors,
     prepare_observation_for_inference,
 )
+from safetensors.torch import load_file, save_file
 
 _LOW, _HIGH = torch.tensor([-80.0, -35, -15, 50, -80, 0]), torch.tensor([80.0, 35, 45, 90, 80, 100])
 _JOINTS = {"mean": (_LOW + _HIGH) / 2, "std": (_HIGH - _LOW) / 6, "min": _LOW, "max": _HIGH}
@@ -74,3 +77,15 @@ class Reference:
                 self.after(self.policy.select_action(self.batch(observation, task))) for _ in range(count)
             ]
         return torch.cat(steps).numpy()
+
+
+def edit_tensors(path, change):
+    tensors = {name: tensor.clone() for name, tensor in load_file(path).items()}
+    change(tensors)
+    save_file(tensors, path)
+
+
+def edit_json(path, change):
+    stored = json.loads(path.read_text())
+    change(stored)
+    path.write_text(json.dumps(stored))

@@ -93,14 +93,17 @@ def _loading(options: Namespace, device: "torch.device") -> "Options":
 
 
 def _requests(folder: Path, options: Namespace, count: int) -> list[tuple["Observation", str]]:
-    from vlachunk.evaluation.bench_requests import from_dataset, from_spec
+    from vlachunk.evaluation.random_frames import random_requests
     from vlachunk.policies.lerobot.folder import read_spec
-    from vlachunk.training.dataset import Dataset
 
     if options.dataset:
+        from vlachunk.evaluation.bench_requests import from_dataset
+        from vlachunk.training.dataset import Dataset
+
         return from_dataset(Dataset(options.dataset), count)
     print("Timing on random frames. Give --dataset for real ones.")
-    return from_spec(read_spec(folder), count, options.seed)
+    spec = read_spec(folder)
+    return random_requests(spec.cameras, spec.stand_in_observation()["agent_pos"], count, options.seed)
 
 
 def _measure_ours(

@@ -1,22 +1,19 @@
-"""What a benchmark asks a policy about: its own episodes, a dataset's frames, or random ones."""
+"""What a benchmark asks a policy about: its own episodes, or a dataset's frames."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 from tqdm import tqdm
 
-from vlachunk.errors import InputError
-from vlachunk.evaluation.stage_bench import random_requests
+from vlachunk.evaluation.random_frames import require_room
 from vlachunk.policies.native.config import PolicyConfig
 from vlachunk.sim import catalog
-from vlachunk.spec import PolicySpec, Shape
 from vlachunk.training.dataset import Dataset
 from vlachunk.training.held_out import Request, dataset_requests, scene_requests
 from vlachunk.types import Policy
 
 _MOST_FRAMES_APART = 4  # as the executor's requests are
-_MOST_BYTES = 4 * 2**30
 
 
 def from_scenes(policy: Policy, envs: Sequence[str], seed: int, count: int) -> list[Request]:
@@ -27,13 +24,8 @@ def from_scenes(policy: Policy, envs: Sequence[str], seed: int, count: int) -> l
 
 def from_dataset(dataset: Dataset, count: int) -> list[Request]:
     frames = _frames(dataset, count)
-    _require_room(len(frames), dataset.cameras)
+    require_room(len(frames), dataset.cameras)
     return list(dataset_requests(dataset, frames))
-
-
-def from_spec(spec: PolicySpec, count: int, seed: int) -> list[Request]:
-    _require_room(count, spec.cameras)
-    return random_requests(spec.cameras, spec.stand_in_observation()["agent_pos"], count, seed)
 
 
 def action_error(dataset: Dataset, config: PolicyConfig, actions: np.ndarray) -> dict[str, Any]:
@@ -53,8 +45,3 @@ def action_error(dataset: Dataset, config: PolicyConfig, actions: np.ndarray) ->
 
 def _frames(dataset: Dataset, count: int) -> range:
     return range(0, dataset.count, max(1, min(_MOST_FRAMES_APART, dataset.count // count)))[:count]
-
-
-def _require_room(count: int, cameras: Mapping[str, Shape]) -> None:
-    if count * sum(map(np.prod, cameras.values())) > _MOST_BYTES:
-        raise InputError(f"{count} such frames are over the limit of 4 GiB. Lower --observations.")

@@ -13,12 +13,12 @@ from torch import Tensor
 
 from vlachunk.evaluation.pass_cost import TooLargeError
 from vlachunk.evaluation.random_flow import ACTION_SIZE, CHUNK_ROWS, SIZES, STEPS, VOCABULARY, RandomFlow
+from vlachunk.evaluation.random_frames import random_requests
 from vlachunk.evaluation.stage_bench import (
     Mode,
     benchmark_stages,
     engine_stages,
     lerobot_stages,
-    random_requests,
 )
 from vlachunk.models.devices import free_memory_bytes, release_memory
 from vlachunk.policies.flow.engine import Camera, FlowEngine, FlowRequest

@@ -14,14 +14,11 @@ import torch
 from vlachunk.evaluation.interleaved import time_interleaved
 from vlachunk.evaluation.tables import format_number, format_table
 from vlachunk.models.devices import synchronize
-from vlachunk.spec import Shape
 from vlachunk.types import Chunk, Observation
 
 type Predict = Callable[[Observation, str], Chunk]
 type Stages = Mapping[str, tuple[object, str]]
 """For each stage's name, the object and the attribute that is called for it."""
-
-_TASK = "Pick up the red cube and put it in the bin."
 
 
 @dataclass(frozen=True)
@@ -30,18 +27,6 @@ class Mode:
     predict: Predict
     stages: Stages = field(default_factory=dict)
     is_baseline: bool = False
-
-
-def random_requests(
-    cameras: Mapping[str, Shape], state: np.ndarray, count: int, seed: int
-) -> list[tuple[Observation, str]]:
-    """Noise for frames, which costs as much to see as a scene."""
-    rng = np.random.default_rng(seed)
-    frames = (
-        {name: rng.integers(256, size=shape, dtype=np.uint8) for name, shape in cameras.items()}
-        for _ in range(count)
-    )
-    return [({"pixels": pixels, "agent_pos": state}, _TASK) for pixels in frames]
 
 
 def benchmark_stages(

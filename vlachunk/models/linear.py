@@ -17,7 +17,7 @@ KERNELS = ("half", "packed", "dense")
 
 _MIN_PACKED_WEIGHTS = 2**18  # a smaller matrix stays in the CPU's caches, where the call's overhead decides
 _PACKED_FOR_TOKENS = 8
-_COMPUTE_BOUND_ROWS = 1000  # from here on, reading the weights is a small part of a product
+_COMPUTE_BOUND_ROWS = 200  # from here on, reading the weights is a small part of a product
 _HALF_MAX_EXPONENT = 15
 _HALF_UNDERFLOW = 2.0**-25  # half of float16's smallest step, and 2^-39 of the largest weight at most
 

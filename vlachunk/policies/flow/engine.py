@@ -51,7 +51,7 @@ class FlowRequest(NamedTuple):
 
 @dataclass
 class FlowEngine:
-    """With `fixed_shapes`, prompts are padded to a few lengths. On CUDA each stage is then a graph."""
+    """With `fixed_shapes`, which needs CUDA, prompts have a few lengths, and each stage is a graph."""
 
     network: FlowNetwork
     device: torch.device
@@ -60,7 +60,7 @@ class FlowEngine:
 
     def __post_init__(self) -> None:
         network, self._turn = self.network, Lock()
-        self.graphs = Graphs(self.device) if self.fixed_shapes and self.device.type == "cuda" else None
+        self.graphs = Graphs(self.device) if self.fixed_shapes else None
         stage = self.graphs.of if self.graphs else lambda function: function
         self.encode, self.prefill = stage(network.vision.__call__), stage(network.prefill)
         self.integrate = stage(network.expert.integrate)

@@ -36,7 +36,7 @@ class EngineSampler:
             sampling = {name: value for name, value in named.items() if value is not None}
             # LeRobot's own code serves a caller who wants gradients, or who passes more than its policies do.
             is_usual = len(inputs) <= 3 and sampling.keys() <= set(_SAMPLING) and not torch.is_grad_enabled()
-            if not (engine := is_usual and not self._is_checking and self.engine()):
+            if not (engine := not self._is_checking and self.engine()) or not is_usual:
                 flow = self._layout.policy.model
                 return type(flow).sample_actions(flow, images, present, *inputs, **named)
             words, is_word, *state = inputs

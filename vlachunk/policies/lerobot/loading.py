@@ -114,7 +114,9 @@ def _base_of(folder: Path, trust_remote_code: bool) -> Path:
 def _add_adapter(policy: Any, folder: Path) -> None:
     from peft import PeftConfig, get_peft_model
 
-    adapted = get_peft_model(policy, PeftConfig.from_pretrained(str(folder)))
+    config = PeftConfig.from_pretrained(str(folder))
+    policy.name_or_path = config.base_model_name_or_path
+    adapted = get_peft_model(policy, config)
     loaded = adapted.load_adapter(str(folder), "default", torch_device=policy.config.device)
     if wrong := [*loaded.missing_keys, *loaded.unexpected_keys]:
         raise CheckpointError(f"{_ADAPTER_WEIGHTS} and {_ADAPTER_CONFIG} differ in {', '.join(wrong)}.")
