@@ -10,6 +10,7 @@ from vlachunk import Chunk, Executor, VlachunkError
 from vlachunk.control.clocks import PassCost, VirtualClock
 from vlachunk.control.runners import InlineRunner
 from vlachunk.control.serving import Request
+from vlachunk.spec import PolicySpec
 from vlachunk.types import Round
 
 TICK_S = 1 / 30
@@ -215,3 +216,16 @@ def test_on_the_virtual_clock_a_new_request_waits_for_the_delivery_under_way():
     assert runner.receive() is None
     clock.sleep_until(3)
     assert runner.receive().id == 2 and ("old", 3) not in computed
+
+
+def test_a_policys_history_is_as_many_ticks_apart_as_it_asks():
+    robot, policy, seen = FakeRobot(), Numbered(), []
+    policy.spec, predict = PolicySpec(history=3, history_stride=2), policy.predict
+    policy.predict = lambda observation, task: seen.append(observation) or predict(observation, task)
+
+    def count(tick):
+        robot.position += 1
+
+    Executor(policy, robot, clock=VirtualClock()).run("go", 13 / 30, on_tick=count)
+    ticks = [[each["agent_pos"].item() for each in (*one.get("history", ()), one)] for one in seen]
+    assert ticks == [[0], [0, 2, 4], [4, 6, 8], [8, 10, 12]]

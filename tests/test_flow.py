@@ -41,6 +41,7 @@ _SMOLVLA = [
     {"expert_width_multiplier": 0.5, "num_steps": 1},
     {"add_image_special_tokens": True},
     {"add_image_special_tokens": True, "empty_cameras": 2, **_THREE_SLOTS},
+    {"n_obs_steps": 2, "n_action_steps": 5},
     {"prefix_length": 90, "pad_language_to": "max_length"},
     {"resize_imgs_with_padding": (64, 64)},
     {"resize_imgs_with_padding": (256, 64)},
@@ -187,6 +188,19 @@ def test_a_setting_that_the_engine_does_not_know_runs_plain(tmp_path, monkeypatc
     policy = load_policy(save_flow(tmp_path / "new", "smolvla", prefix_length=70), device="cpu")
     assert policy.predict(observe(), TASK).actions.shape == (ROWS, 6)
     assert "does not know the setting prefix_length=70" in caplog.text
+
+
+@pytest.mark.parametrize("setting", ["use_visual_memory", "use_proprioceptive_memory"])
+def test_pi05s_memory_runs_plain_on_the_moments_that_lerobot_would_keep(setting, tmp_path, caplog):
+    memory = {setting: True, "memory_frames": 3, "memory_stride": 2, "memory_temporal_attention_every": 2}
+    policy, reference = in_float32(save_flow(tmp_path / "memory", "pi05", **memory))
+    expected = [seeded(reference.chunk, observe(tick), TASK) for tick in range(4)]
+    assert apart(seeded(policy.predict, observe(0), TASK).actions, expected[0]) == 0
+    assert (
+        apart(seeded(policy.predict, observe(3) | {"history": [observe(1)]}, TASK).actions, expected[3]) == 0
+    )
+    assert (policy.spec.history, policy.spec.history_stride) == (3, 2)
+    assert f"does not know the setting {setting}=True" in caplog.text
 
 
 def test_the_engine_keeps_the_only_copy_of_the_weights(flows):

@@ -36,7 +36,8 @@ class PolicySpec:
     first_views: Mapping[str, np.ndarray] = field(default_factory=dict)  # thumbnails, as episodes start
     rate_hz: float | None = None
     chunk_steps: int | None = None
-    history: int = 1  # observations of consecutive ticks that a request needs
+    history: int = 1  # observations that a request needs, the present one included
+    history_stride: int = 1  # ticks between them
     reads_task: bool = True
 
     def joint_kinds(self, keys: Sequence[str]) -> list[JointKind]:

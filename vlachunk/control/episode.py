@@ -45,7 +45,9 @@ class Episode:
         self._pacer = pacing(self._timeline)
         self._listening_to: Anchor | None = None
         self._safety, self._starved_in_a_row = safety, 0
-        self._recent: deque[Observation] = deque(maxlen=robot.spec.history)
+        self._recent: deque[Observation] = deque(
+            maxlen=1 + (robot.spec.history - 1) * robot.spec.history_stride
+        )
         self._reads_every_tick = read_every_tick or robot.spec.history > 1
         self._head_start_s = 0.0
         self._started_s = self.deadline_s = clock.now()
@@ -124,7 +126,7 @@ class Episode:
 
     def _request(self, observed_s: float) -> None:
         anchor = Anchor(next(self._ids), self.report.ticks, observed_s, self._timeline.executed)
-        *earlier, observation = self._recent
+        *earlier, observation = reversed(list(self._recent)[:: -self._robot.spec.history_stride])
         observation = observation | {"history": earlier} if earlier else observation
         steps = [
             step.action for ahead in range(self._pacer.latency_ticks) if (step := self._timeline.peek(ahead))

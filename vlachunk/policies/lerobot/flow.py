@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from lerobot.inference import ExecutionMode
+from lerobot.inference import ChunkPolicySpec, ExecutionMode
 from lerobot.processor import DeviceProcessorStep, UnnormalizerProcessorStep
 from lerobot.utils.constants import OBS_LANGUAGE_ATTENTION_MASK, OBS_LANGUAGE_TOKENS
 from torch import Tensor
@@ -47,6 +47,11 @@ class PlainFlow(LeRobotModel):
         """`sampling` is as `predict_action_chunk` takes it."""
         actions = self.policy.predict_action_chunk(batch, **sampling)
         yield Delivery(actions, (*self._reading(), *self._steps(actions.shape[1])))
+
+    def _chunk_spec(self) -> Any:
+        if self.spec.history == 1:
+            return super()._chunk_spec()
+        return ChunkPolicySpec(self.config.chunk_size, self.config.n_action_steps)
 
     def _reading(self) -> tuple[Work, ...]:
         return Work("encode", len(self.camera_keys)), Work("prefill")

@@ -89,6 +89,7 @@ def _read(folder: Path, config: Any) -> LeRobotFolder:
     )
     names = {key: dataset.get("features", {}).get(key, {}).get("names") for key in (STATE, ACTION)}
     shapes = {camera_name(key): inputs[key]["shape"] for key in images}
+    has_memory = config.get("use_visual_memory") or config.get("use_proprioceptive_memory")
     spec = PolicySpec(
         state_size,
         action_size,
@@ -101,7 +102,8 @@ def _read(folder: Path, config: Any) -> LeRobotFolder:
         renames={camera_name(source): camera_name(target) for source, target in renames.items()},
         rate_hz=dataset.get("fps"),
         chunk_steps=config.get("n_action_steps") or config["chunk_size"],
-        history=config.get("n_obs_steps", 1),
+        history=config["memory_frames"] if has_memory else config.get("n_obs_steps", 1),
+        history_stride=config["memory_stride"] if has_memory else 1,
         reads_task=any(step.get("registry_name") not in _WORDLESS_STEPS for step in before),
     )
     return LeRobotFolder(spec, {camera_name(key): key for key in images})

@@ -55,14 +55,17 @@ class LeRobotModel:
     def batch(self, observation: Observation, task: str) -> Batch:
         """What the policy takes, for a batch of one."""
         self.spec.require_task(task)
-        count = self.config.n_obs_steps
+        count = self.spec.history
         if count == 1:
             return self._prepare(observation, task)
         # An episode's first observation stands in for those before it, as it does in LeRobot.
         moments = [*(observation.get("history", ()) if isinstance(observation, dict) else ()), observation]
         batches = [self._prepare(each, task) for each in ([moments[0]] * count + moments)[-count:]]
-        keys = self.config.input_features.keys() & batches[-1].keys()
-        return batches[-1] | {key: torch.stack([each[key] for each in batches], 1) for key in keys}
+        # pi0.5 remembers only some of its inputs, and is told which moments are stand-ins.
+        keys = getattr(self.policy, "_memory_queues", self.config.input_features).keys() & batches[-1].keys()
+        is_stand_in = torch.arange(count, device=self.device)[None] < count - len(moments)
+        stacked = {key: torch.stack([each[key] for each in batches], 1) for key in keys}
+        return batches[-1] | stacked | {f"{key}_is_pad": is_stand_in for key in keys}
 
     def processed(self, images: dict[str, np.ndarray], state: np.ndarray, task: str) -> Batch:
         """Through LeRobot's preprocessor. The images are [H, W, 3], by the policy's keys."""
@@ -75,7 +78,7 @@ class LeRobotModel:
 
     def _chunk_spec(self) -> Any:
         config = self.config
-        if config.n_obs_steps > 1:
+        if self.spec.history > 1:
             return ChunkPolicySpec(self.spec.chunk_steps, self.spec.chunk_steps)
         if getattr(config, "temporal_ensemble_coeff", None) is not None:
             logging.getLogger("vlachunk").warning(
