@@ -156,8 +156,21 @@ def test_smolvla_streams_its_first_rows_and_they_do_not_change(flows):
     assert np.array_equal(first.actions, whole.actions[:8])
     assert apart(whole.actions, seeded(policy.predict, observe(), TASK).actions) < 1e-5
     passes = [("pass", 8)] * 3 + [("pass", ROWS - 8)] * 3
-    assert [dataclasses.astuple(each) for each in whole.work] == [("encode", 2), ("prefill", 0), *passes]
+    assert [dataclasses.astuple(each) for each in whole.work] == [
+        ("encode", 2),
+        ("prefill", 2 * 4 + 10),
+        *passes,
+    ]
     assert len(next(policy.stream(observe(), TASK, whole.actions[2:5])).actions) == 3 + 8
+
+
+def test_exact_lists_less_work_than_plain_for_an_empty_slot_and_padding(tmp_path):
+    folder = save_flow(tmp_path / "pi0", "pi0", **_THREE_SLOTS)
+    plain, exact = (
+        load_policy(folder, each, device="cpu").predict(observe(), "Go") for each in ("plain", "exact")
+    )
+    assert [each.size for each in plain.work] == [3, 3 * 4 + 100, ROWS, ROWS, ROWS]
+    assert [each.size for each in exact.work] == [2, 2 * 4 + len("Go\n"), ROWS, ROWS, ROWS]
 
 
 def test_a_chunk_that_was_never_finished_is_still_continued(flows):

@@ -96,17 +96,13 @@ class FlowEngine:
     def _rest(self, context: Context, rows: Rows, first: Tensor, earlier: Earlier) -> Tensor:
         with self._running():
             start, end = first.shape[1], rows.noise.shape[1]
-            return torch.cat(
-                [first, self.integrate(context, rows.part(start, end), earlier, start)[0]], dim=1
-            )
+            rest, _ = self.integrate(context, rows.part(start, end), earlier, start)
+            return torch.cat([first, rest], dim=1)
 
     def _prompt(self, request: FlowRequest, images: list[Tensor], room: int = 0) -> Prompt:
         """Only real words and cameras are read. Each token keeps the position that LeRobot gives it."""
-        network, batch, sizes = (
-            self.network,
-            len(request.words),
-            iter(map(self.network.vision.tokens, images)),
-        )
+        network, batch = self.network, len(request.words)
+        sizes = map(network.vision.tokens, images)
         (opening, closing), is_used = network.markers, request.is_word.any(0)
         is_word, always = request.is_word[:, is_used], torch.ones(batch, 1, dtype=torch.bool)
         pieces = []  # in LeRobot's order: whether it is an image, and which of its tokens are real

@@ -17,6 +17,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from vlachunk.errors import InputError
 from vlachunk.models.devices import release_memory, resolve_device, resolve_dtype
+from vlachunk.policies.flow.engine import Camera
 from vlachunk.policies.lerobot.checking import checked_engine, warn_of_plain
 from vlachunk.policies.lerobot.folder import policy_type
 from vlachunk.policies.lerobot.layout import FlowLayout
@@ -45,16 +46,17 @@ class PlainFlow(LeRobotModel):
 
     def deliveries(self, batch: Batch, first_rows: int, **sampling: Any) -> Iterator[Delivery]:
         """`sampling` is as `predict_action_chunk` takes it."""
+        reading = self._reading(self.layout.cameras(batch), batch[OBS_LANGUAGE_TOKENS].shape[1])
         actions = self.policy.predict_action_chunk(batch, **sampling)
-        yield Delivery(actions, (*self._reading(), *self._steps(actions.shape[1])))
+        yield Delivery(actions, (*reading, *self._steps(actions.shape[1])))
 
     def _chunk_spec(self) -> Any:
         if self.spec.history == 1:
             return super()._chunk_spec()
         return ChunkPolicySpec(self.config.chunk_size, self.config.n_action_steps)
 
-    def _reading(self) -> tuple[Work, ...]:
-        return Work("encode", len(self.camera_keys)), Work("prefill")
+    def _reading(self, cameras: Sequence[Camera], words: int) -> tuple[Work, ...]:
+        return Work("encode", len(cameras)), Work("prefill", len(cameras) * self.layout.image_tokens + words)
 
     def _steps(self, rows: int) -> tuple[Work, ...]:
         return (Work("pass", rows),) * self.layout.steps
@@ -80,10 +82,10 @@ class ExactFlow(PlainFlow):
         return super().processed({}, state, task) | frames
 
     def deliveries(self, batch: Batch, first_rows: int, **sampling: Any) -> Iterator[Delivery]:
-        work, done = self._reading(), 0
-        for actions in self.engine.sample(
-            self.layout.request(batch, **sampling), first_rows * self._scales_by_row
-        ):
+        request = self.layout.request(batch, **sampling)
+        seen = [each for each in request.cameras if each.frames is not None]
+        work, done = self._reading(seen, int(request.is_word.any(0).sum())), 0
+        for actions in self.engine.sample(request, first_rows if self._scales_by_row else 0):
             work, done = work + self._steps(actions.shape[1] - done), actions.shape[1]
             yield Delivery(self.layout.actions(actions.cpu()), work)
 

@@ -36,6 +36,11 @@ class FlowLayout:
         raise NotImplementedError
 
     @property
+    def image_tokens(self) -> int:
+        """For one camera."""
+        raise NotImplementedError
+
+    @property
     def rtc(self) -> Any:
         """Its settings for real-time chunking, if that is on."""
         return self.policy.model.rtc_processor.rtc_config if self.policy._rtc_enabled() else None

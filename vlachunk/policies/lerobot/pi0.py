@@ -27,6 +27,10 @@ class Pi0(FlowLayout):
     def steps(self) -> int:
         return self.config.num_inference_steps
 
+    @property
+    def image_tokens(self) -> int:
+        return self.policy.model.paligemma_with_expert.paligemma.model.vision_tower.embeddings.num_patches
+
     def network(self, reader: Reader) -> FlowNetwork:
         text = self.policy.model.paligemma_with_expert.paligemma.model.language_model
         # In bfloat16 LeRobot rounds these two buffers, and the policy learned with them so.
@@ -36,9 +40,12 @@ class Pi0(FlowLayout):
         return FlowNetwork(vision, backbone, self._expert(reader), scale, self.config.tokenizer_max_length)
 
     def cameras(self, batch: dict[str, Any]) -> list[Camera]:
-        """Empty slots take no positions here, so they are simply left out."""
         frames = [batch[key] for key in self.config.image_features if key in batch]
-        return [Camera(each, torch.ones(len(each), dtype=torch.bool)) for each in frames]
+        present, empty = (
+            torch.ones(len(frames[0]), dtype=torch.bool),
+            len(self.config.image_features) - len(frames),
+        )
+        return [Camera(each, present) for each in frames] + [Camera(None, ~present)] * empty
 
     def _timing(self, reader: Reader, norms: list[Any]) -> TimeInInput | TimeInNorms:
         return reader.time_in_input(self.policy.model, list(map(_norm, norms)))

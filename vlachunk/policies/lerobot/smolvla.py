@@ -34,6 +34,12 @@ class SmolVla(FlowLayout):
     def steps(self) -> int:
         return self.config.num_steps
 
+    @property
+    def image_tokens(self) -> int:
+        vlm = self.policy.model.vlm_with_expert.config
+        width, height = self.config.resize_imgs_with_padding or (vlm.vision_config.image_size,) * 2
+        return width * height // (vlm.vision_config.patch_size * vlm.scale_factor) ** 2
+
     def cast(self, dtype: torch.dtype) -> None:
         self.policy.model.vlm_with_expert.to(dtype)
 
