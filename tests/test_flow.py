@@ -1,6 +1,7 @@
 """The flow engine through `load_policy`, against LeRobot's own code."""
 
 import dataclasses
+from copy import deepcopy
 
 import numpy as np
 import pytest
@@ -16,6 +17,7 @@ from vlachunk import VlachunkError, load_policy
 from vlachunk.models.devices import float32_convolutions
 from vlachunk.policies.flow.layers import Heads, Rotation
 from vlachunk.policies.lerobot.smolvla import SmolVla
+from vlachunk.policies.lerobot.widening import in_float32
 
 _THREE_SLOTS = {"slots": {"unused": (8, 8, 3)} | CAMERAS}
 _SHARED = [
@@ -220,6 +222,16 @@ def test_the_engine_keeps_the_only_copy_of_the_weights(flows):
     model = load_policy(flows["smolvla"], device="cpu").resident().model
     assert isinstance(model.config, SmolVLAConfig)
     assert sum(each.numel() for each in model.policy.parameters()) == 0
+
+
+def test_widening_reuses_one_buffer_for_layers_of_one_shape():
+    layers, seen = torch.nn.Sequential(*(torch.nn.Linear(4, 4, False) for _ in range(3))).bfloat16(), []
+    expected = deepcopy(layers).float()(torch.eye(4))
+    for layer in layers:
+        layer.register_forward_hook(lambda module, *_: seen.append(module.weight.data))
+    with torch.no_grad(), in_float32(layers):
+        assert torch.equal(layers(torch.eye(4)), expected)
+    assert (len({each.data_ptr() for each in seen}), layers[0].weight.dtype) == (1, torch.bfloat16)
 
 
 def test_sessions_share_a_model_but_not_their_last_chunk(flows):

@@ -36,6 +36,16 @@ def test_every_kernel_is_as_precise_as_float32(kernel, tokens, scale, extras):
     )
 
 
+@pytest.mark.parametrize("rows", [8, 1024])
+def test_a_product_with_its_gelu_is_the_tanh_one(rows):
+    torch.manual_seed(rows)
+    weight, bias, x = published_weight(0.05), torch.randn(520), torch.randn(rows, 512)
+    expected = torch.nn.functional.gelu(x.double() @ weight.double().T + bias, approximate="tanh")
+    for layer in (linear.linear_for_rows(weight, bias, torch.float32, rows), linear.Stored(weight, bias)):
+        # The other GELU, by erf, is up to 5e-4 away.
+        torch.testing.assert_close(layer.then_gelu(x).double(), expected, atol=2e-5, rtol=0)
+
+
 def test_weights_that_two_bytes_cannot_hold_are_not_rounded():
     require("packed")
     weight = published_weight()

@@ -40,14 +40,13 @@ Arm.send_action = lambda arm, action: sent.add(tuple(action.values())) or send(a
 main()
 print(len(sent))
 """
-# One of LeRobot's commands, which then says how often the flow engine ran, its check included.
-COUNTED = """
+# One of LeRobot's commands, which says each time that the flow engine runs, its check included.
+TELLING = """
 from lerobot.scripts.{} import main
 from vlachunk.policies.flow.engine import FlowEngine
-calls, sample = [], FlowEngine.sample
-FlowEngine.sample = lambda *each: calls.append(1) or sample(*each)
+sample = FlowEngine.sample
+FlowEngine.sample = lambda *each: print("On the engine", flush=True) or sample(*each)
 main()
-print(len(calls))
 """
 
 
@@ -57,7 +56,7 @@ def smolvla(tmp_path_factory):
 
 
 def engine_runs(script, *arguments):
-    return int(finish(command(["-c", COUNTED.format(script)], *arguments)).split()[-1])
+    return finish(command(["-c", TELLING.format(script)], *arguments)).count("On the engine")
 
 
 def command(program, *arguments):
@@ -103,13 +102,14 @@ def test_lerobot_eval_runs_an_unedited_smolvla_on_the_engine(smolvla, tmp_path):
     assert engine_runs("lerobot_eval", f"--policy.path={smolvla}", *flags) > 1
 
 
-def test_lerobot_policy_server_serves_a_robot_over_loopback():
+@pytest.mark.parametrize("is_flow", [False, True])
+def test_lerobot_policy_server_serves_a_robot_over_loopback(is_flow, smolvla):
     with socket.create_server(("127.0.0.1", 0)) as free:
         endpoint = f"tcp/127.0.0.1:{free.getsockname()[1]}"
     serve = command(
-        ["-m", "lerobot.scripts.lerobot_policy_server"],
+        ["-c", TELLING.format("lerobot_policy_server")],
         f"--config_path={bundled('configs', 'robot', 'conveyor_server.yaml')}",
-        f"--model.repo_or_path={CONVEYOR}",
+        f"--model.repo_or_path={smolvla if is_flow else CONVEYOR}",
         f"--zenoh.listen_endpoints=[{endpoint}]",
     )
     remote = {
@@ -118,12 +118,13 @@ def test_lerobot_policy_server_serves_a_robot_over_loopback():
         "deployment": "conveyor",
         "semantics": "vlachunk-conveyor-v1",
     }
-    with subprocess.Popen(serve, stderr=subprocess.PIPE, text=True) as server:
+    with subprocess.Popen(serve, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as server:
         try:
             assert any("Deployment warmed" in line for line in server.stderr)
             assert distinct_commands(*(f"--inference.{key}={value}" for key, value in remote.items())) > 3
         finally:
             server.terminate()
+        assert (server.communicate()[0].count("On the engine") > 1) == is_flow
 
 
 def test_lerobot_gets_the_same_actions_with_speculation_and_can_save_the_policy(exact, start, tmp_path):

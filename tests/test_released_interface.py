@@ -5,14 +5,18 @@
 
 import inspect
 import json
+import sys
 from argparse import ArgumentParser
 from importlib import import_module
 from pathlib import Path
 from pkgutil import resolve_name
 
 import pytest
+import torch
 
 import vlachunk
+from vlachunk.cli import main
+from vlachunk.evaluation import bench_requests
 
 _STORED = Path(__file__).with_name("released_interface.json")
 _COMMANDS = "demo rollout robot eval generate bench collect train distill doctor"
@@ -20,8 +24,8 @@ _SHOWN = (
     "vlachunk.adapters.conveyor_robot:ConveyorRobot",
     "vlachunk.adapters.conveyor_robot:ConveyorRobotConfig",
 )
-# None stands for the old default wherever that applied: see test_the_default_precision_is_still_float32.
-_WIDENED = {"dtype": "'float32'"}
+# None stands for the old default wherever that applied. The last two tests show it.
+_WIDENED = {"dtype": "'float32'", "observations": "200"}
 
 
 def parameters(function):
@@ -100,6 +104,15 @@ def test_the_default_precision_is_still_float32(exact, start):
     named = vlachunk.load_policy("conveyor", device="cpu", dtype="float32")
     assert exact.predict(*start).actions.tobytes() == named.predict(*start).actions.tobytes()
     assert str(exact.resident().model.decoder.embeddings.dtype) == "torch.float32"
+
+
+def test_bench_still_times_200_observations_by_default(monkeypatch, tmp_path):
+    def from_scenes(policy, envs, seed, count):
+        sys.exit(f"{count} observations")
+
+    monkeypatch.setattr(bench_requests, "from_scenes", from_scenes)
+    with pytest.raises(SystemExit, match=r"^200 observations"):
+        main(["bench", f"--out={tmp_path}", f"--threads={torch.get_num_threads()}"])
 
 
 if __name__ == "__main__":

@@ -57,7 +57,10 @@ class Packed(Linear):
         self._bias = bias
 
     def __call__(self, x: Tensor) -> Tensor:
-        return torch.ops.mkldnn._linear_pointwise(x, self._matrix, self._bias, "none", [], "")
+        return _by_onednn(x, self._matrix, self._bias, gelu=False)
+
+    def then_gelu(self, x: Tensor) -> Tensor:
+        return _by_onednn(x, self._matrix, self._bias, gelu=True)
 
 
 class Half(Linear):
@@ -92,10 +95,17 @@ class Stored(Linear):
         self._by_onednn = packs(weight, torch.float32) and _works(Packed)
 
     def __call__(self, x: Tensor) -> Tensor:
-        weight, bias = self._weight.to(x.dtype), None if self._bias is None else self._bias.to(x.dtype)
         if self._by_onednn and x.dtype == torch.float32:  # MKL is slower on AMD's CPUs
-            return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
-        return torch.nn.functional.linear(x, weight, bias)
+            return _by_onednn(x, *self._like(x), gelu=False)
+        return torch.nn.functional.linear(x, *self._like(x))
+
+    def then_gelu(self, x: Tensor) -> Tensor:
+        if self._by_onednn and x.dtype == torch.float32:
+            return _by_onednn(x, *self._like(x), gelu=True)
+        return super().then_gelu(x)
+
+    def _like(self, x: Tensor) -> tuple[Tensor, Tensor | None]:
+        return self._weight.to(x.dtype), None if self._bias is None else self._bias.to(x.dtype)
 
 
 class Joined(Linear):
@@ -143,6 +153,12 @@ def _works(kind: type[Half | Packed]) -> bool:
         return torch.equal(kind(weight, None, None)(x), x @ weight.T)
     except (AttributeError, RuntimeError, TypeError):
         return False
+
+
+def _by_onednn(x: Tensor, matrix: Tensor, bias: Tensor | None, gelu: bool) -> Tensor:
+    """On some CPUs torch's own GELU takes as long as the product before it, while oneDNN's is nearly free."""
+    activation, algorithm = ("gelu", "tanh") if gelu else ("none", "")
+    return torch.ops.mkldnn._linear_pointwise(x, matrix, bias, activation, [], algorithm)
 
 
 def _fold(weight: Tensor, gain: Tensor | None) -> Tensor:

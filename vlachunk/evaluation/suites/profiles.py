@@ -69,5 +69,8 @@ def _read_curves(path: Path) -> list[_Curve]:
     except TypeError as error:
         raise InputError(f"The cost profile {path} is not valid: {error}") from error
     if not curves:
-        raise InputError(f"{path} holds no cost of a pass. Run `vlachunk bench` without --engines.")
+        raise InputError(
+            f"{path} holds no cost of a pass. `vlachunk bench` measures one for a policy that writes tokens, "
+            "or with --cost-only. For any other policy, give --pass-ms or --clock wall."
+        )
     return curves

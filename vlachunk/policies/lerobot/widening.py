@@ -1,10 +1,11 @@
 """LeRobot's modules in float32 for a while, without a second copy of their weights."""
 
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from vlachunk.models.devices import float32_convolutions
 
@@ -13,15 +14,23 @@ from vlachunk.models.devices import float32_convolutions
 def in_float32(root: nn.Module) -> Iterator[None]:
     """Each layer's weights are widened only while it runs."""
     stored = {each: each.data for each in root.parameters() if each.dtype in (torch.bfloat16, torch.float16)}
+    # Buffers are reused. With a new one for each call, glibc's heap grew by 4 GB over one SmolVLA chunk.
+    spare: defaultdict[tuple[torch.Size, torch.device], list[Tensor]] = defaultdict(list)
+    lent: dict[nn.Parameter, Tensor] = {}
+    # LeRobot casts a layer's input to its weight's precision, so that must read float32 in between too.
+    hollows = {each: each.new_empty((), dtype=torch.float32).expand(each.shape) for each in stored}
 
     def widen(module: nn.Module, *_: object) -> None:
         for each in stored.keys() & module.parameters(recurse=False):
-            each.data = stored[each].float()
+            free = spare[each.shape, each.device]
+            buffer = free.pop() if free else torch.empty_like(stored[each], dtype=torch.float32)
+            each.data = lent[each] = buffer.copy_(stored[each])
 
     def hollow(module: nn.Module, *_: object) -> None:
-        # LeRobot casts a layer's input to its weight's precision, so that must read float32 in between too.
         for each in stored.keys() & module.parameters(recurse=False):
-            each.data = torch.empty((), device=each.device).expand(each.shape)
+            each.data = hollows[each]
+            if each in lent:
+                spare[each.shape, each.device].append(lent.pop(each))
 
     hooks = []
     try:
