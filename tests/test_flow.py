@@ -16,8 +16,8 @@ from tiny_lerobot import Reference
 from vlachunk import VlachunkError, load_policy
 from vlachunk.models.devices import float32_convolutions
 from vlachunk.policies.flow.layers import Heads, Rotation
+from vlachunk.policies.lerobot import widening
 from vlachunk.policies.lerobot.smolvla import SmolVla
-from vlachunk.policies.lerobot.widening import in_float32
 
 _THREE_SLOTS = {"slots": {"unused": (8, 8, 3)} | CAMERAS}
 _SHARED = [
@@ -229,7 +229,7 @@ def test_widening_reuses_one_buffer_for_layers_of_one_shape():
     expected = deepcopy(layers).float()(torch.eye(4))
     for layer in layers:
         layer.register_forward_hook(lambda module, *_: seen.append(module.weight.data))
-    with torch.no_grad(), in_float32(layers):
+    with torch.no_grad(), widening.in_float32(layers):
         assert torch.equal(layers(torch.eye(4)), expected)
     assert (len({each.data_ptr() for each in seen}), layers[0].weight.dtype) == (1, torch.bfloat16)
 
