@@ -7,6 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from vlachunk import Chunk, Executor, VlachunkError
+from vlachunk.control.boundary import wrap
 from vlachunk.control.clocks import PassCost, VirtualClock
 from vlachunk.control.runners import InlineRunner
 from vlachunk.control.serving import Request
@@ -207,7 +208,7 @@ def test_on_the_virtual_clock_a_new_request_waits_for_the_delivery_under_way():
                 yield Chunk(np.zeros((rows, 1)), passes=rows, complete=rows == 3)
 
     clock = VirtualClock(lambda chunk: chunk.passes)
-    runner = InlineRunner(Streaming(), clock)
+    runner = InlineRunner(wrap(Streaming()), clock)
     runner.send(Request(1, {}, "old", None))
     clock.sleep_until(1.25)
     assert runner.receive().id == 1
