@@ -46,6 +46,10 @@ class PuckEnv(gym.Env):
         caught = bool(np.linalg.norm(self.data.qpos - self.data.mocap_pos[0, :2]) < 0.06)
         return observation, float(caught), caught, False, {"is_success": caught}
 
+    def expert_plan(self, steps: int) -> np.ndarray:
+        """Only `vlachunk collect` needs this. It heads for where the target is now."""
+        return np.tile(self.data.mocap_pos[0, :2], (steps, 1))
+
     def close(self) -> None:
         self.renderer.close()
 

@@ -1,3 +1,6 @@
+import gc
+import os
+
 import gymnasium as gym
 import pytest
 import torch
@@ -10,7 +13,15 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 
+def pytest_configure():
+    if "PYTEST_XDIST_WORKER" in os.environ:  # the workers share the cores, as do their children
+        os.environ["OMP_NUM_THREADS"] = "1"
+        torch.set_num_threads(1)
+
+
 def pytest_runtest_setup(item):
+    if not gc.get_freeze_count():
+        gc.freeze()  # with torch and LeRobot imported, each full collection would take most of a second
     if item.get_closest_marker("cuda") and not torch.cuda.is_available():
         pytest.skip("needs CUDA")
 

@@ -15,8 +15,8 @@ import pytest
 import torch
 
 import vlachunk
+from vlachunk.bench import requests as bench_requests
 from vlachunk.cli import main
-from vlachunk.evaluation import bench_requests
 
 _STORED = Path(__file__).with_name("released_interface.json")
 _COMMANDS = "demo rollout robot eval generate bench collect train distill doctor"

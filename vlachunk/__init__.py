@@ -5,20 +5,24 @@ from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
 from vlachunk.errors import ChunkError, VlachunkError
+from vlachunk.sim import scenes as _scenes
 
 if TYPE_CHECKING:
     from vlachunk.control.executor import Executor
     from vlachunk.control.safety import Safety
-    from vlachunk.evaluation.suites.run import evaluate
+    from vlachunk.evaluation.run import evaluate
     from vlachunk.policies.accelerating import accelerate
     from vlachunk.policies.loading import load_policy
     from vlachunk.policies.tokens.policy import TokenPolicy
+    from vlachunk.sim.conveyor.lerobot_robot import ConveyorRobot, ConveyorRobotConfig
     from vlachunk.text.loading import load_text_model
     from vlachunk.types import Chunk, Policy
 
 __all__ = [
     "Chunk",
     "ChunkError",
+    "ConveyorRobot",
+    "ConveyorRobotConfig",
     "Executor",
     "Policy",
     "Safety",
@@ -32,12 +36,14 @@ __all__ = [
 
 _HOMES = {
     "Chunk": "types",
+    "ConveyorRobot": "sim.conveyor.lerobot_robot",
+    "ConveyorRobotConfig": "sim.conveyor.lerobot_robot",
     "Executor": "control.executor",
     "Policy": "types",
     "Safety": "control.safety",
     "TokenPolicy": "policies.tokens.policy",
     "accelerate": "policies.accelerating",
-    "evaluate": "evaluation.suites.run",
+    "evaluate": "evaluation.run",
     "load_policy": "policies.loading",
     "load_text_model": "text.loading",
 }
@@ -51,8 +57,4 @@ def __getattr__(name: str) -> Any:
 
 # The cost benchmark runs on machines that have torch and nothing else.
 if find_spec("gymnasium"):
-    _register, _ENV = import_module("gymnasium").register, "vlachunk.sim.env:ConveyorSortEnv"
-    _register("vlachunk/ConveyorSort-v0", _ENV)
-    _register("vlachunk/MetaWorld-v0", "vlachunk.sim.meta_world:MetaWorldEnv")
-    # For lerobot-eval, which cannot read the instruction through a wrapper.
-    _register("vlachunk/UnwrappedConveyorSort-v0", _ENV, order_enforce=False, disable_env_checker=True)
+    _scenes.register_with_gymnasium()

@@ -11,6 +11,9 @@ from vlachunk.errors import InputError
 type Observation = dict[str, Any]
 """{"pixels": {camera: uint8 [H, W, 3]}, "agent_pos": float32 [joints]}"""
 
+type Query = tuple[Observation, str]
+"""What a policy is asked about: an observation, and the instruction."""
+
 DECODINGS = ("exact", "plain", "relaxed", "draft")
 LOSSY_DECODINGS = ("relaxed", "draft")
 MAX_INSTRUCTION_CHARS = 1000
@@ -72,8 +75,7 @@ def camera_name(key: str) -> str:
 def require_instruction(task: object) -> None:
     if not isinstance(task, str) or not task.strip():
         raise InputError(
-            f"The instruction is empty or not text: {task!r}. "
-            "Give a sentence such as 'Put the red cube in the left bin.'"
+            f"The instruction is empty or not text: {task!r}. Give a sentence such as 'Pick up the cup.'"
         )
     if len(task) > MAX_INSTRUCTION_CHARS:
         raise InputError(f"The instruction has {len(task)} characters; the limit is {MAX_INSTRUCTION_CHARS}.")

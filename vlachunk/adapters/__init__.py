@@ -1,1 +1,1 @@
-"""LeRobot's policies and robots seen as ours, and the simulator seen as its robot."""
+"""Import paths of earlier releases."""

@@ -3,6 +3,7 @@
 import argparse
 import sys
 from collections.abc import Sequence
+from pathlib import Path
 
 from vlachunk.cli import bench, collect, demo, distill, doctor, generate, robot, rollout, train
 from vlachunk.cli import eval as evaluation
@@ -11,7 +12,7 @@ from vlachunk.errors import VlachunkError
 
 def main(arguments: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(
-        prog="vlachunk", description="Speculative decoding and real-time execution for VLA robot policies."
+        prog="vlachunk", description="Run robot policies faster, with the same actions."
     )
     commands = parser.add_subparsers(title="commands", dest="command", required=True)
     for module in (demo, rollout, robot, evaluation, generate, bench, collect, train, distill, doctor):
@@ -25,6 +26,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     options.robot_flags = unknown  # LeRobot's to parse
     if unknown and options.command != "robot":
         parser.error(f"unrecognized arguments: {' '.join(unknown)}")
+    sys.path.append(str(Path.cwd()))  # for module:name; last, so that it shadows nothing
     try:
         options.run(options)
     except (VlachunkError, OSError) as error:

@@ -1,14 +1,19 @@
 """Flags that several commands share."""
 
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from vlachunk.errors import InputError
+from vlachunk.sim.scenes import DEFAULT_POLICY, DEFAULT_SCENE, find_scene
+
 if TYPE_CHECKING:
     from vlachunk.policies.loading import LoadedPolicy
+    from vlachunk.sim.scene import Scene
 
 DEFAULT_TEXT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+SCENE_HELP = "a gymnasium id, module:id or metaworld/TASK"
 DTYPE_HELP = "float32, float64 or bfloat16 (default: float32; a flow policy's own, where that is fast)"
 
 
@@ -52,12 +57,34 @@ def add_device(parser: ArgumentParser) -> None:
     )
 
 
+def add_scene(parser: ArgumentParser) -> None:
+    parser.add_argument("--env", default=DEFAULT_SCENE, help=f"{SCENE_HELP} (default: {DEFAULT_SCENE})")
+    parser.add_argument("--task", help="the instruction (default: the environment's)")
+
+
+def add_recipe_scenes(parser: ArgumentParser) -> None:
+    parser.add_argument("--env", nargs="+", help=f"{SCENE_HELP}, or a group (default: the recipe's)")
+
+
+def chosen_scene(options: Namespace) -> "Scene":
+    scene = find_scene(options.env)
+    if len(tasks := scene.tasks()) > 1:
+        raise InputError(f"{options.env} is a group, and this takes one scene, such as {tasks[0]}.")
+    scene.prepare_process()
+    return scene
+
+
+def prepare_scenes(names: Iterable[str]) -> None:
+    for name in names:
+        find_scene(name).prepare_process()
+
+
 def add_policy(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--policy",
         "--policy.path",
-        default="conveyor",
-        help="a bundled name, folder or Hub id (default: conveyor)",
+        default=DEFAULT_POLICY,
+        help=f"a bundled name, folder or Hub id (default: {DEFAULT_POLICY})",
     )
     parser.add_argument("--tolerance", type=whole_number(0), help="bins, for relaxed decoding (lossy)")
     add_precision(parser)

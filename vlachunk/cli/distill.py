@@ -3,7 +3,15 @@
 from argparse import ArgumentParser, Namespace
 from pkgutil import resolve_name
 
-from vlachunk.cli.arguments import add_device, add_out, add_recipe, add_steps, add_trust
+from vlachunk.cli.arguments import (
+    add_device,
+    add_out,
+    add_recipe,
+    add_recipe_scenes,
+    add_steps,
+    add_trust,
+    prepare_scenes,
+)
 from vlachunk.errors import InputError
 
 
@@ -13,6 +21,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--dataset", help="a folder or Hub id whose frames it answers (default: the target's own rollouts)"
     )
+    add_recipe_scenes(parser)
     add_steps(parser)
     add_device(parser)
     add_trust(parser)
@@ -22,7 +31,8 @@ def add_arguments(parser: ArgumentParser) -> None:
 def run(options: Namespace) -> None:
     from vlachunk.training.recipe import load_recipe
 
-    recipe = load_recipe(options.recipe).with_steps(options.steps)
+    recipe = load_recipe(options.recipe).with_steps(options.steps).with_collection(env=options.env)
+    prepare_scenes(() if options.dataset else recipe.collect.env)
 
     from vlachunk.models.devices import resolve_device
     from vlachunk.policies.families import FAMILIES, find_family

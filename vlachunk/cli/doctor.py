@@ -17,23 +17,26 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(options: Namespace) -> None:
+    from vlachunk.bench.machine import describe_machine
+    from vlachunk.control.clocks import WallClock
     from vlachunk.control.executor import Executor
-    from vlachunk.evaluation.machine import describe_machine
-    from vlachunk.evaluation.viewer import display_problem
     from vlachunk.models.devices import resolve_device
-    from vlachunk.sim.robot import SimulatedArm
+    from vlachunk.robots.gym_robot import GymRobot
+    from vlachunk.sim.scenes import DEFAULT_SCENE, find_scene
+    from vlachunk.sim.viewer import display_problem
 
     print(f"Versions: python {platform.python_version()}, {', '.join(map(_version, _PACKAGES))}")
     machine = describe_machine(resolve_device(options.device))
     print(f"Device: {machine['device']}, with {machine['cores']} cores of {machine['cpu']}")
-    arm, problem = SimulatedArm(), display_problem()
-    cameras = ", ".join(arm.sorting.world.observe()["pixels"])
+    env, problem = find_scene(DEFAULT_SCENE).make(), display_problem()
+    cameras = ", ".join(env.reset()[0]["pixels"])
     print(f"Rendering: the simulator's cameras work ({cameras}), and need no OpenGL")
     print(f"Viewer: not available, as {problem}" if problem else "Viewer: available")
 
     policy = chosen_policy(options)
     print(f"Policy: {policy.description}", flush=True)
-    with Executor(policy, arm, chosen_fps(options, policy)) as executor:  # the arm is never connected
+    arm = GymRobot(env, policy.spec, WallClock())  # never read or moved
+    with Executor(policy, arm, chosen_fps(options, policy)) as executor:
         print(executor.describe_speed(options.task))
 
 

@@ -1,9 +1,7 @@
 """Measure success while latency counts, and write results and a report. Repeat the command to resume."""
 
 import json
-import sys
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
-from pathlib import Path
 from typing import Any
 
 from vlachunk.cli.arguments import DTYPE_HELP, add_out, add_trust
@@ -64,11 +62,10 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(options: Namespace) -> None:
-    from vlachunk.evaluation.suites.report import tables
-    from vlachunk.evaluation.suites.run import evaluate
-    from vlachunk.evaluation.tables import format_table
+    from vlachunk.evaluation.report import tables
+    from vlachunk.evaluation.run import evaluate
+    from vlachunk.tables import format_table
 
-    sys.path.append(str(Path.cwd()))  # for module:name; last, so that it shadows nothing
     settings = {key: getattr(options, key) for key in (*_CROSSED, *_SINGLE, *_JSON, *_OTHERS)}
     results = evaluate(out=options.out, suite=options.suite, overwrite=options.overwrite, **settings)
     print(tables.describe_time(results))

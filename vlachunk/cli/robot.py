@@ -14,27 +14,28 @@ from vlachunk.cli.robot_flags import chosen_safety
 from vlachunk.errors import InputError, RobotError, VlachunkError
 
 if TYPE_CHECKING:
-    from vlachunk.adapters.recorder import Recorder
     from vlachunk.control.binding import Binding
-    from vlachunk.control.executor import Executor
     from vlachunk.control.report import Tick
+    from vlachunk.evaluation.episodes import EpisodeRunner
     from vlachunk.policies.loading import LoadedPolicy
-    from vlachunk.sim.robot import SimulatedArm
+    from vlachunk.robots.recorder import Recorder
+    from vlachunk.sim.simulated_robot import SimulatedRobot
 
 _FORMAT_VERSION = 1
 _SETTINGS = ("policy", "decoding", "tolerance", "depth", "dtype", "fps", "dry_run")
 
 
 def run(options: Namespace) -> None:
-    from vlachunk.adapters.lerobot_robots import make_robot
     from vlachunk.control.binding import bind
     from vlachunk.control.executor import Executor
-    from vlachunk.evaluation.robot_report import live_line
+    from vlachunk.evaluation.episodes import EpisodeRunner
     from vlachunk.files import make_folder, write_json
+    from vlachunk.robots.lerobot_robots import make_robot, simulation_of
+    from vlachunk.robots.status import live_line
 
     safety = chosen_safety(options)
     robot = make_robot(options.robot_flags, options.discover_packages_path)
-    policy, arm = chosen_policy(options), _simulated_arm(robot)
+    policy, arm = chosen_policy(options), simulation_of(robot)
     _settle(options, policy, arm)
     binding = bind(robot, policy.spec, options.rename_map)
     path = make_folder(options.out) / "report.json"
@@ -69,7 +70,9 @@ def run(options: Namespace) -> None:
         if recorder := _start_recorder(options, robot, binding):
             stack.push(lambda kind, error, traceback: _finish(recorder, error))
             recorder.await_ready()
-        print(executor.describe_speed(_task(options, arm)))
+        runner = EpisodeRunner(executor, policy.spec, arm, options.task)
+        seeds = [robot.config.seed + index for index in range(options.episodes)] if arm else [None]
+        print(executor.describe_speed(runner.begin(seeds[0])))
         print(
             "Dry run: nothing is sent." if options.dry_run else "Keep the robot's power switch within reach."
         )
@@ -77,15 +80,13 @@ def run(options: Namespace) -> None:
         stack.callback(save)
         stack.enter_context(live_line(lambda: executor.report))
         enter = _EnterKey()
-        for index in range(options.episodes):
-            if arm:
-                arm.reset(robot.config.seed + index)
-            _run_episode(options, executor, arm, recorder, enter, episodes)
+        for seed in seeds:
+            _run_episode(options, runner, seed, recorder, enter, episodes)
             if enter.is_set():
                 break
 
 
-def _settle(options: Namespace, policy: "LoadedPolicy", arm: "SimulatedArm | None") -> None:
+def _settle(options: Namespace, policy: "LoadedPolicy", arm: "SimulatedRobot | None") -> None:
     """Fill in the defaults that depend on the policy, and refuse flags that do not fit it."""
     from vlachunk.control.safety import require_positive
 
@@ -108,36 +109,25 @@ def _settle(options: Namespace, policy: "LoadedPolicy", arm: "SimulatedArm | Non
         policy.spec = replace(policy.spec, action_keys=keys, state_keys=None)
 
 
-def _task(options: Namespace, arm: "SimulatedArm | None") -> str:
-    return options.task or (arm.task_description if arm else "")
-
-
 def _run_episode(
     options: Namespace,
-    executor: "Executor",
-    arm: "SimulatedArm | None",
+    runner: "EpisodeRunner",
+    seed: int | None,
     recorder: "Recorder | None",
     enter: "_EnterKey",
     episodes: list[dict[str, Any]],
 ) -> None:
-    from vlachunk.evaluation.robot_report import describe_run, format_last_ticks
-
-    task, outcome = _task(options, arm), None
+    """`seed` is None for a real robot."""
+    from vlachunk.robots.status import describe_run, format_last_ticks
 
     def on_tick(tick: "Tick") -> None:
-        nonlocal outcome
         enter.listen()
-        outcome = arm and arm.sorting.outcome
         if recorder:
-            recorder.add(tick, task)
-
-    def is_over() -> bool:
-        return enter.is_set() or bool(outcome and not options.duration)
+            recorder.add(tick, runner.task)
 
     try:
-        executor.run(
-            task, options.duration or None, until=is_over, on_tick=on_tick, read_every_tick=bool(recorder)
-        )
+        seconds = options.duration or None
+        runner.run(seed, seconds=seconds, until=enter.is_set, on_tick=on_tick, read_every_tick=bool(recorder))
     except VlachunkError:
         raise
     except Exception as error:  # a driver raises what it likes
@@ -145,18 +135,11 @@ def _run_episode(
     finally:
         if recorder:
             recorder.end_episode()
-        if report := executor.report:
-            episodes.append({"task": task, "success": arm and outcome == "success"} | describe_run(report))
-            if report.fault and report.ticks:
-                print(format_last_ticks(report), file=sys.stderr)
-
-
-def _simulated_arm(robot: Any) -> "SimulatedArm | None":
-    from vlachunk.sim.robot import SimulatedArm
-
-    return next(
-        (each for each in (robot, getattr(robot, "arm", None)) if isinstance(each, SimulatedArm)), None
-    )
+        if episode := runner.latest:
+            success = None if seed is None else episode.success
+            episodes.append({"task": episode.task, "success": success} | describe_run(episode.report))
+            if episode.report.fault and episode.report.ticks:
+                print(format_last_ticks(episode.report), file=sys.stderr)
 
 
 def _describe(binding: "Binding") -> str:
@@ -168,7 +151,7 @@ def _describe(binding: "Binding") -> str:
 def _start_recorder(options: Namespace, robot: Any, binding: "Binding") -> "Recorder | None":
     from lerobot.utils.constants import HF_LEROBOT_HOME
 
-    from vlachunk.adapters.recorder import Recorder
+    from vlachunk.robots.recorder import Recorder
 
     if not (options.repo_id or options.root):
         return None

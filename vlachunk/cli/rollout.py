@@ -1,13 +1,23 @@
-"""Run conveyor episodes through the executor, and write a per-tick trace."""
+"""Run a scene's episodes through the executor, and write a per-tick trace."""
 
 from argparse import ArgumentParser, Namespace
 from contextlib import ExitStack
 
-from vlachunk.cli.arguments import add_decoding, add_out, add_policy, add_seed, chosen_policy, whole_number
+from vlachunk.cli.arguments import (
+    add_decoding,
+    add_out,
+    add_policy,
+    add_scene,
+    add_seed,
+    chosen_policy,
+    chosen_scene,
+    whole_number,
+)
 from vlachunk.errors import InputError
 
 _SETTINGS = (
     "policy",
+    "env",
     "decoding",
     "tolerance",
     "depth",
@@ -18,11 +28,13 @@ _SETTINGS = (
     "wording",
     "other_cube",
 )
+_RESET_OPTIONS = {"wording": "scene", "other_cube": False}  # with their defaults
 
 
 def add_arguments(parser: ArgumentParser) -> None:
     add_policy(parser)
     add_decoding(parser)
+    add_scene(parser)
     parser.add_argument("--episodes", type=whole_number(1), default=5, help="(default: 5)")
     add_seed(parser)
     parser.add_argument("--clock", choices=("wall", "virtual"), default="wall", help="(default: wall)")
@@ -46,10 +58,10 @@ def run(options: Namespace) -> None:
     from tqdm import tqdm
 
     from vlachunk.control.clocks import PassCost, VirtualClock, WallClock
-    from vlachunk.evaluation.episodes import ConveyorRuns, format_summaries, summarize
+    from vlachunk.evaluation.rollouts import Rollouts, format_summaries, summarize
     from vlachunk.evaluation.trace import FORMAT_VERSION, trace_header, trace_lines
-    from vlachunk.evaluation.viewer import live_view, require_display
     from vlachunk.files import atomic_file, write_json
+    from vlachunk.sim.viewer import live_view, require_display
     from vlachunk.types import LOSSY_DECODINGS
 
     simulated = options.clock == "virtual"
@@ -58,7 +70,12 @@ def run(options: Namespace) -> None:
     if options.view:
         require_display()
     clock = VirtualClock(PassCost(options.pass_ms or 0.0)) if simulated else WallClock()
-    policy = chosen_policy(options)
+    scene, policy = chosen_scene(options), chosen_policy(options)
+    changes = {
+        name: value for name, usual in _RESET_OPTIONS.items() if (value := getattr(options, name)) != usual
+    }
+    for name in changes.keys() - scene.reset_options:
+        raise InputError(f"{options.env} has no use for --{name.replace('_', '-')}.")
     settings = {name: getattr(options, name) for name in _SETTINGS}
     settings |= {"simulated": simulated, "lossy": options.decoding in LOSSY_DECODINGS}
 
@@ -66,12 +83,12 @@ def run(options: Namespace) -> None:
     stopped_by: BaseException | None = None
     with ExitStack() as stack:
         trace = stack.enter_context(stack.enter_context(atomic_file(options.out / "trace.jsonl")).open("w"))
-        trace.write(trace_header(settings))
-        runs = stack.enter_context(ConveyorRuns(policy, clock))
-        refresh = stack.enter_context(live_view(runs.arm.sorting.world)) if options.view else None
+        rollouts = stack.enter_context(Rollouts(policy, scene, clock, options.task))
+        trace.write(trace_header(rollouts.robot.action_features, settings))
+        refresh = stack.enter_context(live_view(*rollouts.robot.physics())) if options.view else None
         try:
             for seed in tqdm(range(options.seed, options.seed + options.episodes), "rollout", unit="episode"):
-                recording = runs.run(seed, options.wording, options.other_cube, refresh)
+                recording = rollouts.run(seed, changes, refresh)
                 trace.write("".join(trace_lines(recording)))
                 results.append(recording.result)
         except (Exception, KeyboardInterrupt) as error:

@@ -18,6 +18,7 @@ class Blueprint:
 
     factory: str  # "module:function"
     arguments: dict[str, Any]  # JSON values
+    runner: str = "vlachunk.serving.process:ProcessRunner"  # the executor's end of that process
 
 
 class WrappedPolicy:
@@ -72,6 +73,10 @@ class WrappedPolicy:
 
     def reset(self) -> None:
         self._policy.reset()
+
+    def load(self) -> None:
+        """Read the weights now, so that a bad checkpoint fails here."""
+        self._if_it_has("resident")
 
     def warm_up(self, task: str) -> None:
         self._if_it_has("warm_up", task)

@@ -11,15 +11,15 @@ from typing import Self
 from vlachunk.control.binding import bind
 from vlachunk.control.boundary import wrap
 from vlachunk.control.clocks import Clock, WallClock
-from vlachunk.control.episode import Episode, logger
 from vlachunk.control.homing import return_to_start
 from vlachunk.control.keeping_up import describe_keeping_up, time_request
+from vlachunk.control.messages import Cancel, Prepare
 from vlachunk.control.pacing import PACERS, REPLAN_TICKS
 from vlachunk.control.report import RunReport, Tick
 from vlachunk.control.robots import GuardedRobot, Robot
 from vlachunk.control.runners import Runner, await_reply, start_runner
 from vlachunk.control.safety import Safety, require_positive
-from vlachunk.control.serving import Cancel, Prepare
+from vlachunk.control.ticks import TickLoop, logger
 from vlachunk.errors import CheckpointError, ChunkError, PolicyError, require_choice
 from vlachunk.types import Policy
 
@@ -91,24 +91,22 @@ class Executor:
             runner = self._prepare(task)
             cleanup.enter_context(_short_garbage_collections())
             cleanup.enter_context(robot.connected())
-            episode = Episode(
-                task, robot, runner, clock, self._ids, fps, self._pacing, safety, read_every_tick
-            )
-            self.report = episode.report
+            loop = TickLoop(task, robot, runner, clock, self._ids, fps, self._pacing, safety, read_every_tick)
+            self.report = loop.report
             try:
-                while seconds is None or episode.next_tick_s < seconds - _ROUNDING_S:
-                    episode.wait()
+                while seconds is None or loop.next_tick_s < seconds - _ROUNDING_S:
+                    loop.wait()
                     if until and until():
                         break
-                    tick = episode.tick()
+                    tick = loop.tick()
                     if on_tick:
                         on_tick(tick)
             finally:
                 runner.send(Cancel())
             if self._returns_to_start(robot):
-                clock.sleep_until(episode.deadline_s)
+                clock.sleep_until(loop.deadline_s)
                 return_to_start(robot, clock, fps)
-        return episode.report
+        return loop.report
 
     def describe_speed(self, task: str) -> str:
         """Load the policy where it will run, time it on a stand-in observation, and say if it keeps up."""
@@ -135,9 +133,9 @@ class Executor:
         if self._runner is None:
             self._runner = start_runner(self._policy, self._clock)
             self._close_runner = weakref.finalize(self, self._runner.close)
-        order = Prepare(next(self._ids), task)
-        self._runner.send(order)
-        await_reply(self._runner, order.id)
+        message = Prepare(next(self._ids), task)
+        self._runner.send(message)
+        await_reply(self._runner, message.id)
         return self._runner
 
     def _returns_to_start(self, robot: GuardedRobot) -> bool:

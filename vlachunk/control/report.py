@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from vlachunk.control.serving import Delivery
+from vlachunk.control.messages import Delivery
 
 LAST_TICKS = 60
 

@@ -1,19 +1,15 @@
-"""The executor's side of inference: inline on the virtual clock, else in a thread or a process."""
+"""The executor's side of inference: inline on the virtual clock, else in a thread or elsewhere."""
 
-import json
-import os
 from collections.abc import Iterator
-from contextlib import suppress
 from dataclasses import replace
+from pkgutil import resolve_name
 from queue import Empty, SimpleQueue
 from threading import Thread
-from typing import IO, Protocol
+from typing import Protocol
 
-from vlachunk.control.boundary import Blueprint, WrappedPolicy
-from vlachunk.control.children import await_exit, start_child
+from vlachunk.control.boundary import WrappedPolicy
 from vlachunk.control.clocks import Clock, VirtualClock
-from vlachunk.control.serving import Delivery, Failure, Order, Prepare, Reply, answer, serve
-from vlachunk.control.wire import read_messages, write_message
+from vlachunk.control.messages import Delivery, Failure, Message, Prepare, Reply, answer, serve
 from vlachunk.errors import ChunkError, PolicyError
 
 _ROUNDING_S = 1e-9
@@ -21,7 +17,7 @@ _READY_TIMEOUT_S = 600.0  # long enough to download and load a model
 
 
 class Runner(Protocol):
-    def send(self, order: Order) -> None:
+    def send(self, message: Message) -> None:
         """Replace whatever is in flight, without waiting on the clock."""
         ...
 
@@ -34,29 +30,23 @@ def start_runner(policy: WrappedPolicy, clock: Clock) -> Runner:
     if isinstance(clock, VirtualClock):
         return InlineRunner(policy, clock)
     blueprint = policy.hand_over()
-    return ProcessRunner(blueprint) if blueprint else ThreadRunner(policy)
+    return resolve_name(blueprint.runner)(blueprint) if blueprint else ThreadRunner(policy)
 
 
-def await_reply(runner: Runner, order_id: int) -> Prepare | Delivery:
-    """The next reply to this order, outside a run."""
+def await_reply(runner: Runner, message_id: int) -> Prepare | Delivery:
+    """The next reply to this message, outside a run."""
     while (reply := runner.receive(_READY_TIMEOUT_S)) is not None:
-        if reply.id in (None, order_id):
+        if reply.id in (None, message_id):
             if isinstance(reply, Failure):
                 raise reply.error
             return reply
     raise PolicyError(f"The policy was not ready after {_READY_TIMEOUT_S:g} s.")
 
 
-def inference_threads() -> int:
-    """Every core but one, which is left to the tick."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return max(1, cores - 1)
-
-
 class InlineRunner:
     """Holds each delivery back until its stated cost has passed.
 
-    Like a real worker, it sees a new order only between deliveries, and never computes the rest of the old.
+    Like a real worker, it sees a new message only between deliveries, and never computes the rest of the old.
     """
 
     def __init__(self, policy: WrappedPolicy, clock: VirtualClock) -> None:
@@ -65,19 +55,19 @@ class InlineRunner:
         self._next: Reply | None = None
         self._started_s = self._busy_until_s = clock.now()
 
-    def send(self, order: Order) -> None:
-        if isinstance(order, Prepare):
+    def send(self, message: Message) -> None:
+        if isinstance(message, Prepare):
             self._started_s = self._clock.now()
-        elif self._started_s <= self._clock.now():  # otherwise the last order had yet to begin
+        elif self._started_s <= self._clock.now():  # otherwise the last message had yet to begin
             self._started_s = max(self._clock.now(), self._busy_until_s)
-        self._busy_until_s, self._replies = self._started_s, answer(self._policy, order)
-        self._restart_depth(order)
+        self._busy_until_s, self._replies = self._started_s, answer(self._policy, message)
+        self._restart_depth(message)
         self._compute_next()
-        self._restart_depth(order)  # again, since a warm-up teaches it, and only some episodes have one
+        self._restart_depth(message)  # again, since a warm-up teaches it, and only some episodes have one
 
     def receive(self, timeout_s: float = 0.0) -> Reply | None:
         reply = self._next
-        # A crash is never held back, or a newer order could hide it.
+        # A crash is never held back, or a newer message could hide it.
         is_timed = isinstance(reply, Delivery) or (
             isinstance(reply, Failure) and isinstance(reply.error, ChunkError)
         )
@@ -90,9 +80,9 @@ class InlineRunner:
         self._replies, self._next = iter(()), None
         self._policy.assume_cost(None)
 
-    def _restart_depth(self, order: Order) -> None:
+    def _restart_depth(self, message: Message) -> None:
         """So that an episode repeats on any machine, and after any other."""
-        if isinstance(order, Prepare):
+        if isinstance(message, Prepare):
             self._policy.assume_cost(self._clock.relative_pass_cost)
 
     def _compute_next(self) -> None:
@@ -104,13 +94,13 @@ class InlineRunner:
             self._busy_until_s = self._started_s + self._clock.cost_s(spent)
 
 
-class _QueueRunner:
+class QueueRunner:
     def __init__(self) -> None:
-        self._orders: SimpleQueue[Order | None] = SimpleQueue()
+        self._messages: SimpleQueue[Message | None] = SimpleQueue()
         self._replies: SimpleQueue[Reply] = SimpleQueue()
 
-    def send(self, order: Order) -> None:
-        self._orders.put(order)
+    def send(self, message: Message) -> None:
+        self._messages.put(message)
 
     def receive(self, timeout_s: float = 0.0) -> Reply | None:
         try:
@@ -119,38 +109,11 @@ class _QueueRunner:
             return None
 
     def close(self) -> None:
-        self._orders.put(None)
+        self._messages.put(None)
 
 
-class ThreadRunner(_QueueRunner):
+class ThreadRunner(QueueRunner):
     def __init__(self, policy: WrappedPolicy) -> None:
         super().__init__()
-        arguments = (policy, self._orders, self._replies.put)
+        arguments = (policy, self._messages, self._replies.put)
         Thread(target=serve, args=arguments, name="vlachunk-policy", daemon=True).start()
-
-
-class ProcessRunner(_QueueRunner):
-    """Threads work the pipes, so that a full pipe or a dead worker cannot block a tick."""
-
-    def __init__(self, blueprint: Blueprint) -> None:
-        super().__init__()
-        arguments = blueprint.factory, json.dumps(blueprint.arguments)
-        self.process = start_child("vlachunk.control.worker", *arguments, threads=inference_threads())
-        Thread(target=self._write, args=(self.process.stdin,), daemon=True).start()
-        Thread(target=self._read, args=(self.process.stdout,), daemon=True).start()
-
-    def close(self) -> None:
-        super().close()
-        await_exit(self.process)
-
-    def _write(self, pipe: IO[bytes]) -> None:
-        with suppress(BrokenPipeError), pipe:  # the reader reports a worker's death
-            while (order := self._orders.get()) is not None:
-                write_message(pipe, order)
-
-    def _read(self, pipe: IO[bytes]) -> None:
-        with pipe:
-            for reply in read_messages(pipe):
-                self._replies.put(reply)
-        error = PolicyError(f"The policy's worker process ended, with exit code {self.process.wait()}.")
-        self._replies.put(Failure(None, error))

@@ -1,1 +1,1 @@
-"""Episodes, statistics, videos and benchmarks."""
+"""The episode runner, and what `eval` builds on it: suites, workers, results and the report."""

@@ -1,133 +1,103 @@
-"""Conveyor episodes through the executor, and their statistics."""
+"""The one episode runner, under `demo`, `rollout`, `eval` and `robot`."""
 
-from collections.abc import Callable, Mapping, Sequence
+import random
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 
-from vlachunk.control.clocks import Clock
 from vlachunk.control.executor import Executor
 from vlachunk.control.report import RunReport, Tick
-from vlachunk.evaluation.tables import format_number, format_table
-from vlachunk.sim.robot import SimulatedArm
-from vlachunk.sim.world import RATE_HZ, Snapshot
-from vlachunk.types import Policy, decoding_label
+from vlachunk.errors import InputError
+from vlachunk.sim.simulated_robot import SUCCESS, SimulatedRobot
+from vlachunk.spec import PolicySpec
 
 
 @dataclass(frozen=True)
-class EpisodeResult:
-    seed: int
+class Episode:
+    seed: int | None
     task: str
-    outcome: str
+    outcome: str | None  # None on a real robot, or if it was stopped first
     report: RunReport
 
     @property
     def success(self) -> bool:
-        return self.outcome == "success"
+        return self.outcome == SUCCESS
 
 
-@dataclass(frozen=True)
-class Recording:
-    result: EpisodeResult
-    ticks: list[Tick]
-    joints: list[np.ndarray]  # measured at each tick
-    snapshots: list[Snapshot]  # at each tick, then at the end
+class EpisodeRunner:
+    def __init__(
+        self, executor: Executor, spec: PolicySpec, simulation: SimulatedRobot | None, task: str | None = None
+    ) -> None:
+        """`simulation` is the executor's robot, or None for a real one. `task` overrides its instruction."""
+        self._executor, self._spec, self._simulation, self._given_task = executor, spec, simulation, task
+        self.task = ""  # of the episode that was begun last
+        self.latest: Episode | None = None  # even if it ended in an error
 
-
-class ConveyorRuns:
-    """One policy, its worker and a simulated arm, for any number of episodes."""
-
-    def __init__(self, policy: Policy, clock: Clock) -> None:
-        self.arm = SimulatedArm(clock=clock)
-        self._executor = Executor(policy, self.arm, RATE_HZ, clock=clock)
+    def begin(self, seed: int | None, options: Mapping[str, Any] | None = None) -> str:
+        """Reset the scene, and return the instruction."""
+        task = self._given_task or None
+        if self._simulation:
+            seed_globals(seed)
+            self._simulation.reset(seed, options)
+            task = task or self._simulation.task_description
+        if task is None and self._spec.reads_task:
+            raise InputError("The environment gives no instruction as info['task'], so give one as --task.")
+        self._spec.require_task(task := "" if task is None else task)
+        self.task = task
+        return task
 
     def run(
         self,
-        seed: int,
-        wording: str = "scene",
-        other_cube: bool = False,
-        on_tick: Callable[[], None] | None = None,
-    ) -> Recording:
-        """With `other_cube`, the seed's scene is kept, but the instruction names another of its cubes."""
-        arm, options = self.arm, {"wording": wording}
-        arm.reset(seed, options)
-        world = arm.sorting.world
-        if other_cube:
-            color = world.colors[world.colors.index(arm.sorting.goal.color) - 1]
-            arm.reset(seed, options | {"color": color})
-        ticks, joints, snapshots = [], [], []
+        seed: int | None,
+        options: Mapping[str, Any] | None = None,
+        *,
+        seconds: float | None = None,
+        until: Callable[[], bool] = bool,
+        on_tick: Callable[[Tick], None] | None = None,
+        read_every_tick: bool = False,
+    ) -> Episode:
+        """It ends with its outcome, or after `seconds` if those are given, or when `until()` is true."""
+        self.latest, outcome, has_started = None, None, False
+        task = self.begin(seed, options)
 
-        def record(tick: Tick) -> None:
-            ticks.append(tick)
-            joints.append(world.joints)
-            snapshots.append(world.snapshot())
-            if on_tick:
-                on_tick()
+        def is_over() -> bool:
+            nonlocal outcome, has_started
+            if not has_started:  # by now the policy has warmed up, which only some episodes need
+                seed_globals(seed)
+            outcome, has_started = self._simulation.outcome if self._simulation else None, True
+            return until() or (outcome is not None and not seconds)
 
-        task = arm.task_description
-        report = self._executor.run(task, until=lambda: arm.sorting.outcome is not None, on_tick=record)
-        result = EpisodeResult(seed, task, str(arm.sorting.outcome), report)
-        return Recording(result, ticks, joints, [*snapshots, world.snapshot()])
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self._executor.close()
+        try:
+            report = self._executor.run(
+                task, seconds, until=is_over, on_tick=on_tick, read_every_tick=read_every_tick
+            )
+        finally:
+            if self._executor.report:
+                self.latest = Episode(seed, task, outcome, self._executor.report)
+        return Episode(seed, task, outcome, report)
 
 
-def summarize(results: Sequence[EpisodeResult], chunk_steps: int) -> dict[str, Any]:
-    """Costs are for each `chunk_steps` verified rows, so a chunk that was cut short counts pro rata."""
-    reports = [result.report for result in results]
-    lateness_s = np.concatenate([report.lateness_s for report in reports])
-    chunks = sum(sum(report.chunk_rows) for report in reports) / chunk_steps
-    ages_s = np.concatenate([report.observation_age_s for report in reports])
-    successes = sum(result.success for result in results)
-    return {
-        "successes": successes,
-        "success_rate": successes / len(results),
-        "chunk_ms": sum(sum(report.chunk_s) for report in reports) * 1000 / chunks if chunks else None,
-        "chunk_passes": sum(sum(report.chunk_passes) for report in reports) / chunks if chunks else None,
-        "observation_age_ms": float(ages_s.mean()) * 1000 if len(ages_s) else None,
-        "lateness_p99_ms": float(np.percentile(lateness_s, 99)) * 1000 if len(lateness_s) else None,
-        **{
-            name: sum(getattr(report, name) for report in reports)
-            for name in ("ticks", "starved_ticks", "startup_ticks", "overruns")
-        },
-        "episodes": [
-            {
-                "seed": result.seed,
-                "task": result.task,
-                "success": result.success,
-                "outcome": result.outcome,
-                "ticks": result.report.ticks,
-                "starved_ticks": result.report.starved_ticks,
-            }
-            for result in results
-        ],
-    }
+def seed_globals(seed: int | None) -> None:
+    """For environments and policies that draw from the global generators."""
+    if seed is not None:
+        random.seed(seed)
+        np.random.seed(seed % 2**32)
+        if torch := sys.modules.get("torch"):
+            torch.manual_seed(seed)
 
 
-def format_summaries(summaries: Mapping[str, Mapping[str, Any]]) -> str:
-    """A row for each decoding."""
-    header = [
-        "decoding",
-        "success",
-        "ms/chunk",
-        "passes/chunk",
-        "obs. age ms",
-        "starved ticks",
-        "p99 late ms",
-    ]
-    rows = [
-        [
-            decoding_label(decoding),
-            f"{summary['successes']}/{len(summary['episodes'])}",
-            *(format_number(summary[name]) for name in ("chunk_ms", "chunk_passes", "observation_age_ms")),
-            f"{summary['starved_ticks']}/{summary['ticks']}",
-            format_number(summary["lateness_p99_ms"]),
-        ]
-        for decoding, summary in summaries.items()
-    ]
-    return format_table(header, rows)
+@contextmanager
+def globals_restored() -> Iterator[None]:
+    torch = sys.modules.get("torch")
+    states = random.getstate(), np.random.get_state(), torch and torch.get_rng_state()
+    try:
+        yield
+    finally:
+        random.setstate(states[0])
+        np.random.set_state(states[1])
+        if torch:
+            torch.set_rng_state(states[2])

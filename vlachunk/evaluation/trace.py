@@ -1,21 +1,20 @@
 """The per-tick trace, as JSON lines. docs/formats.md describes it."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import asdict
 from typing import Any
 
-from vlachunk.evaluation.episodes import Recording
-from vlachunk.sim.arm import JOINTS
+from vlachunk.evaluation.rollouts import Recording
 
 FORMAT_VERSION = 1
 
 
-def trace_header(settings: dict[str, Any]) -> str:
+def trace_header(action_keys: Iterable[str], settings: dict[str, Any]) -> str:
     header = {
         "format": "vlachunk.trace",
         "format_version": FORMAT_VERSION,
-        "joints": JOINTS,
+        "joints": [key.removesuffix(".pos") for key in action_keys],
         "settings": settings,
     }
     return json.dumps(header) + "\n"

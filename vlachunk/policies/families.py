@@ -7,6 +7,7 @@ from pkgutil import resolve_name
 from typing import Any
 
 from vlachunk.errors import InputError, require_choice
+from vlachunk.policies.configs import CONFIG_FILE, read_json
 from vlachunk.policies.lerobot import folder as lerobot
 from vlachunk.policies.native import spec as native
 from vlachunk.policies.session import Options
@@ -59,7 +60,7 @@ _WITHOUT_SPECULATION = ". It runs asynchronously, without speculation."
 _NATIVE = Family(
     native.read_spec,
     build="vlachunk.policies.native.vla:build",
-    bench="vlachunk.cli.bench_policy:NATIVE",
+    bench="vlachunk.bench.policies:NATIVE",
     distill="vlachunk.training.distill:distill_folder",
     decodings=DECODINGS,
     dtypes=("float32", "float64", "bfloat16"),
@@ -69,12 +70,12 @@ _NATIVE = Family(
 _AS_IT_IS = Family(
     lerobot.read_spec,
     build="vlachunk.policies.lerobot.model:build",
-    bench="vlachunk.cli.bench_policy:AS_IT_IS",
+    bench="vlachunk.bench.policies:AS_IT_IS",
 )
 _TOKENS = replace(
     _AS_IT_IS,
     build="vlachunk.policies.lerobot.tokens:TokenModel",
-    bench="vlachunk.cli.bench_policy:TOKENS",
+    bench="vlachunk.bench.policies:TOKENS",
     distill="vlachunk.training.token_distill:distill_tokens",
     decodings=("exact", "plain"),
     dtypes=("float32", "bfloat16"),
@@ -83,7 +84,7 @@ _TOKENS = replace(
 _FLOW = replace(
     _AS_IT_IS,
     build="vlachunk.policies.lerobot.flow:build",
-    bench="vlachunk.cli.bench_policy:FLOW",
+    bench="vlachunk.bench.policies:FLOW",
     decodings=("exact", "plain"),
     dtypes=("float32", "bfloat16"),
     default_dtype=None,
@@ -101,7 +102,10 @@ FAMILIES = {
 
 def find_family(folder: Path) -> tuple[str, Family]:
     """The checkpoint's type, and its entry. A LeRobot policy that has none runs as it is."""
-    kind = lerobot.policy_type(folder) or "vlachunk"
+    config = read_json(folder / CONFIG_FILE)
+    kind = str(config.get("type")) if isinstance(config, dict) else ""
+    if kind not in FAMILIES:  # a folder that is not LeRobot's either is refused as one of ours
+        kind = lerobot.policy_type(folder) or "vlachunk"
     return kind, FAMILIES.get(kind, _AS_IT_IS)
 
 

@@ -1,1 +1,1 @@
-"""Simulated scenes: the conveyor, Meta-World, their cameras and their scripted experts."""
+"""Simulated scenes, behind the table in `scenes`."""

@@ -12,7 +12,7 @@ from vlachunk.speculation.protocols import SequenceState
 _SHARED_MEMORY, _OWN_MEMORY = 0.97, 0.93  # the weight that each round with news leaves to the past
 
 
-class Made(NamedTuple):
+class Prediction(NamedTuple):
     """Guesses from an output position on. The tokens that follow judge them, verified or not."""
 
     sequence: SequenceState
@@ -51,10 +51,10 @@ class Acceptance:
         rate = self.rate(sequence, kind)
         return min(1.0, rate + math.sqrt(max(0.0, rate * (1 - rate)) / self._shared_tally(kind).trials))
 
-    def record(self, made: Iterable[Made]) -> None:
+    def record(self, predictions: Iterable[Prediction]) -> None:
         """Add one round's news."""
         shared: defaultdict[Kind, list[bool]] = defaultdict(list)
-        for each in made:
+        for each in predictions:
             own: defaultdict[Kind, list[bool]] = defaultdict(list)
             for kind, hit in each.outcomes():
                 own[kind].append(hit)

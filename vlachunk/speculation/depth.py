@@ -14,7 +14,7 @@ from operator import attrgetter, mul
 from typing import NamedTuple
 
 from vlachunk.errors import InputError
-from vlachunk.speculation.acceptance import Acceptance, Made
+from vlachunk.speculation.acceptance import Acceptance, Prediction
 from vlachunk.speculation.costs import CostCurve
 from vlachunk.speculation.drafters import Drafts, Kind, StepwiseDrafter
 from vlachunk.speculation.protocols import Drafter, SequenceState
@@ -37,7 +37,7 @@ def require_depth(depth: object) -> None:
         )
 
 
-class _Offer(NamedTuple):
+class _Candidate(NamedTuple):
     chance: float  # that this guess gains a token
     row: int
     depth: int
@@ -46,7 +46,7 @@ class _Offer(NamedTuple):
 
 class _Plan(NamedTuple):
     tokens_per_s: float
-    offers: list[_Offer]
+    candidates: list[_Candidate]
 
 
 class DynamicDepth:
@@ -55,28 +55,28 @@ class DynamicDepth:
     def __init__(self, pass_s: CostCurve) -> None:
         self._pass_s, self._pads = cache(pass_s), pass_s.pads
         self._acceptance = Acceptance()
-        self._made: list[Made] = []
+        self._predictions: list[Prediction] = []
         self._credit_s = 0.0
         self._probes = 0
-        self._probed: Made | None = None
+        self._probed: Prediction | None = None
 
     def steering(self, drafter: StepwiseDrafter) -> Drafter:
         """`drafter` with its depth chosen here. The depth given to `decode` is then only a limit."""
         return _Steered(self, drafter)
 
     def draft(self, drafts: Drafts) -> list[Sequence[int]]:
-        made, self._made = self._made, []
-        self._acceptance.record(made)
+        predictions, self._predictions = self._predictions, []
+        self._acceptance.record(predictions)
         this_round = _Round(drafts, self._pass_s, self._pads, self._acceptance)
         while True:
             plan = this_round.best_plan()
-            if not (rows := sorted(offer.row for offer in plan.offers if offer.step == 1)):
+            if not (rows := sorted(candidate.row for candidate in plan.candidates if candidate.step == 1)):
                 break
             this_round.step(rows)
-        depths = Counter(offer.row for offer in plan.offers)
+        depths = Counter(candidate.row for candidate in plan.candidates)
         self._probe(this_round, depths)
-        self._made = [
-            Made(sequence, len(sequence.tokens), hints)
+        self._predictions = [
+            Prediction(sequence, len(sequence.tokens), hints)
             for sequence, hints in zip(drafts.sequences, drafts.hints, strict=True)
         ]
         return [[hint.token for hint in hints[: depths[row]]] for row, hints in enumerate(drafts.hints)]
@@ -110,7 +110,7 @@ class DynamicDepth:
                 depths[row] = 1  # only a pass can tell what would replace it
             else:
                 drafts.step([row])
-            self._probed = Made(sequence, len(sequence.tokens), drafts.hints[row])
+            self._probed = Prediction(sequence, len(sequence.tokens), drafts.hints[row])
 
 
 @dataclass(frozen=True)
@@ -141,12 +141,16 @@ class _Round:
 
     def best_plan(self) -> _Plan:
         open_rows = set(self.drafts.open_rows())
-        offers = [offer for row in range(self._batch) for offer in self._offers(row, row in open_rows)]
-        offers.sort(key=attrgetter("chance"), reverse=True)
+        candidates = [
+            candidate for row in range(self._batch) for candidate in self._candidates(row, row in open_rows)
+        ]
+        candidates.sort(key=attrgetter("chance"), reverse=True)
         catch_up_s = {row: self._catch_up_share_s(row) for row in open_rows}
         # A step costs much the same for one row as for all, so the ranking alone would overrate deep ones.
         plans = (
-            self._best_prefix([offer for offer in offers if offer.step <= horizon], catch_up_s)
+            self._best_prefix(
+                [candidate for candidate in candidates if candidate.step <= horizon], catch_up_s
+            )
             for horizon in _STEP_HORIZONS[: None if open_rows else 1]
         )
         return max(plans, key=lambda plan: plan.tokens_per_s)
@@ -159,14 +163,14 @@ class _Round:
             for depth in (1, 2, 5, 15)
         )
 
-    def _offers(self, row: int, can_step: bool) -> list[_Offer]:
+    def _candidates(self, row: int, can_step: bool) -> list[_Candidate]:
         kinds = [hint.kind for hint in self.drafts.hints[row]]
         in_hand = len(kinds)
         if can_step and (step_kind := self.drafts.drafter.step_kind):
             kinds += [step_kind] * self.drafts.room(row)
         rates = {kind: self._rate(row, kind) for kind in set(kinds)}
         return [
-            _Offer(chance, row, depth, depth - in_hand if depth > in_hand else 0)
+            _Candidate(chance, row, depth, depth - in_hand if depth > in_hand else 0)
             for depth, chance in enumerate(accumulate(map(rates.__getitem__, kinds), mul), 1)
             if chance >= _LEAST_CHANCE
         ]
@@ -177,11 +181,11 @@ class _Round:
         sequence = self.drafts.sequences[row]
         return max(1 - (1 - rate(sequence, each)) ** each.tries for each in (kind, kind.replaced_by) if each)
 
-    def _best_prefix(self, offers: list[_Offer], catch_up_s: dict[int, float]) -> _Plan:
+    def _best_prefix(self, candidates: list[_Candidate], catch_up_s: dict[int, float]) -> _Plan:
         tokens, other_s, deepest = float(self._batch), self._fixed_s, 0
         best, taken = _LEAST_GAIN * tokens / (other_s + self._pass_s(self._unread)), 0
         rows_at_step: Counter[int] = Counter()
-        for count, (chance, row, depth, step) in enumerate(offers, 1):
+        for count, (chance, row, depth, step) in enumerate(candidates, 1):
             tokens += chance
             deepest = depth if depth > deepest else deepest
             if step:
@@ -191,7 +195,7 @@ class _Round:
             drafted = deepest * self._batch if self._pads else count
             if (rate := tokens / (other_s + self._pass_s(self._unread + drafted))) > best:
                 best, taken = rate, count
-        return _Plan(best, offers[:taken])
+        return _Plan(best, candidates[:taken])
 
     def _catch_up_share_s(self, row: int) -> float:
         sequence = self.drafts.sequences[row]

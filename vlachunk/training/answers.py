@@ -3,15 +3,14 @@
 from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
 from itertools import batched, groupby
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from vlachunk.policies.native.inputs import read_observation
 from vlachunk.policies.native.model import Encoded, VlaModel
-from vlachunk.sim import catalog
-from vlachunk.sim.task import training_rng
+from vlachunk.sim.scenes import find_scene
+from vlachunk.sim.simulation import Simulation, training_rng
 from vlachunk.speculation.loop import decode
 from vlachunk.speculation.protocols import Request
 from vlachunk.training.dataset import Dataset, spans
@@ -19,7 +18,6 @@ from vlachunk.training.store import Rows, Store, build_store
 from vlachunk.training.team import Team
 
 _EPISODES_A_SHARD, _FRAMES_A_SHARD = 100, 512
-_PARALLEL_CONVEYORS, _PARALLEL_OTHERS = 50, 8  # a Meta-World scene takes far more memory
 _BATCH, _BACKBONE_BATCH = 128, 32
 _TICKS_A_CHUNK = (1, 2, 3)  # shorter than the executor's, for more answers from each episode
 
@@ -65,27 +63,28 @@ def _answer(model: VlaModel, encoded: Sequence[Encoded]) -> tuple[Tensor, Tensor
     return torch.cat([each.features for each in encoded]).cpu(), torch.tensor(tokens)
 
 
-def _roll_out(model: VlaModel, scene: str, waiting: list[int], seed: int) -> list[tuple[Tensor, Tensor]]:
+def _roll_out(model: VlaModel, name: str, waiting: list[int], seed: int) -> list[tuple[Tensor, Tensor]]:
     """Run episodes side by side, so that the target answers them in batches."""
-    parallel = _PARALLEL_CONVEYORS if scene == catalog.CONVEYOR else _PARALLEL_OTHERS
+    scene, cameras = find_scene(name), list(model.config.cameras)
     answers: list[tuple[Tensor, Tensor]] = []
     with ExitStack() as stack:
-        idle: list[Any] = [stack.enter_context(catalog.make(scene)) for _ in waiting[:parallel]]
-        running: list[Any] = []
+        idle = [
+            Simulation(stack.enter_context(scene.make()), cameras) for _ in waiting[: scene.parallel_episodes]
+        ]
+        running: list[Simulation] = []
         while waiting or running:
             while waiting and idle:
-                running.append(env := idle.pop())
-                env.np_random = training_rng("distill", seed, waiting.pop())
-                env.reset()
-            views = [read_observation(env.observe(), model.config) for env in running]
+                running.append(idle.pop())
+                running[-1].reset(training_rng("distill", seed, waiting.pop()))
+            views = [read_observation(each.observe(), model.config) for each in running]
             ticks = _TICKS_A_CHUNK[len(answers) % len(_TICKS_A_CHUNK)]
             encoded = [
-                model.encode(*view, env.task_description) for view, env in zip(views, running, strict=True)
+                model.encode(*view, each.require_instruction())
+                for view, each in zip(views, running, strict=True)
             ]
             answers.append(_answer(model, encoded))
-            for env, (_, state), tokens in zip(running, views, answers[-1][1].tolist(), strict=True):
-                actions = model.tokenizer.decode(tokens, state)[:ticks]
-                if any(any(env.advance(action)[1:3]) for action in actions):
-                    idle.append(env)
-            running = [env for env in running if env not in idle]
+            for each, (_, state), tokens in zip(running, views, answers[-1][1].tolist(), strict=True):
+                if any(map(each.step, model.tokenizer.decode(tokens, state)[:ticks])):
+                    idle.append(each)
+            running = [each for each in running if each not in idle]
     return answers

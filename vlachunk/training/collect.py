@@ -8,15 +8,17 @@ from multiprocessing import get_context
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from lerobot.datasets.aggregate import aggregate_datasets
 from lerobot.datasets.lerobot_dataset import LeRobotDataset
 from tqdm import tqdm
 
 from vlachunk.errors import InputError
 from vlachunk.files import atomic_folder, write_json
-from vlachunk.sim import catalog
-from vlachunk.sim.task import training_rng
-from vlachunk.training import columns, conveyor_demonstrations, meta_world_demonstrations
+from vlachunk.sim.scene import ExpertFrame, Scene
+from vlachunk.sim.scenes import DEFAULT_SCENE, find_scene
+from vlachunk.sim.simulation import Simulation, training_rng
+from vlachunk.training import columns
 from vlachunk.training.recipe import Recipe
 from vlachunk.training.team import progress_folder
 
@@ -28,8 +30,8 @@ def collect(recipe: Recipe, out: Path, workers: int = 1) -> None:
     """Record shards in parallel, then join them. A repeated command keeps the shards that were finished."""
     settings, count = recipe.collect, recipe.collect.episodes
     scenes = settings.scenes(count)
-    with catalog.make(scenes[0]) as env:
-        rate_hz = env.metadata["render_fps"]
+    with find_scene(scenes[0]).make() as env:
+        rate_hz = Simulation(env).require_rate_hz()
     if rate_hz % settings.frame_every:
         raise InputError(f"frame_every must divide the scene's {rate_hz} Hz, unlike {settings.frame_every}.")
     with progress_folder(out) as progress:
@@ -49,20 +51,16 @@ def collect(recipe: Recipe, out: Path, workers: int = 1) -> None:
             aggregate_datasets(
                 [_REPO_ID] * len(shards), _REPO_ID, list(shards), staging, concatenate_data=False
             )
-            wordings = _teacher(scenes[0]).wordings()
+            wordings = find_scene(scenes[0]).wordings()
             write_json(staging / columns.PARAPHRASES_FILE, {"format_version": 1, "paraphrases": wordings})
             write_json(staging / columns.PLAN_FILE, {"format_version": 1, "rate_hz": rate_hz})
-
-
-def _teacher(scene: str) -> Any:
-    return conveyor_demonstrations if scene == catalog.CONVEYOR else meta_world_demonstrations
 
 
 def _shard_name(recipe: Recipe, scenes: list[str], span: range) -> str:
     """It names everything that the shard's frames depend on."""
     settings = recipe.collect
     name = f"{settings.seed}-{settings.disturbed_share}-{recipe.policy.chunk_steps}-{span.start}-{span.stop}"
-    if (scenes[0], settings.frame_every) == (catalog.CONVEYOR, 1):
+    if (scenes[0], settings.frame_every) == (DEFAULT_SCENE, 1):
         return name
     digest = hashlib.sha256(" ".join(scenes[span.start : span.stop]).encode()).hexdigest()[:12]
     return f"{name}-{settings.frame_every}-{digest}"
@@ -73,41 +71,54 @@ def _record_shard(job: tuple[Recipe, Path, range]) -> int:
     settings, plan_steps = recipe.collect, recipe.policy.chunk_steps
     scenes, dataset = settings.scenes(settings.episodes), None
     with atomic_folder(folder) as staging, ExitStack() as stack:
-        for scene, episodes in groupby(span, scenes.__getitem__):
-            with catalog.make(scene) as env:
-                teacher = _teacher(scene)
-                if dataset is None:
-                    fps = env.metadata["render_fps"] // settings.frame_every
-                    features = _features(env, plan_steps, teacher.LABELS)
-                    robot = "vlachunk_conveyor" if scene == catalog.CONVEYOR else "metaworld"
-                    dataset = LeRobotDataset.create(_REPO_ID, fps, features, staging, robot, use_videos=False)
-                    stack.callback(dataset.finalize)
+        for name, episodes in groupby(span, scenes.__getitem__):
+            with (scene := find_scene(name)).make() as env:
+                simulation = Simulation(env)
                 for episode in episodes:
-                    env.np_random = rng = training_rng("collect", settings.seed, episode)
-                    env.reset()
-                    disturbed = rng.random() < settings.disturbed_share
-                    for frame in teacher.demonstrate(env, plan_steps, settings.frame_every, rng, disturbed):
-                        dataset.add_frame(frame)
+                    simulation.reset(rng := training_rng("collect", settings.seed, episode))
+                    if dataset is None:
+                        dataset = _create_dataset(staging, scene, simulation, recipe)
+                        stack.callback(dataset.finalize)
+                    task, disturbed = (
+                        simulation.require_instruction(),
+                        rng.random() < settings.disturbed_share,
+                    )
+                    for frame in scene.demonstrate(
+                        simulation, plan_steps, settings.frame_every, rng, disturbed
+                    ):
+                        dataset.add_frame(_as_row(frame) | {"task": task})
                     dataset.save_episode()
     return len(span)
 
 
-def _features(env: Any, plan_steps: int, labels: dict[str, list[str]]) -> dict[str, dict[str, Any]]:
-    actions = env.metadata["action_names"]
-    images = {
+def _create_dataset(folder: Path, scene: Scene, simulation: Simulation, recipe: Recipe) -> LeRobotDataset:
+    actions, states = simulation.keys()
+    labels = {columns.LABEL_PREFIX + label: names for label, names in scene.labels.items()}
+    features: dict[str, Any] = {
         columns.IMAGE_PREFIX + name: {
             "dtype": "image",
-            "shape": space.shape,
+            "shape": image.shape,
             "names": ["height", "width", "channels"],
         }
-        for name, space in env.observation_space["pixels"].items()
+        for name, image in simulation.observe()["pixels"].items()
     }
-    named = {columns.STATE: env.metadata["state_names"], columns.ACTION: actions, **labels}
+    for key, names in {columns.STATE: states, columns.ACTION: actions, **labels}.items():
+        features[key] = {"dtype": "float32", "shape": (len(names),), "names": names}
+    plan_size = recipe.policy.chunk_steps * len(actions)
+    features[columns.PLAN] = {"dtype": "float32", "shape": (plan_size,), "names": None}
+    fps = int(simulation.require_rate_hz() // recipe.collect.frame_every)
+    return LeRobotDataset.create(_REPO_ID, fps, features, folder, scene.robot_type, use_videos=False)
+
+
+def _as_row(frame: ExpertFrame) -> dict[str, Any]:
+    """Copies, as an environment may write its next observation in the same place."""
     return {
-        **images,
         **{
-            key: {"dtype": "float32", "shape": (len(each),), "names": list(each)}
-            for key, each in named.items()
+            columns.IMAGE_PREFIX + name: np.array(image)
+            for name, image in frame.observation["pixels"].items()
         },
-        columns.PLAN: {"dtype": "float32", "shape": (plan_steps * len(actions),), "names": None},
+        **{columns.LABEL_PREFIX + label: values for label, values in frame.labels.items()},
+        columns.STATE: frame.observation["agent_pos"].astype(np.float32),
+        columns.ACTION: frame.action,
+        columns.PLAN: frame.plan.ravel(),
     }

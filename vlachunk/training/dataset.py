@@ -81,7 +81,7 @@ class Dataset:
             ahead = range(span.start, min(span.stop + self._steps, self.count))
             actions, episodes = (self._column(name, ahead) for name in (columns.ACTION, "episode_index"))
             chunks = future_actions(actions, episodes[:, 0], self._steps)[: len(span)]
-        labels = [self._column(name, span) for name in columns.SIDE_LABELS if name in self._meta.features]
+        labels = [self._column(name, span) for name in columns.side_labels(self._meta.features)]
         return Numbers(states, chunks, np.hstack([states[:, :0], *labels]), tasks[:, 0].astype(np.int64))
 
     def images(self, span: range) -> Iterator[dict[str, np.ndarray]]:

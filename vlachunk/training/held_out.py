@@ -3,19 +3,19 @@
 import itertools
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
+from copy import deepcopy
 from typing import Any
 
-from vlachunk.adapters.gym_robot import step
 from vlachunk.errors import ChunkError
-from vlachunk.sim import catalog
+from vlachunk.policies.native.vla import VlaPolicy
+from vlachunk.sim.scenes import find_scene
+from vlachunk.sim.simulation import Simulation
 from vlachunk.training.dataset import Dataset
-from vlachunk.types import Chunk, Observation, Policy
+from vlachunk.types import Chunk, Policy, Query
 
 MOST_FRAMES = 100
 _HELD_OUT_SHARE, _MOST_EPISODES = 0.1, 50
 _TICKS_A_CHUNK = 4
-
-type Request = tuple[Observation, str]
 
 
 def first_held_out(dataset: Dataset) -> int:
@@ -25,7 +25,7 @@ def first_held_out(dataset: Dataset) -> int:
     return starts[-episodes] if len(starts) > 1 else dataset.count
 
 
-def dataset_requests(dataset: Dataset, frames: Iterable[int]) -> Iterator[Request]:
+def dataset_requests(dataset: Dataset, frames: Iterable[int]) -> Iterator[Query]:
     return (request for frame in frames for request in dataset.requests(range(frame, frame + 1)))
 
 
@@ -34,22 +34,25 @@ def held_out_frames(dataset: Dataset) -> list[int]:
     return list(range(first_held_out(dataset), dataset.count, _TICKS_A_CHUNK)[:MOST_FRAMES])
 
 
-def scene_requests(policy: Policy, scenes: list[str], seed: int, count: int) -> Iterator[Request]:
+def scene_requests(policy: VlaPolicy, scenes: list[str], seed: int, count: int) -> Iterator[Query]:
     """From the policy's own episodes, on seeds that training never draws. The scenes share `count`."""
-    env: Any
+    cameras = list(policy.model.config.cameras)
     for scene, places in itertools.groupby(scenes[at * len(scenes) // count] for at in range(count)):
-        with catalog.make(scene) as env:
-            seeds, is_over = itertools.count(seed), True
+        with find_scene(scene).make() as env:
+            simulation, seeds, is_over = (
+                Simulation(env, cameras),
+                itertools.count(seed),
+                True,
+            )
             for _ in places:
                 if is_over:
-                    env.reset(seed=next(seeds))
-                request = env.observe(), env.task_description
+                    simulation.reset(next(seeds))
+                request = deepcopy(simulation.observe()), simulation.require_instruction()
                 yield request
-                actions = policy.predict(*request).actions[:_TICKS_A_CHUNK]
-                is_over = any(step(env, action)[2] for action in actions)
+                is_over = any(map(simulation.step, policy.predict(*request).actions[:_TICKS_A_CHUNK]))
 
 
-def measure_acceptance(policies: Mapping[str, Policy], requests: Iterable[Request]) -> dict[str, Any]:
+def measure_acceptance(policies: Mapping[str, Policy], requests: Iterable[Query]) -> dict[str, Any]:
     """For "with_draft" and "without_draft", which must draft at a fixed depth."""
     chunks: dict[str, list[Chunk]] = {name: [] for name in policies}
     frames = 0

@@ -6,7 +6,7 @@ from pydantic import Field
 
 from vlachunk.policies.native.config import Architecture
 from vlachunk.settings import Count, Many, Settings, read_yaml, validated
-from vlachunk.sim import catalog
+from vlachunk.sim.scenes import DEFAULT_SCENE, expand_for_one_robot
 
 Seed = Annotated[int, Field(ge=0, lt=2**31)]
 
@@ -21,13 +21,12 @@ class CollectRecipe(Settings):
     episodes: Count
     seed: Seed = 0
     disturbed_share: float = Field(0.8, ge=0, le=1)
-    env: Many[str] = (catalog.CONVEYOR,)
+    env: Many[str] = (DEFAULT_SCENE,)
     frame_every: Count = 1
 
     def scenes(self, episodes: int) -> list[str]:
         """Each episode's. Every entry of `env` gets an equal, unbroken run of them."""
-        names = catalog.expand(self.env)
-        catalog.require_bundled(names)
+        names = expand_for_one_robot(self.env)
         return [names[episode * len(names) // episodes] for episode in range(episodes)]
 
 
@@ -59,6 +58,11 @@ class Recipe(Settings):
     policy: Architecture
     train: TrainRecipe
     distill: DistillRecipe
+
+    def with_collection(self, **changes: object) -> Self:
+        """Those that are None are left as they were."""
+        given = {key: value for key, value in changes.items() if value is not None}
+        return self.model_copy(update={"collect": self.collect.model_copy(update=given)})
 
     def with_steps(self, steps: int | None) -> Self:
         """For every stage."""

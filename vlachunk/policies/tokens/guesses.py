@@ -5,7 +5,7 @@ from itertools import accumulate
 from operator import mul
 
 from vlachunk.policies.tokens.draft import TokenDraft
-from vlachunk.speculation.acceptance import Acceptance, Made
+from vlachunk.speculation.acceptance import Acceptance, Prediction
 from vlachunk.speculation.drafters import Hint, Kind, StepwiseDrafter, recycled_hints
 from vlachunk.speculation.protocols import SequenceState
 
@@ -25,11 +25,11 @@ class Guesses(StepwiseDrafter):
         self.earlier: Sequence[int] = ()  # the last chunk's tokens, or a guess at the first's
         self.trained_calls = 0
         self._trained, self._acceptance = trained, Acceptance()
-        self._made: list[Made] = []
+        self._predictions: list[Prediction] = []
 
     def free_hints(self, sequence: SequenceState, draft: Sequence[Hint], most: int) -> list[Hint]:
         # Every source is judged, used or not, so that the best can change.
-        self._acceptance.record(self._made)
+        self._acceptance.record(self._predictions)
         written = sequence.tokens
         sources = [
             recycled_hints(sequence, most, _RECYCLED),
@@ -37,7 +37,7 @@ class Guesses(StepwiseDrafter):
             [Hint(token, _SHIFTED) for token in _after_match(self.earlier, written)[:most]],
             self._trained_hints(sequence, most),
         ]
-        self._made = [Made(sequence, len(written), hints) for hints in sources if hints]
+        self._predictions = [Prediction(sequence, len(written), hints) for hints in sources if hints]
         hints: list[Hint] = []
         for source in sorted(sources, key=lambda each: self._expected_tokens(sequence, each), reverse=True):
             hints += source[len(hints) :]

@@ -1,0 +1,72 @@
+import json
+import random
+from itertools import count
+from types import SimpleNamespace
+
+import pytest
+import torch
+from processes import run_without
+
+from vlachunk.bench import recorded, timer
+from vlachunk.bench.pass_cost import DECODERS
+from vlachunk.cli import main
+from vlachunk.evaluation.profiles import read_profile
+from vlachunk.files import bundled
+from vlachunk.policies.native.checkpoint import load_checkpoint
+from vlachunk.policies.native.model import VlaModel
+from vlachunk.policies.native.network import decoder_shape
+from vlachunk.policies.native.vla import VlaPolicy
+
+
+def test_bench_writes_every_row(tmp_path, capsys):
+    assert main(["bench", "--observations", "2", "--out", str(tmp_path)]) == 0
+    results = json.loads((tmp_path / "bench.json").read_text())
+    modes = ["plain", "exact", "exact_recycling", "exact_random", "relaxed", "draft"]
+    assert [row["mode"] for row in results["actions"]] == modes
+    assert "in one pass" in capsys.readouterr().out
+    profile = read_profile(str(tmp_path))
+    assert (profile["tokens"][-1], profile["encode_ms"]) == (75, results["policy_cost"]["encode_ms"])
+
+
+@pytest.mark.slow
+def test_the_cost_of_a_pass_needs_only_torch(tmp_path):
+    absent = ["numpy", "gymnasium", "mujoco", "pydantic", "tqdm", "yaml", "PIL", "transformers", "lerobot"]
+    run_without(absent, "bench", "--device", "cpu", "--out", tmp_path)
+    (cost,) = json.loads((tmp_path / "bench.json").read_text())["pass_cost"]
+    assert len(cost["ms"]) == len(cost["tokens"]) == 8
+
+
+@pytest.mark.slow
+def test_the_gpus_bench_needs_only_torch_and_transformers(tmp_path):
+    absent = ["gymnasium", "mujoco", "pydantic", "PIL", "lerobot", "accelerate", "matplotlib", "pyarrow"]
+    run_without(absent, "bench", "--device", "cpu", "--fixed-shapes", "--observations", 3, "--out", tmp_path)
+    results = json.loads((tmp_path / "bench.json").read_text())
+    same = {row["mode"]: row["same_as_plain"] for row in results["actions"]}
+    assert (same["exact"], same["plain_unfixed"], results["pass_cost"][0]["same_logits"]) == (3, 3, True)
+    assert read_profile(str(tmp_path))["tokens"][-1] == 75
+
+
+def test_the_recorded_frames_and_unchecked_policy_answer_as_the_real_ones_do(exact, start):
+    unchecked = VlaPolicy(VlaModel(recorded.bundled_checkpoint(), torch.device("cpu"), torch.float32))
+    assert unchecked.predict(*recorded.recorded_requests(1)[0]).tokens == exact.predict(*start).tokens
+
+
+def test_the_costed_decoder_has_the_bundled_policys_shape():
+    assert DECODERS["conveyor"][0] == decoder_shape(load_checkpoint(bundled("policies", "conveyor")).config)
+
+
+def test_runs_take_turns_in_changing_orders_and_each_turn_is_timed(monkeypatch):
+    monkeypatch.setattr(timer, "time", SimpleNamespace(perf_counter=count().__next__))
+    turns = []
+    runs = {name: (turns.append(each) for each in name * 20) for name in "abc"}
+    timings = timer.interleave(runs, random.Random(0))
+    rounds = ["".join(turns[at : at + 3]) for at in range(0, 60, 3)]
+    assert {"".join(sorted(each)) for each in rounds} == {"abc"} and len(set(rounds)) > 3
+    assert timings["a"].ms == [1000] * 20
+
+
+def test_a_run_that_gets_further_in_a_turn_gets_fewer_turns():
+    turns = []
+    runs = {size: (turns.append(each) or each for each in [size] * (12 // size)) for size in (1, 4)}
+    timer.interleave(runs, random.Random(0), size=int)
+    assert [turns[at : at + 5].count(4) for at in (0, 5, 10)] == [1, 1, 1]

@@ -1,0 +1,103 @@
+import json
+import sys
+
+import pytest
+from PIL import Image
+from processes import run_without
+
+from vlachunk.cli import main
+from vlachunk.evaluation.rollouts import Rollouts
+
+
+def rollout(out, *arguments):
+    return main(["rollout", "--clock", "virtual", "--episodes", "2", "--out", str(out), *arguments])
+
+
+def test_help_imports_nothing_heavy():
+    assert "distill" in run_without(["torch", "mujoco", "lerobot", "pydantic"], "--help")
+
+
+@pytest.mark.slow
+def test_the_demo_prints_a_table_and_draws_a_gif_without_a_download(tmp_path):
+    lines = run_without(
+        ["torch", "transformers", "huggingface_hub", "lerobot"], "demo", "--episodes", 1, "--out", tmp_path
+    )
+    assert all(f"\n{name} " in lines for name in ("plain", "exact", "relaxed (lossy)"))
+    with Image.open(tmp_path / "demo.gif") as gif:
+        assert gif.width > 1000
+        assert gif.n_frames > 10
+
+
+def test_a_virtual_rollout_is_labelled_repeatable_and_traced(tmp_path, capsys):
+    for name in "ab":
+        assert rollout(tmp_path / name, "--pass-ms", "10", "--decoding", "relaxed") == 0
+    printed = capsys.readouterr().out
+    assert "Simulated" in printed
+    assert "relaxed (lossy)" in printed
+    trace = (tmp_path / "a/trace.jsonl").read_text()
+    assert trace == (tmp_path / "b/trace.jsonl").read_text()
+    header, *ticks = map(json.loads, trace.splitlines())
+    summary = json.loads((tmp_path / "a/summary.json").read_text())
+    assert (header["format_version"], header["settings"]["lossy"], header["settings"]["simulated"]) == (
+        1,
+        True,
+        True,
+    )
+    assert len(ticks) == summary["ticks"] == sum(episode["ticks"] for episode in summary["episodes"])
+    assert sum(tick["starved"] for tick in ticks) == summary["starved_ticks"] >= 2
+
+
+def test_another_cube_is_named_in_the_same_scene(tmp_path, start):
+    assert rollout(tmp_path, "--episodes", "1", "--other-cube") == 0
+    (episode,) = json.loads((tmp_path / "summary.json").read_text())["episodes"]
+    assert (start[1], episode["task"]) == tuple(
+        f"Sort the {each} cube into the left bin." for each in ("green", "red")
+    )
+
+
+def test_chunks_that_are_cut_short_count_pro_rata(tmp_path):
+    assert rollout(tmp_path, "--pass-ms", "3", "--decoding", "plain") == 0
+    assert not any(json.loads(line).get("chunks") for line in (tmp_path / "trace.jsonl").open())
+    assert json.loads((tmp_path / "summary.json").read_text())["chunk_passes"] == pytest.approx(72)
+
+
+def test_an_interrupted_rollout_keeps_its_finished_episodes(tmp_path, monkeypatch):
+    run = Rollouts.run
+
+    def first_only(self, seed, *arguments):
+        if seed:
+            raise KeyboardInterrupt
+        return run(self, seed, *arguments)
+
+    monkeypatch.setattr(Rollouts, "run", first_only)
+    assert rollout(tmp_path) == 130
+    (episode,) = json.loads((tmp_path / "summary.json").read_text())["episodes"]
+    assert len((tmp_path / "trace.jsonl").read_text().splitlines()) == 1 + episode["ticks"]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        (["rollout", "--policy", "nope"], "Valid choices: conveyor"),
+        (["rollout", "--decoding", "nope"], "Valid choices: exact"),
+        (["rollout", "--dtype", "int4"], "Valid choices: float32"),
+        (["rollout", "--pass-ms", "5"], "--clock virtual"),
+        (["rollout", "--clock", "virtual", "--pass-ms", "nan"], "0 ms or more"),
+        (["rollout", "--env", "nope"], "Any registered gymnasium id"),
+        (["rollout", "--env", "metaworld/mt10"], "takes one scene"),
+        (["rollout", "--env", "toy_scene:Line-v0", "--other-cube"], "no use for --other-cube"),
+        (["collect", "--env", "toy_scene:Line-v0", "metaworld/mt10"], "one kind of robot"),
+        (["bench", "--decoders", "9b"], "conveyor, 0.5b, 3b, 7b"),
+        (["collect", "--recipe", "nope"], "one of: conveyor"),
+        pytest.param(
+            ["rollout", "--view"],
+            "needs a display",
+            marks=pytest.mark.skipif(sys.platform != "linux", reason="X11"),
+        ),
+    ],
+)
+def test_errors_exit_2_with_the_cause(arguments, cause, tmp_path, capsys, monkeypatch):
+    for name in ("DISPLAY", "WAYLAND_DISPLAY"):
+        monkeypatch.delenv(name, raising=False)
+    assert main([*arguments, "--out", str(tmp_path)]) == 2
+    assert cause in capsys.readouterr().err

@@ -1,0 +1,221 @@
+"""How an evaluation runs: its workers, its folder and its report."""
+
+import base64
+import io
+import json
+import os
+import random
+import re
+import signal
+import subprocess
+import sys
+from html.parser import HTMLParser
+from xml.etree import ElementTree
+
+import av
+import numpy as np
+import pytest
+from filelock import FileLock
+from toy_scene import Forward
+
+from vlachunk import VlachunkError, evaluate
+from vlachunk.cli import main
+from vlachunk.serving.children import await_exit, start_child
+
+TOY = ("toy_scene:Forward", "toy_scene:Line-v0")
+SETTINGS = {"episodes": 6, "seed": 7, "pass_ms": 150, "env_options": {"global_generator": True}}
+
+
+@pytest.fixture(scope="module")
+def reference():
+    return evaluate(Forward(), TOY[1], **SETTINGS)["episodes"]
+
+
+def flags(out, *more):
+    return ["eval", "--policy", TOY[0], "--env", TOY[1], "--videos", "0", "--out", str(out), *map(str, more)]
+
+
+def command(arguments, **variables):
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), **variables}
+    return subprocess.run([sys.executable, "-m", "vlachunk", *arguments], env=environment, timeout=120)
+
+
+def read(out):
+    return json.loads((out / "results.json").read_text())
+
+
+@pytest.mark.slow
+def test_the_command_writes_results_for_the_bundled_policy(tmp_path, capsys):
+    arguments = ["--policy", "conveyor", "--env", "vlachunk/ConveyorSort-v0", "--decoding", "exact"]
+    arguments += [
+        "--episodes",
+        "2",
+        "--seed",
+        "5",
+        "--pass-ms",
+        "10",
+        "--videos",
+        "1",
+        "--out",
+        str(tmp_path),
+    ]
+    assert main(["eval", *arguments]) == 0
+    results = read(tmp_path)
+    assert (results["format"], results["format_version"], results["success_rate"]) == (
+        "vlachunk.eval",
+        1,
+        1.0,
+    )
+    assert [(each["seed"], each["success"]) for each in results["episodes"]] == [(5, True), (6, True)]
+    assert 0 < results["episodes"][0]["starved_ticks"] < results["episodes"][0]["ticks"]
+    assert (
+        20 < results["latency_ms"]["p50"] <= results["latency_ms"]["p99"]
+        and results["acceptance"]["rate"] > 0
+    )
+    assert {"mujoco", "torch", "vlachunk"} <= results["versions"].keys() and len(results["videos"]) == 1
+    assert results["simulated"] and "Simulated" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("workers", [1, 3])
+def test_a_seed_gives_the_same_distinct_starts_whatever_the_workers_and_global_generator(reference, workers):
+    np.random.seed(workers)
+    assert evaluate(*TOY, workers=workers, **SETTINGS)["episodes"] == reference
+    assert len({each["task"] for each in reference}) == 6
+
+
+def test_the_callers_generators_are_left_alone():
+    random.seed(1), np.random.seed(1)
+    evaluate(Forward(), TOY[1], **SETTINGS)
+    assert (random.random(), np.random.random()) == (
+        random.Random(1).random(),
+        np.random.RandomState(1).random(),
+    )
+
+
+def test_an_environment_that_the_caller_registered_reaches_the_workers(caplog):
+    assert evaluate(TOY[0], "Line-v0", episodes=2, workers=2)["errors"] == 0
+    assert "one worker" not in caplog.text
+    evaluate(Forward(), "Line-v0", episodes=2, workers=2)
+    assert "one worker" in caplog.text
+
+
+@pytest.mark.slow
+def test_ray_gives_the_same_episodes(reference, tmp_path):
+    head = start_child("local_ray", str(tmp_path), threads=1)
+    try:
+        address = head.stdout.readline().decode().strip()
+        assert address.startswith("127.0.0.1:")
+        settings = [
+            "--episodes",
+            6,
+            "--seed",
+            7,
+            "--pass-ms",
+            150,
+            "--env-options",
+            '{"global_generator": true}',
+        ]
+        arguments = flags(tmp_path / "out", *settings, "--workers", 2, "--ray", address)
+        assert command(arguments, HOME=str(tmp_path)).returncode == 0  # where the cluster keeps its token
+    finally:
+        head.stdin.close()
+        head.stdout.read()
+        await_exit(head)
+    assert read(tmp_path / "out")["episodes"] == reference
+
+
+def test_ray_is_only_ever_joined():
+    with pytest.raises(VlachunkError, match="HOST:PORT or auto"):
+        evaluate(*TOY, ray="local")
+
+
+@pytest.mark.parametrize("ending", ["SIGKILL", "SIGINT"])
+@pytest.mark.slow
+def test_a_killed_run_resumes_and_loses_no_finished_episode(reference, tmp_path, ending):
+    options = json.dumps({"global_generator": True, "kills_on": [10]})
+    arguments = flags(tmp_path, "--episodes", 6, "--seed", 7, "--pass-ms", 150, "--env-options", options)
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)  # a child inherits an ignored one
+    try:
+        assert (
+            command(arguments, TOY_KILLS_PARENT=ending).returncode == {"SIGKILL": -9, "SIGINT": 130}[ending]
+        )
+    finally:
+        signal.signal(signal.SIGINT, previous)
+    journal = tmp_path / "episodes.jsonl"
+    before = journal.read_bytes()
+    assert before.count(b"\n") == 1 + 3
+    journal.write_bytes(before + b'{"condition":0,"env":"toy')  # as if killed in the middle of a line
+    assert main([*arguments, "--workers", "2"]) == 0
+    assert journal.read_bytes().startswith(before) and journal.read_bytes().count(b"\n") == 1 + 6
+    assert read(tmp_path)["episodes"] == reference
+
+
+@pytest.mark.slow
+def test_a_worker_that_dies_costs_one_episode_and_the_command_says_so(tmp_path, capsys):
+    assert main(flags(tmp_path, "--episodes", 3, "--env-options", '{"dies_on": [1]}')) == 2
+    assert [each["success"] for each in read(tmp_path)["episodes"]] == [True, None, True]
+    assert "1 of the episodes crashed" in (error := capsys.readouterr().err) and "exit code 9" in error
+
+
+def test_a_resumed_run_tries_its_crashed_episodes_again(tmp_path):
+    policy = Forward(action=(np.nan, 0))
+    assert evaluate(policy, TOY[1], episodes=2, out=tmp_path, videos=0)["errors"] == 2
+    policy.action = (1, 0)
+    assert evaluate(policy, TOY[1], episodes=2, out=tmp_path, videos=0)["successes"] == 2
+
+
+def test_another_runs_folder_is_never_overwritten_unasked(tmp_path):
+    def run(**settings):
+        return evaluate(Forward(), TOY[1], out=tmp_path, episodes=2, videos=0, **settings)
+
+    def contents():
+        return {path: path.read_bytes() for path in tmp_path.iterdir() if path.name != ".lock"}
+
+    (tmp_path / "notes.txt").write_text("mine")
+    with pytest.raises(VlachunkError, match="not empty"):
+        run()
+    run(overwrite=True)
+    before = contents()
+    with pytest.raises(VlachunkError, match=r"its seed is 0, not 1.*--overwrite"):
+        run(seed=1)
+    with pytest.raises(VlachunkError, match="Forward may have changed"):
+        run()
+    with FileLock(tmp_path / ".lock"), pytest.raises(VlachunkError, match="Another run is writing"):
+        run(overwrite=True)
+    assert contents() == before
+    assert [each["seed"] for each in run(seed=1, overwrite=True)["episodes"]] == [1, 2]
+    assert (tmp_path / "notes.txt").read_text() == "mine"
+
+
+class Page(HTMLParser):
+    def __init__(self, path):
+        super().__init__()
+        self.tags, self.text = [], ""
+        self.feed(path.read_text())
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.append((tag, dict(attributes)))
+
+    def handle_data(self, data):
+        self.text += data
+
+    def embedded(self, wanted):
+        return [base64.b64decode(each["src"].partition(",")[2]) for tag, each in self.tags if tag == wanted]
+
+
+@pytest.mark.parametrize("latencies", [[0], [0, 100, 400]])
+def test_the_report_holds_everything_and_names_in_it_stay_text(tmp_path, latencies):
+    task, name = "<script>alert(1)</script> & 立方体", '_"><b>$\\x$'
+    options = {"task": task, "raises_on": [2]}
+    policies = {name: Forward(), "other": Forward(3)}
+    evaluate(policies, TOY[1], episodes=6, pass_ms=latencies, env_options=options, videos=2, out=tmp_path)
+    page = Page(tmp_path / "report.html")
+    assert task in page.text and name in page.text and "the physics blew up" in page.text
+    assert not {"script", "b", "link"} & {tag for tag, _ in page.tags}
+    assert all(each["src"].startswith("data:") for _, each in page.tags if "src" in each)
+    assert name in ElementTree.fromstring(page.embedded("img")[0]).itertext()
+    assert re.findall(r"(success|failure)\s+seed", page.text) == ["failure", "success"]
+    frames = [
+        frame.to_ndarray(format="gray") for frame in av.open(io.BytesIO(page.embedded("video")[0])).decode()
+    ]
+    assert len(frames) == 31 and frames[0].mean() + 20 < frames[-1].mean()

@@ -1,0 +1,128 @@
+"""What a GPU needs of the flow engine. All but the `cuda` tests prove it without one."""
+
+import pytest
+import torch
+from tiny_flow import KINDS, TASK, apart, observe, seeded
+from tiny_lerobot import Reference
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from vlachunk import load_policy
+from vlachunk.bench.device_checks import count_host_waits
+from vlachunk.bench.random_flow import SIZES, RandomFlow
+from vlachunk.models import graphs
+from vlachunk.policies.flow.engine import Camera, FlowEngine, FlowRequest
+from vlachunk.policies.flow.expert import Rows
+
+CPU, META = torch.device("cpu"), torch.device("meta")
+
+
+def request_of(model, seed, task=TASK, **sampling):
+    return model.layout.request(model.batch(observe(seed), task), **sampling)
+
+
+@pytest.fixture
+def captures(monkeypatch):
+    """Graphs as CUDA has them: Python runs once, and each replay writes its result in the same place."""
+    made = []
+
+    def capture(work, device, pool):
+        result, traced = work(), make_fx(work)()
+
+        def replay():
+            torch._foreach_copy_(tree_leaves(result), tree_leaves(traced()))
+            return result
+
+        made.append(traced)
+        return replay
+
+    monkeypatch.setattr(graphs, "capture", capture)
+    monkeypatch.setattr(torch.cuda, "graph_pool_handle", lambda: None)
+    return made
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_whole_chunk_is_one_graph_that_replays_on_new_inputs(kind, flows, captures):
+    model = load_policy(flows[kind], device="cpu", dtype="float32").resident().model
+    network, padding = model.engine.network, FlowEngine(model.engine.network, CPU, fixed_shapes=True)
+
+    def chunk(images, prompt, rows):
+        return network.expert.integrate(network.prefill(network.vision(images), prompt), rows, [], 0)[0]
+
+    other = request_of(
+        model, 1, "Put the big cup on a plate.", inference_delay=2, prev_chunk_left_over=torch.ones(5, 6)
+    )
+    with torch.no_grad():
+        traced = make_fx(chunk)(*padding.inputs(request_of(model, 0)))
+        assert apart(traced(*padding.inputs(other)), next(model.engine.sample(other))) < 1e-4
+
+
+@pytest.mark.slow
+def test_no_prompt_or_prefix_needs_a_new_capture_after_the_first_chunk(flows, captures):
+    model = load_policy(flows["pi05"], device="cpu", dtype="float32").resident().model
+    graphed, prefix = FlowEngine(model.engine.network, CPU, fixed_shapes=True), torch.ones(5, 6)
+    requests = [
+        request_of(model, 0, "Go"),
+        request_of(model, 1, inference_delay=2, prev_chunk_left_over=prefix),
+    ]
+    assert requests[0].is_word.sum() < 64 < requests[1].is_word.sum()
+    first, count = next(graphed.sample(requests[0])), len(captures)
+    chunks = [first, next(graphed.sample(requests[1])), next(graphed.sample(requests[0]))]
+    assert len(captures) == count > 0
+    for chunk, request in zip(chunks, [*requests, requests[0]], strict=True):
+        assert apart(chunk, next(model.engine.sample(request))) < 1e-4
+
+
+def test_a_capture_that_fails_leaves_ordinary_passes_and_one_line(flows, captures, monkeypatch, caplog):
+    def capture(*_):
+        raise RuntimeError("operation not permitted when stream is capturing\nand more")
+
+    monkeypatch.setattr(graphs, "capture", capture)
+    model = load_policy(flows["smolvla"], device="cpu", dtype="float32").resident().model
+    request = request_of(model, 0)
+    chunk = next(FlowEngine(model.engine.network, CPU, fixed_shapes=True).sample(request))
+    assert apart(chunk, next(model.engine.sample(request))) < 1e-4
+    assert caplog.text.count("ordinary passes run: operation not permitted") == 1
+
+
+class OneDevice(TorchDispatchMode):
+    def __torch_dispatch__(self, operator, types, arguments=(), named=None):
+        places = {
+            each.device for each in tree_leaves((arguments, named)) if torch.is_tensor(each) and each.ndim
+        }
+        assert len(places) <= 1, operator
+        result = operator(*arguments, **named or {})
+        on_device = [each for each in tree_leaves(result) if torch.is_tensor(each) and each.is_meta]
+        assert all(each.dtype != torch.float64 for each in on_device), f"mps has no float64: {operator}"
+        return result
+
+
+@pytest.mark.parametrize("name", SIZES)
+def test_at_full_size_nothing_mixes_devices_or_reads_a_value_back(name, monkeypatch):
+    """A tensor on the meta device has no values to read."""
+    monkeypatch.setattr(torch, "autocast", lambda *_, **__: torch.no_grad())
+    engine = FlowEngine(RandomFlow(SIZES[name], META, torch.bfloat16).network(), META, fixed_shapes=False)
+    camera = Camera(torch.zeros(2, 3, 480, 640, dtype=torch.uint8), torch.tensor([True, False]))
+    rows = Rows(*torch.zeros(2, 2, 50, 32), torch.zeros(2, 50, 2), torch.zeros(2, 50, dtype=torch.bool))
+    words = torch.arange(18).view(2, 9)
+    with OneDevice():
+        *_, chunk = engine.sample(FlowRequest([camera] * 2, words, words < 14, torch.zeros(2, 32), rows), 8)
+    assert (chunk.shape, chunk.device) == ((2, 50, 32), META)
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("kind", KINDS)
+def test_graphs_are_captured_and_the_host_waits_once_a_chunk(kind, flows):
+    policy, chunks = load_policy(flows[kind], device="cuda", dtype="float32"), []
+    committed = policy.predict(observe(), TASK).actions[2:5]
+    assert (
+        count_host_waits(lambda: chunks.extend(policy.stream(observe(1), TASK, committed)))
+        == len(chunks)
+        == 1
+    )
+    assert not policy.resident().model.engine.graphs.failed
+    expected = seeded(Reference(flows[kind], dtype=torch.float32, device="cuda").chunk, observe(2), "Go")
+    assert (
+        apart(seeded(policy.predict, observe(2), "Go").actions, expected) < 1e-2
+    )  # LeRobot convolves in TF32

@@ -1,0 +1,150 @@
+"""LeRobot's own policies through `load_policy` and the executor."""
+
+import json
+import shutil
+from contextlib import suppress
+
+import gymnasium as gym
+import numpy as np
+import pytest
+from lerobot.policies import get_policy_class
+from safetensors.torch import load_file
+from tiny_flow import seeded
+from tiny_lerobot import Reference, edit_json, edit_tensors, save_policy
+
+from vlachunk import Executor, Safety, VlachunkError, evaluate, load_policy
+from vlachunk.control.clocks import VirtualClock
+from vlachunk.sim.conveyor.arm import JOINT_KEYS
+from vlachunk.sim.conveyor.robot import SimulatedArm
+from vlachunk.sim.conveyor.world import CAMERAS
+
+
+@pytest.fixture(scope="module")
+def act(tmp_path_factory):
+    return save_policy(tmp_path_factory.mktemp("act"), "act", CAMERAS)
+
+
+@pytest.fixture
+def copy(act, tmp_path):
+    return shutil.copytree(act, tmp_path / "copy")
+
+
+def test_actions_are_lerobots_own_and_it_says_that_nothing_is_speculated(act, start, caplog):
+    chunk = seeded(load_policy(act, device="cpu").predict, *start)
+    np.testing.assert_allclose(chunk.actions, seeded(Reference(act).actions, *start, 20), atol=1e-4)
+    assert chunk.actions.std(0).min() > 0
+    assert "without speculation" in caplog.text
+
+
+def test_a_policy_with_history_sees_the_tick_before(tmp_path, env):
+    folder = save_policy(tmp_path, "diffusion", {"wrist": (48, 48, 3)})
+    policy, reference = load_policy(folder, device="cpu"), Reference(folder)
+    seen, stream = [], policy.stream
+    policy.stream = lambda observation, task: seen.append(observation) or stream(observation, task)
+    ticks, executor = [], Executor(policy, SimulatedArm(clock=(clock := VirtualClock())), clock=clock)
+    executor.run("go", 5 / 30, on_tick=ticks.append)
+    (earlier,), latest = seen[1]["history"], seen[1]
+    assert earlier["agent_pos"].tolist() == [ticks[3].reading[key] for key in JOINT_KEYS]
+
+    reference.actions(earlier, "go", 8)
+    expected = seeded(reference.actions, latest, "go", 8)
+    np.testing.assert_allclose(seeded(policy.predict, latest, "go").actions, expected, atol=1e-3)
+
+
+@pytest.mark.slow
+def test_it_runs_in_the_worker_within_the_limits_of_its_statistics(act):
+    arm, ticks = SimulatedArm(), []
+    pan = arm.sorting.world.joints[0]
+    with Executor(
+        load_policy(act, device="cpu"), arm, safety=Safety(refuse_untrained_state=True)
+    ) as executor:
+        report = executor.run(
+            "go", until=lambda: len(ticks) > 5 and not ticks[-5].starved, on_tick=ticks.append
+        )
+    commands = [tick.action[0] for tick in ticks if not tick.starved]
+    assert np.abs(np.diff([pan, *commands])).max() <= 19.3
+    assert (report.drafted, report.chunk_rows[0]) == (0, 20)
+
+
+def test_joints_and_rate_come_from_the_training_dataset_if_it_is_at_hand(copy, tmp_path, start):
+    names = list(reversed(JOINT_KEYS))
+    info = {"fps": 25, "features": {key: {"names": names} for key in ("action", "observation.state")}}
+    (tmp_path / "meta").mkdir()
+    (tmp_path / "meta/info.json").write_text(json.dumps(info))
+    (copy / "train_config.json").write_text(json.dumps({"dataset": {"root": str(tmp_path)}}))
+    policy, seen = load_policy(copy, device="cpu"), []
+    stream, policy.stream = (
+        policy.stream,
+        lambda observation, task: seen.append(observation) or stream(observation, task),
+    )
+    Executor(policy, SimulatedArm(clock=(clock := VirtualClock())), 25, clock=clock).run("go", 0.01)
+    assert (policy.rate_hz, seen[0]["agent_pos"].tolist()) == (25, start[0]["agent_pos"].tolist()[::-1])
+
+
+def test_the_checkpoints_own_rename_map_applies(copy, start):
+    renames = {"observation.images.top": "observation.images.front"}
+    edit_json(
+        copy / "policy_preprocessor.json", lambda each: each["steps"][0]["config"].update(rename_map=renames)
+    )
+    policy, (observation, task) = load_policy(copy, device="cpu"), start
+    pixels = {"top": observation["pixels"]["front"], "wrist": observation["pixels"]["wrist"]}
+    assert (
+        policy.predict(observation | {"pixels": pixels}, task).actions == policy.predict(*start).actions
+    ).all()
+
+
+def statistics(folder, side):
+    return next(folder.glob(f"policy_{side}processor*.safetensors"))
+
+
+def drop_a_tensor(folder):
+    edit_tensors(folder / "model.safetensors", lambda each: each.pop("model.action_head.bias"))
+
+
+@pytest.mark.parametrize(
+    ("damage", "cause"),
+    [
+        (drop_a_tensor, "model.action_head.bias"),
+        (lambda at: (at / "model.safetensors").write_bytes(b"\x10" * 99), "model.safetensors is cut short"),
+        (lambda at: (at / "model.safetensors").unlink(), "no model.safetensors"),
+        (lambda at: statistics(at, "pre").unlink(), "statistics .* missing"),
+        (lambda at: edit_tensors(statistics(at, "post"), lambda each: each.pop("action.std")), "action.std"),
+        (lambda at: edit_tensors(statistics(at, "pre"), lambda each: each.clear()), "observation.state.mean"),
+        (lambda at: (at / "policy_postprocessor.json").unlink(), "policy_postprocessor.json"),
+        (lambda at: edit_json(at / "config.json", lambda each: each.update(type="novel")), "'novel'"),
+    ],
+)
+def test_a_damaged_checkpoint_is_refused_by_name(copy, damage, cause):
+    damage(copy)
+    with pytest.raises(VlachunkError, match=cause):
+        load_policy(copy, device="cpu")
+
+
+def test_a_loader_that_hides_its_failure_gives_no_random_weights(copy, monkeypatch):
+    def as_pi0_does(cls, folder, config, strict):
+        model = cls(config)
+        with suppress(Exception):
+            model.load_state_dict(load_file(folder / "model.safetensors"), strict=strict)
+        return model
+
+    monkeypatch.setattr(get_policy_class("act"), "from_pretrained", classmethod(as_pi0_does))
+    drop_a_tensor(copy)
+    with pytest.raises(VlachunkError, match=r"model\.action_head\.bias"):
+        load_policy(copy, device="cpu")
+
+
+def test_lossy_decodings_and_misread_images_are_refused(act, start):
+    with pytest.raises(VlachunkError, match="no draft"):
+        load_policy(act, "relaxed")
+    observation, task = start
+    floats = {name: image.astype(np.float32) for name, image in observation["pixels"].items()}
+    with pytest.raises(VlachunkError, match="uint8"):
+        load_policy(act, device="cpu").predict(observation | {"pixels": floats}, task)
+
+
+def test_a_policy_that_samples_repeats_in_an_evaluation(tmp_path):
+    folder = save_policy(tmp_path, "diffusion", dict.fromkeys(["wrist"], (48, 48, 3)))
+    settings = {"env": lambda: gym.make("vlachunk/ConveyorSort-v0"), "max_ticks": 6, "device": "cpu"}
+    among = evaluate(folder, episodes=2, decoding=["plain", "exact"], **settings)
+    assert [each["decoding"] for each in among["conditions"]] == [None] and among["errors"] == 0
+    assert evaluate(folder, episodes=1, seed=1, **settings)["episodes"] == among["episodes"][1:]

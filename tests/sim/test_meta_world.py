@@ -1,0 +1,85 @@
+import numpy as np
+import pytest
+from gymnasium.utils.env_checker import check_env
+
+from vlachunk import VlachunkError, evaluate, load_policy
+from vlachunk.files import bundled
+from vlachunk.sim import gl_backend
+from vlachunk.sim.metaworld.env import _instructions, task_groups
+from vlachunk.sim.scenes import expand, find_scene
+
+pytestmark = pytest.mark.usefixtures("opengl")
+
+
+def frames(observation):
+    return [image.tobytes() for image in observation["pixels"].values()]
+
+
+@pytest.fixture(scope="module")
+def push(opengl):
+    with find_scene("metaworld/push-v3").make(renders=True) as env:
+        yield env
+
+
+def test_it_is_a_gymnasium_environment(push):
+    check_env(push, skip_close_check=True)
+
+
+def test_every_task_has_an_instruction():
+    assert len(expand(["metaworld/mt50"])) == 50
+    assert all(_instructions()[task] for task in task_groups()["mt50"])
+
+
+@pytest.mark.parametrize("task", ["pick-place-v3", "window-close-v3", "basketball-v3"])
+def test_the_expert_solves_a_start_that_only_the_seed_decides(task):
+    with find_scene(f"metaworld/{task}").make() as env:
+        first = env.reset(seed=7)[0], env.offsets()
+        plan, success = env.expert_plan(6), False
+        for tick in range(500):
+            action = env.expert_plan(1)[0]
+            assert tick >= 6 or action == pytest.approx(plan[tick], abs=1e-3)
+            if success := env.advance(action)[1]:
+                break
+        np.random.seed(0)
+        assert success and frames(env.reset(seed=8)[0]) != frames(first[0])
+        assert frames(env.reset(seed=7)[0]) == frames(first[0]) and (env.offsets() == first[1]).all()
+
+
+def test_a_scene_draws_the_same_after_another_has_drawn_and_closed(push):
+    before = frames(push.reset(seed=0)[0])
+    with find_scene("metaworld/drawer-open-v3").make() as other:
+        assert frames(other.reset(seed=0)[0]) != before
+        assert frames(push.observe()) == before
+    assert frames(push.observe()) == before
+
+
+@pytest.mark.parametrize(
+    ("working", "found"), [({"egl", "osmesa"}, "egl"), ({"osmesa"}, "osmesa"), (set(), None)]
+)
+def test_without_a_display_a_renderer_is_found_or_its_package_named(monkeypatch, working, found):
+    for name in ("MUJOCO_GL", "PYOPENGL_PLATFORM", "DISPLAY"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setattr(gl_backend, "_works", working.__contains__)
+    if found:
+        assert gl_backend.backend.__wrapped__() == found
+    else:
+        with pytest.raises(VlachunkError, match="apt install libosmesa6"):
+            gl_backend.backend.__wrapped__()
+
+
+@pytest.mark.slow
+def test_the_bundled_policy_is_small_and_solves_unseen_seeds():
+    assert sum(path.stat().st_size for path in bundled("policies", "metaworld-mt10").rglob("*")) < 16e6
+    tasks = ["metaworld/drawer-open-v3", "metaworld/window-close-v3"]
+    assert evaluate("metaworld-mt10", env=tasks, episodes=1)["successes"] == 2
+
+
+def test_the_bundled_policy_decodes_exactly_in_far_fewer_passes(push):
+    plain, exact = (load_policy("metaworld-mt10", each, dtype="float64") for each in ("plain", "exact"))
+    observation, info = push.reset(seed=0)
+    for _ in range(4):
+        expected, chunk = (policy.predict(observation, info["task"]) for policy in (plain, exact))
+        assert np.array_equal(chunk.actions, expected.actions) and chunk.passes <= expected.passes / 8
+        for action in chunk.actions:
+            push.advance(action)
+        observation = push.observe()

@@ -1,0 +1,1 @@
+"""One timer, and a file for each benchmark."""

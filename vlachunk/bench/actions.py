@@ -1,0 +1,147 @@
+"""Every way to decode a chunk, timed end to end on the same observations in one interleaved run."""
+
+import time
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from vlachunk.bench.timer import time_calls
+from vlachunk.models.devices import synchronize
+from vlachunk.policies.native.inputs import read_observation
+from vlachunk.policies.native.model import Encoded, VlaModel
+from vlachunk.policies.native.vla import VlaPolicy
+from vlachunk.tables import format_rows
+from vlachunk.types import LOSSY_DECODINGS, Chunk, Observation, Query
+
+_LABELS = {
+    "plain": "plain",
+    "plain_unfixed": "plain, without fixed shapes",
+    "exact": "exact, trained draft",
+    "exact_recycling": "exact, recycling only",
+    "exact_random": "exact, random draft",
+    "relaxed": "relaxed (lossy)",
+    "draft": "draft alone (lossy)",
+}
+
+
+def benchmark_actions(
+    model: VlaModel,
+    requests: Sequence[Query],
+    seed: int,
+    tolerance: int | None = None,
+    unfixed: VlaModel | None = None,
+) -> tuple[list[dict[str, Any]], np.ndarray]:
+    """A row for each mode, and plain decoding's actions. `unfixed` checks a model that has fixed shapes.
+
+    Times cover the checks, encoding, draft and every pass of a whole chunk. Decoding is all but encoding.
+    """
+    rng, count = np.random.default_rng(seed), len(requests)
+    policies = _policies(model, rng, tolerance)
+    if unfixed:
+        policies["plain_unfixed"] = VlaPolicy(unfixed, "plain")
+    encodings = {mode: _TimedEncoding(policy) for mode, policy in policies.items()}
+    timings = time_calls({mode: each.predict for mode, each in policies.items()}, requests, seed)
+    chunks = {mode: each.results for mode, each in timings.items()}
+    times_ms = {mode: np.array(each.ms) for mode, each in timings.items()}
+    decoding_ms = {mode: np.mean(times_ms[mode] - encodings[mode].ms[-count:]) for mode in policies}
+
+    plain_tokens = np.array([chunk.tokens for chunk in chunks["plain"]])
+    rows = []
+    for mode, policy in policies.items():
+        passes = np.array([chunk.passes for chunk in chunks[mode]])
+        bins_off = np.abs(np.array([chunk.tokens for chunk in chunks[mode]]) - plain_tokens).max(axis=1)
+        lossy = policy.decoding in LOSSY_DECODINGS
+        differing = [] if lossy else np.flatnonzero(bins_off).tolist()
+        rows.append(
+            {
+                "mode": mode,
+                "lossy": lossy,
+                "chunks": count,
+                "ms_per_chunk": float(np.mean(times_ms[mode])),
+                "ms_p95": float(np.percentile(times_ms[mode], 95)),
+                "speed_up": float(np.mean(times_ms["plain"]) / np.mean(times_ms[mode])),
+                "decoding_ms": float(decoding_ms[mode]),
+                "decoding_speed_up": float(decoding_ms["plain"] / decoding_ms[mode]),
+                "passes_per_chunk": float(passes.mean()),
+                "one_pass_share": float((passes == 1).mean()),
+                "same_as_plain": int((bins_off == 0).sum()),
+                "farthest_bins_median": float(np.median(bins_off)),
+                "farthest_bins": int(bins_off.max()),
+                "differences": [
+                    {
+                        "observation": i,
+                        **first_difference(model, *requests[i], chunks["plain"][i], chunks[mode][i]),
+                    }
+                    for i in differing
+                ],
+            }
+        )
+    return rows, np.stack([chunk.actions for chunk in chunks["plain"]])
+
+
+class _TimedEncoding:
+    """Takes the place of a policy's model."""
+
+    def __init__(self, policy: Any) -> None:
+        self.ms: list[float] = []
+        self._model, policy.model = policy.model, self
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._model, name)
+
+    def encode(self, *inputs: Any) -> Encoded:
+        started_s = time.perf_counter()
+        encoded = self._model.encode(*inputs)
+        synchronize(encoded.features.device)
+        self.ms.append((time.perf_counter() - started_s) * 1000)
+        return encoded
+
+
+def first_difference(
+    model: VlaModel, observation: Observation, task: str, plain: Chunk, other: Chunk
+) -> dict[str, Any]:
+    """Where two chunks part, and how far apart the target's logits for their two tokens are there."""
+    position = int(np.flatnonzero(np.array(plain.tokens) != other.tokens)[0])
+    encoded = model.encode(*read_observation(observation, model.config), task)
+    logits = model.target(encoded).score([0], [[*encoded.prompt, *plain.tokens[:position]]], [1])[0][0][0]
+    gap = logits[plain.tokens[position]] - logits[other.tokens[position]]
+    return {"position": position, "logit_gap": abs(gap.item())}
+
+
+def format_action_rows(rows: list[dict[str, Any]]) -> str:
+    columns = {
+        "mode": "{label}",
+        "ms/chunk": "{ms_per_chunk:.1f}",
+        "p95": "{ms_p95:.1f}",
+        "speed-up": "{speed_up:.2f}x",
+        "of decoding": "{decoding_speed_up:.2f}x",
+        "passes": "{passes_per_chunk:.2f}",
+        "in one pass": "{one_pass_share:.1%}",
+        "same as plain": "{same_as_plain}/{chunks}",
+        "farthest bins": "{farthest_bins}",
+    }
+    table = format_rows([row | {"label": _LABELS[row["mode"]]} for row in rows], columns)
+    notes = [
+        f"{_LABELS[row['mode']]}: {len(gaps)} differ from plain, at logit gaps up to {max(gaps):.1e}."
+        for row in rows
+        if (gaps := [difference["logit_gap"] for difference in row["differences"]])
+    ]
+    return "\n".join([table, *notes])
+
+
+def _policies(model: VlaModel, rng: np.random.Generator, tolerance: int | None) -> dict[str, VlaPolicy]:
+    plain, config = VlaPolicy(model, "plain"), model.config
+
+    def random_tokens(*_: object) -> list[int]:
+        return rng.integers(config.architecture.bins, size=config.chunk_tokens).tolist()
+
+    policies = {
+        "plain": plain,
+        "exact": VlaPolicy(model) if model.draft else None,
+        "exact_recycling": VlaPolicy(model, first_guess=plain.stand_still),
+        "exact_random": VlaPolicy(model, first_guess=random_tokens),
+        "relaxed": VlaPolicy(model, "relaxed", tolerance),
+        "draft": VlaPolicy(model, "draft") if model.draft else None,
+    }
+    return {mode: policy for mode, policy in policies.items() if policy}

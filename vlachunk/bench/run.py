@@ -1,0 +1,107 @@
+"""`vlachunk bench` for actions: which benchmarks run, and bench.json. Only torch is needed to start."""
+
+from argparse import Namespace
+from collections.abc import Iterator
+from importlib.util import find_spec
+from typing import Any
+
+import torch
+
+from vlachunk.bench import policies
+from vlachunk.bench.machine import describe_machine, format_machine
+from vlachunk.bench.pass_cost import DECODERS, TooLargeError, format_pass_costs, measure_pass_cost
+from vlachunk.errors import InputError, VlachunkError, require_choice
+from vlachunk.files import make_folder, write_json
+from vlachunk.models.devices import has_fast_bfloat16, resolve_dtype, resolve_place
+from vlachunk.sim.scenes import DEFAULT_POLICY
+
+_FORMAT_VERSION = 1
+_SETTINGS = ("policy", "env", "dataset", "tolerance", "dtype", "fixed_shapes", "seed")
+
+
+def run_benchmarks(options: Namespace) -> None:
+    device, _ = resolve_place(options.device, options.dtype or "float32")
+    options.fixed_shapes |= device.type == "cuda"
+    for name in options.decoders or ():
+        require_choice("decoder", name, DECODERS)
+    path = make_folder(options.out) / "bench.json"
+    parts, on_one_thread = _plan(options, device)
+    if options.threads or on_one_thread:
+        torch.set_num_threads(options.threads or 1)
+    machine = describe_machine(device)
+    print(format_machine(machine), end="\n\n")
+    results: dict[str, Any] = {
+        "format": "vlachunk.bench",
+        "format_version": _FORMAT_VERSION,
+        "machine": machine,
+        "settings": {name: getattr(options, name) for name in _SETTINGS}
+        | {"dtype": options.dtype or "float32"},
+        "actions": [],
+        "pass_cost": [],
+    }
+    for found in (found for measure in parts for found in measure(options, device)):
+        results |= found
+        write_json(path, results)  # a later part that fails loses nothing
+    print(f"Wrote {path}")
+    if wrong := [cost["decoder"] for cost in results["pass_cost"] if cost.get("same_logits") is False]:
+        raise VlachunkError(f"On {device}, fixed-shape rounds give other logits for {', '.join(wrong)}.")
+
+
+def _plan(options: Namespace, device: torch.device) -> tuple[list[policies.Measure], bool]:
+    """What to measure, and whether that is on one thread by default."""
+    if options.engines:
+        return [_measure_engines], True
+    if missing := ", ".join(name for name in policies.NEEDS if not find_spec(name)):
+        if options.flow:
+            raise InputError(f"--flow needs these, which are not installed: {missing}.")
+        print(f"Measuring only the cost of a pass, as these are not installed: {missing}.\n")
+    if options.flow:
+        return [_measure_flow_costs], False
+    if missing or options.cost_only:
+        return [_measure_pass_costs], True
+    measure, decodes_tokens = policies.choose(options)
+    if not decodes_tokens:
+        return [measure], False
+    return [measure, _measure_pass_costs, *([_measure_flow_costs] if device.type == "cuda" else [])], True
+
+
+def _measure_engines(options: Namespace, device: torch.device) -> Iterator[dict[str, Any]]:
+    from vlachunk.bench.engines import benchmark_engines, format_engines
+
+    engines = benchmark_engines(options.engines, options.seed)
+    print(format_engines(engines), end="\n\n")
+    yield {"engines": engines}
+
+
+def _measure_pass_costs(options: Namespace, device: torch.device) -> Iterator[dict[str, Any]]:
+    on_cuda, costs = device.type == "cuda", []
+    dtype = resolve_dtype(options.dtype or ("bfloat16" if on_cuda else "float32"))
+    for name in options.decoders or (list(DECODERS) if on_cuda else [DEFAULT_POLICY]):
+        try:
+            costs.append(measure_pass_cost(name, device, dtype, fixed_shapes=options.fixed_shapes))
+        except TooLargeError as error:
+            if options.decoders or not costs:
+                raise
+            print(f"Skipped: {error}")
+            break
+        yield {"pass_cost": costs}
+    print(format_pass_costs(costs), end="\n\n")
+
+
+def _measure_flow_costs(options: Namespace, device: torch.device) -> Iterator[dict[str, Any]]:
+    from vlachunk.bench.flow_cost import measure_flow_cost
+    from vlachunk.bench.random_flow import SIZES
+    from vlachunk.bench.stages import format_stage_rows
+
+    precision, costs = options.dtype or ("bfloat16" if has_fast_bfloat16(device) else "float32"), {}
+    count = policies.large_observations(options, device)
+    for name in options.flow or SIZES:
+        try:
+            costs[name] = measure_flow_cost(name, device, resolve_dtype(precision), count, options.seed)
+        except TooLargeError as error:
+            if options.flow:
+                raise
+            print(f"Skipped: {error}")
+            break
+        print(f"\nFull-size {name} with random weights, in {precision}:\n{format_stage_rows(costs[name])}\n")
+        yield {"flow_cost": costs}

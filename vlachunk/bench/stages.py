@@ -1,0 +1,108 @@
+"""Ways to run one policy, timed end to end in one run, and then stage by stage."""
+
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+from unittest.mock import patch
+
+import numpy as np
+import torch
+
+from vlachunk.bench.timer import time_calls
+from vlachunk.models.devices import synchronize
+from vlachunk.tables import format_number, format_table
+from vlachunk.types import Chunk, Observation, Query
+
+type Predict = Callable[[Observation, str], Chunk]
+type Stages = Mapping[str, tuple[object, str]]
+"""For each stage's name, the object and the attribute that is called for it."""
+
+
+@dataclass(frozen=True)
+class Mode:
+    label: str
+    predict: Predict
+    stages: Stages = field(default_factory=dict)
+    is_baseline: bool = False
+
+
+def benchmark_stages(
+    modes: Sequence[Mode], requests: Sequence[Query], seed: int, device: torch.device
+) -> list[dict[str, Any]]:
+    """A row for each mode. Speed-ups are over the fastest baseline, and differences from the first mode."""
+
+    def from_the_same_noise(predict: Predict, observation: Observation, task: str) -> Chunk:
+        torch.manual_seed(seed)
+        return predict(observation, task)
+
+    seeded = {mode.label: partial(from_the_same_noise, mode.predict) for mode in modes}
+    warm_ups = 1 if device.type == "cpu" else 3
+    timings = time_calls(seeded, requests, seed, warm_ups)
+    times_ms = {label: np.array(each.ms) for label, each in timings.items()}
+    actions = {label: np.stack([chunk.actions for chunk in each.results]) for label, each in timings.items()}
+    reference = actions[modes[0].label]
+    baseline_ms = min((times_ms[each.label] for each in modes if each.is_baseline), key=np.median)
+    return [
+        {
+            "mode": mode.label,
+            "chunks": len(requests),
+            "ms_per_chunk": float(np.median(times_ms[mode.label])),
+            "speed_up": float(np.median(baseline_ms / times_ms[mode.label])),
+            "stage_ms": _stage_ms(mode, requests[:warm_ups], device),
+            "largest_difference": float(np.abs(made - reference[:, : made.shape[1]]).max()),
+            "largest_action": float(np.abs(reference).max()),
+        }
+        for mode, made in zip(modes, actions.values(), strict=True)
+    ]
+
+
+def format_stage_rows(rows: list[dict[str, Any]]) -> str:
+    stages = list(rows[0]["stage_ms"])
+    cells = [
+        [
+            row["mode"],
+            f"{row['ms_per_chunk']:.1f}",
+            f"{row['speed_up']:.2f}x",
+            *(format_number(row["stage_ms"].get(stage)) for stage in stages),
+            f"{row['largest_difference']:.2g}",
+        ]
+        for row in rows
+    ]
+    return (
+        f"{format_table(['mode', 'ms/chunk', 'speed-up', *stages, 'largest difference'], cells)}\n"
+        f"Medians of {rows[0]['chunks']} chunks. Stages are in ms, from a separate run. Differences are from "
+        f"the first row, whose largest action is {rows[0]['largest_action']:.3g}."
+    )
+
+
+def _stage_ms(mode: Mode, requests: Sequence[Query], device: torch.device) -> dict[str, float]:
+    """Apart from the timed run, as each stage must here wait for the device."""
+    spent_ms: dict[str, float] = dict.fromkeys([*mode.stages, "other"], 0.0)
+
+    @contextmanager
+    def counted(stage: str) -> Iterator[None]:
+        synchronize(device)
+        started_s, before_ms = time.perf_counter(), sum(spent_ms.values())
+        yield
+        synchronize(device)
+        inner_ms = sum(spent_ms.values()) - before_ms
+        spent_ms[stage] += (time.perf_counter() - started_s) * 1000 - inner_ms
+
+    with ExitStack() as patches:
+        for stage, (owner, name) in mode.stages.items():
+            patches.enter_context(patch.object(owner, name, counted(stage)(getattr(owner, name))))
+        for request in requests:
+            counted("other")(mode.predict)(*request)
+    return {stage: ms / len(requests) for stage, ms in spent_ms.items()}
+
+
+def engine_stages(engine: object) -> Stages:
+    return {"encode": (engine, "encode"), "prefill": (engine, "prefill"), "steps": (engine, "integrate")}
+
+
+def lerobot_stages(policy: Any) -> Stages:
+    names = {"encode": "embed_prefix", "prefill": "sample_actions", "steps": "denoise_step"}
+    return {stage: (policy.model, name) for stage, name in names.items()}

@@ -1,0 +1,121 @@
+"""Recorded episodes, side by side, as a GIF."""
+
+import textwrap
+from bisect import bisect_right
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+
+from PIL import Image, ImageDraw, ImageFont
+from tqdm import tqdm
+
+from vlachunk.control.messages import Delivery
+from vlachunk.evaluation.rollouts import Recording
+from vlachunk.files import atomic_file
+from vlachunk.types import Chunk, decoding_label
+
+_FRAME_MS = 70
+_LAST_FRAME_MS = 900
+_VIEW_WIDTH, _VIEW_HEIGHT = 372, 288
+_GAP, _TOP, _CAPTION, _STRIP, _BOTTOM = 12, 76, 28, 54, 88
+_TOKEN_WIDTH = 5
+_BACKGROUND, _TEXT, _DIM = "#14171c", "#f2f4f7", "#9aa3b0"
+_DRAFTED, _RECYCLED, _REJECTED, _UNAIDED = "#3ecf7a", "#3aa7d9", "#ff5a4f", "#6b7482"
+_LEGEND = {
+    _DRAFTED: "accepted from the draft",
+    _RECYCLED: "accepted after recycling",
+    _REJECTED: "rejected and corrected",
+    _UNAIDED: "decoded with no draft",
+}
+_LARGE, _MEDIUM, _SMALL = (ImageFont.load_default(size) for size in (21, 16, 13))
+
+
+def write_video(recordings: Mapping[str, Sequence[Recording]], path: Path) -> None:
+    """A panel for each decoding, at the speed of the run. Each must hold the same seeds, in order."""
+    frames: list[Image.Image] = []
+    durations_ms: list[int] = []
+    for episode in tqdm(list(zip(*recordings.values(), strict=True)), "drawing", unit="episode", leave=False):
+        drawn = list(_episode_frames(dict(zip(recordings, episode, strict=True))))
+        frames += _share_palette(drawn)
+        durations_ms += [_FRAME_MS] * (len(drawn) - 1) + [_LAST_FRAME_MS]
+    with atomic_file(path) as staging:
+        frames[0].save(
+            staging,
+            "GIF",
+            save_all=True,
+            append_images=frames[1:],
+            duration=durations_ms,
+            loop=0,
+            optimize=False,
+        )
+
+
+def token_colors(chunk: Chunk) -> list[str]:
+    colors = []
+    for index, each in enumerate(chunk.rounds):
+        kept = _RECYCLED if index else _DRAFTED
+        colors += [kept] * each.accepted + [_REJECTED if each.accepted < each.drafted else _UNAIDED]
+    return colors
+
+
+def _episode_frames(episode: Mapping[str, Recording]) -> Iterator[Image.Image]:
+    width = len(episode) * (_VIEW_WIDTH + _GAP) + _GAP
+    frame = Image.new("RGB", (width, _TOP + _VIEW_HEIGHT + _BOTTOM), _BACKGROUND)
+    draw = ImageDraw.Draw(frame)
+    task = textwrap.shorten(next(iter(episode.values())).result.task, 90)
+    draw.text((width / 2, 24), f'"{task}"', _TEXT, _LARGE, "mm")
+    left = float(_GAP)
+    for color, meaning in _LEGEND.items():
+        draw.rectangle((left, frame.height - 21, left + 9, frame.height - 12), color)
+        draw.text((left + 15, frame.height - 16), meaning, _DIM, _SMALL, "lm")
+        left += draw.textlength(meaning, _SMALL) + 38
+    draw.text((width - _GAP, frame.height - 16), "Simulated, in real time", _DIM, _SMALL, "rm")
+
+    running, time_s = dict(enumerate(episode.items())), 0.0
+    while running:
+        for column, (decoding, recording) in list(running.items()):
+            finished = not recording.ticks or time_s > recording.ticks[-1].time_s
+            panel = _panel(decoding, recording, time_s, finished)
+            frame.paste(panel, (_GAP + column * (_VIEW_WIDTH + _GAP), _TOP - _CAPTION))
+            if finished:
+                del running[column]
+        yield frame.copy()
+        time_s += _FRAME_MS / 1000
+
+
+def _panel(decoding: str, recording: Recording, time_s: float, finished: bool) -> Image.Image:
+    ticks = recording.ticks[: bisect_right(recording.ticks, time_s, key=lambda tick: tick.time_s)]
+    panel = Image.new("RGB", (_VIEW_WIDTH, _CAPTION + _VIEW_HEIGHT + _STRIP), _BACKGROUND)
+    picture = recording.pictures[-1 if finished else max(0, len(ticks) - 1)]
+    panel.paste(picture(_VIEW_WIDTH, _VIEW_HEIGHT), (0, _CAPTION))
+    draw = ImageDraw.Draw(panel)
+    draw.text((0, 13), decoding_label(decoding), _TEXT, _MEDIUM, "lm")
+    status, color = f"{time_s:.1f} s", _DIM
+    if finished:
+        result = recording.result
+        status = f"{str(result.outcome).replace('_', ' ')}, {status}"
+        color = _DRAFTED if result.success else _REJECTED
+    draw.text((_VIEW_WIDTH, 13), status, color, _MEDIUM, "rm")
+    latest = list({each.id: each for tick in ticks for each in tick.deliveries}.values())
+    if ended := [each for each in latest if each.chunk.complete or each is not latest[-1]]:
+        _draw_tokens(draw, ended[-1], top=_CAPTION + _VIEW_HEIGHT + 8)
+    return panel
+
+
+def _draw_tokens(draw: ImageDraw.ImageDraw, delivery: Delivery, top: int) -> None:
+    chunk = delivery.chunk
+    colors = token_colors(chunk)
+    for index, color in enumerate(colors):
+        draw.rectangle((index * _TOKEN_WIDTH, top, (index + 1) * _TOKEN_WIDTH - 2, top + 18), color)
+    passes = "1 pass" if chunk.passes == 1 else f"{chunk.passes} passes"
+    caption = f"{len(chunk.tokens)} tokens in {passes}, {delivery.inference_s * 1000:.0f} ms"
+    draw.text((0, top + 33), caption if chunk.complete else f"{caption}, cut short", _TEXT, _SMALL, "lm")
+
+
+def _share_palette(frames: list[Image.Image]) -> list[Image.Image]:
+    """One palette for an episode, so that still parts do not flicker."""
+    samples = [frames[0], frames[len(frames) // 2], frames[-1]]
+    sheet = Image.new("RGB", (samples[0].width, samples[0].height * len(samples)))
+    for index, sample in enumerate(samples):
+        sheet.paste(sample, (0, index * sample.height))
+    colors = sheet.quantize(256, Image.Quantize.MAXCOVERAGE)
+    return [frame.quantize(palette=colors, dither=Image.Dither.NONE) for frame in frames]

@@ -1,0 +1,191 @@
+"""From a journal to results.json, which docs/formats.md describes."""
+
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from itertools import combinations, product
+from typing import Any
+
+import numpy as np
+
+from vlachunk.evaluation.journal import Journal
+from vlachunk.evaluation.plan import Condition, Plan
+from vlachunk.evaluation.statistics import first_fall, mcnemar_p, paired_interval, wilson_interval
+from vlachunk.evaluation.subjects import POLICY_SETTINGS
+from vlachunk.evaluation.tallies import Tallies, percentiles
+from vlachunk.evaluation.trial import Record
+from vlachunk.types import LOSSY_DECODINGS, decoding_label
+
+FORMAT_VERSION = 1
+SUCCESS_LEVEL = 0.8
+_EPISODE_KEYS = (
+    "condition",
+    "env",
+    "seed",
+    "task",
+    "success",
+    "error",
+    "ticks",
+    "starved_ticks",
+    "seconds",
+    "actions_sha256",
+)
+_EXECUTOR_LABELS = {"sync": "stop-and-think", "async": "asynchronous"}
+
+
+class _Pool:
+    """Any number of episodes, summed."""
+
+    def __init__(self) -> None:
+        self.episodes: list[Record] = []
+        self.warnings: Counter[str] = Counter()
+        self.lossy = False
+        self._tallies: Tallies = defaultdict(Counter)
+
+    def add(self, episode: Record, record: Record) -> None:
+        self.episodes.append(episode)
+        self.warnings.update(record.get("warnings", ()))
+        self.lossy |= record.get("lossy", False)
+        for name, counts in record.get("tallies", {}).items():
+            self._tallies[name].update(counts)
+
+    def summary(self) -> dict[str, Any]:
+        tallies, totals = self._tallies, self._tallies["totals"]
+        times_s = [each["seconds"] for each in self.episodes if each["success"]]
+        quartiles = np.percentile(times_s, (25, 50, 75)).tolist() if times_s else [None] * 3
+        steps = [str(step) for step in range(1 + max(map(int, tallies["reached"]), default=-1))]
+        return {
+            **_success(self.episodes),
+            "seconds_to_success": dict(zip(("p25", "p50", "p75"), quartiles, strict=True)),
+            **{name: sum(each[name] for each in self.episodes) for name in ("ticks", "starved_ticks")},
+            **{name: totals[name] for name in ("overruns", "limited_ticks")},
+            **{
+                name: percentiles(tallies[name])
+                for name in ("latency_ms", "first_action_ms", "observation_age_ms")
+            },
+            "passes_per_chunk": _share(totals["passes"], totals["chunks"]),
+            "acceptance": {
+                "drafted": totals["drafted"],
+                "accepted": totals["accepted"],
+                "rate": _share(totals["accepted"], totals["drafted"]),
+                "judged_by_step": [tallies["reached"][step] for step in steps],
+                "by_step": [_share(tallies["kept"][step], tallies["reached"][step]) for step in steps],
+            },
+        }
+
+
+def gather_results(plan: Plan, journal: Journal, versions: dict[str, str]) -> dict[str, Any]:
+    suite, everything = plan.suite, _Pool()
+    pools = [_Pool() for _ in plan.conditions]
+    for key in product(range(len(pools)), plan.envs, suite.seeds):
+        if record := journal.read(key):
+            episode = {name: record[name] for name in _EPISODE_KEYS}
+            for pool in (everything, pools[key[0]]):
+                pool.add(episode, record)
+    conditions = [
+        {
+            "mode": _mode(plan, condition, pool.lossy),
+            **condition.model_dump(),
+            "lossy": pool.lossy or condition.decoding in LOSSY_DECODINGS,
+            **pool.summary(),
+            "envs": {
+                env: _success([each for each in pool.episodes if each["env"] == env]) for env in plan.envs
+            },
+        }
+        for condition, pool in zip(plan.conditions, pools, strict=True)
+    ]
+    return {
+        "format": "vlachunk.eval",
+        "format_version": FORMAT_VERSION,
+        "complete": len(everything.episodes) == plan.episodes,
+        "simulated": suite.clock == "virtual",
+        "lossy": any(each["lossy"] for each in conditions),
+        **everything.summary(),
+        "conditions": conditions,
+        "comparisons": [
+            {"baseline": first, "other": second, **_compare(pools[first].episodes, pools[second].episodes)}
+            for (first, one), (second, another) in combinations(enumerate(plan.conditions), 2)
+            if (one.pass_ms, one.cost_profile) == (another.pass_ms, another.cost_profile)
+        ],
+        "slowest_pass": _slowest_passes(conditions),
+        "warnings": dict(everything.warnings),
+        "settings": _settings(plan),
+        "policies": plan.policies,
+        "cost_profiles": plan.profiles,
+        "versions": versions,
+        "videos": [],
+        "episodes": everything.episodes,
+    }
+
+
+def _settings(plan: Plan) -> dict[str, Any]:
+    """As they applied, since a policy that was already loaded brings its own."""
+    settings = plan.suite.model_dump(mode="json")
+    for key in POLICY_SETTINGS:
+        used = {each["arguments"][key] for each in plan.policies.values() if "arguments" in each}
+        settings[key] = used.pop() if len(used) == 1 else None
+    decodings = dict.fromkeys(each.decoding for each in plan.conditions if each.decoding)
+    return settings | {"decoding": list(decodings) or None}
+
+
+def _mode(plan: Plan, condition: Condition, lossy: bool) -> str:
+    """A name that conditions share if they differ only in `pass_ms`."""
+    decoding = {None: "", "draft": "draft alone (lossy)"}.get(condition.decoding)
+    parts = [
+        f"{condition.policy}:" if len(plan.policies) > 1 else "",
+        _EXECUTOR_LABELS[condition.executor]
+        if len(plan.suite.executor) > 1 or condition.executor == "sync"
+        else "",
+        decoding_label(str(condition.decoding)) if decoding is None else decoding,
+    ]
+    name = " ".join(filter(None, parts)).removesuffix(":") or condition.policy
+    name += " (lossy)" if lossy and not condition.decoding else ""
+    return f"{name}, costs of {condition.cost_profile}" if condition.cost_profile else name
+
+
+def _success(episodes: Sequence[Record]) -> dict[str, Any]:
+    errors = sum(each["error"] is not None for each in episodes)
+    successes, finished = sum(each["success"] is True for each in episodes), len(episodes) - errors
+    return {
+        "success_rate": _share(successes, finished),
+        "success_interval": wilson_interval(successes, finished) if finished else None,
+        "successes": successes,
+        "failures": finished - successes,
+        "errors": errors,
+    }
+
+
+def _compare(baseline: Sequence[Record], other: Sequence[Record]) -> dict[str, Any]:
+    """On the seeds that both finished."""
+    firsts = {(each["env"], each["seed"]): each for each in baseline if each["error"] is None}
+    pairs = [
+        (firsts[key], each)
+        for each in other
+        if each["error"] is None and (key := (each["env"], each["seed"])) in firsts
+    ]
+    gained = sum(second["success"] > first["success"] for first, second in pairs)
+    lost = sum(second["success"] < first["success"] for first, second in pairs)
+    return {
+        "pairs": len(pairs),
+        "gained": gained,
+        "lost": lost,
+        "difference": _share(gained - lost, len(pairs)),
+        "interval": paired_interval(gained, lost, len(pairs)) if pairs else None,
+        "p_value": mcnemar_p(gained, lost),
+        "same_actions": sum(first["actions_sha256"] == second["actions_sha256"] for first, second in pairs),
+    }
+
+
+def _slowest_passes(conditions: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
+    curves = defaultdict(list)
+    for each in conditions:
+        if each["success_rate"] is not None:
+            curves[each["mode"]].append((each["pass_ms"], each["success_rate"]))
+    falls = {mode: first_fall(curve, SUCCESS_LEVEL) for mode, curve in curves.items() if len(curve) > 1}
+    return [
+        {"mode": mode, "level": SUCCESS_LEVEL, "measured_ms": measured, "crossing_ms": crossing}
+        for mode, (measured, crossing) in falls.items()
+    ]
+
+
+def _share(part: float, whole: float) -> float | None:
+    return part / whole if whole else None

@@ -1,0 +1,120 @@
+"""What to evaluate: the keys of a suite file, which are also the flags and the arguments of `evaluate`."""
+
+import json
+import re
+from collections.abc import Iterator
+from itertools import count
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import AfterValidator, Field, JsonValue, model_validator
+
+from vlachunk.control.pacing import PACERS, REPLAN_TICKS
+from vlachunk.errors import InputError, require_choice
+from vlachunk.settings import Count, Many, Settings, read_yaml, validated
+from vlachunk.sim.scenes import DEFAULT_POLICY, DEFAULT_SCENE
+from vlachunk.sim.simulation import MAX_TICKS
+from vlachunk.types import DECODINGS
+
+MAX_EPISODES = 200_000  # in a whole suite
+_MAX_OPTION_VALUES = 10_000
+_NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?")
+
+
+def _one_of(kind: str, choices: Any) -> AfterValidator:
+    def check(value: str) -> str:
+        require_choice(kind, value, choices)
+        return value
+
+    return AfterValidator(check)
+
+
+Decoding = Annotated[str, _one_of("decoding", DECODINGS)]
+Mode = Annotated[str, _one_of("executor mode", PACERS)]
+PassMs = Annotated[float, Field(ge=0, le=60_000)]
+
+
+class Exclusion(Settings):
+    """Leaves out the conditions that match every key given."""
+
+    policy: Many[str] | None = None
+    decoding: Many[Decoding] | None = None
+    executor: Many[Mode] | None = None
+    pass_ms: Many[PassMs] | None = None
+
+
+class Suite(Settings):
+    # Crossed with one another.
+    policy: Many[str] = (DEFAULT_POLICY,)
+    decoding: Many[Decoding] = ("exact",)
+    executor: Many[Mode] = ("async",)
+    pass_ms: Many[PassMs] | None = None  # None is 0, unless there is a cost profile
+    cost_profile: Many[str] | None = None
+    exclude: Many[Exclusion] | None = None
+
+    env: Many[str] = (DEFAULT_SCENE,)
+    episodes: Count = 20  # for each condition and environment
+    seed: int = Field(0, ge=0, le=2**32)
+    clock: Annotated[str, _one_of("clock", ("virtual", "wall"))] = "virtual"
+    env_options: dict[str, JsonValue] = Field(default_factory=dict)
+    task: str | None = None
+    fps: float | None = Field(None, gt=0)
+    max_ticks: Count = MAX_TICKS
+    action_names: Many[str] | None = None
+    rename_map: dict[str, str] = Field(default_factory=dict)
+    any_view: bool = False
+    replan_ticks: Count = REPLAN_TICKS
+    tolerance: int | None = Field(None, ge=0)
+    depth: Annotated[int, Field(ge=0)] | Literal["dynamic"] = "dynamic"
+    dtype: str | None = None
+    device: str | None = None
+    trust_remote_code: bool = False
+
+    # These say how to run, and not which episodes.
+    workers: int = Field(1, ge=1, le=1024)
+    ray: str | None = None
+    batch: int = Field(1, ge=1, le=256)
+    videos: int = Field(4, ge=0, le=50)
+
+    @model_validator(mode="after")
+    def _batches_have_no_latency(self) -> Self:
+        if self.batch > 1 and (self.clock == "wall" or self.cost_profile or any(self.pass_ms or ())):
+            raise ValueError("a batch has no latency, so it needs the virtual clock and a pass_ms of 0")
+        return self
+
+    @property
+    def seeds(self) -> range:
+        return range(self.seed, self.seed + self.episodes)
+
+
+HOW_TO_RUN = ("workers", "ray", "batch", "videos")
+
+
+def load_suite(source: str | Path | None, overrides: dict[str, Any]) -> Suite:
+    """A YAML file's or a bundled suite's keys, if there is one, under the overrides."""
+    if source is None:
+        return validated(Suite, overrides, "The evaluation")
+    path, values = read_yaml(source, "suite", "configs", "eval")
+    if not values:
+        raise InputError(f"The suite {path} is empty.")
+    values = {
+        key: value for key, value in values.items() if value is not None or key not in Suite.model_fields
+    }
+    if "env_options" in values:
+        values["env_options"] = _typed(values["env_options"], count())
+    if {"pass_ms", "cost_profile"} & overrides.keys():  # either flag stands for all of the file's latencies
+        values |= {"pass_ms": None, "cost_profile": None}
+    return validated(Suite, values | overrides, f"The suite {path}")
+
+
+def _typed(value: Any, visited: Iterator[int]) -> Any:
+    """An environment's options have no schema, so text that reads as a number or a truth value is one."""
+    if next(visited) > _MAX_OPTION_VALUES:
+        raise InputError(f"env_options has too many values; the limit is {_MAX_OPTION_VALUES}.")
+    if isinstance(value, dict):
+        return {key: _typed(each, visited) for key, each in value.items()}
+    if isinstance(value, list):
+        return [_typed(each, visited) for each in value]
+    if value and _NUMBER.fullmatch(value):
+        return int(value) if value.lstrip("+-").isdecimal() else float(value)
+    return json.loads(value.lower()) if value and value.lower() in ("true", "false") else value

@@ -1,1 +1,0 @@
-"""`vlachunk eval`: success in which latency counts."""

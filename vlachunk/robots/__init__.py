@@ -1,0 +1,1 @@
+"""LeRobot's robots, environments as robots, the recorder and the status line."""

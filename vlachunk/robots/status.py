@@ -1,0 +1,90 @@
+"""What `vlachunk robot` shows of a run: a live line, and a report at its end."""
+
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from threading import Event, Thread
+from typing import Any
+
+import numpy as np
+
+from vlachunk.control.report import RunReport
+from vlachunk.tables import format_number, format_table
+
+_TERMINAL_PERIOD_S, _LOG_PERIOD_S = 0.25, 5.0
+_TICKS_SHOWN = 5
+_COUNTS = (
+    "ticks",
+    "starved_ticks",
+    "startup_ticks",
+    "limited_ticks",
+    "overruns",
+    "rejected_deliveries",
+    "expired_requests",
+    "drafted",
+    "accepted",
+)
+_TICK_FIELDS = ("index", "time_s", "request_id", "row", "observation_age_s", "lead", "limited", "lateness_s")
+
+
+def status_line(report: RunReport) -> str:
+    ticks = report.last_ticks.copy()
+    span_s = ticks[-1].time_s - ticks[0].time_s if ticks else 0
+    parts = [
+        f"{(len(ticks) - 1) / span_s:.1f} Hz" if span_s else "- Hz",
+        f"lead {ticks[-1].lead if ticks else 0}",
+        f"acceptance {report.accepted / report.drafted:.0%}" if report.drafted else "no speculation",
+        f"starved {report.starved_ticks}/{report.ticks}",
+        f"limited {report.limited_ticks}",
+    ]
+    return " | ".join(parts + ["lossy"] * report.lossy)
+
+
+@contextmanager
+def live_line(current: Callable[[], RunReport | None]) -> Iterator[None]:
+    """Printed from a thread, since a slow terminal must not delay a tick."""
+    done, in_place = Event(), sys.stderr.isatty()
+
+    def show() -> None:
+        while not done.wait(_TERMINAL_PERIOD_S if in_place else _LOG_PERIOD_S):
+            if (report := current()) and report.ticks:
+                print(status_line(report), end="\x1b[K\r" if in_place else "\n", file=sys.stderr, flush=True)
+
+    thread = Thread(target=show, daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        done.set()
+        thread.join()
+        if report := current():
+            print(status_line(report) + "\x1b[K" * in_place, file=sys.stderr)
+
+
+def describe_run(report: RunReport) -> dict[str, Any]:
+    """An episode of report.json."""
+    last_ticks = [
+        {name: getattr(tick, name) for name in _TICK_FIELDS}
+        | {"action": None if tick.action is None else tick.action.tolist()}
+        for tick in report.last_ticks
+    ]
+    ages_s = report.observation_age_s
+    return {name: getattr(report, name) for name in (*_COUNTS, "lossy", "warnings", "fault")} | {
+        "seconds": report.last_ticks[-1].time_s if report.ticks else 0.0,
+        "lateness_p99_ms": 1000 * float(np.percentile(report.lateness_s, 99)) if report.ticks else None,
+        "observation_age_ms": 1000 * float(np.mean(ages_s)) if ages_s else None,
+        "last_ticks": last_ticks if report.fault else [],
+    }
+
+
+def format_last_ticks(report: RunReport) -> str:
+    rows = [
+        [
+            str(tick.index),
+            "held" if tick.starved else "limited" if tick.limited else "sent",
+            format_number(tick.observation_age_s, 2),
+            " ".join(map(format_number, [] if tick.action is None else tick.action.tolist())),
+        ]
+        for tick in list(report.last_ticks)[-_TICKS_SHOWN:]
+    ]
+    return format_table(["last ticks", "", "age s", "command"], rows)

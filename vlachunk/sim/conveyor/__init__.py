@@ -1,0 +1,1 @@
+"""An arm sorts cubes off a belt. Its cameras need no OpenGL."""

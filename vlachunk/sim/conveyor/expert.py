@@ -1,0 +1,85 @@
+"""A scripted expert that reads the cube's true position.
+
+Its plan depends on the present state alone, and assumes the middle belt speed, because a policy cannot
+see the true one. So any frame can be labelled, however the arm got there, and equal views get equal labels.
+"""
+
+import math
+
+import numpy as np
+
+from vlachunk.sim.conveyor.arm import CLOSED, OPEN, joints_for
+from vlachunk.sim.conveyor.instructions import Goal
+from vlachunk.sim.conveyor.task import BELT_SPEED_M_S, SortingTask
+from vlachunk.sim.conveyor.world import CUBE_REST_Z_M, RATE_HZ
+
+_BELT_M_PER_TICK = sum(BELT_SPEED_M_S) / 2 / RATE_HZ
+_SERVO_RESPONSE = 0.54  # the share of the way to its target that a servo covers in a tick
+_GAIN = 0.6
+_MAX_LEAD_M = 0.017
+_MAX_VERTICAL_LEAD_M = 0.012
+_GRASP_Z_M = CUBE_REST_Z_M - 0.002
+_HOVER_M = 0.045
+_CARRY_Z_M = 0.08
+_JAWS_ON_CUBE = 41.0
+_JAWS_PER_TICK = 22.0
+
+
+def plan(task: SortingTask, steps: int, goal: Goal | None = None) -> np.ndarray:
+    """Joint targets for the next ticks, float32 [steps, 6], from a simple model of the arm and the cube."""
+    world, goal = task.world, goal or task.goal
+    hand, cube = world.grasp_point, world.cube_position(goal.color)
+    destination = world.bin_position(goal.bin)
+    jaws = float(world.joints[5])
+    actions = np.empty((steps, 6), np.float32)
+    for step in range(steps):
+        offset = cube - hand
+        between_jaws = abs(offset[0]) < 0.02 and abs(offset[1]) < 0.017 and abs(offset[2]) < 0.016
+        held = between_jaws and _JAWS_ON_CUBE - 6 < jaws < _JAWS_ON_CUBE + 9
+        to_bin_m = math.hypot(*(destination - cube)[:2])
+        if to_bin_m < 0.025 or (to_bin_m < 0.06 and not held):
+            lead, grip = _carry(hand, destination), OPEN
+        elif held:
+            lead, grip = _carry(hand, destination), CLOSED
+        else:
+            lead, grip = _reach(hand, cube, jaws, between_jaws)
+        actions[step] = [*joints_for(*(hand + lead)), grip]
+
+        hand = hand + _SERVO_RESPONSE * lead
+        cube = cube + (_SERVO_RESPONSE * lead if held else (0, -_BELT_M_PER_TICK, 0))
+        jaws += max(-_JAWS_PER_TICK, min(_JAWS_PER_TICK, grip - jaws))
+        if between_jaws and grip == CLOSED:
+            jaws = max(jaws, _JAWS_ON_CUBE)
+    return actions
+
+
+def _reach(hand: np.ndarray, cube: np.ndarray, jaws: float, between_jaws: bool) -> tuple[np.ndarray, float]:
+    """Descend along a funnel onto the moving cube, and close once there."""
+    miss_m = math.hypot(*(cube - hand)[:2])
+    arrived = miss_m < 0.011 and hand[2] < _GRASP_Z_M + 0.009
+    closing = between_jaws and jaws > _JAWS_ON_CUBE - 6 and (arrived or jaws < 85)
+    # Jaws that are not open must not come down on the cube.
+    height_m = 0.0 if closing else _HOVER_M * max(_ramp(miss_m, 0.009, 0.035), _ramp(-jaws, -90, -60))
+    lead = _lead(hand, cube, _GRASP_Z_M + height_m)
+    # Low down, sideways motion would sweep other cubes along.
+    lead[:2] *= 1 - 0.8 * _ramp(miss_m, 0.02, 0.04) * (1 - _ramp(hand[2], 0.04, 0.06))
+    lead[1] -= _BELT_M_PER_TICK / _SERVO_RESPONSE
+    return lead, CLOSED if closing else OPEN
+
+
+def _carry(hand: np.ndarray, destination: np.ndarray) -> np.ndarray:
+    lead = _lead(hand, destination, _CARRY_Z_M)
+    lead[:2] *= _ramp(hand[2], 0.04, 0.065)
+    return lead
+
+
+def _lead(hand: np.ndarray, over: np.ndarray, z: float) -> np.ndarray:
+    """How far ahead of the hand to command it [3], to approach height `z` above the point `over`."""
+    lead = _GAIN * (np.array([over[0], over[1], z]) - hand)
+    lead[:2] /= math.hypot(1, math.hypot(*lead[:2]) / _MAX_LEAD_M)
+    lead[2] /= math.hypot(1, lead[2] / _MAX_VERTICAL_LEAD_M)
+    return lead
+
+
+def _ramp(value: float, start: float, end: float) -> float:
+    return min(1.0, max(0.0, (value - start) / (end - start)))

@@ -1,0 +1,158 @@
+"""A gymnasium environment in LeRobot's observation layout. Only here is one asked what else it has."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal
+
+import gymnasium as gym
+import numpy as np
+
+from vlachunk.errors import InputError
+from vlachunk.types import Observation, finite_array
+
+MAX_TICKS = 10_000  # for an environment whose episodes never end
+_SUCCESS_KEYS = ("is_success", "success")
+
+
+class LazyEnv(gym.Env[Observation, np.ndarray]):
+    """One that can step without drawing its cameras, which is most of a step's cost."""
+
+    def advance(self, action: np.ndarray) -> tuple[float, bool, bool, dict[str, Any]]:
+        """`step`, without the observation."""
+        raise NotImplementedError
+
+    def observe(self) -> Observation:
+        raise NotImplementedError
+
+    def versions(self) -> dict[str, str]:
+        """Of what its episodes depend on, besides MuJoCo."""
+        return {}
+
+    def step(self, action: np.ndarray) -> tuple[Observation, float, bool, bool, dict[str, Any]]:
+        outcome = self.advance(action)
+        return self.observe(), *outcome
+
+
+class Simulation:
+    """An episode ends at its first success, which is None for as long as the environment has not said."""
+
+    def __init__(self, env: gym.Env, cameras: Sequence[str] = (), max_ticks: int = MAX_TICKS) -> None:
+        """`cameras` are the policy's. If it has one, a lone array of pixels gets that name."""
+        space = env.action_space
+        if not isinstance(space, gym.spaces.Box) or len(space.shape) != 1:
+            raise InputError(f"The environment's actions must be a Box of one dimension, not {space}.")
+        self.env: Any = env
+        self.action_space = space
+        self._lone_camera = cameras[0] if len(cameras) == 1 else "image"
+        self.success: bool | None = None
+        self._max_ticks = max_ticks
+
+    def reset(self, seed: int | np.random.Generator | None, options: Mapping[str, Any] | None = None) -> None:
+        if isinstance(seed, np.random.Generator):
+            self.env.np_random, seed = seed, None
+        self._observation, self._info = self.env.reset(seed=seed, **({"options": options} if options else {}))
+        self.success, self._ticks = None, 0
+
+    def step(self, action: np.ndarray) -> bool:
+        """Whether the episode has ended."""
+        action = action.astype(self.action_space.dtype)
+        if isinstance(self.env, LazyEnv):
+            self._observation, (_, terminated, truncated, info) = None, self.env.advance(action)
+        else:
+            self._observation, _, terminated, truncated, info = self.env.step(action)
+        self.success = next((bool(info[key]) for key in _SUCCESS_KEYS if key in info), self.success)
+        self._ticks += 1
+        return bool(terminated or truncated or self.success) or self._ticks >= self._max_ticks
+
+    def observe(self) -> Observation:
+        if self._observation is None:
+            self._observation = self.env.observe()
+        observation = self._observation
+        if not isinstance(observation, Mapping) or not {"pixels", "agent_pos"} <= observation.keys():
+            given = list(observation) if isinstance(observation, Mapping) else type(observation).__name__
+            raise InputError(
+                f"The environment's observation must be a dict of 'pixels' and 'agent_pos', not {given}."
+            )
+        pixels = observation["pixels"]
+        return {
+            "pixels": dict(pixels) if isinstance(pixels, Mapping) else {self._lone_camera: pixels},
+            "agent_pos": np.ravel(observation["agent_pos"]),
+        }
+
+    def view(self) -> np.ndarray:
+        """The environment's own picture, or else the first camera's: uint8 [H, W, 3]."""
+        if self.env.render_mode == "rgb_array":
+            return np.asarray(self.env.render())
+        return np.array(next(iter(self.observe()["pixels"].values())))
+
+    @property
+    def instruction(self) -> str | None:
+        return self._info["task"] if "task" in self._info else self._attribute("task_description", "task")
+
+    def require_instruction(self) -> str:
+        if (instruction := self.instruction) is None:
+            raise InputError("The environment gives no instruction, as info['task'] or task_description.")
+        return instruction
+
+    def require_rate_hz(self) -> float:
+        if not (rate_hz := self.env.metadata.get("render_fps")):
+            raise InputError("The environment's metadata needs render_fps, its steps a second.")
+        return rate_hz
+
+    def keys(
+        self,
+        action_names: Sequence[str] | None = None,
+        policy_actions: Sequence[str] = (),
+        policy_states: Sequence[str] = (),
+    ) -> tuple[list[str], list[str]]:
+        """The names of the actions and of the state: given, the environment's, the policy's, or numbers."""
+        actions, states = self.action_space.shape[0], len(self.observe()["agent_pos"])
+        action_names = action_names or self.env.metadata.get("action_names")
+        action_keys = _positions(action_names) if action_names else _fitting(policy_actions, actions, "joint")
+        if state_names := self.env.metadata.get("state_names"):
+            state_keys = _positions(state_names)
+        else:
+            state_keys = _fitting(policy_states or action_keys, states, "state")
+        for kind, keys, count in (("action", action_keys, actions), ("state", state_keys, states)):
+            if len(keys) != count or len(set(keys)) != count:
+                raise InputError(f"The environment needs {count} different {kind} names, not {keys}.")
+        return action_keys, state_keys
+
+    def expert_plan(self, steps: int) -> np.ndarray:
+        """What the environment's expert would do from here, float32 [steps, joints]."""
+        if (expert := self._attribute("expert_plan")) is None:
+            raise InputError(
+                "The environment has no expert to record. Give it a method `expert_plan(steps)`, which "
+                "returns the next actions, [steps, joints], and leaves the world as it is."
+            )
+        plan = finite_array("The expert's plan", expert(steps), self.keys()[0], rows=True)
+        if len(plan) != steps:
+            raise InputError(f"The expert's plan has {len(plan)} steps, but {steps} were asked for.")
+        return plan
+
+    def physics(self) -> tuple[Any, Any]:
+        model, data = self._attribute("model"), self._attribute("data")
+        if type(model).__name__ != "MjModel" or data is None:
+            raise InputError("To be viewed, the environment needs MuJoCo's `model` and `data` as attributes.")
+        return model, data
+
+    def versions(self) -> dict[str, str]:
+        return self.env.unwrapped.versions() if isinstance(self.env.unwrapped, LazyEnv) else {}
+
+    def _attribute(self, *names: str) -> Any:
+        return next(
+            (self.env.get_wrapper_attr(name) for name in names if self.env.has_wrapper_attr(name)), None
+        )
+
+
+def training_rng(purpose: Literal["collect", "distill"], seed: int, episode: int) -> np.random.Generator:
+    """A stream apart from any seed's own, so that training sees none of the episodes that evaluation does."""
+    key = (("collect", "distill").index(purpose), episode)
+    return np.random.default_rng(np.random.SeedSequence(seed, spawn_key=key))
+
+
+def _positions(names: Sequence[str]) -> list[str]:
+    return [name if "." in name else f"{name}.pos" for name in names]
+
+
+def _fitting(names: Sequence[str], count: int, stem: str) -> list[str]:
+    return list(names) if len(names) == count else [f"{stem}_{index}" for index in range(count)]

@@ -1,0 +1,22 @@
+"""Plain-text tables."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+
+def format_table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
+    """The first column aligned left, and the others right."""
+    widths = [max(map(len, column)) for column in zip(header, *rows, strict=True)]
+    lines = [header, ["-" * width for width in widths], *rows]
+    return "\n".join(
+        "  ".join([line[0].ljust(widths[0]), *map(str.rjust, line[1:], widths[1:])]) for line in lines
+    )
+
+
+def format_number(value: float | None, digits: int = 1) -> str:
+    return "-" if value is None else f"{value:.{digits}f}"
+
+
+def format_rows(rows: Sequence[Mapping[str, Any]], columns: Mapping[str, str]) -> str:
+    """`columns` gives each heading a template, such as "{speed_up:.2f}x", that a row fills."""
+    return format_table(list(columns), [[cell.format_map(row) for cell in columns.values()] for row in rows])
