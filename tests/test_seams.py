@@ -19,7 +19,9 @@ from vlachunk.policies.families import FAMILIES, Family
 from vlachunk.policies.session import Session
 from vlachunk.sim.scene import Scene
 from vlachunk.sim.scenes import SCENES, SceneEntry
+from vlachunk.sim.simulation import Simulation
 from vlachunk.spec import PolicySpec
+from vlachunk.training import answers
 from vlachunk.training.dataset import Dataset
 
 OWN = "toy_scene:Taught-v0"
@@ -149,3 +151,10 @@ def test_only_the_simulator_and_the_commands_name_a_scene():
         if re.search("conveyor|meta.?world|cube", path.read_text(), re.IGNORECASE)
     }
     assert naming == {"sim", "cli", "adapters", "__init__.py"}
+
+
+def test_distill_plays_each_episode_to_its_end(work, monkeypatch):
+    ends, step = [], Simulation.step
+    monkeypatch.setattr(Simulation, "step", lambda *each: ends.append(step(*each)) or ends[-1])
+    answers._roll_out(vlachunk.load_policy(work / "policy").resident().model, OWN, [0, 1, 2], seed=0)
+    assert sum(ends) == 3

@@ -25,7 +25,8 @@ def test_bench_writes_every_row(tmp_path, capsys):
     assert [row["mode"] for row in results["actions"]] == modes
     assert "in one pass" in capsys.readouterr().out
     profile = read_profile(str(tmp_path))
-    assert (profile["tokens"][-1], profile["encode_ms"]) == (75, results["policy_cost"]["encode_ms"])
+    assert profile["tokens"] == [1, 2, 4, 8, 16, 32, 64, 75]
+    assert profile["encode_ms"] == results["policy_cost"]["encode_ms"]
 
 
 @pytest.mark.slow

@@ -1,12 +1,14 @@
 import json
 import sys
+from argparse import ArgumentParser
 
 import pytest
 from PIL import Image
 from processes import run_without
 
-from vlachunk.cli import main
+from vlachunk.cli import main, robot_flags
 from vlachunk.evaluation.rollouts import Rollouts
+from vlachunk.sim.scene import Scene
 
 
 def rollout(out, *arguments):
@@ -58,7 +60,11 @@ def test_another_cube_is_named_in_the_same_scene(tmp_path, start):
 def test_chunks_that_are_cut_short_count_pro_rata(tmp_path):
     assert rollout(tmp_path, "--pass-ms", "3", "--decoding", "plain") == 0
     assert not any(json.loads(line).get("chunks") for line in (tmp_path / "trace.jsonl").open())
-    assert json.loads((tmp_path / "summary.json").read_text())["chunk_passes"] == pytest.approx(72)
+    summary = json.loads((tmp_path / "summary.json").read_text())
+    assert (summary["chunk_passes"], summary["chunk_ms"]) == (
+        pytest.approx(72),
+        pytest.approx(72 * 3, rel=0.1),
+    )
 
 
 def test_an_interrupted_rollout_keeps_its_finished_episodes(tmp_path, monkeypatch):
@@ -91,7 +97,7 @@ def test_an_interrupted_rollout_keeps_its_finished_episodes(tmp_path, monkeypatc
         (["collect", "--recipe", "nope"], "one of: conveyor"),
         pytest.param(
             ["rollout", "--view"],
-            "needs a display",
+            "needs a display and OpenGL, and DISPLAY is not set",
             marks=pytest.mark.skipif(sys.platform != "linux", reason="X11"),
         ),
     ],
@@ -101,3 +107,17 @@ def test_errors_exit_2_with_the_cause(arguments, cause, tmp_path, capsys, monkey
         monkeypatch.delenv(name, raising=False)
     assert main([*arguments, "--out", str(tmp_path)]) == 2
     assert cause in capsys.readouterr().err
+
+
+def test_true_and_false_are_read_in_any_case():
+    robot_flags.add_arguments(parser := ArgumentParser())
+    options = parser.parse_args(["--return_to_initial_position=False", "--dataset.video=TRUE"])
+    assert (options.return_to_initial_position, options.video) == (False, True)
+
+
+@pytest.mark.parametrize("command", ["demo", "rollout", "bench", "collect", "distill"])
+def test_a_users_scene_gets_a_renderer_before_it_is_made(command, monkeypatch, tmp_path):
+    monkeypatch.setattr(Scene, "prepare_process", lambda scene: sys.exit(scene.name))
+    policy = [] if command == "collect" else ["--policy=conveyor"]
+    with pytest.raises(SystemExit, match="own:Scene-v0"):
+        main([command, "--env=own:Scene-v0", *policy, f"--out={tmp_path}"])

@@ -7,6 +7,7 @@ import os
 import random
 import re
 import signal
+import socket
 import subprocess
 import sys
 from html.parser import HTMLParser
@@ -20,6 +21,10 @@ from toy_scene import Forward
 
 from vlachunk import VlachunkError, evaluate
 from vlachunk.cli import main
+from vlachunk.evaluation.plan import make_plan
+from vlachunk.evaluation.report import charts
+from vlachunk.evaluation.suite import Suite
+from vlachunk.evaluation.videos import _worth_filming
 from vlachunk.serving.children import await_exit, start_child
 
 TOY = ("toy_scene:Forward", "toy_scene:Line-v0")
@@ -219,3 +224,30 @@ def test_the_report_holds_everything_and_names_in_it_stay_text(tmp_path, latenci
         frame.to_ndarray(format="gray") for frame in av.open(io.BytesIO(page.embedded("video")[0])).decode()
     ]
     assert len(frames) == 31 and frames[0].mean() + 20 < frames[-1].mean()
+
+
+def test_a_ray_address_where_nobody_listens_is_refused_at_once():
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    with pytest.raises(VlachunkError, match="No Ray cluster answers"):
+        evaluate(*TOY, ray=f"127.0.0.1:{port}")
+
+
+def test_a_plan_counts_every_episode_and_describes_only_the_callers_own_environments():
+    suite = Suite(policy=TOY[0], env=("Line-v0", "vlachunk/ConveyorSort-v0"), pass_ms=(0, 1, 2), episodes=5)
+    plan = make_plan(suite, {}, {})
+    assert (plan.episodes, [list(each) for each in plan.envs.values()]) == (30, [["spec"], []])
+
+
+def test_videos_are_spread_over_the_environments():
+    episodes = [{"condition": 0, "env": env, "success": True, "error": None} for env in "aaabbb"]
+    assert [each["env"] for each in _worth_filming(episodes, 2)] == ["a", "b"]
+
+
+def test_a_charts_axis_holds_every_latency(monkeypatch):
+    limits, legend = [], charts._legend
+    monkeypatch.setattr(
+        charts, "_legend", lambda axes, *rest: limits.append(axes.get_xlim()) or legend(axes, *rest)
+    )
+    charts.success_chart(evaluate(Forward(), TOY[1], episodes=1, pass_ms=[2, 50]))
+    assert limits[0][0] < 2 and limits[0][1] > 50

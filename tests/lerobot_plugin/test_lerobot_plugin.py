@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 import torch
 from fakes import FakeRobot
+from lerobot.configs import PreTrainedConfig
 from lerobot.envs.utils import preprocess_observation
 from processes import output_of, running
 from tiny_flow import save_flow
@@ -161,3 +162,10 @@ def test_one_large_frame_is_the_same_input_on_every_path(tmp_path, start, monkey
         reference.policy.predict_action_chunk(
             batch | {"observation.images.front": torch.full((1, 3, 720, 1280), 200.0)}
         )
+
+
+def test_n_action_steps_must_fit_the_chunk():
+    config = PreTrainedConfig.from_pretrained(CONVEYOR)
+    assert replace(config, n_action_steps=12).n_action_steps == 12
+    with pytest.raises(VlachunkError, match="from 1 to 12, not 13"):
+        replace(config, n_action_steps=13)

@@ -102,3 +102,8 @@ def test_the_host_waits_once_a_round():
     rounds = []
     waits = count_host_waits(lambda: rounds.extend(decode(fixed, [Request([1], 20)], Guess([[0] * 20]), 7)))
     assert waits == len(rounds)
+
+
+def test_the_cache_has_room_for_the_padding_and_little_more():
+    fixed = FixedShapeTarget(llama_pair()[1], 100)
+    assert 100 < fixed._cache.capacity < 200

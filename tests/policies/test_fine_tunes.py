@@ -150,7 +150,7 @@ def test_only_a_policy_that_reads_no_task_takes_an_empty_one(flows, tmp_path):
 
 
 def test_bench_times_any_lerobot_policy_by_stage(flows, tmp_path, capsys):
-    def rows(folder):
+    def rows(folder, *flags):
         main(
             [
                 "bench",
@@ -159,6 +159,7 @@ def test_bench_times_any_lerobot_policy_by_stage(flows, tmp_path, capsys):
                 "--dtype=float32",
                 "--observations=2",
                 f"--out={tmp_path}",
+                *flags,
             ]
         )
         return json.loads((tmp_path / "bench.json").read_text())["lerobot_policy"]
@@ -172,3 +173,6 @@ def test_bench_times_any_lerobot_policy_by_stage(flows, tmp_path, capsys):
     (act,) = rows(save_policy(tmp_path / "act", "act", CAMERAS))
     assert (act["speed_up"], list(act["stage_ms"])) == (1, ["prepare", "model", "other"])
     assert "largest difference" in capsys.readouterr().out
+    (in_a_scene, *_) = rows(flows["smolvla"], "--env=vlachunk/UnwrappedConveyorSort-v0")
+    assert in_a_scene["largest_action"] != lerobots["largest_action"]
+    assert "random frames" not in capsys.readouterr().out

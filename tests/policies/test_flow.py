@@ -68,7 +68,13 @@ def in_float32(folder, device="cpu", **settings):
 
 @pytest.mark.parametrize(
     ("kind", "settings"),
-    [pytest.param(kind, each, id=f"{kind}-{'-'.join(each)}") for kind in KINDS for each in _SETTINGS[kind]],
+    [
+        pytest.param(
+            kind, each, id=f"{kind}-{'-'.join(each)}", marks=() if each in _SHARED[:3] else pytest.mark.slow
+        )
+        for kind in KINDS
+        for each in _SETTINGS[kind]
+    ],
 )
 def test_every_setting_gives_lerobots_chunk(kind, settings, tmp_path, device):
     policy, reference = in_float32(save_flow(tmp_path / kind, kind, **settings), device)
@@ -99,7 +105,9 @@ def test_the_tiny_weights_would_show_a_wrong_position_or_mask(kind, flows, monke
     [
         *((kind, {"rtc_config": RTCConfig()}) for kind in KINDS),
         *(
-            ("smolvla", {"rtc_config": RTCConfig(True, "guided", each, 4.0, 7)})
+            pytest.param(
+                "smolvla", {"rtc_config": RTCConfig(True, "guided", each, 4.0, 7)}, marks=pytest.mark.slow
+            )
             for each in RTCAttentionSchedule
         ),
         ("pi05", {"rtc_config": RTCConfig(mode="trained"), "rtc_training_max_delay": 4}),
@@ -132,7 +140,7 @@ def test_each_request_of_a_batch_has_its_own_context(kind, settings, decoding, t
 
 
 @pytest.mark.parametrize("kind", KINDS)
-@pytest.mark.parametrize("dtype", [None, "bfloat16"])
+@pytest.mark.parametrize("dtype", [pytest.param(None, marks=pytest.mark.slow), "bfloat16"])
 def test_bfloat16_is_within_twice_lerobots_own_distance_from_float32(kind, dtype, tmp_path, device):
     folder = save_flow(tmp_path / kind, kind, dtype=torch.bfloat16)
     ours, theirs = (load_policy(folder, each, device=device, dtype=dtype) for each in ("exact", "plain"))
@@ -248,3 +256,11 @@ def test_sessions_share_a_model_but_not_their_last_chunk(flows):
 def test_what_a_flow_policy_cannot_do_is_refused(flows, asked, cause):
     with pytest.raises(VlachunkError, match=cause):
         load_policy(flows["smolvla"], **asked)
+
+
+def test_pi0s_own_code_is_charged_for_every_camera_slot(tmp_path):
+    folder = save_flow(tmp_path / "pi0", "pi0", **_THREE_SLOTS)
+    works = [
+        load_policy(folder, each, device="cpu").predict(observe(), TASK).work for each in ("plain", "exact")
+    ]
+    assert [each[0].size for each in works] == [3, 2]

@@ -1,5 +1,7 @@
 """What a GPU needs of the flow engine. All but the `cuda` tests prove it without one."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 from tiny_flow import KINDS, TASK, apart, observe, seeded
@@ -126,3 +128,26 @@ def test_graphs_are_captured_and_the_host_waits_once_a_chunk(kind, flows):
     assert (
         apart(seeded(policy.predict, observe(2), "Go").actions, expected) < 1e-2
     )  # LeRobot convolves in TF32
+
+
+def test_a_graph_is_kept_for_each_shape_until_there_are_too_many(captures, monkeypatch):
+    monkeypatch.setattr(graphs, "_MOST_GRAPHS", 2)
+    doubled, counts = graphs.Graphs(CPU).of(lambda x: 2 * x), []
+    for size in (1, 2, 1, 3, 1, 2):
+        assert doubled(torch.full((size,), 3.0)).tolist() == [6] * size
+        counts.append(len(captures))
+    assert counts == [1, 2, 2, 3, 3, 4]
+
+
+def test_every_length_is_prepared_for_with_its_cameras_markers(flows, monkeypatch):
+    model, lengths = load_policy(flows["smolvla"], device="cpu").resident().model, []
+    network = replace(model.engine.network, most_words=59, markers=([1, 2], [3]))
+    engine = FlowEngine(network, CPU, fixed_shapes=False)
+    engine.prefill, engine.integrate = (
+        lambda _, prompt: lengths.append(prompt.words.shape[1]),
+        lambda *_: None,
+    )
+    request = request_of(model, 0)
+    images, _, rows = engine.inputs(request)
+    engine._prepare_every_length(request, images, rows)
+    assert lengths == [64, 128]  # 59 words, and three markers for each of two cameras

@@ -5,6 +5,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from safetensors.numpy import load_file
 
 import vlachunk
 from vlachunk import VlachunkError
@@ -13,9 +14,10 @@ from vlachunk.bench.requests import from_scenes
 from vlachunk.control.clocks import VirtualClock
 from vlachunk.evaluation.rollouts import Rollouts
 from vlachunk.files import bundled
+from vlachunk.policies.native import model as native_model
 from vlachunk.policies.native.action_tokens import ActionTokenizer
 from vlachunk.policies.native.checkpoint import load_checkpoint
-from vlachunk.policies.native.inputs import read_observation
+from vlachunk.policies.native.inputs import read_observation, resized
 from vlachunk.policies.native.model import PROMPT, VlaModel
 from vlachunk.policies.native.sentences import SentenceEncoder
 from vlachunk.policies.native.vla import VlaPolicy
@@ -190,3 +192,29 @@ def test_depth_changes_the_passes_and_never_the_tokens(model, start):
     assert flat.passes < 9
     assert steep.passes == 72
     assert max(each.drafted for each in fixed.rounds) == 5
+
+
+def test_a_large_frame_shrinks_without_distortion(checkpoint):
+    size = checkpoint.config.architecture.model_copy(update={"image_size": 32})
+    assert resized(np.zeros((48, 64, 3), np.uint8), size).shape == (24, 32, 3)
+
+
+def test_the_trained_range_of_a_state_is_four_deviations_each_way(exact):
+    weights = load_file(bundled("policies", "conveyor", "model.safetensors"))
+    deviations = (exact.spec.state_range - weights["encoder.state_mean"]) / weights["encoder.state_std"]
+    np.testing.assert_allclose(deviations, [[-4] * 6, [4] * 6], rtol=1e-3)
+
+
+def test_passes_are_timed_up_to_the_longest_that_a_chunk_needs(exact, checkpoint, start, monkeypatch):
+    longest, measure = [], native_model.measure_costs
+    monkeypatch.setattr(
+        native_model, "measure_costs", lambda target, most: longest.append(most) or measure(target, 1)
+    )
+    model = VlaModel(checkpoint, CPU, torch.float32)
+    assert model.pass_s and longest == [VlaPolicy(model, depth=72).predict(*start).rounds[0].scored]
+
+
+def test_the_bundled_policy_answers_as_it_did_when_it_was_released(exact, start):
+    np.testing.assert_allclose(
+        exact.predict(*start).actions[-1], [-25.5, 21.9, 2.9, 64.4, -25.9, 100.0], atol=0.5
+    )

@@ -176,10 +176,13 @@ def test_the_simulated_so101_runs_episodes_with_their_own_instructions(tmp_path)
 
 
 @pytest.mark.slow
-def test_doctor_reports_with_no_robot(capsys):
+def test_doctor_reports_with_no_robot(capsys, monkeypatch):
+    monkeypatch.setattr("vlachunk.sim.viewer.display_problem", lambda: "it is dark")
     assert main(["doctor"]) == 0
     printed = capsys.readouterr().out
-    assert all(word in printed for word in ("lerobot 0.", "Device: ", "Rendering: ", "This machine"))
+    assert all(
+        word in printed for word in ("lerobot 0.", "Device: ", "Rendering: ", "as it is dark", "This machine")
+    )
 
 
 def test_a_held_or_missed_tick_counts_as_starved():

@@ -5,6 +5,8 @@ import os
 import subprocess
 import sys
 import threading
+from itertools import count
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -12,7 +14,10 @@ from fakes import FakeRobot, InWorker, Numbered
 
 import vlachunk
 from vlachunk import Chunk, Executor, VlachunkError
+from vlachunk.control import messages
+from vlachunk.control.boundary import wrap
 from vlachunk.control.messages import Delivery
+from vlachunk.serving.process import inference_threads
 from vlachunk.serving.wire import read_messages, write_message
 from vlachunk.sim.conveyor.robot import SimulatedArm
 from vlachunk.types import Round
@@ -106,3 +111,15 @@ def test_messages_survive_the_wire_and_a_cut_one_is_dropped():
     (delivery,) = read_messages(io.BytesIO(pipe.getvalue()[:-1]))
     np.testing.assert_array_equal(delivery.chunk.actions, actions)
     assert (delivery.id, delivery.chunk.tokens, delivery.chunk.rounds) == (3, (5, 6), (Round(4, 3, 1),))
+
+
+def test_the_worker_leaves_one_core_to_the_tick(monkeypatch):
+    for cores, threads in ((1, 1), (8, 7)):
+        monkeypatch.setattr(os, "sched_getaffinity", lambda _, cores=cores: range(cores), raising=False)
+        assert inference_threads() == threads
+
+
+def test_a_delivery_says_how_long_its_inference_took(monkeypatch):
+    monkeypatch.setattr(messages, "time", SimpleNamespace(perf_counter=count(100, 2).__next__))
+    (delivery,) = messages.answer(wrap(Numbered()), messages.ChunkRequest(0, {}, "go", None))
+    assert delivery.inference_s == 2

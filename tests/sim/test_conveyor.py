@@ -16,6 +16,7 @@ from vlachunk.sim.conveyor.arm import JOINT_KEYS, joints_for
 from vlachunk.sim.conveyor.cameras import RayCamera, palette
 from vlachunk.sim.conveyor.instructions import GOALS, WORDINGS, Goal, paraphrases
 from vlachunk.sim.conveyor.robot import SimulatedArm
+from vlachunk.sim.conveyor.spectator import Spectator
 from vlachunk.sim.conveyor.task import MAX_TICKS, SortingTask, episode_rng
 from vlachunk.sim.simulation import training_rng
 
@@ -168,3 +169,28 @@ def test_a_camera_shows_what_each_ray_hits_when_cast_alone(name):
         mujoco.mj_ray(world.model, world.data, origin, ray, None, True, -1, hit)
         expected.append(palette(world.model)[hit[0]].tolist())
     assert camera.render(world.data).reshape(-1, 3).tolist() == expected
+
+
+def test_the_environment_reports_success_only_once_it_has_come(env):
+    said, ended = [env.reset(seed=0)[1]["is_success"]], False
+    while not ended:
+        _, ended, _, info = env.unwrapped.advance(expert.plan(env.unwrapped.sorting, 1)[0])
+        said.append(info["is_success"])
+    assert said == [False] * (len(said) - 1) + [True]
+
+
+def test_a_picture_keeps_its_own_episodes_colours():
+    arm = SimulatedArm(seed=0)
+    picture = arm.picture()
+    before = picture(200, 150).tobytes()
+    arm.reset(1)
+    assert arm.picture()(200, 150).tobytes() != before == picture(200, 150).tobytes()
+
+
+def test_the_belts_slats_move_with_it_and_only_shade_it():
+    world = SortingTask().world
+    spectator, start = Spectator(world.model, 60, 80), world.snapshot()
+    first, half, whole = (
+        spectator.render(start._replace(belt_travel_m=m)).astype(int) for m in (0, 0.02, 0.04)
+    )
+    assert np.abs(whole - first).max() <= 1 and 10 < np.abs(half - first).max() < 40

@@ -1,3 +1,7 @@
+import gc
+import threading
+
+import mujoco
 import numpy as np
 import pytest
 from gymnasium.utils.env_checker import check_env
@@ -5,6 +9,7 @@ from gymnasium.utils.env_checker import check_env
 from vlachunk import VlachunkError, evaluate, load_policy
 from vlachunk.files import bundled
 from vlachunk.sim import gl_backend
+from vlachunk.sim.metaworld import cameras
 from vlachunk.sim.metaworld.env import _instructions, task_groups
 from vlachunk.sim.scenes import expand, find_scene
 
@@ -83,3 +88,14 @@ def test_the_bundled_policy_decodes_exactly_in_far_fewer_passes(push):
         for action in chunk.actions:
             push.advance(action)
         observation = push.observe()
+
+
+def test_a_scene_that_was_never_closed_is_freed_when_the_next_is_made():
+    model = mujoco.MjModel.from_xml_string("<mujoco/>")
+    cameras.GlCameras(model, 8).close()  # the first one lives on in what importing OpenGL keeps
+    cameras.GlCameras(model, 8)
+    gc.collect()
+    assert any(cameras._abandoned.values())
+    second = cameras.GlCameras(model, 8)
+    assert not cameras._abandoned[threading.get_ident()]
+    second.close()

@@ -2,15 +2,17 @@
 
 import random
 from dataclasses import dataclass, field
+from types import SimpleNamespace
 
 import pytest
 import torch
 
 from vlachunk.models.pretrained import Decoder
+from vlachunk.speculation import depth as planning
 from vlachunk.speculation.costs import CostCurve, measure_costs
 from vlachunk.speculation.depth import DynamicDepth
 from vlachunk.speculation.loop import decode
-from vlachunk.speculation.protocols import Request
+from vlachunk.speculation.protocols import Request, SequenceState
 from vlachunk.text.lookup import Lookup
 from vlachunk.text.model_draft import ModelDraft
 
@@ -119,3 +121,18 @@ def test_measuring_finds_the_curve_and_stops_once_it_is_a_line():
     assert curve.tokens[-1] < 64
     assert [curve(n) for n in (1, 5, 16)] == pytest.approx([TARGET_S(n) for n in (1, 5, 16)])
     assert curve(200) == pytest.approx(TARGET_S(200), rel=0.05)
+
+
+def test_a_draft_model_is_charged_for_the_tokens_that_it_has_yet_to_read():
+    draft = ModelDraft(SimpleNamespace(context=None), VOCABULARY, 1, 99, CostCurve((1, 2), (1.0, 1.5)))
+    assert draft.catch_up_s(SequenceState(0, Request([0] * 11, 5))) == 10 * 0.5
+
+
+@pytest.mark.parametrize(
+    ("pass_s", "could_pay"), [(lambda count: 0.01, True), (lambda count: count / 100, False)]
+)
+def test_guessing_could_pay_only_where_more_tokens_cost_less_each(pass_s, could_pay):
+    drafts = SimpleNamespace(
+        sequences=[SequenceState(0, Request([0], 5))], drafter=SimpleNamespace(step_s=lambda rows: 0)
+    )
+    assert planning._Round(drafts, pass_s, False, None).could_pay() == could_pay

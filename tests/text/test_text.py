@@ -291,6 +291,7 @@ def test_the_benchmark_compares_every_mode_and_draws_its_plots(chat_folder, tmp_
     results = json.loads((tmp_path / "text_bench.json").read_text())
     assert (results["format"], results["format_version"]) == ("vlachunk.text_bench", 1)
     assert (len(results["speed"]), len(results["batch"])) == (18, 20)
+    assert {row["batch"]: row["sequences"] for row in results["batch"]} == {4: 4, 5: 5}
     assert not any(row["differences"] for row in [*results["speed"], *results["batch"]])
     assert {path.name for path in tmp_path.glob("*.png")} == {"pass_cost.png", "batch_speed_up.png"}
 

@@ -103,7 +103,7 @@ def _settle(options: Namespace, policy: "LoadedPolicy", arm: "SimulatedRobot | N
             "another speed. Pass --force to run it so."
         )
     if options.joints:
-        if len(set(options.joints)) != policy.spec.action_size or not policy.from_lerobot:
+        if len(set(options.joints)) != policy.spec.action_size or policy.family.stores_joints:
             raise InputError(f"--joints needs a LeRobot policy, and its {policy.spec.action_size} joints.")
         keys = [name if "." in name else f"{name}.pos" for name in options.joints]
         policy.spec = replace(policy.spec, action_keys=keys, state_keys=None)

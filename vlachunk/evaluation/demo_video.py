@@ -17,7 +17,7 @@ _FRAME_MS = 70
 _LAST_FRAME_MS = 900
 _VIEW_WIDTH, _VIEW_HEIGHT = 372, 288
 _GAP, _TOP, _CAPTION, _STRIP, _BOTTOM = 12, 76, 28, 54, 88
-_TOKEN_WIDTH = 5
+_TOKEN_WIDTH, _LEAST_WIDTH = 5, 900
 _BACKGROUND, _TEXT, _DIM = "#14171c", "#f2f4f7", "#9aa3b0"
 _DRAFTED, _RECYCLED, _REJECTED, _UNAIDED = "#3ecf7a", "#3aa7d9", "#ff5a4f", "#6b7482"
 _LEGEND = {
@@ -58,13 +58,14 @@ def token_colors(chunk: Chunk) -> list[str]:
 
 
 def _episode_frames(episode: Mapping[str, Recording]) -> Iterator[Image.Image]:
-    width = len(episode) * (_VIEW_WIDTH + _GAP) + _GAP
+    width = max(_LEAST_WIDTH, len(episode) * (_VIEW_WIDTH + _GAP) + _GAP)
+    has_tokens = any(each.result.report.drafted for each in episode.values())
     frame = Image.new("RGB", (width, _TOP + _VIEW_HEIGHT + _BOTTOM), _BACKGROUND)
     draw = ImageDraw.Draw(frame)
     task = textwrap.shorten(next(iter(episode.values())).result.task, 90)
     draw.text((width / 2, 24), f'"{task}"', _TEXT, _LARGE, "mm")
     left = float(_GAP)
-    for color, meaning in _LEGEND.items():
+    for color, meaning in _LEGEND.items() if has_tokens else ():
         draw.rectangle((left, frame.height - 21, left + 9, frame.height - 12), color)
         draw.text((left + 15, frame.height - 16), meaning, _DIM, _SMALL, "lm")
         left += draw.textlength(meaning, _SMALL) + 38
@@ -104,10 +105,12 @@ def _panel(decoding: str, recording: Recording, time_s: float, finished: bool) -
 def _draw_tokens(draw: ImageDraw.ImageDraw, delivery: Delivery, top: int) -> None:
     chunk = delivery.chunk
     colors = token_colors(chunk)
+    pitch = min(_TOKEN_WIDTH, _VIEW_WIDTH / max(1, len(colors)))
     for index, color in enumerate(colors):
-        draw.rectangle((index * _TOKEN_WIDTH, top, (index + 1) * _TOKEN_WIDTH - 2, top + 18), color)
+        draw.rectangle((index * pitch, top, (index + 0.6) * pitch, top + 18), color)
     passes = "1 pass" if chunk.passes == 1 else f"{chunk.passes} passes"
-    caption = f"{len(chunk.tokens)} tokens in {passes}, {delivery.inference_s * 1000:.0f} ms"
+    size = f"{len(chunk.tokens)} tokens" if chunk.tokens else f"{len(chunk.actions)} actions"
+    caption = f"{size} in {passes}, {delivery.inference_s * 1000:.0f} ms"
     draw.text((0, top + 33), caption if chunk.complete else f"{caption}, cut short", _TEXT, _SMALL, "lm")
 
 

@@ -27,6 +27,7 @@ class Family:
     dtypes: tuple[str, ...] = ("float32",)
     default_dtype: str | None = "float32"  # None leaves it to the checkpoint and the device
     batches: bool = False
+    stores_joints: bool = False  # whether their names and order are the checkpoint's own, and so are fixed
     why_not_lossy: str = "has no draft"
     title: str = "A LeRobot {kind} policy"
     layout: str | None = None  # the class that knows this model's own layers
@@ -65,6 +66,7 @@ _NATIVE = Family(
     decodings=DECODINGS,
     dtypes=("float32", "float64", "bfloat16"),
     batches=True,
+    stores_joints=True,
     title="A vlachunk policy",
 )
 _AS_IT_IS = Family(
