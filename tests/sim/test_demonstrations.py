@@ -1,0 +1,22 @@
+from itertools import islice
+
+import numpy as np
+import pytest
+
+from vlachunk.sim.scenes import DEFAULT_SCENE, find_scene
+from vlachunk.sim.simulation import Simulation
+
+
+@pytest.mark.parametrize("name", [DEFAULT_SCENE, "metaworld/pick-place-v3"])
+def test_an_expert_makes_mistakes_now_and_then_and_only_when_disturbed(name, opengl):
+    def share_of_mistakes(disturbed):
+        mistakes = []
+        for seed in range(3):
+            simulation.reset(seed)
+            frames = scene.demonstrate(simulation, 1, 4, np.random.default_rng(seed), disturbed)
+            mistakes += [not np.allclose(each.action, each.plan[0]) for each in islice(frames, 12)]
+        return np.mean(mistakes)
+
+    with (scene := find_scene(name)).make() as env:
+        simulation = Simulation(env)
+        assert share_of_mistakes(False) == 0 < share_of_mistakes(True) < 0.5
