@@ -1,10 +1,10 @@
 """Speculative decoding and real-time execution for vision-language-action robot policies."""
 
 from importlib import import_module
-from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
 from vlachunk.errors import ChunkError, VlachunkError
+from vlachunk.import_hook import when_imported as _when_imported
 from vlachunk.sim import scenes as _scenes
 
 if TYPE_CHECKING:
@@ -55,6 +55,5 @@ def __getattr__(name: str) -> Any:
     return getattr(import_module(f"vlachunk.{_HOMES[name]}"), name)
 
 
-# The cost benchmark runs on machines that have torch and nothing else.
-if find_spec("gymnasium"):
-    _scenes.register_with_gymnasium()
+# Importing gymnasium here would double the time of `vlachunk --help`, and the cost benchmark runs without it.
+_when_imported("gymnasium", _scenes.register_with_gymnasium)

@@ -6,7 +6,7 @@ import shutil
 import numpy as np
 import pytest
 import torch
-from tiny_lerobot import Reference
+from tiny_lerobot import Reference, edit_json
 from tiny_token_policies import save_token_policy, tiny_paligemma
 from toy_dataset import CAMERAS, JOINTS, TASK, episode, request, save_dataset
 
@@ -106,6 +106,15 @@ def test_nat_vla_continues_the_committed_actions_as_lerobot_does(folders):
     wanted = lerobots(folder, UNSEEN[6:7], inference_delay=3, prev_chunk_left_over=left_over)[0]
     assert not np.array_equal(wanted, lerobots(folder, UNSEEN[6:7])[0])
     np.testing.assert_array_equal(policy.predict(*UNSEEN[6], committed).actions, wanted)
+    tokenizer, start = reference.policy.action_tokenizer, policy.resident()._start
+    committed = policy.predict(*UNSEEN[0]).actions[4:7]
+    assert len(start(*UNSEEN[6], committed).forced) == tokenizer.prefix_token_counts[4]  # 4 steps cover 3
+
+
+def test_under_rtc_a_chunk_is_whole_whatever_n_action_steps(folders, tmp_path):
+    folder = shutil.copytree(folders["nat_vla"], tmp_path / "short")
+    edit_json(folder / "config.json", lambda config: config.update(n_action_steps=4))
+    assert {len(each.actions) for each in answers(load(folder), UNSEEN).values()} == {16}
 
 
 def script(monkeypatch, folder, letters):

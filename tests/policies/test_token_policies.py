@@ -14,6 +14,8 @@ from tiny_text import greedy
 
 from vlachunk import ChunkError, Executor, TokenPolicy, VlachunkError
 from vlachunk.control.clocks import PassCost, VirtualClock
+from vlachunk.policies.tokens.guesses import Guesses
+from vlachunk.speculation import protocols
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "own_token_policy.py"
 
@@ -145,3 +147,9 @@ def test_a_chunk_that_does_not_decode_costs_its_time_and_the_next_one_runs():
     report = Executor(TokenPolicy(Garbled, "plain"), robot, clock=clock).run("go", 1)
     assert set(robot.sent) == {0.5}
     assert 2 <= report.rejected_deliveries <= 3  # of 0.1 s each
+
+
+def test_a_short_guess_is_filled_to_the_depth_with_its_last_token():
+    guesses, sequence = Guesses(None), protocols.SequenceState(0, protocols.Request([0], 9))
+    guesses.earlier = [5, 6]
+    assert [hint.token for hint in guesses.free_hints(sequence, [], 4)] == [5, 6, 6, 6]

@@ -33,8 +33,16 @@ def test_the_environment_passes_gymnasiums_checks():
     check_env(gym.make("vlachunk/ConveyorSort-v0", render_mode="rgb_array").unwrapped)
 
 
-def test_importing_the_package_registers_the_scene_without_torch():
-    code = "import sys, gymnasium, vlachunk; gymnasium.make('vlachunk/ConveyorSort-v0').reset()"
+@pytest.mark.parametrize(
+    "imports",
+    [
+        "import gymnasium, vlachunk",
+        "import vlachunk; assert 'numpy' not in sys.modules; util.find_spec('gymnasium'); import gymnasium",
+    ],
+)
+def test_importing_the_package_registers_the_scene_without_torch(imports):
+    code = f"import sys; from importlib import util; {imports}"
+    code += "; gymnasium.make('vlachunk/ConveyorSort-v0').reset()"
     subprocess.run(
         [sys.executable, "-c", f"{code}; vlachunk.Executor; assert 'torch' not in sys.modules"], check=True
     )

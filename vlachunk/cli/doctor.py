@@ -2,7 +2,6 @@
 
 import platform
 from argparse import ArgumentParser, Namespace
-from importlib.metadata import PackageNotFoundError, version
 
 from vlachunk.cli.arguments import add_decoding, add_policy, chosen_fps, chosen_policy
 
@@ -41,6 +40,8 @@ def run(options: Namespace) -> None:
 
 
 def _version(package: str) -> str:
+    from importlib.metadata import PackageNotFoundError, version
+
     try:
         return f"{package} {version(package)}"
     except PackageNotFoundError:
