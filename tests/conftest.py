@@ -19,6 +19,10 @@ def pytest_configure():
         torch.set_num_threads(1)
 
 
+def pytest_unconfigure():
+    gc.unfreeze()  # or Triton reports its frozen objects as leaks
+
+
 def pytest_runtest_setup(item):
     if not gc.get_freeze_count():
         gc.freeze()  # with torch and LeRobot imported, each full collection would take most of a second
