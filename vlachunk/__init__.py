@@ -8,6 +8,7 @@ from vlachunk.import_hook import when_imported as _when_imported
 from vlachunk.sim import scenes as _scenes
 
 if TYPE_CHECKING:
+    from vlachunk.control.controller import Controller
     from vlachunk.control.executor import Executor
     from vlachunk.control.safety import Safety
     from vlachunk.evaluation.run import evaluate
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
 __all__ = [
     "Chunk",
     "ChunkError",
+    "Controller",
     "ConveyorRobot",
     "ConveyorRobotConfig",
     "Executor",
@@ -36,6 +38,7 @@ __all__ = [
 
 _HOMES = {
     "Chunk": "types",
+    "Controller": "control.controller",
     "ConveyorRobot": "sim.conveyor.lerobot_robot",
     "ConveyorRobotConfig": "sim.conveyor.lerobot_robot",
     "Executor": "control.executor",

@@ -31,6 +31,10 @@ class RobotError(VlachunkError):
     """A robot or one of its cameras failed, or stopped answering."""
 
 
+class WriteError(VlachunkError, OSError):
+    """A file could not be written, as on a full disk."""
+
+
 def describe_unknown(kind: str, value: object, choices: Collection[str]) -> str:
     nearest = get_close_matches(str(value), choices, n=1)
     hint = f" Did you mean {nearest[0]!r}?" if nearest else ""

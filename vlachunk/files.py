@@ -3,15 +3,17 @@
 import hashlib
 import json
 import os
+import re
 import shutil
 import uuid
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from vlachunk.errors import InputError
+from vlachunk.errors import InputError, VlachunkError, WriteError
 
 _SAMPLES, _SAMPLE_BYTES = 64, 65536
+LEFTOVER = r"\.partial-[0-9a-f]{8}-.+"  # the name of what a killed write leaves
 
 
 def bundled(*parts: str) -> Path:
@@ -31,9 +33,27 @@ def make_folder(folder: Path) -> Path:
     return folder
 
 
-def require_vacant(folder: Path) -> None:
+def require_vacant(folder: Path, remedy: str = "Choose another --out") -> None:
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
-        raise InputError(f"{folder} already exists and is not empty. Choose another --out, or move it away.")
+        raise InputError(f"{folder} already exists and is not empty. {remedy}, or move it away.")
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """Report a failure to write by this name, and not by a temporary one or by none."""
+    try:
+        yield
+    except VlachunkError:
+        raise
+    except Exception as error:
+        # Libraries written in Rust and C++ raise their own kinds of error.
+        code = re.search(r"os error (\d+)|errno (\d+)", str(error))
+        if isinstance(error, OSError) and error.filename and ".partial-" not in str(error.filename):
+            raise
+        if not isinstance(error, OSError) and not code:
+            raise
+        cause = os.strerror(int(code[1] or code[2])) if code else getattr(error, "strerror", None) or error
+        raise WriteError(f"Cannot write {path}: {cause}.") from error
 
 
 @contextmanager
@@ -41,33 +61,40 @@ def atomic_file(path: Path) -> Iterator[Path]:
     """Yield a path to write to, which replaces `path` once the block has succeeded."""
     staging = _staging_path(path)
     try:
-        yield staging
-        _flush(staging)
-        staging.replace(path)
+        with writing(_final_name(path)):
+            yield staging
+            _flush(staging)
+            staging.replace(path)
     finally:
         staging.unlink(missing_ok=True)
 
 
 @contextmanager
-def atomic_folder(folder: Path, keep_partial: bool = False) -> Iterator[Path]:
-    """Yield a path to create and fill, which becomes `folder`. Existing contents are never replaced.
-
-    `keep_partial` leaves a failed attempt beside `folder`, for what could not be made again.
-    """
+def atomic_folder(folder: Path) -> Iterator[Path]:
+    """Yield a path to create and fill, which becomes `folder`. Existing contents are never replaced."""
     folder = folder.resolve()
     require_vacant(folder)
     staging = _staging_path(folder)
     try:
-        yield staging
-        for path in staging.rglob("*"):
-            if path.is_file():
-                _flush(path)
-        if folder.exists():
-            folder.rmdir()
-        staging.rename(folder)
+        with writing(folder):
+            yield staging
+            for path in staging.rglob("*"):
+                if path.is_file():
+                    _flush(path)
+            if folder.exists():
+                folder.rmdir()
+            staging.rename(folder)
     finally:
-        if not keep_partial:
-            shutil.rmtree(staging, ignore_errors=True)
+        shutil.rmtree(staging, ignore_errors=True)
+
+
+def remove_own(folder: Path, names: str) -> None:
+    """Remove the entries whose whole name matches this pattern, and the folder if that leaves it empty."""
+    for path in list(folder.iterdir()) if folder.is_dir() else ():
+        if re.fullmatch(names, path.name):
+            (shutil.rmtree if path.is_dir() and not path.is_symlink() else Path.unlink)(path)
+    with suppress(OSError):
+        folder.rmdir()
 
 
 def write_json(path: Path, value: object) -> None:
@@ -89,6 +116,11 @@ def sampled_digest(paths: Iterable[Path]) -> str:
 
 def _staging_path(path: Path) -> Path:
     return make_folder(path.parent) / f".partial-{uuid.uuid4().hex[:8]}-{path.name}"
+
+
+def _final_name(path: Path) -> Path:
+    """Of a file in a folder that is itself still being written."""
+    return Path(re.sub(r"\.partial-[0-9a-f]{8}-", "", str(path)))
 
 
 def _flush(path: Path) -> None:

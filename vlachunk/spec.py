@@ -1,14 +1,44 @@
 """What a policy says of the robot that it was trained on. It is known without torch or the weights."""
 
+import math
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import Enum
+from typing import Any
 
 import numpy as np
 
+from vlachunk.errors import InputError
 from vlachunk.types import Observation, require_instruction
 
 type Shape = tuple[int, ...]
+
+_MOST = {
+    "state_size": 65_536,
+    "action_size": 4096,
+    "chunk_steps": 10_000,
+    "history": 1000,
+    "history_stride": 1000,
+}
+_MOST_PIXEL_BYTES = 2**29  # in one observation
+_MOVE_WORDS = {"vel", "velocities", "speed", "qvel", "dq"}
+# These also name positions, as in "linear_rail.pos", so they count only where nothing says so.
+_LIKELY_MOVE_WORDS = {
+    "remote",
+    "throttle",
+    "thrust",
+    "twist",
+    "rpm",
+    "vx",
+    "vy",
+    "vz",
+    "wz",
+    "dx",
+    "dy",
+    "dz",
+}
+_POSITION_WORDS = {"pos", "position", "q", "qpos", "angle"}
 
 
 class JointKind(Enum):
@@ -40,10 +70,17 @@ class PolicySpec:
     history_stride: int = 1  # ticks between them
     reads_task: bool = True
 
+    def __post_init__(self) -> None:
+        for name, most in _MOST.items():
+            if (value := getattr(self, name)) and value > most:
+                raise InputError(f"The policy's {name} is {value}; the limit is {most}.")
+        if (size := sum(map(math.prod, self.cameras.values()))) > _MOST_PIXEL_BYTES:
+            raise InputError(f"The policy's cameras take {size} bytes; the limit is {_MOST_PIXEL_BYTES}.")
+
     def joint_kinds(self, keys: Sequence[str]) -> list[JointKind]:
         """For the robot's own keys, in the policy's order."""
         moves = [False] * len(keys) if self.differences is None else self.differences
-        return [JointKind.MOVE if move else _kind_by_name(key) for key, move in zip(keys, moves, strict=True)]
+        return [JointKind.MOVE if move else kind_by_name(key) for key, move in zip(keys, moves, strict=True)]
 
     def require_task(self, task: object) -> None:
         if self.reads_task or not isinstance(task, str) or task.strip():
@@ -61,8 +98,35 @@ def joint_key(joint: str) -> str:
     return joint if joint.endswith(".vel") else f"{joint}.pos"
 
 
-def is_arm_joint(key: str) -> bool:
-    return key.endswith(".pos") and "gripper" not in key
+def joint_name(key: str) -> str:
+    """What a joint is matched by, since datasets and robots differ in whether they write ".pos"."""
+    return key.removesuffix(".pos")
+
+
+def listed_names(names: Any, count: int) -> tuple[str, ...] | None:
+    """A dataset's names for a vector, however it nests them. None unless they name each value once."""
+    for flat in (_flattened(names, prefixes=False), _flattened(names, prefixes=True)):
+        if len({joint_name(name) for name in flat}) == len(flat) == count:
+            return tuple(flat)
+    return None
+
+
+def _flattened(names: Any, prefixes: bool) -> list[str]:
+    """`prefixes` tells apart groups that repeat one another's names, as two arms may."""
+    if isinstance(names, list | tuple):
+        return [name for each in names for name in _flattened(each, prefixes)]
+    if not isinstance(names, Mapping):
+        return [] if names is None else [str(names)]
+    if all(isinstance(place, int) for place in names.values()):
+        return sorted(names, key=names.__getitem__)
+    if all(str(place).isdecimal() for place in names):
+        return _flattened([names[place] for place in sorted(names, key=int)], prefixes)
+    groups = {group: _flattened(each, prefixes) for group, each in names.items()}
+    return [
+        f"{group}_{name}" if prefixes and name != group else name
+        for group, members in groups.items()
+        for name in members or [group]
+    ]
 
 
 def with_margin(low: np.ndarray, high: np.ndarray, share: float) -> np.ndarray:
@@ -71,9 +135,12 @@ def with_margin(low: np.ndarray, high: np.ndarray, share: float) -> np.ndarray:
     return np.stack([low - margin, high + margin]).astype(np.float32)
 
 
-def _kind_by_name(key: str) -> JointKind:
-    if key.endswith(".vel") or "delta" in key:
+def kind_by_name(key: str) -> JointKind:
+    words = set(re.findall("[a-z]+", re.sub("(?<=[a-z])(?=[A-Z])", "_", key).lower()))
+    if words & _MOVE_WORDS or "delta" in key.lower() or "velocity" in key.lower():
         return JointKind.MOVE
-    if "gripper" in key:
+    if "gripper" in key.lower():
         return JointKind.GRIPPER
-    return JointKind.POSITION if is_arm_joint(key) else JointKind.UNKNOWN
+    if words & _POSITION_WORDS:
+        return JointKind.POSITION
+    return JointKind.MOVE if words & _LIKELY_MOVE_WORDS else JointKind.UNKNOWN

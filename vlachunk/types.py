@@ -17,7 +17,9 @@ type Query = tuple[Observation, str]
 DECODINGS = ("exact", "plain", "relaxed", "draft")
 LOSSY_DECODINGS = ("relaxed", "draft")
 MAX_INSTRUCTION_CHARS = 1000
+MAX_VALUE = 1e15  # of a joint; its square must fit in float32, even once it is scaled
 IMAGE_PREFIX, STATE, ACTION = "observation.images.", "observation.state", "action"  # LeRobot's keys
+REAL_TIMES = "meta/real_times/episode_{:06}.json"  # in a dataset that `robot` recorded
 
 
 @dataclass(frozen=True)
@@ -79,6 +81,10 @@ def require_instruction(task: object) -> None:
         )
     if len(task) > MAX_INSTRUCTION_CHARS:
         raise InputError(f"The instruction has {len(task)} characters; the limit is {MAX_INSTRUCTION_CHARS}.")
+    try:
+        task.encode()
+    except UnicodeEncodeError as error:
+        raise InputError(f"The instruction is not valid Unicode at character {error.start}.") from error
 
 
 def finite_array(what: str, value: Any, joints: Sequence[str], rows: bool) -> np.ndarray:
@@ -91,9 +97,11 @@ def finite_array(what: str, value: Any, joints: Sequence[str], rows: bool) -> np
     if array.ndim != 1 + rows or array.shape[-1] != len(joints):
         wanted = f"(steps, {len(joints)})" if rows else f"({len(joints)},)"
         raise InputError(f"{what} has shape {array.shape}, but needs {wanted}: {', '.join(joints)}.")
-    if not np.isfinite(array).all():
-        bad = [joints[index] for index in np.unique(np.nonzero(~np.isfinite(array))[-1])]
-        raise InputError(f"{what} is NaN or infinite for {', '.join(bad)}; every value must be finite.")
+    if not (is_usable := np.abs(array) <= MAX_VALUE).all():
+        bad = ", ".join(joints[index] for index in np.unique(np.nonzero(~is_usable)[-1]))
+        if np.isfinite(array).all():
+            raise InputError(f"{what} is too large for {bad}; the limit is {MAX_VALUE:g}.")
+        raise InputError(f"{what} is NaN or infinite for {bad}; every value must be finite.")
     return array
 
 

@@ -2,7 +2,7 @@
 deployment: conveyor
 semantics: &units vlachunk-conveyor-v1
 model:
-  repo_or_path: policies/conveyor
+  repo_or_path: conveyor  # a folder, a Hub id, or a bundled name, which the plugin finds
   device: cpu
 zenoh:
   listen_endpoints: [tcp/127.0.0.1:7447]

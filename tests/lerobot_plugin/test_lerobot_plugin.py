@@ -108,7 +108,7 @@ def test_lerobot_policy_server_serves_a_robot_over_loopback(is_flow, smolvla):
         TELLING.format("lerobot_policy_server"),
         PLUGIN,
         f"--config_path={bundled('configs', 'robot', 'conveyor_server.yaml')}",
-        f"--model.repo_or_path={smolvla if is_flow else CONVEYOR}",
+        *[f"--model.repo_or_path={smolvla}"] * is_flow,
         f"--zenoh.listen_endpoints=[{endpoint}]",
     )
     remote = {

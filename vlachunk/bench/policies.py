@@ -104,7 +104,7 @@ def _requests(folder: Path, options: Namespace, count: int) -> list["Query"]:
         from vlachunk.bench.requests import from_dataset
         from vlachunk.training.dataset import Dataset
 
-        return from_dataset(Dataset(options.dataset), count)
+        return from_dataset(Dataset(options.source), count)
     spec = read_spec(folder)
     if options.env != [DEFAULT_SCENE]:
         from vlachunk.bench.requests import from_first_frames
@@ -135,7 +135,7 @@ def _measure_ours(
         if options.dataset:
             from vlachunk.training.dataset import Dataset
 
-            dataset = Dataset(options.dataset, config.architecture.chunk_steps)
+            dataset = Dataset(options.source, config.architecture.chunk_steps)
             dataset.require_layout(config)
             requests = bench_requests.from_dataset(dataset, count)
         else:

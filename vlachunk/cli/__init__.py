@@ -3,11 +3,12 @@
 import argparse
 import sys
 from collections.abc import Sequence
+from importlib import import_module
 from pathlib import Path
 
-from vlachunk.cli import bench, collect, demo, distill, doctor, generate, robot, rollout, train
-from vlachunk.cli import eval as evaluation
 from vlachunk.errors import VlachunkError
+
+_COMMANDS = "demo rollout robot inspect recover eval generate bench collect train distill doctor"
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -15,8 +16,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
         prog="vlachunk", description="Run robot policies faster, with the same actions."
     )
     commands = parser.add_subparsers(title="commands", dest="command", required=True)
-    for module in (demo, rollout, robot, evaluation, generate, bench, collect, train, distill, doctor):
-        name = module.__name__.rpartition(".")[2]
+    for name in _COMMANDS.split():
+        module = import_module(f"{__name__}.{name}")
         command = commands.add_parser(
             name, help=module.__doc__, description=module.__doc__, allow_abbrev=False
         )
@@ -30,7 +31,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     try:
         options.run(options)
     except (VlachunkError, OSError) as error:
-        print(f"vlachunk {options.command}: error: {error}", file=sys.stderr)
+        print(f"vlachunk {options.command}: error: {' '.join(str(error).splitlines())}", file=sys.stderr)
         return 2
     except KeyboardInterrupt:
         print(f"vlachunk {options.command}: interrupted", file=sys.stderr)

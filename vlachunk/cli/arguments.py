@@ -1,9 +1,11 @@
 """Flags that several commands share."""
 
+import os
+import re
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from vlachunk.errors import InputError
 from vlachunk.sim.scenes import DEFAULT_POLICY, DEFAULT_SCENE, find_scene
@@ -11,6 +13,7 @@ from vlachunk.sim.scenes import DEFAULT_POLICY, DEFAULT_SCENE, find_scene
 if TYPE_CHECKING:
     from vlachunk.policies.loading import LoadedPolicy
     from vlachunk.sim.scene import Scene
+    from vlachunk.training.dataset_source import DatasetSource
 
 DEFAULT_TEXT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 SCENE_HELP = "a gymnasium id, module:id or metaworld/TASK"
@@ -26,10 +29,35 @@ def whole_number(least: int, most: int = 1_000_000) -> Callable[[str], int]:
     return parse
 
 
+def user_path(text: str) -> Path:
+    """No shell expands the ~ in --out=~/run."""
+    return Path(os.path.expanduser(text))  # noqa: PTH111 (Path's own raises for an unknown ~name)
+
+
+def names(text: str) -> Any:
+    """JSON or YAML, read as files are, with every value as text."""
+    from vlachunk.settings import parse_yaml
+
+    try:
+        parsed = parse_yaml(text)
+    except InputError as error:
+        raise ArgumentTypeError(f"needs JSON or YAML, unlike {text[:200]!r}: {error}") from error
+    if parsed is None:
+        raise ArgumentTypeError("needs a value")
+    return parsed
+
+
+def values(text: str) -> Any:
+    """The same, where what looks like a number or a truth value is one."""
+    from vlachunk.settings import typed
+
+    return typed(names(text))
+
+
 def add_out(parser: ArgumentParser, default: str | None = None) -> None:
     meaning = f"folder to write to (default: {default})" if default else "new or empty folder to write to"
     parser.add_argument(
-        "--out", type=Path, default=default, required=default is None, metavar="DIR", help=meaning
+        "--out", type=user_path, default=default, required=default is None, metavar="DIR", help=meaning
     )
 
 
@@ -43,6 +71,44 @@ def add_recipe(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--recipe", default="conveyor", help="a YAML file or a bundled name (default: conveyor)"
     )
+
+
+def add_dataset(parser: ArgumentParser, meaning: str, required: bool = False) -> None:
+    parser.add_argument("--dataset", required=required, help=meaning)
+    parser.add_argument(
+        "--rename-map",
+        "--rename_map",
+        type=names,
+        metavar="MAP",
+        help="{the dataset's column: LeRobot's key}",
+    )
+    parser.add_argument(
+        "--episodes",
+        nargs="+",
+        type=_episodes,
+        metavar="N",
+        help="of the dataset, as in 0-9 12 (default: all)",
+    )
+
+
+def chosen_dataset(options: Namespace) -> "DatasetSource | None":
+    from vlachunk.training.dataset_source import DatasetSource
+
+    if not options.dataset:
+        if options.rename_map or options.episodes:
+            raise InputError("--rename-map and --episodes describe a dataset, so they need --dataset.")
+        return None
+    episodes = options.episodes and [each for some in options.episodes for each in some]
+    return DatasetSource(options.dataset, options.rename_map or {}, episodes)
+
+
+def _episodes(text: str) -> list[range]:
+    """A number, a range with both ends included, or a list as LeRobot takes it."""
+    parts = [re.fullmatch(r"(\d{1,9})(?:-(\d{1,9}))?", each) for each in re.findall(r"[^][,\s]+", text)]
+    chosen = [range(int(each[1]), int(each[2] or each[1]) + 1) if each else range(0) for each in parts]
+    if not chosen or not all(chosen):
+        raise ArgumentTypeError(f"needs numbers such as 3, 0-9 or [1,4], not {text!r}")
+    return chosen
 
 
 def add_steps(parser: ArgumentParser) -> None:

@@ -3,7 +3,16 @@
 from argparse import ArgumentParser, Namespace
 
 from vlachunk.cli import bench_text
-from vlachunk.cli.arguments import SCENE_HELP, add_out, add_policy, add_seed, prepare_scenes, whole_number
+from vlachunk.cli.arguments import (
+    SCENE_HELP,
+    add_dataset,
+    add_out,
+    add_policy,
+    add_seed,
+    chosen_dataset,
+    prepare_scenes,
+    whole_number,
+)
 from vlachunk.sim.scenes import DEFAULT_SCENE
 
 
@@ -20,7 +29,7 @@ def add_arguments(parser: ArgumentParser) -> None:
         default=[DEFAULT_SCENE],
         help=f"{SCENE_HELP} to observe (default: the conveyor; random frames for LeRobot's policies)",
     )
-    parser.add_argument("--dataset", help="a folder or Hub id whose frames stand in for --env's")
+    add_dataset(parser, "a folder or Hub id whose frames stand in for --env's")
     add_seed(parser)
     parser.add_argument(
         "--fixed-shapes", action="store_true", help="run the GPU's fixed-shape rounds (always so on cuda)"
@@ -65,4 +74,5 @@ def run(options: Namespace) -> None:
 
     if options.env != [DEFAULT_SCENE] and not options.dataset:
         prepare_scenes(options.env)
+    options.source = chosen_dataset(options)
     run_benchmarks(options)

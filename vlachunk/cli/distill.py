@@ -4,12 +4,14 @@ from argparse import ArgumentParser, Namespace
 from pkgutil import resolve_name
 
 from vlachunk.cli.arguments import (
+    add_dataset,
     add_device,
     add_out,
     add_recipe,
     add_recipe_scenes,
     add_steps,
     add_trust,
+    chosen_dataset,
     prepare_scenes,
 )
 from vlachunk.errors import InputError
@@ -18,9 +20,7 @@ from vlachunk.errors import InputError
 def add_arguments(parser: ArgumentParser) -> None:
     add_recipe(parser)
     parser.add_argument("--policy", required=True, help="the target: a bundled name, folder or Hub id")
-    parser.add_argument(
-        "--dataset", help="a folder or Hub id whose frames it answers (default: the target's own rollouts)"
-    )
+    add_dataset(parser, "a folder or Hub id whose frames it answers (default: the target's own rollouts)")
     add_recipe_scenes(parser)
     add_steps(parser)
     add_device(parser)
@@ -48,5 +48,5 @@ def run(options: Namespace) -> None:
             f"These do: {drafted}."
         )
     resolve_name(family.distill)(
-        folder, recipe, options.out, device, options.dataset, options.trust_remote_code
+        folder, recipe, options.out, device, chosen_dataset(options), options.trust_remote_code
     )

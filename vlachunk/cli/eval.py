@@ -1,10 +1,8 @@
-"""Measure success while latency counts, and write results and a report. Repeat the command to resume."""
+"""Measure success while latency counts, and write results and a report. Repeat it to resume or add more."""
 
-import json
-from argparse import ArgumentParser, ArgumentTypeError, Namespace
-from typing import Any
+from argparse import ArgumentParser, Namespace
 
-from vlachunk.cli.arguments import DTYPE_HELP, add_out, add_trust
+from vlachunk.cli.arguments import DTYPE_HELP, add_out, add_trust, names, values
 from vlachunk.errors import VlachunkError
 
 # Each is a key of a suite, which checks it. A flag that is left out keeps the suite's value, or the default.
@@ -48,7 +46,13 @@ def add_arguments(parser: ArgumentParser) -> None:
     for key, meaning in _SINGLE.items():
         parser.add_argument(_flag(key), help=meaning)
     for key, meaning in _JSON.items():
-        parser.add_argument(_flag(key), f"--{key}", type=_json, metavar="JSON", help=meaning)
+        parser.add_argument(
+            _flag(key),
+            f"--{key}",
+            type=values if key == "env_options" else names,
+            metavar="JSON",
+            help=meaning,
+        )
     parser.add_argument(
         "--action-names", nargs="+", metavar="NAME", help="the environment's; 'delta' or '.vel' marks a move"
     )
@@ -74,7 +78,7 @@ def run(options: Namespace) -> None:
             print(format_table(*table), end="\n\n")
     for warning, count in results["warnings"].items():
         print(f"{warning} Episodes: {count}.")
-    print(f"Wrote results.json and report.html to {options.out}")
+    print(f"Wrote results.json, report.html, tables/ and charts/ to {options.out}")
     if crashes := [each for each in results["episodes"] if each["error"]]:
         raise VlachunkError(
             f"{len(crashes)} of the episodes crashed, and count as neither successes nor failures. "
@@ -84,10 +88,3 @@ def run(options: Namespace) -> None:
 
 def _flag(key: str) -> str:
     return f"--{key.replace('_', '-')}"
-
-
-def _json(text: str) -> Any:
-    try:
-        return json.loads(text)
-    except ValueError as error:
-        raise ArgumentTypeError(f"needs a JSON object, not {text!r}: {error}") from error

@@ -2,6 +2,7 @@
 
 from argparse import ArgumentParser, Namespace
 from contextlib import ExitStack
+from itertools import islice
 
 from vlachunk.cli.arguments import (
     add_decoding,
@@ -58,8 +59,8 @@ def run(options: Namespace) -> None:
     from tqdm import tqdm
 
     from vlachunk.control.clocks import PassCost, VirtualClock, WallClock
+    from vlachunk.control.trace import FORMAT_VERSION, TRACE_FILE, Trace, run_folder
     from vlachunk.evaluation.rollouts import Rollouts, format_summaries, summarize
-    from vlachunk.evaluation.trace import FORMAT_VERSION, trace_header, trace_lines
     from vlachunk.files import atomic_file, write_json
     from vlachunk.sim.viewer import live_view, require_display
     from vlachunk.types import LOSSY_DECODINGS
@@ -82,15 +83,12 @@ def run(options: Namespace) -> None:
     results = []
     stopped_by: BaseException | None = None
     with ExitStack() as stack:
-        trace = stack.enter_context(stack.enter_context(atomic_file(options.out / "trace.jsonl")).open("w"))
-        rollouts = stack.enter_context(Rollouts(policy, scene, clock, options.task))
-        trace.write(trace_header(rollouts.robot.action_features, settings))
+        trace = Trace(folder := stack.enter_context(run_folder(options.out)), settings)
+        rollouts = stack.enter_context(Rollouts(policy, scene, clock, options.task, trace))
         refresh = stack.enter_context(live_view(*rollouts.robot.physics())) if options.view else None
         try:
             for seed in tqdm(range(options.seed, options.seed + options.episodes), "rollout", unit="episode"):
-                recording = rollouts.run(seed, changes, refresh)
-                trace.write("".join(trace_lines(recording)))
-                results.append(recording.result)
+                results.append(rollouts.run(seed, changes, refresh).result)
         except (Exception, KeyboardInterrupt) as error:
             if not results:
                 raise
@@ -98,9 +96,17 @@ def run(options: Namespace) -> None:
 
     summary = summarize(results, policy.chunk_steps)
     header = {"format": "vlachunk.rollout", "format_version": FORMAT_VERSION, "settings": settings}
-    write_json(options.out / "summary.json", header | summary)
+    for place in (folder, options.out):
+        write_json(place / "summary.json", header | summary)
+    # Beside the summary, the latest run's finished episodes.
+    with (
+        atomic_file(options.out / TRACE_FILE) as staging,
+        staging.open("wb") as copy,
+        trace.path.open("rb") as lines,
+    ):
+        copy.writelines(islice(lines, 1 + summary["ticks"]))
     print(f"Simulated time, {options.pass_ms or 0:g} ms a pass" if simulated else "Real time")
     print(format_summaries({options.decoding: summary}))
-    print(f"Wrote trace.jsonl and summary.json to {options.out}")
+    print(f"Wrote trace.jsonl and summary.json to {options.out}, and for keeps to {folder}")
     if stopped_by:
         raise stopped_by

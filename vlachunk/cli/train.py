@@ -2,12 +2,13 @@
 
 from argparse import ArgumentParser, Namespace
 
-from vlachunk.cli.arguments import add_device, add_out, add_recipe, add_steps
+from vlachunk.cli.arguments import add_dataset, add_device, add_out, add_recipe, add_steps, chosen_dataset
+from vlachunk.errors import InputError
 
 
 def add_arguments(parser: ArgumentParser) -> None:
     add_recipe(parser)
-    parser.add_argument("--dataset", required=True, help="its folder or Hub id")
+    add_dataset(parser, "its folder or Hub id", required=True)
     add_steps(parser)
     add_device(parser)
     add_out(parser)
@@ -17,8 +18,10 @@ def run(options: Namespace) -> None:
     from vlachunk.training.recipe import load_recipe
 
     recipe = load_recipe(options.recipe).with_steps(options.steps)
+    if (source := chosen_dataset(options)) is None:
+        raise InputError("--dataset is empty. Give a folder or a Hub id.")
 
     from vlachunk.models.devices import resolve_device
     from vlachunk.training.train import train
 
-    train(recipe, options.dataset, options.out, resolve_device(options.device))
+    train(recipe, source, options.out, resolve_device(options.device))

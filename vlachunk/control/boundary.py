@@ -84,6 +84,10 @@ class WrappedPolicy:
     def assume_cost(self, pass_cost: Callable[[int], float] | None) -> None:
         self._if_it_has("assume_cost", pass_cost)
 
+    def identity(self) -> dict[str, Any]:
+        """For a trace: which weights these are, and how they decode."""
+        return self._if_it_has("describe_weights") or {"policy": type(self._policy).__qualname__}
+
     def hand_over(self) -> Blueprint | None:
         """Free this process's copy of the weights. None for a policy that only this process can run."""
         return self._if_it_has("hand_over")

@@ -31,6 +31,13 @@ class WallClock:
             time.sleep(left_s)
 
 
+class MonotonicClock(WallClock):
+    """The clock of a caller's stamps. On Windows it is too coarse to keep a rate by."""
+
+    def now(self) -> float:
+        return time.monotonic()
+
+
 @dataclass(frozen=True)
 class PassCost:
     """Inference time as on a memory-bound GPU, in units of `pass_ms`.

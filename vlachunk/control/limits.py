@@ -2,18 +2,17 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
-from vlachunk.control.binding import find_joint
+from vlachunk.control.binding import Binding, find_joint
+from vlachunk.control.notices import notify
 from vlachunk.control.safety import Safety
+from vlachunk.control.traits import RobotTraits
 from vlachunk.errors import InputError
-from vlachunk.spec import JointKind, PolicySpec, is_arm_joint
+from vlachunk.spec import JointKind, PolicySpec, kind_by_name
 
 _SPANS_A_SECOND = 3.0
-_DEGREES_A_MOTOR_STEP = 360 / 4095
-_NORMALIZED_RANGES = {"RANGE_0_100": (0.0, 100.0), "RANGE_M100_100": (-100.0, 100.0)}
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,27 +30,49 @@ class Limits:
         lowest = np.maximum(self.low, origin - self.max_step)
         return action.clip(lowest, np.minimum(self.high, origin + self.max_step)).astype(np.float32)
 
+    def causes(self, action: np.ndarray, allowed: np.ndarray) -> dict[int, str]:
+        """Which limit, "position" or "step", made each joint of `allowed` differ from `action`."""
+        return {
+            index: "step" if self.low[index] < allowed[index] < self.high[index] else "position"
+            for index in np.flatnonzero(allowed != action).tolist()
+        }
+
     def resting(self, last: np.ndarray) -> np.ndarray:
         """The command that keeps the robot where `last` left it."""
         return np.where(self.is_difference, np.float32(0), last)
 
 
-def find_differences(keys: Sequence[str], spec: PolicySpec) -> np.ndarray:
-    """Which actions [joints], in the policy's order, are velocities or changes."""
-    return np.array([kind is JointKind.MOVE for kind in spec.joint_kinds(keys)], bool)
+def choose_differences(safety: Safety, spec: PolicySpec, binding: Binding, traits: RobotTraits) -> np.ndarray:
+    """Which actions [joints] are velocities or changes. It refuses to guess what a hold should send."""
+    keys = binding.action_keys
+    if safety.differences is not None:
+        return np.isin(keys, [find_joint(name, keys) for name in safety.differences])
+    kinds = dict(zip(keys, spec.joint_kinds(keys), strict=True))
+    unknown = [key for key, kind in kinds.items() if kind is JointKind.UNKNOWN]
+    if unknown and not (traits.holds_itself or traits.holds_positions):
+        moves = [key for key, kind in kinds.items() if kind is JointKind.MOVE]
+        which = f"{', '.join(moves)} among them" if moves else "even if there are none"
+        remedy = f"List the velocities and changes, {which}: --differences, or `Safety(differences=[...])`."
+        if traits.is_lerobots or not set(unknown) <= set(binding.state_keys):
+            raise InputError(
+                f"Is each of {', '.join(unknown)} a position, which a hold repeats, or a velocity, "
+                f"which it must set to zero? {remedy}"
+            )
+        notify(f"{', '.join(unknown)}: held as positions, as the robot reports them by those names. {remedy}")
+    return np.array([kind is JointKind.MOVE for kind in kinds.values()], bool)
 
 
 def choose_limits(
-    safety: Safety, spec: PolicySpec, robot: Any, keys: list[str], start: np.ndarray, fps: float
+    safety: Safety,
+    spec: PolicySpec,
+    calibrated: Mapping[str, tuple[float, float]],
+    keys: list[str],
+    is_difference: np.ndarray,
+    start: np.ndarray,
+    fps: float,
 ) -> Limits:
     """`start` is the measured pose [joints], NaN where a joint is not measured."""
-    if safety.differences is None:
-        is_difference = find_differences(keys, spec)
-    else:
-        is_difference = np.isin(keys, [find_joint(name, keys) for name in safety.differences])
     start = np.where(is_difference, 0, start)
-
-    calibrated = _calibrated_ranges(robot)
     low, high = np.array([calibrated.get(key, (-np.inf, np.inf)) for key in keys], np.float32).T.copy()
     if spec.action_range is not None:
         low, high = spec.action_range.clip(low, high)
@@ -60,7 +81,7 @@ def choose_limits(
 
     steps = (high - low) * _SPANS_A_SECOND / fps if spec.max_step is None else spec.max_step
     # Grippers are often commanded fully open or shut.
-    is_arm = np.array([is_arm_joint(key) for key in keys]) & ~is_difference
+    is_arm = np.array([kind_by_name(key) is JointKind.POSITION for key in keys]) & ~is_difference
     max_step = np.where(is_arm, steps, np.inf)
     if isinstance(safety.max_step, Mapping):
         for name, step in safety.max_step.items():
@@ -93,17 +114,3 @@ def describe_untrained_state(state: np.ndarray, keys: Sequence[str], spec: Polic
         if small and ((convert(state) >= low) & (convert(state) <= high))[outside].all():
             return f"{message} The robot may be reporting {given} where the policy expects {wanted}."
     return message
-
-
-def _calibrated_ranges(robot: Any) -> dict[str, tuple[float, float]]:
-    """Those of an arm on one of LeRobot's motor buses, which does not itself limit commands in degrees."""
-    bus, ranges = getattr(robot, "bus", None), {}
-    motors, calibration = getattr(bus, "motors", None), getattr(bus, "calibration", None) or {}
-    for name, motor in motors.items() if isinstance(motors, Mapping) else ():
-        mode = getattr(getattr(motor, "norm_mode", None), "name", "")
-        if mode in _NORMALIZED_RANGES:
-            ranges[f"{name}.pos"] = _NORMALIZED_RANGES[mode]
-        elif mode == "DEGREES" and name in calibration and motor.model == "sts3215":
-            half = (calibration[name].range_max - calibration[name].range_min) / 2 * _DEGREES_A_MOTOR_STEP
-            ranges[f"{name}.pos"] = (-half, half)
-    return ranges

@@ -18,7 +18,7 @@ class Prepare:
     """Starts an episode. The policy's side echoes it when it is ready."""
 
     id: int
-    task: str
+    task: str | None  # to warm up on; None only loads the policy
 
 
 @dataclass(frozen=True, eq=False)
@@ -69,8 +69,11 @@ def answer(policy: WrappedPolicy, message: Message) -> Iterator[Reply]:
         return
     try:
         if isinstance(message, Prepare):
-            policy.warm_up(message.task)
-            policy.reset()
+            if message.task is None:
+                policy.load()
+            else:
+                policy.warm_up(message.task)
+                policy.reset()
             yield message
         else:
             started_s = time.perf_counter()

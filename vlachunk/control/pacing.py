@@ -57,6 +57,10 @@ class Pacer:
     def abandoned(self) -> None:
         self.in_flight = False
 
+    def restarted(self) -> None:
+        """The timeline is empty, so a request is due at once."""
+        self.newest, self.in_flight = None, False
+
 
 class StopAndThink(Pacer):
     """The robot runs a whole chunk, then holds until all of the next has come."""

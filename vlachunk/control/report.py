@@ -2,14 +2,31 @@
 
 from array import array
 from collections import deque
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from enum import StrEnum
 from typing import Any
 
 import numpy as np
 
+from vlachunk.control.limits import Limits
 from vlachunk.control.messages import Delivery
+from vlachunk.control.notices import notify
 
 LAST_TICKS = 60
+MOST_SAMPLES = 2**20  # of each kind. Past that, the older half goes, so that a day's run fits in memory
+_MOST_WARNINGS = 100
+
+
+class Hold(StrEnum):
+    """Why a tick sent none of the policy's actions."""
+
+    STARVED = "starved"
+    WARMING_UP = "new instruction"
+    FAILED_READING = "failed reading"
+    FROZEN_CAMERA = "frozen camera"
+    PAUSED = "paused"
+    HOMING = "going home"
 
 
 @dataclass(frozen=True, eq=False)
@@ -26,10 +43,22 @@ class Tick:
     deliveries: tuple[Delivery, ...]
     limited: bool = False  # whether a limit changed the policy's action
     reading: dict[str, Any] | None = None  # the robot's own observation, if this tick took one
+    task: str = ""
+    state: np.ndarray | None = None  # the policy's part of that observation
+    proposed: np.ndarray | None = None  # the policy's action, before any limit
+    sent: np.ndarray | None = None  # the command, before the robot's driver had its say
+    limited_by: Mapping[str, str] = field(default_factory=dict)  # a joint's key: "position" or "step"
+    hold: Hold | None = None
+    wall_time_s: float | None = None  # since 1970; None on the virtual clock
+    limits: Limits | None = None  # None until the first observation
+
+    @property
+    def paused(self) -> bool:
+        return self.hold in (Hold.PAUSED, Hold.HOMING)
 
     @property
     def starved(self) -> bool:
-        return self.request_id is None
+        return self.request_id is None and not self.paused
 
 
 def _samples() -> array[float]:
@@ -58,13 +87,25 @@ class RunReport:
     accepted: int = 0
     fault: str | None = None  # what ended the run, unless it finished
     last_ticks: deque[Tick] = field(default_factory=lambda: deque(maxlen=LAST_TICKS), repr=False)
+    paused_ticks: int = 0  # with those on the way home
+    failed_reads: int = 0
+    _warned_of: set[str] = field(default_factory=set, repr=False)
     _rounds_counted: int = field(default=0, repr=False)  # of the newest chunk
     _newest_id: int | None = field(default=None, repr=False)
+
+    def warn(self, message: str, topic: str | None = None) -> None:
+        """Once for each topic, which is the message itself unless that has a number in it."""
+        if (topic := topic or message) not in self._warned_of and len(self.warnings) < _MOST_WARNINGS:
+            self._warned_of.add(topic)
+            self.warnings.append(message)
+            notify(message)
 
     def add(self, tick: Tick) -> None:
         self.ticks += 1
         self.starved_ticks += tick.starved
-        self.startup_ticks += tick.action is None
+        self.paused_ticks += tick.paused
+        self.startup_ticks += tick.starved and tick.action is None
+        self.failed_reads += tick.hold is Hold.FAILED_READING
         self.overruns += tick.overrun
         self.limited_ticks += tick.limited
         self.last_ticks.append(replace(tick, reading=None))
@@ -84,3 +125,12 @@ class RunReport:
                 self.drafted += each.drafted
                 self.accepted += each.accepted
                 self._rounds_counted += 1
+        for samples in (
+            self.lateness_s,
+            self.observation_age_s,
+            self.chunk_s,
+            self.chunk_passes,
+            self.chunk_rows,
+        ):
+            if len(samples) > MOST_SAMPLES:
+                del samples[: MOST_SAMPLES // 2]

@@ -1,11 +1,11 @@
 """The executor's side of inference: inline on the virtual clock, else in a thread or elsewhere."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from pkgutil import resolve_name
 from queue import Empty, SimpleQueue
 from threading import Thread
-from typing import Protocol
+from typing import Protocol, TypeGuard
 
 from vlachunk.control.boundary import WrappedPolicy
 from vlachunk.control.clocks import Clock, VirtualClock
@@ -13,7 +13,9 @@ from vlachunk.control.messages import Delivery, Failure, Message, Prepare, Reply
 from vlachunk.errors import ChunkError, PolicyError
 
 _ROUNDING_S = 1e-9
-_READY_TIMEOUT_S = 600.0  # long enough to download and load a model
+_POLL_S = 0.1
+READY_TIMEOUT_S = 600.0  # long enough to download and load a model
+_NOT_READY = f"The policy was not ready after {READY_TIMEOUT_S:g} s."
 
 
 class Runner(Protocol):
@@ -35,12 +37,24 @@ def start_runner(policy: WrappedPolicy, clock: Clock) -> Runner:
 
 def await_reply(runner: Runner, message_id: int) -> Prepare | Delivery:
     """The next reply to this message, outside a run."""
-    while (reply := runner.receive(_READY_TIMEOUT_S)) is not None:
-        if reply.id in (None, message_id):
-            if isinstance(reply, Failure):
-                raise reply.error
+    while (reply := runner.receive(READY_TIMEOUT_S)) is not None:
+        if _answers(reply, message_id):
             return reply
-    raise PolicyError(f"The policy was not ready after {_READY_TIMEOUT_S:g} s.")
+    raise PolicyError(_NOT_READY)
+
+
+def await_ready(runner: Runner, message: Prepare, is_stopped: Callable[[], bool]) -> None:
+    runner.send(message)
+    for _ in range(round(READY_TIMEOUT_S / _POLL_S)):
+        if is_stopped() or ((reply := runner.receive(_POLL_S)) and _answers(reply, message.id)):
+            return
+    raise PolicyError(_NOT_READY)
+
+
+def _answers(reply: Reply, message_id: int) -> TypeGuard[Prepare | Delivery]:
+    if isinstance(reply, Failure) and reply.id in (None, message_id):
+        raise reply.error
+    return reply.id == message_id
 
 
 class InlineRunner:

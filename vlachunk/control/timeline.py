@@ -36,6 +36,9 @@ class Timeline:
     def cancel(self, anchor: Anchor) -> None:
         self._chunks.pop(anchor, None)
 
+    def clear(self) -> None:
+        self._chunks = {}
+
     def expire(self, oldest_s: float) -> None:
         """Drop the chunks whose observations were taken before this time."""
         self._chunks = {anchor: rows for anchor, rows in self._chunks.items() if anchor.time_s >= oldest_s}

@@ -33,13 +33,13 @@ class EpisodeRunner:
         self, executor: Executor, spec: PolicySpec, simulation: SimulatedRobot | None, task: str | None = None
     ) -> None:
         """`simulation` is the executor's robot, or None for a real one. `task` overrides its instruction."""
-        self._executor, self._spec, self._simulation, self._given_task = executor, spec, simulation, task
+        self._executor, self._spec, self._simulation, self.given_task = executor, spec, simulation, task
         self.task = ""  # of the episode that was begun last
         self.latest: Episode | None = None  # even if it ended in an error
 
     def begin(self, seed: int | None, options: Mapping[str, Any] | None = None) -> str:
         """Reset the scene, and return the instruction."""
-        task = self._given_task or None
+        task = self.given_task or None
         if self._simulation:
             seed_globals(seed)
             self._simulation.reset(seed, options)
@@ -55,12 +55,11 @@ class EpisodeRunner:
         seed: int | None,
         options: Mapping[str, Any] | None = None,
         *,
-        seconds: float | None = None,
+        ends_with_outcome: bool = True,
         until: Callable[[], bool] = bool,
         on_tick: Callable[[Tick], None] | None = None,
-        read_every_tick: bool = False,
     ) -> Episode:
-        """It ends with its outcome, or after `seconds` if those are given, or when `until()` is true."""
+        """It also ends when `until()` is true."""
         self.latest, outcome, has_started = None, None, False
         task = self.begin(seed, options)
 
@@ -69,12 +68,10 @@ class EpisodeRunner:
             if not has_started:  # by now the policy has warmed up, which only some episodes need
                 seed_globals(seed)
             outcome, has_started = self._simulation.outcome if self._simulation else None, True
-            return until() or (outcome is not None and not seconds)
+            return until() or (outcome is not None and ends_with_outcome)
 
         try:
-            report = self._executor.run(
-                task, seconds, until=is_over, on_tick=on_tick, read_every_tick=read_every_tick
-            )
+            report = self._executor.run(task, until=is_over, on_tick=on_tick)
         finally:
             if self._executor.report:
                 self.latest = Episode(seed, task, outcome, self._executor.report)

@@ -1,6 +1,6 @@
 """A suite worked out: its conditions, and all that a worker needs to run them."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import product
 from typing import Any
 
@@ -37,6 +37,10 @@ class Plan(Settings):
     @property
     def episodes(self) -> int:
         return len(self.conditions) * len(self.envs) * self.suite.episodes
+
+    def episode_keys(self) -> Iterator[tuple[int, str, int]]:
+        """Each episode's condition, by its index, with its environment and seed."""
+        return product(range(len(self.conditions)), self.envs, self.suite.seeds)
 
     def cost(self, condition: Condition) -> PassCost | MeasuredCost:
         if condition.cost_profile:

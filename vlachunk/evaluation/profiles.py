@@ -26,7 +26,7 @@ class _Curve(BaseModel):
 
 def read_profile(source: str) -> dict[str, Any]:
     """`MeasuredCost`'s arguments, from "PATH" or "PATH:DECODER". The path is a bench.json, or its folder."""
-    name, _, decoder = (source, "", "") if Path(source).exists() else source.rpartition(":")
+    name, _, decoder = (source, "", "") if Path(source).expanduser().exists() else source.rpartition(":")
     path = Path(name or source).expanduser()
     path = path / "bench.json" if path.is_dir() else path
     curves = {curve.decoder: curve for curve in _read_curves(path)}
@@ -54,7 +54,7 @@ def _read_curves(path: Path) -> list[_Curve]:
         if path.stat().st_size > _MAX_BYTES:
             raise InputError(f"the limit is {_MAX_BYTES} bytes.")
         bench = json.loads(path.read_bytes())
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, RecursionError) as error:
         raise InputError(f"Cannot read the cost profile {path}: {error}") from error
     if not isinstance(bench, dict) or (bench.get("format"), bench.get("format_version")) != (
         "vlachunk.bench",

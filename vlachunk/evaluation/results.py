@@ -2,7 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Sequence
-from itertools import combinations, product
+from itertools import combinations
 from typing import Any
 
 import numpy as np
@@ -50,12 +50,13 @@ class _Pool:
 
     def summary(self) -> dict[str, Any]:
         tallies, totals = self._tallies, self._tallies["totals"]
-        times_s = [each["seconds"] for each in self.episodes if each["success"]]
-        quartiles = np.percentile(times_s, (25, 50, 75)).tolist() if times_s else [None] * 3
         steps = [str(step) for step in range(1 + max(map(int, tallies["reached"]), default=-1))]
         return {
             **_success(self.episodes),
-            "seconds_to_success": dict(zip(("p25", "p50", "p75"), quartiles, strict=True)),
+            "seconds_to_success": _quartiles([each["seconds"] for each in self.episodes if each["success"]]),
+            "roughness": _quartiles(
+                [each["roughness"] for each in self.episodes if each["roughness"] is not None]
+            ),
             **{name: sum(each[name] for each in self.episodes) for name in ("ticks", "starved_ticks")},
             **{name: totals[name] for name in ("overruns", "limited_ticks")},
             **{
@@ -76,9 +77,9 @@ class _Pool:
 def gather_results(plan: Plan, journal: Journal, versions: dict[str, str]) -> dict[str, Any]:
     suite, everything = plan.suite, _Pool()
     pools = [_Pool() for _ in plan.conditions]
-    for key in product(range(len(pools)), plan.envs, suite.seeds):
+    for key in plan.episode_keys():
         if record := journal.read(key):
-            episode = {name: record[name] for name in _EPISODE_KEYS}
+            episode = {name: record[name] for name in _EPISODE_KEYS} | {"roughness": record.get("roughness")}
             for pool in (everything, pools[key[0]]):
                 pool.add(episode, record)
     conditions = [
@@ -185,6 +186,11 @@ def _slowest_passes(conditions: Sequence[dict[str, Any]]) -> list[dict[str, Any]
         {"mode": mode, "level": SUCCESS_LEVEL, "measured_ms": measured, "crossing_ms": crossing}
         for mode, (measured, crossing) in falls.items()
     ]
+
+
+def _quartiles(values: Sequence[float]) -> dict[str, float | None]:
+    found = np.percentile(values, (25, 50, 75)).tolist() if values else [None] * 3
+    return dict(zip(("p25", "p50", "p75"), found, strict=True))
 
 
 def _share(part: float, whole: float) -> float | None:

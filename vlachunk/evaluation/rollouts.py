@@ -11,6 +11,8 @@ from vlachunk.control.boundary import wrap
 from vlachunk.control.clocks import Clock
 from vlachunk.control.executor import Executor
 from vlachunk.control.report import Tick
+from vlachunk.control.safety import Safety
+from vlachunk.control.trace import Trace
 from vlachunk.evaluation.episodes import Episode, EpisodeRunner
 from vlachunk.robots.gym_robot import GymRobot
 from vlachunk.sim.scene import Scene
@@ -19,28 +21,36 @@ from vlachunk.sim.simulation import Simulation
 from vlachunk.tables import format_number, format_table
 from vlachunk.types import Policy, decoding_label
 
+_SAFETY = Safety(max_failed_reads=0)  # a simulator that raises has crashed
+
 
 @dataclass(frozen=True)
 class Recording:
     result: Episode
     ticks: list[Tick]
-    joints: list[np.ndarray]  # measured at each tick
     pictures: list[Picture]  # if asked for: at each tick, then at the end
 
 
 class Rollouts:
     """One policy, its worker and a simulated robot, for any number of episodes."""
 
-    def __init__(self, policy: Policy, scene: Scene, clock: Clock, task: str | None = None) -> None:
-        spec = wrap(policy).spec
+    def __init__(
+        self, policy: Policy, scene: Scene, clock: Clock, task: str | None = None, trace: Trace | None = None
+    ) -> None:
+        spec, self._trace = wrap(policy).spec, trace
         with ExitStack() as stack:
             env = stack.enter_context(scene.make())
             self.fps = Simulation(env).require_rate_hz()
             robot: Any = scene.own_robot(clock) or GymRobot(env, spec, clock)
             self.robot = robot
-            executor = stack.enter_context(Executor(policy, robot, self.fps, clock=clock))
+            executor = stack.enter_context(
+                Executor(policy, robot, self.fps, clock=clock, safety=_SAFETY, trace=trace)
+            )
             self._runner = EpisodeRunner(executor, spec, self.robot, task)
             self._runner.begin(0)  # so that the robot's joints are known
+            if trace:
+                keys = [key for key, kind in robot.observation_features.items() if kind is float]
+                trace.measure = lambda: dict(zip(keys, robot.state().tolist(), strict=True))
             self._stack = stack.pop_all()
 
     def run(
@@ -50,18 +60,19 @@ class Rollouts:
         on_tick: Callable[[], None] | None = None,
         draws: bool = False,
     ) -> Recording:
-        ticks, joints, pictures = [], [], []
+        ticks, pictures = [], []
+        if self._trace:
+            self._trace.labels = {"seed": seed}
 
         def record(tick: Tick) -> None:
             ticks.append(tick)
-            joints.append(self.robot.state())
             if draws:
                 pictures.append(self.robot.picture())
             if on_tick:
                 on_tick()
 
         result = self._runner.run(seed, options, on_tick=record)
-        return Recording(result, ticks, joints, [*pictures, self.robot.picture()] if draws else [])
+        return Recording(result, ticks, [*pictures, self.robot.picture()] if draws else [])
 
     def __enter__(self) -> Self:
         return self

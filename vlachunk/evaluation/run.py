@@ -14,11 +14,12 @@ from tqdm import tqdm
 
 from vlachunk.errors import InputError, VlachunkError
 from vlachunk.evaluation.cluster import ray_workers
+from vlachunk.evaluation.identity import identity_of
 from vlachunk.evaluation.jobs import Job, JobRunner
-from vlachunk.evaluation.journal import REMEDY, RESULTS, Journal, open_journal, require_resumable
+from vlachunk.evaluation.journal import REMEDY, REPORT, RESULTS, Journal, open_journal, require_resumable
 from vlachunk.evaluation.plan import Plan, by_label, make_plan
 from vlachunk.evaluation.results import gather_results
-from vlachunk.evaluation.suite import HOW_TO_RUN, load_suite
+from vlachunk.evaluation.suite import load_suite
 from vlachunk.evaluation.trial import crashed
 from vlachunk.evaluation.videos import make_videos
 from vlachunk.evaluation.workers import ChildWorker, Reply, Worker, distribute
@@ -49,7 +50,7 @@ def evaluate(
     `policy` is a name that `load_policy` takes, "module:function", or an object with `predict` and `reset`.
     `env` is a name, a gymnasium Env, or a function that makes one. Either may be a list. `settings` are a
     suite's keys, and override those of the file `suite`. With `out`, the results and a report are written
-    there, and a run that was cut short resumes.
+    there, and the episodes that it already holds are not run again.
     """
     given = {"policy": by_label(policy), "env": by_label(env)}
     overrides = {key: list(labels) for key, labels in given.items() if labels}
@@ -61,25 +62,28 @@ def evaluate(
         folder = Path(
             out if out is not None else stack.enter_context(tempfile.TemporaryDirectory())
         ).expanduser()
-        identity = _identity(plan)
+        identity = identity_of(plan)
         require_resumable(folder, identity, overwrite)
         workers = _start_workers(plan, given["policy"], given["env"], stack)
         versions = _check(plan, workers)
         identity |= {f"{name} version": each for name, each in versions.items() if name not in _MAY_CHANGE}
         journal = stack.enter_context(open_journal(folder, identity, overwrite))
         unknowable = plan.labels_with("object") + plan.labels_with("factory")
-        if unknowable and len(journal.finished) == plan.episodes:
+        finished = sum(key in journal.finished for key in plan.episode_keys())
+        if finished < plan.episodes:
+            (folder / REPORT).unlink(missing_ok=True)  # it is written last, so it marks a finished run
+        elif unknowable and (folder / REPORT).exists():
             raise InputError(
                 f"{folder} holds a finished run, and {unknowable[0]} may have changed since. {REMEDY}"
             )
         try:
-            _run_episodes(plan, workers, journal)
+            _run_episodes(plan, workers, journal, finished)
         finally:
             write_json(folder / RESULTS, results := gather_results(plan, journal, versions))
         if out is not None:
             from vlachunk.evaluation.report.page import write_report
 
-            results["videos"] = make_videos(results["episodes"], plan.suite.videos, workers, journal, folder)
+            results["videos"] = make_videos(results, plan.suite.videos, workers, journal, folder)
             write_json(folder / RESULTS, results)
             write_report(results, folder)
     return results
@@ -92,23 +96,6 @@ def _plain(value: Any) -> Any:
     if isinstance(value, os.PathLike) or type(value).__module__ == "torch":
         return str(value)
     return value.tolist() if hasattr(value, "tolist") else value
-
-
-def _identity(plan: Plan) -> dict[str, Any]:
-    """All that an episode depends on, but the simulator's version."""
-    weights = {label: each.get("fingerprint") or each for label, each in plan.policies.items()}
-    options = {
-        label: {key: value for key, value in each.get("arguments", {}).items() if key != "source"}
-        for label, each in plan.policies.items()
-    }
-    return plan.suite.model_dump(mode="json", exclude=set(HOW_TO_RUN)) | {
-        "dtype": plan.suite.dtype or "float32",  # as stored runs have it; each policy's own is in its options
-        "conditions": [each.model_dump() for each in plan.conditions],
-        "weights": weights,
-        "policy options": options,
-        "environments": plan.envs,
-        "costs": plan.profiles,
-    }
 
 
 def _start_workers(
@@ -154,11 +141,11 @@ def _check(plan: Plan, workers: Sequence[Worker]) -> dict[str, str]:
     return versions
 
 
-def _run_episodes(plan: Plan, workers: Sequence[Worker], journal: Journal) -> None:
+def _run_episodes(plan: Plan, workers: Sequence[Worker], journal: Journal, finished: int) -> None:
     total = plan.episodes
-    if journal.finished:
-        _log.warning(f"Resuming: {len(journal.finished)} of the {total} episodes are already finished.")
-    with tqdm(total=total, initial=len(journal.finished), desc="eval", unit="episode", mininterval=1) as bar:
+    if finished:
+        _log.warning(f"Resuming: {finished} of the {total} episodes are already finished.")
+    with tqdm(total=total, initial=finished, desc="eval", unit="episode", mininterval=1) as bar:
 
         def take(job: Job, reply: Reply) -> None:
             if "refusal" in reply:

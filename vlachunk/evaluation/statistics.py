@@ -1,7 +1,11 @@
-"""Intervals, all at 95%, and comparisons of success."""
+"""Intervals, all at 95%, comparisons of success, and smoothness."""
 
 import math
 from collections.abc import Sequence
+
+import numpy as np
+
+from vlachunk.spec import JointKind
 
 _Z = 1.959964
 
@@ -40,3 +44,16 @@ def first_fall(curve: Sequence[tuple[float, float]], level: float) -> tuple[floa
         return curve[-1][0] if fallen else None, None
     (cost, rate), (next_cost, next_rate) = curve[fallen - 1 : fallen + 1]
     return cost, cost + (next_cost - cost) * (rate - level) / (rate - next_rate)
+
+
+def roughness(actions: np.ndarray, kinds: Sequence[JointKind]) -> float | None:
+    """The RMS change in a joint's motion from one step to the next, for actions [steps, joints].
+
+    It is in the actions' own units, and zero for steady motion. Grippers jump by design, and are left out.
+    """
+    counted = np.array([kind is not JointKind.GRIPPER for kind in kinds])
+    if len(actions) < 3 or not counted.any():
+        return None
+    actions = actions.astype(np.float64)
+    motion = np.where([kind is JointKind.MOVE for kind in kinds], actions[1:], np.diff(actions, axis=0))
+    return float(np.sqrt(np.mean(np.diff(motion[:, counted], axis=0) ** 2)))

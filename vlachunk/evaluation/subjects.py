@@ -14,8 +14,8 @@ from gymnasium.envs.registration import EnvSpec
 from vlachunk.control.boundary import is_policy, wrap
 from vlachunk.errors import CheckpointError, InputError
 from vlachunk.evaluation.suite import Suite
-from vlachunk.files import bundled, sampled_digest
-from vlachunk.policies.finding import find_policy
+from vlachunk.files import bundled
+from vlachunk.policies.finding import find_policy, fingerprint
 from vlachunk.policies.loading import LoadedPolicy
 from vlachunk.sim.scenes import find_scene
 from vlachunk.types import Policy
@@ -25,7 +25,6 @@ type Description = dict[str, Any]
 
 _FACTORY = re.compile(r"\w[\w.]+:\w[\w.]*")
 POLICY_SETTINGS = ("tolerance", "device", "dtype", "depth")
-_FINGERPRINTED = (".safetensors", "config.json", "processor.json")
 
 
 def is_name(given: object) -> bool:
@@ -64,7 +63,7 @@ def describe_policy(given: Any, suite: Suite) -> Description:
         folder == bundled("policies", given) or not Path(given).expanduser().exists()
     ):
         arguments["source"] = given  # a bundled name or a Hub id, which another machine can find too
-    description = {"arguments": arguments, "fingerprint": _fingerprint(folder)}
+    description = {"arguments": arguments, "fingerprint": fingerprint(folder)}
     decodings = list(dict.fromkeys(suite.decoding)) if "decoding" in chosen else [own_decoding]
     if policy.family.decodings:
         description["decodings"] = decodings
@@ -82,7 +81,7 @@ def build_policy(description: Description, decoding: str | None) -> Policy:
     arguments = description["arguments"] | {"decoding": decoding or "exact"}
     if decoding != "relaxed":
         arguments["tolerance"] = None
-    if _fingerprint(find_policy(arguments["source"])) != description["fingerprint"]:
+    if fingerprint(find_policy(arguments["source"])) != description["fingerprint"]:
         raise CheckpointError(
             f"A worker found other weights at {arguments['source']} than the run began with."
         )
@@ -123,8 +122,3 @@ def build_env(
     if "spec" in description and label not in gym.registry:
         gym.registry[label] = EnvSpec.from_json(json.dumps(description["spec"]))
     return find_scene(label).make(options, renders)
-
-
-def _fingerprint(folder: Path) -> str:
-    paths = sorted([*folder.rglob("*.json"), *folder.rglob("*.safetensors")])
-    return sampled_digest(path for path in paths if path.name.endswith(_FINGERPRINTED))

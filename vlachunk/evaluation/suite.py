@@ -1,24 +1,19 @@
 """What to evaluate: the keys of a suite file, which are also the flags and the arguments of `evaluate`."""
 
-import json
-import re
-from collections.abc import Iterator
-from itertools import count
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, Field, JsonValue, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, JsonValue, model_validator
 
 from vlachunk.control.pacing import PACERS, REPLAN_TICKS
+from vlachunk.control.safety import MAX_FPS
 from vlachunk.errors import InputError, require_choice
-from vlachunk.settings import Count, Many, Settings, read_yaml, validated
+from vlachunk.settings import Count, Many, Settings, read_yaml, typed, validated
 from vlachunk.sim.scenes import DEFAULT_POLICY, DEFAULT_SCENE
 from vlachunk.sim.simulation import MAX_TICKS
-from vlachunk.types import DECODINGS
+from vlachunk.types import DECODINGS, require_instruction
 
 MAX_EPISODES = 200_000  # in a whole suite
-_MAX_OPTION_VALUES = 10_000
-_NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?")
 
 
 def _one_of(kind: str, choices: Any) -> AfterValidator:
@@ -27,6 +22,12 @@ def _one_of(kind: str, choices: Any) -> AfterValidator:
         return value
 
     return AfterValidator(check)
+
+
+def _as_instruction(task: Any) -> Any:
+    if isinstance(task, str) and task.strip():
+        require_instruction(task)
+    return task
 
 
 Decoding = Annotated[str, _one_of("decoding", DECODINGS)]
@@ -57,8 +58,8 @@ class Suite(Settings):
     seed: int = Field(0, ge=0, le=2**32)
     clock: Annotated[str, _one_of("clock", ("virtual", "wall"))] = "virtual"
     env_options: dict[str, JsonValue] = Field(default_factory=dict)
-    task: str | None = None
-    fps: float | None = Field(None, gt=0)
+    task: Annotated[str, BeforeValidator(_as_instruction)] | None = None
+    fps: float | None = Field(None, gt=0, le=MAX_FPS)
     max_ticks: Count = MAX_TICKS
     action_names: Many[str] | None = None
     rename_map: dict[str, str] = Field(default_factory=dict)
@@ -101,20 +102,7 @@ def load_suite(source: str | Path | None, overrides: dict[str, Any]) -> Suite:
         key: value for key, value in values.items() if value is not None or key not in Suite.model_fields
     }
     if "env_options" in values:
-        values["env_options"] = _typed(values["env_options"], count())
+        values["env_options"] = typed(values["env_options"])
     if {"pass_ms", "cost_profile"} & overrides.keys():  # either flag stands for all of the file's latencies
         values |= {"pass_ms": None, "cost_profile": None}
     return validated(Suite, values | overrides, f"The suite {path}")
-
-
-def _typed(value: Any, visited: Iterator[int]) -> Any:
-    """An environment's options have no schema, so text that reads as a number or a truth value is one."""
-    if next(visited) > _MAX_OPTION_VALUES:
-        raise InputError(f"env_options has too many values; the limit is {_MAX_OPTION_VALUES}.")
-    if isinstance(value, dict):
-        return {key: _typed(each, visited) for key, each in value.items()}
-    if isinstance(value, list):
-        return [_typed(each, visited) for each in value]
-    if value and _NUMBER.fullmatch(value):
-        return int(value) if value.lstrip("+-").isdecimal() else float(value)
-    return json.loads(value.lower()) if value and value.lower() in ("true", "false") else value

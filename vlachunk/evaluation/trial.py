@@ -17,6 +17,7 @@ from vlachunk.errors import PolicyError, VlachunkError
 from vlachunk.evaluation.delays import Delayed
 from vlachunk.evaluation.episodes import EpisodeRunner
 from vlachunk.evaluation.plan import Condition, Plan
+from vlachunk.evaluation.statistics import roughness
 from vlachunk.evaluation.tallies import TickTally
 from vlachunk.policies.native.views import require_trained_views
 from vlachunk.robots.gym_robot import GymRobot
@@ -26,7 +27,7 @@ type Record = dict[str, Any]
 """An episode, as the journal stores it."""
 
 # Slowness is what is being measured, so it must show as a failure, and not end the episode as a fault.
-_SAFETY = Safety(max_age_s=math.inf, policy_timeout_s=math.inf, robot_timeout_s=120)
+_SAFETY = Safety(max_age_s=math.inf, policy_timeout_s=math.inf, robot_timeout_s=math.inf, max_failed_reads=0)
 _MAX_ERROR_CHARS = 2000
 _HELD_BLIND = "The environment does not name its actions, so a starved tick held them as positions."
 
@@ -70,6 +71,8 @@ class Trial:
         actions = np.array(robot.actions, "<f4").tobytes()
         knows_kinds = robot.names_its_actions or self._spec.action_keys or self._spec.differences
         held_blind = report.starved_ticks and not knows_kinds
+        notice = robot.binding.order_notice
+        by_order = [notice] if notice and robot.names_its_actions else []
         return {
             "seed": seed,
             "task": episode.task,
@@ -79,8 +82,9 @@ class Trial:
             "starved_ticks": report.starved_ticks,
             "seconds": len(robot.actions) / robot.fps,
             "actions_sha256": hashlib.sha256(actions).hexdigest()[:16],
+            "roughness": roughness(np.array(robot.actions), robot.joint_kinds),
             "lossy": report.lossy,
-            "warnings": report.warnings + [_HELD_BLIND] * bool(held_blind),
+            "warnings": report.warnings + [_HELD_BLIND] * bool(held_blind) + by_order,
             "tallies": tally.finish(report),
             "actions": base64.b64encode(actions).decode(),
         }

@@ -22,7 +22,7 @@ def read_json(path: Path) -> Any:
         if path.stat().st_size > _MAX_CONFIG_BYTES:
             raise CheckpointError(f"{path} is over the limit of {_MAX_CONFIG_BYTES} bytes.")
         return json.loads(path.read_bytes())
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, RecursionError) as error:
         raise CheckpointError(f"Cannot read {path}: {error}") from error
 
 

@@ -4,9 +4,11 @@ import os
 from pathlib import Path
 
 from vlachunk.errors import describe_unknown
-from vlachunk.files import bundled
+from vlachunk.files import bundled, sampled_digest
 from vlachunk.hub import HUB_ID, SMALL_FILES, find_folder
 from vlachunk.policies.configs import CONFIG_FILE
+
+_FINGERPRINTED = (".safetensors", "config.json", "processor.json")
 
 
 def find_policy(
@@ -25,6 +27,11 @@ def find_policy(
     }
     at = {"revision": revision} if revision else {}
     return _within_a_run(find_folder(source, HUB_ID, unknown, **wanted, **at))
+
+
+def fingerprint(folder: Path) -> str:
+    paths = sorted([*folder.rglob("*.json"), *folder.rglob("*.safetensors")])
+    return sampled_digest(path for path in paths if path.name.endswith(_FINGERPRINTED))
 
 
 def _within_a_run(folder: Path) -> Path:

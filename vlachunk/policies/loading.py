@@ -13,10 +13,11 @@ import numpy as np
 
 from vlachunk.control.boundary import Blueprint
 from vlachunk.errors import ChunkError, InputError
+from vlachunk.policies.configs import CONFIG_FILE, read_json
 from vlachunk.policies.families import find_family
-from vlachunk.policies.finding import find_policy
+from vlachunk.policies.finding import find_policy, fingerprint
 from vlachunk.policies.session import Options, RelativeCost
-from vlachunk.types import Chunk, Observation
+from vlachunk.types import LOSSY_DECODINGS, Chunk, Observation
 
 if TYPE_CHECKING:
     import torch
@@ -130,6 +131,12 @@ class LoadedPolicy:
             with suppress(ChunkError):  # grey frames may well get nonsense for an answer
                 self.predict(self.spec.stand_in_observation(), task)
             self._warmed_for = task
+
+    def describe_weights(self) -> dict[str, Any]:
+        stated = read_json(self._folder / CONFIG_FILE).get("weights_sha256")
+        decoding = self._options.decoding
+        named = {"policy": str(self._folder), "decoding": decoding, "lossy": decoding in LOSSY_DECODINGS}
+        return named | {"hash": stated or fingerprint(self._folder)}
 
     def hand_over(self) -> Blueprint:
         self._resident = self._warmed_for = None

@@ -9,11 +9,10 @@ from PIL import Image, ImageOps
 
 from vlachunk.control.binding import bind
 from vlachunk.control.clocks import Clock
-from vlachunk.control.limits import find_differences
 from vlachunk.errors import InputError
 from vlachunk.sim.simulated_robot import SUCCESS, Picture, SimulatedRobot
 from vlachunk.sim.simulation import MAX_TICKS, Simulation
-from vlachunk.spec import PolicySpec
+from vlachunk.spec import JointKind, PolicySpec
 
 
 class GymRobot(SimulatedRobot):
@@ -23,6 +22,7 @@ class GymRobot(SimulatedRobot):
     """
 
     is_connected = True
+    supports_position_hold = True  # for joints of unknown kind; an evaluation warns of it
 
     def __init__(
         self,
@@ -60,7 +60,9 @@ class GymRobot(SimulatedRobot):
         # To hold the joints as the executor will.
         self.binding = bind(self, spec, self._rename_map)
         driven = self.binding.action_keys
-        self._is_difference = np.isin(actions, np.array(driven)[find_differences(driven, spec)])
+        kinds = dict(zip(driven, spec.joint_kinds(driven), strict=True))
+        self.joint_kinds = [kinds.get(key, JointKind.UNKNOWN) for key in actions]
+        self._is_difference = [kind is JointKind.MOVE for kind in self.joint_kinds]
 
     @property
     def task_description(self) -> str | None:

@@ -23,8 +23,7 @@ class _Flags:
     robot: RobotConfig
 
 
-def make_robot(flags: Sequence[str], plugins: Sequence[str] = ()) -> Any:
-    """It is not connected."""
+def read_robot_config(flags: Sequence[str], plugins: Sequence[str] = ()) -> Any:
     for package in (robots, cameras):
         for module in pkgutil.iter_modules(package.__path__, f"{package.__name__}."):
             with suppress(ImportError):  # a driver whose extra is not installed
@@ -41,11 +40,15 @@ def make_robot(flags: Sequence[str], plugins: Sequence[str] = ()) -> Any:
             "--robot.type", parse_arg("robot.type", flags), sorted(RobotConfig.get_known_choices())
         )
     try:
-        config = draccus.parse(_Flags, args=list(flags), exit_on_error=False).robot
+        return draccus.parse(_Flags, args=list(flags), exit_on_error=False).robot
     except Exception as error:
         raise InputError(
             f"The robot's flags are not valid: {error} {error.__cause__ or ''}".strip()
         ) from error
+
+
+def make_robot(config: RobotConfig) -> Any:
+    """It is not connected."""
     try:
         return make_robot_from_config(config)
     except Exception as error:  # a driver raises what it likes

@@ -1,79 +1,139 @@
-"""Records a run as a LeRobotDataset. A process of its own does the work, so that no tick waits for it."""
+"""Records a run as a LeRobotDataset. A thread saves its frames and a process encodes them, off the tick."""
 
 import json
+import math
 import os
-from contextlib import suppress
+import shlex
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from queue import SimpleQueue
+from subprocess import Popen
 from threading import Thread
-from typing import IO, Any
+from typing import Any
 
 import numpy as np
 
 from vlachunk.control.binding import Binding
+from vlachunk.control.notices import notify
 from vlachunk.control.report import Tick
-from vlachunk.errors import VlachunkError
-from vlachunk.files import require_vacant
+from vlachunk.errors import InputError, VlachunkError
+from vlachunk.files import require_vacant, write_json
+from vlachunk.robots import spool
 from vlachunk.serving.children import start_child
-from vlachunk.serving.wire import write_message
-from vlachunk.types import ACTION, IMAGE_PREFIX, STATE
+from vlachunk.types import ACTION, IMAGE_PREFIX, REAL_TIMES, STATE
 
 MAX_BACKLOG_BYTES = 2**31
-END_OF_EPISODE = "end"
 _LEAST_VIDEO_SIDE = 64  # the encoder's
+_GAP_PERIODS = 3  # between two frames, from which the dataset's even timestamps mislead
+_ANOTHER = "Choose another --dataset.root or --dataset.repo_id"
 
 
 class Recorder:
-    """A frame for each tick from the first action on, under the robot's own names."""
+    """A frame for each tick from the first action on, bar pauses, under the robot's own names."""
 
     def __init__(
-        self, folder: Path, repo_id: str, binding: Binding, robot_type: str, fps: float, video: bool
+        self,
+        folder: Path,
+        repo_id: str,
+        binding: Binding,
+        robot_type: str,
+        fps: float,
+        video: bool,
+        resume: bool = False,
     ) -> None:
-        require_vacant(folder)
         if fps != int(fps):
-            raise VlachunkError(f"A LeRobotDataset needs a whole number of frames a second, not {fps:g}.")
-        self._binding, self._folder, self.frames = binding, folder, 0
+            raise InputError(f"A LeRobotDataset needs a whole number of frames a second, not {fps:g}.")
+        self._binding, self._folder, self._fps = binding, folder.resolve(), fps
+        self._recover = f"`vlachunk recover {shlex.quote(str(folder))}`"
         self._cameras = {name: shape for name, shape in binding.shapes.items() if shape[2:] == (3,)}
-        frame_bytes = sum(int(np.prod(shape)) for shape in self._cameras.values())
-        self._most_waiting = MAX_BACKLOG_BYTES // max(1, frame_bytes)
-        self._queue: SimpleQueue[Any] = SimpleQueue()
-        self._fell_behind = False
+        self._most_waiting = MAX_BACKLOG_BYTES // max(1, sum(map(math.prod, self._cameras.values())))
         video &= all(min(shape[:2]) >= _LEAST_VIDEO_SIDE for shape in self._cameras.values())
         settings = {"repo_id": repo_id, "fps": int(fps), "robot_type": robot_type, "use_videos": video}
-        arguments = os.fspath(folder), json.dumps(settings | {"features": self._features(video)})
-        self._process = start_child("vlachunk.robots.recorder_process", *arguments, threads=1)
-        self._writer = Thread(target=self._write, args=(self._process.stdin,), daemon=True)
+        settings["features"] = features = self._features(video)
+        work = spool.work_folder(self._folder)
+        self._make_room(work, settings, resume)
+        write_json(work / spool.SETTINGS_FILE, spool.FORMAT | {"dataset": settings})
+
+        self.frames = self._episode_frames = self._gaps = 0
+        self._last_s: float | None = None
+        self._cut_short = ""  # why, if it was
+        self._is_finishing = False
+        self._spool = spool.SpoolWriter(
+            work, [key for key, each in features.items() if each["dtype"] == "video"]
+        )
+        self._jobs: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
+        self._writer = Thread(target=self._write, daemon=True)
         self._writer.start()
+        self._process = self._start_process()
 
     def await_ready(self) -> None:
         assert self._process.stdout
-        with self._process.stdout as pipe:
-            if not pipe.readline():
-                raise VlachunkError(f"The recorder could not start a dataset in {self._folder}.")
+        if not self._process.stdout.readline():
+            raise VlachunkError(f"The recorder could not start a dataset in {self._folder}.")
+        Thread(target=self._watch, args=(self._process,), daemon=True).start()
 
     def add(self, tick: Tick, task: str) -> None:
-        # A gap would misdate every later frame, so a recording that falls too far behind ends there.
-        self._fell_behind |= self._queue.qsize() > self._most_waiting
-        if tick.action is None or tick.reading is None or self._fell_behind:
+        if self._jobs.qsize() > self._most_waiting:
+            self._cut("the disk fell too far behind")
+        if tick.action is None or tick.reading is None or tick.paused or self._cut_short:
             return
+        if self._last_s is not None and tick.time_s - self._last_s > _GAP_PERIODS / self._fps:
+            self._gaps += 1
+            if self._gaps == 1:
+                notify(f"The recording has a gap of {tick.time_s - self._last_s:.1f} s. {self._real_times}")
         state = np.array([tick.reading[key] for key in self._binding.state_keys], np.float32)
         images = {IMAGE_PREFIX + name: np.array(tick.reading[name]) for name in self._cameras}
-        self._queue.put(images | {STATE: state, ACTION: tick.action, "task": task})
-        self.frames += 1
+        frame = images | {STATE: state, ACTION: tick.action, "task": task, spool.WALL_TIME: tick.wall_time_s}
+        self._jobs.put(partial(self._spool.add, frame))
+        self._last_s, self.frames, self._episode_frames = (
+            tick.time_s,
+            self.frames + 1,
+            self._episode_frames + 1,
+        )
 
-    def end_episode(self) -> None:
-        self._queue.put(END_OF_EPISODE)
+    def end_episode(self, keep: bool = True) -> None:
+        self._jobs.put(partial(self._spool.end_episode, spool.KEEP if keep else spool.DISCARD))
+        self.frames -= 0 if keep else self._episode_frames
+        self._last_s, self._episode_frames = None, 0
 
     def finish(self) -> str:
         """Wait for the dataset to be whole, and say what became of it."""
-        self._queue.put(None)
+        self.end_episode()
+        self._jobs.put(None)
         self._writer.join()
-        if self._process.wait():
-            raise VlachunkError(f"The recorder failed. Whatever it had written is beside {self._folder}.")
+        self._is_finishing = True
+        if _finish(self._process) and _finish(self._start_process()):
+            raise VlachunkError(f"The recorder failed. Its frames are kept, and {self._recover} tries again.")
+        if self._cut_short:
+            raise VlachunkError(f"The recording in {self._folder} ends early, as {self._cut_short}.")
         if not self.frames:
-            return "Nothing was recorded, as no action was taken."
-        cut = " It ends early, as writing fell too far behind." if self._fell_behind else ""
-        return f"Recorded {self.frames} frames in {self._folder}.{cut}"
+            return "Nothing was recorded."
+        gaps = f" Gaps between frames: {self._gaps}. {self._real_times}" if self._gaps else ""
+        return f"Recorded {self.frames} frames in {self._folder}.{gaps}"
+
+    @property
+    def _real_times(self) -> str:
+        return f"LeRobot's timestamps are even; the real times are in {(self._folder / REAL_TIMES).parent}."
+
+    def _make_room(self, work: Path, settings: dict[str, Any], resume: bool) -> None:
+        if (work / spool.SETTINGS_FILE).exists() and (not resume or _finish(self._start_process())):
+            raise InputError(f"{work} holds an unfinished recording. Finish it with {self._recover}.")
+        info_path = self._folder / "meta" / "info.json"
+        if not info_path.exists() or not resume:
+            adding = ", give --resume=true to add to it" if info_path.exists() else ""
+            return require_vacant(self._folder, _ANOTHER + adding)
+        try:
+            info = json.loads(info_path.read_bytes())
+            stored = {key: info[key] for key in ("fps", "robot_type")} | _layout(info["features"])
+        except (ValueError, KeyError, TypeError) as error:
+            raise InputError(f"{info_path} is damaged: {error!r}") from error
+        ours = {key: settings[key] for key in ("fps", "robot_type")} | _layout(settings["features"])
+        for key in sorted(stored.keys() | ours.keys()):
+            if stored.get(key) != ours.get(key):
+                raise InputError(
+                    f"The {key} of {self._folder} is {stored.get(key)}, not {ours.get(key)}. {_ANOTHER}."
+                )
 
     def _features(self, video: bool) -> dict[str, Any]:
         kind, axes = "video" if video else "image", ["height", "width", "channels"]
@@ -83,7 +143,39 @@ class Recorder:
             for name, shape in self._cameras.items()
         } | {key: {"dtype": "float32", "shape": [len(keys)], "names": keys} for key, keys in joints.items()}
 
-    def _write(self, pipe: IO[bytes]) -> None:
-        with suppress(BrokenPipeError), pipe:  # `finish` reports it
-            while (message := self._queue.get()) is not None:
-                write_message(pipe, message)
+    def _start_process(self) -> Popen[bytes]:
+        return start_child("vlachunk.robots.recorder_process", os.fspath(self._folder), threads=1)
+
+    def _watch(self, process: Popen[bytes]) -> None:
+        code = process.wait()
+        if not self._is_finishing:
+            notify(
+                f"The recorder's process ended, with exit code {code}. Frames are still being saved, "
+                "and the dataset will be written from them after the run."
+            )
+
+    def _write(self) -> None:
+        try:
+            while (job := self._jobs.get()) is not None:
+                job()
+        except Exception as error:  # a full disk, or a frame that is no image
+            self._cut(f"a frame could not be saved: {error}")
+
+    def _cut(self, cause: str) -> None:
+        """A frame that was left out would misdate every later one, so the recording ends here."""
+        if not self._cut_short:
+            self._cut_short = cause
+            notify(f"The recording has ended, as {cause}. The run goes on.")
+
+
+def _finish(process: Popen[bytes]) -> int:
+    process.communicate()
+    return process.returncode
+
+
+def _layout(features: dict[str, Any]) -> dict[str, Any]:
+    return {
+        key: [each["dtype"], list(each["shape"]), list(each["names"] or ())]
+        for key, each in features.items()
+        if key.startswith((ACTION, "observation."))
+    }

@@ -12,6 +12,7 @@ from vlachunk.control.report import RunReport
 from vlachunk.tables import format_number, format_table
 
 _TERMINAL_PERIOD_S, _LOG_PERIOD_S = 0.25, 5.0
+_LAST_LINE_TIMEOUT_S = 1.0
 _TICKS_SHOWN = 5
 _COUNTS = (
     "ticks",
@@ -21,6 +22,8 @@ _COUNTS = (
     "overruns",
     "rejected_deliveries",
     "expired_requests",
+    "paused_ticks",
+    "failed_reads",
     "drafted",
     "accepted",
 )
@@ -37,18 +40,32 @@ def status_line(report: RunReport) -> str:
         f"starved {report.starved_ticks}/{report.ticks}",
         f"limited {report.limited_ticks}",
     ]
-    return " | ".join(parts + ["lossy"] * report.lossy)
+    return " | ".join(
+        parts + ["lossy"] * report.lossy + [str(tick.hold) for tick in list(ticks)[-1:] if tick.paused]
+    )
 
 
 @contextmanager
 def live_line(current: Callable[[], RunReport | None]) -> Iterator[None]:
     """Printed from a thread, since a slow terminal must not delay a tick."""
     done, in_place = Event(), sys.stderr.isatty()
+    earlier = current()
 
     def show() -> None:
+        if in_place:
+            print(file=sys.stderr)
         while not done.wait(_TERMINAL_PERIOD_S if in_place else _LOG_PERIOD_S):
-            if (report := current()) and report.ticks:
-                print(status_line(report), end="\x1b[K\r" if in_place else "\n", file=sys.stderr, flush=True)
+            if (report := current()) and report is not earlier and report.ticks:
+                line = status_line(report)
+                # On the row above the cursor, which leaves the operator a row to type on.
+                print(
+                    f"\x1b7\x1b[A\r{line}\x1b[K\x1b8" if in_place else f"{line}\n",
+                    end="",
+                    file=sys.stderr,
+                    flush=True,
+                )
+        if (report := current()) and report is not earlier:
+            print(status_line(report), file=sys.stderr)
 
     thread = Thread(target=show, daemon=True)
     thread.start()
@@ -56,9 +73,7 @@ def live_line(current: Callable[[], RunReport | None]) -> Iterator[None]:
         yield
     finally:
         done.set()
-        thread.join()
-        if report := current():
-            print(status_line(report) + "\x1b[K" * in_place, file=sys.stderr)
+        thread.join(_LAST_LINE_TIMEOUT_S)
 
 
 def describe_run(report: RunReport) -> dict[str, Any]:

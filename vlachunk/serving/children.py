@@ -38,6 +38,10 @@ def await_exit(child: subprocess.Popen[bytes]) -> int:
 def connect_to_parent() -> tuple[SimpleQueue[Any], Callable[[Any], None]]:
     """In a child: the messages that arrive, and a way to reply. The child ends when its parent does."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the parent's to handle
+    if hasattr(signal, "SIGTSTP"):
+        signal.signal(
+            signal.SIGTSTP, signal.SIG_IGN
+        )  # as is Ctrl-Z, which a parent that drives a robot ignores
     reply = partial(write_message, os.fdopen(os.dup(1), "wb"))
     os.dup2(2, 1)  # so that a stray print cannot corrupt the replies
     # On Windows, loading a library that looks at descriptor 0 hangs while a thread reads that pipe.

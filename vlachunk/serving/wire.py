@@ -1,13 +1,13 @@
 """Messages between the executor and its worker process: JSON, then raw arrays, and never a pickle."""
 
 import json
+import math
 import struct
 from collections.abc import Iterator
 from dataclasses import is_dataclass
-from typing import IO, Any
+from typing import IO, Any, Protocol
 
 import numpy as np
-from safetensors.numpy import load, save
 
 from vlachunk import errors
 from vlachunk.control.messages import Cancel, ChunkRequest, Delivery, Failure, Prepare
@@ -20,13 +20,19 @@ _RECORDS: dict[str, type] = {
 _ERRORS = {kind.__name__: kind for kind in errors.VlachunkError.__subclasses__()}
 
 
+class Readable(Protocol):
+    def read(self, size: int, /) -> bytes: ...
+
+
 def write_message(pipe: IO[bytes], message: object) -> None:
-    arrays: dict[str, np.ndarray] = {}
+    """Arrays are written from where they lie, since copying a frame would hold the GIL against a tick."""
+    buffers: list[np.ndarray] = []
 
     def encode(value: Any) -> Any:
-        if isinstance(value, np.ndarray):
-            arrays[name := str(len(arrays))] = np.ascontiguousarray(value)
-            return {"@array": name}
+        if isinstance(value, np.ndarray) and not value.dtype.hasobject:
+            start = sum(each.size for each in buffers)
+            buffers.append(np.ascontiguousarray(value).reshape(-1).view(np.uint8))
+            return {"@array": start, "dtype": value.dtype.str, "shape": value.shape}
         if isinstance(value, errors.VlachunkError):
             return {"@error": type(value).__name__, "message": str(value)}
         if is_dataclass(value):
@@ -34,25 +40,27 @@ def write_message(pipe: IO[bytes], message: object) -> None:
         raise TypeError(f"{type(value).__name__} cannot be sent")
 
     text = json.dumps(message, default=encode).encode()
-    data = save(arrays)
-    pipe.write(_SIZES.pack(len(text), len(data)) + text + data)
+    pipe.write(_SIZES.pack(len(text), sum(each.size for each in buffers)) + text)
+    for each in buffers:
+        pipe.write(each.data)
     pipe.flush()
 
 
-def read_messages(pipe: IO[bytes]) -> Iterator[Any]:
+def read_messages(pipe: Readable) -> Iterator[Any]:
     """Until the other end closes, even if it does so mid-message."""
     while len(sizes := pipe.read(_SIZES.size)) == _SIZES.size:
         text_size, data_size = _SIZES.unpack(sizes)
-        body = pipe.read(text_size + data_size)
-        if len(body) < text_size + data_size:
+        text, data = pipe.read(text_size), pipe.read(data_size)
+        if len(text) + len(data) < text_size + data_size:
             return
-        yield _decode(body[:text_size], load(body[text_size:]))
+        yield _decode(text, data)
 
 
-def _decode(text: bytes, arrays: dict[str, np.ndarray]) -> Any:
+def _decode(text: bytes, data: bytes) -> Any:
     def decode(fields: dict[str, Any]) -> Any:
         if "@array" in fields:
-            return arrays[fields["@array"]]
+            values = np.frombuffer(data, fields["dtype"], math.prod(fields["shape"]), fields["@array"])
+            return values.reshape(fields["shape"]).copy()
         if "@error" in fields:
             return _ERRORS.get(fields["@error"], errors.VlachunkError)(fields["message"])
         if name := fields.pop("@record", None):

@@ -16,6 +16,8 @@ type Picture = Callable[[int, int], Image.Image]
 class SimulatedRobot(ABC):
     """It also has LeRobot's interface. Its world keeps time with a clock, with or without commands."""
 
+    is_simulated = True
+
     @abstractmethod
     def reset(self, seed: int | None = None, options: Mapping[str, Any] | None = None) -> None:
         """Start the episode that the gymnasium environment has for this seed and these options."""

@@ -1,6 +1,7 @@
 """A gymnasium environment in LeRobot's observation layout. Only here is one asked what else it has."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
 from typing import Any, Literal
 
 import gymnasium as gym
@@ -8,8 +9,10 @@ import numpy as np
 
 from vlachunk.errors import InputError
 from vlachunk.types import Observation, finite_array
+from vlachunk.watchdog import time_limit
 
 MAX_TICKS = 10_000  # for an environment whose episodes never end
+TIMEOUT_S = 120  # for one call
 _SUCCESS_KEYS = ("is_success", "success")
 
 
@@ -49,23 +52,28 @@ class Simulation:
     def reset(self, seed: int | np.random.Generator | None, options: Mapping[str, Any] | None = None) -> None:
         if isinstance(seed, np.random.Generator):
             self.env.np_random, seed = seed, None
-        self._observation, self._info = self.env.reset(seed=seed, **({"options": options} if options else {}))
+        with self._watching("reset"):
+            self._observation, self._info = self.env.reset(
+                seed=seed, **({"options": options} if options else {})
+            )
         self.success, self._ticks = None, 0
 
     def step(self, action: np.ndarray) -> bool:
         """Whether the episode has ended."""
         action = action.astype(self.action_space.dtype)
-        if isinstance(self.env, LazyEnv):
-            self._observation, (_, terminated, truncated, info) = None, self.env.advance(action)
-        else:
-            self._observation, _, terminated, truncated, info = self.env.step(action)
+        with self._watching("step"):
+            if isinstance(self.env, LazyEnv):
+                self._observation, (_, terminated, truncated, info) = None, self.env.advance(action)
+            else:
+                self._observation, _, terminated, truncated, info = self.env.step(action)
         self.success = next((bool(info[key]) for key in _SUCCESS_KEYS if key in info), self.success)
         self._ticks += 1
         return bool(terminated or truncated or self.success) or self._ticks >= self._max_ticks
 
     def observe(self) -> Observation:
         if self._observation is None:
-            self._observation = self.env.observe()
+            with self._watching("observe"):
+                self._observation = self.env.observe()
         observation = self._observation
         if not isinstance(observation, Mapping) or not {"pixels", "agent_pos"} <= observation.keys():
             given = list(observation) if isinstance(observation, Mapping) else type(observation).__name__
@@ -81,7 +89,8 @@ class Simulation:
     def view(self) -> np.ndarray:
         """The environment's own picture, or else the first camera's: uint8 [H, W, 3]."""
         if self.env.render_mode == "rgb_array":
-            return np.asarray(self.env.render())
+            with self._watching("render"):
+                return np.asarray(self.env.render())
         return np.array(next(iter(self.observe()["pixels"].values())))
 
     @property
@@ -137,6 +146,12 @@ class Simulation:
 
     def versions(self) -> dict[str, str]:
         return self.env.unwrapped.versions() if isinstance(self.env.unwrapped, LazyEnv) else {}
+
+    def _watching(self, call: str) -> AbstractContextManager[None]:
+        timeout_s = self.env.metadata.get("timeout_s", TIMEOUT_S)
+        return time_limit(
+            timeout_s, f"The environment's {call} took over {timeout_s:g} s (its metadata's timeout_s)."
+        )
 
     def _attribute(self, *names: str) -> Any:
         return next(

@@ -94,7 +94,10 @@ class TextModel:
             requests.append(
                 replace(settings, prompt=tokens, budget=min(settings.budget, room), seed=row_seed)
             )
-        outputs = [_Output(checkpoint, request, request.budget < settings.budget) for request in requests]
+        outputs = [
+            _Output(checkpoint, request, request.budget < settings.budget, _is_answered(prompt, chat))
+            for prompt, request in zip(batch, requests, strict=True)
+        ]
         rounds = self._speculator.decode(requests)
         return (piece for verified in rounds for piece in outputs[verified.row].add(verified))
 
@@ -129,9 +132,12 @@ def sampling_request(max_new_tokens: Any, temperature: Any, top_k: Any, top_p: A
 
 
 class _Output:
-    def __init__(self, checkpoint: TextCheckpoint, request: Request, cut_by_context: bool) -> None:
-        self._tokenizer, self._request, self._cut_by_context = checkpoint.tokenizer, request, cut_by_context
-        self._text = TextStream(checkpoint.tokenizer)
+    def __init__(
+        self, checkpoint: TextCheckpoint, request: Request, cut_by_context: bool, is_answer: bool
+    ) -> None:
+        self._request, self._cut_by_context = request, cut_by_context
+        self._text = TextStream(checkpoint.tokenizer, () if is_answer else request.prompt)
+        self._pieces: list[str] = []
         self._rounds: list[Verified] = []
 
     def add(self, verified: Verified) -> Iterator[Piece]:
@@ -142,7 +148,8 @@ class _Output:
             parts.append((tokens[accepted:], "corrected" if accepted < verified.drafted else "plain"))
         for count, (part, origin) in enumerate(parts, 1):
             last = verified.done and count == len(parts)
-            yield Piece(row, part, self._text.add(part, last), origin, self._result() if last else None)
+            self._pieces.append(self._text.add(part, last))
+            yield Piece(row, part, self._pieces[-1], origin, self._result() if last else None)
 
     def _result(self) -> Generation:
         rounds = self._rounds
@@ -150,13 +157,18 @@ class _Output:
         stopped = bool(tokens) and tokens[-1] in self._request.stop_tokens
         return Generation(
             tokens,
-            self._tokenizer.decode(tokens),
+            "".join(self._pieces),
             passes=sum(each.scored > 0 for each in rounds),
             drafted=sum(each.drafted for each in rounds),
             accepted=sum(each.accepted for each in rounds),
             finish="stop" if stopped else "context" if self._cut_by_context else "length",
             seed=self._request.seed,
         )
+
+
+def _is_answered(prompt: Prompt, chat: bool) -> bool:
+    """Whether its output is a new message, and not more of the same text."""
+    return chat if isinstance(prompt, str) else isinstance(prompt[0], Mapping)
 
 
 def _as_batch(prompts: Any) -> list[Prompt]:

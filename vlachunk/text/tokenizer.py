@@ -15,6 +15,7 @@ type Prompt = str | Sequence[int] | Sequence[Mapping[str, Any]]
 
 _FILES = ("tokenizer.json", "tokenizer_config.json", "tokenizer.model", "vocab.json")
 _MAX_CHARS_A_TOKEN = 256  # no tokenizer packs more, so a longer prompt is refused without being read
+_MOST_LEAD_TOKENS = 16
 _PART_OF_A_CHARACTER = "\ufffd"
 
 
@@ -83,10 +84,16 @@ class Tokenizer:
 class TextStream:
     """One output's text as its tokens arrive. A character that spans tokens waits until it is whole."""
 
-    def __init__(self, tokenizer: Tokenizer) -> None:
+    def __init__(self, tokenizer: Tokenizer, continues: Sequence[int] = ()) -> None:
+        """Some tokenizers drop a text's first space, so a continuation is decoded after its prompt's end."""
         self._tokenizer = tokenizer
         self._tokens: list[int] = []
         self._shown = 0
+        for count in range(1, min(len(continues), _MOST_LEAD_TOKENS) + 1):
+            lead = tokenizer.decode(continues[-count:])
+            if lead and _PART_OF_A_CHARACTER not in lead:
+                self._tokens, self._shown = list(continues[-count:]), len(lead)
+                break
 
     def add(self, tokens: Sequence[int], last: bool) -> str:
         self._tokens += tokens

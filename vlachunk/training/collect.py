@@ -1,11 +1,15 @@
 """Record a scene's scripted expert as a LeRobotDataset."""
 
 import hashlib
-from collections.abc import Callable, Iterator
+import os
+from collections.abc import Iterator
+from concurrent.futures import ProcessPoolExecutor, as_completed
+from concurrent.futures.process import BrokenProcessPool
 from contextlib import ExitStack
 from itertools import groupby
-from multiprocessing import get_context
+from multiprocessing import get_context, parent_process
 from pathlib import Path
+from threading import Thread
 from typing import Any
 
 import numpy as np
@@ -13,7 +17,7 @@ from lerobot.datasets.aggregate import aggregate_datasets
 from lerobot.datasets.lerobot_dataset import LeRobotDataset
 from tqdm import tqdm
 
-from vlachunk.errors import InputError
+from vlachunk.errors import InputError, VlachunkError
 from vlachunk.files import atomic_folder, write_json
 from vlachunk.sim.scene import ExpertFrame, Scene
 from vlachunk.sim.scenes import DEFAULT_SCENE, find_scene
@@ -41,11 +45,8 @@ def collect(recipe: Recipe, out: Path, workers: int = 1) -> None:
         shards = {progress / _shard_name(recipe, scenes, span): span for span in spans}
         jobs = [(recipe, folder, span) for folder, span in shards.items() if not folder.exists()]
         finished = count - sum(len(span) for *_, span in jobs)
-        with ExitStack() as stack, tqdm(total=count, initial=finished, desc="collect", unit="episode") as bar:
-            run: Callable[..., Iterator[int]] = map
-            if min(workers, len(jobs)) > 1:
-                run = stack.enter_context(get_context("spawn").Pool(min(workers, len(jobs)))).imap_unordered
-            for episodes in run(_record_shard, jobs):
+        with tqdm(total=count, initial=finished, desc="collect", unit="episode") as bar:
+            for episodes in _record_shards(jobs, min(workers, len(jobs))):
                 bar.update(episodes)
         with atomic_folder(out) as staging:
             aggregate_datasets(
@@ -54,6 +55,31 @@ def collect(recipe: Recipe, out: Path, workers: int = 1) -> None:
             wordings = find_scene(scenes[0]).wordings()
             write_json(staging / columns.PARAPHRASES_FILE, {"format_version": 1, "paraphrases": wordings})
             write_json(staging / columns.PLAN_FILE, {"format_version": 1, "rate_hz": rate_hz})
+
+
+def _record_shards(jobs: list[tuple[Recipe, Path, range]], workers: int) -> Iterator[int]:
+    if workers <= 1:
+        yield from map(_record_shard, jobs)
+        return
+    pool = ProcessPoolExecutor(workers, get_context("spawn"), _end_with_parent)
+    try:
+        for done in as_completed([pool.submit(_record_shard, job) for job in jobs]):
+            yield done.result()
+    except BrokenProcessPool as error:
+        raise VlachunkError(
+            "A worker process died. Repeat the command to resume from what was finished."
+        ) from error
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def _end_with_parent() -> None:
+    def wait() -> None:
+        if parent := parent_process():
+            parent.join()
+            os._exit(1)
+
+    Thread(target=wait, daemon=True).start()
 
 
 def _shard_name(recipe: Recipe, scenes: list[str], span: range) -> str:

@@ -6,7 +6,7 @@ import json
 import logging
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from itertools import accumulate, groupby
+from itertools import accumulate, groupby, islice, pairwise
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -17,14 +17,17 @@ from PIL import Image
 from pyarrow import parquet
 
 from vlachunk.errors import InputError, VlachunkError
-from vlachunk.policies.lerobot.folder import camera_name
 from vlachunk.policies.native.layout import Layout, stand_in_names
+from vlachunk.spec import joint_name, listed_names
 from vlachunk.training import columns
 from vlachunk.training.dataset_folder import find_dataset, read_metadata
-from vlachunk.types import Observation
+from vlachunk.training.dataset_source import DatasetSource
+from vlachunk.types import IMAGE_PREFIX, Observation, camera_name, require_instruction
 
 _SCAN_FRAMES, _IMAGES_AT_ONCE, _READ_BYTES = 4096, 16, 2**20
 _SAMPLE_FRAMES = 16_384
+NO_INSTRUCTION = "Do the task."  # since a policy takes no empty one
+_log = logging.getLogger("vlachunk")
 
 
 class Numbers(NamedTuple):
@@ -37,22 +40,26 @@ class Numbers(NamedTuple):
 
 
 class Dataset:
-    def __init__(self, source: str | Path, chunk_steps: int = 1) -> None:
-        """Opens a folder or a Hub id, and checks every number in it."""
-        self.root, self._steps = find_dataset(source), chunk_steps
+    def __init__(self, source: DatasetSource | str | Path, chunk_steps: int = 1) -> None:
+        """Opens a folder or a Hub id, and checks every number and instruction that will be used."""
+        source = source if isinstance(source, DatasetSource) else DatasetSource(source)
+        self.root, self._steps = find_dataset(source.name), chunk_steps
         with self._reading():
             self._meta = meta = read_metadata(self.root)
             self._files = sorted(self.root.glob("data/*/*.parquet"))
             sizes = (parquet.read_metadata(path).num_rows for path in self._files)
             self._file_starts = list(accumulate(sizes, initial=0))
-        self.count = self._file_starts[-1]
+        self._columns = source.columns(meta.features, set(meta.camera_keys) - set(meta.depth_keys))
+        self._stretches = [range(self._file_starts[-1])]  # of the stored frames
+        if source.episodes is not None and self.count:
+            self._stretches = self._frames_of(source.episodes)
         if not self.count:
             raise InputError(f"{self.root} has no frames.")
-        self._cameras = [key for key in meta.camera_keys if key not in meta.depth_keys]
+        self._cameras = {key: column for key, column in self._columns.items() if key.startswith(IMAGE_PREFIX)}
         if meta.depth_keys:
-            logging.getLogger("vlachunk").warning(f"Depth maps are not used: {', '.join(meta.depth_keys)}.")
+            _log.warning(f"Depth maps are not used: {', '.join(meta.depth_keys)}.")
         self.joints, self.state_names = (self._names(key) for key in (columns.ACTION, columns.STATE))
-        self.tasks: list[str] = list(meta.tasks.sort_values("task_index").index)
+        self.tasks, self._task_numbers = self._read_tasks(keeps_unused=source.episodes is None)
         self.paraphrases: dict[str, list[str]] = _read_extra(
             self.root / columns.PARAPHRASES_FILE, "paraphrases", dict, {}
         )
@@ -60,12 +67,16 @@ class Dataset:
         self._scan()
         self.cameras = {name: image.shape for name, image in next(self.images(range(1))).items()}
 
+    @property
+    def count(self) -> int:
+        return sum(map(len, self._stretches))
+
     def require_layout(self, policy: Layout) -> None:
         for what, ours, theirs in (
             ("state", self.state_names, policy.state),
             ("action", self.joints, policy.joints),
         ):
-            if ours != theirs:
+            if theirs not in (ours, stand_in_names(len(ours))):
                 raise InputError(f"The dataset's {what} is {ours}, but the policy's is {theirs}.")
 
     def numbers(self, span: range) -> Numbers:
@@ -82,13 +93,13 @@ class Dataset:
             actions, episodes = (self._column(name, ahead) for name in (columns.ACTION, "episode_index"))
             chunks = future_actions(actions, episodes[:, 0], self._steps)[: len(span)]
         labels = [self._column(name, span) for name in columns.side_labels(self._meta.features)]
-        return Numbers(states, chunks, np.hstack([states[:, :0], *labels]), tasks[:, 0].astype(np.int64))
+        return Numbers(states, chunks, np.hstack([states[:, :0], *labels]), self._task_numbers[tasks[:, 0]])
 
     def images(self, span: range) -> Iterator[dict[str, np.ndarray]]:
         """Each frame's, uint8 [H, W, 3] by camera."""
         streams = [
             self._video(key, span) if key in self._meta.video_keys else self._stills(key, span)
-            for key in self._cameras
+            for key in self._cameras.values()
         ]
         for _ in span:
             with self._reading():
@@ -108,7 +119,7 @@ class Dataset:
         digest, stride = hashlib.sha256(), -(-self.count // _SAMPLE_FRAMES)
         for path in sorted([*self._files, *self.root.glob("videos/**/*.mp4")]):
             digest.update(str(path.stat().st_size).encode())
-        digest.update(json.dumps([self.tasks, self.paraphrases, self._cameras]).encode())
+        digest.update(json.dumps([self.tasks, self.paraphrases, list(self._cameras.values())]).encode())
         starts, samples, moves = [], [], []
         for span in spans(self.count, _SCAN_FRAMES):
             numbers, is_first = self.numbers(span), self._column("frame_index", span)[:, 0] == 0
@@ -128,7 +139,7 @@ class Dataset:
         """[n, width], in float32 unless it is an index or a time."""
         with self._reading():
             blocks = []
-            for block in self._blocks(name, span, _SCAN_FRAMES):
+            for block in self._blocks(self._columns.get(name, name), span, _SCAN_FRAMES):
                 count = len(block)
                 while pa.types.is_nested(block.type):
                     block = block.flatten()
@@ -144,7 +155,14 @@ class Dataset:
         return values
 
     def _blocks(self, name: str, span: range, size: int) -> Iterator[Any]:
-        """Arrow arrays that together hold a column's stretch."""
+        """Arrow arrays that together hold a column's values for these of the chosen frames."""
+        passed = 0
+        for stretch in self._stretches:
+            if part := stretch[max(0, span.start - passed) : max(0, span.stop - passed)]:
+                yield from self._stored_blocks(name, part, size)
+            passed += len(stretch)
+
+    def _stored_blocks(self, name: str, span: range, size: int) -> Iterator[Any]:
         for path, at, end in zip(self._files, self._file_starts, self._file_starts[1:], strict=False):
             if at >= span.stop or end <= span.start:
                 continue
@@ -179,15 +197,56 @@ class Dataset:
                 yield from decoded.permute(0, 2, 3, 1).contiguous().numpy()
 
     def _names(self, key: str) -> tuple[str, ...]:
-        """Older datasets nest their names, or have none."""
-        if key not in self._meta.features:
-            raise InputError(f"{self.root} has no {key}; it has {', '.join(self._meta.features)}.")
-        count, names = self._column(key, range(1)).shape[1], self._meta.features[key].get("names")
-        if isinstance(names, dict):
-            is_grouped = all(isinstance(group, list) for group in names.values())
-            names = [name for group in names.values() for name in group] if is_grouped else list(names)
-        short = tuple(str(name).removesuffix(".pos") for name in names or ())
-        return short if len(set(short)) == len(short) == count else stand_in_names(count)
+        count, stored = (
+            self._column(key, range(1)).shape[1],
+            self._meta.features[self._columns[key]].get("names"),
+        )
+        if names := listed_names(stored, count):
+            return tuple(map(joint_name, names))
+        if stored:
+            _log.warning(
+                f"The names of {key}, {stored}, do not fit its {count} values, so those go by their order."
+            )
+        return stand_in_names(count)
+
+    def _frames_of(self, wanted: Sequence[range]) -> list[range]:
+        episodes = self._column("episode_index", range(self.count))[:, 0]
+        starts = np.flatnonzero(np.diff(episodes, prepend=-1)).tolist()
+        stretches = {
+            int(episodes[start]): range(start, stop) for start, stop in pairwise([*starts, self.count])
+        }
+        if absent := list(islice((each for some in wanted for each in some if each not in stretches), 1)):
+            raise InputError(
+                f"{self.root} has no episode {absent[0]}; it has {min(stretches)} to {max(stretches)}."
+            )
+        return [stretch for episode, stretch in stretches.items() if any(episode in some for some in wanted)]
+
+    def _read_tasks(self, keeps_unused: bool) -> tuple[list[str], np.ndarray]:
+        """The instructions, and for each stored task_index its place among them."""
+        stored = list(self._meta.tasks.sort_values("task_index").index)
+        first_episodes: dict[int, int] = {}
+        for span in reversed(spans(self.count, _SCAN_FRAMES)):
+            numbers, episodes = (
+                self._column(name, span)[::-1, 0].tolist() for name in ("task_index", "episode_index")
+            )
+            first_episodes |= dict(zip(numbers, episodes, strict=True))
+        tasks = [each if isinstance(each, str) and each.strip() else NO_INSTRUCTION for each in stored]
+        for number, episode in first_episodes.items():
+            try:
+                require_instruction(tasks[number] if 0 <= number < len(tasks) else None)
+            except InputError as error:
+                raise InputError(
+                    f"{self.root}, episode {episode}: {error} --episodes can leave it out."
+                ) from error
+        if blank := [
+            episode for number, episode in first_episodes.items() if tasks[number] != stored[number]
+        ]:
+            _log.warning(f"Episodes with no instruction, such as {min(blank)}, get {NO_INSTRUCTION!r}.")
+        kept = dict.fromkeys(
+            task for number, task in enumerate(tasks) if keeps_unused or number in first_episodes
+        )
+        places = {task: place for place, task in enumerate(kept)}
+        return list(kept), np.array([places.get(task, -1) for task in tasks], np.int64)
 
     @contextmanager
     def _reading(self) -> Iterator[None]:

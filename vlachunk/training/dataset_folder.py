@@ -16,7 +16,7 @@ _FILES = ["meta/*", "data/*", "videos/*"]
 def find_dataset(source: str | Path) -> Path:
     """As in LeRobot, an id means what LeRobot has recorded or downloaded, or else the Hub's current tag."""
     unknown = f"Unknown dataset {str(source)!r}. Give a folder or a Hub id (owner/name)."
-    cached = [] if Path(source).exists() else cached_datasets(str(source))
+    cached = [] if Path(source).expanduser().exists() else cached_datasets(str(source))
     if whole := next((folder for folder in cached if _is_whole(folder)), None):
         return whole
     wanted: dict[str, Any] = {"repo_type": "dataset", "allow_patterns": _FILES}

@@ -13,19 +13,26 @@ from vlachunk.policies.native.model import VlaModel
 from vlachunk.policies.native.network import DraftNetwork
 from vlachunk.policies.native.vla import VlaPolicy
 from vlachunk.policies.native.weights import Checkpoint, Draft
+from vlachunk.policies.weights import outline, shapes_of
 from vlachunk.training import held_out
 from vlachunk.training.answers import answer_frames, answer_rollouts
 from vlachunk.training.dataset import Dataset
-from vlachunk.training.fitting import fit
+from vlachunk.training.dataset_source import DatasetSource
+from vlachunk.training.fitting import fit, require_room
 from vlachunk.training.recipe import Recipe
 from vlachunk.training.team import teamwork
 
 
 def distill(
-    checkpoint: Checkpoint, whole: Recipe, out: Path, device: torch.device, source: str | Path | None = None
+    checkpoint: Checkpoint,
+    whole: Recipe,
+    out: Path,
+    device: torch.device,
+    source: DatasetSource | None = None,
 ) -> None:
     """Write the checkpoint, with a new draft, to `out`. Without a dataset, the target's rollouts serve."""
     recipe, target_sha256 = whole.distill, checkpoint.sha256()
+    require_room(shapes_of(outline(DraftNetwork, checkpoint.config, recipe.hidden_size)))
     with teamwork(out, device) as team:
         model = VlaModel(checkpoint, team.device, torch.float32, fixed_shapes=False)
         if source:
@@ -80,6 +87,6 @@ def _draft_loss(network: DraftNetwork, features: Tensor, tokens: Tensor) -> Tens
 
 
 def distill_folder(
-    folder: Path, recipe: Recipe, out: Path, device: torch.device, source: str | Path | None, trusted: bool
+    folder: Path, recipe: Recipe, out: Path, device: torch.device, source: DatasetSource | None, trusted: bool
 ) -> None:
     distill(load_checkpoint(folder), recipe, out, device, source)

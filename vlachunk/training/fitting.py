@@ -1,10 +1,12 @@
 """One optimisation loop for every stage, which a kill can interrupt at any moment."""
 
+import math
 import time
 from collections.abc import Callable, Mapping
 from operator import methodcaller
 from pathlib import Path
 
+import psutil
 import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
@@ -25,6 +27,15 @@ _SAVING_SHARE = 0.05  # of the time at most, which spaces out the saves of a lar
 _WARM_UP_SHARE = 0.02
 _DECAY_SHARE = 0.7
 _WEIGHT_DECAY = 0.02
+
+
+def require_room(shapes: Mapping[str, tuple[int, ...]]) -> None:
+    """Refuse a recipe whose weights alone would not fit in this machine's memory."""
+    needed, memory = 4 * sum(map(math.prod, shapes.values())), psutil.virtual_memory().total
+    if needed > memory:
+        raise InputError(
+            f"The recipe's weights take {needed >> 30} GB; the limit is this machine's {memory >> 30} GB."
+        )
 
 
 def save_progress(path: Path, tensors: Weights, run_key: str) -> None:

@@ -6,9 +6,10 @@ from vlachunk.errors import require_choice
 from vlachunk.policies.native.config import Architecture
 from vlachunk.policies.native.layout import Layout
 from vlachunk.policies.native.outliers import without_outliers
+from vlachunk.spec import JointKind, kind_by_name
 from vlachunk.training.dataset import Dataset
 
-_GRIPPER_WORDS, _MOVE_WORDS = ("grip", "finger", "jaw"), ("delta", ".vel", "velocity")
+_GRIPPER_WORDS = ("grip", "finger", "jaw")  # whose actions are tokenized as they are
 _LEAST_CORRELATION = 0.5
 _MOST_TRACKING_ERROR = 0.7  # of the action's own spread
 
@@ -46,7 +47,7 @@ def describe_joint_kinds(layout: Layout) -> str:
 
 def _kind(joint: str, dataset: Dataset) -> str:
     index, names, name = dataset.joints.index(joint), dataset.state_names, joint.lower()
-    if any(word in name for word in _MOVE_WORDS):
+    if kind_by_name(joint) is JointKind.MOVE:
         return "difference"
     column = names.index(joint) if joint in names else index
     if any(word in name for word in _GRIPPER_WORDS) or column >= len(names):

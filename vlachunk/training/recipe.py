@@ -4,21 +4,23 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field
 
+from vlachunk.policies.configs import Width
 from vlachunk.policies.native.config import Architecture
 from vlachunk.settings import Count, Many, Settings, read_yaml, validated
 from vlachunk.sim.scenes import DEFAULT_SCENE, expand_for_one_robot
 
 Seed = Annotated[int, Field(ge=0, lt=2**31)]
+Episodes = Annotated[int, Field(gt=0, le=1_000_000)]
 
 
 class Schedule(Settings):
-    steps: Count
-    batch_size: Count
+    steps: int = Field(gt=0, le=10**9)
+    batch_size: int = Field(gt=0, le=65_536)
     learning_rate: float = Field(gt=0)
 
 
 class CollectRecipe(Settings):
-    episodes: Count
+    episodes: Episodes
     seed: Seed = 0
     disturbed_share: float = Field(0.8, ge=0, le=1)
     env: Many[str] = (DEFAULT_SCENE,)
@@ -47,8 +49,8 @@ class TrainRecipe(Settings):
 
 
 class DistillRecipe(Settings):
-    episodes: Count
-    hidden_size: Count
+    episodes: Episodes
+    hidden_size: Width
     draft: Schedule
     seed: Seed = 0
 

@@ -1,5 +1,6 @@
 """The processes of one run: a single one, or those that `accelerate launch` started."""
 
+import glob
 import os
 import shutil
 from collections.abc import Iterator
@@ -14,9 +15,18 @@ from filelock import FileLock, Timeout
 from torch import nn
 
 from vlachunk.errors import InputError
-from vlachunk.files import make_folder, require_vacant
+from vlachunk.files import LEFTOVER, make_folder, remove_own, require_vacant
 
 _LONGEST_WAIT = timedelta(hours=12)  # for the others' share of a dataset
+_OWN_NAMES = "|".join(
+    (
+        "lock",
+        r"(encoder|decoder|draft)\.safetensors",  # each stage's progress
+        "(frames|features|answers)-[0-9a-f]{12}",  # stores
+        r"\d+-[\d.e-]+(-\d+){3}(-\d+-[0-9a-f]{12})?",  # the shards of `collect`
+        LEFTOVER,
+    )
+)
 
 
 @dataclass(frozen=True)
@@ -73,17 +83,23 @@ def teamwork(out: Path, device: torch.device) -> Iterator[Team]:
 def progress_folder(out: Path) -> Iterator[Path]:
     """The folder beside `out` that holds a run's unfinished work, and goes when the run succeeds."""
     require_vacant(out)
+    was_begun = _beside(out).exists()
     folder = make_folder(_beside(out))
     try:
         with FileLock(folder / "lock", timeout=0):
+            if was_begun:  # a kill may have left the result half written
+                for leftover in folder.parent.glob(
+                    f".partial-{'[0-9a-f]' * 8}-{glob.escape(out.resolve().name)}"
+                ):
+                    shutil.rmtree(leftover, ignore_errors=True)
             yield folder
     except Timeout as error:
         raise InputError(f"Another run is writing {out}. Wait for it, or choose another --out.") from error
     except BaseException:
         if not any(path.is_file() and path.name != "lock" for path in folder.rglob("*")):
-            shutil.rmtree(folder)
+            remove_own(folder, _OWN_NAMES)
         raise
-    shutil.rmtree(folder)
+    remove_own(folder, _OWN_NAMES)
 
 
 def _beside(out: Path) -> Path:

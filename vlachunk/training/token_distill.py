@@ -29,6 +29,7 @@ from vlachunk.policies.tokens.writers import WriterTarget
 from vlachunk.speculation.loop import decode
 from vlachunk.training import held_out
 from vlachunk.training.dataset import Dataset, spans
+from vlachunk.training.dataset_source import DatasetSource
 from vlachunk.training.fitting import fit
 from vlachunk.training.recipe import Recipe
 from vlachunk.training.store import Rows, Store, build_store
@@ -41,7 +42,7 @@ _LATER_STEP_WEIGHT = 0.85  # a guess counts only if those before it were right
 
 
 def distill_tokens(
-    folder: Path, whole: Recipe, out: Path, device: torch.device, source: str | Path | None, trusted: bool
+    folder: Path, whole: Recipe, out: Path, device: torch.device, source: DatasetSource | None, trusted: bool
 ) -> None:
     """Write a copy of the folder, with a draft in it, to `out`."""
     if not source:

@@ -6,17 +6,18 @@ import torch
 
 from vlachunk.errors import InputError
 from vlachunk.policies.native.action_tokens import ActionTokenizer
-from vlachunk.policies.native.checkpoint import save_checkpoint
+from vlachunk.policies.native.checkpoint import expected_shapes, save_checkpoint
 from vlachunk.policies.native.config import Architecture, PolicyConfig
 from vlachunk.policies.native.sentences import SentenceEncoder
 from vlachunk.policies.native.views import mean_view
 from vlachunk.policies.native.weights import Checkpoint, prefixed
 from vlachunk.settings import validated
 from vlachunk.training.dataset import Dataset, spans, spread
+from vlachunk.training.dataset_source import DatasetSource
 from vlachunk.training.decoder_stage import DecoderStage, TunedStage
 from vlachunk.training.encoder_stage import EncoderStage
 from vlachunk.training.examples import Wordings, store_examples
-from vlachunk.training.fitting import fit
+from vlachunk.training.fitting import fit, require_room
 from vlachunk.training.joints import describe_joint_kinds, with_joint_kinds
 from vlachunk.training.pretrained import Pretrained, load_pretrained
 from vlachunk.training.recipe import Recipe
@@ -26,7 +27,7 @@ from vlachunk.training.team import teamwork
 _FIRST_VIEWS, _FEATURES_A_SHARD = 32, 256
 
 
-def train(recipe: Recipe, source: str | Path, out: Path, device: torch.device) -> None:
+def train(recipe: Recipe, source: DatasetSource, out: Path, device: torch.device) -> None:
     settings = recipe.train
     with teamwork(out, device) as team:
         dataset = Dataset(source, recipe.policy.chunk_steps)
@@ -99,4 +100,6 @@ def _describe(
         "first_views": {name: mean_view(frame[name] for frame in firsts) for name in dataset.cameras},
         "backbone": pretrained and pretrained.config,
     }
-    return validated(PolicyConfig, values, "The recipe, for this dataset,")
+    config = validated(PolicyConfig, values, "The recipe, for this dataset,")
+    require_room(expected_shapes(config))
+    return config

@@ -2,18 +2,16 @@
 
 import io
 import textwrap
-import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-import matplotlib
 import numpy as np
 from matplotlib.axes import Axes
-from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, NullLocator, PercentFormatter
 
+from vlachunk.evaluation.report.drawing import COLORS, drawing, printable
 from vlachunk.evaluation.report.tables import Results
 from vlachunk.evaluation.results import SUCCESS_LEVEL
 
@@ -21,21 +19,7 @@ type Condition = dict[str, Any]
 type Spread = tuple[float | None, float | None, float | None]
 """A value, and the ends of the band around it."""
 
-_COLORS = ("#6b7280", "#d55e00", "#0072b2", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000")
 _MARKERS = "sDo^v<>P"
-_STYLE: Any = {
-    "text.parse_math": False,  # names are the user's, and may hold dollar signs
-    "svg.fonttype": "none",
-    "svg.hashsalt": "vlachunk",
-    "font.family": "sans-serif",
-    "font.size": 10,
-    "axes.spines.top": False,
-    "axes.spines.right": False,
-    "axes.grid": True,
-    "axes.axisbelow": True,
-    "grid.color": "#e8eaed",
-    "legend.frameon": False,
-}
 _WIDE, _NARROW = (8.6, 4.4), (5.4, 3.9)
 _MOST_TICKS = 14
 _WIDEST_LINEAR_RATIO = 20
@@ -69,6 +53,12 @@ def age_chart(results: Results) -> str:
     return _band_chart(results, "observation age, ms", "observation_age_ms", ("p50", "p50", "p95"))
 
 
+def roughness_chart(results: Results) -> str | None:
+    if results["roughness"]["p50"] is None:
+        return None
+    return _band_chart(results, "roughness", "roughness", ("p50", "p25", "p75"))
+
+
 def acceptance_chart(results: Results) -> str | None:
     """Each mode's, over all its latencies. None if nothing was drafted."""
     if not results["acceptance"]["by_step"]:
@@ -83,7 +73,7 @@ def acceptance_chart(results: Results) -> str | None:
                     kept[step] += count * (acceptance["by_step"][step] or 0)
             if len(steps := np.flatnonzero(judged)):
                 (lines[mode],) = axes.plot(steps + 1, kept[steps] / judged[steps], **_look(index, conditions))
-        axes.set(xlabel="step of the chunk", ylabel="draft tokens accepted")
+        axes.set(xlabel="step of the chunk", ylabel="hit rate of the draft")
         axes.xaxis.set_major_locator(MaxNLocator(integer=True))
         axes.yaxis.set_major_formatter(PercentFormatter(1))
         _legend(axes, lines)
@@ -148,12 +138,8 @@ def _draw(
 
 @contextmanager
 def _chart(size: tuple[float, float]) -> Iterator[tuple[Axes, io.StringIO]]:
-    svg = io.StringIO()
-    with matplotlib.rc_context(_STYLE), warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Glyph")  # the browser's fonts draw the text
-        figure = Figure(size, layout="constrained")
+    with drawing(size) as (figure, svg):
         yield figure.subplots(), svg
-        figure.savefig(svg, format="svg", metadata=dict.fromkeys(("Date", "Creator", "Format", "Type")))
 
 
 def _legend(axes: Axes, lines: dict[str, Any]) -> None:
@@ -164,7 +150,7 @@ def _legend(axes: Axes, lines: dict[str, Any]) -> None:
 
 def _look(index: int, conditions: list[Condition]) -> dict[str, Any]:
     look = {
-        "color": _COLORS[index % len(_COLORS)],
+        "color": COLORS[index % len(COLORS)],
         "marker": _MARKERS[index % len(_MARKERS)],
         "markersize": 4,
     }
@@ -187,5 +173,4 @@ def _fit(results: Results, size: tuple[float, float]) -> tuple[float, float]:
 
 
 def _wrapped(name: str) -> str:
-    printable = "".join(each if each.isprintable() else " " for each in name)
-    return textwrap.fill(printable, 24, max_lines=3, placeholder="...")
+    return textwrap.fill(printable(name), 24, max_lines=3, placeholder="...")

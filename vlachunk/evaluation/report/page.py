@@ -1,35 +1,34 @@
 """The report: one HTML file with its charts and videos inside, and no script."""
 
-import base64
-from importlib.resources import files
 from pathlib import Path
 
-import jinja2
-
-from vlachunk.evaluation.journal import FIGURE, REPORT
+from vlachunk.evaluation.journal import CHART_FILES, FIGURE, REPORT, TABLE_FILES
 from vlachunk.evaluation.report import charts, tables
-from vlachunk.files import atomic_file
+from vlachunk.evaluation.report.drawing import render, write_text
+from vlachunk.evaluation.report.sheets import csv_tables
 
 _MOST_ERRORS = 50
 
 
 def write_report(results: tables.Results, folder: Path) -> None:
-    environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
-    environment.filters["base64"] = lambda data: base64.b64encode(data).decode()
-    template = environment.from_string(files(__package__).joinpath("page.html.jinja").read_text("utf-8"))
-    figure, conditions = charts.success_chart(results), results["conditions"]
-    names = [tables.condition_name(results, each) for each in conditions]
-    page = template.render(
+    """The page, and beside it its charts and tables as files."""
+    drawn = {
+        "success": charts.success_chart(results),
+        "time": charts.time_chart(results),
+        "age": charts.age_chart(results),
+        "roughness": charts.roughness_chart(results),
+        "acceptance": charts.acceptance_chart(results),
+    }
+    names = [tables.condition_name(results, each) for each in results["conditions"]]
+    page = render(
+        "report/page.html.jinja",
         results=results,
         policies=", ".join(results["policies"]),
         envs=", ".join(results["settings"]["env"]),
         time=tables.describe_time(results),
         names=names,
         percent=tables.percent,
-        success_chart=figure,
-        time_chart=charts.time_chart(results),
-        age_chart=charts.age_chart(results),
-        acceptance_chart=charts.acceptance_chart(results),
+        charts=drawn,
         conditions=tables.conditions_table(results),
         tasks=tables.tasks_table(results),
         slowest=tables.slowest_pass_table(results),
@@ -40,9 +39,13 @@ def write_report(results: tables.Results, folder: Path) -> None:
             key: _shown(value) for key, value in results["settings"].items() if value not in (None, {})
         },
     )
-    for name, text in ((FIGURE, figure), (REPORT, page)):
-        with atomic_file(folder / name) as staging:
-            staging.write_text(text, "utf-8", errors="replace")
+    files = {CHART_FILES[name]: svg for name, svg in drawn.items()} | {FIGURE: drawn["success"]}
+    files |= {TABLE_FILES[name]: text for name, text in csv_tables(results).items()}
+    for name, text in (files | {REPORT: page}).items():
+        if text:
+            write_text(folder / name, text)
+        else:
+            (folder / name).unlink(missing_ok=True)  # an earlier command's
 
 
 def _shown(value: object) -> str:

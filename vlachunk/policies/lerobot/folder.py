@@ -12,7 +12,7 @@ from safetensors import SafetensorError, safe_open
 from vlachunk.errors import CheckpointError
 from vlachunk.hub import cached_datasets
 from vlachunk.policies.configs import CONFIG_FILE, read_json
-from vlachunk.spec import PolicySpec, with_margin
+from vlachunk.spec import PolicySpec, listed_names, with_margin
 from vlachunk.types import ACTION, STATE, camera_name
 
 _STATISTICS = {
@@ -130,9 +130,8 @@ def _size(found: _Statistics, key: str) -> int | None:
 
 def _keys(names: Any, size: int) -> tuple[str, ...] | None:
     """Older datasets leave ".pos" out."""
-    if not isinstance(names, list) or len(names) != size:
-        return None
-    return tuple(name if "." in name or "delta" in name else f"{name}.pos" for name in names)
+    listed = listed_names(names, size) or ()
+    return tuple(name if "." in name or "delta" in name else f"{name}.pos" for name in listed) or None
 
 
 def _statistics(folder: Path, steps: list[Any]) -> _Statistics:

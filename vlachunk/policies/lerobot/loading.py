@@ -16,6 +16,7 @@ from vlachunk.policies.configs import read_json
 from vlachunk.policies.finding import find_policy
 
 _ADAPTER_CONFIG, _ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+_SPARE_WEIGHTS = 2**31
 
 
 def load_weights(
@@ -40,7 +41,8 @@ def load_weights(
             config.pretrained_backbone_weights = None  # a pickle to download, which the checkpoint overwrites
         if getattr(config, "compile_model", False):
             config.compile_model = False  # it would compile again for RTC's first prefix, with the arm live
-        policy = _with_every_tensor(get_policy_class(config.type), base, config, on_built)
+        with _no_larger_than_its_files(base):
+            policy = _with_every_tensor(get_policy_class(config.type), base, config, on_built)
         if is_adapter:
             _add_adapter(policy, folder)
     for name, weight in policy.named_parameters():
@@ -75,6 +77,22 @@ def _as_checkpoint_error(folder: Path) -> Iterator[None]:
         yield
     except Exception as error:  # each policy fails in its own way
         raise CheckpointError(f"LeRobot cannot load the policy in {folder}: {_cause(error)}") from error
+
+
+@contextmanager
+def _no_larger_than_its_files(folder: Path) -> Iterator[None]:
+    """LeRobot builds whatever a config says before it reads a weight, so stop it before memory is filled."""
+    stored, total = sum(path.stat().st_size for path in folder.glob("model*.safetensors")), 0
+
+    def count(module: Any, name: str, weight: torch.Tensor) -> None:
+        nonlocal total
+        total += 0 if weight.is_meta else weight.numel()
+        # With room for a backbone that is built whole and then cut down.
+        if weight.numel() > stored + _SPARE_WEIGHTS // 8 or total > 4 * stored + _SPARE_WEIGHTS:
+            raise CheckpointError(f"its config asks for far more weights than its {stored} bytes can hold.")
+
+    with torch.nn.modules.module.register_module_parameter_registration_hook(count):
+        yield
 
 
 def _cause(error: Exception) -> str:

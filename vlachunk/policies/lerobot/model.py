@@ -20,9 +20,9 @@ from lerobot.processor import NormalizerProcessorStep, RelativeActionsProcessorS
 
 from vlachunk.errors import CheckpointError, PolicyError
 from vlachunk.models.devices import resolve_device
+from vlachunk.observations import read_inputs
 from vlachunk.policies.lerobot.folder import read_lerobot_folder
 from vlachunk.policies.lerobot.loading import load_processors, load_weights
-from vlachunk.policies.observations import read_inputs
 from vlachunk.policies.session import Options, Session
 from vlachunk.types import STATE, Chunk, Observation, finite_array
 

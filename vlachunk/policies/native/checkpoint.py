@@ -16,7 +16,7 @@ from vlachunk.policies.native.config import DraftConfig, PolicyConfig
 from vlachunk.policies.native.network import Context, DraftNetwork, ObservationEncoder, decoder_shape
 from vlachunk.policies.native.weights import Checkpoint, Draft
 from vlachunk.policies.parts import DRAFT_FOLDER, read_weights, write_part
-from vlachunk.policies.weights import blank, shapes_of
+from vlachunk.policies.weights import outline, shapes_of
 
 _TOKENIZER = "tokenizer.json"
 
@@ -40,7 +40,7 @@ def save_checkpoint(checkpoint: Checkpoint, folder: Path) -> None:
 
 def load_checkpoint(folder: Path) -> Checkpoint:
     config, sha256 = read_config(folder, "vlachunk", PolicyConfig)
-    weights = read_weights(folder, _expected_shapes(config), sha256)
+    weights = read_weights(folder, expected_shapes(config), sha256)
     tokenizer_json = _read_tokenizer(folder, config.backbone.tokenizer_sha256) if config.backbone else None
     if not (folder / DRAFT_FOLDER).exists():
         return Checkpoint(config, weights, None, tokenizer_json)
@@ -54,7 +54,7 @@ def load_checkpoint(folder: Path) -> Checkpoint:
         )
     if draft.target_sha256 != sha256:
         raise CheckpointError(f"The draft in {folder} was made for another target. {remedy}")
-    shapes = shapes_of(blank(DraftNetwork, config, draft.hidden_size))
+    shapes = shapes_of(outline(DraftNetwork, config, draft.hidden_size))
     draft_weights = read_weights(folder / DRAFT_FOLDER, shapes, draft_sha256)
     return Checkpoint(config, weights, Draft(draft, draft_weights), tokenizer_json)
 
@@ -77,14 +77,16 @@ def _read_tokenizer(folder: Path, sha256: str) -> str:
     return text.decode()
 
 
-def _expected_shapes(config: PolicyConfig) -> dict[str, tuple[int, ...]]:
-    front = blank(lambda: nn.ModuleDict({"encoder": ObservationEncoder(config), "context": Context(config)}))
+def expected_shapes(config: PolicyConfig) -> dict[str, tuple[int, ...]]:
+    front = outline(
+        lambda: nn.ModuleDict({"encoder": ObservationEncoder(config), "context": Context(config)})
+    )
     ranges = (config.architecture.chunk_steps, len(config.joints))
     language: dict[str, tuple[int, ...]]
     if config.backbone:
         from vlachunk.policies.native.backbone import Backbone
 
-        language = shapes_of(nn.ModuleDict({"backbone": Backbone(config.backbone)}))
+        language = shapes_of(nn.ModuleDict({"backbone": outline(Backbone, config.backbone)}))
     else:
         language = {"instruction_embeddings": (len(config.instructions), config.text_size)}
     return {

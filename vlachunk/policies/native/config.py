@@ -4,6 +4,7 @@ from typing import Annotated, Self
 
 from pydantic import Field, model_validator
 
+from vlachunk.control.safety import MAX_FPS
 from vlachunk.policies.configs import Width
 from vlachunk.policies.native.layout import Layout
 from vlachunk.settings import Count, Settings
@@ -84,9 +85,9 @@ class BackboneConfig(Settings):
 
 class PolicyConfig(Settings, Layout):
     architecture: Architecture
-    cameras: dict[str, tuple[Width, Width, int]]  # name: height, width, 3
+    cameras: dict[str, tuple[Width, Width, Width]]  # name: height, width, 3
     joints: tuple[str, ...]
-    rate_hz: float = Field(gt=0)
+    rate_hz: float = Field(gt=0, le=MAX_FPS)
     text_size: Width
     instructions: tuple[str, ...]  # those whose embeddings are stored
     force_committed: bool = False  # only for a policy that was trained to continue given actions

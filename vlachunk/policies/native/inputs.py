@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch.nn.functional import interpolate
 
-from vlachunk.policies.observations import as_bytes, read_inputs
+from vlachunk.observations import as_bytes, read_inputs
 from vlachunk.spec import PolicySpec, joint_key
 from vlachunk.types import Observation
 

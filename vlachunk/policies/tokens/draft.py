@@ -11,7 +11,7 @@ from vlachunk.errors import CheckpointError
 from vlachunk.files import sampled_digest
 from vlachunk.policies.configs import Width, read_config
 from vlachunk.policies.parts import DRAFT_FOLDER, read_weights, write_part
-from vlachunk.policies.weights import blank, shapes_of
+from vlachunk.policies.weights import blank, outline, shapes_of
 from vlachunk.settings import Count, Settings
 
 HORIZON = 16  # the most tokens that it guesses a round
@@ -98,6 +98,6 @@ def load_token_draft(folder: Path) -> TokenDraft | None:
         raise CheckpointError(
             f"The draft in {folder} was made for another target. Run `vlachunk distill` on this policy."
         )
-    draft = blank(TokenDraft, config)
-    draft.load_state_dict(read_weights(folder / DRAFT_FOLDER, shapes_of(draft), sha256))
+    weights = read_weights(folder / DRAFT_FOLDER, shapes_of(outline(TokenDraft, config)), sha256)
+    (draft := blank(TokenDraft, config)).load_state_dict(weights)
     return draft.eval()

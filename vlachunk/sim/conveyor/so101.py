@@ -22,6 +22,7 @@ class SimulatedSO101Config(SO101FollowerConfig):
 
 
 class SimulatedSO101(SO101Follower):
+    is_simulated = True
     bus: Any
     cameras: Any
 

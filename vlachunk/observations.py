@@ -3,14 +3,14 @@
 An observation is ours ("pixels" and "agent_pos"), a LeRobot dataset's frame, or a LeRobot robot's reading.
 """
 
+import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
-import torch
 
 from vlachunk.errors import InputError
-from vlachunk.spec import PolicySpec, Shape
+from vlachunk.spec import PolicySpec, Shape, joint_name
 from vlachunk.types import STATE, Observation, camera_name, finite_array
 
 
@@ -23,10 +23,10 @@ def read_inputs(
     """
     joints = joints or spec.state_keys or [f"joint {index}" for index in range(spec.state_size or 0)]
     keys = list(observation) if isinstance(observation, Mapping) else []
-    is_frame = "pixels" not in keys and any(str(key).startswith("observation.") for key in keys)
+    is_frame, named = _is_frame(keys), set(map(joint_name, joints))
     if is_frame:
         pixels, state = _from_frame(observation, spec)
-    elif "pixels" not in keys and "agent_pos" not in keys and any(map(_is_joint, keys)):
+    elif not _is_ours(keys) and any(is_joint_key(key) or key in named for key in keys):
         pixels, state = observation, _measured_state(observation, spec)
     else:
         pixels, state = _from_ours(observation, keys)
@@ -47,9 +47,35 @@ def read_inputs(
     )
 
 
+def split_observation(observation: Observation) -> tuple[dict[str, Any], np.ndarray] | None:
+    """The images [H, W, 3] by camera and the state, with no policy to check them by. None for a reading."""
+    keys = list(observation) if isinstance(observation, Mapping) else []
+    if _is_frame(keys):
+        arrays = {
+            key: np.asarray(_on_host(observation[key])) for key in keys if key.startswith("observation.")
+        }
+        images = {camera_name(key): each for key, each in arrays.items() if each.ndim == 3}
+        for name, image in images.items():
+            shape = image.shape if image.shape[2] == 3 else (*image.shape[1:], image.shape[0])
+            images[name] = as_bytes(_read_image(name, image, shape, False, True)) if shape[2] == 3 else image
+        return images, np.ravel(arrays.get(STATE, ()))
+    if keys and not _is_ours(keys):
+        return None
+    pixels, state = _from_ours(observation, keys)
+    return {name: _on_host(image) for name, image in pixels.items()}, np.ravel(_on_host(state))
+
+
 def as_bytes(image: np.ndarray) -> np.ndarray:
     """The camera's own bytes, from what `read_inputs` gave."""
     return image if image.dtype == np.uint8 else (image * 255).round().astype(np.uint8)
+
+
+def _is_frame(keys: list[str]) -> bool:
+    return "pixels" not in keys and any(str(key).startswith("observation.") for key in keys)
+
+
+def _is_ours(keys: list[str]) -> bool:
+    return "pixels" in keys or "agent_pos" in keys
 
 
 def _from_ours(observation: Observation, keys: list[str]) -> tuple[Mapping[str, Any], Any]:
@@ -76,18 +102,21 @@ def _measured_state(reading: Observation, spec: PolicySpec) -> list[Any]:
         return []
     keys = spec.state_keys or spec.action_keys or ()
     if len(keys) != spec.state_size:
-        keys = list(filter(_is_joint, reading))
+        keys = list(filter(is_joint_key, reading))
+    keys = [joint_name(key) if key not in reading and joint_name(key) in reading else key for key in keys]
     if missing := [key for key in keys if key not in reading]:
         raise InputError(f"The robot's observation lacks {', '.join(missing)}; it has {list(reading)}.")
     return [reading[key] for key in keys]
 
 
-def _is_joint(key: object) -> bool:
+def is_joint_key(key: object) -> bool:
+    """Whether LeRobot would record it as a joint."""
     return str(key).endswith((".pos", ".vel"))
 
 
 def _on_host(value: Any) -> Any:
-    return value.numpy(force=True) if isinstance(value, torch.Tensor) else value
+    torch = sys.modules.get("torch")  # the robot's side runs without it
+    return value.numpy(force=True) if torch and isinstance(value, torch.Tensor) else value
 
 
 def _read_image(name: str, value: Any, shape: Shape, any_size: bool, is_frame: bool) -> np.ndarray:

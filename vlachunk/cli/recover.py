@@ -1,0 +1,29 @@
+"""Finish a recording that a power cut or a kill left unfinished."""
+
+from argparse import ArgumentParser, Namespace
+
+from vlachunk.cli.arguments import user_path
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    parser.add_argument("dataset", help="the run's --dataset.root or --dataset.repo_id")
+    parser.add_argument(
+        "--out", type=user_path, metavar="DIR", help="a new folder, in place of adding to that dataset"
+    )
+
+
+def run(options: Namespace) -> None:
+    from lerobot.utils.constants import HF_LEROBOT_HOME
+
+    from vlachunk.files import require_vacant
+    from vlachunk.robots.recording import locked, write_dataset
+    from vlachunk.robots.spool import work_folder
+
+    name = options.dataset.rstrip("/").removesuffix(".recording")
+    places = [user_path(name).resolve(), HF_LEROBOT_HOME / name]
+    folder = next((each for each in places if work_folder(each).is_dir()), places[0])
+    if options.out:
+        require_vacant(options.out)
+    with locked(work := work_folder(folder)) as settings:
+        frames = write_dataset(work, options.out or folder, settings, lambda: False)
+    print(f"{options.out or folder} now holds {frames} frames.")

@@ -1,0 +1,36 @@
+"""Warnings from a tick. A thread logs them, since a log that nobody reads blocks whoever writes to it."""
+
+import logging
+from functools import cache
+from queue import SimpleQueue
+from threading import Event, Thread
+
+logger = logging.getLogger("vlachunk")
+
+_FLUSH_TIMEOUT_S = 1.0
+
+
+def notify(message: str) -> None:
+    if logger.isEnabledFor(logging.WARNING):
+        _queue().put(message)
+
+
+def flush_notices() -> None:
+    """Wait a little for all that was said so far to be logged."""
+    _queue().put(done := Event())
+    done.wait(_FLUSH_TIMEOUT_S)
+
+
+@cache
+def _queue() -> SimpleQueue[str | Event]:
+    waiting: SimpleQueue[str | Event] = SimpleQueue()
+
+    def log() -> None:
+        while True:
+            if isinstance(item := waiting.get(), Event):
+                item.set()
+            else:
+                logger.warning(item)
+
+    Thread(target=log, name="vlachunk-notices", daemon=True).start()
+    return waiting

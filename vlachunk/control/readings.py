@@ -1,0 +1,74 @@
+"""A robot's readings: checked, turned into observations, and watched for a frozen camera."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from vlachunk.control.binding import Binding
+from vlachunk.errors import InputError
+from vlachunk.types import Observation, finite_array
+
+FROZEN_S = 1.0
+_SAMPLES_A_SIDE = 24
+_NOISY_SHARE = 0.25  # of a frame's values. A sensor's noise changes more, and a small moving object fewer
+_STILL = 1e-3  # in a joint's own units
+
+
+def read_state(reading: Mapping[str, Any], binding: Binding) -> np.ndarray:
+    """float32 [state], in the policy's order."""
+    needed = (*binding.state_keys, *binding.cameras.values())
+    if missing := [name for name in needed if reading.get(name) is None]:
+        raise InputError(f"The robot's observation lacks {', '.join(missing)}; it has {list(reading)}.")
+    state = [reading[name] for name in binding.state_keys]
+    return finite_array("The robot's state", state, binding.state_keys, rows=False)
+
+
+def read_pose(reading: Mapping[str, Any], binding: Binding) -> np.ndarray:
+    """float32 [joints], NaN where the robot does not measure a joint that it takes."""
+    return np.array([reading.get(key, np.nan) for key in binding.action_keys], np.float32)
+
+
+def as_observation(reading: Mapping[str, Any], binding: Binding, state: np.ndarray) -> Observation:
+    """With copies, because a driver may refill its buffers while the policy still reads them."""
+    pixels = {name: _frame(reading, key).copy() for name, key in binding.cameras.items()}
+    return {"pixels": pixels, "agent_pos": state.copy()}
+
+
+class CameraWatch:
+    """Tells a camera that has frozen from a simulated one whose scene is still."""
+
+    def __init__(self, key: str) -> None:
+        self.key = key
+        self._sample = self._state = np.empty(0)
+        self._changed_s = math.inf  # when the frame last did, if that was all over
+        self._changed_at = np.empty(0)  # the state then
+        self._changed_alone = False  # whether the robot was still then
+
+    def is_frozen(self, reading: Mapping[str, Any], state: np.ndarray, now_s: float) -> bool:
+        frame = _frame(reading, self.key)
+        sample = frame[
+            tuple(slice(None, None, 1 + side // _SAMPLES_A_SIDE) for side in frame.shape[:2])
+        ].copy()
+        earlier, self._sample, earlier_state, self._state = self._sample, sample, self._state, state
+        if earlier.shape != sample.shape:
+            return False
+        if changed := np.count_nonzero(sample != earlier):
+            self._changed_s = now_s if changed >= _NOISY_SHARE * sample.size else math.inf
+            self._changed_at, self._changed_alone = state, not _has_moved(earlier_state, state)
+        # A rendered view goes still along with the robot, which a frozen camera does not.
+        return now_s - self._changed_s > FROZEN_S and (
+            self._changed_alone or _has_moved(self._changed_at, state)
+        )
+
+
+def _has_moved(earlier: np.ndarray, state: np.ndarray) -> bool:
+    return bool((np.abs(state - earlier) > _STILL).any())
+
+
+def _frame(reading: Mapping[str, Any], key: str) -> np.ndarray:
+    frame = np.asarray(reading[key])
+    if frame.dtype.kind not in "uif":
+        raise InputError(f"The camera {key!r} gave {type(reading[key]).__name__}, not an array of numbers.")
+    return frame

@@ -1,0 +1,66 @@
+"""What another policy would have done, asked about a run's recorded frames. The robot never followed it."""
+
+import json
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from pathlib import Path
+
+import numpy as np
+from tqdm import tqdm
+
+from vlachunk.control.binding import bind_features
+from vlachunk.control.notices import logger
+from vlachunk.control.pacing import REPLAN_TICKS
+from vlachunk.control.readings import as_observation, read_state
+from vlachunk.errors import ChunkError, InputError
+from vlachunk.evaluation.inspection.traces import RunTrace
+from vlachunk.policies.loading import LoadedPolicy
+from vlachunk.robots.spool import WALL_TIME
+from vlachunk.training.dataset import Dataset, spread
+from vlachunk.types import REAL_TIMES
+
+
+def replay(
+    trace: RunTrace,
+    policy: LoadedPolicy,
+    source: Path,
+    most_requests: int,
+    rename_map: Mapping[str, str] | None,
+) -> np.ndarray:
+    """Its actions [ticks, joints]: each chunk's rows up to the next request, and NaN elsewhere."""
+    dataset = Dataset(source)
+    ticks = dict(_ticks_of_frames(trace, dataset))
+    if not ticks:
+        raise InputError(f"{dataset.root} holds no frame of this run. Give the dataset that it recorded.")
+    features = dict.fromkeys(dataset.state_names, float) | dataset.cameras
+    binding = bind_features(features, trace.joints, policy.spec, rename_map)
+    if binding.order_notice:
+        logger.warning(binding.order_notice)
+    columns = [trace.joints.index(key) for key in binding.action_keys]
+    actions = np.full_like(trace["action"], np.nan)
+    for frame in tqdm(
+        spread(list(ticks)[::REPLAN_TICKS], most_requests), "replay", unit="chunk", mininterval=1
+    ):
+        seen, task = next(dataset.requests(range(frame, frame + 1)))
+        reading = dict(zip(dataset.state_names, seen["agent_pos"].tolist(), strict=True)) | seen["pixels"]
+        policy.reset()
+        with suppress(ChunkError):
+            rows = policy.predict(
+                as_observation(reading, binding, read_state(reading, binding)), task
+            ).actions
+            tick = ticks[frame]
+            count = int((trace["episode"][tick : tick + len(rows)] == trace["episode"][tick]).sum())
+            actions[tick : tick + count, columns] = rows[:count]
+    return actions
+
+
+def _ticks_of_frames(trace: RunTrace, dataset: Dataset) -> Iterator[tuple[int, int]]:
+    """A frame and its tick have the same time of day."""
+    ticks = {time_s: tick for tick, time_s in enumerate(trace["wall_time_s"].tolist())}
+    for episode, start in enumerate(dataset.episode_starts):
+        if (path := dataset.root / REAL_TIMES.format(episode)).exists():
+            try:
+                times_s = json.loads(path.read_bytes())[WALL_TIME]
+            except (ValueError, KeyError, TypeError) as error:
+                raise InputError(f"{path} is damaged: {error!r}") from error
+            yield from ((frame, ticks[each]) for frame, each in enumerate(times_s, start) if each in ticks)
