@@ -1,5 +1,6 @@
 import gc
 import os
+import signal
 
 import gymnasium as gym
 import pytest
@@ -69,3 +70,11 @@ def flows(tmp_path_factory):
     work = tmp_path_factory.mktemp("flows")
     with tiny_pi():
         yield {kind: save_flow(work / kind, kind) for kind in KINDS}
+
+
+@pytest.fixture
+def ctrl_c():
+    """Presses it. A job in the background would ignore it."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield lambda: signal.raise_signal(signal.SIGINT)
+    signal.signal(signal.SIGINT, before)

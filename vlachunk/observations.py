@@ -49,7 +49,7 @@ def read_inputs(
 
 def split_observation(observation: Observation) -> tuple[dict[str, Any], np.ndarray] | None:
     """The images [H, W, 3] by camera and the state, with no policy to check them by. None for a reading."""
-    keys = list(observation) if isinstance(observation, Mapping) else []
+    keys = list(observation) if isinstance(observation, dict | Mapping) else []
     if _is_frame(keys):
         arrays = {
             key: np.asarray(_on_host(observation[key])) for key in keys if key.startswith("observation.")

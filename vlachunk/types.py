@@ -1,5 +1,6 @@
 """What passes between a policy and whatever runs it."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, Protocol
@@ -18,6 +19,7 @@ DECODINGS = ("exact", "plain", "relaxed", "draft")
 LOSSY_DECODINGS = ("relaxed", "draft")
 MAX_INSTRUCTION_CHARS = 1000
 MAX_VALUE = 1e15  # of a joint; its square must fit in float32, even once it is scaled
+_FEW_VALUES = 1000  # which Python checks sooner than NumPy does in a tick, whose caches are cold
 IMAGE_PREFIX, STATE, ACTION = "observation.images.", "observation.state", "action"  # LeRobot's keys
 REAL_TIMES = "meta/real_times/episode_{:06}.json"  # in a dataset that `robot` recorded
 
@@ -90,13 +92,18 @@ def require_instruction(task: object) -> None:
 def finite_array(what: str, value: Any, joints: Sequence[str], rows: bool) -> np.ndarray:
     """A float32 copy of shape [joints], or [n, joints] with `rows`, or an error that says what is wrong."""
     try:
-        with np.errstate(over="ignore"):
-            array = np.array(value, dtype=np.float32)
+        if type(value) is np.ndarray and value.dtype == np.float32:
+            array = value.copy()
+        else:
+            with np.errstate(over="ignore"):
+                array = np.array(value, dtype=np.float32)
     except (TypeError, ValueError) as error:
         raise InputError(f"{what} must be numbers: {error}") from error
     if array.ndim != 1 + rows or array.shape[-1] != len(joints):
         wanted = f"(steps, {len(joints)})" if rows else f"({len(joints)},)"
         raise InputError(f"{what} has shape {array.shape}, but needs {wanted}: {', '.join(joints)}.")
+    if array.size <= _FEW_VALUES and math.hypot(*array.ravel().tolist()) <= MAX_VALUE:
+        return array
     if not (is_usable := np.abs(array) <= MAX_VALUE).all():
         bad = ", ".join(joints[index] for index in np.unique(np.nonzero(~is_usable)[-1]))
         if np.isfinite(array).all():

@@ -71,3 +71,10 @@ def test_a_run_that_gets_further_in_a_turn_gets_fewer_turns():
     runs = {size: (turns.append(each) or each for each in [size] * (12 // size)) for size in (1, 4)}
     timer.interleave(runs, random.Random(0), size=int)
     assert [turns[at : at + 5].count(4) for at in (0, 5, 10)] == [1, 1, 1]
+
+
+@pytest.mark.slow
+def test_the_control_benchmark_times_each_tick_of_each_mode(tmp_path):
+    assert main(["bench", "--control", "1", "--out", str(tmp_path)]) == 0
+    rows = json.loads((tmp_path / "bench.json").read_text())["control"]
+    assert len(rows) == 4 and all(0 < row["p50_ms"] <= row["p99_ms"] and row["ticks"] > 5 for row in rows)

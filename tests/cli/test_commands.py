@@ -121,3 +121,11 @@ def test_a_users_scene_gets_a_renderer_before_it_is_made(command, monkeypatch, t
     policy = [] if command == "collect" else ["--policy=conveyor"]
     with pytest.raises(SystemExit, match="own:Scene-v0"):
         main([command, "--env=own:Scene-v0", *policy, f"--out={tmp_path}"])
+
+
+def test_a_rollout_keeps_earlier_traces_and_expands_the_home_folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    assert [rollout("~/run", "--episodes", "1", "--seed", seed) for seed in "01"] == [0, 0]
+    traces = [path.read_text() for path in sorted(tmp_path.glob("run/runs/*/trace.jsonl"))]
+    assert [json.loads(each.splitlines()[1])["seed"] for each in traces] == [0, 1]
+    assert (tmp_path / "run/trace.jsonl").read_text() == traces[1]

@@ -1,72 +1,15 @@
-import itertools
 import os
-import random
 import signal
 import threading
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from fakes import Numbered
+from fakes import TICK_S, Arm, Fixed, Numbered, latencies
 
-from vlachunk import Chunk, Executor, Safety, VlachunkError
+from vlachunk import Executor, Safety, VlachunkError
 from vlachunk.control.clocks import VirtualClock
 from vlachunk.spec import PolicySpec
-
-TICK_S = 1 / 30
-
-
-class Arm:
-    """A LeRobot-like robot that follows its commands, and logs everything."""
-
-    supports_position_hold = True
-
-    def __init__(self, keys=("a.pos",), cameras=("top",), start=0.0):
-        self.action_features = dict.fromkeys(keys, float)
-        self.observation_features = self.action_features | dict.fromkeys(cameras, (2, 2, 3))
-        self.frames = {name: np.full((2, 2, 3), index, np.uint8) for index, name in enumerate(cameras)}
-        self.pose, self.is_connected, self.log = dict.fromkeys(keys, start), False, []
-        self.on_read = self.on_send = lambda: None
-
-    @property
-    def sent(self):
-        return [entry for entry in self.log if isinstance(entry, dict)]
-
-    def path(self, key="a.pos"):
-        return [command[key] for command in self.sent]
-
-    def connect(self):
-        self.is_connected = True
-
-    def disconnect(self):
-        self.is_connected = False
-        self.log.append("stop")
-
-    def get_observation(self):
-        self.on_read()
-        return self.pose | self.frames
-
-    def send_action(self, action):
-        self.log.append(dict(action))
-        self.on_send()
-        self.pose = dict(action)
-        return action
-
-
-class Fixed(Numbered):
-    def __init__(self, rows, **declared):
-        super().__init__()
-        self.rows, self.seen = np.float32(rows), []
-        vars(self).update(declared)
-
-    def predict(self, observation, task):
-        self.seen.append(observation)
-        return Chunk(self.rows)
-
-
-def latencies(*ticks):
-    costs = itertools.chain(ticks, itertools.repeat(ticks[-1]))
-    return VirtualClock(lambda chunk: next(costs) * TICK_S)
 
 
 def run(policy, arm, ticks, clock=None, rename_map=None, **safety):
@@ -190,12 +133,13 @@ def test_a_late_reply_is_discarded_and_never_answers_a_later_request():
     assert arm.path()[0] >= 100
 
 
-def test_a_stuck_policy_ends_in_a_hold_and_a_disconnect_with_the_last_ticks():
+def test_a_stuck_policy_ends_in_a_hold_the_way_home_and_a_disconnect_with_the_last_ticks():
     arm = Arm()
     executor = Executor(Numbered(3), arm, clock=latencies(0, np.inf), safety=Safety(policy_timeout_s=1))
     with pytest.raises(VlachunkError, match="no usable action for 1 s"):
         executor.run("go")
-    assert arm.log == [{"a.pos": value} for value in (0, 1, *[2] * 32)] + ["stop"]
+    assert arm.path()[:34] == [0, 1, *[2] * 32]
+    assert (np.diff(arm.path()[33:]) < 0).all() and arm.log[-2:] == [{"a.pos": 0}, "stop"]
     assert "no usable action" in executor.report.fault
     assert [tick.index for tick in executor.report.last_ticks] == list(range(34))
 
@@ -225,14 +169,15 @@ def test_a_camera_that_never_returns_ends_in_one_disconnect(in_main_thread):
 @pytest.mark.parametrize(
     ("number", "kind"), [(signal.SIGINT, KeyboardInterrupt), (signal.SIGTERM, SystemExit)]
 )
-def test_a_signal_stops_the_robot_once_with_no_further_command(number, kind, request):
+def test_a_signal_sends_the_robot_home_and_stops_it_once(number, kind, request):
     before = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
     request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
     arm, handler = Arm(), signal.getsignal(signal.SIGTERM)
     arm.on_send = lambda: len(arm.sent) == 3 and os.kill(os.getpid(), number)
     with pytest.raises(kind):
         Executor(Numbered(), arm, clock=VirtualClock()).run("go", 5)
-    assert (arm.path(), arm.log[3:]) == ([0, 1, 2], ["stop"])
+    assert (arm.path()[:3], arm.log[-2:], arm.log.count("stop")) == ([0, 1, 2], [{"a.pos": 0}, "stop"], 1)
+    assert (np.diff(arm.path()[2:]) < 0).all()
     assert signal.getsignal(signal.SIGTERM) == handler
 
 
@@ -263,107 +208,3 @@ def test_the_verdict_on_speed_needs_no_connection(ticks, verdict):
     arm = Arm()
     assert verdict in Executor(Numbered(), arm, clock=latencies(ticks - 0.1)).describe_speed("go")
     assert arm.log == []
-
-
-FAULTS = (
-    "nan",
-    "jump",
-    "shape",
-    "dies",
-    "stuck",
-    "late",
-    "camera",
-    "hangs",
-    "state",
-    "motor",
-    "stall",
-    "ctrl-c",
-)
-
-
-@pytest.mark.parametrize("seeds", [range(first, first + 100) for first in range(0, 500, 100)], ids=str)
-def test_no_fault_at_any_tick_lets_a_bad_command_through(seeds):
-    runs = [run_with_faults(random.Random(seed)) for seed in seeds]
-    assert sum(report.fault is None for report in runs) > 10
-    for count in ("limited_ticks", "expired_requests", "rejected_deliveries"):
-        assert any(getattr(report, count) for report in runs)
-
-
-def run_with_faults(rng):
-    """The third joint carries its observation's time, so that the robot can tell each action's age."""
-    due = {kind: rng.uniform(0, 3) for kind in rng.sample(FAULTS, rng.randint(1, 3))}
-    arm, times, fatal_at = Arm(("a.pos", "x.vel", "seen.pos")), [], []
-
-    def strikes(kind):
-        return clock.now() >= due.get(kind, np.inf) and due.pop(kind) is not None
-
-    def fail(error):
-        fatal_at.append(len(arm.sent))
-        raise error
-
-    class Faulty(Numbered):
-        def stream(self, observation, task):
-            rows = np.float32([[rng.uniform(-9, 9), rng.uniform(-1, 1), clock.now()] for _ in range(20)])
-            if strikes("dies"):
-                fail(RuntimeError("dies"))
-            rows[rng.randrange(20), rng.randrange(2)] *= (
-                np.nan if strikes("nan") else 1e6 if strikes("jump") else 1
-            )
-            yield Chunk(rows[:8], complete=False)
-            yield Chunk(rows[:, :2] if strikes("shape") else rows)
-
-    def cost_s(chunk):
-        return (
-            np.inf
-            if clock.now() > due.get("stuck", np.inf)
-            else 0.6
-            if strikes("late")
-            else rng.uniform(0, 0.2)
-        )
-
-    def on_read():
-        if strikes("camera"):
-            fail(OSError("camera"))
-        if strikes("hangs"):
-            fatal_at.append(len(arm.sent))
-            clock.sleep_until(clock.now() + 20)
-        if strikes("state"):
-            fatal_at.append(len(arm.sent))
-            arm.pose["a.pos"] = np.nan
-
-    def on_send():
-        times.append(clock.now())
-        if strikes("motor"):
-            fail(OSError("motor"))
-
-    def on_tick(_):
-        if strikes("ctrl-c"):
-            fail(KeyboardInterrupt())
-        if strikes("stall"):
-            clock.sleep_until(clock.now() + 0.7)
-
-    clock, arm.on_read, arm.on_send = VirtualClock(cost_s), on_read, on_send
-    limits, steps = {"a": (-5, 5), "x.vel": (-0.8, 0.8)}, {"a": 1, "x.vel": 0.5}
-    safety = Safety(limits=limits, max_step=steps, max_age_s=0.5, policy_timeout_s=1)
-    executor = Executor(Faulty(), arm, clock=clock, safety=safety)
-    try:
-        executor.run("go", 4, on_tick=on_tick)
-    except (VlachunkError, OSError, KeyboardInterrupt):
-        assert executor.report.fault
-
-    commands = np.array([[0, 0, 0], *(list(each.values()) for each in arm.sent)])
-    assert np.isfinite(commands).all()
-    assert (np.abs(commands[:, :2]) <= [5, 0.5]).all()
-    assert (np.abs(np.diff(commands[:, 0])) <= 1 + 1e-6).all()
-    # Only the policy's own actions have a velocity.
-    assert all(
-        at - seen <= 0.5 + 1e-5 for at, (_, speed, seen) in zip(times, commands[1:], strict=True) if speed
-    )
-    assert (arm.log.count("stop"), arm.log[-1], commands[-1, 1]) == (1, "stop", 0)
-    if fatal_at:
-        assert executor.report.fault
-        assert commands[fatal_at[0] + 1 :].tolist() in (
-            [],
-            [[commands[fatal_at[0], 0], 0, commands[fatal_at[0], 2]]],
-        )
-    return executor.report

@@ -1,6 +1,7 @@
 """How an evaluation runs: its workers, its folder and its report."""
 
 import base64
+import csv
 import io
 import json
 import os
@@ -10,6 +11,7 @@ import signal
 import socket
 import subprocess
 import sys
+import time
 from html.parser import HTMLParser
 from xml.etree import ElementTree
 
@@ -17,15 +19,18 @@ import av
 import numpy as np
 import pytest
 from filelock import FileLock
-from toy_scene import Forward
+from toy_scene import Forward, Line
 
 from vlachunk import VlachunkError, evaluate
 from vlachunk.cli import main
+from vlachunk.evaluation import identity as identities
 from vlachunk.evaluation.plan import make_plan
 from vlachunk.evaluation.report import charts
+from vlachunk.evaluation.statistics import roughness
 from vlachunk.evaluation.suite import Suite
 from vlachunk.evaluation.videos import _worth_filming
 from vlachunk.serving.children import await_exit, start_child
+from vlachunk.spec import JointKind
 
 TOY = ("toy_scene:Forward", "toy_scene:Line-v0")
 SETTINGS = {"episodes": 6, "seed": 7, "pass_ms": 150, "env_options": {"global_generator": True}}
@@ -213,13 +218,14 @@ def test_the_report_holds_everything_and_names_in_it_stay_text(tmp_path, latenci
     task, name = "<script>alert(1)</script> & 立方体", '_"><b>$\\x$'
     options = {"task": task, "raises_on": [2]}
     policies = {name: Forward(), "other": Forward(3)}
-    evaluate(policies, TOY[1], episodes=6, pass_ms=latencies, env_options=options, videos=2, out=tmp_path)
+    evaluate(policies, TOY[1], episodes=6, pass_ms=latencies, env_options=options, videos=4, out=tmp_path)
     page = Page(tmp_path / "report.html")
     assert task in page.text and name in page.text and "the physics blew up" in page.text
     assert not {"script", "b", "link"} & {tag for tag, _ in page.tags}
     assert all(each["src"].startswith("data:") for _, each in page.tags if "src" in each)
     assert name in ElementTree.fromstring(page.embedded("img")[0]).itertext()
-    assert re.findall(r"(success|failure)\s+seed", page.text) == ["failure", "success"]
+    outcomes, seeds = zip(*re.findall(r"(success|failure)\s+seed (\d+)", page.text), strict=True)
+    assert (outcomes[0], "success" in outcomes, seeds[::2]) == ("failure", True, seeds[1::2])
     frames = [
         frame.to_ndarray(format="gray") for frame in av.open(io.BytesIO(page.embedded("video")[0])).decode()
     ]
@@ -239,9 +245,27 @@ def test_a_plan_counts_every_episode_and_describes_only_the_callers_own_environm
     assert (plan.episodes, [list(each) for each in plan.envs.values()]) == (30, [["spec"], []])
 
 
+def filmed(count, outcomes, envs="a", latencies=(0, 0, 0)):
+    """`outcomes` has a word for each seed, with a digit for each condition."""
+    episodes = [
+        {"condition": condition, "env": env, "seed": seed, "success": digit == "1", "error": None}
+        for env in envs
+        for seed, word in enumerate(outcomes.split())
+        for condition, digit in enumerate(word)
+    ]
+    conditions = [{"pass_ms": each} for each in latencies]
+    chosen = _worth_filming({"episodes": episodes, "conditions": conditions}, count)
+    return " ".join(f"{each['env']}{each['seed']}:{each['condition']}" for each in chosen)
+
+
 def test_videos_are_spread_over_the_environments():
-    episodes = [{"condition": 0, "env": env, "success": True, "error": None} for env in "aaabbb"]
-    assert [each["env"] for each in _worth_filming(episodes, 2)] == ["a", "b"]
+    assert (filmed(2, "1 1 1", "ab", [0]), filmed(0, "1 1 1", "ab", [0])) == ("a0:0 b0:0", "")
+
+
+def test_videos_show_the_compared_modes_on_a_seed_where_they_differ():
+    assert filmed(4, "111 110 000") == "a1:0 a1:1 a1:2"
+    assert filmed(2, "111 110 000") == "a1:0 a1:2"
+    assert filmed(2, "1111 1110", latencies=(0, 9, 0, 9)) == "a1:1 a1:3"
 
 
 def test_a_charts_axis_holds_every_latency(monkeypatch):
@@ -251,3 +275,91 @@ def test_a_charts_axis_holds_every_latency(monkeypatch):
     )
     charts.success_chart(evaluate(Forward(), TOY[1], episodes=1, pass_ms=[2, 50]))
     assert limits[0][0] < 2 and limits[0][1] > 50
+
+
+def test_an_evaluation_grows_and_runs_only_what_is_new(tmp_path):
+    def run(policies, **settings):
+        for each in policies.values():
+            each.asked_at.clear()
+        return evaluate(policies, TOY[1], videos=0, **settings)
+
+    quick, slow = Forward(), Forward(3)
+    run({"quick": quick}, episodes=2, pass_ms=100, out=tmp_path)
+    both, wider = {"slow": slow, "quick": quick}, {"episodes": 3, "pass_ms": [0, 100]}
+    grown = run(both, out=tmp_path, **wider)
+    assert len((tmp_path / "episodes.jsonl").read_text().splitlines()) == 1 + 12
+    assert grown == run(both, **wider) | {"videos": []}
+    run({"slow": slow}, episodes=4, pass_ms=0, out=tmp_path)
+    assert len((tmp_path / "episodes.jsonl").read_text().splitlines()) == 1 + 13
+    (tmp_path / "report.html").unlink()  # as if it had been killed while it filmed
+    assert run(both, out=tmp_path, **wider) == grown and not quick.asked_at + slow.asked_at
+    assert (tmp_path / "report.html").exists()
+    with pytest.raises(VlachunkError, match="its replan_ticks is 4, not 2"):
+        run(both, out=tmp_path, replan_ticks=2, **wider)
+
+
+def test_growth_refuses_other_weights_and_takes_a_first_tolerance():
+    def identity(weights="w", decoding="exact", tolerance=None):
+        labelled = {"weights": {"p": weights}, "policy options": {"p": {"tolerance": tolerance}}}
+        return labelled | {
+            "environments": {},
+            "costs": {},
+            "tolerance": tolerance,
+            "conditions": [{"decoding": decoding}],
+        }
+
+    relaxed = identities.grown(identity(), identity(decoding="relaxed", tolerance=3))
+    assert identities.grown(relaxed, identity())["tolerance"] == 3
+    for other, cause in ((identity("v"), "weights of p"), (identity("w", "relaxed", 5), "tolerance")):
+        with pytest.raises(VlachunkError, match=cause):
+            identities.grown(relaxed, other)
+
+
+def test_tables_and_charts_are_files_too_and_names_in_them_stay_text(tmp_path):
+    policies = {"=1+1": Forward(), "still": Forward(action=(0, 0))}
+    results = evaluate(policies, TOY[1], episodes=3, pass_ms=400, videos=0, out=tmp_path)
+    with (tmp_path / "table_conditions.csv").open(newline="") as file:
+        first, second = csv.DictReader(file)
+    assert (first["mode"], float(first["success_interval_high"])) == (
+        "'=1+1",
+        results["conditions"][0]["success_interval"][1],
+    )
+    assert float(first["roughness_p50"]) > 0 == float(second["roughness_p50"])
+    assert len((tmp_path / "table_episodes.csv").read_text().splitlines()) == 1 + 6
+    assert "roughness" in ElementTree.parse(tmp_path / "chart_roughness.svg").getroot().itertext()
+
+
+def test_roughness_is_the_change_in_motion_and_leaves_grippers_out():
+    actions = np.float32([[0, 1, 0], [2, 1, 100], [4, 1, 0], [9, 5, 100]])
+    kinds = [JointKind.POSITION, JointKind.MOVE, JointKind.GRIPPER]
+    assert (roughness(actions[:3], kinds), roughness(actions, kinds)) == (0, 2.5)
+
+
+def test_overwriting_removes_only_what_an_evaluation_wrote(tmp_path):
+    (tmp_path / "report.html").write_text("mine")
+    with pytest.raises(VlachunkError, match=r"report\.html is not an evaluation's"):
+        evaluate(Forward(), TOY[1], episodes=1, out=tmp_path, overwrite=True)
+    (tmp_path / "report.html").unlink()
+    evaluate(Forward(), TOY[1], episodes=1, out=tmp_path)
+    for name in ("take1.webm", "0-mine-0.webm", ".partial-0123abcd-ours.webm", ".partial-mine"):
+        (tmp_path / "videos" / name).touch()
+    evaluate(Forward(), TOY[1], episodes=1, videos=0, out=tmp_path, overwrite=True)
+    assert sorted(path.name for path in tmp_path.glob("videos/*")) == [
+        ".partial-mine",
+        "0-mine-0.webm",
+        "take1.webm",
+    ]
+
+
+@pytest.mark.parametrize("call", ["reset", "step"])
+def test_an_environment_that_hangs_is_an_error_and_the_rest_go_on(call):
+    class Hanging(Line):
+        metadata = Line.metadata | {"timeout_s": 0.5}
+
+        def observe(self):
+            if self.episode == 0 and bool(self.actions) == (call == "step"):
+                time.sleep(1e6)
+            return super().observe()
+
+    errors = [each["error"] for each in evaluate(Forward(), Hanging, episodes=3)["episodes"]]
+    assert errors[1:] == [None, None] and f"environment's {call} took over 0.5 s" in errors[0]

@@ -1,5 +1,7 @@
 """Suite files, and the statistics of their results."""
 
+import json
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -11,6 +13,7 @@ from vlachunk.evaluation.report.tables import percent
 from vlachunk.evaluation.statistics import first_fall, mcnemar_p, paired_interval, wilson_interval
 from vlachunk.evaluation.suite import load_suite
 from vlachunk.evaluation.tallies import percentiles
+from vlachunk.settings import parse_yaml, typed
 
 TEXT = """\
 policy: conveyor
@@ -46,17 +49,38 @@ def test_a_suite_crosses_its_lists_and_flags_override_it(tmp_path):
         TEXT.replace("\n", "\r\n").encode("utf-8-sig"),
         TEXT.encode("utf-16"),
         TEXT.replace("0.001", "1e-3").replace("0.002", "2e-3").encode(),
-        TEXT.replace("12", '"12"')
-        .replace("10]", "'10']")
-        .replace(": 3", ': "3"')
-        .replace("8", '"8"')
-        .encode(),
+        TEXT.replace("12", '"12"').replace("10]", "'10']").replace("8", '"8"').encode(),
         (TEXT + "seed:\ntolerance: null\n").encode(),
     ],
     ids=["bom-crlf", "utf-16", "exponent", "quoted", "left-empty"],
 )
 def test_a_suite_reads_the_same_however_it_was_saved(tmp_path, content):
     assert load(tmp_path, content) == load(tmp_path, TEXT.encode())
+
+
+def test_an_environments_options_are_typed_as_they_look_unless_they_are_quoted(tmp_path):
+    text = b"env_options: {a: no, b: Off, c: '007', d: \"1.10\", e: 010, f: [1e-3, 'true'], no: nope}"
+    expected = {"a": False, "b": False, "c": "007", "d": "1.10", "e": 10, "f": [0.001, "true"], "no": "nope"}
+    assert load(tmp_path, text).env_options == expected
+
+
+@given(
+    st.recursive(
+        st.booleans()
+        | st.integers(-(10**9), 10**9)
+        | st.floats(allow_nan=False, allow_infinity=False)
+        | st.text(st.characters(codec="ascii")),
+        st.lists,
+        max_leaves=5,
+    )
+)
+def test_json_reads_as_json(value):
+    assert json.dumps(typed(parse_yaml(json.dumps(value)))) == json.dumps(value)
+
+
+def test_a_suite_is_found_from_the_home_folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    assert load(tmp_path, TEXT.encode()) == load_suite("~/suite.yaml", {})
 
 
 BOMB = "".join(f"  k{n}: &k{n} [{', '.join([f'*k{n - 1}' if n else 'x'] * 9)}]\n" for n in range(12))

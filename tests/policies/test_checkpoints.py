@@ -1,4 +1,5 @@
 import json
+import resource
 import shutil
 from dataclasses import replace
 from pathlib import Path
@@ -150,3 +151,22 @@ def test_a_checkpoint_of_format_version_1_decodes_as_it_did(folder, start):
         == vlachunk.load_policy("conveyor", "draft", device="cpu").predict(*start).tokens
     )
     assert not old.training.first_views
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        (lambda settings: settings["architecture"].update(trunk_size=16384), "16384|memory"),
+        (lambda settings: settings["cameras"].update(front=[16384, 16384, 3]), "limit"),
+        (lambda settings: settings.update(rate_hz=1e12), "rate_hz.*10000"),
+    ],
+)
+def test_huge_sizes_are_refused_before_memory_is_taken(tmp_path, change, cause):
+    shutil.copytree(bundled("policies", "conveyor"), tmp_path, dirs_exist_ok=True)
+    config = json.loads((tmp_path / "config.json").read_text())
+    change(config["settings"])
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    with pytest.raises(VlachunkError, match=cause):
+        vlachunk.load_policy(tmp_path)
+    assert resource.getrusage(resource.RUSAGE_SELF).ru_maxrss < 1.5 * before

@@ -3,17 +3,19 @@
 import json
 import os
 import signal
+import time
 
 import numpy as np
 import pytest
 from lerobot.datasets import LeRobotDataset
 from lerobot.robots.so_follower import SO101Follower
 
+from vlachunk import load_policy
 from vlachunk.bench.engines import benchmark_engines, read_commands
 from vlachunk.cli import main
-from vlachunk.control.binding import Binding
-from vlachunk.control.report import Tick
-from vlachunk.robots.recorder import Recorder
+from vlachunk.evaluation.inspection.overlay import replay
+from vlachunk.evaluation.inspection.traces import find_trace, read_trace
+from vlachunk.files import bundled
 from vlachunk.sim.conveyor import so101 as simulated_so101
 from vlachunk.sim.conveyor.robot import SimulatedArm
 from vlachunk.sim.conveyor.world import CAMERAS
@@ -89,19 +91,19 @@ def test_a_run_is_recorded_and_returns_to_its_start(so101, tmp_path, capsys):
     np.testing.assert_array_equal([frame["action"] for frame in dataset], so101.sent[: len(dataset)])
     assert (dataset[0]["task"], dataset[0]["observation.images.front"].shape) == (TASK[7:], (3, 48, 64))
 
+    header, *ticks = map(json.loads, next(tmp_path.glob("runs/*/trace.jsonl")).read_text().splitlines())
+    stored = json.loads(bundled("policies", "conveyor", "config.json").read_text())
+    assert (header["weights"]["hash"], header["date"][:4]) == (stored["weights_sha256"], time.strftime("%Y"))
+    assert [each["action"] for each in ticks if each["action"]] == so101.sent
 
-@pytest.mark.slow
-def test_large_frames_are_recorded_as_video_with_none_dropped(tmp_path):
-    binding = Binding(["a.pos"], ["a.pos"], {}, {"top": (96, 128, 3)}, True)
-    recorder = Recorder(tmp_path / "data", "local/test", binding, "test", 30, video=True)
-    for index in range(80):
-        reading = {"a.pos": index, "top": np.full((96, 128, 3), 3 * index, np.uint8)}
-        recorder.add(Tick(index, 0, 0, np.float32([index]), 0, 0, 0, 0, False, (), reading=reading), "go")
-    recorder.await_ready()
-    assert "80 frames" in recorder.finish()
-    dataset = LeRobotDataset("local/test", tmp_path / "data")
-    assert dataset.meta.video_keys == ["observation.images.top"]
-    assert 255 * dataset[79]["observation.images.top"].mean() == pytest.approx(237, abs=2.5)
+    assert main(["inspect", str(tmp_path), "--policy", "conveyor"]) == 0
+    assert "The other policy is conveyor" in next(tmp_path.glob("runs/*/inspect.html")).read_text()
+    trace = read_trace(find_trace(tmp_path))
+    other = replay(trace, load_policy("conveyor"), tmp_path / "data", 500, None)
+    frame, first = dataset[8], episode["startup_ticks"]
+    expected = load_policy("conveyor").predict(frame, frame["task"]).actions[:4]
+    np.testing.assert_array_equal(other[first + 8 : first + 12], expected)
+    assert np.isnan(other[:first]).all()
 
 
 @pytest.mark.slow
@@ -111,16 +113,17 @@ def test_a_dry_run_sends_nothing(so101, tmp_path):
 
 
 @pytest.mark.slow
-def test_a_camera_fault_keeps_the_torque_setting_and_reports_the_last_ticks(so101, tmp_path, capsys):
+def test_a_camera_fault_sends_the_arm_home_keeps_its_torque_and_is_reported(so101, tmp_path, caplog):
     def unplug():
         so101.robot.cameras["wrist"].read_latest = lambda: [][0]
 
     so101.on_send = unplug
     assert so101(TASK, "--robot.disable_torque_on_disconnect=false") == 2
-    assert "last ticks" in capsys.readouterr().err
+    assert "last ticks" in caplog.text
     (episode,) = episodes(tmp_path)
     assert "IndexError" in episode["fault"]
-    assert episode["last_ticks"][-1]["action"] == so101.sent[-1]
+    assert episode["last_ticks"][-1]["action"] in so101.sent
+    np.testing.assert_allclose(so101.sent[-1], so101.start, atol=0.5)
     assert (so101.robot.bus.is_connected, so101.robot.bus.has_torque) == (False, True)
 
 
@@ -129,11 +132,9 @@ def test_sigterm_disconnects_and_leaves_a_report(so101, tmp_path):
     so101.on_send = lambda: os.kill(os.getpid(), signal.SIGTERM)
     with pytest.raises(SystemExit, match="143"):
         so101(TASK)
-    assert (len(so101.sent), so101.robot.is_connected, episodes(tmp_path)[0]["fault"]) == (
-        1,
-        False,
-        "SystemExit: 143",
-    )
+    assert (so101.robot.is_connected, episodes(tmp_path)[0]["fault"]) == (False, "SystemExit: 143")
+    assert episodes(tmp_path)[0]["ticks"] - episodes(tmp_path)[0]["startup_ticks"] == 1
+    np.testing.assert_allclose(so101.sent[-1], so101.start, atol=0.5)
 
 
 @pytest.mark.parametrize(

@@ -1,11 +1,15 @@
-"""A one-joint robot and policies whose actions say where they came from."""
+"""Small robots, and policies whose actions say where they came from."""
 
+import itertools
 import os
 
 import numpy as np
 
 from vlachunk import Chunk
 from vlachunk.control.boundary import Blueprint
+from vlachunk.control.clocks import VirtualClock
+
+TICK_S = 1 / 30
 
 
 class FakeRobot:
@@ -71,3 +75,56 @@ class InWorker:
 
     def reset(self):
         pass
+
+
+class Arm:
+    """A LeRobot-like robot that follows its commands, and logs everything."""
+
+    supports_position_hold = True
+
+    def __init__(self, keys=("a.pos",), cameras=("top",), start=0.0):
+        self.action_features = dict.fromkeys(keys, float)
+        self.observation_features = self.action_features | dict.fromkeys(cameras, (2, 2, 3))
+        self.frames = {name: np.full((2, 2, 3), index, np.uint8) for index, name in enumerate(cameras)}
+        self.pose, self.is_connected, self.log = dict.fromkeys(keys, start), False, []
+        self.on_read = self.on_send = lambda: None
+
+    @property
+    def sent(self):
+        return [entry for entry in self.log if isinstance(entry, dict)]
+
+    def path(self, key="a.pos"):
+        return [command[key] for command in self.sent]
+
+    def connect(self):
+        self.is_connected = True
+
+    def disconnect(self):
+        self.is_connected = False
+        self.log.append("stop")
+
+    def get_observation(self):
+        self.on_read()
+        return self.pose | self.frames
+
+    def send_action(self, action):
+        self.log.append(dict(action))
+        self.on_send()
+        self.pose = dict(action)
+        return action
+
+
+class Fixed(Numbered):
+    def __init__(self, rows, **declared):
+        super().__init__()
+        self.rows, self.seen = np.float32(rows), []
+        vars(self).update(declared)
+
+    def predict(self, observation, task):
+        self.seen.append(observation)
+        return Chunk(self.rows)
+
+
+def latencies(*ticks):
+    costs = itertools.chain(ticks, itertools.repeat(ticks[-1]))
+    return VirtualClock(lambda chunk: next(costs) * TICK_S)

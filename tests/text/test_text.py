@@ -11,7 +11,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy.stats import chisquare
 from tiny_text import BYTES, greedy, save_model, save_tokenizer
-from transformers import AutoModelForCausalLM, AutoTokenizer, TopKLogitsWarper, TopPLogitsWarper
+from transformers import (
+    AutoModelForCausalLM,
+    AutoTokenizer,
+    LlamaTokenizer,
+    TopKLogitsWarper,
+    TopPLogitsWarper,
+)
 
 from vlachunk import VlachunkError, load_text_model
 from vlachunk.cli import main
@@ -314,3 +320,17 @@ def test_a_real_model_gives_the_tokens_of_transformers_in_fewer_passes():
     assert (model.backend, outputs[0].finish) == ("tuned", "stop")
     assert "Paris" in outputs[0].text
     assert sum(each.passes for each in outputs) < sum(len(each.tokens) for each in outputs)
+
+
+def test_a_continuation_keeps_the_space_that_llamas_tokenizer_drops(tmp_path):
+    words = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256)), "▁Good", "▁morning"]
+    LlamaTokenizer(vocab={word: at for at, word in enumerate(words)}, merges=[]).save_pretrained(tmp_path)
+    tokenizer, (good, morning) = Tokenizer(tmp_path), (259, 260)
+    cube = [3 + byte for byte in "立".encode()]
+    for prompt, text in (
+        ([1, good], " morning"),
+        ([1, *cube], " morning"),
+        ([1], "morning"),
+        ([], "morning"),
+    ):
+        assert TextStream(tokenizer, prompt).add([morning], last=True) == text

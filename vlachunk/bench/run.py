@@ -51,6 +51,8 @@ def _plan(options: Namespace, device: torch.device) -> tuple[list[policies.Measu
     """What to measure, and whether that is on one thread by default."""
     if options.engines:
         return [_measure_engines], True
+    if options.control:
+        return [_measure_control], True
     if missing := ", ".join(name for name in policies.NEEDS if not find_spec(name)):
         if options.flow:
             raise InputError(f"--flow needs these, which are not installed: {missing}.")
@@ -71,6 +73,14 @@ def _measure_engines(options: Namespace, device: torch.device) -> Iterator[dict[
     engines = benchmark_engines(options.engines, options.seed)
     print(format_engines(engines), end="\n\n")
     yield {"engines": engines}
+
+
+def _measure_control(options: Namespace, device: torch.device) -> Iterator[dict[str, Any]]:
+    from vlachunk.bench.control import benchmark_control, format_control
+
+    rows = benchmark_control(options.control, options.seed)
+    print(format_control(rows), end="\n\n")
+    yield {"control": rows}
 
 
 def _measure_pass_costs(options: Namespace, device: torch.device) -> Iterator[dict[str, Any]]:

@@ -92,12 +92,12 @@ def add_dataset(parser: ArgumentParser, meaning: str, required: bool = False) ->
 
 
 def chosen_dataset(options: Namespace) -> "DatasetSource | None":
-    from vlachunk.training.dataset_source import DatasetSource
-
     if not options.dataset:
         if options.rename_map or options.episodes:
             raise InputError("--rename-map and --episodes describe a dataset, so they need --dataset.")
         return None
+    from vlachunk.training.dataset_source import DatasetSource
+
     episodes = options.episodes and [each for some in options.episodes for each in some]
     return DatasetSource(options.dataset, options.rename_map or {}, episodes)
 
@@ -126,6 +126,9 @@ def add_device(parser: ArgumentParser) -> None:
 def add_scene(parser: ArgumentParser) -> None:
     parser.add_argument("--env", default=DEFAULT_SCENE, help=f"{SCENE_HELP} (default: {DEFAULT_SCENE})")
     parser.add_argument("--task", help="the instruction (default: the environment's)")
+    parser.add_argument(
+        "--rename-map", "--rename_map", type=names, metavar="MAP", help="{its name: the policy's}"
+    )
 
 
 def add_recipe_scenes(parser: ArgumentParser) -> None:

@@ -62,6 +62,14 @@ def add_arguments(parser: ArgumentParser) -> None:
         metavar="SECONDS",
         help="only the executor beside LeRobot's sync and RTC engines, for this long each (default: 15)",
     )
+    parser.add_argument(
+        "--control",
+        type=whole_number(1, 86_400),
+        nargs="?",
+        const=30,
+        metavar="SECONDS",
+        help="only the control loop's own cost, with and without a trace, for this long each (default: 30)",
+    )
     add_out(parser, "outputs/bench")
     bench_text.add_arguments(parser)
 

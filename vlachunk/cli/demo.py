@@ -46,7 +46,7 @@ def run(options: Namespace) -> None:
     recordings, summaries = {}, {}
     for decoding in [each for each in _DECODINGS if each in (load("exact").family.decodings or ("exact",))]:
         episodes, policy = tqdm(seeds, decoding_label(decoding).ljust(15), unit="episode"), load(decoding)
-        with Rollouts(policy, scene, WallClock(), options.task) as rollouts:
+        with Rollouts(policy, scene, WallClock(), options.task, options.rename_map) as rollouts:
             recordings[decoding] = [rollouts.run(seed, draws=True) for seed in episodes]
         summaries[decoding] = summarize([each.result for each in recordings[decoding]], policy.chunk_steps)
 

@@ -78,7 +78,7 @@ def run(options: Namespace) -> None:
             print(format_table(*table), end="\n\n")
     for warning, count in results["warnings"].items():
         print(f"{warning} Episodes: {count}.")
-    print(f"Wrote results.json, report.html, tables/ and charts/ to {options.out}")
+    print(f"Wrote results.json and report.html, with its tables and charts, to {options.out}")
     if crashes := [each for each in results["episodes"] if each["error"]]:
         raise VlachunkError(
             f"{len(crashes)} of the episodes crashed, and count as neither successes nor failures. "

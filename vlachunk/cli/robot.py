@@ -151,6 +151,9 @@ def _describe_controls(plan: "SessionPlan", is_dry_run: bool) -> str:
 
 
 def _print_summary(report: "RobotReport") -> None:
+    from vlachunk.control.notices import flush_notices
+
+    flush_notices()
     if success := report.describe_success():
         print(success)
     if report.episodes or report.discarded:

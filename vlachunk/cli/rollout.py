@@ -84,7 +84,9 @@ def run(options: Namespace) -> None:
     stopped_by: BaseException | None = None
     with ExitStack() as stack:
         trace = Trace(folder := stack.enter_context(run_folder(options.out)), settings)
-        rollouts = stack.enter_context(Rollouts(policy, scene, clock, options.task, trace))
+        rollouts = stack.enter_context(
+            Rollouts(policy, scene, clock, options.task, options.rename_map, trace)
+        )
         refresh = stack.enter_context(live_view(*rollouts.robot.physics())) if options.view else None
         try:
             for seed in tqdm(range(options.seed, options.seed + options.episodes), "rollout", unit="episode"):

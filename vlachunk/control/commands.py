@@ -1,7 +1,8 @@
 """One run's commands, each within the limits of the one before. Arrays are [joints]."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Mapping
+from types import MappingProxyType
+from typing import NamedTuple
 
 import numpy as np
 
@@ -11,14 +12,13 @@ from vlachunk.control.report import Hold
 from vlachunk.control.timeline import Step
 
 
-@dataclass(frozen=True, eq=False)
-class Decision:
+class Decision(NamedTuple):
     """What a tick is to send."""
 
     command: np.ndarray | None  # None until the first action is verified
     step: Step | None = None
     hold: Hold | None = None
-    limited_by: dict[int, str] = field(default_factory=dict)
+    limited_by: Mapping[int, str] = MappingProxyType({})
 
     @property
     def moves(self) -> bool:
@@ -33,8 +33,8 @@ class Commands:
         self._holds_itself, self._is_holding = holds_itself, False
 
     def follow(self, step: Step) -> Decision:
-        allowed = self._move(step.action)
-        return Decision(allowed, step, None, self.limits.causes(step.action, allowed))
+        limited_by = self._move(step.action)
+        return Decision(self.last, step, None, limited_by)
 
     def hold(self, cause: Hold) -> Decision:
         self.last, self._is_holding = self.resting(), True
@@ -43,16 +43,18 @@ class Commands:
     def go_home(self, fps: float) -> Iterator[Decision]:
         if self.last is not None:
             for pose in way_home(self._origin(), self.home, self.limits, fps):
-                yield Decision(self._move(pose), None, Hold.HOMING)
+                self._move(pose)
+                yield Decision(self.last, None, Hold.HOMING)
 
     def resting(self) -> np.ndarray | None:
         """The command that keeps the robot where it is. None if it has had none yet."""
         last = self.last
-        return None if last is None else self.limits.apply(self.limits.resting(last), last)
+        return None if last is None else self.limits.apply(self.limits.resting(last), last)[0]
 
-    def _move(self, action: np.ndarray) -> np.ndarray:
-        self.last, self._is_holding = self.limits.apply(action, self._origin()), False
-        return self.last
+    def _move(self, action: np.ndarray) -> dict[int, str]:
+        self.last, limited_by = self.limits.apply(action, self._origin())
+        self._is_holding = False
+        return limited_by
 
     def _origin(self) -> np.ndarray:
         """What the next step is measured from. A robot's own hold may leave the last command behind."""

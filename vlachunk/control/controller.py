@@ -107,7 +107,7 @@ class Controller(BaseController):
     def _tick(self, observation: Observation, task: str, stamp: float | None) -> np.ndarray | None:
         now_s = self._clock.now()
         if stamp is not None and not (
-            isinstance(stamp, Real) and -math.inf < stamp <= now_s + _STAMP_SLACK_S
+            isinstance(stamp, float | Real) and -math.inf < stamp <= now_s + _STAMP_SLACK_S
         ):
             raise InputError(
                 f"stamp must be a time.monotonic() that has passed, unlike {stamp!r}; it is {now_s:.1f}."

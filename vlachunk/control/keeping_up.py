@@ -35,7 +35,7 @@ def describe_keeping_up(deliveries: Sequence[Delivery], fps: float, max_age_s: f
         return f"This machine keeps up at {fps:g} Hz: {facts}."
     expires = deliveries[0].inference_s >= max_age_s
     result = (
-        f"Every action would expire, at {max_age_s:g} s (--max-age-s)"
+        f"Every action would expire, at {max_age_s:g} s (`robot --max-age-s`)"
         if expires
         else "The robot will hold between chunks"
     )

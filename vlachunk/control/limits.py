@@ -1,7 +1,9 @@
 """Limits on each command's position and step, and the check of a starting state."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
@@ -24,18 +26,28 @@ class Limits:
     max_step: np.ndarray
     is_difference: np.ndarray
 
-    def apply(self, action: np.ndarray, last: np.ndarray) -> np.ndarray:
-        """`last` is the previous command or the measured pose, and NaN where there is neither."""
-        origin = np.where(np.isnan(last), action, self.resting(last)).clip(self.low, self.high)
-        lowest = np.maximum(self.low, origin - self.max_step)
-        return action.clip(lowest, np.minimum(self.high, origin + self.max_step)).astype(np.float32)
+    def apply(self, action: np.ndarray, last: np.ndarray) -> tuple[np.ndarray, dict[int, str]]:
+        """The allowed action, and for each joint that was cut, the limit that did it: "position" or "step".
 
-    def causes(self, action: np.ndarray, allowed: np.ndarray) -> dict[int, str]:
-        """Which limit, "position" or "step", made each joint of `allowed` differ from `action`."""
-        return {
-            index: "step" if self.low[index] < allowed[index] < self.high[index] else "position"
-            for index in np.flatnonzero(allowed != action).tolist()
-        }
+        `last` is the previous command or the measured pose, and NaN where there is neither.
+        """
+        allowed, causes = action.tolist(), {}
+        for index, (origin, (low, high, step, is_difference)) in enumerate(
+            zip(last.tolist(), self._by_joint, strict=True)
+        ):
+            wanted = allowed[index]
+            origin = min(max(wanted if math.isnan(origin) else 0.0 if is_difference else origin, low), high)
+            allowed[index] = value = min(max(wanted, low, origin - step), high, origin + step)
+            if value != wanted:
+                causes[index] = "step" if low < value < high else "position"
+        result = np.array(allowed, np.float32)
+        return result, {index: cause for index, cause in causes.items() if result[index] != action[index]}
+
+    @cached_property
+    def _by_joint(self) -> list[tuple[float, float, float, bool]]:
+        """Plain numbers, since after a tick's sleep the caches are cold, and each NumPy call costs 20 us."""
+        arrays = (self.low, self.high, self.max_step, self.is_difference)
+        return list(zip(*(each.tolist() for each in arrays), strict=True))
 
     def resting(self, last: np.ndarray) -> np.ndarray:
         """The command that keeps the robot where `last` left it."""

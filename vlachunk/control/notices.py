@@ -3,7 +3,9 @@
 import logging
 from functools import cache
 from queue import SimpleQueue
-from threading import Event, Thread
+from threading import Event
+
+from vlachunk.control.background import start_thread
 
 logger = logging.getLogger("vlachunk")
 
@@ -32,5 +34,5 @@ def _queue() -> SimpleQueue[str | Event]:
             else:
                 logger.warning(item)
 
-    Thread(target=log, name="vlachunk-notices", daemon=True).start()
+    start_thread(log)
     return waiting

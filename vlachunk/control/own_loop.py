@@ -21,6 +21,7 @@ class OwnRobot:
         self._by_order: dict[str, str] = {}  # for joints that share no name with the policy's
         self._joints = None if joints is None else list(joints)
         self._state_keys: list[str] | None = None  # for a state that comes as a vector
+        self._reading_key = ""  # one by which a robot's own reading is known at a glance
         if joints is None:
             return
         names = [joint_name(each) for each in joints if isinstance(each, str)]
@@ -37,8 +38,10 @@ class OwnRobot:
 
     def read(self, observation: Observation) -> dict[str, Any]:
         """As a LeRobot robot would give it."""
-        if (parts := split_observation(observation)) is None:
-            return dict(observation)
+        is_known = isinstance(observation, dict) and self._reading_key in observation
+        if is_known or (parts := split_observation(observation)) is None:
+            self._reading_key = self._reading_key if is_known else next(iter(observation))
+            return observation
         pixels, state = parts
         keys = self._state_keys or self._name_state(len(state), list(pixels))
         if len(state) != len(keys):

@@ -20,11 +20,7 @@ class Pacer:
         self._timeline, self._replan_ticks = timeline, replan_ticks
         self.in_flight = self._timed = False
         self._latencies: deque[int] = deque(maxlen=_LATENCY_SAMPLES)
-
-    @property
-    def latency_ticks(self) -> int:
-        """A low median of recent requests, so that one slow warm-up is forgotten with the next request."""
-        return median_low(self._latencies) if self._latencies else 0
+        self.latency_ticks = 0
 
     @property
     def outlasts_half_a_chunk(self) -> bool:
@@ -50,7 +46,8 @@ class Pacer:
         assert self.newest is not None
         if not self._timed and (complete or self._timeline.lead_of(self.newest)):
             self._latencies.append(tick - self.newest.tick)
-            self._timed = True
+            # A low median, so that one slow warm-up is forgotten with the next request.
+            self.latency_ticks, self._timed = median_low(self._latencies), True
         if complete:
             self.in_flight, self.chunk_steps = False, steps
 

@@ -1,17 +1,19 @@
 """A robot's readings: checked, turned into observations, and watched for a frozen camera."""
 
 import math
-from collections.abc import Mapping
+import weakref
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 
 from vlachunk.control.binding import Binding
 from vlachunk.errors import InputError
-from vlachunk.types import Observation, finite_array
+from vlachunk.types import MAX_VALUE, Observation, finite_array
 
 FROZEN_S = 1.0
-_SAMPLES_A_SIDE = 24
+_MOST_BUFFERS = 32
+_SAMPLES_A_SIDE = 16
 _NOISY_SHARE = 0.25  # of a frame's values. A sensor's noise changes more, and a small moving object fewer
 _STILL = 1e-3  # in a joint's own units
 
@@ -22,6 +24,8 @@ def read_state(reading: Mapping[str, Any], binding: Binding) -> np.ndarray:
     if missing := [name for name in needed if reading.get(name) is None]:
         raise InputError(f"The robot's observation lacks {', '.join(missing)}; it has {list(reading)}.")
     state = [reading[name] for name in binding.state_keys]
+    if all(type(value) is float and abs(value) <= MAX_VALUE for value in state):
+        return np.array(state, np.float32)  # the usual case, at a third of the cost
     return finite_array("The robot's state", state, binding.state_keys, rows=False)
 
 
@@ -30,10 +34,30 @@ def read_pose(reading: Mapping[str, Any], binding: Binding) -> np.ndarray:
     return np.array([reading.get(key, np.nan) for key in binding.action_keys], np.float32)
 
 
-def as_observation(reading: Mapping[str, Any], binding: Binding, state: np.ndarray) -> Observation:
-    """With copies, because a driver may refill its buffers while the policy still reads them."""
-    pixels = {name: _frame(reading, key).copy() for name, key in binding.cameras.items()}
-    return {"pixels": pixels, "agent_pos": state.copy()}
+class Observer:
+    """Makes observations with copies of the frames, as a driver may refill its own while the policy reads."""
+
+    def __init__(self, binding: Binding) -> None:
+        self._cameras = binding.cameras
+        # Memory is used again once its copy is gone. Fresh pages would cost a tick 1 ms for each frame.
+        self._buffers: list[tuple[bytearray, Callable[[], object]]] = []
+
+    def observe(self, reading: Mapping[str, Any], state: np.ndarray) -> Observation:
+        pixels = {name: self._copy(_frame(reading, key)) for name, key in self._cameras.items()}
+        return {"pixels": pixels, "agent_pos": state.copy()}
+
+    def _copy(self, frame: np.ndarray) -> np.ndarray:
+        free = (
+            at
+            for at, (memory, user) in enumerate(self._buffers)
+            if len(memory) == frame.nbytes and user() is None
+        )
+        memory = bytearray(frame.nbytes) if (at := next(free, None)) is None else self._buffers.pop(at)[0]
+        flat = np.frombuffer(memory, frame.dtype)  # every view of the copy keeps this one alive
+        self._buffers.append((memory, weakref.ref(flat)))
+        del self._buffers[:-_MOST_BUFFERS]
+        (copy := flat.reshape(frame.shape))[...] = frame
+        return copy
 
 
 class CameraWatch:

@@ -3,7 +3,7 @@
 from array import array
 from collections import deque
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import Any
 
@@ -14,7 +14,7 @@ from vlachunk.control.messages import Delivery
 from vlachunk.control.notices import notify
 
 LAST_TICKS = 60
-MOST_SAMPLES = 2**20  # of each kind. Past that, the older half goes, so that a day's run fits in memory
+MOST_SAMPLES = 2**20  # ticks. Past that, the older half goes, so that a day's run fits in memory
 _MOST_WARNINGS = 100
 
 
@@ -29,7 +29,7 @@ class Hold(StrEnum):
     HOMING = "going home"
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False, slots=True)
 class Tick:
     index: int
     time_s: float  # since the run's first deadline
@@ -108,7 +108,7 @@ class RunReport:
         self.failed_reads += tick.hold is Hold.FAILED_READING
         self.overruns += tick.overrun
         self.limited_ticks += tick.limited
-        self.last_ticks.append(replace(tick, reading=None))
+        self.last_ticks.append(tick)
         self.lateness_s.append(tick.lateness_s)
         if tick.observation_age_s is not None:
             self.observation_age_s.append(tick.observation_age_s)
@@ -125,12 +125,6 @@ class RunReport:
                 self.drafted += each.drafted
                 self.accepted += each.accepted
                 self._rounds_counted += 1
-        for samples in (
-            self.lateness_s,
-            self.observation_age_s,
-            self.chunk_s,
-            self.chunk_passes,
-            self.chunk_rows,
-        ):
-            if len(samples) > MOST_SAMPLES:
-                del samples[: MOST_SAMPLES // 2]
+        if len(self.lateness_s) > MOST_SAMPLES:
+            for samples in (each for each in vars(self).values() if isinstance(each, array)):
+                del samples[: len(samples) // 2]

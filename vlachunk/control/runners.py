@@ -4,9 +4,9 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from pkgutil import resolve_name
 from queue import Empty, SimpleQueue
-from threading import Thread
 from typing import Protocol, TypeGuard
 
+from vlachunk.control.background import start_thread
 from vlachunk.control.boundary import WrappedPolicy
 from vlachunk.control.clocks import Clock, VirtualClock
 from vlachunk.control.messages import Delivery, Failure, Message, Prepare, Reply, answer, serve
@@ -117,8 +117,10 @@ class QueueRunner:
         self._messages.put(message)
 
     def receive(self, timeout_s: float = 0.0) -> Reply | None:
+        if not timeout_s and self._replies.empty():
+            return None
         try:
-            return self._replies.get(timeout_s > 0, timeout_s)
+            return self._replies.get(timeout=timeout_s)
         except Empty:
             return None
 
@@ -129,5 +131,4 @@ class QueueRunner:
 class ThreadRunner(QueueRunner):
     def __init__(self, policy: WrappedPolicy) -> None:
         super().__init__()
-        arguments = (policy, self._messages, self._replies.put)
-        Thread(target=serve, args=arguments, name="vlachunk-policy", daemon=True).start()
+        start_thread(serve, policy, self._messages, self._replies.put)

@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Callable, Iterator
+from itertools import takewhile
 
 import numpy as np
 
@@ -52,12 +53,14 @@ class ActionSupply:
 
     def request(self, observation: Observation, task: str, observed_s: float) -> None:
         """The chunk's first row is for the tick of the observation, which may be some ticks ago."""
-        since = [action for taken_s, action in self._taken if taken_s > observed_s]
+        since = [action for _, action in takewhile(lambda each: each[0] > observed_s, reversed(self._taken))][
+            ::-1
+        ]
         anchor = Anchor(next(self._ids), self._report.ticks, observed_s, self._timeline.executed - len(since))
         coming = (self._timeline.peek(ahead) for ahead in range(self._pacer.latency_ticks))
         steps = since + [step.action for step in coming if step]
         self._runner.send(
-            ChunkRequest(anchor.request_id, observation, task, np.stack(steps) if steps else None)
+            ChunkRequest(anchor.request_id, observation, task, np.array(steps) if steps else None)
         )
         self._listening_to = anchor
         self._pacer.requested(anchor)

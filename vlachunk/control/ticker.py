@@ -1,6 +1,8 @@
 """The executor's side of a tick: its deadline, the reading before it, and the command at it."""
 
 from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -43,8 +45,7 @@ class Ticker:
 
     def tick(self, task: str) -> Tick:
         loop = self._loop
-        if loop.begin(task) or self._reads_every_tick:
-            self._read()
+        reading = self._read() if loop.begin(task) or self._reads_every_tick else None
         if not loop.report.ticks:  # the deadlines count from the first observation
             self._started_s = self._deadline_s = self._clock.now()
         self._clock.sleep_until(self._deadline_s)
@@ -53,7 +54,7 @@ class Ticker:
         if self._trace:
             self._trace.add(tick)
         loop.require_progress(tick)
-        return tick
+        return replace(tick, reading=reading)  # for the caller only, so that no frame is kept
 
     def require_a_reading(self) -> None:
         if self._read_error and not self._loop.commands:
@@ -74,13 +75,14 @@ class Ticker:
             if self._trace:
                 self._trace.add(self._loop.describe(decision, lateness_s))
 
-    def _read(self) -> None:
+    def _read(self) -> dict[str, Any] | None:
         started_s, is_first = self._clock.now(), self._loop.commands is None
         try:
             reading = self._robot.read()
         except _PASSING_ERRORS as error:
             self._read_error = error
-            return self._loop.miss_reading(error)
+            self._loop.miss_reading(error)
+            return None
         read_s = self._clock.now() - started_s
         if read_s > self._period_s + _SLOW_READING_S and not is_first:
             self._loop.report.warn(
@@ -89,6 +91,7 @@ class Ticker:
         self._loop.observe(reading, started_s)
         cost_s = self._clock.now() - started_s
         self._head_start_s = min(_HEAD_START_MARGIN * cost_s, _MAX_HEAD_START * self._period_s)
+        return reading
 
     def _send(self, decision: Decision) -> float:
         """Returns how late the robot took the command."""

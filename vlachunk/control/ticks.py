@@ -3,6 +3,7 @@
 Its caller takes it through `begin`, `observe` if there is a reading, `decide` and `end`.
 """
 
+import math
 import time
 from collections import deque
 from collections.abc import Iterator, Mapping
@@ -18,7 +19,7 @@ from vlachunk.control.limits import choose_limits, describe_untrained_state
 from vlachunk.control.messages import Delivery
 from vlachunk.control.notices import notify
 from vlachunk.control.operator import Operator
-from vlachunk.control.readings import FROZEN_S, CameraWatch, as_observation, read_pose, read_state
+from vlachunk.control.readings import FROZEN_S, CameraWatch, Observer, read_pose, read_state
 from vlachunk.control.report import Hold, RunReport, Tick
 from vlachunk.control.runners import READY_TIMEOUT_S
 from vlachunk.control.safety import Safety
@@ -29,6 +30,7 @@ from vlachunk.spec import PolicySpec
 from vlachunk.types import Observation
 
 _FIRST_ACTION_TIMEOUTS = 3  # a policy's first call may compile, and nothing is moving yet
+_WATCH_S = 0.09  # between two looks for a frozen camera
 
 
 @dataclass(frozen=True, eq=False)
@@ -66,17 +68,18 @@ class TickLoop:
         ]
         self._frozen: list[str] = []  # the cameras that the robot holds for
         self._way_home: Iterator[Decision] | None = None
+        self._observer, self._watched_s, self._wants_chunk = Observer(setup.binding), -math.inf, False
         self._is_new_task = not supply.is_ready
         self._failed_in_a_row = self._starved_in_a_row = 0
         self._fed_s = self._started_s = clock.now()
         self._deliveries: list[Delivery] = []
-        self._reading: dict[str, Any] | None = None
         self._state: np.ndarray | None = None
 
     def begin(self, task: str) -> bool:
         """Whether this tick needs a reading."""
         self._follow_orders(task)
         self._deliveries += self._supply.receive()
+        self._wants_chunk = self._supply.is_due
         is_blind = self.commands is None or self._failed_in_a_row > 0 or bool(self._frozen)
         return is_blind or self._is_due or self.setup.spec.history > 1
 
@@ -84,10 +87,12 @@ class TickLoop:
         binding, stride = self.setup.binding, self.setup.spec.history_stride
         state, pose = read_state(reading, binding), read_pose(reading, binding)
         self.commands = self.commands or self._start(state, pose)
-        self.commands.pose, self._reading, self._state, self._failed_in_a_row = pose, reading, state, 0
-        self._watch_cameras(reading, state)
+        self.commands.pose, self._state, self._failed_in_a_row = pose, state, 0
+        # A tick that copies the frames is the slowest, so the watch prefers another.
+        if self._frozen or self._clock.now() - self._watched_s >= _WATCH_S * (1 + self._is_due):
+            self._watch_cameras(reading, state)
         if self._is_due or self.setup.spec.history > 1:
-            self._recent.append(as_observation(reading, binding, state))
+            self._recent.append(self._observer.observe(reading, state))
         if self._is_due:
             *earlier, observation = reversed(list(self._recent)[::-stride])
             self._supply.request(
@@ -138,7 +143,6 @@ class TickLoop:
             overrun=lateness_s > 0.5 / self.setup.fps,
             deliveries=tuple(self._deliveries),
             limited=bool(decision.limited_by),
-            reading=self._reading,
             task=self.task,
             state=self._state,
             proposed=step.action if step else None,
@@ -148,7 +152,7 @@ class TickLoop:
             wall_time_s=None if self.report.simulated else time.time(),
             limits=self.commands.limits if self.commands else None,
         )
-        self._deliveries, self._reading, self._state = [], None, None
+        self._deliveries, self._state = [], None
         return tick
 
     def require_progress(self, tick: Tick) -> None:
@@ -177,7 +181,7 @@ class TickLoop:
     @property
     def _is_due(self) -> bool:
         is_held = self._orders.paused or self._orders.stopped or self._way_home or self._frozen
-        return not is_held and self._supply.is_due
+        return not is_held and self._wants_chunk
 
     def _cause_to_hold(self) -> Hold | None:
         if self._orders.paused or self._orders.stopped:
@@ -186,7 +190,7 @@ class TickLoop:
             return Hold.FAILED_READING
         if self._frozen:
             return Hold.FROZEN_CAMERA
-        return Hold.WARMING_UP if self._is_new_task else None
+        return Hold.WARMING_UP if self._is_new_task and not self._supply.is_ready else None
 
     def _follow_orders(self, task: str) -> None:
         earlier, self._orders = self._orders, self._operator.orders
@@ -217,7 +221,8 @@ class TickLoop:
         return Commands(limits, pose, pose if setup.home is None else setup.home, setup.traits.holds_itself)
 
     def _watch_cameras(self, reading: Mapping[str, Any], state: np.ndarray) -> None:
-        frozen = [each.key for each in self._watches if each.is_frozen(reading, state, self._clock.now())]
+        self._watched_s = self._clock.now()
+        frozen = [each.key for each in self._watches if each.is_frozen(reading, state, self._watched_s)]
         for key in frozen:
             self.report.warn(
                 f"The camera {key!r} has repeated one frame for {FROZEN_S:g} s, so it may be frozen."

@@ -1,12 +1,11 @@
 """Verified actions, laid out by the count of actions executed."""
 
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
 
-@dataclass(frozen=True)
-class Anchor:
+class Anchor(NamedTuple):
     """The moment at which a request's observation was taken."""
 
     request_id: int
@@ -15,8 +14,7 @@ class Anchor:
     executed: int  # actions executed by then: the place of its chunk's row 0
 
 
-@dataclass(frozen=True, eq=False)
-class Step:
+class Step(NamedTuple):
     action: np.ndarray
     anchor: Anchor
     row: int

@@ -13,11 +13,12 @@ from datetime import datetime
 from functools import partial
 from pathlib import Path
 from queue import SimpleQueue
-from threading import Event, Thread
+from threading import Event
 from typing import IO, Any
 
 import numpy as np
 
+from vlachunk.control.background import start_thread
 from vlachunk.control.limits import Limits
 from vlachunk.control.notices import notify
 from vlachunk.control.report import Tick
@@ -73,7 +74,7 @@ class Trace:
         self._settings, self._episodes = settings, itertools.count(first_episode)
         self._file = _TraceFile(self.path)
         self._jobs: SimpleQueue[Callable[[], object] | None] = SimpleQueue()
-        Thread(target=self._file.work, args=(self._jobs,), name="vlachunk-trace", daemon=True).start()
+        start_thread(self._file.write_trace, self._jobs)
         weakref.finalize(self, self._jobs.put, None)
 
     @property
@@ -98,9 +99,10 @@ class Trace:
         self._jobs.put(partial(self._file.begin, header, {"episode": next(self._episodes)} | self.labels))
 
     def add(self, tick: Tick) -> None:
-        state = np.array(list(self.measure().values())) if self.measure else tick.state
+        if self.measure:
+            tick = replace(tick, state=np.array(list(self.measure().values())))
         if self._jobs.qsize() < _MOST_WAITING:
-            self._jobs.put(partial(self._file.add, replace(tick, reading=None, state=state)))
+            self._jobs.put(partial(self._file.add, tick))
 
     def add_fault(self, fault: str) -> None:
         self._jobs.put(partial(self._file.add_fault, fault))
@@ -118,7 +120,7 @@ class _TraceFile:
         self._file: IO[bytes] | None = None
         self.begin({}, {})
 
-    def work(self, jobs: SimpleQueue[Callable[[], object] | None]) -> None:
+    def write_trace(self, jobs: SimpleQueue[Callable[[], object] | None]) -> None:
         while (job := jobs.get()) is not None:
             try:
                 job()

@@ -11,7 +11,7 @@ from typing import Any
 import gymnasium as gym
 
 from vlachunk.control.boundary import wrap
-from vlachunk.errors import InputError, VlachunkError
+from vlachunk.errors import InputError, RobotError, VlachunkError
 from vlachunk.evaluation.batching import SharedCall
 from vlachunk.evaluation.clips import film
 from vlachunk.evaluation.episodes import globals_restored
@@ -21,10 +21,12 @@ from vlachunk.evaluation.trial import Record, Trial, crashed
 from vlachunk.serving.children import connect_to_parent
 from vlachunk.sim.scenes import find_scene
 from vlachunk.sim.simulation import Simulation
+from vlachunk.watchdog import time_limit
 
 type Job = dict[str, Any]
 """`kind` ("check", "run" or "film"), `condition` (an index), `env`, `seeds`, and to film, `episode`."""
 
+_BUILD_TIMEOUT_S = 600
 _PACKAGES = ("vlachunk", "torch", "mujoco", "gymnasium", "numpy", "lerobot")
 
 
@@ -89,6 +91,8 @@ class JobRunner:
         env = self._env_for(label, self._env)
         try:
             Trial(self._plan, condition, policy, env).check(seed)
+        except RobotError:  # this seed's reset hung, which its episode will record
+            self._env.drop()
         except VlachunkError as error:
             raise InputError(f"{condition.policy} cannot run in {label}. {error}") from error
         except Exception:  # a crash in this seed's reset, which its episode will record
@@ -144,11 +148,12 @@ class JobRunner:
 
     def _env_for(self, label: str, envs: _Last[gym.Env], renders: bool = False) -> gym.Env:
         arguments = self._plan.envs[label], self._envs.get(label), self._plan.suite.env_options, renders
-        return envs.get((label, renders), lambda: build_env(label, *arguments))
+        with time_limit(_BUILD_TIMEOUT_S, f"Making {label} took over {_BUILD_TIMEOUT_S} s."):
+            return envs.get((label, renders), lambda: build_env(label, *arguments))
 
     def _close_env(self, env: gym.Env) -> None:
         if not any(env is given for given in self._envs.values()):
-            env.close()
+            Simulation(env).close()
 
 
 @contextmanager

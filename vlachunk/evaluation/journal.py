@@ -23,13 +23,13 @@ JOURNAL, RESULTS, REPORT, FIGURE, VIDEOS = (
     "success.svg",
     "videos",
 )
-CHARTS, TABLES = "charts", "tables"
-CHART_FILES = {name: f"{CHARTS}/{name}.svg" for name in ("success", "time", "age", "roughness", "acceptance")}
-TABLE_FILES = {
-    name: f"{TABLES}/{name}.csv"
-    for name in ("conditions", "tasks", "comparisons", "slowest_pass", "episodes")
+CHART_FILES = {"success": FIGURE} | {
+    name: f"chart_{name}.svg" for name in ("time", "age", "roughness", "acceptance")
 }
-_OUTPUTS = (RESULTS, REPORT, FIGURE, *CHART_FILES.values(), *TABLE_FILES.values())
+TABLE_FILES = {
+    name: f"table_{name}.csv" for name in ("conditions", "tasks", "comparisons", "slowest_pass", "episodes")
+}
+_OUTPUTS = (RESULTS, REPORT, *CHART_FILES.values(), *TABLE_FILES.values())
 _LOCK = ".lock"
 _HEADER = {"format": "vlachunk.eval.episodes", "format_version": 1}
 REMEDY = "Choose another --out, or give --overwrite to replace it."
@@ -120,7 +120,7 @@ def open_journal(out: Path, identity: Identity, overwrite: bool) -> Iterator[Jou
         raise InputError(f"Another run is writing {out}. Wait for it, or choose another --out.") from error
     try:
         whole = require_resumable(out, identity, overwrite)
-        for folder in (out, *(out / name for name in (VIDEOS, CHARTS, TABLES))):
+        for folder in (out, out / VIDEOS):
             remove_own(folder, LEFTOVER)
         if overwrite:
             _clear(out)

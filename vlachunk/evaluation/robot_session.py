@@ -1,6 +1,5 @@
 """The episodes of `vlachunk robot`, under an operator's hand."""
 
-import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -100,7 +99,7 @@ class RobotSession:
                 report.episodes.append(entry | describe_run(episode.report))
                 report.save()
                 if episode.report.fault and episode.report.ticks:
-                    print(format_last_ticks(episode.report), file=sys.stderr)
+                    notify(format_last_ticks(episode.report))  # printing could hold up the stop
         verdict = self._verdict or (self._ask_verdict() if plan.is_judged and not self._is_stopped else None)
         if verdict == _DISCARD:
             report.discarded.append(report.episodes.pop())

@@ -35,16 +35,24 @@ class Rollouts:
     """One policy, its worker and a simulated robot, for any number of episodes."""
 
     def __init__(
-        self, policy: Policy, scene: Scene, clock: Clock, task: str | None = None, trace: Trace | None = None
+        self,
+        policy: Policy,
+        scene: Scene,
+        clock: Clock,
+        task: str | None = None,
+        rename_map: Mapping[str, str] | None = None,
+        trace: Trace | None = None,
     ) -> None:
         spec, self._trace = wrap(policy).spec, trace
         with ExitStack() as stack:
             env = stack.enter_context(scene.make())
             self.fps = Simulation(env).require_rate_hz()
-            robot: Any = scene.own_robot(clock) or GymRobot(env, spec, clock)
+            robot: Any = scene.own_robot(clock) or GymRobot(env, spec, clock, rename_map=rename_map)
             self.robot = robot
             executor = stack.enter_context(
-                Executor(policy, robot, self.fps, clock=clock, safety=_SAFETY, trace=trace)
+                Executor(
+                    policy, robot, self.fps, clock=clock, safety=_SAFETY, rename_map=rename_map, trace=trace
+                )
             )
             self._runner = EpisodeRunner(executor, spec, self.robot, task)
             self._runner.begin(0)  # so that the robot's joints are known

@@ -3,11 +3,12 @@
 from collections import deque
 from collections.abc import Sequence
 from importlib.util import find_spec
-from threading import Event, Thread
+from threading import Event
 from typing import Any
 
 import numpy as np
 
+from vlachunk.control.background import start_thread
 from vlachunk.control.notices import notify
 from vlachunk.control.report import Tick
 from vlachunk.errors import VlachunkError
@@ -30,8 +31,7 @@ class Display:
             raise VlachunkError(f"Rerun did not start: {error}") from error
         self._latest: deque[tuple[dict[str, Any], Tick]] = deque(maxlen=1)
         self._changed, self._is_closed = Event(), False
-        self._thread = Thread(target=self._show, name="vlachunk-display", daemon=True)
-        self._thread.start()
+        self._thread = start_thread(self._show)
 
     def add(self, tick: Tick) -> None:
         reading = {key: np.array(value) for key, value in (tick.reading or {}).items()}

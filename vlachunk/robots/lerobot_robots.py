@@ -1,10 +1,12 @@
 """Any LeRobot robot, from the flags that LeRobot's own commands take."""
 
 import pkgutil
+import re
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from importlib import import_module
+from pathlib import Path
 from typing import Any
 
 import draccus
@@ -28,6 +30,8 @@ def read_robot_config(flags: Sequence[str], plugins: Sequence[str] = ()) -> Any:
         for module in pkgutil.iter_modules(package.__path__, f"{package.__name__}."):
             with suppress(ImportError):  # a driver whose extra is not installed
                 import_module(module.name)
+    # No shell expands the ~ in --robot.calibration_dir=~/arms, and neither does LeRobot.
+    flags = [re.sub("(?<==)~(?=/)", lambda _: str(Path.home()), flag) for flag in flags]
     register_with_lerobot()
     register_third_party_plugins()
     try:

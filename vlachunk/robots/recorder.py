@@ -9,11 +9,11 @@ from functools import partial
 from pathlib import Path
 from queue import SimpleQueue
 from subprocess import Popen
-from threading import Thread
 from typing import Any
 
 import numpy as np
 
+from vlachunk.control.background import start_thread
 from vlachunk.control.binding import Binding
 from vlachunk.control.notices import notify
 from vlachunk.control.report import Tick
@@ -63,15 +63,14 @@ class Recorder:
             work, [key for key, each in features.items() if each["dtype"] == "video"]
         )
         self._jobs: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
-        self._writer = Thread(target=self._write, daemon=True)
-        self._writer.start()
+        self._writer = start_thread(self._write)
         self._process = self._start_process()
 
     def await_ready(self) -> None:
         assert self._process.stdout
         if not self._process.stdout.readline():
             raise VlachunkError(f"The recorder could not start a dataset in {self._folder}.")
-        Thread(target=self._watch, args=(self._process,), daemon=True).start()
+        start_thread(self._watch, self._process)
 
     def add(self, tick: Tick, task: str) -> None:
         if self._jobs.qsize() > self._most_waiting:

@@ -3,9 +3,9 @@
 import json
 import os
 from contextlib import suppress
-from threading import Thread
 from typing import IO
 
+from vlachunk.control.background import start_thread
 from vlachunk.control.boundary import Blueprint
 from vlachunk.control.messages import Failure
 from vlachunk.control.runners import QueueRunner
@@ -21,8 +21,8 @@ class ProcessRunner(QueueRunner):
         super().__init__()
         arguments = blueprint.factory, json.dumps(blueprint.arguments)
         self.process = start_child("vlachunk.serving.worker", *arguments, threads=inference_threads())
-        Thread(target=self._write, args=(self.process.stdin,), daemon=True).start()
-        Thread(target=self._read, args=(self.process.stdout,), daemon=True).start()
+        start_thread(self._write, self.process.stdin)
+        start_thread(self._read, self.process.stdout)
 
     def close(self) -> None:
         super().close()

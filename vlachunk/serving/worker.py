@@ -1,21 +1,17 @@
 """The worker process: it builds a policy and serves it over its standard streams."""
 
 import json
-import os
 import sys
-from contextlib import suppress
 from pkgutil import resolve_name
 
+from vlachunk.control.background import never_preempt
 from vlachunk.control.boundary import wrap
 from vlachunk.control.messages import Failure, as_vlachunk_error, serve
 from vlachunk.serving.children import connect_to_parent
 
 
 def main(factory: str, arguments: str) -> None:
-    if hasattr(os, "SCHED_BATCH"):
-        # Woken by a request, the worker must not take the core from the tick that sent it.
-        with suppress(OSError):
-            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+    never_preempt()
     messages, reply = connect_to_parent()
     try:
         policy = wrap(resolve_name(factory)(**json.loads(arguments)))

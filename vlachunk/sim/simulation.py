@@ -147,6 +147,10 @@ class Simulation:
     def versions(self) -> dict[str, str]:
         return self.env.unwrapped.versions() if isinstance(self.env.unwrapped, LazyEnv) else {}
 
+    def close(self) -> None:
+        with self._watching("close"):
+            self.env.close()
+
     def _watching(self, call: str) -> AbstractContextManager[None]:
         timeout_s = self.env.metadata.get("timeout_s", TIMEOUT_S)
         return time_limit(

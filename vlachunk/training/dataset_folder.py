@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from lerobot.datasets.dataset_metadata import CODEBASE_VERSION, LeRobotDatasetMetadata
+from pyarrow import parquet
 
 from vlachunk.errors import InputError
 from vlachunk.hub import HUB_ID, cached_datasets, find_folder
@@ -40,6 +41,16 @@ def _is_whole(folder: Path) -> bool:
 
 
 def read_metadata(root: Path) -> LeRobotDatasetMetadata:
+    for path in (
+        *root.glob(_INFO),
+        *root.glob("meta/stats.json"),
+        *root.glob("meta/**/*.parquet"),
+        *root.glob("data/*/*.parquet"),
+    ):
+        try:  # LeRobot's own errors do not say which file is at fault
+            parquet.read_metadata(path) if path.suffix == ".parquet" else json.loads(path.read_bytes())
+        except (OSError, ValueError) as error:
+            raise InputError(f"{path} is cut short or damaged: {error}") from error
     version = (
         json.loads((root / _INFO).read_bytes()).get("codebase_version") if (root / _INFO).exists() else ""
     )

@@ -14,7 +14,7 @@ READING, COMMAND = "reading", "command"
 _CANDIDATES = 40  # for each joint and episode
 _NEIGHBOURS = 3  # steps, whose median is the motion to expect
 _NOISE_MARGIN = 8  # times a reading's usual surprise
-_LEAST_SCORE = 1e-3
+_LEAST_SCORE, _LEAST_READING_SCORE = 1e-3, 1e-2
 _FOLLOWING_S = 0.3  # in which a joint answers a command
 _LONGEST_GLITCH_S = 1.0
 _MOST_GAIN = 5  # a reading is not blamed for a command's jump that is this many times its own
@@ -91,7 +91,9 @@ def _reading_jumps(trace: RunTrace, episode: slice, scales: dict[str, float]) ->
         ticks, surprises = _surprises(column, episode, looks_ahead=True)
         if not len(ticks) or trace.kind(joint) is JointKind.MOVE:
             continue
-        least = max(_NOISE_MARGIN * float(np.median(np.abs(surprises))), _LEAST_SCORE * scales[joint])
+        least = max(
+            _NOISE_MARGIN * float(np.percentile(np.abs(surprises), 75)), _LEAST_READING_SCORE * scales[joint]
+        )
         places, returns = _largest(surprises, least), set()
         for place in places:
             tick, size = int(ticks[place]), float(surprises[place])
@@ -172,6 +174,10 @@ def _command_cause(trace: RunTrace, jump: Jump) -> str:
         )
     elif trace["overrun"][tick] == 1:
         cause = f"The tick was {1000 * trace['lateness_s'][tick]:.0f} ms late."
+    elif (
+        trace["limited"][tick - 1, (joint := trace.joints.index(jump.joint))] > trace["limited"][tick, joint]
+    ):
+        cause = "The command caught up with the policy's, after a limit had held it back."
     elif any(trace["request"][each] != trace["request"][each - 1] for each in recent):
         age_ms = 1000 * trace["observation_age_s"][tick]
         cause = f"A new chunk, from an observation {age_ms:.0f} ms old, disagreed with the one before."

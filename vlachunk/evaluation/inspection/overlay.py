@@ -11,7 +11,7 @@ from tqdm import tqdm
 from vlachunk.control.binding import bind_features
 from vlachunk.control.notices import logger
 from vlachunk.control.pacing import REPLAN_TICKS
-from vlachunk.control.readings import as_observation, read_state
+from vlachunk.control.readings import Observer, read_state
 from vlachunk.errors import ChunkError, InputError
 from vlachunk.evaluation.inspection.traces import RunTrace
 from vlachunk.policies.loading import LoadedPolicy
@@ -37,7 +37,7 @@ def replay(
     if binding.order_notice:
         logger.warning(binding.order_notice)
     columns = [trace.joints.index(key) for key in binding.action_keys]
-    actions = np.full_like(trace["action"], np.nan)
+    actions, observer = np.full_like(trace["action"], np.nan), Observer(binding)
     for frame in tqdm(
         spread(list(ticks)[::REPLAN_TICKS], most_requests), "replay", unit="chunk", mininterval=1
     ):
@@ -45,9 +45,7 @@ def replay(
         reading = dict(zip(dataset.state_names, seen["agent_pos"].tolist(), strict=True)) | seen["pixels"]
         policy.reset()
         with suppress(ChunkError):
-            rows = policy.predict(
-                as_observation(reading, binding, read_state(reading, binding)), task
-            ).actions
+            rows = policy.predict(observer.observe(reading, read_state(reading, binding)), task).actions
             tick = ticks[frame]
             count = int((trace["episode"][tick : tick + len(rows)] == trace["episode"][tick]).sum())
             actions[tick : tick + count, columns] = rows[:count]

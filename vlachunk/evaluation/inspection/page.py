@@ -30,7 +30,10 @@ def write_page(
         settings={key: value for key, value in settings.items() if value is not None},
         safety={key: value for key, value in header.get("safety", {}).items() if value not in (None, {})},
         jumps=jumps_table(trace, jumps),
-        close_ups=[(jump, plots.close_up(trace, jump, other)) for jump in jumps[:_CLOSE_UPS]],
+        close_ups=[
+            (rank, jump, plots.close_up(trace, jump, other))
+            for rank, jump in plots.apart(trace, jumps)[:_CLOSE_UPS]
+        ],
         joints={joint: plots.joint_plot(trace, joint, jumps, other) for joint in joints[:_MOST_JOINTS]},
         joints_left_out=len(joints[_MOST_JOINTS:]),
         timing=plots.timing_plot(trace),

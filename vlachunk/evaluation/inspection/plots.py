@@ -12,14 +12,25 @@ from vlachunk.evaluation.report.drawing import COLORS, drawing, printable
 _GREY, _RED, _BLUE, _GREEN, _, _AMBER = COLORS[:6]
 _WIDE, _NARROW = (9.6, 2.1), (4.8, 2.4)
 _CLOSE_UP_S = 1.0  # on each side
+_LABEL_SHARE = 0.03  # of a plot's width
 _MOST_BOUNDARIES = 120
 _MOST_VECTOR_TICKS = 5000  # past which lines are drawn as pixels, to keep the page small
+
+
+def apart(trace: RunTrace, jumps: Sequence[Jump], gap_s: float = _CLOSE_UP_S) -> list[tuple[int, Jump]]:
+    """With their ranks, those that are not this near a worse one of their joint."""
+    kept: list[tuple[int, Jump]] = []
+    for rank, jump in enumerate(jumps, 1):
+        others_s = [trace["run_s"][each.tick] for _, each in kept if each.joint == jump.joint]
+        if all(abs(trace["run_s"][jump.tick] - each) > gap_s for each in others_s):
+            kept.append((rank, jump))
+    return kept
 
 
 def joint_plot(trace: RunTrace, joint: str, jumps: Sequence[Jump], other: np.ndarray | None) -> str:
     with drawing(_WIDE) as (figure, svg):
         _draw_joint(axes := figure.subplots(), trace, joint, slice(None), "run_s", other)
-        for rank, jump in enumerate(jumps, 1):
+        for rank, jump in apart(trace, jumps, _LABEL_SHARE * trace["run_s"][-1]):
             if jump.joint == joint:
                 place = trace["run_s"][jump.tick], 1
                 axes.annotate(

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from vlachunk.evaluation.journal import CHART_FILES, FIGURE, REPORT, TABLE_FILES
+from vlachunk.evaluation.journal import CHART_FILES, REPORT, TABLE_FILES
 from vlachunk.evaluation.report import charts, tables
 from vlachunk.evaluation.report.drawing import render, write_text
 from vlachunk.evaluation.report.sheets import csv_tables
@@ -39,7 +39,7 @@ def write_report(results: tables.Results, folder: Path) -> None:
             key: _shown(value) for key, value in results["settings"].items() if value not in (None, {})
         },
     )
-    files = {CHART_FILES[name]: svg for name, svg in drawn.items()} | {FIGURE: drawn["success"]}
+    files = {CHART_FILES[name]: svg for name, svg in drawn.items()}
     files |= {TABLE_FILES[name]: text for name, text in csv_tables(results).items()}
     for name, text in (files | {REPORT: page}).items():
         if text:

@@ -1,0 +1,141 @@
+"""Recordings, through whatever happens to their process, their disk or their power."""
+
+import json
+import shutil
+import time
+
+import numpy as np
+import pytest
+from lerobot.datasets import LeRobotDataset
+
+from vlachunk import VlachunkError
+from vlachunk.cli import main
+from vlachunk.control.binding import Binding
+from vlachunk.control.notices import flush_notices
+from vlachunk.control.report import Tick
+from vlachunk.robots import recording, spool
+from vlachunk.robots.recorder import Recorder
+
+IMAGE = "observation.images.top"
+
+
+def start(folder, side=8, resume=False, fps=30):
+    binding = Binding(["a.pos"], ["a.pos"], {}, {"top": (side, side, 3)}, True)
+    return Recorder(folder, "local/test", binding, "test", fps, video=True, resume=resume)
+
+
+def record(recorder, values, side=8, late_from=np.inf):
+    for index, value in enumerate(values):
+        reading, at_s = {"a.pos": value, "top": np.full((side, side, 3), value, np.uint8)}, index / 30
+        at_s += 0.8 * (index >= late_from)
+        tick = Tick(
+            index, at_s, 0, np.float32([value]), 0, 0, 0, 0, False, (), reading=reading, wall_time_s=at_s
+        )
+        recorder.add(tick, "go")
+
+
+def read(folder):
+    dataset = LeRobotDataset("local/test", folder)
+    return [
+        (int(frame["episode_index"]), int(frame["action"]), round(255 * float(frame[IMAGE].mean())))
+        for frame in dataset
+    ]
+
+
+def cut_the_power(recorder):
+    recorder._jobs.put(None)
+    recorder._writer.join()
+    recorder._is_finishing = True
+    recorder._process.kill()
+    recorder._process.communicate()
+
+
+@pytest.mark.slow
+def test_video_is_recorded_with_no_frame_dropped_and_resumed_beside_the_users_files(tmp_path):
+    record(recorder := start(tmp_path / "data", 96), range(0, 240, 3), 96)
+    recorder.await_ready()
+    assert "80 frames" in recorder.finish()
+    (tmp_path / "data/videos/mine.mp4").write_text("mine")
+    with pytest.raises(VlachunkError, match=r"--dataset\.root.*--resume=true"):
+        start(tmp_path / "data", 96)
+    with pytest.raises(VlachunkError, match=r"fps .* is 30, not 10"):
+        start(tmp_path / "data", 96, resume=True, fps=10)
+    recorder = start(tmp_path / "data", 96, resume=True)
+    for values, keep in (([1] * 5, False), ([100] * 5, True)):
+        record(recorder, values, 96)
+        recorder.end_episode(keep)
+    assert "5 frames" in recorder.finish()
+    expected = [(0, value, value) for value in range(0, 240, 3)] + [(1, 100, 100)] * 5
+    np.testing.assert_allclose(read(tmp_path / "data"), expected, atol=3)
+    assert LeRobotDataset("local/test", tmp_path / "data").meta.video_keys == [IMAGE]
+    assert (tmp_path / "data/videos/mine.mp4").read_text() == "mine"
+    assert [each.name for each in tmp_path.iterdir()] == ["data"]
+
+
+@pytest.mark.slow
+def test_the_death_of_its_process_is_told_at_once_and_a_gap_keeps_its_real_times(tmp_path, caplog):
+    (recorder := start(tmp_path / "data")).await_ready()
+    recorder._process.kill()
+    for _ in range(300):
+        if "recorder's process ended" not in caplog.text:
+            time.sleep(0.1)
+    assert "recorder's process ended" in caplog.text
+    record(recorder, [1, 2, 3], late_from=2)
+    assert "Gaps between frames: 1" in recorder.finish() and "gap of 0.8 s" in caplog.text
+    assert read(tmp_path / "data") == [(0, value, value) for value in (1, 2, 3)]
+    times = json.loads((tmp_path / "data/meta/real_times/episode_000000.json").read_text())
+    assert np.diff(times["wall_time_s"]) == pytest.approx([1 / 30, 0.8 + 1 / 30])
+
+
+@pytest.fixture(scope="module")
+def unfinished(tmp_path_factory):
+    """Two episodes, of which the second has no end, as a power cut leaves them."""
+    work = tmp_path_factory.mktemp("unfinished")
+    record(recorder := start(work / "data"), [1, 2])
+    recorder.end_episode()
+    record(recorder, [3, 4, 5])
+    cut_the_power(recorder)
+    return work
+
+
+@pytest.mark.parametrize(
+    "damage", [lambda data: data[:-9], lambda data: data[: len(data) // 3 * 2] + bytes(999)]
+)
+def test_a_power_cut_loses_only_the_last_frames(unfinished, tmp_path, damage, capsys):
+    shutil.copytree(unfinished, tmp_path, dirs_exist_ok=True)
+    last = spool.spool_path(tmp_path / "data.recording", 1)
+    last.write_bytes(damage(last.read_bytes()))
+    (tmp_path / "data.recording/notes.txt").write_text("mine")
+    with pytest.raises(VlachunkError, match="vlachunk recover"):
+        start(tmp_path / "data")
+    assert main(["recover", str(tmp_path / "data")]) == 0
+    assert read(tmp_path / "data") == [(0, 1, 1), (0, 2, 2), (1, 3, 3), (1, 4, 4)]
+    assert [each.name for each in (tmp_path / "data.recording").iterdir()] == ["notes.txt"]
+    assert main(["recover", str(tmp_path / "data")]) == 2
+    assert "no unfinished recording" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("step", ["_merge", "remove_own", "shutil.move"])
+@pytest.mark.slow
+def test_a_recovery_that_is_cut_short_adds_each_episode_once(unfinished, tmp_path, monkeypatch, step):
+    for is_cut_short in (False, True):
+        shutil.copytree(unfinished, tmp_path, dirs_exist_ok=True)
+        if is_cut_short:
+            with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+                patch.setattr(f"{recording.__name__}.{step}", lambda *_: 1 / 0)
+                main(["recover", str(tmp_path / "data")])
+        assert main(["recover", str(tmp_path / "data")]) == 0
+    assert [(episode, action) for episode, action, _ in read(tmp_path / "data")] == list(
+        zip([0, 0, 1, 1, 1, 2, 2, 3, 3, 3], [1, 2, 3, 4, 5] * 2, strict=True)
+    )
+
+
+def test_a_full_disk_is_told_at_once(tmp_path, monkeypatch, caplog):
+    def fail(*_):
+        raise OSError(28, "No space left on device")
+
+    monkeypatch.setattr(spool, "write_message", fail)
+    record(recorder := start(tmp_path / "data"), [1])
+    cut_the_power(recorder)
+    flush_notices()
+    assert "recording has ended" in caplog.text and "No space left" in caplog.text

@@ -1,0 +1,188 @@
+"""`vlachunk robot` under an operator's hand, on a robot that has LeRobot's interface and no more."""
+
+import json
+import os
+import sys
+from argparse import ArgumentParser
+from dataclasses import dataclass
+
+import numpy as np
+import pytest
+from fakes import Arm, Numbered
+from lerobot.datasets import LeRobotDataset
+from lerobot.robots import RobotConfig
+
+from vlachunk import Chunk, Safety, VlachunkError
+from vlachunk.cli import main
+from vlachunk.cli import robot as robot_command
+from vlachunk.cli.robot_flags import chosen_safety
+from vlachunk.robots import lerobot_robots
+from vlachunk.spec import PolicySpec
+
+
+@RobotConfig.register_subclass("test_bare")
+@dataclass(kw_only=True)
+class BareConfig(RobotConfig):
+    pass
+
+
+class Reaching(Numbered):
+    """It goes to the length of its instruction."""
+
+    spec, description, rate_hz = PolicySpec(), "A test's policy.", None
+
+    def predict(self, observation, task):
+        return Chunk(np.full((12, 1), len(task), np.float32))
+
+    def describe_weights(self):
+        return {"hash": "abc", "lossy": False}
+
+
+@pytest.fixture
+def operator(monkeypatch, tmp_path):
+    """Runs the command with lines typed ahead, and more once the arm has had so many commands."""
+
+    def run(*flags, typed="", later=None):
+        reader, writer = os.pipe()
+        os.write(writer, typed.encode())
+        run.arm = arm = Arm()
+        arm.frames["top"], arm.observation_features["top"] = np.zeros((8, 8, 3), np.uint8), (8, 8, 3)
+        waiting = list(later or ())
+
+        def on_read():
+            if waiting and waiting[0][0](arm):
+                os.write(writer, waiting.pop(0)[1].encode())
+
+        arm.on_read = on_read
+        if not later:
+            os.close(writer)
+        monkeypatch.setattr(lerobot_robots, "make_robot", lambda config: arm)
+        monkeypatch.setattr(robot_command, "chosen_policy", lambda options: Reaching())
+        with os.fdopen(reader) as stdin:
+            monkeypatch.setattr(sys, "stdin", stdin)
+            code = main(["robot", "--robot.type=test_bare", "--task=go", f"--out={tmp_path}", *flags])
+        if later:
+            os.close(writer)
+        return code
+
+    monkeypatch.setattr("vlachunk.control.homing._LEAST_S", 0.1)
+    monkeypatch.setattr("vlachunk.control.ticker._SETTLE_S", 0)
+    return run
+
+
+def report(folder):
+    return json.loads((folder / "report.json").read_text())
+
+
+def trace(folder):
+    (path,) = folder.glob("runs/*/trace.jsonl")
+    return list(map(json.loads, path.read_text().splitlines()))[1:]
+
+
+def test_an_interactive_run_follows_lerobots_commands(operator, tmp_path, caplog):
+    def rests_at(value, ticks=8):
+        return lambda arm: arm.path()[-ticks:] == [value] * ticks
+
+    later = [
+        (lambda arm: True, "/frobnicate\n/start\n"),
+        (rests_at(2), '/subtask ""\n/subtask "come here"\n'),
+        (rests_at(9), "/pause\n"),
+        (rests_at(9, 20), "/reset\n"),
+        (rests_at(0), "/start\n"),
+        (rests_at(2), "/stop\n"),
+    ]
+    assert operator("--interactive=true", later=later) == 0
+    ticks = trace(tmp_path)
+    assert (ticks[0]["hold"], ticks[0]["action"]) == ("paused", None)
+    assert [each["task"] for each in ticks if "task" in each] == ["go", "come here", "go"]
+    assert {"paused", "going home"} <= {each["hold"] for each in ticks if each["action"]}
+    assert operator.arm.log[-2:] == [{"a.pos": 0}, "stop"]
+    assert "Unknown command '/frobnicate'" in caplog.text and "instruction is empty" in caplog.text
+
+
+def test_an_interactive_run_stops_when_its_input_ends(operator):
+    assert (operator("--interactive"), operator.arm.log) == (0, ["stop"])
+
+
+def test_episodes_are_judged_counted_and_resumed(operator, tmp_path, capsys):
+    flags = ["--episodes=3", "--duration=0.2"]
+    assert operator(*flags, typed="\ns\n\nwhat\nd\n\r\nF\r\n") == 0
+    assert "Success: 1/2" in capsys.readouterr().out
+    assert (operator.arm.log.count("stop"), operator.arm.path().count(0)) == (1, 3)
+    assert operator(*flags, "--resume=true", "--fps=20") == 2
+    assert "its fps was 30.0, not 20.0" in capsys.readouterr().err
+    assert operator(*flags, "--resume=true", typed="\nsuccess\n\ns\n") == 0
+    assert "Success: 2/3, or 67% (95% interval 21% to 94%). Discarded: 1." in capsys.readouterr().out
+    stored = report(tmp_path)
+    assert [(each["episode"], each["success"]) for each in stored["episodes"]] == [
+        (0, True),
+        (2, False),
+        (3, True),
+    ]
+    assert {each["episode"] for each in trace(tmp_path)} == {0, 1, 2, 3}
+
+
+def test_a_verdict_ends_an_episode_that_has_no_time_limit(operator, tmp_path):
+    later = [(lambda arm: arm.path()[-1:] == [2], "f\n/stop\n")]
+    assert operator("--episodes=5", typed="\n", later=later) == 0
+    assert [each["success"] for each in report(tmp_path)["episodes"]] == [False]
+
+
+@pytest.mark.slow
+def test_a_resumed_run_adds_to_its_dataset_and_a_discard_is_left_out(operator, tmp_path):
+    flags = ["--episodes=2", "--duration=0.3", f"--dataset.root={tmp_path / 'data'}"]
+    assert operator(*flags, typed="\nd\n/subtask again\n\ns\n") == 0
+    assert operator(*flags, "--resume=true", typed="\nf\n") == 0
+    frames = LeRobotDataset("local/rollout", tmp_path / "data")
+    assert {(int(each["episode_index"]), each["task"], int(each["action"])) for each in frames} == {
+        (0, "again", 5),
+        (1, "go", 2),
+    }
+
+
+def test_a_second_run_keeps_the_first_ones_trace_and_report(operator, tmp_path):
+    assert [operator("--duration=0.1") for _ in range(2)] == [0, 0]
+    assert (
+        sorted(path.name for path in tmp_path.glob("runs/*/*")) == ["report.json"] * 2 + ["trace.jsonl"] * 2
+    )
+
+
+@pytest.mark.slow
+def test_rerun_gets_the_cameras_and_the_proposed_and_sent_actions(operator, tmp_path, monkeypatch):
+    import rerun
+
+    logged, log = {}, rerun.log
+    monkeypatch.setattr(rerun, "spawn", lambda **_: rerun.save(tmp_path / "shown.rrd"))
+    monkeypatch.setattr(
+        rerun, "log", lambda key, entity, **more: (logged.update({key: entity}), log(key, entity, **more))
+    )
+    assert operator("--duration=1", "--display_data=true", "--limits={a: [0, 1]}") == 0
+    values = {
+        key: each.scalars.as_arrow_array().to_pylist() for key, each in logged.items() if "a.pos" in key
+    }
+    assert values == {"observation.a.pos": [1], "action.a.pos": [1], "action.proposed.a.pos": [2]}
+    assert isinstance(logged["observation.top"], rerun.Image) and (tmp_path / "shown.rrd").stat().st_size
+
+
+@pytest.mark.parametrize(
+    ("flags", "expected"),
+    [
+        (["--max-step=5e-2"], {"max_step": 0.05}),
+        (["--max-step=010"], {"max_step": 10}),
+        (['--limits={"x": [-1e-2, .inf]}'], {"limits": {"x": [-0.01, np.inf]}}),
+        (["--limits={x: [0, 1]}", "--limits={1: [2, 3]}"], {"limits": {"x": [0, 1], "1": [2, 3]}}),
+        (["--limits={x: [0, 1], x: [0, 9]}"], None),
+        (["--limits={x: [0, 1], x.pos: [0, 9]}"], None),
+        (["--limits={x: [0, 1]}", "--limits={x: [0, 9]}"], None),
+        (["--limits={x: [no, yes]}"], None),
+        (["--limits=" + "[" * 9999], None),
+        *(([f"--max-step={text}"], None) for text in ("", "~", "yes", "1:30", "0x10", "1,5", "{x: }")),
+    ],
+)
+def test_safety_flags_mean_what_was_typed_or_are_refused(flags, expected):
+    robot_command.add_arguments(parser := ArgumentParser())
+    try:
+        safety = chosen_safety(parser.parse_args(flags))
+    except (SystemExit, VlachunkError):
+        safety = None
+    assert safety == (expected and Safety(return_to_start=True, refuse_untrained_state=True, **expected))

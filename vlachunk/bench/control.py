@@ -1,0 +1,148 @@
+"""What the control loop itself costs, with two 640x480 cameras and a policy that never stops thinking."""
+
+import itertools
+import random
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
+from typing import Any
+
+import numpy as np
+import psutil
+from tqdm import tqdm
+
+from vlachunk.bench.timer import interleave
+from vlachunk.control.boundary import Blueprint
+from vlachunk.control.clocks import WallClock
+from vlachunk.control.controller import Controller
+from vlachunk.control.executor import Executor
+from vlachunk.control.safety import Safety
+from vlachunk.spec import PolicySpec
+from vlachunk.tables import format_rows
+from vlachunk.types import Chunk, Observation
+
+_FPS, _TURN_S, _THINKING_S, _CHUNK_STEPS = 30, 10, 0.1, 50
+_JOINTS = [f"joint_{index}.pos" for index in range(6)]
+_CAMERAS = dict.fromkeys(("front", "wrist"), (480, 640, 3))
+_SAFETY, _TASK = Safety(max_step=5), "Wave."
+
+
+class BusyPolicy:
+    """It keeps a core of its worker process busy for each chunk."""
+
+    spec = PolicySpec(action_keys=_JOINTS, cameras=_CAMERAS, rate_hz=_FPS)
+
+    def predict(self, observation: Observation, task: str, committed: np.ndarray | None = None) -> Chunk:
+        done_s = time.perf_counter() + _THINKING_S
+        while time.perf_counter() < done_s:
+            observation["pixels"]["front"].sum()
+        phases = done_s + np.arange(_CHUNK_STEPS)[:, None] / _FPS + np.arange(len(_JOINTS))
+        return Chunk(np.sin(phases).astype(np.float32))
+
+    def reset(self) -> None:
+        """It keeps nothing."""
+
+    def hand_over(self) -> Blueprint:
+        return Blueprint(f"{__name__}:BusyPolicy", {})
+
+
+class _NoisyRobot:
+    """It follows each command at once, and its cameras give noise."""
+
+    is_connected = True
+
+    def __init__(self, seed: int) -> None:
+        self.action_features: dict[str, Any] = dict.fromkeys(_JOINTS, float)
+        self.observation_features: dict[str, Any] = self.action_features | _CAMERAS
+        rng, self._pose = np.random.default_rng(seed), dict.fromkeys(_JOINTS, 0.0)
+        views = [
+            {name: rng.integers(0, 256, size, np.uint8) for name, size in _CAMERAS.items()} for _ in range(7)
+        ]
+        self._views = itertools.cycle(views)
+
+    def get_observation(self) -> dict[str, Any]:
+        return self._pose | next(self._views)
+
+    def send_action(self, action: dict[str, float]) -> dict[str, float]:
+        self._pose = action
+        return action
+
+    def connect(self) -> None:
+        """It is always connected."""
+
+    disconnect = connect
+
+
+def benchmark_control(seconds: int, seed: int) -> list[dict[str, Any]]:
+    """A row for each mode. They take turns of 10 s, until each has run for `seconds`."""
+    turns, turn_s = -(-seconds // _TURN_S), min(seconds, _TURN_S)
+    with ExitStack() as stack:
+        folder, robot = stack.enter_context(tempfile.TemporaryDirectory()), _NoisyRobot(seed)
+        controller = stack.enter_context(Controller(BusyPolicy(), _FPS, safety=_SAFETY, trace=folder))
+        runs = {"Controller.step takes, traced": _steps(controller, robot, turn_s)}
+        runs["copying the two frames alone takes"] = _copies(robot, turn_s)
+        for name, trace in (("a tick is late by", None), ("a tick is late by, traced", folder)):
+            executor = stack.enter_context(Executor(BusyPolicy(), robot, _FPS, safety=_SAFETY, trace=trace))
+            runs[name] = _lateness(executor, turn_s)
+        bar = stack.enter_context(tqdm(desc="control", total=len(runs) * turns, unit="turn", leave=False))
+        measured = {name: itertools.islice(map(_with_memory, run), turns) for name, run in runs.items()}
+        timings = interleave(measured, random.Random(seed), on_turn=bar.update)
+    return [_row(name, each.results) for name, each in timings.items()]
+
+
+def format_control(rows: list[dict[str, Any]]) -> str:
+    columns = {
+        "ms": "{mode}",
+        "ticks": "{ticks}",
+        "median": "{p50_ms:.3f}",
+        "p99": "{p99_ms:.3f}",
+        "most": "{max_ms:.2f}",
+    }
+    return format_rows(rows, columns | {"process MB, first to last turn": "{first_mb:.1f} to {last_mb:.1f}"})
+
+
+def _steps(controller: Controller, robot: _NoisyRobot, seconds: float) -> Iterator[np.ndarray]:
+    while True:
+        controller.reset()
+        yield _time_each_tick(lambda observation: controller.step(observation, _TASK), robot, seconds)
+
+
+def _copies(robot: _NoisyRobot, seconds: float) -> Iterator[np.ndarray]:
+    """The least that a step must do when it asks for a chunk, as the caller may then reuse its arrays."""
+    copies = {name: np.ones(shape, np.uint8) for name, shape in _CAMERAS.items()}
+
+    def copy(observation: Observation) -> None:
+        for name, frame in copies.items():
+            frame[...] = observation[name]
+
+    while True:
+        yield _time_each_tick(copy, robot, seconds)
+
+
+def _time_each_tick(step: Callable[[Observation], Any], robot: _NoisyRobot, seconds: float) -> np.ndarray:
+    clock = WallClock()
+    started_s, took_s = clock.now(), np.empty(round(seconds * _FPS))
+    for tick in range(len(took_s)):
+        clock.sleep_until(started_s + tick / _FPS)
+        observation, before_s = robot.get_observation(), clock.now()
+        command = step(observation)
+        took_s[tick] = clock.now() - before_s
+        if command:
+            robot.send_action(command)
+    return took_s
+
+
+def _lateness(executor: Executor, seconds: float) -> Iterator[np.ndarray]:
+    while True:
+        yield np.array(executor.run(_TASK, seconds).lateness_s)
+
+
+def _with_memory(samples_s: np.ndarray) -> tuple[np.ndarray, float]:
+    return samples_s, psutil.Process().memory_info().rss / 1e6
+
+
+def _row(mode: str, turns: list[tuple[np.ndarray, float]]) -> dict[str, Any]:
+    ms = 1000 * np.concatenate([samples_s for samples_s, _ in turns])
+    ranked = dict(zip(("p50_ms", "p99_ms", "max_ms"), np.percentile(ms, (50, 99, 100)).tolist(), strict=True))
+    return {"mode": mode, "ticks": len(ms), **ranked, "first_mb": turns[0][1], "last_mb": turns[-1][1]}
