@@ -112,6 +112,15 @@ def drop_a_tensor(folder):
         (lambda at: edit_tensors(statistics(at, "pre"), lambda each: each.clear()), "observation.state.mean"),
         (lambda at: (at / "policy_postprocessor.json").unlink(), "policy_postprocessor.json"),
         (lambda at: edit_json(at / "config.json", lambda each: each.update(type="novel")), "'novel'"),
+        (
+            lambda at: edit_json(at / "config.json", lambda each: each.update(dim_feedforward=10**8)),
+            "far more|allocate",
+        ),
+        (
+            lambda at: edit_json(at / "config.json", lambda each: each.update(n_obs_steps=10**9)),
+            "limit is 1000",
+        ),
+        (lambda at: (at / "config.json").write_text("[" * 10**6), "Cannot read .*config.json"),
     ],
 )
 def test_a_damaged_checkpoint_is_refused_by_name(copy, damage, cause):

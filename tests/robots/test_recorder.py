@@ -1,8 +1,10 @@
 """Recordings, through whatever happens to their process, their disk or their power."""
 
 import json
+import os
 import shutil
 import time
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -15,6 +17,13 @@ from vlachunk.control.notices import flush_notices
 from vlachunk.control.report import Tick
 from vlachunk.robots import recording, spool
 from vlachunk.robots.recorder import Recorder
+
+
+@pytest.fixture(autouse=True)
+def _environment_restored():
+    with mock.patch.dict(os.environ):  # `recover` quietens libraries through it
+        yield
+
 
 IMAGE = "observation.images.top"
 

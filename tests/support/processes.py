@@ -57,3 +57,7 @@ def _run(program, arguments, writer):
     signal.alarm(_LONGEST_S)
     sys.argv = ["program", *arguments]
     exec(program, {})
+
+
+def die(*_):
+    os._exit(9)

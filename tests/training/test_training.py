@@ -5,6 +5,7 @@ import pytest
 import torch
 import yaml
 from lerobot.datasets.lerobot_dataset import LeRobotDataset
+from processes import die
 from tiny_recipe import command, save_recipe
 
 import vlachunk
@@ -174,3 +175,11 @@ def test_the_same_commands_make_a_policy_for_meta_world(work, tmp_path, opengl):
     assert (config.rate_hz, len(config.instructions), config.state[0]) == (80, 2, "hand_x")
     assert config.architecture.difference_joints == ("delta_x", "delta_y", "delta_z")
     assert LeRobotDataset("local/data", root=tmp_path / "data").fps == 8
+
+
+@pytest.mark.slow
+def test_a_worker_that_dies_ends_a_collection_with_an_error(work, tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(collect, "_SHARD_EPISODES", 1)
+    monkeypatch.setattr(collect, "_record_shard", die)
+    assert command(work, "collect", "--workers", 2, "--out", tmp_path / "data") == 2
+    assert "A worker process died. Repeat" in capsys.readouterr().err

@@ -1,11 +1,11 @@
 """What the control loop itself costs, with two 640x480 cameras and a policy that never stops thinking."""
 
-import itertools
 import random
 import tempfile
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
+from itertools import cycle, islice
 from typing import Any
 
 import numpy as np
@@ -23,6 +23,7 @@ from vlachunk.tables import format_rows
 from vlachunk.types import Chunk, Observation
 
 _FPS, _TURN_S, _THINKING_S, _CHUNK_STEPS = 30, 10, 0.1, 50
+_STEP_TURNS = 12  # which are enough for a 99th percentile
 _JOINTS = [f"joint_{index}.pos" for index in range(6)]
 _CAMERAS = dict.fromkeys(("front", "wrist"), (480, 640, 3))
 _SAFETY, _TASK = Safety(max_step=5), "Wave."
@@ -59,7 +60,7 @@ class _NoisyRobot:
         views = [
             {name: rng.integers(0, 256, size, np.uint8) for name, size in _CAMERAS.items()} for _ in range(7)
         ]
-        self._views = itertools.cycle(views)
+        self._views = cycle(views)
 
     def get_observation(self) -> dict[str, Any]:
         return self._pose | next(self._views)
@@ -75,18 +76,24 @@ class _NoisyRobot:
 
 
 def benchmark_control(seconds: int, seed: int) -> list[dict[str, Any]]:
-    """A row for each mode. They take turns of 10 s, until each has run for `seconds`."""
+    """A row for each mode. They take turns of 10 s, until each executor has run for `seconds`."""
     turns, turn_s = -(-seconds // _TURN_S), min(seconds, _TURN_S)
     with ExitStack() as stack:
         folder, robot = stack.enter_context(tempfile.TemporaryDirectory()), _NoisyRobot(seed)
         controller = stack.enter_context(Controller(BusyPolicy(), _FPS, safety=_SAFETY, trace=folder))
-        runs = {"Controller.step takes, traced": _steps(controller, robot, turn_s)}
-        runs["copying the two frames alone takes"] = _copies(robot, turn_s)
+        runs = {
+            "Controller.step takes, traced": islice(
+                _steps(controller, robot, turn_s), min(turns, _STEP_TURNS)
+            ),
+            "copying the two frames alone takes": islice(_copies(robot, turn_s), min(turns, _STEP_TURNS)),
+        }
         for name, trace in (("a tick is late by", None), ("a tick is late by, traced", folder)):
             executor = stack.enter_context(Executor(BusyPolicy(), robot, _FPS, safety=_SAFETY, trace=trace))
-            runs[name] = _lateness(executor, turn_s)
-        bar = stack.enter_context(tqdm(desc="control", total=len(runs) * turns, unit="turn", leave=False))
-        measured = {name: itertools.islice(map(_with_memory, run), turns) for name, run in runs.items()}
+            runs[name] = islice(_lateness(executor, turn_s), turns)
+        bar = stack.enter_context(
+            tqdm(desc="control", total=2 * (turns + min(turns, _STEP_TURNS)), unit="turn", leave=False)
+        )
+        measured = {name: map(_with_memory, run) for name, run in runs.items()}
         timings = interleave(measured, random.Random(seed), on_turn=bar.update)
     return [_row(name, each.results) for name, each in timings.items()]
 

@@ -13,11 +13,13 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(options: Namespace) -> None:
+    from vlachunk.robots.spool import quieten_libraries, work_folder
+
+    quieten_libraries()
     from lerobot.utils.constants import HF_LEROBOT_HOME
 
     from vlachunk.files import require_vacant
     from vlachunk.robots.recording import locked, write_dataset
-    from vlachunk.robots.spool import work_folder
 
     name = options.dataset.rstrip("/").removesuffix(".recording")
     places = [user_path(name).resolve(), HF_LEROBOT_HOME / name]

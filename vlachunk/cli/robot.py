@@ -1,5 +1,6 @@
 """Run a policy on any LeRobot robot, through the executor."""
 
+import logging
 import sys
 from argparse import Namespace
 from collections.abc import Iterator
@@ -24,6 +25,9 @@ _SETTINGS = ("policy", "decoding", "tolerance", "depth", "dtype", "fps", "dry_ru
 
 
 def run(options: Namespace) -> None:
+    # Before LeRobot does, as the operator is answered through the log. A message clears the live line's row.
+    logging.basicConfig(format="\x1b[K" * sys.stderr.isatty() + "%(message)s")
+
     from vlachunk.control.binding import bind
     from vlachunk.control.executor import Executor
     from vlachunk.control.trace import Trace, run_folder

@@ -85,7 +85,8 @@ class RobotSession:
             self._executor.pause()
         report.begin_episode()
         try:
-            with live_line(lambda: self._executor.report):
+            # A line that redraws itself would hide what the operator types.
+            with live_line(lambda: self._executor.report, plan.is_interactive and self._console.is_terminal):
                 runner.run(
                     seed,
                     ends_with_outcome=not plan.duration_s and not plan.is_open_ended,

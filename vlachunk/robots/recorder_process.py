@@ -8,7 +8,7 @@ from pathlib import Path
 from threading import Thread
 
 from vlachunk.errors import VlachunkError
-from vlachunk.robots.spool import work_folder
+from vlachunk.robots.spool import quieten_libraries, work_folder
 
 _LEAST_PRIORITY = 19
 
@@ -19,6 +19,7 @@ def main(folder: str) -> int:
             signal.signal(getattr(signal, name), signal.SIG_IGN)
     ready = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)
+    quieten_libraries()
 
     from vlachunk.robots.recording import locked, write_dataset
 

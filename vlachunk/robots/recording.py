@@ -2,7 +2,6 @@
 
 import itertools
 import json
-import os
 import re
 import shutil
 from collections.abc import Callable, Iterator
@@ -10,7 +9,6 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-import datasets
 from filelock import FileLock, Timeout
 from lerobot.datasets import LeRobotDataset
 from lerobot.datasets.aggregate import aggregate_datasets
@@ -54,8 +52,6 @@ def locked(work: Path) -> Iterator[dict[str, Any]]:
 
 def write_dataset(work: Path, folder: Path, settings: dict[str, Any], is_live: Callable[[], bool]) -> int:
     """Add the episodes in `work` to the dataset, and count its frames. More come while it `is_live()`."""
-    os.environ.setdefault("SVT_LOG", "1")
-    datasets.disable_progress_bars()
     if not (work / _MERGED).exists():
         for episode in itertools.count():
             if not spool.await_spool(path := spool.spool_path(work, episode), is_live):
@@ -100,6 +96,9 @@ def _write_episode(path: Path, settings: dict[str, Any], is_live: Callable[[], b
 
 def _merge(folder: Path, parts: list[Path], merged: Path, repo_id: str) -> None:
     earlier = [folder] if (folder / _INFO).exists() else []
+    if len(parts) == 1 and not any(folder.rglob("*")):
+        parts[0].rename(merged)
+        return
     first = sum(_count(each, "episodes") for each in earlier)
     with atomic_folder(merged) as staging:
         roots = earlier + parts

@@ -6,6 +6,7 @@ docs/formats.md describes the folder that holds them.
 import io
 import os
 import time
+import warnings
 from collections.abc import Callable, Collection, Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -22,6 +23,13 @@ KEEP, DISCARD = "keep", "discard"  # an episode's last message
 WALL_TIME = "wall_time_s"
 _SYNC_S, _POLL_S = 1.0, 0.1
 _JPEG: dict[str, Any] = {"quality": 95, "subsampling": 0}  # far finer than the video that is made of it
+
+
+def quieten_libraries() -> None:
+    """Before LeRobot is imported. It would draw several progress bars for each episode."""
+    for name in ("SVT_LOG", "TQDM_DISABLE", "HF_DATASETS_DISABLE_PROGRESS_BARS"):
+        os.environ.setdefault(name, "1")
+    warnings.filterwarnings("ignore", "Cannot enable progress bars")
 
 
 def work_folder(dataset: Path) -> Path:

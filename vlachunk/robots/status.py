@@ -3,11 +3,12 @@
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from threading import Event, Thread
+from threading import Event
 from typing import Any
 
 import numpy as np
 
+from vlachunk.control.background import start_thread
 from vlachunk.control.report import RunReport
 from vlachunk.tables import format_number, format_table
 
@@ -46,29 +47,21 @@ def status_line(report: RunReport) -> str:
 
 
 @contextmanager
-def live_line(current: Callable[[], RunReport | None]) -> Iterator[None]:
-    """Printed from a thread, since a slow terminal must not delay a tick."""
-    done, in_place = Event(), sys.stderr.isatty()
-    earlier = current()
+def live_line(current: Callable[[], RunReport | None], only_at_the_end: bool = False) -> Iterator[None]:
+    """Printed from a thread, since a slow terminal must not delay a tick, or the stop."""
+    done, in_place, earlier = Event(), sys.stderr.isatty(), current()
 
-    def show() -> None:
-        if in_place:
-            print(file=sys.stderr)
-        while not done.wait(_TERMINAL_PERIOD_S if in_place else _LOG_PERIOD_S):
-            if (report := current()) and report is not earlier and report.ticks:
-                line = status_line(report)
-                # On the row above the cursor, which leaves the operator a row to type on.
-                print(
-                    f"\x1b7\x1b[A\r{line}\x1b[K\x1b8" if in_place else f"{line}\n",
-                    end="",
-                    file=sys.stderr,
-                    flush=True,
-                )
+    def show(end: str) -> None:
         if (report := current()) and report is not earlier:
-            print(status_line(report), file=sys.stderr)
+            print(status_line(report) + "\x1b[K" * in_place, end=end, file=sys.stderr, flush=True)
 
-    thread = Thread(target=show, daemon=True)
-    thread.start()
+    def follow() -> None:
+        while not done.wait(_TERMINAL_PERIOD_S if in_place else _LOG_PERIOD_S):
+            if not only_at_the_end:
+                show("\r" if in_place else "\n")
+        show("\n")
+
+    thread = start_thread(follow)
     try:
         yield
     finally:

@@ -14,10 +14,10 @@ READING, COMMAND = "reading", "command"
 _CANDIDATES = 40  # for each joint and episode
 _NEIGHBOURS = 3  # steps, whose median is the motion to expect
 _NOISE_MARGIN = 8  # times a reading's usual surprise
-_LEAST_SCORE, _LEAST_READING_SCORE = 1e-3, 1e-2
+_LEAST_SCORE, _LEAST_READING_SCORE = 1e-3, 0.03
 _FOLLOWING_S = 0.3  # in which a joint answers a command
 _LONGEST_GLITCH_S = 1.0
-_MOST_GAIN = 5  # a reading is not blamed for a command's jump that is this many times its own
+_MOST_GAIN = 3  # a reading is not blamed for a command's jump that is this many times its own
 _ONE_EVENT_S = 0.15
 _MOVE_SPANS = 4  # a velocity may swing over its whole range in ordinary work
 
@@ -169,9 +169,11 @@ def _command_cause(trace: RunTrace, jump: Jump) -> str:
         cause = f"The robot stopped short, for a hold ({now})."
     elif before:
         began = tick - int(np.argmax(np.append(holds[:tick][::-1], 0) == 0))
-        cause = (
-            f"The robot moved on after a hold of {1000 * (times_s[tick] - times_s[began]):.0f} ms ({before})."
+        held_ms, mostly = (
+            1000 * (times_s[tick] - times_s[began]),
+            np.bincount(holds[began:tick].astype(int)).argmax(),
         )
+        cause = f"The robot moved on after a hold of {held_ms:.0f} ms ({HOLDS[mostly]})."
     elif trace["overrun"][tick] == 1:
         cause = f"The tick was {1000 * trace['lateness_s'][tick]:.0f} ms late."
     elif (

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from functools import lru_cache
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -18,7 +19,7 @@ class SentenceEncoder:
     """Loads its model only for an instruction whose embedding is not `stored`."""
 
     def __init__(self, model_id: str, stored: Mapping[str, Tensor] | None = None) -> None:
-        self._model_id = model_id
+        self._model_id = str(Path(model_id).expanduser()) if model_id.startswith("~") else model_id
         self._stored = stored or {}
         self._loaded: tuple[Any, Any] | None = None
         self._embed_new = lru_cache(_REMEMBERED)(lambda sentence: self.embed_all([sentence])[0])
