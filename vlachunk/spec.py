@@ -23,21 +23,8 @@ _MOST = {
 }
 _MOST_PIXEL_BYTES = 2**29  # in one observation
 _MOVE_WORDS = {"vel", "velocities", "speed", "qvel", "dq"}
-# These also name positions, as in "linear_rail.pos", so they count only where nothing says so.
-_LIKELY_MOVE_WORDS = {
-    "remote",
-    "throttle",
-    "thrust",
-    "twist",
-    "rpm",
-    "vx",
-    "vy",
-    "vz",
-    "wz",
-    "dx",
-    "dy",
-    "dz",
-}
+# These also name positions, as in "throttle.pos", so they count only where nothing says so.
+_LIKELY_MOVE_WORDS = {"remote", "throttle", "thrust", "rpm", "vx", "vy", "vz", "dx", "dy", "dz"}
 _POSITION_WORDS = {"pos", "position", "q", "qpos", "angle"}
 
 
@@ -80,7 +67,12 @@ class PolicySpec:
     def joint_kinds(self, keys: Sequence[str]) -> list[JointKind]:
         """For the robot's own keys, in the policy's order."""
         moves = [False] * len(keys) if self.differences is None else self.differences
-        return [JointKind.MOVE if move else kind_by_name(key) for key, move in zip(keys, moves, strict=True)]
+        kinds = []
+        for key, own_key, is_move in zip(keys, self.action_keys or keys, moves, strict=True):
+            kind = JointKind.MOVE if is_move else kind_by_name(key)
+            # Without ".pos", which a checkpoint's joints get whether or not they had it.
+            kinds.append(kind_by_name(joint_name(own_key)) if kind is JointKind.UNKNOWN else kind)
+        return kinds
 
     def require_task(self, task: object) -> None:
         if self.reads_task or not isinstance(task, str) or task.strip():

@@ -132,6 +132,16 @@ def test_a_fault_zeroes_a_velocity_before_it_is_raised():
     assert controller.step(reading, "go") == {"x.vel": 1}
 
 
+def test_a_reset_leaves_no_velocity_standing():
+    controller, reading = (
+        Controller(Fixed([[1, 5]] * 9), clock=latencies(0, 99)),
+        {"x.vel": 0.0, "a.pos": 0.0},
+    )
+    assert controller.step(reading, "go") == {"x.vel": 1, "a.pos": 5}
+    controller.reset()
+    assert [controller.step(reading, "go") for _ in range(2)] == [{"x.vel": 0, "a.pos": 5}, None]
+
+
 def test_a_policy_that_is_stuck_never_blocks_a_step():
     released, policy = threading.Event(), Numbered()
     policy.warm_up = lambda task: released.wait()

@@ -24,7 +24,7 @@ def run(policy, arm, ticks=4, **safety):
         ("move", "linear_velocity remote.lx remote.button.0 x.vel delta_x cmdVel wheel_speed vx gripper.vel"),
         ("position", "elbow.pos kLeftElbow.q joint_angle swivel.pos travel.pos throttle.pos"),
         ("gripper", "gripper.pos left_gripper"),
-        ("unknown", "x j1 elbow.torque level"),
+        ("unknown", "x j1 elbow.torque level ee.wz wrist_twist"),
     ],
 )
 def test_a_keys_kind(kind, keys):
@@ -115,3 +115,16 @@ def test_both_arms_calibrations_limit_a_bimanual_so101(tmp_path):
     assert [*ranges["left_elbow_flex.pos"], *ranges["right_elbow_flex.pos"]] == pytest.approx(
         [-60, 60, -120, 120]
     )
+
+
+def test_a_key_that_says_nothing_has_the_kind_and_the_step_limit_of_the_policys_joint():
+    spec = PolicySpec(
+        action_keys=["a.pos", "x.vel", "gripper.pos"], action_range=np.float32([[-10] * 3, [10] * 3])
+    )
+    renames, safety = {"j1": "a", "j2": "x.vel", "j3": "gripper"}, Safety(return_to_start=False)
+    arm = Arm(list(renames))
+    executor = Executor(
+        Fixed([[9, 9, 9]], spec=spec), arm, clock=latencies(0, 99), safety=safety, rename_map=renames
+    )
+    executor.run("go", 2 * TICK_S)
+    assert arm.sent == [{"j1": 2, "j2": 9, "j3": 9}, {"j1": 2, "j2": 0, "j3": 9}]

@@ -28,7 +28,14 @@ def add_arguments(parser: ArgumentParser) -> None:
     add = parser.add_argument
     add("--task", "--dataset.single_task", help="the instruction (default: a simulated arm's own)")
     add("--fps", type=float, help="(default: the policy's own rate, or 30)")
-    add("--duration", type=float, default=0, metavar="SECONDS", help="(default: 0, which is until Enter)")
+    add(
+        "--duration",
+        "--dataset.episode_time_s",
+        type=float,
+        default=0,
+        metavar="SECONDS",
+        help="(default: 0, which is until Enter)",
+    )
     add("--rename_map", "--rename-map", type=names, metavar="MAP", help="{robot's name: policy's name}")
     add("--joints", nargs="+", metavar="NAME", help="the policy's order, if its checkpoint does not say")
     add("--dry-run", "--dry_run", action="store_true", help="read and infer, but send nothing")

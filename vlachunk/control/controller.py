@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
+from itertools import compress
 from numbers import Real
 from typing import NoReturn
 
@@ -13,7 +14,6 @@ from vlachunk.control.clocks import Clock, MonotonicClock
 from vlachunk.control.operator import Orders
 from vlachunk.control.own_loop import OwnRobot
 from vlachunk.control.pacing import REPLAN_TICKS
-from vlachunk.control.report import Hold
 from vlachunk.control.safety import Safety
 from vlachunk.control.ticks import TickLoop
 from vlachunk.control.traits import RobotTraits
@@ -48,6 +48,8 @@ class Controller(BaseController):
         self._loop: TickLoop | None = None
         self._fault: Exception | None = None
         self._stepped_s = math.inf
+        self._given: Command = {}  # the last one returned, which stands even across a reset
+        self._zeros: Command = {}  # for each velocity
         self._prepare(None)
         self._open = ExitStack()
         self._open.enter_context(short_garbage_collections())
@@ -62,29 +64,27 @@ class Controller(BaseController):
             self._raise_fault()
         if self._runner is None:
             raise InputError("The controller is closed.")
-        commands = self._loop.commands if self._loop else None
-        standing = commands.last if commands else None
         try:
-            return self._as_command(self._tick(observation, task, stamp))
+            action = self._tick(observation, task, stamp)
         except Exception as error:
             self._fault = error
             self._record_fault(error)
-            if commands and standing is not None and standing[commands.limits.is_difference].any():
-                return self._as_command(commands.hold(Hold.STARVED).command)
-            self._raise_fault()
+            if not self._is_moving:
+                self._raise_fault()
+            action = None
+        return self._rest() if action is None else self._give(action)
 
     def stop(self) -> Command | None:
         """The last command to send, which holds the robot. Every later step holds too. From any thread."""
         self._operator.order(interrupts=True, stopped=True, goes_home=False)
-        commands = self._loop.commands if self._loop else None
-        return self._as_command(commands.resting() if commands else None)
+        return self._resting()
 
     def reset(self) -> None:
         """Start a new episode, from the pose in the next observation. It also clears a pause, stop or fault.
 
         After a fault of the policy, this waits for it to load again.
         """
-        fault = self._fault
+        fault, self._given = self._fault, self._given if self._is_moving else {}
         self._loop, self._fault, self._stepped_s, self._operator.orders = None, None, math.inf, Orders()
         if self._runner and isinstance(fault, PolicyError | CheckpointError):
             self._drop_worker()
@@ -118,6 +118,7 @@ class Controller(BaseController):
         if self._loop is None:
             assert self._runner
             setup = self._set_up(self._robot.bind(reading), RobotTraits())
+            self._zeros = dict.fromkeys(compress(setup.binding.action_keys, setup.is_difference), 0.0)
             self._loop = self._new_loop(setup, task, self._runner, is_warm=False)
         loop = self._loop
         loop.begin(task)
@@ -130,7 +131,22 @@ class Controller(BaseController):
         loop.require_progress(tick)
         return decision.command
 
-    def _as_command(self, action: np.ndarray | None) -> Command | None:
-        if action is None or self._loop is None:
+    @property
+    def _is_moving(self) -> bool:
+        """Whether the last command that was returned has a velocity in it."""
+        return bool(self._given) and self._given != self._resting()
+
+    def _give(self, action: np.ndarray) -> Command:
+        assert self._loop
+        self._given = dict(zip(self._loop.setup.binding.action_keys, action.tolist(), strict=True))
+        return self._given.copy()
+
+    def _resting(self) -> Command | None:
+        return self._given | self._zeros if self._given else None
+
+    def _rest(self) -> Command | None:
+        """For a tick with no command of its own, as after a fault or a reset: no velocity is left standing."""
+        if not self._is_moving:
             return None
-        return dict(zip(self._loop.setup.binding.action_keys, action.tolist(), strict=True))
+        self._given = self._resting() or {}
+        return self._given.copy()

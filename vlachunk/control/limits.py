@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -12,7 +12,7 @@ from vlachunk.control.notices import notify
 from vlachunk.control.safety import Safety
 from vlachunk.control.traits import RobotTraits
 from vlachunk.errors import InputError
-from vlachunk.spec import JointKind, PolicySpec, kind_by_name
+from vlachunk.spec import JointKind, PolicySpec
 
 _SPANS_A_SECOND = 3.0
 
@@ -93,7 +93,11 @@ def choose_limits(
 
     steps = (high - low) * _SPANS_A_SECOND / fps if spec.max_step is None else spec.max_step
     # Grippers are often commanded fully open or shut.
-    is_arm = np.array([kind_by_name(key) is JointKind.POSITION for key in keys]) & ~is_difference
+    arm_kinds = (JointKind.POSITION, JointKind.UNKNOWN) if spec.action_keys else (JointKind.POSITION,)
+    is_arm = (
+        np.array([kind in arm_kinds for kind in replace(spec, differences=None).joint_kinds(keys)])
+        & ~is_difference
+    )
     max_step = np.where(is_arm, steps, np.inf)
     if isinstance(safety.max_step, Mapping):
         for name, step in safety.max_step.items():

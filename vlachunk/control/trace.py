@@ -57,9 +57,10 @@ def run_folder(out: Path) -> Iterator[Path]:
             folder.parent.rmdir()
 
 
-def latest_run_folder(out: Path, holding: str = TRACE_FILE) -> Path | None:
-    paths = (out / RUNS_FOLDER).glob(f"*/{holding}")
-    return max((path.parent for path in paths), default=None)
+def latest_run_folder(out: Path) -> Path | None:
+    paths = (out / RUNS_FOLDER).glob(f"*/{TRACE_FILE}")
+    latest = max(paths, key=lambda path: (path.stat().st_mtime, path), default=None)
+    return latest.parent if latest else None
 
 
 class Trace:

@@ -25,9 +25,11 @@ class RobotReport:
 
     @property
     def verdicts(self) -> list[bool]:
-        """An episode that a fault ended, or that nobody judged, has none."""
+        """An episode that a fault or the operator cut short, or that nobody judged, has none."""
         return [
-            each["success"] for each in self.episodes if each["success"] is not None and not each["fault"]
+            each["success"]
+            for each in self.episodes
+            if each["success"] is not None and not (each["fault"] or each["stopped"])
         ]
 
     def begin_episode(self) -> None:

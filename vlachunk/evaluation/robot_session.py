@@ -97,6 +97,7 @@ class RobotSession:
             if episode := runner.latest:
                 success = None if seed is None else episode.success
                 entry = {"episode": report.begun - 1, "task": episode.task, "success": success}
+                entry["stopped"] = self._is_stopped and episode.outcome is None
                 report.episodes.append(entry | describe_run(episode.report))
                 report.save()
                 if episode.report.fault and episode.report.ticks:
