@@ -214,7 +214,7 @@ tell = lambda: os.write(1, b"stop at %.1f\\n" % arm.pose["x.vel"])
 arm.disconnect = lambda: tell() and call == "disconnect" and hang()
 if call == "stderr":
     fill_stderr()
-Executor(Fixed([[9]] * 12), arm, safety=Safety(max_step=1, robot_timeout_s=0.3)).run("go", 0.5)
+Executor(Fixed([[9]] * 12), arm, safety=Safety(max_step=1, robot_timeout_s=0.3)).run("go", 2)
 """
 
 

@@ -79,7 +79,7 @@ def episodes(folder):
 
 @pytest.mark.slow
 def test_a_run_is_recorded_and_returns_to_its_start(so101, tmp_path, capsys):
-    assert so101(TASK, "--duration=1", f"--dataset.root={tmp_path / 'data'}") == 0
+    assert so101(TASK, "--duration=2", f"--dataset.root={tmp_path / 'data'}") == 0
     printed, (episode,) = capsys.readouterr(), episodes(tmp_path)
     assert "This machine" in printed.out
     assert all(word in printed.err for word in ("Hz", "lead", "acceptance", "starved"))

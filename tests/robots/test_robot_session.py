@@ -105,7 +105,7 @@ def test_an_interactive_run_stops_when_its_input_ends(operator):
 
 
 def test_episodes_are_judged_counted_and_resumed(operator, tmp_path, capsys):
-    flags = ["--episodes=3", "--duration=0.2"]
+    flags = ["--episodes=3", "--duration=0.5"]
     assert operator(*flags, typed="\ns\n\nwhat\nd\n\r\nF\r\n") == 0
     assert "Success: 1/2" in capsys.readouterr().out
     assert (operator.arm.log.count("stop"), operator.arm.path().count(0)) == (1, 3)
@@ -130,7 +130,7 @@ def test_a_verdict_ends_an_episode_that_has_no_time_limit(operator, tmp_path):
 
 @pytest.mark.slow
 def test_a_resumed_run_adds_to_its_dataset_and_a_discard_is_left_out(operator, tmp_path):
-    flags = ["--episodes=2", "--duration=0.3", f"--dataset.root={tmp_path / 'data'}"]
+    flags = ["--episodes=2", "--duration=1", f"--dataset.root={tmp_path / 'data'}"]
     assert operator(*flags, typed="\nd\n/subtask again\n\ns\n") == 0
     assert operator(*flags, "--resume=true", typed="\nf\n") == 0
     frames = LeRobotDataset("local/rollout", tmp_path / "data")

@@ -145,7 +145,7 @@ class Controller(BaseController):
         return self._given | self._zeros if self._given else None
 
     def _rest(self) -> Command | None:
-        """For a tick with no command of its own, as after a fault or a reset: no velocity is left standing."""
+        """For a tick with no command, as after a fault or a reset, so that no velocity is left standing."""
         if not self._is_moving:
             return None
         self._given = self._resting() or {}

@@ -50,7 +50,12 @@ class OwnRobot:
         return dict(zip(keys, state.tolist(), strict=True)) | pixels
 
     def bind(self, reading: Mapping[str, Any]) -> Binding:
-        features = {key: np.shape(value) or float for key, value in reading.items() if np.ndim(value) != 1}
+        arrays = {key: np.asarray(value) for key, value in reading.items()}
+        features = {
+            key: each.shape or float
+            for key, each in arrays.items()
+            if each.ndim != 1 and each.dtype.kind in "buif"
+        }
         binding = bind_features(features, self._action_keys(list(features)), self._spec, self._rename_map)
         return replace(binding, by_name=binding.by_name and not self._by_order)
 
