@@ -2,6 +2,7 @@
 
 import os
 import re
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -30,6 +31,12 @@ def find_folder(source: object, hub_id: re.Pattern[str], unknown: str, **downloa
         return Path(snapshot_download(name, **download))
     except Exception as error:  # HTTP, file and validation errors share no base class
         raise InputError(f"{unknown} There is no such folder, and the Hub said: {error}") from error
+
+
+def hide_dataset_bars() -> None:
+    """Before `datasets` is imported. It draws a bar for every file, and LeRobot undoes any other switch."""
+    os.environ.setdefault("HF_DATASETS_DISABLE_PROGRESS_BARS", "1")
+    warnings.filterwarnings("ignore", "Cannot enable progress bars")
 
 
 def cached_datasets(repo_id: str) -> list[Path]:

@@ -38,9 +38,21 @@ def record(recorder, values, side=8, late_from=np.inf):
         reading, at_s = {"a.pos": value, "top": np.full((side, side, 3), value, np.uint8)}, index / 30
         at_s += 0.8 * (index >= late_from)
         tick = Tick(
-            index, at_s, 0, np.float32([value]), 0, 0, 0, 0, False, (), reading=reading, wall_time_s=at_s
+            index,
+            at_s,
+            0,
+            np.float32([value]),
+            0,
+            0,
+            0,
+            0,
+            False,
+            (),
+            reading=reading,
+            task="go",
+            wall_time_s=at_s,
         )
-        recorder.add(tick, "go")
+        recorder.add(tick)
 
 
 def read(folder):

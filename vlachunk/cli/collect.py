@@ -1,10 +1,10 @@
 """Record a scene's expert as a LeRobotDataset. Repeat the command to resume."""
 
 import os
-import warnings
 from argparse import ArgumentParser, Namespace
 
 from vlachunk.cli.arguments import add_out, add_recipe, add_recipe_scenes, prepare_scenes, whole_number
+from vlachunk.hub import hide_dataset_bars
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -27,9 +27,7 @@ def run(options: Namespace) -> None:
     )
     prepare_scenes(recipe.collect.env)
 
-    # `datasets` draws a bar for every file, and LeRobot switches them back on unless they are off this way.
-    os.environ.setdefault("HF_DATASETS_DISABLE_PROGRESS_BARS", "1")
-    warnings.filterwarnings("ignore", "Cannot enable progress bars")
+    hide_dataset_bars()
     from vlachunk.training.collect import collect
 
     collect(recipe, options.out, options.workers)

@@ -29,7 +29,7 @@ from vlachunk.errors import CheckpointError, PolicyError, require_choice
 from vlachunk.types import Policy
 
 type TraceTarget = str | os.PathLike[str] | Trace | None
-"""A folder, in which a new trace is made, or a trace that its maker closes."""
+"""A folder, in which a new trace is made, or a trace that a command has set up."""
 
 
 class BaseController:

@@ -94,10 +94,8 @@ def choose_limits(
     steps = (high - low) * _SPANS_A_SECOND / fps if spec.max_step is None else spec.max_step
     # Grippers are often commanded fully open or shut.
     arm_kinds = (JointKind.POSITION, JointKind.UNKNOWN) if spec.action_keys else (JointKind.POSITION,)
-    is_arm = (
-        np.array([kind in arm_kinds for kind in replace(spec, differences=None).joint_kinds(keys)])
-        & ~is_difference
-    )
+    by_name = replace(spec, differences=None).joint_kinds(keys)  # as the user may have overruled the policy
+    is_arm = np.array([kind in arm_kinds for kind in by_name]) & ~is_difference
     max_step = np.where(is_arm, steps, np.inf)
     if isinstance(safety.max_step, Mapping):
         for name, step in safety.max_step.items():

@@ -69,9 +69,8 @@ class Trace:
     def __init__(self, folder: Path, settings: Mapping[str, Any], first_episode: int = 0) -> None:
         self.path = folder / TRACE_FILE
         self.labels: dict[str, Any] = {}  # for each line of the episodes that begin from now on
-        self.measure: Callable[[], Mapping[str, float]] | None = (
-            None  # the joints, at less cost than a reading
-        )
+        # A simulator's way to give its joints at less cost than a reading.
+        self.measure: Callable[[], Mapping[str, float]] | None = None
         self._settings, self._episodes = settings, itertools.count(first_episode)
         self._file = _TraceFile(self.path)
         self._jobs: SimpleQueue[Callable[[], object] | None] = SimpleQueue()

@@ -123,7 +123,7 @@ class RobotSession:
 
     def _on_tick(self, tick: Tick) -> None:
         if self._recorder:
-            self._recorder.add(tick, tick.task)
+            self._recorder.add(tick)
         for watcher in self._watchers:
             watcher(tick)
         plan = self._plan

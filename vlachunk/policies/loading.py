@@ -17,6 +17,7 @@ from vlachunk.policies.configs import CONFIG_FILE, read_json
 from vlachunk.policies.families import find_family
 from vlachunk.policies.finding import find_policy, fingerprint
 from vlachunk.policies.session import Options, RelativeCost
+from vlachunk.spec import joint_name
 from vlachunk.types import LOSSY_DECODINGS, Chunk, Observation
 
 if TYPE_CHECKING:
@@ -100,7 +101,7 @@ class LoadedPolicy:
 
     @property
     def joints(self) -> tuple[str, ...] | None:
-        return tuple(key.removesuffix(".pos") for key in self.spec.action_keys or ()) or None
+        return tuple(map(joint_name, self.spec.action_keys or ())) or None
 
     def predict(self, observation: Observation, task: str = "", committed: np.ndarray | None = None) -> Chunk:
         return self.resident().predict(observation, task, committed)

@@ -72,7 +72,7 @@ class Recorder:
             raise VlachunkError(f"The recorder could not start a dataset in {self._folder}.")
         start_thread(self._watch, self._process)
 
-    def add(self, tick: Tick, task: str) -> None:
+    def add(self, tick: Tick) -> None:
         if self._jobs.qsize() > self._most_waiting:
             self._cut("the disk fell too far behind")
         if tick.action is None or tick.reading is None or tick.paused or self._cut_short:
@@ -83,7 +83,12 @@ class Recorder:
                 notify(f"The recording has a gap of {tick.time_s - self._last_s:.1f} s. {self._real_times}")
         state = np.array([tick.reading[key] for key in self._binding.state_keys], np.float32)
         images = {IMAGE_PREFIX + name: np.array(tick.reading[name]) for name in self._cameras}
-        frame = images | {STATE: state, ACTION: tick.action, "task": task, spool.WALL_TIME: tick.wall_time_s}
+        frame = images | {
+            STATE: state,
+            ACTION: tick.action,
+            "task": tick.task,
+            spool.WALL_TIME: tick.wall_time_s,
+        }
         self._jobs.put(partial(self._spool.add, frame))
         self._last_s, self.frames, self._episode_frames = (
             tick.time_s,

@@ -6,7 +6,6 @@ docs/formats.md describes the folder that holds them.
 import io
 import os
 import time
-import warnings
 from collections.abc import Callable, Collection, Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -15,6 +14,7 @@ from typing import IO, Any
 import numpy as np
 from PIL import Image, UnidentifiedImageError
 
+from vlachunk.hub import hide_dataset_bars
 from vlachunk.serving.wire import read_messages, write_message
 
 FORMAT = {"format": "vlachunk.recording", "format_version": 1}
@@ -27,9 +27,9 @@ _JPEG: dict[str, Any] = {"quality": 95, "subsampling": 0}  # far finer than the 
 
 def quieten_libraries() -> None:
     """Before LeRobot is imported. It would draw several progress bars for each episode."""
-    for name in ("SVT_LOG", "TQDM_DISABLE", "HF_DATASETS_DISABLE_PROGRESS_BARS"):
+    for name in ("SVT_LOG", "TQDM_DISABLE"):
         os.environ.setdefault(name, "1")
-    warnings.filterwarnings("ignore", "Cannot enable progress bars")
+    hide_dataset_bars()
 
 
 def work_folder(dataset: Path) -> Path:
