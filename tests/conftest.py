@@ -72,6 +72,15 @@ def flows(tmp_path_factory):
         yield {kind: save_flow(work / kind, kind) for kind in KINDS}
 
 
+@pytest.fixture(scope="session")
+def drafted_flows(flows, tmp_path_factory):
+    """Copies of those, each with an untrained draft whose every row passes."""
+    from tiny_flow import add_draft
+
+    work = tmp_path_factory.mktemp("drafted")
+    return {kind: add_draft(folder, work / kind) for kind, folder in flows.items()}
+
+
 @pytest.fixture
 def ctrl_c():
     """Presses it. A job in the background would ignore it."""

@@ -26,7 +26,7 @@ REAL_TIMES = "meta/real_times/episode_{:06}.json"  # in a dataset that `robot` r
 
 @dataclass(frozen=True)
 class Round:
-    """One pass of the target, in tokens: those it read, the draft's among them, and the draft's it kept."""
+    """One pass of the target, in tokens or rows: all it read, the draft's among them, and those it kept."""
 
     scored: int
     drafted: int
@@ -53,6 +53,8 @@ class Chunk:
     lossy: bool = False  # True if the actions may differ from plain decoding's
     complete: bool = True  # False while `stream` has more rows to add
     listed_work: tuple[Work, ...] = ()  # where `passes`, `rounds` and `drafts` do not tell it all
+    drafted: bool = False  # whether a flow policy's draft gave these rows, and not its own steps
+    drafts_next: bool = False  # whether the next request should be drafted for, and so come sooner
 
     @property
     def work(self) -> tuple[Work, ...]:

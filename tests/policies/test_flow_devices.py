@@ -12,10 +12,14 @@ from torch.utils._pytree import tree_leaves
 
 from vlachunk import load_policy
 from vlachunk.bench.device_checks import count_host_waits
+from vlachunk.bench.flow_drafting import untrained_drafter
 from vlachunk.bench.random_flow import SIZES, RandomFlow
 from vlachunk.models import graphs
-from vlachunk.policies.flow.engine import Camera, FlowEngine, FlowRequest
+from vlachunk.policies.flow.draft import gist_of
+from vlachunk.policies.flow.engine import Camera, FlowEngine, FlowRequest, Reading
 from vlachunk.policies.flow.expert import Rows
+from vlachunk.policies.flow.speculator import Speculator, glimpse_of
+from vlachunk.policies.lerobot.flow_draft import load_flow_draft
 
 CPU, META = torch.device("cpu"), torch.device("meta")
 
@@ -50,7 +54,8 @@ def test_a_whole_chunk_is_one_graph_that_replays_on_new_inputs(kind, flows, capt
     network, padding = model.engine.network, FlowEngine(model.engine.network, CPU, fixed_shapes=True)
 
     def chunk(images, prompt, rows):
-        return network.expert.integrate(network.prefill(network.vision(images), prompt), rows, [], 0)[0]
+        reading = network.prefill(network.vision(images), prompt)
+        return network.expert.integrate(reading.context, rows, [], 0)[0]
 
     other = request_of(
         model, 1, "Put the big cup on a plate.", inference_delay=2, prev_chunk_left_over=torch.ones(5, 6)
@@ -143,11 +148,63 @@ def test_every_length_is_prepared_for_with_its_cameras_markers(flows, monkeypatc
     model, lengths = load_policy(flows["smolvla"], device="cpu").resident().model, []
     network = replace(model.engine.network, most_words=59, markers=([1, 2], [3]))
     engine = FlowEngine(network, CPU, fixed_shapes=False)
-    engine.prefill, engine.integrate = (
-        lambda _, prompt: lengths.append(prompt.words.shape[1]),
-        lambda *_: None,
-    )
+    engine.prefill = lambda _, prompt: lengths.append(prompt.words.shape[1]) or Reading(None, [], prompt)
+    engine.integrate = lambda *_: None
     request = request_of(model, 0)
     images, _, rows = engine.inputs(request)
     engine._prepare_every_length(request, images, rows)
     assert lengths == [64, 128]  # 59 words, and three markers for each of two cameras
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", KINDS)
+def test_drafts_are_checked_in_graphs_that_the_first_chunk_captures(kind, drafted_flows, captures):
+    model = load_policy(drafted_flows[kind], device="cpu", dtype="float32").resident().model
+    engines = model.engine, FlowEngine(model.engine.network, CPU, fixed_shapes=True)
+    state, moves = torch.ones(1, 6), []
+    for engine in engines:
+        drafter = load_flow_draft(drafted_flows[kind]).on(engine, 32)
+        ours, others = Speculator(drafter, 1.0, 8), Speculator(drafter, 1.0, 8)
+        ours.propose(request_of(model, 0), state, "one")
+        next(ours.exact(request_of(model, 0), state, 0))
+        count = len(captures)
+        next(others.exact(request_of(model, 5, "Go"), state, 0))  # must not overwrite the first one's reading
+
+        def judge(*arguments, real=drafter.judge):
+            moves.append(real(*arguments).clone())
+            return moves[-1]
+
+        drafter.judge = judge
+        assert ours.propose(request_of(model, 1), 2 * state, "one").is_checked
+        assert len(captures) == count
+    assert count > 0
+    assert apart(*moves) < 1e-4
+
+
+@pytest.mark.parametrize("name", SIZES)
+def test_at_full_size_the_draft_and_its_check_stay_on_the_device(name, monkeypatch):
+    monkeypatch.setattr(torch, "autocast", lambda *_, **__: torch.no_grad())
+    monkeypatch.setattr(torch.Tensor, "cpu", lambda values: values)
+    engine = FlowEngine(RandomFlow(SIZES[name], META, torch.bfloat16).network(), META, fixed_shapes=False)
+    camera = Camera(torch.zeros(1, 3, 480, 640, dtype=torch.uint8), torch.tensor([True]))
+    rows, words = Rows(*torch.zeros(2, 1, 50, 32), torch.zeros(1, 50, 1), None), torch.arange(9)[None]
+    request, kept = FlowRequest([camera], words, words < 7, torch.zeros(1, 32), rows), []
+    drafter = untrained_drafter(engine, 1, 50, 32)
+    with OneDevice():
+        next(engine.sample(request, keep=kept.append))
+        glimpse = glimpse_of(engine, request, request.state)
+        (drafted,) = drafter.guess(glimpse, gist_of(kept[0], glimpse.state), torch.ones(1, 1, device=META))
+        moves = drafter.judge(kept[0], glimpse.state, drafted)
+    assert (moves.shape, moves.device) == ((2, 50, 32), META)
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_drafted_chunk_on_cuda_is_the_cpus(kind, drafted_flows):
+    chunks = []
+    for device in ("cpu", "cuda"):
+        policy = load_policy(drafted_flows[kind], "relaxed", device=device, dtype="float32")
+        chunks.append([policy.predict(observe(seed), TASK) for seed in range(2)][-1])
+    assert chunks[1].drafted
+    assert not policy.resident().model.engine.graphs.failed
+    assert apart(chunks[1].actions, chunks[0].actions) < 1e-2

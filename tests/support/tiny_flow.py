@@ -14,6 +14,10 @@ from lerobot.policies.pi05 import modeling_pi05
 from tokenizers import Regex, Tokenizer, models, pre_tokenizers
 from transformers import AutoConfig, AutoProcessor, PreTrainedTokenizerFast
 
+from vlachunk.policies.flow.draft import FlowDraft
+from vlachunk.policies.lerobot.flow_draft import FlowDraftConfig, StoredDraft
+from vlachunk.policies.parts import copy_without_draft, target_digest
+
 VLM = "HuggingFaceTB/SmolVLM2-500M-Video-Instruct"
 KINDS = ("smolvla", "pi0", "pi05")
 CAMERAS = {"front": (48, 64, 3), "wrist": (40, 30, 3)}
@@ -82,6 +86,17 @@ def save_flow(folder, kind, slots=CAMERAS, joints=6, listed_joints=None, recorde
     for part in (policy, *make_pre_post_processors(config, dataset_stats=statistics)):
         part.save_pretrained(folder)
     return folder
+
+
+def add_draft(folder, out):
+    words, values = (32, 16) if "smolvla" in (folder / "config.json").read_text()[:40] else (48, 8)
+    sizes = {"cameras": 2, "state": 6, "words": words, "gist": 6 + 2 * values, "rows": ROWS, "joints": 6}
+    check = {"levels": (0.3, 0.5), "threshold": 1000.0, "grippers": ()}
+    config = FlowDraftConfig(**sizes, **check, hidden=16, target_digest=target_digest(folder))
+    torch.manual_seed(0)
+    with copy_without_draft(folder, out) as staging:
+        StoredDraft(config, FlowDraft(config.size)).save(staging, {})
+    return out
 
 
 def randomise(parameters):

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from vlachunk.bench.flow_drafting import drafted_mode, measure_profile, through_engine, untrained_drafter
 from vlachunk.bench.pass_cost import TooLargeError
 from vlachunk.bench.random_flow import ACTION_SIZE, CHUNK_ROWS, SIZES, STEPS, VOCABULARY, RandomFlow
 from vlachunk.bench.random_frames import random_requests
@@ -29,11 +30,17 @@ _CAMERAS = {f"{IMAGE_PREFIX}{name}": (480, 640, 3) for name in ("front", "wrist"
 _WEIGHTS = {"smolvla": 0.5e9, "pi05": 4.2e9}  # as LeRobot builds them
 _SLOTS = {"smolvla": 2, "pi05": 3}
 
+type _Compared = tuple[list[Mode], FlowEngine, Callable[[], Rows]]
+"""The modes, the fastest engine, and what draws its noise."""
+
 
 def measure_flow_cost(
     name: str, device: torch.device, dtype: torch.dtype, count: int, seed: int
-) -> list[dict[str, Any]]:
-    """The baseline is LeRobot's code, or where that is not installed, our engine without graphs."""
+) -> tuple[list[dict[str, Any]], dict[str, Any]]:
+    """A row for each mode, and a cost profile.
+
+    The baseline is LeRobot's code, or where that is not installed, our engine without graphs.
+    """
     release_memory(device)
     needed, free = _WEIGHTS[name] * dtype.itemsize, free_memory_bytes(device)
     if free is not None and free < 1.1 * needed:
@@ -41,14 +48,21 @@ def measure_flow_cost(
     torch.manual_seed(seed)
     words = torch.randint(VOCABULARY, (1, SIZES[name].words))
     if find_spec("lerobot"):
-        modes = _beside_lerobot(name, device, dtype, words, has_room=free is None or free > 2.5 * needed)
+        modes, engine, rows = _beside_lerobot(
+            name, device, dtype, words, has_room=free is None or free > 2.5 * needed
+        )
     else:
-        modes = _engine_alone(name, device, dtype, words)
+        modes, engine, rows = _engine_alone(name, device, dtype, words)
     requests = random_requests(_CAMERAS, np.zeros(ACTION_SIZE, np.float32), count, seed)
-    return benchmark_stages(modes, requests, seed, device)
+    drafter = untrained_drafter(engine, len(_CAMERAS), CHUNK_ROWS, ACTION_SIZE)
+    prepare = partial(_prepare, words, rows)
+    modes.append(drafted_mode(drafter, through_engine(drafter, prepare)))
+    return benchmark_stages(modes, requests, seed, device), measure_profile(
+        name, drafter, prepare, requests[0]
+    )
 
 
-def _engine_alone(name: str, device: torch.device, dtype: torch.dtype, words: Tensor) -> list[Mode]:
+def _engine_alone(name: str, device: torch.device, dtype: torch.dtype, words: Tensor) -> _Compared:
     network, shape = RandomFlow(SIZES[name], device, dtype).network(), (1, CHUNK_ROWS, ACTION_SIZE)
 
     def rows() -> Rows:
@@ -58,25 +72,32 @@ def _engine_alone(name: str, device: torch.device, dtype: torch.dtype, words: Te
 
     ways = {"exact, eager": False} | ({"exact, graphs": True} if device.type == "cuda" else {})
     engines = {label: FlowEngine(network, device, fixed_shapes) for label, fixed_shapes in ways.items()}
-    return [
+    modes = [
         Mode(label, partial(_predict, each, words, rows), engine_stages(each), is_baseline=not each.graphs)
         for label, each in engines.items()
     ]
+    return modes, [*engines.values()][-1], rows
 
 
-def _predict(
-    engine: FlowEngine, words: Tensor, rows: Callable[[], Rows], observation: Observation, _: str
-) -> Chunk:
+def _prepare(
+    words: Tensor, rows: Callable[[], Rows], observation: Observation, _: str
+) -> tuple[FlowRequest, Tensor]:
     frames = (torch.from_numpy(each).permute(2, 0, 1)[None] for each in observation["pixels"].values())
     cameras = [Camera(each, torch.tensor([True])) for each in frames]
     state = torch.from_numpy(observation["agent_pos"])[None]
-    (actions,) = engine.sample(FlowRequest(cameras, words, words >= 0, state, rows()))
+    return FlowRequest(cameras, words, words >= 0, state, rows()), state
+
+
+def _predict(
+    engine: FlowEngine, words: Tensor, rows: Callable[[], Rows], observation: Observation, task: str
+) -> Chunk:
+    (actions,) = engine.sample(_prepare(words, rows, observation, task)[0])
     return Chunk(actions[0].cpu().numpy())
 
 
 def _beside_lerobot(
     name: str, device: torch.device, dtype: torch.dtype, words: Tensor, has_room: bool
-) -> list[Mode]:
+) -> _Compared:
     from lerobot.policies import prepare_observation_for_inference
     from lerobot.utils.constants import OBS_LANGUAGE_ATTENTION_MASK, OBS_LANGUAGE_TOKENS
 
@@ -107,10 +128,12 @@ def _beside_lerobot(
         return Chunk(actions[0].cpu().numpy())
 
     label = "exact" if has_room else "exact, on LeRobot's tensors"
-    return [
+    rows = partial(layout.rows, 1)
+    modes = [
         Mode("LeRobot", lerobots, lerobot_stages(policy), is_baseline=True),
-        Mode(label, partial(_predict, engine, words, partial(layout.rows, 1)), engine_stages(engine)),
+        Mode(label, partial(_predict, engine, words, rows), engine_stages(engine)),
     ]
+    return modes, engine, rows
 
 
 def _random_policy(name: str, device: torch.device, dtype: torch.dtype) -> Any:

@@ -1,28 +1,42 @@
 """The ways to run a LeRobot checkpoint that `bench` compares."""
 
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
+from vlachunk.bench.flow_drafting import drafted_mode, measure_profile
 from vlachunk.bench.stages import Mode, engine_stages, lerobot_stages
 from vlachunk.models.devices import free_memory_bytes, has_fast_bfloat16
-from vlachunk.policies.families import find_family
-from vlachunk.policies.lerobot.flow import ExactFlow
+from vlachunk.policies.families import MOST_REFRESH, find_family
+from vlachunk.policies.flow.engine import FlowRequest
+from vlachunk.policies.lerobot.flow import ExactFlow, FlowSession
+from vlachunk.policies.lerobot.relaxed import RelaxedFlow
+from vlachunk.policies.parts import DRAFT_FOLDER
 from vlachunk.policies.session import Options
+from vlachunk.types import STATE, Observation, Query
 
 
-def modes_as_it_is(folder: Path, options: Options) -> list[Mode]:
+class Comparison(NamedTuple):
+    modes: list[Mode]
+    profile: Callable[[Query], dict[str, Any]] | None = None  # measures the cost of each stage
+
+
+def modes_as_it_is(folder: Path, options: Options) -> Comparison:
     model = _load(folder, options)
     stages = {"prepare": (model, "batch"), "model": (model.policy, "predict_action_chunk")}
     print(f"vlachunk has no faster path for {model.config.type}, and runs LeRobot's own code.")
-    return [Mode("LeRobot", model.session().predict, stages, is_baseline=True)]
+    return Comparison([Mode("LeRobot", model.session().predict, stages, is_baseline=True)])
 
 
-def flow_modes(folder: Path, options: Options) -> list[Mode]:
+def flow_modes(folder: Path, options: Options) -> Comparison:
     """LeRobot's code in each precision that could be its faster one, float32 first, and then the engine."""
-    exact, device = _load(folder, options), torch.device(options.device or "cpu")
+    drafting = replace(options, decoding="relaxed", refresh=MOST_REFRESH)
+    exact = _load(folder, drafting if (folder / DRAFT_FOLDER).exists() else options)
+    device = torch.device(options.device or "cpu")
     plain, baselines = replace(options, decoding="plain"), []
     if has_fast_bfloat16(device):
         baselines.append(_load(folder, plain))
@@ -40,13 +54,21 @@ def flow_modes(folder: Path, options: Options) -> list[Mode]:
         for each in baselines
     ]
     if isinstance(exact, ExactFlow):
-        session, stages = exact.session(), engine_stages(exact.engine)
+        session, stages = FlowSession(exact), engine_stages(exact.engine)
         modes.append(Mode(f"exact, {_name(exact.engine.network.dtypes)}", session.predict, stages))
         if exact.engine.streams:
             modes.append(
                 Mode("exact, to its first rows", lambda *request: next(session.stream(*request)), stages)
             )
-    return modes
+    if not isinstance(exact, RelaxedFlow):
+        return Comparison(modes)
+
+    def prepare(observation: Observation, task: str) -> tuple[FlowRequest, torch.Tensor]:
+        batch = exact.batch(observation, task)
+        return exact.layout.request(batch), batch[STATE]
+
+    modes.append(drafted_mode(exact.drafter, exact.session().predict))
+    return Comparison(modes, partial(measure_profile, "policy", exact.drafter, prepare))
 
 
 def _load(folder: Path, options: Options) -> Any:

@@ -83,11 +83,12 @@ def _measure_stages(
     from vlachunk.bench.stages import benchmark_stages, format_stage_rows
 
     requests = _requests(folder, options, large_observations(options, device))
-    rows = benchmark_stages(
-        resolve_name(modes)(folder, _loading(options, device)), requests, options.seed, device
-    )
+    compared = resolve_name(modes)(folder, _loading(options, device))
+    rows = benchmark_stages(compared.modes, requests, options.seed, device)
     print(f"\n{format_stage_rows(rows)}\n")
     yield {"lerobot_policy": rows}
+    if compared.profile:
+        yield {"policy_cost": compared.profile(requests[0])}
 
 
 def _loading(options: Namespace, device: torch.device) -> "Options":

@@ -104,14 +104,17 @@ def _measure_flow_costs(options: Namespace, device: torch.device) -> Iterator[di
     from vlachunk.bench.stages import format_stage_rows
 
     precision, costs = options.dtype or ("bfloat16" if has_fast_bfloat16(device) else "float32"), {}
-    count = policies.large_observations(options, device)
+    count, profiles = policies.large_observations(options, device), []
     for name in options.flow or SIZES:
         try:
-            costs[name] = measure_flow_cost(name, device, resolve_dtype(precision), count, options.seed)
+            costs[name], profile = measure_flow_cost(
+                name, device, resolve_dtype(precision), count, options.seed
+            )
         except TooLargeError as error:
             if options.flow:
                 raise
             print(f"Skipped: {error}")
             break
         print(f"\nFull-size {name} with random weights, in {precision}:\n{format_stage_rows(costs[name])}\n")
-        yield {"flow_cost": costs}
+        profiles.append(profile)
+        yield {"flow_cost": costs, "flow_profiles": profiles}

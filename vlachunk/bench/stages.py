@@ -27,6 +27,7 @@ class Mode:
     predict: Predict
     stages: Stages = field(default_factory=dict)
     is_baseline: bool = False
+    is_lossy: bool = False  # its actions are then not compared
 
 
 def benchmark_stages(
@@ -52,7 +53,9 @@ def benchmark_stages(
             "ms_per_chunk": float(np.median(times_ms[mode.label])),
             "speed_up": float(np.median(baseline_ms / times_ms[mode.label])),
             "stage_ms": _stage_ms(mode, requests[:warm_ups], device),
-            "largest_difference": float(np.abs(made - reference[:, : made.shape[1]]).max()),
+            "largest_difference": None
+            if mode.is_lossy
+            else float(np.abs(made - reference[:, : made.shape[1]]).max()),
             "largest_action": float(np.abs(reference).max()),
         }
         for mode, made in zip(modes, actions.values(), strict=True)
@@ -60,14 +63,14 @@ def benchmark_stages(
 
 
 def format_stage_rows(rows: list[dict[str, Any]]) -> str:
-    stages = list(rows[0]["stage_ms"])
+    stages = sorted(dict.fromkeys(stage for row in rows for stage in row["stage_ms"]), key="other".__eq__)
     cells = [
         [
             row["mode"],
             f"{row['ms_per_chunk']:.1f}",
             f"{row['speed_up']:.2f}x",
             *(format_number(row["stage_ms"].get(stage)) for stage in stages),
-            f"{row['largest_difference']:.2g}",
+            "-" if row["largest_difference"] is None else f"{row['largest_difference']:.2g}",
         ]
         for row in rows
     ]

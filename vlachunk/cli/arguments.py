@@ -1,9 +1,11 @@
 """Flags that several commands share."""
 
+import math
 import os
 import re
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -17,6 +19,9 @@ if TYPE_CHECKING:
 
 DEFAULT_TEXT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 SCENE_HELP = "a gymnasium id, module:id or metaworld/TASK"
+TOLERANCE_HELP = "for relaxed decoding (lossy): bins, or a multiple of a flow policy's threshold (default: 1)"
+REFRESH_HELP = "for a relaxed flow policy, the most drafted chunks between exact ones (default: 8)"
+FLOW_STEPS_HELP = "a flow policy's Euler steps, in place of its own number (lossy)"
 DTYPE_HELP = "float32, float64 or bfloat16 (default: float32; a flow policy's own, where that is fast)"
 
 
@@ -148,6 +153,14 @@ def prepare_scenes(names: Iterable[str]) -> None:
         find_scene(name).prepare_process()
 
 
+def _tolerance(text: str) -> int | float:
+    """A whole number stays one, as bins must be."""
+    with suppress(ValueError):
+        if 0 <= (number := float(text)) < math.inf:
+            return int(number) if number.is_integer() else number
+    raise ArgumentTypeError(f"needs a number, 0 or more, unlike {text[:50]!r}")
+
+
 def add_policy(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--policy",
@@ -155,7 +168,7 @@ def add_policy(parser: ArgumentParser) -> None:
         default=DEFAULT_POLICY,
         help=f"a bundled name, folder or Hub id (default: {DEFAULT_POLICY})",
     )
-    parser.add_argument("--tolerance", type=whole_number(0), help="bins, for relaxed decoding (lossy)")
+    parser.add_argument("--tolerance", type=_tolerance, help=TOLERANCE_HELP)
     add_precision(parser)
     add_trust(parser)
 
@@ -173,6 +186,8 @@ def add_decoding(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--decoding", default="exact", help="exact (default), plain, relaxed (lossy), draft (lossy)"
     )
+    parser.add_argument("--refresh", type=whole_number(0), help=REFRESH_HELP)
+    parser.add_argument("--flow-steps", type=whole_number(1), help=FLOW_STEPS_HELP)
     add_depth(parser)
 
 
@@ -188,6 +203,8 @@ def chosen_policy(options: Namespace) -> "LoadedPolicy":
         options.dtype,
         options.depth,
         trust_remote_code=options.trust_remote_code,
+        refresh=options.refresh,
+        flow_steps=options.flow_steps,
     )
     options.dtype = policy.arguments["dtype"]  # for the settings that a command stores
     return policy

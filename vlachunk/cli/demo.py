@@ -44,7 +44,9 @@ def run(options: Namespace) -> None:
     source = options.policy or bundled("policies", DEFAULT_POLICY)
     load = partial(LoadedPolicy, source, device=options.device, trust_remote_code=options.trust_remote_code)
     recordings, summaries = {}, {}
-    for decoding in [each for each in _DECODINGS if each in (load("exact").family.decodings or ("exact",))]:
+    family = load("exact").family
+    offered = {*(family.decodings or ["exact"])} - {"relaxed" if family.needs_draft else None}
+    for decoding in [each for each in _DECODINGS if each in offered]:
         episodes, policy = tqdm(seeds, decoding_label(decoding).ljust(15), unit="episode"), load(decoding)
         with Rollouts(policy, scene, WallClock(), options.task, options.rename_map) as rollouts:
             recordings[decoding] = [rollouts.run(seed, draws=True) for seed in episodes]

@@ -13,6 +13,7 @@ from vlachunk.cli.arguments import (
     add_trust,
     chosen_dataset,
     prepare_scenes,
+    whole_number,
 )
 from vlachunk.errors import InputError
 
@@ -23,6 +24,11 @@ def add_arguments(parser: ArgumentParser) -> None:
     add_dataset(parser, "a folder or Hub id whose frames it answers (default: the target's own rollouts)")
     add_recipe_scenes(parser)
     add_steps(parser)
+    parser.add_argument(
+        "--frames",
+        type=whole_number(8, 10**7),
+        help="the most that one of LeRobot's policies answers (default: 20000)",
+    )
     add_device(parser)
     add_trust(parser)
     add_out(parser)
@@ -32,21 +38,19 @@ def run(options: Namespace) -> None:
     from vlachunk.training.recipe import load_recipe
 
     recipe = load_recipe(options.recipe).with_steps(options.steps).with_collection(env=options.env)
-    prepare_scenes(() if options.dataset else recipe.collect.env)
+    prepare_scenes(() if options.dataset and not options.env else recipe.collect.env)
 
     from vlachunk.models.devices import resolve_device
     from vlachunk.policies.families import FAMILIES, find_family
     from vlachunk.policies.finding import find_policy
+    from vlachunk.training.distill_job import DistillJob
 
     folder = find_policy(options.policy, None, options.trust_remote_code)
     device = resolve_device(options.device)
     kind, family = find_family(folder)
     if family.distill is None:
         drafted = ", ".join(name for name, each in FAMILIES.items() if each.distill)
-        raise InputError(
-            f"A LeRobot {kind} policy writes no tokens that could be drafted and verified exactly. "
-            f"These do: {drafted}."
-        )
-    resolve_name(family.distill)(
-        folder, recipe, options.out, device, chosen_dataset(options), options.trust_remote_code
-    )
+        raise InputError(f"A LeRobot {kind} policy cannot verify a draft. These can: {drafted}.")
+    source, trusted = chosen_dataset(options), options.trust_remote_code
+    job = DistillJob(folder, recipe, options.out, device, source, trusted, options.frames, bool(options.env))
+    resolve_name(family.distill)(job)

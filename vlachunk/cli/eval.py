@@ -2,7 +2,16 @@
 
 from argparse import ArgumentParser, Namespace
 
-from vlachunk.cli.arguments import DTYPE_HELP, add_out, add_trust, names, values
+from vlachunk.cli.arguments import (
+    DTYPE_HELP,
+    FLOW_STEPS_HELP,
+    REFRESH_HELP,
+    TOLERANCE_HELP,
+    add_out,
+    add_trust,
+    names,
+    values,
+)
 from vlachunk.errors import VlachunkError
 
 # Each is a key of a suite, which checks it. A flag that is left out keeps the suite's value, or the default.
@@ -22,7 +31,10 @@ _SINGLE = {
     "ray": "the HOST:PORT of a running Ray cluster, or auto",
     "batch": "environments that share each policy call, without latency (default: 1)",
     "videos": "in the report (default: 4)",
-    "tolerance": "bins, for relaxed decoding",
+    "tolerance": TOLERANCE_HELP,
+    "refresh": REFRESH_HELP,
+    "flow_steps": FLOW_STEPS_HELP,
+    "priced_as": "a cost profile that prices compute, and whose times --pass-ms scales",
     "depth": "tokens to draft a round: a number, or dynamic (default)",
     "device": "cpu, cuda, cuda:N or mps (default: the best present)",
     "dtype": DTYPE_HELP,
@@ -73,7 +85,12 @@ def run(options: Namespace) -> None:
     settings = {key: getattr(options, key) for key in (*_CROSSED, *_SINGLE, *_JSON, *_OTHERS)}
     results = evaluate(out=options.out, suite=options.suite, overwrite=options.overwrite, **settings)
     print(tables.describe_time(results))
-    for build in (tables.conditions_table, tables.tasks_table, tables.slowest_pass_table):
+    for build in (
+        tables.conditions_table,
+        tables.compute_table,
+        tables.tasks_table,
+        tables.slowest_pass_table,
+    ):
         if (table := build(results)).rows:
             print(format_table(*table), end="\n\n")
     for warning, count in results["warnings"].items():

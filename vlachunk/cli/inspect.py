@@ -61,8 +61,10 @@ def run(options: Namespace) -> None:
             )
         from vlachunk.evaluation.inspection.overlay import replay
 
-        other = replay(trace, chosen_policy(options), Path(dataset), options.requests, options.rename_map)
-        other_name = f"{options.policy}, decoding {decoding_label(options.decoding)}"
+        other = replay(
+            trace, policy := chosen_policy(options), Path(dataset), options.requests, options.rename_map
+        )
+        other_name = f"{options.policy}, decoding {decoding_label(policy.decoding_name)}"
     jumps, out = worst_jumps(trace, _JUMPS), options.out or trace.path.parent
     write_page(path := out if out.suffix == ".html" else out / _PAGE, trace, jumps, other, other_name)
 

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from vlachunk.policies.loading import LoadedPolicy
     from vlachunk.robots.recorder import Recorder
 
-_SETTINGS = ("policy", "decoding", "tolerance", "depth", "dtype", "fps", "dry_run")
+_SETTINGS = ("policy", "decoding", "tolerance", "refresh", "flow_steps", "depth", "dtype", "fps", "dry_run")
 
 
 def run(options: Namespace) -> None:

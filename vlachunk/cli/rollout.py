@@ -21,6 +21,8 @@ _SETTINGS = (
     "env",
     "decoding",
     "tolerance",
+    "refresh",
+    "flow_steps",
     "depth",
     "dtype",
     "clock",
@@ -63,7 +65,6 @@ def run(options: Namespace) -> None:
     from vlachunk.evaluation.rollouts import Rollouts, format_summaries, summarize
     from vlachunk.files import atomic_file, write_json
     from vlachunk.sim.viewer import live_view, require_display
-    from vlachunk.types import LOSSY_DECODINGS
 
     simulated = options.clock == "virtual"
     if options.pass_ms is not None and not simulated:
@@ -78,7 +79,7 @@ def run(options: Namespace) -> None:
     for name in changes.keys() - scene.reset_options:
         raise InputError(f"{options.env} has no use for --{name.replace('_', '-')}.")
     settings = {name: getattr(options, name) for name in _SETTINGS}
-    settings |= {"simulated": simulated, "lossy": options.decoding in LOSSY_DECODINGS}
+    settings |= {"simulated": simulated, "lossy": policy.is_lossy}
 
     results = []
     stopped_by: BaseException | None = None
@@ -108,7 +109,7 @@ def run(options: Namespace) -> None:
     ):
         copy.writelines(islice(lines, 1 + summary["ticks"]))
     print(f"Simulated time, {options.pass_ms or 0:g} ms a pass" if simulated else "Real time")
-    print(format_summaries({options.decoding: summary}))
+    print(format_summaries({policy.decoding_name: summary}))
     print(f"Wrote trace.jsonl and summary.json to {options.out}, and for keeps to {folder}")
     if stopped_by:
         raise stopped_by

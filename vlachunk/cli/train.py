@@ -1,6 +1,7 @@
 """Train a VLA on a LeRobotDataset. Repeat the command to resume."""
 
 from argparse import ArgumentParser, Namespace
+from pkgutil import resolve_name
 
 from vlachunk.cli.arguments import add_dataset, add_device, add_out, add_recipe, add_steps, chosen_dataset
 from vlachunk.errors import InputError
@@ -22,6 +23,5 @@ def run(options: Namespace) -> None:
         raise InputError("--dataset is empty. Give a folder or a Hub id.")
 
     from vlachunk.models.devices import resolve_device
-    from vlachunk.training.train import train
 
-    train(recipe, source, options.out, resolve_device(options.device))
+    resolve_name(recipe.trainer)(recipe, source, options.out, resolve_device(options.device))

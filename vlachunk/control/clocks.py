@@ -9,7 +9,7 @@ from typing import Protocol
 import numpy as np
 
 from vlachunk.errors import InputError
-from vlachunk.types import Chunk
+from vlachunk.types import Chunk, Work
 
 _TOKENS_A_PASS_COST = 200
 
@@ -69,17 +69,30 @@ class MeasuredCost:
     ms: tuple[float, ...]
     encode_ms: float
     draft_ms: float
+    # A flow policy's. Then encoding and this prefill are for each camera, whatever the tokens.
+    prefill_ms: float | None = None
+    state_ms: float = 0.0  # for a prefill of one token
+    scale: float = 1.0  # of every time
 
     def __call__(self, chunk: Chunk) -> float:
-        fixed_ms = {"encode": self.encode_ms, "draft": self.draft_ms}
-        return (
-            sum(fixed_ms.get(each.stage, self.ms[0] * self.relative(each.size)) for each in chunk.work) / 1000
-        )
+        cameras = max((each.size for each in chunk.work if each.stage == "encode"), default=0)
+        return self.scale * sum(self._work_ms(each, cameras) for each in chunk.work) / 1000
 
     def relative(self, tokens: int) -> float:
+        return self._pass_ms(tokens) / self.ms[0] if self.scale else 1.0
+
+    def _work_ms(self, work: Work, cameras: int) -> float:
+        if work.stage == "draft":
+            return self.draft_ms
+        if work.stage == "encode":
+            return self.encode_ms * (1 if self.prefill_ms is None else max(1, cameras))
+        if work.stage == "prefill" and self.prefill_ms is not None:
+            return self.prefill_ms * max(1, cameras) if work.size > 1 else self.state_ms
+        return self._pass_ms(work.size)
+
+    def _pass_ms(self, tokens: int) -> float:
         token_ms = max(0.0, self.ms[-1] - self.ms[0]) / max(1, self.tokens[-1] - 1)
-        beyond_ms = token_ms * max(0, tokens - self.tokens[-1])
-        return (float(np.interp(tokens, self.tokens, self.ms)) + beyond_ms) / self.ms[0]
+        return float(np.interp(tokens, self.tokens, self.ms)) + token_ms * max(0, tokens - self.tokens[-1])
 
 
 class VirtualClock:

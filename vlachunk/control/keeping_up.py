@@ -21,6 +21,8 @@ def time_request(runner: Runner, ids: Iterator[int], spec: PolicySpec, task: str
         while not deliveries or not deliveries[-1].chunk.complete:
             if isinstance(reply := await_reply(runner, request.id), Delivery):
                 deliveries.append(reply)
+    # A robot must also outlast the chunks that are not drafted.
+    answers = [each for each in answers if not each[-1].chunk.drafted] or answers
     return sorted(answers, key=lambda each: each[-1].inference_s)[len(answers) // 2]
 
 

@@ -4,6 +4,7 @@ from collections import deque
 from statistics import median_low
 
 from vlachunk.control.timeline import Anchor, Timeline
+from vlachunk.types import Chunk
 
 REPLAN_TICKS = 4
 _LATENCY_SAMPLES = 3
@@ -20,7 +21,8 @@ class Pacer:
         self._timeline, self._replan_ticks = timeline, replan_ticks
         self.in_flight = self._timed = False
         self._latencies: deque[int] = deque(maxlen=_LATENCY_SAMPLES)
-        self.latency_ticks = 0
+        self.latency_ticks = 0  # of a chunk that is not drafted, as any request may turn out to need one
+        self._drafted_ticks, self._drafts_next = 0, False
 
     @property
     def outlasts_half_a_chunk(self) -> bool:
@@ -34,6 +36,8 @@ class Pacer:
         if self.in_flight:
             # Once its verified rows cover the next request, the rest of this chunk would go unused.
             return is_stale and self._timeline.lead_of(self.newest) > latency
+        if self._drafts_next:
+            return is_stale or lead <= self._drafted_ticks + (self._drafted_ticks > 0)
         if self.outlasts_half_a_chunk:
             # Asked any sooner, most of the answer would be for ticks that have passed.
             return 2 * lead <= self.chunk_steps
@@ -42,8 +46,12 @@ class Pacer:
     def requested(self, anchor: Anchor) -> None:
         self.newest, self.in_flight, self._timed = anchor, True, False
 
-    def delivered(self, tick: int, steps: int, complete: bool) -> None:
+    def delivered(self, tick: int, steps: int, chunk: Chunk) -> None:
         assert self.newest is not None
+        complete, self._drafts_next = chunk.complete, chunk.drafts_next
+        if chunk.drafted:
+            self.in_flight, self._drafted_ticks = False, tick - self.newest.tick
+            return
         if not self._timed and (complete or self._timeline.lead_of(self.newest)):
             self._latencies.append(tick - self.newest.tick)
             # A low median, so that one slow warm-up is forgotten with the next request.

@@ -14,6 +14,7 @@ type Identity = dict[str, Any]
 _MAY_GROW = (
     "policy",
     "decoding",
+    "variants",
     "executor",
     "pass_ms",
     "cost_profile",
@@ -34,7 +35,7 @@ def identity_of(plan: Plan) -> Identity:
     }
     identity = plan.suite.model_dump(mode="json", exclude=set(HOW_TO_RUN)) | {
         "dtype": plan.suite.dtype or "float32",  # as stored runs have it; each policy's own is in its options
-        "conditions": [each.model_dump() for each in plan.conditions],
+        "conditions": [each.model_dump(exclude_defaults=True) for each in plan.conditions],
         "weights": weights,
         "policy options": options,
         "environments": plan.envs,

@@ -5,6 +5,7 @@ import platform
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
+from functools import partial
 from importlib.metadata import version
 from typing import Any
 
@@ -143,8 +144,8 @@ class JobRunner:
         description = self._plan.policies[condition.policy]
         if "object" in description:
             return self._policies[condition.policy]
-        key = condition.policy, condition.decoding
-        return self._policy.get(key, lambda: build_policy(description, condition.decoding))
+        build = partial(build_policy, description, condition.decoding, condition.own_settings)
+        return self._policy.get(condition.decoder, build)
 
     def _env_for(self, label: str, envs: _Last[gym.Env], renders: bool = False) -> gym.Env:
         arguments = self._plan.envs[label], self._envs.get(label), self._plan.suite.env_options, renders

@@ -24,7 +24,7 @@ JOURNAL, RESULTS, REPORT, FIGURE, VIDEOS = (
     "videos",
 )
 CHART_FILES = {"success": FIGURE} | {
-    name: f"chart_{name}.svg" for name in ("time", "age", "roughness", "acceptance")
+    name: f"chart_{name}.svg" for name in ("compute", "time", "age", "roughness", "acceptance")
 }
 TABLE_FILES = {
     name: f"table_{name}.csv" for name in ("conditions", "tasks", "comparisons", "slowest_pass", "episodes")

@@ -5,12 +5,14 @@ from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
-from pydantic import BaseModel, ConfigDict, PositiveFloat, PositiveInt, ValidationError
+from pydantic import BaseModel, ConfigDict, NonNegativeFloat, PositiveFloat, PositiveInt, ValidationError
 
 from vlachunk.errors import InputError, require_choice
+from vlachunk.files import bundled
 from vlachunk.settings import describe_invalid
 
 POLICY = "policy"  # the benchmarked policy's own curve, beside those of random decoders
+_BUNDLED = ("smolvla-cpu",)
 _MAX_BYTES = 10_000_000
 
 
@@ -22,10 +24,14 @@ class _Curve(BaseModel):
     ms: list[PositiveFloat]
     encode_ms: float | None = None
     draft_ms: float | None = None
+    prefill_ms: NonNegativeFloat | None = None
+    state_ms: NonNegativeFloat = 0.0
 
 
 def read_profile(source: str) -> dict[str, Any]:
     """`MeasuredCost`'s arguments, from "PATH" or "PATH:DECODER". The path is a bench.json, or its folder."""
+    if source in _BUNDLED and not Path(source).exists():
+        source = str(bundled("configs", "bench", f"{source}.json"))
     name, _, decoder = (source, "", "") if Path(source).expanduser().exists() else source.rpartition(":")
     path = Path(name or source).expanduser()
     path = path / "bench.json" if path.is_dir() else path
@@ -46,7 +52,7 @@ def read_profile(source: str) -> dict[str, Any]:
         # A random decoder has neither part, so they cost what they do in the simple model.
         "encode_ms": curve.ms[0] if curve.encode_ms is None else curve.encode_ms,
         "draft_ms": curve.ms[0] / 10 if curve.draft_ms is None else curve.draft_ms,
-    }
+    } | ({} if curve.prefill_ms is None else {"prefill_ms": curve.prefill_ms, "state_ms": curve.state_ms})
 
 
 def _read_curves(path: Path) -> list[_Curve]:
@@ -62,7 +68,11 @@ def _read_curves(path: Path) -> list[_Curve]:
     ):
         raise InputError(f"{path} is not a bench.json of format version 1. `vlachunk bench` writes one.")
     try:
-        stored = [*filter(None, [bench.get("policy_cost")]), *bench.get("pass_cost", ())]
+        stored = [
+            *filter(None, [bench.get("policy_cost")]),
+            *bench.get("pass_cost", ()),
+            *bench.get("flow_profiles", ()),
+        ]
         curves = [_Curve.model_validate(each) for each in stored]
     except ValidationError as error:
         raise InputError(f"The cost profile {path} is not valid. {describe_invalid(error)}") from error
@@ -70,7 +80,8 @@ def _read_curves(path: Path) -> list[_Curve]:
         raise InputError(f"The cost profile {path} is not valid: {error}") from error
     if not curves:
         raise InputError(
-            f"{path} holds no cost of a pass. `vlachunk bench` measures one for a policy that writes tokens, "
-            "or with --cost-only. For any other policy, give --pass-ms or --clock wall."
+            f"{path} holds no cost of a pass. `vlachunk bench` measures one for a policy that writes tokens "
+            "or has a draft, or with --cost-only or --flow. For any other policy, "
+            "give --pass-ms or --clock wall."
         )
     return curves

@@ -51,6 +51,7 @@ class _Pool:
     def summary(self) -> dict[str, Any]:
         tallies, totals = self._tallies, self._tallies["totals"]
         steps = [str(step) for step in range(1 + max(map(int, tallies["reached"]), default=-1))]
+        executed = sum(each["ticks"] - each["starved_ticks"] for each in self.episodes)
         return {
             **_success(self.episodes),
             "seconds_to_success": _quartiles([each["seconds"] for each in self.episodes if each["success"]]),
@@ -64,6 +65,8 @@ class _Pool:
                 for name in ("latency_ms", "first_action_ms", "observation_age_ms")
             },
             "passes_per_chunk": _share(totals["passes"], totals["chunks"]),
+            "drafted_share": _share(totals["drafted_chunks"], totals["chunks"]),
+            "compute_ms_per_action": _share(totals["compute_us"] / 1000, executed) or None,
             "acceptance": {
                 "drafted": totals["drafted"],
                 "accepted": totals["accepted"],
@@ -86,7 +89,7 @@ def gather_results(plan: Plan, journal: Journal, versions: dict[str, str]) -> di
         {
             "mode": _mode(plan, condition, pool.lossy),
             **condition.model_dump(),
-            "lossy": pool.lossy or condition.decoding in LOSSY_DECODINGS,
+            "lossy": pool.lossy or condition.decoding in LOSSY_DECODINGS or condition.flow_steps is not None,
             **pool.summary(),
             "envs": {
                 env: _success([each for each in pool.episodes if each["env"] == env]) for env in plan.envs
@@ -139,7 +142,10 @@ def _mode(plan: Plan, condition: Condition, lossy: bool) -> str:
         decoding_label(str(condition.decoding)) if decoding is None else decoding,
     ]
     name = " ".join(filter(None, parts)).removesuffix(":") or condition.policy
-    name += " (lossy)" if lossy and not condition.decoding else ""
+    name += "".join(f", {key.replace('_', ' ')} {value:g}" for key, value in condition.own_settings.items())
+    name += (
+        " (lossy)" if (lossy or condition.flow_steps) and condition.decoding not in LOSSY_DECODINGS else ""
+    )
     return f"{name}, costs of {condition.cost_profile}" if condition.cost_profile else name
 
 

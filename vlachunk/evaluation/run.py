@@ -123,9 +123,9 @@ def _start_workers(
 def _check(plan: Plan, workers: Sequence[Worker]) -> dict[str, str]:
     """Try each decoding once, and each policy in each environment, before anything is written."""
     jobs: list[Job] = []
-    checked: set[tuple[str, str | None]] = set()
+    checked: set[tuple[Any, ...]] = set()
     for (index, condition), env in product(enumerate(plan.conditions), plan.envs):
-        if not (news := {(condition.policy, condition.decoding), (condition.policy, env)}) <= checked:
+        if not (news := {condition.decoder, (condition.policy, env)}) <= checked:
             checked |= news
             jobs.append({"kind": "check", "condition": index, "env": env, "seeds": [plan.suite.seed]})
     versions: dict[str, str] = {}
@@ -159,7 +159,7 @@ def _run_episodes(plan: Plan, workers: Sequence[Worker], journal: Journal, finis
 
 def _episode_jobs(plan: Plan, journal: Journal) -> Iterator[Job]:
     """In an order in which a worker seldom has to change its policy or environment."""
-    for _, alike in groupby(enumerate(plan.conditions), lambda each: (each[1].policy, each[1].decoding)):
+    for _, alike in groupby(enumerate(plan.conditions), lambda each: each[1].decoder):
         for env, (index, _condition) in product(plan.envs, list(alike)):
             for block in batched(plan.suite.seeds, plan.suite.batch):
                 if seeds := [seed for seed in block if (index, env, seed) not in journal.finished]:

@@ -3,6 +3,7 @@
 import json
 import os
 import re
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 from pkgutil import resolve_name
@@ -25,6 +26,7 @@ type Description = dict[str, Any]
 
 _FACTORY = re.compile(r"\w[\w.]+:\w[\w.]*")
 POLICY_SETTINGS = ("tolerance", "device", "dtype", "depth")
+FLOW_SETTINGS = ("refresh", "flow_steps")  # among a policy's arguments only where they are given
 
 
 def is_name(given: object) -> bool:
@@ -57,6 +59,7 @@ def describe_policy(given: Any, suite: Suite) -> Description:
     arguments = policy.hand_over().arguments | {
         name: getattr(suite, name) for name in POLICY_SETTINGS if name in chosen
     }
+    arguments |= {name: value for name in FLOW_SETTINGS if (value := getattr(suite, name)) is not None}
     arguments["dtype"] = arguments["dtype"] or policy.family.default_dtype
     folder, own_decoding = Path(arguments["source"]), arguments.pop("decoding")
     if isinstance(given, str) and (
@@ -64,13 +67,16 @@ def describe_policy(given: Any, suite: Suite) -> Description:
     ):
         arguments["source"] = given  # a bundled name or a Hub id, which another machine can find too
     description = {"arguments": arguments, "fingerprint": fingerprint(folder)}
-    decodings = list(dict.fromkeys(suite.decoding)) if "decoding" in chosen else [own_decoding]
+    decodings = suite.decodings if {"decoding", "variants"} & chosen else [own_decoding]
     if policy.family.decodings:
         description["decodings"] = decodings
     return description
 
 
-def build_policy(description: Description, decoding: str | None) -> Policy:
+def build_policy(
+    description: Description, decoding: str | None, own: Mapping[str, float] | None = None
+) -> Policy:
+    """`own` are a variant's settings."""
     if "factory" in description:
         try:
             found = resolve_name(description["factory"])
@@ -80,7 +86,8 @@ def build_policy(description: Description, decoding: str | None) -> Policy:
         return wrap(policy)
     arguments = description["arguments"] | {"decoding": decoding or "exact"}
     if decoding != "relaxed":
-        arguments["tolerance"] = None
+        arguments |= {"tolerance": None, "refresh": None}
+    arguments |= {name: value for name, value in (own or {}).items() if name != "replan_ticks"}
     if fingerprint(find_policy(arguments["source"])) != description["fingerprint"]:
         raise CheckpointError(
             f"A worker found other weights at {arguments['source']} than the run began with."

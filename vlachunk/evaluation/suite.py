@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, BeforeValidator, Field, JsonValue, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, JsonValue, TypeAdapter, model_validator
 
 from vlachunk.control.pacing import PACERS, REPLAN_TICKS
 from vlachunk.control.safety import MAX_FPS
@@ -30,9 +30,18 @@ def _as_instruction(task: Any) -> Any:
     return task
 
 
+def _as_tolerance(given: Any) -> int | float:
+    """A whole number stays one, as bins must be."""
+    number = _NOT_NEGATIVE.validate_python(given)
+    return int(number) if number.is_integer() else number
+
+
+_NOT_NEGATIVE = TypeAdapter[float](Annotated[float, Field(ge=0, allow_inf_nan=False)])
 Decoding = Annotated[str, _one_of("decoding", DECODINGS)]
 Mode = Annotated[str, _one_of("executor mode", PACERS)]
 PassMs = Annotated[float, Field(ge=0, le=60_000)]
+Refresh = Annotated[int, Field(ge=0)]
+Tolerance = Annotated[int | float, BeforeValidator(_as_tolerance)]
 
 
 class Exclusion(Settings):
@@ -44,10 +53,30 @@ class Exclusion(Settings):
     pass_ms: Many[PassMs] | None = None
 
 
+class Variant(Settings):
+    """A decoding, with settings of its own in place of the suite's."""
+
+    decoding: Decoding = "exact"
+    tolerance: Tolerance | None = None
+    refresh: Refresh | None = None
+    flow_steps: Count | None = None
+    replan_ticks: Count | None = None
+
+    @model_validator(mode="after")
+    def _suits_its_decoding(self) -> Self:
+        if self.decoding != "relaxed" and (self.tolerance is not None or self.refresh is not None):
+            raise ValueError(f"tolerance and refresh apply to relaxed decoding only, not to {self.decoding}")
+        return self
+
+
+OWN_SETTINGS = ("tolerance", "refresh", "flow_steps", "replan_ticks")
+
+
 class Suite(Settings):
     # Crossed with one another.
     policy: Many[str] = (DEFAULT_POLICY,)
     decoding: Many[Decoding] = ("exact",)
+    variants: Many[Variant] | None = None  # in place of `decoding`
     executor: Many[Mode] = ("async",)
     pass_ms: Many[PassMs] | None = None  # None is 0, unless there is a cost profile
     cost_profile: Many[str] | None = None
@@ -65,7 +94,10 @@ class Suite(Settings):
     rename_map: dict[str, str] = Field(default_factory=dict)
     any_view: bool = False
     replan_ticks: Count = REPLAN_TICKS
-    tolerance: int | None = Field(None, ge=0)
+    tolerance: Tolerance | None = None
+    refresh: Refresh | None = None
+    flow_steps: Count | None = None
+    priced_as: str | None = None  # a cost profile that prices compute, and whose shape `pass_ms` scales
     depth: Annotated[int, Field(ge=0)] | Literal["dynamic"] = "dynamic"
     dtype: str | None = None
     device: str | None = None
@@ -82,6 +114,18 @@ class Suite(Settings):
         if self.batch > 1 and (self.clock == "wall" or self.cost_profile or any(self.pass_ms or ())):
             raise ValueError("a batch has no latency, so it needs the virtual clock and a pass_ms of 0")
         return self
+
+    @model_validator(mode="after")
+    def _has_one_of_each(self) -> Self:
+        if self.variants and "decoding" in self.model_fields_set and self.decoding != ("exact",):
+            raise ValueError("give decoding or variants, and not both")
+        if self.priced_as and self.cost_profile:
+            raise ValueError("give priced_as or cost_profile, and not both")
+        return self
+
+    @property
+    def decodings(self) -> list[str]:
+        return list(dict.fromkeys([each.decoding for each in self.variants or ()] or self.decoding))
 
     @property
     def seeds(self) -> range:
@@ -105,4 +149,8 @@ def load_suite(source: str | Path | None, overrides: dict[str, Any]) -> Suite:
         values["env_options"] = typed(values["env_options"])
     if {"pass_ms", "cost_profile"} & overrides.keys():  # either flag stands for all of the file's latencies
         values |= {"pass_ms": None, "cost_profile": None}
+    if "cost_profile" in overrides:
+        values |= {"priced_as": None}
+    if {"decoding", "variants"} & overrides.keys():
+        values = {key: value for key, value in values.items() if key not in ("decoding", "variants")}
     return validated(Suite, values | overrides, f"The suite {path}")

@@ -1,7 +1,7 @@
 """An episode's samples as counts, which add up over any number of episodes in the same memory."""
 
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -17,7 +17,9 @@ PERCENTILES = (50, 90, 95, 99)
 class TickTally:
     """Follows one run. Times are counted in ms, to three significant digits."""
 
-    def __init__(self) -> None:
+    def __init__(self, prices: Callable[[Chunk], float] | None = None) -> None:
+        """`prices` gives a chunk's compute in seconds."""
+        self._prices, self._work = prices, Counter[str]()
         self._first_s: list[float] = []
         self._chunks: dict[int, Chunk] = {}  # the newest request's, as far as it has got
         self._reached: Counter[str] = Counter()
@@ -26,12 +28,12 @@ class TickTally:
     def add(self, tick: Tick) -> None:
         for delivery in tick.deliveries:
             if delivery.id not in self._chunks:
-                self._count_rounds()
+                self._count_newest()
                 self._first_s.append(delivery.inference_s)
             self._chunks[delivery.id] = delivery.chunk
 
     def finish(self, report: RunReport) -> Tallies:
-        self._count_rounds()
+        self._count_newest()
         totals = {"chunks": len(report.chunk_s), "passes": int(sum(report.chunk_passes))}
         totals |= {
             name: getattr(report, name) for name in ("drafted", "accepted", "overruns", "limited_ticks")
@@ -42,12 +44,16 @@ class TickTally:
             "observation_age_ms": _histogram(report.observation_age_s),
             "reached": self._reached,
             "kept": self._kept,
-            "totals": Counter(totals),
+            "totals": Counter(totals | self._work),
         }
 
-    def _count_rounds(self) -> None:
+    def _count_newest(self) -> None:
         """By step: the draft's tokens that were judged with all before them kept, and those kept in turn."""
         for chunk in self._chunks.values():
+            if chunk.drafted:
+                self._work["drafted_chunks"] += 1
+            if self._prices:
+                self._work["compute_us"] += round(1e6 * self._prices(chunk))
             if not (chunk.tokens and chunk.rounds):
                 continue
             joints = np.shape(chunk.actions)[1]

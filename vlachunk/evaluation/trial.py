@@ -37,7 +37,7 @@ class Trial:
 
     def __init__(self, plan: Plan, condition: Condition, policy: Policy, env: gym.Env) -> None:
         self._suite, self._spec, cost = plan.suite, wrap(policy).spec, plan.cost(condition)
-        suite = plan.suite
+        suite, self._prices = plan.suite, plan.prices(condition)
         clock: Clock = VirtualClock(cost) if suite.clock == "virtual" else WallClock()
         self._robot = GymRobot(
             env, self._spec, clock, suite.fps, suite.max_ticks, suite.action_names, suite.rename_map
@@ -48,7 +48,7 @@ class Trial:
             self._robot.fps,
             clock=clock,
             mode=condition.executor,
-            replan_ticks=suite.replan_ticks,
+            replan_ticks=condition.replan_ticks or suite.replan_ticks,
             safety=_SAFETY,
             rename_map=suite.rename_map,
         )
@@ -63,7 +63,7 @@ class Trial:
             require_trained_views(pixels, self._spec.first_views)
 
     def run(self, seed: int) -> Record:
-        robot, tally = self._robot, TickTally()
+        robot, tally = self._robot, TickTally(self._prices)
         episode = self._runner.run(seed, on_tick=tally.add)
         report = episode.report
         if report.rejected_deliveries and report.starved_ticks == report.ticks:

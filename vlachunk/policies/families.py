@@ -14,6 +14,8 @@ from vlachunk.policies.session import Options
 from vlachunk.spec import PolicySpec
 from vlachunk.types import DECODINGS, decoding_label
 
+MOST_REFRESH, MOST_FLOW_STEPS, MOST_TOLERANCE = 1_000_000, 1000, 1_000_000
+
 
 @dataclass(frozen=True)
 class Family:
@@ -22,11 +24,13 @@ class Family:
     describe: Callable[[Path], PolicySpec]
     build: str  # (folder, Options, and the `layout` if there is one) -> Model
     bench: str  # a PolicyBench
-    distill: str | None = None  # (folder, recipe, out, device, dataset, trust_remote_code)
+    distill: str | None = None  # (DistillJob)
     decodings: tuple[str, ...] = ()  # none if it runs in one way only, which "exact" and "plain" both name
     dtypes: tuple[str, ...] = ("float32",)
     default_dtype: str | None = "float32"  # None leaves it to the checkpoint and the device
-    batches: bool = False
+    batches: tuple[str, ...] = ()  # the decodings that can
+    require_options: Callable[[Options], None] = lambda options: _require_no_flow_options(options)
+    needs_draft: bool = False  # for its lossy decodings, which are then not always there
     stores_joints: bool = False  # whether their names and order are the checkpoint's own, and so are fixed
     why_not_lossy: str = "has no draft"
     title: str = "A LeRobot {kind} policy"
@@ -45,6 +49,7 @@ class Family:
         is_known = options.decoding in (self.decodings or ("exact", "plain"))
         if not is_known or (options.tolerance is not None and "relaxed" not in self.decodings):
             raise InputError(f"{title} {self.why_not_lossy}, so it cannot decode relaxed or draft.")
+        self.require_options(options)
         if options.dtype is None:
             return replace(options, dtype=self.default_dtype)
         if (name := options.dtype.removeprefix("torch.")) not in self.dtypes and not self.decodings:
@@ -52,9 +57,31 @@ class Family:
         require_choice(f"dtype for {title[0].lower()}{title[1:]}:", name, self.dtypes)
         return options
 
-    def description(self, kind: str, decoding: str) -> str:
-        how = f", with {decoding_label(decoding)} decoding."
+    def description(self, kind: str, options: Options) -> str:
+        steps = f", in {options.flow_steps} steps (lossy)" if options.flow_steps else ""
+        how = f", with {decoding_label(options.decoding)} decoding{steps}."
         return self.title.format(kind=kind) + (how if self.decodings else _WITHOUT_SPECULATION)
+
+
+def _require_no_flow_options(options: Options) -> None:
+    for name in ("refresh", "flow_steps"):
+        if getattr(options, name) is not None:
+            raise InputError(f"Only a flow policy (SmolVLA, pi0 or pi0.5) takes {name}.")
+
+
+def _require_flow_options(options: Options) -> None:
+    ranges = {
+        "tolerance": (int | float, "a number", 0, MOST_TOLERANCE),
+        "refresh": (int, "a whole number", 0, MOST_REFRESH),
+        "flow_steps": (int, "a whole number", 1, MOST_FLOW_STEPS),
+    }
+    for name, (kind, noun, least, most) in ranges.items():
+        if (value := getattr(options, name)) is None:
+            continue
+        if isinstance(value, bool) or not isinstance(value, kind) or not least <= value <= most:
+            raise InputError(f"The {name} must be {noun} from {least} to {most}, not {value!r}.")
+        if name != "flow_steps" and options.decoding != "relaxed":
+            raise InputError(f"A {name} applies to relaxed decoding only, not to {options.decoding}.")
 
 
 _WITHOUT_SPECULATION = ". It runs asynchronously, without speculation."
@@ -65,7 +92,7 @@ _NATIVE = Family(
     distill="vlachunk.training.distill:distill_folder",
     decodings=DECODINGS,
     dtypes=("float32", "float64", "bfloat16"),
-    batches=True,
+    batches=DECODINGS,
     stores_joints=True,
     title="A vlachunk policy",
 )
@@ -85,12 +112,15 @@ _TOKENS = replace(
 )
 _FLOW = replace(
     _AS_IT_IS,
-    build="vlachunk.policies.lerobot.flow:build",
+    build="vlachunk.policies.lerobot.flow_loading:build",
     bench="vlachunk.bench.policies:FLOW",
-    decodings=("exact", "plain"),
+    distill="vlachunk.training.flow.distill:distill_flow",
+    decodings=DECODINGS,
     dtypes=("float32", "bfloat16"),
     default_dtype=None,
-    batches=True,
+    batches=("exact", "plain"),  # a draft needs what its own episode's last chunk left
+    needs_draft=True,
+    require_options=_require_flow_options,
 )
 FAMILIES = {
     "vlachunk": _NATIVE,

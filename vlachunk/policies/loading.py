@@ -28,24 +28,31 @@ def load_policy(
     source: str | os.PathLike[str],
     decoding: str = "exact",
     *,
-    tolerance: int | None = None,
+    tolerance: float | None = None,
     device: "str | torch.device | None" = None,
     dtype: "str | torch.dtype | None" = None,
     depth: int | str = "dynamic",
     trust_remote_code: bool = False,
     revision: str | None = None,
+    refresh: int | None = None,
+    flow_steps: int | None = None,
 ) -> "LoadedPolicy":
     """Load and check a policy from a bundled name, a folder or a Hub id. It may be one of LeRobot's own.
 
     `decoding` is "exact" (the model's own actions, sooner), "plain" (the reference), or one of the lossy
-    "relaxed" (draft tokens within `tolerance` bins are kept) and "draft" (nothing is verified).
+    "relaxed" (a draft is kept where it is near the model's own) and "draft" (nothing is verified).
+    `tolerance` says how near: in bins for tokens, or for a flow policy as a multiple of its calibrated
+    threshold (default: 1). A flow policy gives at most `refresh` drafted chunks between exact ones
+    (default: 8), and takes `flow_steps` Euler steps in place of its own number, which is lossy too.
     `device` defaults to the best present. `dtype` defaults to float32, or for a flow policy to its
     checkpoint's own where the device is fast in that. `depth` is the tokens to draft a round: a number, or
     "dynamic". `trust_remote_code` lets a checkpoint's own Python run, as pi0_fast's tokenizer needs.
     `revision` is a branch, tag or commit of a Hub id.
     """
     folder = find_policy(source, revision, trust_remote_code)
-    policy = LoadedPolicy(folder, decoding, tolerance, device, dtype, depth, None, trust_remote_code)
+    policy = LoadedPolicy(
+        folder, decoding, tolerance, device, dtype, depth, None, trust_remote_code, refresh, flow_steps
+    )
     policy.resident()
     if not policy.family.decodings:
         logging.getLogger("vlachunk").warning(policy.description)
@@ -62,33 +69,41 @@ class LoadedPolicy:
         self,
         source: str | os.PathLike[str],
         decoding: str,
-        tolerance: int | None = None,
+        tolerance: float | None = None,
         device: "str | torch.device | None" = None,
         dtype: "str | torch.dtype | None" = None,
         depth: int | str = "dynamic",
         plugin: str | None = None,
         trust_remote_code: bool = False,
+        refresh: int | None = None,
+        flow_steps: int | None = None,
     ) -> None:
         """`plugin` is the module that registers a third party's policy type with LeRobot."""
         self._folder = find_policy(source, None, trust_remote_code)
         kind, self.family = find_family(self._folder)
         given = Options(
             decoding,
-            tolerance.item() if isinstance(tolerance, np.generic) else tolerance,
+            _builtin(tolerance),
             None if device is None else str(device),
             None if dtype is None else str(dtype),
             depth,
             trust_remote_code,
+            _builtin(refresh),
+            _builtin(flow_steps),
         )
         self._options = self.family.settle(kind, given)
         self.spec = self.family.describe(self._folder)
-        self.description = self.family.description(kind, decoding)
+        self.description = self.family.description(kind, given)
         self.from_lerobot = kind != "vlachunk"
         self.arguments: dict[str, Any] = {"source": str(self._folder), **asdict(self._options)}
+        # A stored evaluation resumes only on the same arguments.
+        for name in ("refresh", "flow_steps"):
+            if self.arguments[name] is None:
+                del self.arguments[name]
         if self.from_lerobot:
             self.arguments["plugin"] = plugin or _registering_module(kind)
         else:
-            del self.arguments["trust_remote_code"]  # a stored evaluation resumes only on the same arguments
+            del self.arguments["trust_remote_code"]
         self._resident: Any = None
         self._warmed_for: str | None = None
 
@@ -96,12 +111,19 @@ class LoadedPolicy:
     cameras = property(lambda self: self.spec.cameras)
     rate_hz = property(lambda self: self.spec.rate_hz)
     chunk_steps = property(lambda self: self.spec.chunk_steps)
-    batches = property(lambda self: self.family.batches)
+    batches = property(lambda self: self._options.decoding in self.family.batches)
+    is_lossy = property(lambda self: self._options.decoding in LOSSY_DECODINGS or self._options.is_lossy)
     speculates = property(lambda self: self.family.distill is not None)
 
     @property
     def joints(self) -> tuple[str, ...] | None:
         return tuple(map(joint_name, self.spec.action_keys or ())) or None
+
+    @property
+    def decoding_name(self) -> str:
+        """For `decoding_label`."""
+        steps = self._options.flow_steps
+        return self._options.decoding + (f" in {steps} steps (lossy)" if steps else "")
 
     def predict(self, observation: Observation, task: str = "", committed: np.ndarray | None = None) -> Chunk:
         return self.resident().predict(observation, task, committed)
@@ -131,12 +153,12 @@ class LoadedPolicy:
         if task != self._warmed_for:
             with suppress(ChunkError):  # grey frames may well get nonsense for an answer
                 self.predict(self.spec.stand_in_observation(), task)
+            self.reset()  # or a draft would be checked against those frames
             self._warmed_for = task
 
     def describe_weights(self) -> dict[str, Any]:
         stated = read_json(self._folder / CONFIG_FILE).get("weights_sha256")
-        decoding = self._options.decoding
-        named = {"policy": str(self._folder), "decoding": decoding, "lossy": decoding in LOSSY_DECODINGS}
+        named = {"policy": str(self._folder), "decoding": self._options.decoding, "lossy": self.is_lossy}
         return named | {"hash": stated or fingerprint(self._folder)}
 
     def hand_over(self) -> Blueprint:
@@ -150,6 +172,10 @@ class LoadedPolicy:
                 import_module(plugin)
             self._resident = self.family.load(self._folder, self._options).session()
         return self._resident
+
+
+def _builtin(number: Any) -> Any:
+    return number.item() if isinstance(number, np.generic) else number
 
 
 def _registering_module(kind: str) -> str | None:

@@ -1,6 +1,8 @@
 """A target or a draft on disk: a folder of config.json and model.safetensors."""
 
-from collections.abc import Mapping
+import shutil
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -8,7 +10,7 @@ from safetensors import SafetensorError
 from safetensors.torch import load, save
 
 from vlachunk.errors import CheckpointError
-from vlachunk.files import write_json
+from vlachunk.files import atomic_folder, sampled_digest, write_json
 from vlachunk.policies.configs import CONFIG_FILE, FORMAT_VERSION
 from vlachunk.policies.weights import Weights, digest
 from vlachunk.settings import Settings
@@ -43,3 +45,19 @@ def read_weights(folder: Path, shapes: Mapping[str, tuple[int, ...]], sha256: st
     if digest(weights) != sha256:
         raise CheckpointError(f"{path} is damaged: it does not match weights_sha256 in {CONFIG_FILE}.")
     return weights
+
+
+def target_digest(folder: Path) -> str:
+    """Of the weights of one of LeRobot's policies, by which its draft knows it."""
+    return sampled_digest(
+        sorted([*folder.glob("model*.safetensors"), *folder.glob("adapter_model.safetensors")])
+    )
+
+
+@contextmanager
+def copy_without_draft(folder: Path, out: Path) -> Iterator[Path]:
+    """A copy of a policy's folder, which appears at `out` as the block ends."""
+    with atomic_folder(out) as staging:
+        unwanted = shutil.ignore_patterns(DRAFT_FOLDER, ".*")
+        shutil.copytree(folder, staging, ignore=unwanted, copy_function=shutil.copyfile)
+        yield staging

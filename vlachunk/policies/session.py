@@ -7,7 +7,7 @@ from typing import Protocol
 
 import numpy as np
 
-from vlachunk.types import Chunk, Observation
+from vlachunk.types import LOSSY_DECODINGS, Chunk, Observation
 
 type RelativeCost = Callable[[int], float]
 """The cost of a pass over so many tokens or rows, in any unit."""
@@ -18,11 +18,18 @@ class Options:
     """As `load_policy` takes them."""
 
     decoding: str = "exact"
-    tolerance: int | None = None
+    tolerance: float | None = None
     device: str | None = None
     dtype: str | None = None
     depth: int | str = "dynamic"
     trust_remote_code: bool = False
+    refresh: int | None = None
+    flow_steps: int | None = None
+
+    @property
+    def is_lossy(self) -> bool:
+        is_drafted = self.decoding in LOSSY_DECODINGS and self.tolerance != 0
+        return is_drafted or self.flow_steps is not None
 
 
 class Session:

@@ -71,6 +71,11 @@ class Dataset:
     def count(self) -> int:
         return sum(map(len, self._stretches))
 
+    @property
+    def ticks_a_frame(self) -> float:
+        """More than 1 where `collect` kept only some of the frames."""
+        return self.rate_hz / self._meta.fps
+
     def require_layout(self, policy: Layout) -> None:
         for what, ours, theirs in (
             ("state", self.state_names, policy.state),

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import cross_entropy, smooth_l1_loss
 
+from vlachunk.errors import InputError
 from vlachunk.policies.native.checkpoint import load_checkpoint, save_checkpoint
 from vlachunk.policies.native.config import DraftConfig
 from vlachunk.policies.native.model import VlaModel
@@ -18,6 +19,7 @@ from vlachunk.training import held_out
 from vlachunk.training.answers import answer_frames, answer_rollouts
 from vlachunk.training.dataset import Dataset
 from vlachunk.training.dataset_source import DatasetSource
+from vlachunk.training.distill_job import DistillJob
 from vlachunk.training.fitting import fit, require_room
 from vlachunk.training.recipe import Recipe
 from vlachunk.training.team import teamwork
@@ -86,7 +88,7 @@ def _draft_loss(network: DraftNetwork, features: Tensor, tokens: Tensor) -> Tens
     ) / tokens.numel()
 
 
-def distill_folder(
-    folder: Path, recipe: Recipe, out: Path, device: torch.device, source: DatasetSource | None, trusted: bool
-) -> None:
-    distill(load_checkpoint(folder), recipe, out, device, source)
+def distill_folder(job: DistillJob) -> None:
+    if job.frames:
+        raise InputError("--frames is for LeRobot's policies. For this one, choose frames with --episodes.")
+    distill(load_checkpoint(job.folder), job.recipe, job.out, job.device, job.source)

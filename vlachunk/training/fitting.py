@@ -27,6 +27,7 @@ _SAVING_SHARE = 0.05  # of the time at most, which spaces out the saves of a lar
 _WARM_UP_SHARE = 0.02
 _DECAY_SHARE = 0.7
 _WEIGHT_DECAY = 0.02
+_HIDDEN_MATRICES = tuple(f"{name}.weight" for name in ("inner", "outer", "_proj", ".proj", "fc1", "fc2"))
 
 
 def require_room(shapes: Mapping[str, tuple[int, ...]]) -> None:
@@ -134,7 +135,7 @@ def _optimizers(
         return [left.pop(name) for name in list(left) if wanted(name)]
 
     tuned = [(take(methodcaller("startswith", start)), rate) for start, rate in own_rates.items()]
-    matrices = take(methodcaller("endswith", ("inner.weight", "outer.weight", "_proj.weight")))
+    matrices = take(methodcaller("endswith", _HIDDEN_MATRICES))
     adams = [
         torch.optim.AdamW(weights, rate, (0.9, 0.98), weight_decay=_WEIGHT_DECAY, fused=True)
         for weights, rate in [(list(left.values()), learning_rate), *tuned]

@@ -9,7 +9,7 @@ from vlachunk.policies.native.outliers import without_outliers
 from vlachunk.spec import JointKind, kind_by_name
 from vlachunk.training.dataset import Dataset
 
-_GRIPPER_WORDS = ("grip", "finger", "jaw")  # whose actions are tokenized as they are
+GRIPPER_WORDS = ("grip", "finger", "jaw")  # whose actions are tokenized as they are
 _LEAST_CORRELATION = 0.5
 _MOST_TRACKING_ERROR = 0.7  # of the action's own spread
 
@@ -50,7 +50,7 @@ def _kind(joint: str, dataset: Dataset) -> str:
     if kind_by_name(joint) is JointKind.MOVE:
         return "difference"
     column = names.index(joint) if joint in names else index
-    if any(word in name for word in _GRIPPER_WORDS) or column >= len(names):
+    if any(word in name for word in GRIPPER_WORDS) or column >= len(names):
         return "absolute"
     sample = dataset.sample
     together = np.stack(

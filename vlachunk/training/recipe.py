@@ -1,8 +1,8 @@
 """Recipes: the YAML files that `collect`, `train` and `distill` read."""
 
-from typing import Annotated, Literal, Self
+from typing import Annotated, ClassVar, Literal, Self
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from vlachunk.policies.configs import Width
 from vlachunk.policies.native.config import Architecture
@@ -55,9 +55,36 @@ class DistillRecipe(Settings):
     seed: Seed = 0
 
 
+class Tower(Settings):
+    layers: int = Field(gt=0, le=128)
+    hidden_size: Width
+    intermediate_size: Width
+    heads: Width
+
+    @model_validator(mode="after")
+    def _heads_fit(self) -> Self:
+        if self.hidden_size % (2 * self.heads):
+            raise ValueError("hidden_size must be a multiple of twice the number of heads")
+        return self
+
+
+class SmolVlaSize(Settings):
+    """A SmolVLA that starts from random weights, and reads one fixed, square camera."""
+
+    type: Literal["smolvla"]
+    chunk_steps: int = Field(gt=0, le=256)
+    camera: str
+    patch_size: Width
+    scale_factor: Count  # the connector joins this many patches, each way, into a token
+    vision: Tower
+    text: Tower
+
+
 class Recipe(Settings):
+    trainer: ClassVar[str]  # "module:function" of (recipe, dataset, out, device)
+
     collect: CollectRecipe
-    policy: Architecture
+    policy: Architecture | SmolVlaSize
     train: TrainRecipe
     distill: DistillRecipe
 
@@ -74,7 +101,19 @@ class Recipe(Settings):
         return self.model_validate(values)
 
 
+class TokenRecipe(Recipe):
+    trainer = "vlachunk.training.train:train"
+    policy: Architecture
+
+
+class SmolVlaRecipe(Recipe):
+    trainer = "vlachunk.training.smolvla.train:train"
+    policy: SmolVlaSize
+
+
 def load_recipe(source: str) -> Recipe:
     """Read a recipe from a YAML file, or by the name of a bundled one."""
     path, values = read_yaml(source, "recipe", "configs")
-    return validated(Recipe, values, f"The recipe {path}")
+    policy = values.get("policy") if isinstance(values, dict) else None
+    is_smolvla = isinstance(policy, dict) and "type" in policy
+    return validated(SmolVlaRecipe if is_smolvla else TokenRecipe, values, f"The recipe {path}")

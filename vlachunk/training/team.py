@@ -22,7 +22,7 @@ _OWN_NAMES = "|".join(
     (
         "lock",
         r"(encoder|decoder|draft)\.safetensors",  # each stage's progress
-        "(frames|features|answers)-[0-9a-f]{12}",  # stores
+        "(frames|features|answers|checks)-[0-9a-f]{12}",  # stores
         r"\d+-[\d.e-]+(-\d+){3}(-\d+-[0-9a-f]{12})?",  # the shards of `collect`
         LEFTOVER,
     )

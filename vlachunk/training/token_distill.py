@@ -1,8 +1,6 @@
 """Distil a draft for one of LeRobot's token policies, from its answers on a dataset's frames."""
 
-import shutil
 from itertools import islice
-from pathlib import Path
 
 import numpy as np
 import torch
@@ -10,10 +8,9 @@ from torch import Tensor
 from torch.nn.functional import cross_entropy, pad
 
 from vlachunk.errors import InputError
-from vlachunk.files import atomic_folder
 from vlachunk.policies.families import find_family
 from vlachunk.policies.lerobot.tokens import LeRobotTokens
-from vlachunk.policies.parts import DRAFT_FOLDER
+from vlachunk.policies.parts import copy_without_draft, target_digest
 from vlachunk.policies.session import Options
 from vlachunk.policies.tokens.checks import require_exact
 from vlachunk.policies.tokens.draft import (
@@ -21,7 +18,6 @@ from vlachunk.policies.tokens.draft import (
     TokenDraft,
     TokenDraftConfig,
     save_token_draft,
-    target_digest,
 )
 from vlachunk.policies.tokens.guesses import Guesses
 from vlachunk.policies.tokens.policy import TokenPolicy
@@ -29,36 +25,35 @@ from vlachunk.policies.tokens.writers import WriterTarget
 from vlachunk.speculation.loop import decode
 from vlachunk.training import held_out
 from vlachunk.training.dataset import Dataset, spans
-from vlachunk.training.dataset_source import DatasetSource
+from vlachunk.training.distill_job import MOST_FRAMES, DistillJob
 from vlachunk.training.fitting import fit
-from vlachunk.training.recipe import Recipe
 from vlachunk.training.store import Rows, Store, build_store
 from vlachunk.training.team import Team, teamwork
 
-MOST_FRAMES, _PLACES_A_FRAME = 20_000, 32  # which bound the disk: 2.6 GB for features 2,048 wide
+_PLACES_A_FRAME = 32  # which bounds the disk: 2.6 GB for 20,000 frames with features 2,048 wide
 _FRAMES_A_SHARD, _ROWS_AT_ONCE = 64, 2048
 _PAST_THE_END = -1
 _LATER_STEP_WEIGHT = 0.85  # a guess counts only if those before it were right
 
 
-def distill_tokens(
-    folder: Path, whole: Recipe, out: Path, device: torch.device, source: DatasetSource | None, trusted: bool
-) -> None:
+def distill_tokens(job: DistillJob) -> None:
     """Write a copy of the folder, with a draft in it, to `out`."""
-    if not source:
+    if not job.source:
         raise InputError(
             "A draft for one of LeRobot's policies learns on a dataset's frames. Give --dataset."
         )
-    recipe = whole.distill
-    if out.resolve().is_relative_to(folder):
-        raise InputError(f"--out must lie outside the policy's own folder, {folder}.")
-    with teamwork(out, device) as team:
-        dataset, options = Dataset(source), Options(device=str(team.device), trust_remote_code=trusted)
+    folder, out, recipe, most = job.folder, job.out, job.recipe.distill, job.frames or MOST_FRAMES
+    job.require_out_elsewhere()
+    with teamwork(out, job.device) as team:
+        dataset, options = (
+            Dataset(job.source),
+            Options(device=str(team.device), trust_remote_code=job.trusted),
+        )
         model = LeRobotTokens(find_family(folder)[1].load(folder, options))
         first = next(dataset.requests(range(1)))
         require_exact(lambda: WriterTarget(model(*first, None)), drafts=True)
-        run_key = f"{target_digest(folder)} {dataset.fingerprint}"
-        answers = _answer_frames(team, model, dataset, run_key)
+        run_key = f"{target_digest(folder)} {dataset.fingerprint}{f' {most}' if job.frames else ''}"
+        answers = _answer_frames(team, model, dataset, most, run_key)
         vocabulary = _tokens_written(answers)
         config = TokenDraftConfig(
             hidden_size=recipe.hidden_size,
@@ -78,17 +73,15 @@ def distill_tokens(
             policies["with_draft"] = TokenPolicy(model, depth=HORIZON)
             requests = held_out.dataset_requests(dataset, held_out.held_out_frames(dataset))
             report = held_out.measure_acceptance(policies, requests)
-            with atomic_folder(out) as staging:
-                unwanted = shutil.ignore_patterns(DRAFT_FOLDER, ".*")
-                shutil.copytree(folder, staging, ignore=unwanted, copy_function=shutil.copyfile)
+            with copy_without_draft(folder, out) as staging:
                 save_token_draft(draft, staging, report)
             print(held_out.describe_acceptance(report), f"Wrote the policy and its draft to {out}", sep="\n")
 
 
-def _answer_frames(team: Team, model: LeRobotTokens, dataset: Dataset, run_key: str) -> Store:
+def _answer_frames(team: Team, model: LeRobotTokens, dataset: Dataset, most: int, run_key: str) -> Store:
     """Rows of `features`, the `position` of the token that they chose, and `tokens` from that one on."""
     count = held_out.first_held_out(dataset)
-    stride = -(-count // MOST_FRAMES)
+    stride = -(-count // most)
 
     def answer(span: range) -> Rows:
         torch.manual_seed(span.start)

@@ -20,14 +20,14 @@ from vlachunk.training.examples import Wordings, store_examples
 from vlachunk.training.fitting import fit, require_room
 from vlachunk.training.joints import describe_joint_kinds, with_joint_kinds
 from vlachunk.training.pretrained import Pretrained, load_pretrained
-from vlachunk.training.recipe import Recipe
+from vlachunk.training.recipe import TokenRecipe
 from vlachunk.training.store import build_store
 from vlachunk.training.team import teamwork
 
 _FIRST_VIEWS, _FEATURES_A_SHARD = 32, 256
 
 
-def train(recipe: Recipe, source: DatasetSource, out: Path, device: torch.device) -> None:
+def train(recipe: TokenRecipe, source: DatasetSource, out: Path, device: torch.device) -> None:
     settings = recipe.train
     with teamwork(out, device) as team:
         dataset = Dataset(source, recipe.policy.chunk_steps)

@@ -45,6 +45,28 @@ def success_chart(results: Results) -> str:
     return svg.getvalue()
 
 
+def compute_chart(results: Results) -> str | None:
+    """Each mode at its least latency. None unless a cost profile priced the work."""
+    if not results["compute_ms_per_action"]:
+        return None
+    with _chart(_WIDE) as (axes, svg):
+        lines = {}
+        for index, (mode, conditions) in enumerate(_by_mode(results).items()):
+            each, look = conditions[0], _look(index, conditions)
+            if each["compute_ms_per_action"] and (rate := each["success_rate"]) is not None:
+                look |= {"marker": look["marker"] or "o", "linestyle": "none", "markersize": 7}
+                ends = [[abs(end - rate)] for end in each["success_interval"]]
+                lines[mode] = axes.errorbar(
+                    each["compute_ms_per_action"], rate, ends, capsize=3, **look
+                ).lines[0]
+        axes.set(xscale="log", ylim=(-0.02, 1.02), ylabel="success, with 95% intervals")
+        axes.set_xlabel("simulated compute for each executed action, ms")
+        axes.xaxis.set_major_formatter("{x:g}")
+        axes.yaxis.set_major_formatter(PercentFormatter(1))
+        _legend(axes, lines)
+    return svg.getvalue()
+
+
 def time_chart(results: Results) -> str:
     return _band_chart(results, "seconds to success", "seconds_to_success", ("p50", "p25", "p75"))
 

@@ -14,6 +14,7 @@ def write_report(results: tables.Results, folder: Path) -> None:
     """The page, and beside it its charts and tables as files."""
     drawn = {
         "success": charts.success_chart(results),
+        "compute": charts.compute_chart(results),
         "time": charts.time_chart(results),
         "age": charts.age_chart(results),
         "roughness": charts.roughness_chart(results),
@@ -30,6 +31,7 @@ def write_report(results: tables.Results, folder: Path) -> None:
         percent=tables.percent,
         charts=drawn,
         conditions=tables.conditions_table(results),
+        compute=tables.compute_table(results),
         tasks=tables.tasks_table(results),
         slowest=tables.slowest_pass_table(results),
         comparisons=tables.comparisons_table(results),

@@ -14,7 +14,9 @@ class Table(NamedTuple):
 
 def describe_time(results: Results) -> str:
     if results["simulated"]:
-        return "Simulated time: physics runs on while each pass is charged its stated cost"
+        source = results["settings"].get("priced_as")
+        compute = f". Compute is simulated too: each stage is priced as in {source}" if source else ""
+        return f"Simulated time: physics runs on while each pass is charged its stated cost{compute}"
     slowed = any(each["pass_ms"] for each in results["conditions"])
     return "Real time, with each pass slowed to its stated cost" if slowed else "Real time"
 
@@ -48,6 +50,22 @@ def conditions_table(results: Results) -> Table:
         for each in results["conditions"]
     ]
     return Table(header, rows)
+
+
+def compute_table(results: Results) -> Table:
+    """No rows unless a cost profile priced the work."""
+    rows = [
+        [
+            each["mode"],
+            f"{each['pass_ms']:.4g}",
+            _count(each),
+            f"{each['compute_ms_per_action']:.3g}",
+            percent(each["drafted_share"]),
+        ]
+        for each in results["conditions"]
+        if each["compute_ms_per_action"]
+    ]
+    return Table(["mode", "pass ms", "success", "simulated compute, ms an action", "drafted chunks"], rows)
 
 
 def tasks_table(results: Results) -> Table:

@@ -45,9 +45,23 @@ class Backbone:
             is_state = torch.arange(visible.shape[-1], device=x.device) == visible.shape[-1] - 1
             visible = visible & (is_state[:, None] | ~is_state)
         bias, rotation = self.heads.bias(visible, self.dtype), Rotation.at(prompt.positions, self.frequencies)
-        memories = []
+        return self._read(x, rotation, bias, [])
+
+    def read_state(self, state: Tensor, positions: Tensor, memories: list[Tensor]) -> list[Tensor]:
+        """The keys and values of another state in the place of a prompt's own. None if it is no token."""
+        if not self.state_in:
+            return []
+        bias = self.heads.bias(positions[:, None] != HIDDEN, self.dtype)
+        earlier = [each[:, :, :, :-1] for each in memories]
+        return self._read(
+            self.state_in(state), Rotation.at(positions[:, -1:], self.frequencies), bias, earlier
+        )
+
+    def _read(self, x: Tensor, rotation: Rotation, bias: Tensor, earlier: list[Tensor]) -> list[Tensor]:
+        memories: list[Tensor] = []
         for block, first, second in zip(self.blocks, self.norms[::2], self.norms[1::2], strict=False):
             queries, memory = self.heads.split(block.project(first(x, self.dtype)), rotation)
+            seen = torch.cat([earlier[len(memories)], memory], dim=3) if earlier else memory
             memories.append(memory)
-            x = block.finish(x, self.heads.attend(queries, memory, bias), first, second)
+            x = block.finish(x, self.heads.attend(queries, seen, bias), first, second)
         return [*memories, self.heads.split(self.last(self.norms[-1](x, self.dtype)), rotation)[1]]

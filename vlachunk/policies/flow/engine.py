@@ -1,6 +1,6 @@
 """A request to a flow policy, laid out for its network and run in three stages: encode, prefill and steps."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from threading import Lock
@@ -9,6 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
+from torch.utils._pytree import tree_map
 
 from vlachunk.models.devices import upload
 from vlachunk.models.graphs import Graphs
@@ -17,6 +18,14 @@ from vlachunk.policies.flow.expert import Context, Earlier, Expert, Rows
 from vlachunk.policies.flow.vision import VisionTower
 
 _WORDS_STEP = 64  # fixed shapes have room for a multiple of so many words
+
+
+class Reading(NamedTuple):
+    """What the backbone made of an observation."""
+
+    context: Context
+    memories: list[Tensor]  # the backbone's own keys and values
+    prompt: Prompt
 
 
 @dataclass(frozen=True)
@@ -32,8 +41,14 @@ class FlowNetwork:
     def dtypes(self) -> set[torch.dtype]:
         return {self.vision.dtype, self.backbone.dtype, self.expert.dtype}
 
-    def prefill(self, image_tokens: Tensor, prompt: Prompt) -> Context:
-        return self.expert.context(self.backbone(image_tokens, prompt), prompt)
+    def prefill(self, image_tokens: Tensor, prompt: Prompt) -> Reading:
+        memories = self.backbone(image_tokens, prompt)
+        return Reading(self.expert.context(memories, prompt), memories, prompt)
+
+    def restated(self, reading: Reading, state: Tensor) -> Context:
+        """The context of the same images and words, with a newer state."""
+        token = self.backbone.read_state(state, reading.prompt.positions, reading.memories)
+        return self.expert.restated(reading.context, state, token)
 
 
 class Camera(NamedTuple):
@@ -61,40 +76,56 @@ class FlowEngine:
     def __post_init__(self) -> None:
         network, self._turn = self.network, Lock()
         self.graphs = Graphs(self.device) if self.fixed_shapes else None
-        stage = self.graphs.of if self.graphs else lambda function: function
-        self.encode, self.prefill = stage(network.vision.__call__), stage(network.prefill)
-        self.integrate = stage(network.expert.integrate)
+        self.encode, self.prefill = self.stage(network.vision.__call__), self.stage(network.prefill)
+        self.integrate = self.stage(network.expert.integrate)
+        self._rehearsals: list[Callable[[FlowRequest, Reading], object]] = []
+
+    def stage[**Given, Result](self, function: Callable[Given, Result]) -> Callable[Given, Result]:
+        """As a graph, with fixed shapes. Call it only while `running`."""
+        return self.graphs.of(function) if self.graphs else function
+
+    def rehearse(self, later_stages: Callable[[FlowRequest, Reading], object]) -> None:
+        """Have these captured too, for each length of prompt, with the next request."""
+        self._rehearsals.append(later_stages)
+        self._prepared.clear()
 
     @property
     def streams(self) -> bool:
         """A graph takes as long for a few rows as for all, so a second delivery would only cost time."""
         return self.network.expert.is_causal and not self.graphs
 
-    def sample(self, request: FlowRequest, first_rows: int = 0) -> Iterator[Tensor]:
-        """Actions [batch, rows, action size]: the `first_rows` if it `streams`, then all. It never waits."""
+    def sample(
+        self, request: FlowRequest, first_rows: int = 0, keep: Callable[[Reading], object] | None = None
+    ) -> Iterator[Tensor]:
+        """Actions [batch, rows, action size]: the `first_rows` if it `streams`, then all. It never waits.
+
+        `keep` is given the reading, which stays valid.
+        """
         count = request.rows.noise.shape[1]
         split = first_rows if self.streams and 0 < first_rows < count else count
-        with self._running():
+        with self.running():
             images, prompt, rows = self.inputs(request)
             if self.graphs:
                 self._prepare_every_length(request, images, rows)
-            context = self.prefill(self.encode(images), prompt)
-            actions, earlier = self.integrate(context, rows.part(0, split), [], 0)
+            reading = self.prefill(self.encode(images), prompt)
+            if keep:
+                keep(tree_map(Tensor.clone, reading) if self.graphs else reading)
+            actions, earlier = self.integrate(reading.context, rows.part(0, split), [], 0)
             actions = actions.clone()  # a graph writes its next result in the same place
         yield actions
         if split < count:
-            yield self._rest(context, rows, actions, earlier)
+            yield self._rest(reading.context, rows, actions, earlier)
 
     def inputs(self, request: FlowRequest) -> tuple[list[Tensor], Prompt, Rows]:
         """On the device. Frames are resized outside the graphs, so that a new camera needs no new capture."""
         letterbox, rows = self.network.vision.letterbox, request.rows
-        images = [letterbox(self._upload(each.frames)) for each in request.cameras if _is_seen(each)]
-        held = None if rows.held is None else self._upload(rows.held)
-        rows = Rows(self._upload(rows.noise), self._upload(rows.prefix), self._upload(rows.pull), held)
+        images = [letterbox(self.upload(each.frames)) for each in request.cameras if _is_seen(each)]
+        held = None if rows.held is None else self.upload(rows.held)
+        rows = Rows(self.upload(rows.noise), self.upload(rows.prefix), self.upload(rows.pull), held)
         return images, self._prompt(request, images), rows
 
     def _rest(self, context: Context, rows: Rows, first: Tensor, earlier: Earlier) -> Tensor:
-        with self._running():
+        with self.running():
             start, end = first.shape[1], rows.noise.shape[1]
             rest, _ = self.integrate(context, rows.part(start, end), earlier, start)
             return torch.cat([first, rest], dim=1)
@@ -126,7 +157,7 @@ class FlowEngine:
         scales[: len(markers)] = 1
         in_our_order = torch.cat([positions[:, is_image], positions[:, ~is_image]], dim=1)
         return Prompt(
-            *map(self._upload, (pad(words, (0, padding)), scales, in_our_order, request.state.float()))
+            *map(self.upload, (pad(words, (0, padding)), scales, in_our_order, request.state.float()))
         )
 
     def _prepare_every_length(self, request: FlowRequest, images: list[Tensor], rows: Rows) -> None:
@@ -137,15 +168,17 @@ class FlowEngine:
             most = self.network.most_words + len(request.cameras) * sum(map(len, self.network.markers))
             wordless = request._replace(is_word=torch.zeros_like(request.is_word))
             for room in range(_WORDS_STEP, most + _WORDS_STEP, _WORDS_STEP):
-                context = self.prefill(self.encode(images), self._prompt(wordless, images, room))
-                self.integrate(context, rows, [], 0)
+                reading = self.prefill(self.encode(images), self._prompt(wordless, images, room))
+                self.integrate(reading.context, rows, [], 0)
+                for later_stages in self._rehearsals:
+                    later_stages(request, reading)
 
-    def _upload(self, values: Tensor | None) -> Tensor:
+    def upload(self, values: Tensor | None) -> Tensor:
         assert values is not None
         return upload(values, self.device) if values.is_cpu else values.to(self.device)
 
     @contextmanager
-    def _running(self) -> Iterator[None]:
+    def running(self) -> Iterator[None]:
         with self._turn, torch.inference_mode(), torch.autocast(self.device.type, enabled=False):
             yield
 

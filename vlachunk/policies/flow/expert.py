@@ -9,7 +9,7 @@ from torch import Tensor
 
 from vlachunk.models.linear import Linear
 from vlachunk.policies.flow.backbone import HIDDEN, Prompt
-from vlachunk.policies.flow.layers import Block, Heads, Rotation
+from vlachunk.policies.flow.layers import Block, Heads, Norm, Rotation
 from vlachunk.policies.flow.timing import TimeInInput, TimeInNorms
 
 
@@ -40,6 +40,15 @@ class ExpertLayer(NamedTuple):
     cross: tuple[Linear, Linear] | None = None
 
 
+class _Sight(NamedTuple):
+    """Where some rows lie and what they attend to, in self-attention and in cross-attention."""
+
+    rotation: Rotation
+    bias: Tensor
+    cross_rotation: Rotation
+    cross_bias: Tensor
+
+
 type Earlier = list[list[Tensor]]
 """The keys and values of finished rows, at each step and in each layer that has any."""
 
@@ -63,44 +72,72 @@ class Expert:
 
     def integrate(self, context: Context, rows: Rows, earlier: Earlier, start: int) -> tuple[Tensor, Earlier]:
         """The actions [batch, rows, action size] from row `start` on. `earlier` is from the rows before."""
-        (batch, count, steps), heads, device = rows.pull.shape, self.heads, rows.noise.device
-        places = torch.arange(start, start + count, device=device).expand(batch, -1)
-        rotation = Rotation.at(context.visible.sum(1, keepdim=True) + places, self.frequencies)
-        sees = torch.arange(start + count, device=device) <= (
-            places[..., None] if self.is_causal else start + count
-        )
-        shape = batch, count if self.is_causal else 1, -1
-        bias = heads.bias(
-            torch.cat([context.visible[:, None].expand(shape), sees.expand(shape)], -1), self.dtype
-        )
-        cross_rotation = Rotation.at(places, self.frequencies)  # these queries count from the chunk's start
-        cross_bias = heads.bias(context.visible[:, None], self.dtype)
-
-        held = None if rows.held is None else rows.held[..., None]
+        _, count, steps = rows.pull.shape
+        sight, held = self._sight(context, start, count), None if rows.held is None else rows.held[..., None]
         actions = rows.noise if held is None else torch.where(held, rows.prefix, rows.noise)
         written: Earlier = []
         for step in range(steps):
-            x, norms = self.timing(actions.flatten(0, 1), step, steps, rows.held)
-            written.append([])
-            for index, (block, _, cross) in enumerate(self.layers):
-                first, second, memory = *norms[2 * index : 2 * index + 2], context.memories[index]
-                projected = block.project(first(x, self.dtype))
-                if cross:
-                    queries = cross_rotation(projected.view(batch, count, heads.queries, heads.size))
-                else:
-                    queries, own = heads.split(projected, rotation)
-                    before = [earlier[step][len(written[step])]] if earlier else []
-                    memory = torch.cat([memory, *before, own], dim=3)
-                    written[step].append(memory[:, :, :, -start - count :] if earlier else own)
-                x = block.finish(
-                    x, heads.attend(queries, memory, cross_bias if cross else bias), first, second
-                )
-            velocity = self.action_out(norms[-1](x, torch.float32)).view(actions.shape)
+            timed = self.timing(actions.flatten(0, 1), step, steps, rows.held)
+            flat, memories = self._pass(context, sight, *timed, earlier[step] if earlier else [])
+            written.append(memories)
+            velocity = flat.view(actions.shape)
             ending = torch.add(actions, velocity, alpha=step / steps - 1)
             velocity = torch.addcmul(velocity, ending - rows.prefix, rows.pull[..., step, None])
             actions = torch.add(actions, velocity, alpha=-1 / steps)
             actions = actions if held is None else torch.where(held, rows.prefix, actions)
         return actions, written
+
+    def velocities(self, context: Context, noisy: Tensor, step: Tensor, steps: int) -> Tensor:
+        """For one request's chunks [n, rows, action size], each at its own `step`, int64 [n], in one pass."""
+        count, rows, _ = noisy.shape
+        memories = [each.expand(-1, count, -1, -1, -1) for each in context.memories]
+        context = Context(memories, context.visible.expand(count, -1))
+        timed = self.timing(noisy.flatten(0, 1), step[:, None].expand(-1, rows).flatten(), steps, None)
+        return self._pass(context, self._sight(context, 0, rows), *timed, [])[0].view(noisy.shape)
+
+    def restated(self, context: Context, state: Tensor, token: list[Tensor]) -> Context:
+        """With a newer state. `token` is the backbone's keys and values for it, if the backbone reads it."""
+        if not token and not self.state_in:  # pi0.5's is among its words
+            return context
+        kept = [each[:, :, :, :-1] for each in context.memories]
+        if self.state_in:
+            return self._with_state(Context(kept, context.visible[:, :-1]), self.state_in(state))
+        own = (self._projected(token[layer.reads], layer.cross) for layer in self.layers)
+        return Context([torch.cat(pair, dim=3) for pair in zip(kept, own, strict=True)], context.visible)
+
+    def _sight(self, context: Context, start: int, count: int) -> _Sight:
+        batch, device = len(context.visible), context.visible.device
+        places = torch.arange(start, start + count, device=device).expand(batch, -1)
+        sees = torch.arange(start + count, device=device) <= (
+            places[..., None] if self.is_causal else start + count
+        )
+        shape = batch, count if self.is_causal else 1, -1
+        visible = torch.cat([context.visible[:, None].expand(shape), sees.expand(shape)], -1)
+        return _Sight(
+            Rotation.at(context.visible.sum(1, keepdim=True) + places, self.frequencies),
+            self.heads.bias(visible, self.dtype),
+            Rotation.at(places, self.frequencies),  # these queries count from the chunk's start
+            self.heads.bias(context.visible[:, None], self.dtype),
+        )
+
+    def _pass(
+        self, context: Context, sight: _Sight, x: Tensor, norms: Sequence[Norm], earlier: list[Tensor]
+    ) -> tuple[Tensor, list[Tensor]]:
+        """The velocities [batch * rows, action size], and the keys and values of all rows so far."""
+        heads, tokens = self.heads, context.visible.shape[1]
+        written: list[Tensor] = []
+        for index, (block, _, cross) in enumerate(self.layers):
+            first, second, memory = *norms[2 * index : 2 * index + 2], context.memories[index]
+            projected = block.project(first(x, self.dtype))
+            if cross:
+                queries = sight.cross_rotation(projected.view(memory.shape[1], -1, heads.queries, heads.size))
+            else:
+                queries, own = heads.split(projected, sight.rotation)
+                memory = torch.cat([memory, *earlier[len(written) : len(written) + 1], own], dim=3)
+                written.append(memory[:, :, :, tokens:] if earlier else own)
+            attended = heads.attend(queries, memory, sight.cross_bias if cross else sight.bias)
+            x = block.finish(x, attended, first, second)
+        return self.action_out(norms[-1](x, torch.float32)), written
 
     def _projected(self, memory: Tensor, cross: tuple[Linear, Linear] | None) -> Tensor:
         if not cross:

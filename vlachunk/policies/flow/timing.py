@@ -24,9 +24,9 @@ class TimeInInput:
         self._tables: dict[int, tuple[Tensor, Tensor]] = {}
 
     def __call__(
-        self, actions: Tensor, step: int, steps: int, held: Tensor | None
+        self, actions: Tensor, step: int | Tensor, steps: int, held: Tensor | None
     ) -> tuple[Tensor, Sequence[Norm]]:
-        """For actions [n, action size], the expert's input [n, width] and its norms."""
+        """For actions [n, action size], the expert's input [n, width] and its norms. `step` may be [n]."""
         if steps not in self._tables:
             self._tables[steps] = self._folded(actions, steps)
         matrix, by_step = self._tables[steps]
@@ -59,7 +59,7 @@ class TimeInNorms:
         self._tables: dict[int, Tensor] = {}
 
     def __call__(
-        self, actions: Tensor, step: int, steps: int, held: Tensor | None
+        self, actions: Tensor, step: int | Tensor, steps: int, held: Tensor | None
     ) -> tuple[Tensor, Sequence[Norm]]:
         """As `TimeInInput`'s. Rows that are `held`, bool [batch, rows], have a clean action's time."""
         x = self._action_in(actions)
@@ -70,7 +70,9 @@ class TimeInNorms:
             table[:, :, 0] += 1
             self._tables[steps] = table
         now, clean = self._tables[steps][step], self._tables[steps][-1]
-        if held is not None:
+        if isinstance(step, Tensor):
+            now = now.movedim(0, 2)
+        elif held is not None:
             now = torch.where(held.reshape(-1, 1), clean[:, :, None], now[:, :, None])
         return x, [Norm(self._eps, *each.unbind()) for each in now.unbind()]
 

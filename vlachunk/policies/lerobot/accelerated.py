@@ -12,14 +12,14 @@ from vlachunk.policies.lerobot.checking import checked_engine, unchecked_engine,
 from vlachunk.policies.lerobot.layout import FlowLayout
 from vlachunk.policies.lerobot.reader import DeclinedError, Reader
 
-_SAMPLING = ("noise", "num_steps", "inference_delay", "prev_chunk_left_over", "execution_horizon")
+SAMPLING = ("noise", "num_steps", "inference_delay", "prev_chunk_left_over", "execution_horizon")
 
 
 class EngineSampler:
     """It borrows the policy's weights, and reads them again if they are moved, replaced or trained."""
 
     def __init__(self, layout: FlowLayout, dtype: torch.dtype | None) -> None:
-        self._layout, self._dtype, self._turn = layout, dtype, RLock()
+        self.layout, self._dtype, self._turn = layout, dtype, RLock()
         self._engine: FlowEngine | None = None
         self._places: list[object] = []
         self._versions: list[int] = []
@@ -27,7 +27,7 @@ class EngineSampler:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy of the policy gets an engine of its own."""
-        return type(self), (self._layout, self._dtype)
+        return type(self), (self.layout, self._dtype)
 
     @torch.compiler.disable
     def __call__(self, images: list[Tensor], present: list[Tensor], *inputs: Tensor, **named: Any) -> Tensor:
@@ -35,13 +35,13 @@ class EngineSampler:
         with self._turn:
             sampling = {name: value for name, value in named.items() if value is not None}
             # LeRobot's own code serves a caller who wants gradients, or who passes more than its policies do.
-            is_usual = len(inputs) <= 3 and sampling.keys() <= set(_SAMPLING) and not torch.is_grad_enabled()
+            is_usual = len(inputs) <= 3 and sampling.keys() <= set(SAMPLING) and not torch.is_grad_enabled()
             if not (engine := not self._is_checking and self.engine()) or not is_usual:
-                flow = self._layout.policy.model
+                flow = self.layout.policy.model
                 return type(flow).sample_actions(flow, images, present, *inputs, **named)
             words, is_word, *state = inputs
             cameras = [Camera((each + 1) / 2, seen.cpu()) for each, seen in zip(images, present, strict=True)]
-            rows = self._layout.rows(len(words), **sampling)
+            rows = self.layout.rows(len(words), **sampling)
             request = FlowRequest(
                 cameras, words.cpu(), is_word.bool().cpu(), state[0] if state else words[:, :1], rows
             )
@@ -50,7 +50,7 @@ class EngineSampler:
 
     def engine(self) -> FlowEngine | None:
         """None if LeRobot's own code must run."""
-        layout = self._layout
+        layout = self.layout
         tensors = list(chain(layout.policy.parameters(), layout.policy.buffers()))
         # Switching an adapter on or off changes which tensors train.
         places: list[object] = [(each.data_ptr(), each.requires_grad) for each in tensors]
@@ -66,12 +66,12 @@ class EngineSampler:
         return self._engine
 
     def _checked(self, reader: Reader) -> FlowEngine | None:
-        config = self._layout.config
+        config = self.layout.config
         named = [key for key in config.image_features if "empty_camera" not in key] or config.image_features
         cameras = {key: config.image_features[key].shape[1:] for key in named}
         self._is_checking = True
         try:
-            return checked_engine(self._layout, reader, cameras)
+            return checked_engine(self.layout, reader, cameras)
         except DeclinedError as why:
             warn_of_plain(config.type, why)
             return None

@@ -1,6 +1,6 @@
 """A LeRobot flow policy as a model and its sessions: exact on the engine, or plain on its own code."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
@@ -16,15 +16,13 @@ from torch.nn.functional import pad
 from torch.nn.utils.rnn import pad_sequence
 
 from vlachunk.errors import InputError
-from vlachunk.models.devices import release_memory, resolve_device, resolve_dtype
-from vlachunk.policies.flow.engine import Camera
-from vlachunk.policies.lerobot.checking import checked_engine, warn_of_plain
-from vlachunk.policies.lerobot.folder import policy_type
+from vlachunk.models.devices import release_memory
+from vlachunk.policies.flow.engine import Camera, FlowRequest
+from vlachunk.policies.lerobot.checking import checked_engine
 from vlachunk.policies.lerobot.layout import FlowLayout
-from vlachunk.policies.lerobot.loading import load_weights
 from vlachunk.policies.lerobot.model import Batch, LeRobotModel, LeRobotSession, as_array
-from vlachunk.policies.lerobot.reader import DeclinedError, Reader
-from vlachunk.policies.session import BatchSession, Options, RelativeCost
+from vlachunk.policies.lerobot.reader import Reader
+from vlachunk.policies.session import BatchSession, RelativeCost
 from vlachunk.types import Chunk, Observation, Work
 
 FIRST_ROWS = 8  # past the committed ones, in a chunk's first delivery
@@ -33,13 +31,22 @@ _WORTH_STREAMING = 0.75  # the most that those rows may cost, as a share of all
 
 class Delivery(NamedTuple):
     actions: Tensor  # [batch, rows so far, joints], in the model's own units
-    work: tuple[Work, ...]  # so far, for one request
+    about: Chunk  # all but its actions. Its work is that so far, for one request
+
+
+type Deliveries = Callable[..., Iterator[Delivery]]
+"""Takes a batch, the rows to deliver first, and `predict_action_chunk`'s other arguments."""
+
+
+def about(work: tuple[Work, ...], **others: Any) -> Chunk:
+    passes, drafts = (sum(each.stage == stage for each in work) for stage in ("pass", "draft"))
+    return Chunk(np.empty(0), passes, drafts=drafts, listed_work=work, **others)
 
 
 class PlainFlow(LeRobotModel):
     def __init__(self, folder: Path, layout: FlowLayout, device: str | None = None) -> None:
         super().__init__(folder, layout.policy, device)
-        self.layout = layout
+        self.layout, self.is_lossy = layout, False
 
     def session(self) -> "FlowSession":
         return FlowSession(self)
@@ -48,7 +55,7 @@ class PlainFlow(LeRobotModel):
         """`sampling` is as `predict_action_chunk` takes it."""
         reading = self._reading(self.layout.cameras(batch), batch[OBS_LANGUAGE_TOKENS].shape[1])
         actions = self.policy.predict_action_chunk(batch, **sampling)
-        yield Delivery(actions, (*reading, *self._steps(actions.shape[1])))
+        yield Delivery(actions, about((*reading, *self._steps(actions.shape[1]))))
 
     def _chunk_spec(self) -> Any:
         if self.spec.history == 1:
@@ -83,11 +90,18 @@ class ExactFlow(PlainFlow):
 
     def deliveries(self, batch: Batch, first_rows: int, **sampling: Any) -> Iterator[Delivery]:
         request = self.layout.request(batch, **sampling)
+        return self.delivered(request, self.engine.sample(request, self.first_rows(first_rows)))
+
+    def first_rows(self, wanted: int) -> int:
+        return wanted if self._scales_by_row else 0
+
+    def delivered(self, request: FlowRequest, sampled: Iterable[Tensor]) -> Iterator[Delivery]:
         seen = [each for each in request.cameras if each.frames is not None]
         work, done = self._reading(seen, int(request.is_word.any(0).sum())), 0
-        for actions in self.engine.sample(request, first_rows if self._scales_by_row else 0):
+        for actions in sampled:
             work, done = work + self._steps(actions.shape[1] - done), actions.shape[1]
-            yield Delivery(self.layout.actions(actions.cpu()), work)
+            is_last = done == self.config.chunk_size
+            yield Delivery(self.layout.actions(actions.cpu()), about(work, complete=is_last))
 
     def _processors_ignore_images(self) -> bool:
         rng, state = np.random.default_rng(0), self.spec.stand_in_observation()["agent_pos"]
@@ -122,13 +136,13 @@ class FlowSession(LeRobotSession, BatchSession):
             batches.append(self._batch(*request))
             states.append(model.relative and model.relative.get_cached_state())
         with torch.inference_mode():
-            (whole,) = model.deliveries(_stacked(batches), 0)
+            (whole,) = model.deliveries(stacked_batches(batches), 0)
         chunks = []
         for actions, state in zip(whole.actions.split(1), states, strict=True):
             if model.relative:
                 model.relative._last_state = state
             answered = SimpleNamespace(predict_action_chunk=lambda *_, answer=actions, **__: answer)
-            chunks.append(_chunk(self._predict(answered, {}, {}), whole.work))
+            chunks.append(self._chunk(self._predict(answered, {}, {}), whole.about))
         return chunks
 
     def assume_cost(self, pass_cost: RelativeCost | None) -> None:
@@ -139,8 +153,9 @@ class FlowSession(LeRobotSession, BatchSession):
     ) -> Iterator[Chunk]:
         prefix, batch = self._prefix(committed), self._batch(observation, task)
         first_rows = FIRST_ROWS + (0 if committed is None else len(committed))
-        source = _Deliveries(self.model, first_rows if streams and self._pays_to_stream(first_rows) else 0)
-        while not source.is_done:
+        first_rows = first_rows if streams and self._pays_to_stream(first_rows) else 0
+        source = _Growing(self._deliveries, first_rows, self.model.config.chunk_size)
+        while not source.about.complete:
             is_first, prediction = not source.rows, self._predict(source, batch, prefix)
             prediction = replace(
                 prediction,
@@ -151,7 +166,13 @@ class FlowSession(LeRobotSession, BatchSession):
             if not is_first and self._recent:
                 self._recent.pop()
             self._recent.append(prediction)
-            yield replace(_chunk(prediction, source.work), complete=source.is_done)
+            yield self._chunk(prediction, source.about)
+
+    def _deliveries(self, batch: Batch, first_rows: int, **sampling: Any) -> Iterator[Delivery]:
+        return self.model.deliveries(batch, first_rows, **sampling)
+
+    def _chunk(self, prediction: Any, rest: Chunk) -> Chunk:
+        return replace(rest, actions=as_array(prediction.canonical_actions), lossy=self.model.is_lossy)
 
     def _pays_to_stream(self, first_rows: int) -> bool:
         """On a CPU a pass costs about as much as it has rows. On a GPU, rows are nearly free."""
@@ -162,48 +183,22 @@ class FlowSession(LeRobotSession, BatchSession):
         return not is_all and cost(first_rows) <= _WORTH_STREAMING * cost(rows)
 
 
-class _Deliveries:
+class _Growing:
     """A policy for LeRobot's `predict_chunk`. Each call gives more rows of one chunk, and then zeros."""
 
-    def __init__(self, model: PlainFlow, first_rows: int) -> None:
-        self._model, self._first_rows = model, first_rows
+    def __init__(self, deliveries: Deliveries, first_rows: int, all_rows: int) -> None:
+        self._start, self._first_rows, self._all_rows = deliveries, first_rows, all_rows
         self._deliveries: Iterator[Delivery] | None = None
-        self.rows, self.is_done = 0, False
-        self.work: tuple[Work, ...] = ()
+        self.rows, self.about = 0, about((), complete=False)
 
     def predict_action_chunk(self, batch: Batch, **sampling: Any) -> Tensor:
-        self._deliveries = self._deliveries or self._model.deliveries(batch, self._first_rows, **sampling)
-        actions, self.work = next(self._deliveries)
-        self.rows, missing = actions.shape[1], self._model.config.chunk_size - actions.shape[1]
-        self.is_done = not missing
-        return pad(actions, (0, 0, 0, missing))
+        self._deliveries = self._deliveries or self._start(batch, self._first_rows, **sampling)
+        actions, self.about = next(self._deliveries)
+        self.rows = actions.shape[1]
+        return pad(actions, (0, 0, 0, self._all_rows - self.rows))
 
 
-def build(folder: Path, options: Options, layout: type[FlowLayout]) -> PlainFlow:
-    device, dtype = resolve_device(options.device), resolve_dtype(options.dtype) if options.dtype else None
-
-    def load() -> FlowLayout:
-        def cast(policy: Any) -> None:
-            if dtype:
-                layout(policy).cast(dtype)
-
-        return layout(load_weights(folder, device, options.trust_remote_code, dtype, cast))
-
-    if options.decoding == "exact":
-        try:
-            return ExactFlow(folder, load(), dtype)
-        except DeclinedError as why:
-            warn_of_plain(policy_type(folder) or "flow", why)
-        release_memory(device)  # the engine has taken those weights apart, so they are read again
-    return PlainFlow(folder, load())
-
-
-def _chunk(prediction: Any, work: tuple[Work, ...]) -> Chunk:
-    passes = sum(each.stage == "pass" for each in work)
-    return Chunk(as_array(prediction.canonical_actions), passes, listed_work=work)
-
-
-def _stacked(batches: list[Batch]) -> Batch:
+def stacked_batches(batches: list[Batch]) -> Batch:
     """One batch of them all, with the instructions padded to one length."""
     stacked = {}
     for key in (key for key, each in batches[0].items() if isinstance(each, Tensor) and each.ndim):

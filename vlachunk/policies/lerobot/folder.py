@@ -15,6 +15,8 @@ from vlachunk.policies.configs import CONFIG_FILE, read_json
 from vlachunk.spec import PolicySpec, listed_names, with_margin
 from vlachunk.types import ACTION, STATE, camera_name
 
+VLM_FOLDER = "vlm"  # in a SmolVLA that `train` wrote, what its `vlm_model_name` points to
+DATASET_FILE = "dataset_info.json"  # the same policy's rate and joints
 _STATISTICS = {
     "MEAN_STD": ("mean", "std"),
     "MIN_MAX": ("min", "max"),
@@ -173,6 +175,8 @@ def _range(found: _Statistics, key: str, size: int) -> np.ndarray | None:
 
 def _dataset_info(folder: Path) -> dict[str, Any]:
     """Most checkpoints name neither their joints nor their rate. Their dataset does, if it is at hand."""
+    if (folder / DATASET_FILE).is_file():
+        return dict(read_json(folder / DATASET_FILE))
     try:
         dataset = json.loads((folder / "train_config.json").read_bytes())["dataset"]
         root = Path(dataset.get("root") or cached_datasets(dataset["repo_id"])[0]).expanduser()

@@ -1,5 +1,6 @@
 """What the flow engine must know of one of LeRobot's flow policies. Each model's file has a subclass."""
 
+from collections.abc import Hashable
 from dataclasses import MISSING, fields
 from typing import Any, ClassVar
 
@@ -17,6 +18,8 @@ _FOR_TRAINING = ("optimizer_", "scheduler_", "time_sampling_", "compile_", "trai
 
 
 class FlowLayout:
+    steps_setting: ClassVar[str]
+    reads_state_again: ClassVar[bool] = False  # whether a check runs the backbone on one token
     # Those that the engine follows, or that only LeRobot's own processors and queues read.
     settings: ClassVar[tuple[str, ...]] = (
         *(each.name for each in fields(PreTrainedConfig)),
@@ -33,7 +36,11 @@ class FlowLayout:
 
     @property
     def steps(self) -> int:
-        raise NotImplementedError
+        return getattr(self.config, self.steps_setting)
+
+    @steps.setter
+    def steps(self, count: int) -> None:
+        setattr(self.config, self.steps_setting, count)
 
     @property
     def image_tokens(self) -> int:
@@ -58,6 +65,10 @@ class FlowLayout:
     def state(self, batch: dict[str, Any]) -> Tensor:
         """[batch, max_state_dim]"""
         return self.policy.prepare_state(batch)
+
+    def instruction(self, batch: dict[str, Any]) -> Hashable:
+        """Equal for two requests of one robot only if their instructions are."""
+        return tuple(batch[OBS_LANGUAGE_TOKENS].flatten().tolist())
 
     def actions(self, sampled: Tensor) -> Tensor:
         """From [batch, rows, max_action_dim] to what `predict_action_chunk` returns."""

@@ -14,6 +14,7 @@ from safetensors import SafetensorError, safe_open
 from vlachunk.errors import CheckpointError, InputError
 from vlachunk.policies.configs import read_json
 from vlachunk.policies.finding import find_policy
+from vlachunk.policies.lerobot.folder import VLM_FOLDER
 
 _ADAPTER_CONFIG, _ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 _SPARE_WEIGHTS = 2**31
@@ -39,6 +40,8 @@ def load_weights(
             config.dtype = dtype
         if getattr(config, "pretrained_backbone_weights", None):
             config.pretrained_backbone_weights = None  # a pickle to download, which the checkpoint overwrites
+        if Path(getattr(config, "vlm_model_name", "")).name == VLM_FOLDER and (base / VLM_FOLDER).is_dir():
+            config.vlm_model_name = str(base / VLM_FOLDER)  # LeRobot looks from the working directory
         if getattr(config, "compile_model", False):
             config.compile_model = False  # it would compile again for RTC's first prefix, with the arm live
         with _no_larger_than_its_files(base):

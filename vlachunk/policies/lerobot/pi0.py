@@ -17,15 +17,12 @@ _PATCHES, _TOKENS = 256, 560  # in a usual image, and a usual prompt
 
 
 class Pi0(FlowLayout):
+    steps_setting = "num_inference_steps"
     settings = (
         *FlowLayout.settings,
         *("paligemma_variant", "action_expert_variant", "num_inference_steps", "image_resolution"),
         *("use_relative_actions", "relative_exclude_joints", "action_feature_names", "text_tokenizer_name"),
     )
-
-    @property
-    def steps(self) -> int:
-        return self.config.num_inference_steps
 
     @property
     def image_tokens(self) -> int:

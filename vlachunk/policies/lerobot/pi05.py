@@ -1,5 +1,6 @@
 """LeRobot's pi0.5, for the flow engine: a pi0 with the state in its prompt, and the time in its norms."""
 
+from collections.abc import Hashable
 from typing import Any
 
 import torch
@@ -22,6 +23,11 @@ class Pi05(Pi0):
 
     def state(self, batch: dict[str, Any]) -> Tensor:
         return torch.zeros(len(batch[OBS_LANGUAGE_TOKENS]), 1)
+
+    def instruction(self, batch: dict[str, Any]) -> Hashable:
+        """Its processor has rewritten the task, with the state after it."""
+        tasks = batch.get("task") or ()
+        return tuple(each.rpartition(", State:")[0] for each in tasks) or super().instruction(batch)
 
     def _timing(self, reader: Reader, norms: list[Any]) -> TimeInNorms:
         flow, periods = self.policy.model, (self.config.min_period, self.config.max_period)

@@ -17,6 +17,7 @@ _PATCHES, _TOKENS = 1024, 150  # in a usual image, and a usual prompt
 
 
 class SmolVla(FlowLayout):
+    steps_setting, reads_state_again = "num_steps", True
     settings = (
         *FlowLayout.settings,
         *(
@@ -29,10 +30,6 @@ class SmolVla(FlowLayout):
         *("attention_mode", "self_attn_every_n_layers", "num_steps", "resize_imgs_with_padding"),
         *("add_image_special_tokens", "prefix_length", "pad_language_to", "adapt_to_pi_aloha"),
     )
-
-    @property
-    def steps(self) -> int:
-        return self.config.num_steps
 
     @property
     def image_tokens(self) -> int:

@@ -36,7 +36,7 @@ class VlaPolicy(TokenSession, BatchSession):
         self,
         model: VlaModel,
         decoding: str = "exact",
-        tolerance: int | None = None,
+        tolerance: float | None = None,
         first_guess: FirstGuess | None = None,
         depth: int | str = DYNAMIC,
     ) -> None:
@@ -114,7 +114,7 @@ class VlaPolicy(TokenSession, BatchSession):
             return []
         return self.model.tokenizer.encode(actions[: config.architecture.chunk_steps - 1], state).tolist()
 
-    def _tolerance_by_position(self, tolerance: int | None) -> list[int] | None:
+    def _tolerance_by_position(self, tolerance: float | None) -> list[int] | None:
         if self.decoding != "relaxed":
             if tolerance is not None:
                 raise InputError(f"A tolerance applies to relaxed decoding only, not to {self.decoding}.")

@@ -8,9 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from vlachunk.errors import CheckpointError
-from vlachunk.files import sampled_digest
 from vlachunk.policies.configs import Width, read_config
-from vlachunk.policies.parts import DRAFT_FOLDER, read_weights, write_part
+from vlachunk.policies.parts import DRAFT_FOLDER, read_weights, target_digest, write_part
 from vlachunk.policies.weights import blank, outline, shapes_of
 from vlachunk.settings import Count, Settings
 
@@ -77,12 +76,6 @@ class TokenDraft(nn.Module):
     def _step(self, state: Tensor, context: Tensor, indices: Tensor, positions: Tensor) -> Tensor:
         token = self.embed(indices) + self.place(positions.clamp(max=self.config.positions - 1))
         return self.cell(torch.cat([token, context], dim=1), state)
-
-
-def target_digest(folder: Path) -> str:
-    return sampled_digest(
-        sorted([*folder.glob("model*.safetensors"), *folder.glob("adapter_model.safetensors")])
-    )
 
 
 def save_token_draft(draft: TokenDraft, folder: Path, held_out: dict[str, Any]) -> None:

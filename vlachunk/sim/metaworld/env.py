@@ -52,7 +52,8 @@ def _instructions() -> dict[str, str]:
 class MetaWorldEnv(LazyEnv):
     """Actions are float32 [4] in [-1, 1] at 80 Hz: the hand's move in centimetres, then the grip's effort.
 
-    An episode ends at its first success, or after 500 steps.
+    An episode ends at its first success, or after 500 steps. After `move_at` steps, the goal and the fixed
+    objects jump to where another episode would have them. `blank` makes every frame black.
     """
 
     metadata = {  # noqa: RUF012
@@ -63,8 +64,18 @@ class MetaWorldEnv(LazyEnv):
     }
 
     def __init__(
-        self, task: str = "reach-v3", cameras: Mapping[str, int] = CAMERAS, render_mode: str | None = None
+        self,
+        task: str = "reach-v3",
+        cameras: Mapping[str, int] = CAMERAS,
+        render_mode: str | None = None,
+        move_at: int | None = None,
+        blank: bool = False,
     ) -> None:
+        if move_at is not None and (type(move_at) is not int or move_at < 1):
+            raise InputError(f"move_at must be a whole number of steps, from 1, not {move_at!r}.")
+        if not isinstance(blank, bool):
+            raise InputError(f"blank must be true or false, not {blank!r}.")
+        self._move_at, self._is_blank = move_at, blank
         require_choice("Meta-World task", task, task_groups()["mt50"])
         from metaworld.env_dict import ALL_V3_ENVIRONMENTS
         from metaworld.policies import ENV_POLICY_MAP
@@ -95,25 +106,26 @@ class MetaWorldEnv(LazyEnv):
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
     ) -> tuple[Observation, dict[str, Any]]:
         super().reset(seed=seed)
-        world = self._world
-        # Tasks place their objects by editing the model, which would carry one episode into the next.
-        for array, first in self._first_model:
-            array[:] = first
-        mujoco.mj_resetData(world.model, world.data)
-        mujoco.mj_forward(world.model, world.data)
-        world.np_random = self.np_random
-        self._full_state, _ = world.reset()
-        mujoco.mj_forward(world.model, world.data)  # shows the objects where the reset put them
+        if self._move_at:  # from a stream of its own, so that the episode begins as it would undisturbed
+            self._place(self.np_random.spawn(1)[0])
+            self._later_model = [array.copy() for array, _ in self._first_model]
+            self._later_goal = self._world._target_pos.copy()
+        self._place(self.np_random)
         return self.observe(), {"task": self.task_description, "is_success": False}
 
     def advance(self, action: np.ndarray) -> tuple[float, bool, bool, dict[str, Any]]:
+        if self._world.curr_path_length == self._move_at:
+            for (array, _), later in zip(self._first_model, self._later_model, strict=True):
+                array[:] = later
+            self._world._target_pos = self._later_goal
         self._full_state, reward, _, truncated, info = self._world.step(np.clip(action, -1, 1))
         success = bool(info["success"])
         return float(reward), success, truncated, {"task": self.task_description, "is_success": success}
 
     def observe(self) -> Observation:
+        draw = (lambda _, size: np.zeros((size, size, 3), np.uint8)) if self._is_blank else self._draw
         return {
-            "pixels": {name: self._draw(name, size) for name, size in self._sizes.items()},
+            "pixels": {name: draw(name, size) for name, size in self._sizes.items()},
             "agent_pos": self._full_state[: len(STATE_NAMES)].astype(np.float32),
         }
 
@@ -148,6 +160,17 @@ class MetaWorldEnv(LazyEnv):
             mujoco.mj_forward(world.model, world.data)
             world._prev_obs = previous
         return np.stack(actions)
+
+    def _place(self, rng: np.random.Generator) -> None:
+        world = self._world
+        # Tasks place their objects by editing the model, which would carry one episode into the next.
+        for array, first in self._first_model:
+            array[:] = first
+        mujoco.mj_resetData(world.model, world.data)
+        mujoco.mj_forward(world.model, world.data)
+        world.np_random = rng
+        self._full_state, _ = world.reset()
+        mujoco.mj_forward(world.model, world.data)  # shows the objects where the reset put them
 
     def _expert_action(self, full_state: np.ndarray) -> np.ndarray:
         with warnings.catch_warnings(action="ignore"):  # of each action that it expects to be clipped

@@ -1,0 +1,1 @@
+"""Distilling and calibrating a draft for a flow policy."""

@@ -1,0 +1,1 @@
+"""Training a small SmolVLA from random weights."""
