@@ -26,12 +26,13 @@ type Prepare = Callable[[Observation, str], tuple[FlowRequest, Tensor]]
 
 
 def untrained_drafter(engine: FlowEngine, cameras: int, rows: int, joints: int) -> Drafter:
-    """It costs what a trained one does. The state has as many values as there are joints."""
+    """It costs the most that a trained one can. The state has as many values as there are joints."""
     backbone = engine.network.backbone
     gist = joints + 2 * backbone.heads.keys * backbone.heads.size
     size = DraftSize(cameras, joints, backbone.embeddings.shape[1], gist, rows, joints, _HIDDEN)
     draft = FlowDraft(size).requires_grad_(False).to(engine.device)
-    return Drafter(engine, draft, Check.at(engine.network, _LEVELS, rows, joints, draft.actions.std), 1.0, [])
+    check = Check.at(engine.network, _LEVELS, rows, joints, draft.actions.std)
+    return Drafter(engine, draft, check, "state", 1.0, [])
 
 
 def through_engine(drafter: Drafter, prepare: Prepare) -> Predict:
@@ -50,6 +51,8 @@ def through_engine(drafter: Drafter, prepare: Prepare) -> Predict:
 def drafted_mode(drafter: Drafter, predict: Predict) -> Mode:
     """Every draft is checked, and then let through, since the verdict does not change the time."""
     drafter.threshold, drafter.grippers = math.inf, []
+    checked = drafter.checked  # nor does its place in the plan, whose end would bring an exact chunk
+    drafter.checked = lambda *given: checked(*given)._replace(start=0)  # type: ignore[method-assign,assignment]
     tasks: list[str] = []
 
     def drafted(observation: Observation, task: str) -> Chunk:

@@ -9,7 +9,7 @@ from pydantic import Field, model_validator
 
 from vlachunk.errors import CheckpointError
 from vlachunk.policies.configs import Width, read_config
-from vlachunk.policies.flow.check import LEVEL_STEPS, Check
+from vlachunk.policies.flow.check import LEVEL_STEPS, Anchor, Check
 from vlachunk.policies.flow.draft import DraftSize, FlowDraft
 from vlachunk.policies.flow.engine import FlowEngine
 from vlachunk.policies.flow.speculator import Drafter
@@ -29,6 +29,7 @@ class FlowDraftConfig(Settings):
     joints: int = Field(gt=0, le=1024)
     hidden: Width
     levels: tuple[Annotated[float, Field(ge=1 / LEVEL_STEPS, le=1)], ...] = Field(min_length=1, max_length=8)
+    anchor: Anchor
     threshold: float = Field(ge=0)  # in standard deviations of a joint
     grippers: tuple[Annotated[int, Field(ge=0)], ...]  # indices of joints
     target_digest: str
@@ -53,7 +54,7 @@ class StoredDraft:
         """`action_size` is the expert's, with its padding."""
         config, draft = self.config, self.network.to(engine.device)
         check = Check.at(engine.network, config.levels, config.rows, action_size, draft.actions.std)
-        return Drafter(engine, draft, check, config.threshold, list(config.grippers))
+        return Drafter(engine, draft, check, config.anchor, config.threshold, list(config.grippers))
 
     def save(self, folder: Path, held_out: dict[str, Any]) -> None:
         write_part(

@@ -43,13 +43,14 @@ class RelaxedFlow(ExactFlow):
         return Delivery(actions, about(self.work(proposal), rounds=rounds(proposal), drafted=True, **others))
 
     def work(self, proposal: Proposal | None) -> tuple[Work, ...]:
-        state = [Work("prefill", 1)] if self.layout.reads_state_again else []
+        state = [Work("prefill", 1)] if self.layout.reads_state_again and self.drafter.anchor == "state" else []
         check = [*state, Work("pass", self.drafter.checked_rows)] if proposal and proposal.is_checked else []
         return (Work("draft"), *check) if proposal else ()
 
 
 class RelaxedSession(FlowSession):
     model: RelaxedFlow
+    _wait = 0  # the rows committed to in this request
 
     def __init__(self, model: RelaxedFlow) -> None:
         super().__init__(model)
@@ -62,7 +63,7 @@ class RelaxedSession(FlowSession):
     def _deliveries(self, batch: Batch, first_rows: int, **sampling: Any) -> Iterator[Delivery]:
         model, speculator, layout = self.model, self.speculator, self.model.layout
         request = layout.request(batch, **sampling)
-        proposal = speculator.propose(request, batch[STATE], layout.instruction(batch))
+        proposal = speculator.propose(request, batch[STATE], layout.instruction(batch), self._wait)
         if proposal and proposal.accepted:
             yield model.drafted(proposal, drafts_next=speculator.drafts_next)
             return
@@ -75,7 +76,8 @@ class RelaxedSession(FlowSession):
 
     def _prefix(self, committed: np.ndarray | None) -> dict[str, Any]:
         """A drafted chunk may be too short to hold all that is committed. Then what it does hold counts."""
-        if (prefix := super()._prefix(committed)) or committed is None or not self.model.is_lossy:
+        prefix, self._wait = super()._prefix(committed), 0 if committed is None else len(committed)
+        if prefix or committed is None or not self.model.is_lossy:
             return prefix
         shorter = (FlowSession._prefix(self, committed[:count]) for count in range(len(committed) - 1, 0, -1))
         return next(filter(None, shorter), {})

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from vlachunk.policies.flow.check import Memory
 from vlachunk.policies.flow.draft import Glimpse, gist_of
 from vlachunk.policies.flow.engine import FlowRequest, Reading
 from vlachunk.policies.flow.speculator import glimpse_of
@@ -20,6 +21,11 @@ class Answer(NamedTuple):
     reading: Reading
     gist: Tensor
     chunk: Tensor  # [batch, rows, joints], in the policy's own units
+
+    @property
+    def memory(self) -> Memory:
+        """For a batch of one."""
+        return Memory(self.reading, self.gist, self.chunk[0].cpu())
 
 
 @torch.inference_mode()

@@ -1,18 +1,18 @@
-"""The check's levels of noise and its threshold, chosen on held-out trials, and how they then do."""
+"""The check's anchor, levels of noise and threshold, chosen on held-out trials, and how they then do."""
 
 from collections.abc import Mapping, Sequence
-from itertools import combinations
+from itertools import combinations, product
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from vlachunk.policies.flow.check import LEAST_ROWS, accepted_rows, distances, steady_rows
+from vlachunk.policies.flow.check import LEAST_ROWS, Anchor, accepted_rows, distances, steady_rows
 from vlachunk.policies.flow.speculator import DEFAULT_REFRESH
-from vlachunk.training.flow.trials import KINDS, LEVELS
+from vlachunk.training.flow.trials import ANCHORS, KINDS, LEVELS
 from vlachunk.training.joints import GRIPPER_WORDS
 
-_OWN_PASSED, _SPOILED_PASSED = 0.95, 0.03
+_OWN_PASSED, _SPOILED_PASSED = 0.95, 0.035
 CLEARLY_WRONG = 1.0  # standard deviations, in some joint of the first rows
 _SECOND_LEVEL_GAIN = 0.02  # in drafts that pass, for which it is worth its cost
 _END_SHARE, _AT_THE_ENDS = 0.1, 0.9  # of a joint's range, and of its values
@@ -21,6 +21,7 @@ type Trials = Mapping[str, Tensor]
 
 
 class Calibration(NamedTuple):
+    anchor: Anchor
     levels: tuple[float, ...]
     threshold: float
     grippers: tuple[int, ...]
@@ -46,8 +47,8 @@ def calibrate(trials: Trials, scale: Tensor, grippers: tuple[int, ...]) -> tuple
     def merit(each: Calibration) -> float:
         return _shares(setting, scale, each)["drafts_passed"] - _SECOND_LEVEL_GAIN * len(each.levels)
 
-    choices = [*combinations(LEVELS, 1), *combinations(LEVELS, 2)]
-    best = max((Calibration(each, _threshold(setting, scale, each), grippers) for each in choices), key=merit)
+    choices = product(ANCHORS, [*combinations(LEVELS, 1), *combinations(LEVELS, 2)])
+    best = max((_with_threshold(setting, scale, Calibration(*each, 0, grippers)) for each in choices), key=merit)
     return best, {"frames": len(measuring["stretch"]), "set_on_others": is_split} | _shares(
         measuring, scale, best
     )
@@ -84,9 +85,11 @@ def describe_calibration(report: Mapping[str, Any]) -> str:
     return "\n".join(lines)
 
 
-def _distances(trials: Trials, levels: Sequence[float]) -> Tensor:
-    """[n, kinds, rows]"""
-    return distances(trials["moves"][:, :, [LEVELS.index(each) for each in levels]])
+def _judged(trials: Trials, scale: Tensor, calibration: Calibration) -> tuple[Tensor, Tensor]:
+    """Each row's distance [n, kinds, rows], and the rows before a gripper changes, [n, kinds]."""
+    moves = trials["moves"][:, ANCHORS.index(calibration.anchor)]
+    steady = steady_rows(trials["chunks"], trials["first_action"][:, None, None], scale, calibration.grippers)
+    return distances(moves[:, :, [LEVELS.index(each) for each in calibration.levels]]), steady
 
 
 def _is_clearly_wrong(trials: Trials, scale: Tensor) -> Tensor:
@@ -95,20 +98,20 @@ def _is_clearly_wrong(trials: Trials, scale: Tensor) -> Tensor:
     return ((first - first[:, :1]) / scale).abs().amax((2, 3)) >= CLEARLY_WRONG
 
 
-def _threshold(trials: Trials, scale: Tensor, levels: Sequence[float]) -> float:
+def _with_threshold(trials: Trials, scale: Tensor, calibration: Calibration) -> Calibration:
     """Wide enough for most of the policy's own chunks, unless that lets spoiled ones through."""
-    worst, is_wrong = _distances(trials, levels)[..., :LEAST_ROWS].amax(2), _is_clearly_wrong(trials, scale)
-    limits = [worst[:, KINDS.index("own")].quantile(_OWN_PASSED)]
-    for kind in map(KINDS.index, ("other_scene", "flipped")):
-        if len(spoiled := worst[is_wrong[:, kind], kind]):
-            limits.append(spoiled.quantile(_SPOILED_PASSED))
-    return float(min(limits))
+    distance, steady = _judged(trials, scale, calibration)
+    own, _, other, flipped = distance[..., :LEAST_ROWS].amax(2).unbind(1)
+    _, _, other_moves, flipped_moves = (steady < min(LEAST_ROWS, distance.shape[2])).unbind(1)
+    is_wrong = _is_clearly_wrong(trials, scale)[:, KINDS.index("flipped")]
+    spoiled = other.masked_fill(other_moves, torch.inf), flipped.masked_fill(flipped_moves, torch.inf)[is_wrong]
+    limits = [each.quantile(_SPOILED_PASSED, interpolation="lower") for each in spoiled if len(each)]
+    return calibration._replace(threshold=float(min(own.quantile(_OWN_PASSED), *limits)))
 
 
 def _shares(trials: Trials, scale: Tensor, calibration: Calibration) -> dict[str, Any]:
-    levels, threshold, grippers = calibration
-    steady = steady_rows(trials["chunks"], trials["first_action"][:, None, None], scale, grippers)
-    rows = dict(zip(KINDS, accepted_rows(_distances(trials, levels), threshold, steady).T, strict=True))
+    distance, steady = _judged(trials, scale, calibration)
+    rows = dict(zip(KINDS, accepted_rows(distance, calibration.threshold, steady).T, strict=True))
     is_wrong = dict(zip(KINDS, _is_clearly_wrong(trials, scale).T, strict=True))
 
     def mean(values: Tensor) -> float | None:

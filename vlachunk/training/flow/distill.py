@@ -11,7 +11,6 @@ import torch
 
 from vlachunk.errors import InputError
 from vlachunk.policies.families import find_family
-from vlachunk.policies.flow.speculator import Memory
 from vlachunk.policies.lerobot.flow import ExactFlow
 from vlachunk.policies.lerobot.flow_draft import FlowDraftConfig, StoredDraft
 from vlachunk.policies.parts import copy_without_draft, target_digest
@@ -97,7 +96,7 @@ def _time_requests(model: ExactFlow, stored: StoredDraft, query: Query) -> tuple
     drafter.grippers = []  # whose change would skip the check
     for _ in range(_TIMED_REQUESTS):
         started_s, found = time.perf_counter(), answer(model, [query])
-        memory, between_s = Memory(found.reading, found.gist, found.chunk[0, 0].cpu()), time.perf_counter()
+        memory, between_s = found.memory, time.perf_counter()
         batch = model.batch(*query)
         drafter.checked(model.layout.request(batch), batch[STATE], memory, 1.0)
         times_s.append((between_s - started_s, time.perf_counter() - between_s))

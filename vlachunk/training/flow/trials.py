@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from vlachunk.errors import InputError
-from vlachunk.policies.flow.check import Check
+from vlachunk.policies.flow.check import LEAST_ROWS, Anchor, Check, anchored_moves
 from vlachunk.policies.flow.draft import FlowDraft
 from vlachunk.policies.lerobot.flow import ExactFlow
 from vlachunk.training.flow.answers import Answer
@@ -16,8 +16,10 @@ from vlachunk.training.flow.stretches import Stretch, shards_of
 from vlachunk.training.store import Rows, build_store
 from vlachunk.training.team import Team
 
-LEVELS = (0.1, 0.2, 0.3, 0.5, 0.7)  # of noise, from which calibration chooses
+LEVELS = (0.1, 0.3, 0.5)  # of noise, from which calibration chooses
+ANCHORS: tuple[Anchor, ...] = ("state", "plan")
 KINDS = ("own", "draft", "other_scene", "flipped")
+_DRIFT_ROWS = 2  # by which a session may misjudge where in the old chunk it is
 
 
 def try_check(
@@ -25,30 +27,38 @@ def try_check(
 ) -> dict[str, Tensor]:
     """For each frame, under the context of an earlier one. `others` are chunks from other episodes.
 
-    `chunks` is [n, kinds, rows, joints] and `moves` [n, kinds, levels, rows, joints]. `first_action`
-    [n, joints] is that of the earlier frame's chunk, and `stretch` [n] says where the frame lies.
+    `chunks` is [n, kinds, rows, joints] and `moves` [n, anchors, kinds, levels, rows, joints].
+    `first_action` [n, joints] is that of the earlier frame's chunk, and `stretch` [n] says where the frame lies.
     """
     size = draft.size
     check = Check.at(model.engine.network, LEVELS, size.rows, model.config.max_action_dim, draft.actions.std)
 
-    def trial(old: Answer, new: Answer) -> dict[str, Tensor]:
-        (own,), signs = new.chunk, torch.ones(size.joints, device=team.device)
+    scale = draft.actions.std.cpu()
+
+    def trial(old: Answer, new: Answer, ticks_between: float) -> dict[str, Tensor]:
+        expected = round(ticks_between) + int(torch.randint(-_DRIFT_ROWS, _DRIFT_ROWS + 1, ()))
+        memory, (own,) = old.memory._replace(expected_row=expected), new.chunk.cpu()
+        signs = torch.ones(size.joints)
         signs[torch.randint(size.joints, ())] = -1
-        (drafted,) = draft(new.glimpse, old.gist, torch.ones(1, 1, device=team.device))
-        chunks = own, drafted, others[torch.randint(len(others), ())].to(team.device), own * signs
-        state = model.engine.upload(new.request.state.float())
-        moves = torch.stack([check(old.reading, state, each) for each in chunks])
-        return {"chunks": torch.stack(chunks), "moves": moves, "first_action": old.chunk[0, 0]}
+        (drafted,) = draft(new.glimpse, old.gist, torch.ones(1, 1, device=team.device)).cpu()
+        chunks = torch.stack([own, drafted, others[torch.randint(len(others), ())], own * signs])
+        moves = [
+            torch.stack([anchored_moves(check, anchor, memory, new.request.state, each, scale)[0] for each in chunks])
+            for anchor in ANCHORS
+        ]
+        return {"chunks": chunks, "moves": torch.stack(moves), "first_action": memory.chunk[0]}
 
     @torch.inference_mode()
     def try_stretches(span: range) -> Rows:
         torch.manual_seed(span.start)
         trials = []
         for index in span:
-            recent: deque[Answer] = deque(maxlen=stretches[index].reach)
+            within_the_chunk = int((size.rows - LEAST_ROWS) / stretches[index].ticks_apart)
+            recent: deque[Answer] = deque(maxlen=max(1, min(stretches[index].reach, within_the_chunk)))
             for new in stretches[index].answers(1):
-                old = recent[int(torch.randint(len(recent), ()))] if recent else new
-                trials.append(trial(old, new) | {"stretch": torch.tensor(index if recent else -1)})
+                back = int(torch.randint(len(recent), ())) + 1 if recent else 0
+                found = trial(recent[-back] if recent else new, new, back * stretches[index].ticks_apart)
+                trials.append(found | {"stretch": torch.tensor(index if recent else -1)})
                 recent.append(new)
         return {name: np.stack([each[name].cpu().numpy() for each in trials]) for name in trials[0]}
 
