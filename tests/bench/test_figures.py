@@ -27,6 +27,7 @@ from vlachunk.bench.random_frames import require_room
 from vlachunk.bench.text import plots, speed
 from vlachunk.bench.text.models import ModelPair
 from vlachunk.cli import main
+from vlachunk.evaluation.profiles import read_profile
 from vlachunk.models.fixed import FixedShapeTarget
 from vlachunk.policies.flow.layers import Heads
 from vlachunk.policies.session import Options
@@ -155,7 +156,7 @@ def test_fixed_shapes_that_give_other_logits_are_caught(monkeypatch):
 
 def test_where_bfloat16_is_fast_lerobot_is_timed_in_both_precisions(flows, monkeypatch):
     monkeypatch.setattr(lerobot_modes, "has_fast_bfloat16", lambda device: True)
-    modes = lerobot_modes.flow_modes(flows["smolvla"], Options(device="cpu"))
+    modes = lerobot_modes.flow_modes(flows["smolvla"], Options(device="cpu")).modes
     assert [each.label for each in modes if each.is_baseline] == ["LeRobot, float32", "LeRobot, bfloat16"]
 
 
@@ -174,7 +175,18 @@ def test_without_lerobot_a_random_flow_policy_is_timed_on_the_engine(name, monke
     monkeypatch.setattr(flow_cost, "find_spec", lambda name: None)
     monkeypatch.setattr(flow_cost, "free_memory_bytes", lambda device: None)
     assert main(["bench", "--flow", name, "--device=cpu", "--observations=1", f"--out={tmp_path}"]) == 0
-    (row,) = json.loads((tmp_path / "bench.json").read_text())["flow_cost"][name]
+    row, drafted = json.loads((tmp_path / "bench.json").read_text())["flow_cost"][name]
+    assert "(lossy)" in drafted["mode"] and drafted["stage_ms"]["check"] > 0
+    assert read_profile(f"{tmp_path}:{name}")["tokens"][-2:] == [50, 100]
     assert row["mode"] == "exact, eager" and 0 < row["largest_action"] < 100
     monkeypatch.setattr(flow_cost, "free_memory_bytes", lambda device: 10**9)
     assert main(["bench", "--flow", name, "--device=cpu", f"--out={tmp_path}"]) == 2
+
+
+@pytest.mark.slow
+def test_a_flow_policy_with_a_draft_is_timed_drafted_and_leaves_a_profile(tmp_path, capsys):
+    assert (
+        main(["bench", "--policy=smolvla-mini", "--device=cpu", "--observations=3", f"--out={tmp_path}"]) == 0
+    )
+    assert "relaxed (lossy), drafted and checked" in capsys.readouterr().out
+    assert read_profile(str(tmp_path)).keys() >= {"encode_ms", "prefill_ms", "state_ms", "draft_ms"}

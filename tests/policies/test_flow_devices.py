@@ -157,13 +157,15 @@ def test_every_length_is_prepared_for_with_its_cameras_markers(flows, monkeypatc
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("kind", KINDS)
-def test_drafts_are_checked_in_graphs_that_the_first_chunk_captures(kind, drafted_flows, captures):
+@pytest.mark.parametrize(("kind", "anchor"), [*((each, "state") for each in KINDS), ("smolvla", "plan")])
+def test_drafts_are_checked_in_graphs_that_the_first_chunk_captures(kind, anchor, drafted_flows, captures):
     model = load_policy(drafted_flows[kind], device="cpu", dtype="float32").resident().model
     engines = model.engine, FlowEngine(model.engine.network, CPU, fixed_shapes=True)
     state, moves = torch.ones(1, 6), []
     for engine in engines:
         drafter = load_flow_draft(drafted_flows[kind]).on(engine, 32)
+        drafter.anchor = anchor
+        torch.manual_seed(0)
         ours, others = Speculator(drafter, 1.0, 8), Speculator(drafter, 1.0, 8)
         ours.propose(request_of(model, 0), state, "one")
         next(ours.exact(request_of(model, 0), state, 0))

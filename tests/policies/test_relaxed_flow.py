@@ -13,7 +13,8 @@ from lerobot.policies import get_policy_class
 from tiny_flow import KINDS, ROWS, TASK, apart, observe, seeded
 
 from vlachunk import VlachunkError, accelerate, load_policy
-from vlachunk.policies.flow.check import accepted_rows, steady_rows
+from vlachunk.policies.flow import speculator
+from vlachunk.policies.flow.check import Memory, accepted_rows, anchored_moves, distances, steady_rows
 from vlachunk.policies.lerobot.relaxed import RelaxedSession
 from vlachunk.policies.session import Options
 from vlachunk.types import STATE
@@ -38,8 +39,7 @@ def session(models, monkeypatch):
         monkeypatch.setattr(model, "options", Options("relaxed", **options))
         made = RelaxedSession(model)
         made.near_rows = near_rows
-        moves = lambda *_: 1.5 * (torch.arange(ROWS)[None, :, None] >= made.near_rows)  # noqa: E731
-        monkeypatch.setattr(model.drafter, "judge", moves)
+        monkeypatch.setattr(speculator, "distances", lambda *_: 1.5 * (torch.arange(ROWS) >= made.near_rows))
         return made
 
     return start
@@ -140,12 +140,83 @@ def test_a_gripper_that_moves_brings_an_exact_chunk(session, models, monkeypatch
     for moves_at, rows in ((9, 9), (3, ROWS)):
         steady.reset()
         steady.predict(observe(), TASK)
-        drafted = steady.speculator._memory.first_action.repeat(1, ROWS, 1)
+        drafted = steady.speculator._memory.chunk[0].repeat(1, ROWS, 1)
         drafted[0, moves_at:, 5] += 0.6
         drafted[0, :, 4] += 3  # no gripper
         monkeypatch.setattr(drafter, "guess", lambda *_, given=drafted: given)
         chunk = steady.predict(observe(), TASK)
         assert (len(chunk.actions), chunk.drafted) == (rows, moves_at == 9)
+
+
+@pytest.mark.parametrize(("start", "expected"), [(0, None), (7, None), (7, 4), (ROWS - 4, 12)])
+def test_on_the_plan_a_draft_is_judged_as_the_rest_of_the_old_chunk(start, expected):
+    rng, asked = torch.Generator().manual_seed(start), []
+    old, actions = torch.randn(2, ROWS, 6, generator=rng)
+    actions[: ROWS - start] = old[start:] + 0.1
+
+    def judge(reading, state, chunk):
+        asked.append((reading, state))
+        return (old - chunk)[None]
+
+    memory = Memory("old", torch.zeros(1), old, expected)
+    moves, found = anchored_moves(judge, "plan", memory, torch.ones(1, 6), actions, torch.ones(6))
+    assert (found, asked) == (start, [("old", None)])
+    torch.testing.assert_close(moves[0, : ROWS - start], torch.full((ROWS - start, 6), -0.1))
+    # No row past the old chunk's end is accepted, however wide the tolerance.
+    assert accepted_rows(distances(moves, actions, ()), 1e6, torch.tensor(ROWS)) == ROWS - start
+
+
+def test_where_the_plan_is_steady_the_expected_row_decides():
+    memory = Memory(None, torch.zeros(1), torch.ones(ROWS, 6), expected_row=9)
+    _, start = anchored_moves(
+        lambda *given: given[2][None], "plan", memory, None, memory.chunk, torch.ones(6)
+    )
+    assert start == 9
+
+
+def test_a_drift_counts_whole_a_spike_counts_a_fifth_and_a_fast_move_may_be_off_by_more():
+    spike, drift = torch.zeros(1, 32, 2), torch.full((1, 32, 2), 0.3)
+    spike[0, 2, 1] = -2
+    assert distances(spike, drift[0], ())[:4].tolist() == pytest.approx([2 / 32, 2 / 31, 0.4, 0])
+    actions = torch.full((32, 2), -0.5)
+    assert distances(drift, actions, [0])[0] == pytest.approx(0.3)
+    assert distances(drift, actions, [0, 1])[0] == pytest.approx(0.1)
+
+
+@pytest.mark.parametrize(
+    ("gap", "wait", "pattern"), [(4, 0, "edddde"), (4, 6, "edde"), (4, 17, "ee"), (8, 0, "exxdded")]
+)
+def test_a_plan_is_followed_until_just_enough_is_left_to_wait_for_the_next(
+    gap, wait, pattern, models, monkeypatch
+):
+    """The draft repeats the plan, in which joint 0 rises by 0.01 a row, and the check allows no slip."""
+    drafter, model = models["smolvla"].drafter, models["smolvla"]
+    plan = torch.zeros(1, 3 * ROWS, 32)
+    plan[0, :, 0] = 0.01 * torch.arange(3 * ROWS)
+
+    def sample(request, first_rows, keep, real=model.engine.sample):
+        next(real(request, 0, keep))
+        yield plan[:, :ROWS]
+
+    monkeypatch.setattr(model.engine, "sample", sample)
+    settings = {
+        "anchor": "plan",
+        "threshold": 0.005,
+        "judge": lambda _, __, chunk: plan[:, :ROWS, :6] - chunk,
+    }
+    with patch.multiple(drafter, **settings, guess=lambda *_: plan[:, row : row + ROWS, :6]):
+        following, request = (
+            speculator.Speculator(drafter, 1.0, 8),
+            model.layout.request(model.batch(observe(), TASK)),
+        )
+        row, seen = 0, ""
+        for _ in pattern:
+            proposal = following.propose(request, torch.zeros(1, 6), TASK, wait)
+            seen += "e" if not proposal else "d" if proposal.accepted else "x"
+            if seen[-1] != "d":
+                next(following.exact(request, torch.zeros(1, 6), 0))
+            row = row + gap if seen[-1] == "d" else max(gap, wait)
+    assert seen == pattern
 
 
 @given(st.lists(st.tuples(st.sampled_from([0.0, 0.9, 1.1, np.nan]), st.sampled_from([0, 0, 1])), min_size=1))

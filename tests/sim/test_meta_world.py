@@ -99,3 +99,48 @@ def test_a_scene_that_was_never_closed_is_freed_when_the_next_is_made():
     second = cameras.GlCameras(model, 8)
     assert not cameras._abandoned[threading.get_ident()]
     second.close()
+
+
+@pytest.mark.parametrize("task", ["push-v3", "window-open-v3"])
+def test_a_disturbed_episode_begins_as_usual_then_moves_and_the_expert_follows(task):
+    def play(**options):
+        with find_scene(f"metaworld/{task}").make(options) as env:
+            env.reset(seed=1)
+            offsets, outcome = [], (0, False, False)
+            while not any(outcome[1:3]):
+                outcome = env.advance(env.expert_plan(1)[0])
+                offsets.append(env.offsets())
+            return np.array(offsets), outcome[1]
+
+    (usual, _), (moved, success) = play(), play(move_at=10)
+    assert success
+    assert np.array_equal(moved[:10], usual[:10])
+    jump = np.abs(moved[10] - usual[10])
+    assert jump[3:].max() > 0.02
+    assert (jump[:3].max() > 0.02) == (task != "push-v3")  # a loose object stays where it is
+
+
+def test_blank_frames_are_black_and_bad_disturbances_are_named():
+    scene = find_scene("metaworld/push-v3")
+    with scene.make({"blank": True}) as env:
+        assert not any(each.any() for each in env.reset(seed=0)[0]["pixels"].values())
+    for options in ({"move_at": 0}, {"move_at": "soon"}, {"blank": "no"}):
+        with pytest.raises(VlachunkError, match=f"{next(iter(options))} must be"):
+            scene.make(options)
+
+
+@pytest.mark.slow
+def test_the_bundled_smolvla_succeeds_and_its_draft_saves_compute(tmp_path):
+    tasks = ["metaworld/drawer-open-v3", "metaworld/window-open-v3"]
+    variants = [{"decoding": "exact"}, {"decoding": "relaxed"}, {"flow_steps": 1, "replan_ticks": 8}]
+    results = evaluate(
+        env=tasks, suite="flow", variants=variants, episodes=2, pass_ms=0, videos=0, out=tmp_path
+    )
+    exact, relaxed, trick = results["conditions"]
+    assert min(exact["successes"], relaxed["successes"]) >= 3
+    assert relaxed["compute_ms_per_action"] < 0.6 * exact["compute_ms_per_action"]
+    assert exact["drafted_share"] == 0 < relaxed["drafted_share"]
+    assert [each["lossy"] for each in results["conditions"]] == [False, True, True]
+    assert trick["mode"] == "exact, flow steps 1, replan ticks 8 (lossy)"
+    assert trick["compute_ms_per_action"] < 0.5 * exact["compute_ms_per_action"]
+    assert "simulated compute" in (tmp_path / "chart_compute.svg").read_text()

@@ -91,7 +91,7 @@ def save_flow(folder, kind, slots=CAMERAS, joints=6, listed_joints=None, recorde
 def add_draft(folder, out):
     words, values = (32, 16) if "smolvla" in (folder / "config.json").read_text()[:40] else (48, 8)
     sizes = {"cameras": 2, "state": 6, "words": words, "gist": 6 + 2 * values, "rows": ROWS, "joints": 6}
-    check = {"levels": (0.3, 0.5), "threshold": 1000.0, "grippers": ()}
+    check = {"anchor": "state", "levels": (0.3, 0.5), "threshold": 1000.0, "grippers": (), "speeds": ()}
     config = FlowDraftConfig(**sizes, **check, hidden=16, target_digest=target_digest(folder))
     torch.manual_seed(0)
     with copy_without_draft(folder, out) as staging:

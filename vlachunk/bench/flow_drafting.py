@@ -52,7 +52,7 @@ def drafted_mode(drafter: Drafter, predict: Predict) -> Mode:
     """Every draft is checked, and then let through, since the verdict does not change the time."""
     drafter.threshold, drafter.grippers = math.inf, []
     checked = drafter.checked  # nor does its place in the plan, whose end would bring an exact chunk
-    drafter.checked = lambda *given: checked(*given)._replace(start=0)  # type: ignore[method-assign,assignment]
+    drafter.checked = lambda *given: checked(*given)._replace(start=0)  # type: ignore[method-assign]
     tasks: list[str] = []
 
     def drafted(observation: Observation, task: str) -> Chunk:

@@ -20,7 +20,8 @@ LEVEL_STEPS = 20  # a level of noise is a multiple of 1 / this
 LEAST_ROWS = 4  # fewer would not last until the next request
 GRIPPER_CHANGE = 0.5  # standard deviations
 _PULL = 0.02  # standard deviations, for each row between a place in the plan and the expected one
-_WINDOW_ROWS, _SPIKE = 16, 5.0
+_MATCHED_ROWS, _WINDOW_ROWS, _SPIKE = 16, 32, 5.0
+_SLOW = 0.25  # standard deviations: a move of this size may be off by twice as much as one at rest
 
 type Anchor = Literal["state", "plan"]
 type Judge = Callable[[Reading, Tensor | None, Tensor], Tensor]
@@ -78,13 +79,15 @@ def anchored_moves(
     return pad(moves[:, start:], (0, 0, 0, start), value=torch.nan), start
 
 
-def distances(moves: Tensor) -> Tensor:
+def distances(moves: Tensor, actions: Tensor, speeds: Sequence[int]) -> Tensor:
     """From a check's [..., levels, rows, joints] to each row's [..., rows], which is its worst joint's.
 
     It is the mean over the rows ahead, so that a turn taken one row early is no fault, while a small, steady
-    drift is. No single row may be off by more than a few times that.
+    drift is. No single row may be off by more than a few times that. The joints in `speeds` are velocities
+    or differences, whose slow moves must be the most precise. `actions` are in standard deviations.
     """
     sizes = moves.mean(-3).abs()
+    sizes[..., list(speeds)] /= 1 + actions[..., list(speeds)].abs() / _SLOW
     ahead = pad(sizes, (0, 0, 0, _WINDOW_ROWS - 1), value=torch.nan).unfold(-2, _WINDOW_ROWS, 1).nanmean(-1)
     return torch.maximum(ahead, sizes / _SPIKE).amax(-1)
 
@@ -107,8 +110,8 @@ def _place_in(chunk: Tensor, actions: Tensor, expected: int | None) -> int:
     Without the pull to where it is expected, a wrong draft could pick whichever row suits it.
     """
     starts = torch.arange(max(1, len(chunk) - LEAST_ROWS + 1))
-    plan, first = (pad(each, (0, 0, 0, _WINDOW_ROWS), value=torch.nan) for each in (chunk, actions))
-    apart = (plan.unfold(0, _WINDOW_ROWS, 1)[starts] - first[:_WINDOW_ROWS].T).abs().nanmean((1, 2))
+    plan, first = (pad(each, (0, 0, 0, _MATCHED_ROWS), value=torch.nan) for each in (chunk, actions))
+    apart = (plan.unfold(0, _MATCHED_ROWS, 1)[starts] - first[:_MATCHED_ROWS].T).abs().nanmean((1, 2))
     return int((apart + (0 if expected is None else _PULL * (starts - expected).abs())).argmin())
 
 

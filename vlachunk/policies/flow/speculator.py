@@ -7,7 +7,16 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from vlachunk.policies.flow.check import LEAST_ROWS, Anchor, Memory, anchored_moves, Check, accepted_rows, distances, steady_rows
+from vlachunk.policies.flow.check import (
+    LEAST_ROWS,
+    Anchor,
+    Check,
+    Memory,
+    accepted_rows,
+    anchored_moves,
+    distances,
+    steady_rows,
+)
 from vlachunk.policies.flow.draft import FlowDraft, Glimpse, gist_of, mean_words, views_of
 from vlachunk.policies.flow.engine import FlowEngine, FlowRequest, Reading
 
@@ -38,6 +47,7 @@ class Drafter:
     anchor: Anchor
     threshold: float  # for a row's distance
     grippers: Sequence[int]
+    speeds: Sequence[int] = ()
 
     def __post_init__(self) -> None:
         engine, device = self.engine, self.engine.device
@@ -65,8 +75,12 @@ class Drafter:
             steady = steady_rows(actions, memory.chunk[0], self._scale, self.grippers)
             if steady < min(LEAST_ROWS, len(actions)):
                 return Proposal(actions, 0, is_checked=False)
-            moves, start = anchored_moves(self.judge, self.anchor, memory, request.state, actions, self._scale)
-            accepted = accepted_rows(distances(moves), tolerance * self.threshold, steady)
+            moves, start = anchored_moves(
+                self.judge, self.anchor, memory, request.state, actions, self._scale
+            )
+            accepted = accepted_rows(
+                distances(moves, actions / self._scale, self.speeds), tolerance * self.threshold, steady
+            )
         return Proposal(actions, int(accepted), True, start)
 
     def _rehearse(self, request: FlowRequest, reading: Reading) -> None:
@@ -99,7 +113,9 @@ class Speculator:
         has_room = self.drafter.anchor == "state" or left >= self._wait + 2 * LEAST_ROWS
         return is_fresh and has_room and self._tolerance > 0 and not self._rest
 
-    def propose(self, request: FlowRequest, state: Tensor, instruction: Hashable, wait: int = 0) -> Proposal | None:
+    def propose(
+        self, request: FlowRequest, state: Tensor, instruction: Hashable, wait: int = 0
+    ) -> Proposal | None:
         """`wait` is how many rows the robot would execute while an exact chunk is computed."""
         if instruction != self._instruction:
             self._instruction, self._memory, self._refusals, self._rest = instruction, None, 0, 0

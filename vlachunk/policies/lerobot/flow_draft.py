@@ -31,13 +31,14 @@ class FlowDraftConfig(Settings):
     levels: tuple[Annotated[float, Field(ge=1 / LEVEL_STEPS, le=1)], ...] = Field(min_length=1, max_length=8)
     anchor: Anchor
     threshold: float = Field(ge=0)  # in standard deviations of a joint
-    grippers: tuple[Annotated[int, Field(ge=0)], ...]  # indices of joints
+    grippers: tuple[Annotated[int, Field(ge=0)], ...]  # indices of joints, like the next
+    speeds: tuple[Annotated[int, Field(ge=0)], ...]  # those that are velocities or differences
     target_digest: str
 
     @model_validator(mode="after")
-    def _grippers_are_joints(self) -> Self:
-        if any(each >= self.joints for each in self.grippers):
-            raise ValueError(f"grippers must be indices of the {self.joints} joints")
+    def _indices_are_joints(self) -> Self:
+        if any(each >= self.joints for each in self.grippers + self.speeds):
+            raise ValueError(f"grippers and speeds must be indices of the {self.joints} joints")
         return self
 
     @property
@@ -54,7 +55,7 @@ class StoredDraft:
         """`action_size` is the expert's, with its padding."""
         config, draft = self.config, self.network.to(engine.device)
         check = Check.at(engine.network, config.levels, config.rows, action_size, draft.actions.std)
-        return Drafter(engine, draft, check, config.anchor, config.threshold, list(config.grippers))
+        return Drafter(engine, draft, check, config.anchor, config.threshold, config.grippers, config.speeds)
 
     def save(self, folder: Path, held_out: dict[str, Any]) -> None:
         write_part(

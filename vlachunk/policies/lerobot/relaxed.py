@@ -43,7 +43,9 @@ class RelaxedFlow(ExactFlow):
         return Delivery(actions, about(self.work(proposal), rounds=rounds(proposal), drafted=True, **others))
 
     def work(self, proposal: Proposal | None) -> tuple[Work, ...]:
-        state = [Work("prefill", 1)] if self.layout.reads_state_again and self.drafter.anchor == "state" else []
+        state = (
+            [Work("prefill", 1)] if self.layout.reads_state_again and self.drafter.anchor == "state" else []
+        )
         check = [*state, Work("pass", self.drafter.checked_rows)] if proposal and proposal.is_checked else []
         return (Work("draft"), *check) if proposal else ()
 

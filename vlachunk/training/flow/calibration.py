@@ -1,5 +1,6 @@
 """The check's anchor, levels of noise and threshold, chosen on held-out trials, and how they then do."""
 
+import math
 from collections.abc import Mapping, Sequence
 from itertools import combinations, product
 from typing import Any, NamedTuple
@@ -12,7 +13,7 @@ from vlachunk.policies.flow.speculator import DEFAULT_REFRESH
 from vlachunk.training.flow.trials import ANCHORS, KINDS, LEVELS
 from vlachunk.training.joints import GRIPPER_WORDS
 
-_OWN_PASSED, _SPOILED_PASSED = 0.95, 0.035
+_OWN_PASSED, _SPOILED_PASSED = 0.95, 0.045
 CLEARLY_WRONG = 1.0  # standard deviations, in some joint of the first rows
 _SECOND_LEVEL_GAIN = 0.02  # in drafts that pass, for which it is worth its cost
 _END_SHARE, _AT_THE_ENDS = 0.1, 0.9  # of a joint's range, and of its values
@@ -25,6 +26,7 @@ class Calibration(NamedTuple):
     levels: tuple[float, ...]
     threshold: float
     grippers: tuple[int, ...]
+    speeds: tuple[int, ...]
 
 
 def find_grippers(names: Sequence[str], chunks: Tensor) -> tuple[int, ...]:
@@ -37,7 +39,9 @@ def find_grippers(names: Sequence[str], chunks: Tensor) -> tuple[int, ...]:
     return tuple((is_at_an_end.float().mean(0) > _AT_THE_ENDS).nonzero().flatten().tolist())
 
 
-def calibrate(trials: Trials, scale: Tensor, grippers: tuple[int, ...]) -> tuple[Calibration, dict[str, Any]]:
+def calibrate(
+    trials: Trials, scale: Tensor, grippers: tuple[int, ...], speeds: tuple[int, ...]
+) -> tuple[Calibration, dict[str, Any]]:
     """Every other stretch sets the check, and the rest measure it. `scale` is each joint's deviation."""
     is_second = trials["stretch"] % 2 == 1
     halves = [{name: each[half] for name, each in trials.items()} for half in (~is_second, is_second)]
@@ -48,7 +52,10 @@ def calibrate(trials: Trials, scale: Tensor, grippers: tuple[int, ...]) -> tuple
         return _shares(setting, scale, each)["drafts_passed"] - _SECOND_LEVEL_GAIN * len(each.levels)
 
     choices = product(ANCHORS, [*combinations(LEVELS, 1), *combinations(LEVELS, 2)])
-    best = max((_with_threshold(setting, scale, Calibration(*each, 0, grippers)) for each in choices), key=merit)
+    best = max(
+        (_with_threshold(setting, scale, Calibration(*each, 0, grippers, speeds)) for each in choices),
+        key=merit,
+    )
     return best, {"frames": len(measuring["stretch"]), "set_on_others": is_split} | _shares(
         measuring, scale, best
     )
@@ -89,7 +96,8 @@ def _judged(trials: Trials, scale: Tensor, calibration: Calibration) -> tuple[Te
     """Each row's distance [n, kinds, rows], and the rows before a gripper changes, [n, kinds]."""
     moves = trials["moves"][:, ANCHORS.index(calibration.anchor)]
     steady = steady_rows(trials["chunks"], trials["first_action"][:, None, None], scale, calibration.grippers)
-    return distances(moves[:, :, [LEVELS.index(each) for each in calibration.levels]]), steady
+    moves = moves[:, :, [LEVELS.index(each) for each in calibration.levels]]
+    return distances(moves, trials["chunks"] / scale, calibration.speeds), steady
 
 
 def _is_clearly_wrong(trials: Trials, scale: Tensor) -> Tensor:
@@ -101,12 +109,17 @@ def _is_clearly_wrong(trials: Trials, scale: Tensor) -> Tensor:
 def _with_threshold(trials: Trials, scale: Tensor, calibration: Calibration) -> Calibration:
     """Wide enough for most of the policy's own chunks, unless that lets spoiled ones through."""
     distance, steady = _judged(trials, scale, calibration)
-    own, _, other, flipped = distance[..., :LEAST_ROWS].amax(2).unbind(1)
-    _, _, other_moves, flipped_moves = (steady < min(LEAST_ROWS, distance.shape[2])).unbind(1)
-    is_wrong = _is_clearly_wrong(trials, scale)[:, KINDS.index("flipped")]
-    spoiled = other.masked_fill(other_moves, torch.inf), flipped.masked_fill(flipped_moves, torch.inf)[is_wrong]
-    limits = [each.quantile(_SPOILED_PASSED, interpolation="lower") for each in spoiled if len(each)]
-    return calibration._replace(threshold=float(min(own.quantile(_OWN_PASSED), *limits)))
+    worst, moves_gripper = distance[..., :LEAST_ROWS].amax(2), steady < min(LEAST_ROWS, distance.shape[2])
+    _, _, other, flipped = worst.masked_fill(moves_gripper, torch.inf).unbind(1)
+    own, is_wrong = worst[:, KINDS.index("own")], _is_clearly_wrong(trials, scale)[:, KINDS.index("flipped")]
+
+    def limit(spoiled: Tensor) -> float:
+        return float(spoiled.quantile(_SPOILED_PASSED, interpolation="lower")) if len(spoiled) else math.inf
+
+    # A joint that never moves is the same when flipped, and must not close the check to everything.
+    every_flip = max(limit(flipped), float(own.median()))
+    threshold = min(float(own.quantile(_OWN_PASSED)), limit(other), limit(flipped[is_wrong]), every_flip)
+    return calibration._replace(threshold=threshold)
 
 
 def _shares(trials: Trials, scale: Tensor, calibration: Calibration) -> dict[str, Any]:

@@ -15,6 +15,7 @@ from vlachunk.policies.lerobot.flow import ExactFlow
 from vlachunk.policies.lerobot.flow_draft import FlowDraftConfig, StoredDraft
 from vlachunk.policies.parts import copy_without_draft, target_digest
 from vlachunk.policies.session import Options
+from vlachunk.spec import JointKind, kind_by_name
 from vlachunk.training.dataset import Dataset
 from vlachunk.training.distill_job import MOST_FRAMES, DistillJob
 from vlachunk.training.fitting import fit
@@ -58,7 +59,10 @@ def distill_flow(job: DistillJob) -> None:
             return
 
         names = model.spec.action_keys or (dataset.joints if dataset else ())
-        calibration, report = calibrate(trials, draft.actions.std.cpu(), find_grippers(names, lessons.chunks))
+        speeds = tuple(at for at, name in enumerate(names) if kind_by_name(name) is JointKind.MOVE)
+        calibration, report = calibrate(
+            trials, draft.actions.std.cpu(), find_grippers(names, lessons.chunks), speeds
+        )
         config = FlowDraftConfig(**asdict(draft.size), **calibration._asdict(), target_digest=digest)
         stored = StoredDraft(config, draft)
         exact_s, drafted_s = _time_requests(model, stored, next(held_out[0].answers(1)).queries[0])

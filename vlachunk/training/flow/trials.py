@@ -28,7 +28,7 @@ def try_check(
     """For each frame, under the context of an earlier one. `others` are chunks from other episodes.
 
     `chunks` is [n, kinds, rows, joints] and `moves` [n, anchors, kinds, levels, rows, joints].
-    `first_action` [n, joints] is that of the earlier frame's chunk, and `stretch` [n] says where the frame lies.
+    `first_action` [n, joints] is that of the earlier frame's chunk, and `stretch` [n] is the frame's own.
     """
     size = draft.size
     check = Check.at(model.engine.network, LEVELS, size.rows, model.config.max_action_dim, draft.actions.std)
@@ -43,7 +43,9 @@ def try_check(
         (drafted,) = draft(new.glimpse, old.gist, torch.ones(1, 1, device=team.device)).cpu()
         chunks = torch.stack([own, drafted, others[torch.randint(len(others), ())], own * signs])
         moves = [
-            torch.stack([anchored_moves(check, anchor, memory, new.request.state, each, scale)[0] for each in chunks])
+            torch.stack(
+                [anchored_moves(check, anchor, memory, new.request.state, each, scale)[0] for each in chunks]
+            )
             for anchor in ANCHORS
         ]
         return {"chunks": chunks, "moves": torch.stack(moves), "first_action": memory.chunk[0]}

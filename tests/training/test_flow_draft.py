@@ -1,0 +1,194 @@
+"""`distill` for flow policies, and `train` for a small SmolVLA."""
+
+import json
+import subprocess
+import sys
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+import toy_dataset
+import yaml
+from lerobot.policies import get_policy_class
+from tiny_flow import CAMERAS, KINDS
+
+from vlachunk import load_policy
+from vlachunk.cli import main
+from vlachunk.files import bundled
+from vlachunk.training import fitting
+from vlachunk.training.flow import calibration, stretches
+from vlachunk.training.flow.lessons import Lessons
+from vlachunk.training.flow.trials import ANCHORS, LEVELS
+from vlachunk.training.smolvla import stages
+
+
+@pytest.fixture(scope="module")
+def data(tmp_path_factory):
+    episodes = [toy_dataset.episode(seed, 20, 6, CAMERAS) for seed in range(4)]
+    return toy_dataset.save_dataset(tmp_path_factory.mktemp("toy") / "data", episodes, toy_dataset.JOINTS[1:])
+
+
+def distill(policy, out, *flags):
+    return main(["distill", "--policy", str(policy), "--out", str(out), "--device", "cpu", *map(str, flags)])
+
+
+def stored(folder):
+    return json.loads((folder / "draft" / "config.json").read_text())
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_distilled_folder_loads_here_and_in_lerobot(kind, flows, data, tmp_path, capsys):
+    assert distill(flows[kind], tmp_path / "out", "--dataset", data, "--steps", 3) == 0
+    said = capsys.readouterr().out
+    assert all(each in said for each in ("of drafts pass", "flipped are refused", "(lossy) to be"))
+    assert stored(tmp_path / "out")["settings"]["grippers"] == [5]
+    request = toy_dataset.request(toy_dataset.episode(9, 1, 6, CAMERAS)[0])
+    policy = load_policy(tmp_path / "out", "relaxed", device="cpu")
+    assert [policy.predict(*request).drafts for _ in range(2)] == [0, 1]
+    get_policy_class(kind).from_pretrained(tmp_path / "out", strict=True)
+
+
+@pytest.mark.slow
+def test_an_interrupted_run_resumes_to_the_same_draft(flows, data, tmp_path, monkeypatch):
+    flags = "--dataset", data, "--steps", 6
+    assert distill(flows["smolvla"], tmp_path / "whole", *flags) == 0
+    loss, calls = Lessons.loss, []
+
+    def interrupted(*arguments):
+        calls.append(1)
+        if len(calls) == 4:
+            raise KeyboardInterrupt
+        return loss(*arguments)
+
+    monkeypatch.setattr(fitting, "SAVE_EVERY_S", 0)
+    monkeypatch.setattr(Lessons, "loss", interrupted)
+    assert distill(flows["smolvla"], tmp_path / "resumed", *flags) != 0
+    assert distill(flows["smolvla"], tmp_path / "resumed", *flags) == 0
+    whole, resumed = stored(tmp_path / "whole"), stored(tmp_path / "resumed")
+    assert (len(calls), resumed["weights_sha256"]) == (7, whole["weights_sha256"])
+    assert resumed["settings"] == whole["settings"]
+    assert sorted(each.name for each in tmp_path.iterdir()) == ["resumed", "whole"]
+
+
+@pytest.mark.slow
+def test_one_episode_is_refused(flows, data, tmp_path, capsys):
+    assert distill(flows["smolvla"], tmp_path / "out", "--dataset", data, "--episodes", 0) == 2
+    assert "two episodes or more" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("most", [8, 50, 333, 10**6])
+@pytest.mark.parametrize("lengths", [[900, 900], [3, 700, 41, 5] * 9])
+def test_frames_bounds_the_work_and_no_episode_is_on_both_sides(lengths, most):
+    starts = np.cumsum([0, *lengths]).tolist()
+    dataset = SimpleNamespace(ticks_a_frame=1, episode_starts=starts[:-1], count=starts[-1])
+    chosen = stretches.from_dataset(None, dataset, most)
+    assert min(most, starts[-1] / 4) / 2 <= sum(each.most_frames for each in chosen) <= most
+    learnt, held_out = ({each.episode for each in side} for side in stretches.split(chosen))
+    assert learnt and held_out and not learnt & held_out
+
+
+def trials_with(spoilers):
+    """The expert moves every chunk a little. Only on the plan, at 0.3, does it pull a wrong one back."""
+    rng, count = torch.Generator().manual_seed(0), 400
+    chunks = torch.randn(count, 1, 8, 2, generator=rng) + spoilers[..., None, None]
+    moves = 0.1 * torch.randn(count, len(ANCHORS), 4, len(LEVELS), 8, 2, generator=rng)
+    moves[:, ANCHORS.index("plan"), :, LEVELS.index(0.3)] += chunks[:, :1] - chunks
+    return {"chunks": chunks, "moves": moves, "first_action": chunks[:, 0, 0], "stretch": torch.arange(count)}
+
+
+def test_calibration_takes_the_check_that_tells_spoiled_chunks_apart():
+    trials = trials_with(torch.tensor([0, 0.01, 2, -2]))
+    chosen, report = calibration.calibrate(trials, torch.ones(2), (), ())
+    assert chosen.anchor == "plan" and 0.3 in chosen.levels
+    assert (report["frames"], report["other_scene_refused"], report["flipped_refused"]) == (200, 1, 1)
+    assert report["own_passed"] > 0.9 and chosen.threshold < 0.2  # no wider than its own chunks need
+
+    trials["moves"][:, 1] = trials["moves"][:, 0]  # now none does, and safety wins over speed
+    _, report = calibration.calibrate(trials, torch.ones(2), (), ())
+    assert report["flipped_refused"] > 0.9 and report["drafts_passed"] < 0.15
+
+
+def test_flips_that_change_nothing_do_not_close_the_check():
+    spoilers = torch.tensor([0, 0.01, 2, -2]).repeat(400, 1)
+    spoilers[:200, 3] = 0
+    _, report = calibration.calibrate(trials_with(spoilers), torch.ones(2), (), ())
+    assert report["drafts_passed"] > 0.4
+    assert report["flipped_refused"] < report["flipped_clearly_wrong_refused"] == 1
+
+
+def test_the_expected_speed_up_counts_refreshes_and_refused_drafts():
+    assert calibration.expected_speed_up(1, 10, 1) == pytest.approx(9 * 10 / (10 + 8))
+    assert calibration.expected_speed_up(0, 10, 1) == pytest.approx(10 / 11)
+
+
+def test_a_gripper_is_found_by_its_name_or_else_by_its_two_values():
+    chunks = torch.stack([torch.linspace(0, 1, 50), torch.arange(50) % 2.0, torch.zeros(50)], 1)[:, None]
+    assert calibration.find_grippers(["a", "b", "Left_Jaw"], chunks) == (2,)
+    assert calibration.find_grippers([], chunks) == (1,)
+
+
+@pytest.mark.slow
+def test_a_smolvla_is_collected_for_trained_and_distilled_on_its_own_episodes(tmp_path, monkeypatch):
+    recipe = yaml.safe_load(bundled("configs", "smolvla-mini.yaml").read_text())
+    tower = {"layers": 2, "hidden_size": 16, "intermediate_size": 16, "heads": 2}
+    recipe["collect"] = {"env": "toy_scene:Taught-v0", "episodes": 2}
+    recipe["policy"] |= {
+        "camera": "image",
+        "chunk_steps": 8,
+        "scale_factor": 2,
+        "vision": tower,
+        "text": tower,
+    }
+    recipe["distill"] |= {"episodes": 3, "hidden_size": 8}
+    (tmp_path / "recipe.yaml").write_text(yaml.safe_dump(recipe))
+    monkeypatch.chdir(tmp_path)
+    absorb, seen = stages.SeeingStage.absorb_mean_view, []
+
+    def watched(stage):
+        views = torch.randint(256, (2, 32, 32, 3), dtype=torch.uint8)
+        seen.append(stage._see(views))
+        absorb(stage)
+        seen.append(stage._both[0].embed_image(stages.signed(views)))
+
+    monkeypatch.setattr(stages.SeeingStage, "absorb_mean_view", watched)
+    for command in (
+        "collect --workers 1 --out data",
+        "train --dataset data --steps 3 --out target",
+        "distill --policy target --dataset data --env toy_scene:Taught-v0 --steps 3 --out drafted",
+    ):
+        assert main([*command.split(), "--recipe", "recipe.yaml"]) == 0
+    torch.testing.assert_close(*seen, atol=1e-5, rtol=1e-4)
+    monkeypatch.chdir(tmp_path / "data")  # the backbone's folder is found from anywhere
+    policy = load_policy(tmp_path / "drafted", "draft")
+    assert (policy.rate_hz, policy.joints) == (10, ("delta_x", "grip"))
+    assert stored(tmp_path / "drafted")["held_out"]["set_on_others"]  # a stretch from each source
+
+
+@pytest.mark.slow
+def test_lerobot_alone_runs_the_bundled_smolvla_as_we_do(tmp_path):
+    script = f"""
+import sys, numpy, torch
+from lerobot.policies import make_pre_post_processors
+from lerobot.policies.smolvla import SmolVLAPolicy
+
+policy = SmolVLAPolicy.from_pretrained("policies/smolvla-mini", strict=True)
+before, after = make_pre_post_processors(policy.config, "policies/smolvla-mini")
+frame = {{"observation.images.corner2": torch.full((3, 96, 96), 0.4), "observation.state": torch.ones(4) / 2}}
+batch = before(frame | {{"task": "Open a drawer"}})
+torch.manual_seed(0)
+numpy.save({str(tmp_path / "chunk.npy")!r}, after(policy.predict_action_chunk(batch))[0].numpy())
+assert "vlachunk" not in sys.modules
+"""
+    subprocess.run([sys.executable, "-c", script], cwd=bundled("policies").parent, check=True)
+    policy = load_policy("smolvla-mini", device="cpu")
+    torch.manual_seed(0)
+    observation = {"pixels": {"corner2": np.full((96, 96, 3), 102, np.uint8)}, "agent_pos": np.full(4, 0.5)}
+    chunk = policy.predict(observation, "Open a drawer")
+    np.testing.assert_allclose(chunk.actions, np.load(tmp_path / "chunk.npy"), atol=1e-3)
+
+
+def test_the_bundled_smolvla_and_its_draft_are_under_15_mb():
+    files = [each for each in bundled("policies", "smolvla-mini").rglob("*") if each.is_file()]
+    assert 1e6 < sum(each.stat().st_size for each in files) < 15e6
