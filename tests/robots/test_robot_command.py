@@ -200,3 +200,23 @@ def test_the_engine_benchmark_runs_lerobots_engines_and_ours():
     assert [(row["engine"], row["ticks"] > 0) for row in rows] == [
         (name, True) for name in ("vlachunk", "LeRobot sync", "LeRobot RTC")
     ]
+
+
+@pytest.mark.slow
+def test_a_relaxed_flow_policy_drives_the_arm_and_every_output_says_lossy(
+    so101, drafted_flows, tmp_path, capsys
+):
+    flags = [
+        f"--policy.path={drafted_flows['smolvla']}",
+        "--decoding=relaxed",
+        "--tolerance=0.5",
+        "--refresh=2",
+    ]
+    assert so101(TASK, *flags, "--replan-ticks=6", "--duration=2", "--force") == 0
+    printed, settings = capsys.readouterr(), json.loads((tmp_path / "report.json").read_text())["settings"]
+    assert "relaxed (lossy)" in printed.out and "lossy" in printed.err
+    assert [settings[key] for key in ("lossy", "tolerance", "refresh", "replan_ticks")] == [True, 0.5, 2, 6]
+    header, *ticks = map(json.loads, find_trace(tmp_path).read_text().splitlines())
+    chunks = [each for tick in ticks for each in tick["chunks"]]
+    assert header["weights"]["lossy"] and len(chunks) <= 60 / 6 + 1
+    assert 0 < sum(bool(each["rounds"]) for each in chunks) < len(chunks)

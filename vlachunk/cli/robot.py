@@ -21,7 +21,18 @@ if TYPE_CHECKING:
     from vlachunk.policies.loading import LoadedPolicy
     from vlachunk.robots.recorder import Recorder
 
-_SETTINGS = ("policy", "decoding", "tolerance", "refresh", "flow_steps", "depth", "dtype", "fps", "dry_run")
+_SETTINGS = (
+    "policy",
+    "decoding",
+    "tolerance",
+    "refresh",
+    "flow_steps",
+    "depth",
+    "dtype",
+    "fps",
+    "replan_ticks",
+    "dry_run",
+)
 
 
 def run(options: Namespace) -> None:
@@ -30,6 +41,7 @@ def run(options: Namespace) -> None:
 
     from vlachunk.control.binding import bind
     from vlachunk.control.executor import Executor
+    from vlachunk.control.pacing import REPLAN_TICKS
     from vlachunk.control.trace import Trace, run_folder
     from vlachunk.evaluation.episodes import EpisodeRunner
     from vlachunk.evaluation.robot_report import RobotReport, find_run_to_resume
@@ -63,6 +75,7 @@ def run(options: Namespace) -> None:
             policy,
             robot,
             options.fps,
+            replan_ticks=options.replan_ticks or REPLAN_TICKS,
             safety=safety,
             rename_map=options.rename_map,
             dry_run=options.dry_run,

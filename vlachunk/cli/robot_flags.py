@@ -28,6 +28,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     add = parser.add_argument
     add("--task", "--dataset.single_task", help="the instruction (default: a simulated arm's own)")
     add("--fps", type=float, help="(default: the policy's own rate, or 30)")
+    add("--replan-ticks", type=whole_number(1), help="the usual gap between requests (default: 4)")
     add(
         "--duration",
         "--dataset.episode_time_s",

@@ -6,8 +6,9 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import interpolate, silu
+from torch.nn.functional import interpolate
 
+from vlachunk.models.residual import Residual
 from vlachunk.policies.flow.backbone import HIDDEN
 from vlachunk.policies.flow.engine import FlowNetwork, Reading
 
@@ -80,15 +81,6 @@ class Standardised(nn.Module):
         return ((values - self.mean) / self.std).clamp(-_MOST_DEVIATIONS, _MOST_DEVIATIONS)
 
 
-class _Block(nn.Module):
-    def __init__(self, size: int) -> None:
-        super().__init__()
-        self.norm, self.inner, self.outer = nn.LayerNorm(size), nn.Linear(size, size), nn.Linear(size, size)
-
-    def forward(self, x: Tensor) -> Tensor:
-        return x + self.outer(silu(self.inner(self.norm(x))))
-
-
 class FlowDraft(nn.Module):
     mean_views: Tensor
 
@@ -103,7 +95,7 @@ class FlowDraft(nn.Module):
         self.read_state, self.read_words, self.read_gist = (
             nn.Linear(each, size.hidden) for each in (size.state, size.words, size.gist)
         )
-        self.trunk = nn.Sequential(*(_Block(size.hidden) for _ in range(_BLOCKS)))
+        self.trunk = nn.Sequential(*(Residual(size.hidden) for _ in range(_BLOCKS)))
         self.head = nn.Linear(size.hidden, size.rows * size.joints)
 
     def forward(self, glimpse: Glimpse, gist: Tensor, has_gist: Tensor) -> Tensor:

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.nn.functional import relu, silu
 
 from vlachunk.models.llama import LlamaShape
+from vlachunk.models.residual import Residual
 from vlachunk.policies.native.action_tokens import bin_basis
 
 if TYPE_CHECKING:
@@ -28,15 +29,6 @@ def decoder_shape(config: "PolicyConfig") -> LlamaShape:
     return LlamaShape(
         size.bins, size.hidden_size, size.intermediate_size, size.layers, size.heads, size.heads
     )
-
-
-class Residual(nn.Module):
-    def __init__(self, size: int) -> None:
-        super().__init__()
-        self.norm, self.inner, self.outer = nn.LayerNorm(size), nn.Linear(size, size), nn.Linear(size, size)
-
-    def forward(self, x: Tensor) -> Tensor:
-        return x + self.outer(silu(self.inner(self.norm(x))))
 
 
 class CameraEncoder(nn.Module):
