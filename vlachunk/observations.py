@@ -65,6 +65,13 @@ def split_observation(observation: Observation) -> tuple[dict[str, Any], np.ndar
     return {name: _on_host(image) for name, image in pixels.items()}, np.ravel(_on_host(state))
 
 
+def split_reading(reading: Observation) -> tuple[dict[str, Any], np.ndarray]:
+    """The same of a LeRobot robot's reading, with the joints in its own order."""
+    values = {key: _on_host(value) for key, value in reading.items()}
+    state = [value for key, value in values.items() if is_joint_key(key)]
+    return {key: value for key, value in values.items() if np.ndim(value) == 3}, np.array(state)
+
+
 def as_bytes(image: np.ndarray) -> np.ndarray:
     """The camera's own bytes, from what `read_inputs` gave."""
     return image if image.dtype == np.uint8 else (image * 255).round().astype(np.uint8)

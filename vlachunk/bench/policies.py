@@ -69,7 +69,7 @@ def _measure_tokens(folder: Path, options: Namespace, device: torch.device) -> I
     from vlachunk.bench.tokens import benchmark_tokens, format_token_rows
     from vlachunk.policies.families import find_family
 
-    requests = _requests(folder, options, options.observations or _OBSERVATIONS)
+    requests = requests_for(folder, options, options.observations or _OBSERVATIONS)
     kind, family = find_family(folder)
     model = family.load(folder, family.settle(kind, _loading(options, device)))
     rows = benchmark_tokens(model, folder, requests, options.seed)
@@ -82,7 +82,7 @@ def _measure_stages(
 ) -> Iterator[dict[str, Any]]:
     from vlachunk.bench.stages import benchmark_stages, format_stage_rows
 
-    requests = _requests(folder, options, large_observations(options, device))
+    requests = requests_for(folder, options, large_observations(options, device))
     compared = resolve_name(modes)(folder, _loading(options, device))
     rows = benchmark_stages(compared.modes, requests, options.seed, device)
     print(f"\n{format_stage_rows(rows)}\n")
@@ -97,16 +97,16 @@ def _loading(options: Namespace, device: torch.device) -> "Options":
     return Options(device=str(device), dtype=options.dtype, trust_remote_code=options.trust_remote_code)
 
 
-def _requests(folder: Path, options: Namespace, count: int) -> list["Query"]:
+def requests_for(folder: Path, options: Namespace, count: int) -> list["Query"]:
     from vlachunk.bench.random_frames import random_requests
-    from vlachunk.policies.lerobot.folder import read_spec
+    from vlachunk.policies.families import find_family
 
     if options.dataset:
         from vlachunk.bench.requests import from_dataset
         from vlachunk.training.dataset import Dataset
 
         return from_dataset(Dataset(options.source), count)
-    spec = read_spec(folder)
+    spec = find_family(folder)[1].describe(folder)
     if options.env != [DEFAULT_SCENE]:
         from vlachunk.bench.requests import from_first_frames
 

@@ -49,6 +49,12 @@ def run_benchmarks(options: Namespace) -> None:
 
 def _plan(options: Namespace, device: torch.device) -> tuple[list[policies.Measure], bool]:
     """What to measure, and whether that is on one thread by default."""
+    if options.what == "serve":
+        from vlachunk.bench.serving.run import measure_serving
+        from vlachunk.serving.process import inference_threads
+
+        options.threads = options.threads or inference_threads()
+        return [measure_serving], False
     if options.engines:
         return [_measure_engines], True
     if options.control:

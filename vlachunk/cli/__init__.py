@@ -8,7 +8,7 @@ from pathlib import Path
 
 from vlachunk.errors import VlachunkError
 
-_COMMANDS = "demo rollout robot inspect recover eval generate bench collect train distill doctor"
+_COMMANDS = "demo rollout robot serve inspect recover eval generate bench collect train distill doctor"
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

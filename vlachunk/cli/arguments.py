@@ -166,7 +166,7 @@ def add_policy(parser: ArgumentParser) -> None:
         "--policy",
         "--policy.path",
         default=DEFAULT_POLICY,
-        help=f"a bundled name, folder or Hub id (default: {DEFAULT_POLICY})",
+        help=f"a bundled name, folder, Hub id or ws://HOST:PORT (default: {DEFAULT_POLICY})",
     )
     parser.add_argument("--tolerance", type=_tolerance, help=TOLERANCE_HELP)
     add_precision(parser)
@@ -193,15 +193,15 @@ def add_decoding(parser: ArgumentParser) -> None:
 
 def chosen_policy(options: Namespace) -> "LoadedPolicy":
     """From the flags of `add_policy` and `add_decoding`. Its weights are not read yet."""
-    from vlachunk.policies.loading import LoadedPolicy
+    from vlachunk.policies.loading import open_policy
 
-    policy = LoadedPolicy(
+    policy = open_policy(
         options.policy,
-        options.decoding,
-        options.tolerance,
-        options.device,
-        options.dtype,
-        options.depth,
+        decoding=options.decoding,
+        tolerance=options.tolerance,
+        device=options.device,
+        dtype=options.dtype,
+        depth=options.depth,
         trust_remote_code=options.trust_remote_code,
         refresh=options.refresh,
         flow_steps=options.flow_steps,

@@ -13,10 +13,12 @@ from vlachunk.cli.arguments import (
     prepare_scenes,
     whole_number,
 )
+from vlachunk.errors import InputError
 from vlachunk.sim.scenes import DEFAULT_SCENE
 
 
 def add_arguments(parser: ArgumentParser) -> None:
+    parser.add_argument("what", nargs="?", choices=("serve",), help="serve: how many robots a server carries")
     add_policy(parser)
     parser.add_argument(
         "--observations",
@@ -71,10 +73,15 @@ def add_arguments(parser: ArgumentParser) -> None:
         help="only the control loop's own cost, with and without a trace, for this long each (default: 30)",
     )
     add_out(parser, "outputs/bench")
+    add = parser.add_argument_group("serve").add_argument
+    add("--robots", nargs="+", type=whole_number(1, 256), metavar="N", help="(default: from 1 to 32)")
+    add("--seconds", type=whole_number(1, 3600), help="for each server and number of robots (default: 10)")
     bench_text.add_arguments(parser)
 
 
 def run(options: Namespace) -> None:
+    if (options.robots or options.seconds) and not options.what:
+        raise InputError("--robots and --seconds are for `vlachunk bench serve`.")
     if bench_text.is_wanted(options):
         return bench_text.run(options)
 

@@ -16,7 +16,7 @@ from vlachunk.errors import VlachunkError
 
 # Each is a key of a suite, which checks it. A flag that is left out keeps the suite's value, or the default.
 _CROSSED = {
-    "policy": "a bundled name, folder, Hub id or module:function (default: conveyor)",
+    "policy": "a bundled name, folder, Hub id, ws://HOST:PORT or module:function (default: conveyor)",
     "env": "a gymnasium id, module:id, metaworld/TASK or metaworld/mt10 (default: vlachunk/ConveyorSort-v0)",
     "decoding": "exact (default), plain, relaxed (lossy), draft (lossy)",
     "executor": "async (default), or sync, which stops to think",

@@ -121,7 +121,9 @@ def _settle(options: Namespace, policy: "LoadedPolicy", is_simulated: bool) -> N
             "another speed. Pass --force to run it so."
         )
     if options.joints:
-        if len(set(options.joints)) != policy.spec.action_size or policy.family.stores_joints:
+        count = len(options.joints)
+        is_whole = len(set(options.joints)) == count and policy.spec.action_size in (None, count)
+        if not is_whole or policy.family.stores_joints:
             raise InputError(f"--joints needs a LeRobot policy, and its {policy.spec.action_size} joints.")
         policy.spec = replace(policy.spec, action_keys=options.joints, state_keys=None)
 

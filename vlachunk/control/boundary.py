@@ -45,7 +45,10 @@ class WrappedPolicy:
         return chunk
 
     def predict_batch(self, observations: Sequence[Observation], tasks: Sequence[str]) -> list[Chunk]:
-        return self._policy.predict_batch(observations, tasks)
+        return [
+            replace(_as_chunk(each), complete=True)
+            for each in self._policy.predict_batch(observations, tasks)
+        ]
 
     def stream(
         self, observation: Observation, task: str, committed: np.ndarray | None = None
@@ -60,12 +63,7 @@ class WrappedPolicy:
         result = method(observation, task, **({"committed": committed} if takes_committed else {}))
         chunk = None
         for given in result if stream else [result]:
-            if not hasattr(given, "actions"):
-                raise PolicyError(
-                    f"The policy returned {type(given).__name__}, not a vlachunk.Chunk with `actions`."
-                )
-            chunk = given if isinstance(given, Chunk) else Chunk(given.actions, getattr(given, "passes", 1))
-            yield chunk
+            yield (chunk := _as_chunk(given))
         if chunk is None:
             raise PolicyError("The policy's `stream` yielded no chunk.")
         if not chunk.complete:
@@ -95,6 +93,12 @@ class WrappedPolicy:
     def _if_it_has(self, method: str, *arguments: object) -> Any:
         found = getattr(self._policy, method, None)
         return found(*arguments) if found else None
+
+
+def _as_chunk(given: Any) -> Chunk:
+    if not hasattr(given, "actions"):
+        raise PolicyError(f"The policy returned {type(given).__name__}, not a vlachunk.Chunk with `actions`.")
+    return given if isinstance(given, Chunk) else Chunk(given.actions, getattr(given, "passes", 1))
 
 
 def is_policy(given: object) -> bool:

@@ -1,14 +1,10 @@
-"""The policy's side of the executor: the messages it answers, wherever it runs."""
+"""The messages between an executor and its policy, wherever that runs."""
 
-import time
 import traceback
-from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from queue import SimpleQueue
 
 import numpy as np
 
-from vlachunk.control.boundary import WrappedPolicy
 from vlachunk.errors import PolicyError, VlachunkError
 from vlachunk.types import Chunk, Observation
 
@@ -27,6 +23,8 @@ class ChunkRequest:
     observation: Observation
     task: str
     committed: np.ndarray | None
+    lead: int = 0  # ticks for which the robot still has actions
+    streams: bool = True  # whether to deliver rows before the chunk is complete
 
 
 @dataclass(frozen=True)
@@ -49,40 +47,6 @@ class Failure:
 
 type Message = Prepare | ChunkRequest | Cancel
 type Reply = Prepare | Delivery | Failure
-
-
-def serve(
-    policy: WrappedPolicy, messages: SimpleQueue[Message | None], reply: Callable[[Reply], None]
-) -> None:
-    """Answer messages until None arrives. A newer message cuts a streaming answer short."""
-    while (message := messages.get()) is not None:
-        if isinstance(message, ChunkRequest) and not messages.empty():
-            continue
-        for each in answer(policy, message):
-            reply(each)
-            if not messages.empty():
-                break
-
-
-def answer(policy: WrappedPolicy, message: Message) -> Iterator[Reply]:
-    if isinstance(message, Cancel):
-        return
-    try:
-        if isinstance(message, Prepare):
-            if message.task is None:
-                policy.load()
-            else:
-                policy.warm_up(message.task)
-                policy.reset()
-            yield message
-        else:
-            started_s = time.perf_counter()
-            for chunk in policy.stream(message.observation, message.task, message.committed):
-                yield Delivery(message.id, chunk, time.perf_counter() - started_s)
-    except BaseException as error:
-        if isinstance(error, GeneratorExit | KeyboardInterrupt):
-            raise
-        yield Failure(message.id, as_vlachunk_error(error))
 
 
 def as_vlachunk_error(error: BaseException) -> VlachunkError:

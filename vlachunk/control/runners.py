@@ -6,10 +6,11 @@ from pkgutil import resolve_name
 from queue import Empty, SimpleQueue
 from typing import Protocol, TypeGuard
 
+from vlachunk.control.answering import answer, serve
 from vlachunk.control.background import start_thread
 from vlachunk.control.boundary import WrappedPolicy
 from vlachunk.control.clocks import Clock, VirtualClock
-from vlachunk.control.messages import Delivery, Failure, Message, Prepare, Reply, answer, serve
+from vlachunk.control.messages import Delivery, Failure, Message, Prepare, Reply
 from vlachunk.errors import ChunkError, PolicyError
 
 _ROUNDING_S = 1e-9

@@ -59,9 +59,8 @@ class ActionSupply:
         anchor = Anchor(next(self._ids), self._report.ticks, observed_s, self._timeline.executed - len(since))
         coming = (self._timeline.peek(ahead) for ahead in range(self._pacer.latency_ticks))
         steps = since + [step.action for step in coming if step]
-        self._runner.send(
-            ChunkRequest(anchor.request_id, observation, task, np.array(steps) if steps else None)
-        )
+        committed = np.array(steps) if steps else None
+        self._runner.send(ChunkRequest(anchor.request_id, observation, task, committed, self.lead))
         self._listening_to = anchor
         self._pacer.requested(anchor)
 

@@ -1,10 +1,12 @@
 """One policy call for many episodes, each of which runs its own executor in its own thread."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from threading import Condition
 
 from vlachunk.control.boundary import WrappedPolicy
+from vlachunk.control.engine import Engine, Job, Outcome
+from vlachunk.control.messages import ChunkRequest, Delivery, Failure
 from vlachunk.spec import PolicySpec
 from vlachunk.types import Chunk, Observation
 
@@ -14,9 +16,9 @@ class SharedCall:
 
     def __init__(self, policy: WrappedPolicy, members: int) -> None:
         self._policy, self._running = policy, members
+        self._engine: Engine[int] = Engine(_WholeCalls(policy, members))
         self._changed = Condition()
-        self._asked: dict[int, tuple[Observation, str]] = {}
-        self._answers: dict[int, Chunk | BaseException] = {}
+        self._answers: dict[int, Delivery | Failure] = {}
 
     @contextmanager
     def member(self, index: int) -> Iterator["_BatchMember"]:
@@ -29,30 +31,43 @@ class SharedCall:
                 self._answer_if_all_asked()
 
     def ask(self, index: int, observation: Observation, task: str) -> Chunk:
+        request = ChunkRequest(index, observation, task, None)
         with self._changed:
-            self._asked[index] = observation, task
+            self._engine.add(index, Job(self._policy, request, runs_out_s=index))  # which keeps their order
             self._answer_if_all_asked()
             self._changed.wait_for(lambda: index in self._answers)
             answer = self._answers.pop(index)
-        if isinstance(answer, BaseException):
-            raise answer
-        return answer
+        if isinstance(answer, Failure):
+            raise answer.error
+        return answer.chunk
 
     def _answer_if_all_asked(self) -> None:
-        if self._asked and len(self._asked) == self._running:
-            asked, self._asked = dict(sorted(self._asked.items())), {}
-            self._answers |= self._answer(asked)
+        if 0 < self._engine.waiting == self._running:
+            self._answers |= self._engine.step()
             self._changed.notify_all()
 
-    def _answer(self, asked: dict[int, tuple[Observation, str]]) -> dict[int, Chunk | BaseException]:
+
+class _WholeCalls:
+    """The batcher for anything that has `predict_batch`."""
+
+    running = ()
+
+    def __init__(self, policy: WrappedPolicy, room: int) -> None:
+        self._policy, self.room = policy, room
+
+    def advance(self, joining: Sequence[Job]) -> list[Outcome]:
+        requests = [job.request for job in joining]
         try:
-            observations, tasks = map(list, zip(*asked.values(), strict=True))
-            return dict(zip(asked, self._policy.predict_batch(observations, tasks), strict=True))
+            chunks = self._policy.predict_batch([r.observation for r in requests], [r.task for r in requests])
+            return list(zip(joining, chunks, strict=True))
         except BaseException as error:  # even an exit, or the other episodes would wait for ever
-            if len(asked) == 1:
-                return dict.fromkeys(asked, error)
+            if len(joining) == 1:
+                return [(joining[0], error)]
         # One by one, so that only the episode at fault ends.
-        return {index: self._answer({index: request})[index] for index, request in asked.items()}
+        return [outcome for job in joining for outcome in self.advance([job])]
+
+    def drop(self, job: Job) -> None:
+        """Nothing outlasts a call."""
 
 
 class _BatchMember:

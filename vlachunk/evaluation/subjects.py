@@ -16,8 +16,7 @@ from vlachunk.control.boundary import is_policy, wrap
 from vlachunk.errors import CheckpointError, InputError
 from vlachunk.evaluation.suite import Suite
 from vlachunk.files import bundled
-from vlachunk.policies.finding import find_policy, fingerprint
-from vlachunk.policies.loading import LoadedPolicy
+from vlachunk.policies.loading import LoadedPolicy, open_policy
 from vlachunk.sim.scenes import find_scene
 from vlachunk.types import Policy
 
@@ -53,12 +52,13 @@ def describe_policy(given: Any, suite: Suite) -> Description:
             )
         return {"object": f"{type(given).__module__}.{type(given).__qualname__}"}
     policy = (
-        LoadedPolicy(given, "exact", trust_remote_code=suite.trust_remote_code) if is_name(given) else given
+        open_policy(given, decoding="exact", trust_remote_code=suite.trust_remote_code)
+        if is_name(given)
+        else given
     )
     chosen = set(Suite.model_fields) if is_name(given) else suite.model_fields_set
-    arguments = policy.hand_over().arguments | {
-        name: getattr(suite, name) for name in POLICY_SETTINGS if name in chosen
-    }
+    policy.hand_over()
+    arguments = policy.arguments | {name: getattr(suite, name) for name in POLICY_SETTINGS if name in chosen}
     arguments |= {name: value for name in FLOW_SETTINGS if (value := getattr(suite, name)) is not None}
     arguments["dtype"] = arguments["dtype"] or policy.family.default_dtype
     folder, own_decoding = Path(arguments["source"]), arguments.pop("decoding")
@@ -66,7 +66,7 @@ def describe_policy(given: Any, suite: Suite) -> Description:
         folder == bundled("policies", given) or not Path(given).expanduser().exists()
     ):
         arguments["source"] = given  # a bundled name or a Hub id, which another machine can find too
-    description = {"arguments": arguments, "fingerprint": fingerprint(folder)}
+    description = {"arguments": arguments, "fingerprint": policy.fingerprint}
     decodings = suite.decodings if {"decoding", "variants"} & chosen else [own_decoding]
     if policy.family.decodings:
         description["decodings"] = decodings
@@ -88,11 +88,12 @@ def build_policy(
     if decoding != "relaxed":
         arguments |= {"tolerance": None, "refresh": None}
     arguments |= {name: value for name, value in (own or {}).items() if name != "replan_ticks"}
-    if fingerprint(find_policy(arguments["source"])) != description["fingerprint"]:
+    policy = open_policy(**arguments)
+    if policy.fingerprint != description["fingerprint"]:
         raise CheckpointError(
             f"A worker found other weights at {arguments['source']} than the run began with."
         )
-    return LoadedPolicy(**arguments)
+    return policy
 
 
 def describe_env(label: str, given: Any, suite: Suite) -> Description:

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from vlachunk.errors import InputError
 from vlachunk.models.llama import Block, Llama, join
@@ -62,6 +63,24 @@ class LlamaTarget:
 
     def rollback(self, row: int, length: int) -> None:
         self.cache.lengths[row] = length
+
+    @torch.inference_mode()
+    def reuse(self, row: int, context: Tensor) -> None:
+        """Give a row to a new sequence with this context [positions, width], and grow if need be."""
+        assert self.context is not None
+        old, rows = self.cache, len(self.cache.lengths)
+        if row >= rows or len(context) > old.capacity:
+            size = (rows if row < rows else 2 * row), max(old.capacity, len(context))
+            self.cache = new = self.model.new_cache(*size)
+            new.lengths[:rows] = old.lengths
+            new.keys[:, :rows, :, : old.capacity], new.values[:, :rows, :, : old.capacity] = (
+                old.keys,
+                old.values,
+            )
+            self.context = pad(self.context, (0, 0, 0, size[1] - old.capacity, 0, size[0] - rows))
+        # A mask hides the last sequence's numbers, but would not hide a NaN.
+        self.cache.keys[:, row], self.cache.values[:, row] = 0, 0
+        self.context[row, : len(context)] = context
 
     def _features(self, spans: list[_Span]) -> Tensor:
         embeddings = self.model.embeddings

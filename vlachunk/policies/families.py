@@ -122,6 +122,8 @@ _FLOW = replace(
     needs_draft=True,
     require_options=_require_flow_options,
 )
+SERVED = replace(_AS_IT_IS, default_dtype=None)
+"""A policy on a server, which settles how it decodes."""
 FAMILIES = {
     "vlachunk": _NATIVE,
     "pi0_fast": replace(_TOKENS, layout="vlachunk.policies.lerobot.pi0_fast:Pi0FastWriter"),

@@ -3,7 +3,7 @@
 import os
 from pathlib import Path
 
-from vlachunk.errors import describe_unknown
+from vlachunk.errors import InputError, describe_unknown
 from vlachunk.files import bundled, sampled_digest
 from vlachunk.hub import HUB_ID, SMALL_FILES, find_folder
 from vlachunk.policies.configs import CONFIG_FILE
@@ -11,10 +11,17 @@ from vlachunk.policies.configs import CONFIG_FILE
 _FINGERPRINTED = (".safetensors", "config.json", "processor.json")
 
 
+def is_address(source: object) -> bool:
+    """Whether it names a server."""
+    return isinstance(source, str) and source.strip().lower().startswith(("ws://", "wss://"))
+
+
 def find_policy(
     source: str | os.PathLike[str], revision: str | None = None, trust_remote_code: bool = False
 ) -> Path:
     """One in the working directory wins over a bundled policy of the same name."""
+    if is_address(source):
+        raise InputError("This needs the policy's own files, and a server's address gives only its actions.")
     names = {path.parent.name: path.parent for path in sorted(bundled("policies").glob(f"*/{CONFIG_FILE}"))}
     unknown = (
         f"{describe_unknown('policy', str(source), names)} A folder or a Hub id (owner/name) also works."

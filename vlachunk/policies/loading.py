@@ -1,4 +1,4 @@
-"""From a bundled name, a folder or a Hub id to a policy."""
+"""From a bundled name, a folder, a Hub id or a server's address to a policy."""
 
 import logging
 import os
@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import asdict
 from importlib import import_module
+from pkgutil import resolve_name
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -15,8 +16,8 @@ from vlachunk.control.boundary import Blueprint
 from vlachunk.errors import ChunkError, InputError
 from vlachunk.policies.configs import CONFIG_FILE, read_json
 from vlachunk.policies.families import find_family
-from vlachunk.policies.finding import find_policy, fingerprint
-from vlachunk.policies.session import Options, RelativeCost
+from vlachunk.policies.finding import find_policy, fingerprint, is_address
+from vlachunk.policies.session import Model, Options, RelativeCost
 from vlachunk.spec import joint_name
 from vlachunk.types import LOSSY_DECODINGS, Chunk, Observation
 
@@ -39,6 +40,8 @@ def load_policy(
 ) -> "LoadedPolicy":
     """Load and check a policy from a bundled name, a folder or a Hub id. It may be one of LeRobot's own.
 
+    An address such as "ws://host:8000" gives the policy on that server, which then chooses all the rest.
+
     `decoding` is "exact" (the model's own actions, sooner), "plain" (the reference), or one of the lossy
     "relaxed" (a draft is kept where it is near the model's own) and "draft" (nothing is verified).
     `tolerance` says how near: in bins for tokens, or for a flow policy as a multiple of its calibrated
@@ -49,14 +52,31 @@ def load_policy(
     "dynamic". `trust_remote_code` lets a checkpoint's own Python run, as pi0_fast's tokenizer needs.
     `revision` is a branch, tag or commit of a Hub id.
     """
-    folder = find_policy(source, revision, trust_remote_code)
-    policy = LoadedPolicy(
-        folder, decoding, tolerance, device, dtype, depth, None, trust_remote_code, refresh, flow_steps
+    if revision and is_address(source):
+        raise InputError("A server chooses the revision, so give `vlachunk serve` a folder that holds it.")
+    policy = open_policy(
+        source if is_address(source) else find_policy(source, revision, trust_remote_code),
+        decoding=decoding,
+        tolerance=tolerance,
+        device=device,
+        dtype=dtype,
+        depth=depth,
+        trust_remote_code=trust_remote_code,
+        refresh=refresh,
+        flow_steps=flow_steps,
     )
     policy.resident()
-    if not policy.family.decodings:
+    if (
+        policy.is_lossy if is_address(source) else not policy.family.decodings
+    ):  # what the caller did not ask for
         logging.getLogger("vlachunk").warning(policy.description)
     return policy
+
+
+def open_policy(source: str | os.PathLike[str], **options: Any) -> "LoadedPolicy":
+    """With `LoadedPolicy`'s arguments. No weights are read yet."""
+    kind = resolve_name("vlachunk.serving.remote:RemotePolicy") if is_address(source) else LoadedPolicy
+    return kind(source, **options)
 
 
 class LoadedPolicy:
@@ -113,6 +133,7 @@ class LoadedPolicy:
     chunk_steps = property(lambda self: self.spec.chunk_steps)
     batches = property(lambda self: self._options.decoding in self.family.batches)
     is_lossy = property(lambda self: self._options.decoding in LOSSY_DECODINGS or self._options.is_lossy)
+    fingerprint = property(lambda self: fingerprint(self._folder))
     speculates = property(lambda self: self.family.distill is not None)
 
     @property
@@ -159,7 +180,7 @@ class LoadedPolicy:
     def describe_weights(self) -> dict[str, Any]:
         stated = read_json(self._folder / CONFIG_FILE).get("weights_sha256")
         named = {"policy": str(self._folder), "decoding": self._options.decoding, "lossy": self.is_lossy}
-        return named | {"hash": stated or fingerprint(self._folder)}
+        return named | {"hash": stated or self.fingerprint}
 
     def hand_over(self) -> Blueprint:
         self._resident = self._warmed_for = None
@@ -168,10 +189,13 @@ class LoadedPolicy:
     def resident(self) -> Any:
         """The session, with its model in this process."""
         if self._resident is None:
-            if plugin := self.arguments.get("plugin"):
-                import_module(plugin)
-            self._resident = self.family.load(self._folder, self._options).session()
+            self._resident = self.load_model().session()
         return self._resident
+
+    def load_model(self) -> Model:
+        if plugin := self.arguments.get("plugin"):
+            import_module(plugin)
+        return self.family.load(self._folder, self._options)
 
 
 def _builtin(number: Any) -> Any:

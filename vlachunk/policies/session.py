@@ -7,7 +7,10 @@ from typing import Protocol
 
 import numpy as np
 
+from vlachunk.control.engine import Batcher
 from vlachunk.types import LOSSY_DECODINGS, Chunk, Observation
+
+ANY_INSTRUCTION = "Pick up the cup."
 
 type RelativeCost = Callable[[int], float]
 """The cost of a pass over so many tokens or rows, in any unit."""
@@ -60,4 +63,12 @@ class BatchSession(Session):
 class Model(Protocol):
     def session(self) -> Session:
         """A new one, on the same weights."""
+        ...
+
+    def batcher(self, most: int | None) -> Batcher:
+        """Lets up to `most` sessions' requests share a pass. None leaves that number to the model."""
+        ...
+
+    def prepare_to_serve(self) -> str:
+        """Load whatever a later request would make others wait for. Returns an instruction to warm up on."""
         ...

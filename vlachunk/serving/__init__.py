@@ -1,1 +1,1 @@
-"""Inference in another process: the worker, and the messages to and from it."""
+"""Inference somewhere else: a worker process, or a server that many robots share, and its client."""

@@ -27,7 +27,7 @@ def start_child(module: str, *arguments: str, threads: int) -> subprocess.Popen[
     )
 
 
-def await_exit(child: subprocess.Popen[bytes]) -> int:
+def await_exit(child: subprocess.Popen[Any]) -> int:
     try:
         return child.wait(_EXIT_TIMEOUT_S)
     except subprocess.TimeoutExpired:

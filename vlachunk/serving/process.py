@@ -42,6 +42,6 @@ class ProcessRunner(QueueRunner):
 
 
 def inference_threads() -> int:
-    """Every core but one, which is left to the tick."""
+    """Every core but one, which is left to the tick, or to a server's network."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     return max(1, cores - 1)

@@ -24,6 +24,10 @@ class Readable(Protocol):
     def read(self, size: int, /) -> bytes: ...
 
 
+def error_named(kind: str, message: str) -> errors.VlachunkError:
+    return _ERRORS.get(kind, errors.VlachunkError)(message)
+
+
 def write_message(pipe: IO[bytes], message: object) -> None:
     """Arrays are written from where they lie, since copying a frame would hold the GIL against a tick."""
     buffers: list[np.ndarray] = []
@@ -62,7 +66,7 @@ def _decode(text: bytes, data: bytes) -> Any:
             values = np.frombuffer(data, fields["dtype"], math.prod(fields["shape"]), fields["@array"])
             return values.reshape(fields["shape"]).copy()
         if "@error" in fields:
-            return _ERRORS.get(fields["@error"], errors.VlachunkError)(fields["message"])
+            return error_named(fields["@error"], fields["message"])
         if name := fields.pop("@record", None):
             return _RECORDS[name](
                 **{key: tuple(v) if isinstance(v, list) else v for key, v in fields.items()}

@@ -4,9 +4,10 @@ import json
 import sys
 from pkgutil import resolve_name
 
+from vlachunk.control.answering import serve
 from vlachunk.control.background import never_preempt
 from vlachunk.control.boundary import wrap
-from vlachunk.control.messages import Failure, as_vlachunk_error, serve
+from vlachunk.control.messages import Failure, as_vlachunk_error
 from vlachunk.serving.children import connect_to_parent
 
 

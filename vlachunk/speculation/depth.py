@@ -27,6 +27,8 @@ _LEAST_GAIN = 1.03  # over plain decoding, for the overheads that the cost curve
 _STEP_HORIZONS = (0, 1, 2, 4, math.inf)
 _CATCH_UP_ROUNDS = 24  # at most this many rounds share the cost of catching a draft model up
 _PROBE_SHARE = 0.03  # of plain decoding's time
+_FULL_PASS = 4  # times the cost of a pass over one token
+_LEAST_SHARE = 8
 _LEAST_GAIN_TO_PROBE = 1.15  # that a perfect draft would make
 
 
@@ -54,6 +56,7 @@ class DynamicDepth:
 
     def __init__(self, pass_s: CostCurve) -> None:
         self._pass_s, self._pads = cache(pass_s), pass_s.pads
+        self._full_pass_tokens = _FULL_PASS * pass_s(1) / pass_s.token_s if pass_s.token_s > 0 else math.inf
         self._acceptance = Acceptance()
         self._predictions: list[Prediction] = []
         self._credit_s = 0.0
@@ -63,6 +66,14 @@ class DynamicDepth:
     def steering(self, drafter: StepwiseDrafter) -> Drafter:
         """`drafter` with its depth chosen here. The depth given to `decode` is then only a limit."""
         return _Steered(self, drafter)
+
+    def share_of_a_pass(self, rows: int) -> float:
+        """A limit on depth for rows that wait on one another.
+
+        A pass that is already compute-bound gains nothing by growing. It only scores more tokens twice, and
+        makes every row's next tokens later.
+        """
+        return math.inf if rows == 1 else max(_LEAST_SHARE, self._full_pass_tokens / rows)
 
     def draft(self, drafts: Drafts) -> list[Sequence[int]]:
         predictions, self._predictions = self._predictions, []

@@ -1,6 +1,6 @@
 """Drafters that work for any kind of token."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -92,7 +92,7 @@ class Drafts:
 class Guess:
     """Proposes from one guess at each row's whole output, made beforehand."""
 
-    outputs: Sequence[Sequence[int]]
+    outputs: Sequence[Sequence[int]] | Mapping[int, Sequence[int]]
 
     def propose(self, sequences: Sequence[SequenceState], depths: Sequence[int]) -> list[Sequence[int]]:
         return [

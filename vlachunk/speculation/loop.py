@@ -28,19 +28,29 @@ def decode(
         validate(request)
     sequences = [SequenceState(row, request) for row, request in enumerate(requests)]
     for sequence in sequences:
-        target.rollback(sequence.row, 0)
-        forced = _append(sequence, sequence.request.forced)
-        if forced or sequence.done:
-            yield Verified(sequence.row, forced, sequence.done)
-
+        yield from begin(target, sequence)
     while active := [sequence for sequence in sequences if not sequence.done]:
-        drafts = _propose(drafter, depth, active)
-        feeds = [[*_uncached(sequence), *draft] for sequence, draft in zip(active, drafts, strict=True)]
-        for index, verdict in enumerate(_judge(target, active, feeds, drafts)):
-            sequence = active[index]
-            new, accepted = _keep(sequence, drafts[index], verdict)
-            target.rollback(sequence.row, sequence.cached)
-            yield Verified(sequence.row, new, sequence.done, len(feeds[index]), len(drafts[index]), accepted)
+        yield from run_round(target, active, drafter, depth)
+
+
+def begin(target: Target, sequence: SequenceState) -> list[Verified]:
+    """Empty the sequence's row, and give its forced prefix if it has one. It may then join any round."""
+    target.rollback(sequence.row, 0)
+    forced = _append(sequence, sequence.request.forced)
+    return [Verified(sequence.row, forced, sequence.done)] if forced or sequence.done else []
+
+
+def run_round(
+    target: Target, active: list[SequenceState], drafter: Drafter | None, depth: Depth
+) -> Iterator[Verified]:
+    """Draft for each sequence, and verify them all in one pass."""
+    drafts = _propose(drafter, depth, active)
+    feeds = [[*_uncached(sequence), *draft] for sequence, draft in zip(active, drafts, strict=True)]
+    for index, verdict in enumerate(_judge(target, active, feeds, drafts)):
+        sequence = active[index]
+        new, accepted = _keep(sequence, drafts[index], verdict)
+        target.rollback(sequence.row, sequence.cached)
+        yield Verified(sequence.row, new, sequence.done, len(feeds[index]), len(drafts[index]), accepted)
 
 
 def _propose(drafter: Drafter | None, depth: Depth, active: list[SequenceState]) -> list[Sequence[int]]:

@@ -15,10 +15,13 @@ from torch import Tensor
 from torch.nn.functional import pad
 from torch.nn.utils.rnn import pad_sequence
 
+from vlachunk.control.engine import Batcher
+from vlachunk.control.messages import ChunkRequest
 from vlachunk.errors import InputError
 from vlachunk.models.devices import release_memory
 from vlachunk.policies.flow.engine import Camera, FlowRequest
 from vlachunk.policies.lerobot.checking import checked_engine
+from vlachunk.policies.lerobot.flow_batcher import FlowBatcher
 from vlachunk.policies.lerobot.layout import FlowLayout
 from vlachunk.policies.lerobot.model import Batch, LeRobotModel, LeRobotSession, as_array
 from vlachunk.policies.lerobot.reader import Reader
@@ -26,6 +29,7 @@ from vlachunk.policies.session import BatchSession, RelativeCost
 from vlachunk.types import Chunk, Observation, Work
 
 FIRST_ROWS = 8  # past the committed ones, in a chunk's first delivery
+_GPU_BATCH = 8
 _WORTH_STREAMING = 0.75  # the most that those rows may cost, as a share of all
 
 
@@ -92,6 +96,10 @@ class ExactFlow(PlainFlow):
         request = self.layout.request(batch, **sampling)
         return self.delivered(request, self.engine.sample(request, self.first_rows(first_rows)))
 
+    def batcher(self, most: int | None) -> Batcher:
+        """On a CPU, a batch of a large model takes as long as its requests do in turn, and all must wait."""
+        return FlowBatcher(self, most or (_GPU_BATCH if self.layout.device.type == "cuda" else 1))
+
     def first_rows(self, wanted: int) -> int:
         return wanted if self._scales_by_row else 0
 
@@ -137,13 +145,33 @@ class FlowSession(LeRobotSession, BatchSession):
             states.append(model.relative and model.relative.get_cached_state())
         with torch.inference_mode():
             (whole,) = model.deliveries(stacked_batches(batches), 0)
-        chunks = []
-        for actions, state in zip(whole.actions.split(1), states, strict=True):
-            if model.relative:
-                model.relative._last_state = state
-            answered = SimpleNamespace(predict_action_chunk=lambda *_, answer=actions, **__: answer)
-            chunks.append(self._chunk(self._predict(answered, {}, {}), whole.about))
-        return chunks
+        return [
+            self._chunk(self._scaled(actions, state), whole.about)
+            for actions, state in zip(whole.actions.split(1), states, strict=True)
+        ]
+
+    def defer(self, asked: ChunkRequest) -> tuple[FlowRequest, Callable[[Delivery], Chunk]]:
+        """What the engine must sample for a request, and the way from those actions to its chunk."""
+        model, requests = self.model, []
+        prefix, batch = self._prefix(asked.committed), self._batch(asked.observation, asked.task)
+        state = model.relative and model.relative.get_cached_state()
+
+        def note(batch: Batch, **sampling: Any) -> Tensor:
+            requests.append(model.layout.request(batch, **sampling))
+            return model.layout.actions(torch.zeros(requests[0].rows.noise.shape))
+
+        def finish(whole: Delivery) -> Chunk:
+            self._recent.append(self._scaled(whole.actions, state))
+            return self._chunk(self._recent[-1], whole.about)
+
+        self._predict(SimpleNamespace(predict_action_chunk=note), batch, prefix)  # LeRobot readies the prefix
+        return requests[0], finish
+
+    def _scaled(self, actions: Tensor, state: Tensor | None) -> Any:
+        """LeRobot's prediction from actions [1, rows, joints], which may be relative to `state`."""
+        if self.model.relative:
+            self.model.relative._last_state = state
+        return self._predict(SimpleNamespace(predict_action_chunk=lambda *_, **__: actions), {}, {})
 
     def assume_cost(self, pass_cost: RelativeCost | None) -> None:
         self._pass_cost = pass_cost

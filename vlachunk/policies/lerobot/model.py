@@ -3,6 +3,7 @@
 import logging
 from collections import deque
 from collections.abc import Iterator
+from copy import deepcopy
 from pathlib import Path
 from typing import Any
 
@@ -18,12 +19,13 @@ from lerobot.inference import (
 from lerobot.policies import RTCConfig, prepare_observation_for_inference
 from lerobot.processor import NormalizerProcessorStep, RelativeActionsProcessorStep
 
+from vlachunk.control.engine import Batcher, Job, OneAtATime, stream_job
 from vlachunk.errors import CheckpointError, PolicyError
 from vlachunk.models.devices import resolve_device
 from vlachunk.observations import read_inputs
 from vlachunk.policies.lerobot.folder import read_lerobot_folder
 from vlachunk.policies.lerobot.loading import load_processors, load_weights
-from vlachunk.policies.session import Options, Session
+from vlachunk.policies.session import ANY_INSTRUCTION, Options, Session
 from vlachunk.types import STATE, Chunk, Observation, finite_array
 
 _CHUNKS_KEPT = 4  # the executor may have dropped the newest
@@ -32,6 +34,8 @@ type Batch = dict[str, Any]
 
 
 class LeRobotModel:
+    _is_taken = False  # by a session
+
     def __init__(self, folder: Path, policy: Any, device: str | None = None) -> None:
         """`device` is where the processors work, and defaults to the policy's."""
         described = read_lerobot_folder(folder)
@@ -50,7 +54,19 @@ class LeRobotModel:
             self.relative.action_names = list(self.spec.action_keys)
 
     def session(self) -> Session:
-        return LeRobotSession(self)
+        """A policy that we do not know may remember anything, so later sessions share only its weights."""
+        if not self._is_taken:
+            self._is_taken = True
+            return LeRobotSession(self)
+        session = LeRobotSession(deepcopy(self, {id(each): each for each in self.policy.parameters()}))
+        session.reset()
+        return session
+
+    def batcher(self, most: int | None) -> Batcher:
+        return OneAtATime(seeded_stream)
+
+    def prepare_to_serve(self) -> str:
+        return ANY_INSTRUCTION
 
     def batch(self, observation: Observation, task: str) -> Batch:
         """What the policy takes, for a batch of one."""
@@ -172,6 +188,17 @@ def build(folder: Path, options: Options) -> LeRobotModel:
     return LeRobotModel(
         folder, load_weights(folder, resolve_device(options.device), options.trust_remote_code)
     )
+
+
+def seed_for(job: Job) -> None:
+    """LeRobot's policies draw from torch's own generator."""
+    if job.seed is not None:
+        torch.manual_seed(job.seed)
+
+
+def seeded_stream(job: Job) -> Iterator[Chunk]:
+    seed_for(job)
+    yield from stream_job(job)
 
 
 def as_array(actions: torch.Tensor) -> np.ndarray:

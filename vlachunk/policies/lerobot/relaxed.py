@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from vlachunk.control.engine import Batcher
 from vlachunk.policies.flow.speculator import (
     DEFAULT_REFRESH,
     DEFAULT_TOLERANCE,
@@ -37,6 +38,10 @@ class RelaxedFlow(ExactFlow):
 
     def session(self) -> FlowSession:
         return (RelaxedSession if self.options.decoding == "relaxed" else DraftSession)(self)
+
+    def batcher(self, most: int | None) -> Batcher:
+        """Each request is checked against its own episode's context, so none share a pass."""
+        return super().batcher(1)
 
     def drafted(self, proposal: Proposal, **others: Any) -> Delivery:
         actions = self.layout.actions(proposal.actions[None, : proposal.accepted])

@@ -1,5 +1,6 @@
 """One of LeRobot's token policies, as the source of a `TokenPolicy`'s writers."""
 
+from functools import cached_property
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -15,7 +16,7 @@ from vlachunk.policies.lerobot.model import LeRobotModel, LeRobotSession, as_arr
 from vlachunk.policies.lerobot.writers import CachedWriter
 from vlachunk.policies.session import Options
 from vlachunk.policies.tokens.draft import TokenDraft, load_token_draft
-from vlachunk.policies.tokens.policy import TokenPolicy
+from vlachunk.policies.tokens.policy import Findings, TokenPolicy
 from vlachunk.types import Chunk, Observation
 
 
@@ -23,13 +24,19 @@ class TokenModel(LeRobotModel):
     def __init__(self, folder: Path, options: Options, writer: type[CachedWriter]) -> None:
         device, dtype = resolve_place(options.device, options.dtype or "float32")
         super().__init__(folder, load_weights(folder, device, options.trust_remote_code, dtype))
-        self._folder, self._options = folder, options
+        self._folder, self._options, self._findings = folder, options, Findings()
         self.writer, self.head = writer, writer.output_weights(self.policy).detach().float()
 
     def session(self) -> TokenPolicy:
         start = LeRobotTokens(self)
-        start.draft = load_token_draft(self._folder)
-        return TokenPolicy(start, self._options.decoding, depth=self._options.depth)
+        start.draft = self._draft
+        session = TokenPolicy(start, self._options.decoding, depth=self._options.depth)
+        session.findings = self._findings
+        return session
+
+    @cached_property
+    def _draft(self) -> TokenDraft | None:
+        return load_token_draft(self._folder)
 
 
 class LeRobotTokens(LeRobotSession):

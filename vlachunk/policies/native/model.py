@@ -1,6 +1,6 @@
 """A checkpoint's networks, on a device and ready to run."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property
 from threading import Lock
@@ -13,7 +13,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from vlachunk.models.devices import float32_convolutions, upload
 from vlachunk.models.fixed import FixedShapeTarget
-from vlachunk.models.llama import Llama
+from vlachunk.models.llama import Llama, join
 from vlachunk.models.target import NO_TOKEN, LlamaTarget
 from vlachunk.policies.native.action_tokens import ActionTokenizer
 from vlachunk.policies.native.inputs import resized
@@ -37,6 +37,15 @@ PROMPT = (NO_TOKEN,) * PROMPT_TOKENS
 # For choosing depth and delivering actions, which take about as long as a small decoder's pass.
 _ROUND_OVERHEAD_S = 1e-3
 _FIXED_TEXT_TOKENS = 80  # room in the fixed-shape cache for a backbone's instruction and markers
+
+
+class Embedded(NamedTuple):
+    """The part of a request's encoding that it cannot share with others. Each tensor is a batch of one."""
+
+    views: dict[str, Tensor]
+    state: Tensor
+    text: Tensor
+    prefix: Tensor  # [n, hidden]
 
 
 class Encoded(NamedTuple):
@@ -87,9 +96,12 @@ class VlaModel:
         is_fixed = device.type == "cuda" if fixed_shapes is None else fixed_shapes
         self._fixed, self._lent = FixedShapeTarget(self.decoder, capacity) if is_fixed else None, Lock()
 
-    @torch.inference_mode()
     def encode(self, images: dict[str, np.ndarray], state: np.ndarray, task: str) -> Encoded:
         """What `read_observation` returned, as the decoder and the draft take it."""
+        return self.encode_all([self.embed(images, state, task)])[0]
+
+    @torch.inference_mode()
+    def embed(self, images: dict[str, np.ndarray], state: np.ndarray, task: str) -> Embedded:
         size = self.config.architecture
         views = {
             name: upload(torch.from_numpy(resized(image, size)[None]), self._device)
@@ -104,12 +116,22 @@ class VlaModel:
             text = upload(self._sentences.embed(task)[None].to(self._dtype), self._device)
             prefix = text.new_zeros(0, self.decoder.shape.hidden_size)
         measured = upload(torch.from_numpy(state[None]).to(self._dtype), self._device)
+        return Embedded(views, measured, text, prefix)
+
+    @torch.inference_mode()
+    def encode_all(self, rows: Sequence[Embedded]) -> list[Encoded]:
+        views = {name: join([row.views[name] for row in rows]) for name in rows[0].views}
         with float32_convolutions():
-            return Encoded(self._encoder(views, measured, text), prefix)
+            features = self._encoder(views, join([r.state for r in rows]), join([r.text for r in rows]))
+        return [Encoded(each, row.prefix) for each, row in zip(features.split(1), rows, strict=True)]
+
+    def load_for_any_wording(self) -> None:
+        if not self._backbone:
+            self._sentences.load_now_or_never()
 
     def target(self, *rows: Encoded) -> LlamaTarget:
         """The decoder with an empty cache of its own, and a row for each observation."""
-        context = self._contexts(rows)
+        context = self.contexts(rows)
         target = LlamaTarget(self.decoder, *context.shape[:2])
         target.context = context
         return target
@@ -120,7 +142,7 @@ class VlaModel:
         fixed, length = self._fixed, len(rows[0].prompt) + self.config.chunk_tokens
         if fixed and len(rows) == 1 and length <= fixed.capacity and self._lent.acquire(blocking=False):
             try:
-                fixed.set_context(self._contexts(rows)[0])
+                fixed.set_context(self.contexts(rows)[0])
                 yield fixed
             finally:
                 self._lent.release()
@@ -137,7 +159,7 @@ class VlaModel:
         return CostCurve(curve.tokens, tuple(each + _ROUND_OVERHEAD_S for each in curve.seconds))
 
     @torch.inference_mode()
-    def _contexts(self, rows: tuple[Encoded, ...]) -> Tensor:
+    def contexts(self, rows: Sequence[Encoded]) -> Tensor:
         """[rows, positions, hidden]"""
         contexts = self._context(torch.cat([row.features for row in rows]))
         if self._backbone:

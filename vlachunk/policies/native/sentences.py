@@ -1,5 +1,6 @@
 """Instructions as embeddings from a frozen, pretrained sentence encoder."""
 
+import logging
 from collections.abc import Mapping, Sequence
 from functools import lru_cache
 from pathlib import Path
@@ -22,10 +23,19 @@ class SentenceEncoder:
         self._model_id = str(Path(model_id).expanduser()) if model_id.startswith("~") else model_id
         self._stored = stored or {}
         self._loaded: tuple[Any, Any] | None = None
+        self._failure: str | None = None
         self._embed_new = lru_cache(_REMEMBERED)(lambda sentence: self.embed_all([sentence])[0])
 
     def embed(self, sentence: str) -> Tensor:
         return self._stored[sentence] if sentence in self._stored else self._embed_new(sentence)
+
+    def load_now_or_never(self) -> None:
+        """For a server, where waiting for the Hub on one robot's behalf would stall the others."""
+        try:
+            self.embed_all(["Go."])
+        except VlachunkError as error:
+            self._failure = str(error)
+            logging.getLogger("vlachunk").warning(f"Only the stored wordings will be served. {error}")
 
     @torch.no_grad()
     def embed_all(self, sentences: Sequence[str]) -> Tensor:
@@ -47,6 +57,8 @@ class SentenceEncoder:
         return torch.cat(embeddings).float()
 
     def _load(self) -> tuple[Any, Any]:
+        if self._failure:
+            raise VlachunkError(self._failure)
         from transformers import AutoModel, AutoTokenizer
 
         try:

@@ -1,6 +1,7 @@
 """The VLA as a Policy: an observation in, verified actions out."""
 
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -8,24 +9,25 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from vlachunk.control.engine import Job
+from vlachunk.control.messages import ChunkRequest
 from vlachunk.errors import InputError, require_choice
 from vlachunk.models.devices import resolve_place
-from vlachunk.policies.native.inputs import read_observation
+from vlachunk.models.llama import join
+from vlachunk.policies.native.batcher import VlaBatcher
 from vlachunk.policies.native.model import PROMPT, VlaModel
-from vlachunk.policies.session import BatchSession, Options
+from vlachunk.policies.session import ANY_INSTRUCTION, BatchSession, Options
 from vlachunk.policies.tokens.session import TokenSession
 from vlachunk.speculation.depth import DYNAMIC
-from vlachunk.speculation.drafters import Guess, Recycling
-from vlachunk.speculation.protocols import Request
 from vlachunk.types import (
     DECODINGS,
     Chunk,
     Observation,
     finite_array,
-    require_instruction,
 )
 
 DEFAULT_TOLERANCE = 6
+_USUAL_BATCH = 16
 
 type FirstGuess = Callable[[Tensor, np.ndarray], list[int]]
 """From features [1, feature_size] and the state [joints], a guess at all of a chunk's tokens."""
@@ -48,64 +50,47 @@ class VlaPolicy(TokenSession, BatchSession):
                 "This checkpoint has no draft. Run `vlachunk distill`, or decode exact or plain."
             )
         self.model = model
-        self._tolerance = self._tolerance_by_position(tolerance)
-        self._uses_draft = first_guess is None and model.draft is not None and decoding != "plain"
-        self._first_guess = first_guess or (self._draft if self._uses_draft else self.stand_still)
+        self.tolerance = self._tolerance_by_position(tolerance)
+        self.uses_draft = first_guess is None and model.draft is not None and decoding != "plain"
+        self._first_guess = first_guess or self.stand_still
 
     def stream(
         self, observation: Observation, task: str, committed: np.ndarray | None = None
     ) -> Iterator[Chunk]:
         """Yield the chunk each time that more of its steps are verified."""
-        return (chunk for _, chunk in self._stream_rows([observation], [task], [committed]))
+        return (chunk for _, chunk in self._chunks([ChunkRequest(0, observation, task, committed)]))
 
     def predict_batch(self, observations: Sequence[Observation], tasks: Sequence[str]) -> list[Chunk]:
         """A chunk for each request. They share each pass, and leave it as they finish."""
-        chunks = dict(self._stream_rows(observations, tasks, [None] * len(tasks)))
+        asked = enumerate(zip(observations, tasks, strict=True))
+        chunks = dict(self._chunks([ChunkRequest(row, *each, None) for row, each in asked]))
         return [chunks[row] for row in range(len(tasks))]
 
-    def _stream_rows(
-        self,
-        observations: Sequence[Observation],
-        tasks: Sequence[str],
-        committed: Sequence[np.ndarray | None],
-    ) -> Iterator[tuple[int, Chunk]]:
-        config, tokenizer = self.model.config, self.model.tokenizer
-        states, encoded, requests = [], [], []
-        for observation, task, actions in zip(observations, tasks, committed, strict=True):
-            require_instruction(task)
-            images, state = read_observation(observation, config)
-            forced = self._forced_tokens(actions, state)
-            encoded.append(self.model.encode(images, state, task))
-            requests.append(
-                Request(encoded[-1].prompt, config.chunk_tokens, forced, tolerance=self._tolerance)
-            )
-            states.append(state)
-        features = [each.features for each in encoded]
-        guesses = [] if self.decoding == "plain" else list(map(self._first_guess, features, states))
-        drafts = int(self._uses_draft)
-        if self.decoding == "draft":
-            for row, guess in enumerate(guesses):
-                yield row, Chunk(tokenizer.decode(guess, states[row]), 0, tuple(guess), (), drafts, True)
-            return
+    def _chunks(self, requests: list[ChunkRequest]) -> Iterator[tuple[int, Chunk]]:
+        joining = [Job(self, each) for each in requests]
+        with closing(VlaBatcher(self, len(requests))) as batcher:
+            while joining or batcher.running:
+                for job, outcome in batcher.advance(joining):
+                    if isinstance(outcome, BaseException):
+                        raise outcome
+                    yield job.request.id, outcome
+                joining = []
 
-        def to_actions(row: int, tokens: list[int], done: bool) -> np.ndarray:
-            return tokenizer.decode(tokens, states[row])
-
-        drafter = self._steered(Recycling(Guess(guesses)), lambda: self.model.pass_s)
-        with self.model.lend(*encoded) as target:
-            yield from self._chunks(target, requests, drafter, to_actions, lambda: drafts)
+    @torch.inference_mode()
+    def first_guesses(self, features: list[Tensor], states: list[np.ndarray]) -> list[list[int]]:
+        """For each request's features [1, feature_size] and state."""
+        if self.decoding == "plain":
+            return [[] for _ in states]
+        if self.uses_draft and self.model.draft:
+            return self.model.draft.guess(join(features)).tolist()
+        return list(map(self._first_guess, features, states))
 
     def stand_still(self, features: Tensor, state: np.ndarray) -> list[int]:
         config = self.model.config
         resting = np.tile(config.resting_pose(state), (config.architecture.chunk_steps, 1))
         return self.model.tokenizer.encode(resting, state).tolist()
 
-    @torch.inference_mode()
-    def _draft(self, features: Tensor, state: np.ndarray) -> list[int]:
-        assert self.model.draft is not None
-        return self.model.draft.guess(features)[0].tolist()
-
-    def _forced_tokens(self, committed: np.ndarray | None, state: np.ndarray) -> list[int]:
+    def forced_tokens(self, committed: np.ndarray | None, state: np.ndarray) -> list[int]:
         config = self.model.config
         if committed is None:
             return []
@@ -138,6 +123,13 @@ class _Loaded:
 
     def session(self) -> VlaPolicy:
         return VlaPolicy(self.model, self.options.decoding, self.options.tolerance, depth=self.options.depth)
+
+    def batcher(self, most: int | None) -> VlaBatcher:
+        return VlaBatcher(self.session(), most or _USUAL_BATCH)
+
+    def prepare_to_serve(self) -> str:
+        self.model.load_for_any_wording()
+        return next(iter(self.model.config.instructions), ANY_INSTRUCTION)
 
 
 def build(folder: Path, options: Options) -> _Loaded:

@@ -1,6 +1,7 @@
 """Any writer of action tokens as a Policy."""
 
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
@@ -9,11 +10,20 @@ from vlachunk.errors import require_choice
 from vlachunk.policies.tokens.checks import measure_pass_s, require_exact, require_same_start
 from vlachunk.policies.tokens.draft import TokenDraft
 from vlachunk.policies.tokens.guesses import Guesses
-from vlachunk.policies.tokens.session import TokenSession
+from vlachunk.policies.tokens.session import GrowingChunk, TokenSession
 from vlachunk.policies.tokens.writers import MAX_BUDGET, Start, WriterTarget
 from vlachunk.speculation.costs import CostCurve
 from vlachunk.speculation.depth import DYNAMIC
+from vlachunk.speculation.loop import decode
 from vlachunk.types import Chunk, Observation, require_instruction
+
+
+@dataclass
+class Findings:
+    """What a first request finds out about a model. Its other sessions need not ask again."""
+
+    is_exact: bool = False
+    pass_s: CostCurve | None = None
 
 
 class TokenPolicy(TokenSession):
@@ -26,8 +36,7 @@ class TokenPolicy(TokenSession):
         super().__init__(decoding, depth, (*range(1, 257), MAX_BUDGET))
         self._start = start
         self._trained: TokenDraft | None = getattr(start, "draft", None)
-        self._guesses, self._is_checked = Guesses(self._trained), False
-        self._measured: CostCurve | None = None
+        self._guesses, self.findings = Guesses(self._trained), Findings()
 
     def stream(
         self, observation: Observation, task: str, committed: np.ndarray | None = None
@@ -38,21 +47,23 @@ class TokenPolicy(TokenSession):
         def fresh() -> WriterTarget:
             return WriterTarget(self._start(observation, task, None))
 
-        if not self._is_checked:
+        if not self.findings.is_exact:
             require_exact(fresh, drafts=self.decoding == "exact")
-            self._is_checked = True
+            self.findings.is_exact = True
         guesses, given = self._guesses, None
-        drafter = self._steered(guesses, partial(self._pass_s, fresh))
+        drafter = self.steered(guesses, partial(self._pass_s, fresh))
         target = WriterTarget(self._start(observation, task, committed))
         guesses.earlier, guesses.trained_calls = guesses.earlier or getattr(target.writer, "guess", ()), 0
 
-        def to_actions(row: int, tokens: list[int], done: bool) -> np.ndarray | None:
+        def to_actions(tokens: list[int], done: bool) -> np.ndarray | None:
             if done:
                 guesses.earlier = tokens
             return target.actions(tokens, done)
 
-        requests = [target.request()]
-        for _, chunk in self._chunks(target, requests, drafter, to_actions, lambda: guesses.trained_calls):
+        growing = GrowingChunk(to_actions, lambda: guesses.trained_calls, lossy=False)
+        for chunk in filter(
+            None, map(growing.add, decode(target, [target.request()], drafter, self.depth_limits))
+        ):
             require_same_start(given, chunk.actions)
             given = chunk.actions.copy()
             yield chunk
@@ -64,5 +75,5 @@ class TokenPolicy(TokenSession):
             reset()
 
     def _pass_s(self, fresh: Callable[[], WriterTarget]) -> CostCurve:
-        self._measured = self._measured or measure_pass_s(fresh())
-        return self._measured
+        self.findings.pass_s = self.findings.pass_s or measure_pass_s(fresh())
+        return self.findings.pass_s

@@ -1,6 +1,7 @@
 """From verified tokens to growing chunks, at a depth that pays. Every token policy decodes here."""
 
-from collections.abc import Callable, Iterator, Sequence
+import math
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -9,12 +10,36 @@ from vlachunk.policies.session import RelativeCost, Session
 from vlachunk.speculation.costs import CostCurve
 from vlachunk.speculation.depth import DYNAMIC, DynamicDepth, require_depth
 from vlachunk.speculation.drafters import StepwiseDrafter
-from vlachunk.speculation.loop import decode
-from vlachunk.speculation.protocols import Drafter, Request, Target
-from vlachunk.types import LOSSY_DECODINGS, Chunk, Round
+from vlachunk.speculation.loop import Verified
+from vlachunk.speculation.protocols import Drafter, SequenceState
+from vlachunk.types import Chunk, Round
 
-type ToActions = Callable[[int, list[int], bool], np.ndarray | None]
-"""From a request's row, its tokens so far and whether they are all, to the steps that are final."""
+_NOTHING = np.empty((0, 0), np.float32)
+
+type ToActions = Callable[[list[int], bool], np.ndarray | None]
+"""From a request's tokens so far and whether they are all, to the steps that are final."""
+
+
+class GrowingChunk:
+    def __init__(self, to_actions: ToActions, drafts: Callable[[], int], lossy: bool) -> None:
+        """`drafts` counts the draft's passes so far."""
+        self._to_actions, self._drafts = to_actions, drafts
+        self._chunk = Chunk(_NOTHING, 0, lossy=lossy)
+
+    def add(self, verified: Verified) -> Chunk | None:
+        """The chunk, if these tokens finish it or add a step."""
+        before = self._chunk
+        tokens, rounds = (*before.tokens, *verified.tokens), before.rounds
+        if verified.scored:
+            rounds += (Round(verified.scored, verified.drafted, verified.accepted),)
+        try:
+            actions = self._to_actions(list(tokens), verified.done)
+        except ChunkError as error:
+            error.spent = Chunk(_NOTHING, len(rounds), tokens, rounds, self._drafts())
+            raise
+        so_far = before.actions if actions is None else actions
+        self._chunk = Chunk(so_far, len(rounds), tokens, rounds, self._drafts(), before.lossy, verified.done)
+        return self._chunk if verified.done or len(so_far) > len(before.actions) else None
 
 
 class TokenSession(Session):
@@ -31,35 +56,14 @@ class TokenSession(Session):
         sizes = self._pass_sizes
         self._dynamic = DynamicDepth(CostCurve(sizes, tuple(map(pass_cost, sizes)))) if pass_cost else None
 
-    def _steered(self, drafter: StepwiseDrafter, measured: Callable[[], CostCurve]) -> Drafter | None:
+    def depth_limits(self, sequences: Sequence[SequenceState]) -> list[int]:
+        """The most to draft for each of those that share a pass. Call `steered` first."""
+        share = self._dynamic.share_of_a_pass(len(sequences)) if self._adapts and self._dynamic else math.inf
+        return [int(min(self._depth, share))] * len(sequences)
+
+    def steered(self, drafter: StepwiseDrafter, measured: Callable[[], CostCurve]) -> Drafter | None:
         """`measured` gives this machine's cost of a pass, and is called only if that is needed."""
         if not self._adapts:
             return None if self.decoding == "plain" else drafter
         self._dynamic = self._dynamic or DynamicDepth(measured())
         return self._dynamic.steering(drafter)
-
-    def _chunks(
-        self,
-        target: Target,
-        requests: Sequence[Request],
-        drafter: Drafter | None,
-        to_actions: ToActions,
-        drafts: Callable[[], int],
-    ) -> Iterator[tuple[int, Chunk]]:
-        """A request's row and its chunk, each time that grows. `drafts` counts the draft's passes so far."""
-        lossy, nothing = self.decoding in LOSSY_DECODINGS, np.empty((0, 0), np.float32)
-        chunks = [Chunk(nothing, 0, lossy=lossy) for _ in requests]
-        for verified in decode(target, requests, drafter, self._depth):
-            row, before = verified.row, chunks[verified.row]
-            tokens, rounds = (*before.tokens, *verified.tokens), before.rounds
-            if verified.scored:
-                rounds += (Round(verified.scored, verified.drafted, verified.accepted),)
-            try:
-                actions = to_actions(row, list(tokens), verified.done)
-            except ChunkError as error:
-                error.spent = Chunk(nothing, len(rounds), tokens, rounds, drafts())
-                raise
-            so_far = before.actions if actions is None else actions
-            chunks[row] = Chunk(so_far, len(rounds), tokens, rounds, drafts(), lossy, verified.done)
-            if verified.done or len(so_far) > len(before.actions):
-                yield row, chunks[row]

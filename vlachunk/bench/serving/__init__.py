@@ -1,0 +1,1 @@
+"""`vlachunk bench serve`: how many robots one server carries, and what the wire costs."""

@@ -1,0 +1,91 @@
+"""Serve a policy to many robots over a WebSocket. openpi's clients connect unchanged."""
+
+import logging
+import os
+import signal
+from argparse import ArgumentParser, Namespace
+from contextlib import closing
+
+from vlachunk.cli.arguments import add_decoding, add_policy, chosen_policy, names, user_path, whole_number
+from vlachunk.errors import InputError
+
+_LIMITS = {
+    "max-batch": (1, 1024, None, "requests in one pass (default: 16; for a flow policy 8 on a GPU, else 1)"),
+    "max-queue": (0, 100_000, 64, "requests that may wait beside those (default: 64)"),
+    "max-connections": (1, 100_000, 128, "(default: 128)"),
+    "max-message-mb": (1, 1024, 32, "(default: 32)"),
+}
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    add_policy(parser)
+    add_decoding(parser)
+    add = parser.add_argument
+    add("--host", default="127.0.0.1", help="0.0.0.0 lets other machines in, with a key (default: 127.0.0.1)")
+    add("--port", type=whole_number(0, 65_535), default=8000, help="0 takes any that is free (default: 8000)")
+    add("--threads", type=whole_number(1, 1024), help="torch's CPU threads (default: every core but one)")
+    add("--seed", type=whole_number(0, 2**32), help="an episode's nth request draws from this plus n")
+    add = parser.add_argument_group("for openpi's clients").add_argument
+    add("--rename-map", "--rename_map", type=names, metavar="MAP", help="{the client's key: the policy's}")
+    add("--task", help="the instruction, where a client sends no prompt")
+    add = parser.add_argument_group("access").add_argument
+    add("--api-key-file", type=user_path, metavar="FILE", help="(default: the key in VLACHUNK_API_KEY)")
+    add("--no-api-key", action="store_true", help="let anyone in who can reach the port")
+    add("--tls-cert", type=user_path, metavar="PEM", help="with --tls-key, serve wss://")
+    add("--tls-key", type=user_path, metavar="PEM")
+    add = parser.add_argument_group("limits").add_argument
+    for name, (least, most, default, meaning) in _LIMITS.items():
+        add(f"--{name}", type=whole_number(least, most), default=default, metavar="N", help=meaning)
+
+
+def run(options: Namespace) -> None:
+    from vlachunk.control.base import short_garbage_collections
+    from vlachunk.policies.finding import find_policy
+    from vlachunk.serving.access import read_key, tls_context
+    from vlachunk.serving.openpi import OpenpiReader
+    from vlachunk.serving.served import load_for_serving
+    from vlachunk.serving.server import Server, ServerSettings
+
+    logging.basicConfig(format="%(message)s")
+    if options.no_api_key and options.api_key_file:
+        raise InputError("Give --api-key-file or --no-api-key, not both.")
+    settings = ServerSettings(
+        options.host,
+        options.port,
+        None if options.no_api_key else read_key(options.api_key_file),
+        options.no_api_key,
+        tls_context(options.tls_cert, options.tls_key),
+        options.rename_map or {},
+        options.task,
+        options.seed,
+        options.max_connections,
+        options.max_queue,
+        options.max_message_mb * 2**20,
+    )
+    with closing(Server(settings)) as server:
+        options.policy = find_policy(options.policy, None, options.trust_remote_code)
+        policy = chosen_policy(options)
+        OpenpiReader(policy.spec, settings.rename_map, settings.task)  # a mistake shows before the long load
+        print(policy.description, flush=True)
+        _set_threads(options.threads)
+        served = load_for_serving(policy, options.max_batch)
+
+        def finish(*_: object) -> None:
+            for each in (signal.SIGINT, signal.SIGTERM):
+                signal.signal(each, signal.SIG_DFL)  # a second one ends it at once
+            server.stop()
+
+        for each in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(each, finish)
+        access = "with a key" if settings.key else "with no key"
+        with short_garbage_collections():
+            server.run(served, lambda: print(f"Serving at {server.url} {access}", flush=True))
+
+
+def _set_threads(count: int | None) -> None:
+    import torch
+
+    from vlachunk.serving.process import inference_threads
+
+    if count or "OMP_NUM_THREADS" not in os.environ:
+        torch.set_num_threads(count or inference_threads())

@@ -1,0 +1,127 @@
+"""The server's requests in flight, as the network's thread sees them."""
+
+import asyncio
+import itertools
+import time
+from dataclasses import dataclass, replace
+
+from vlachunk.control.messages import ChunkRequest, Delivery, Failure
+from vlachunk.control.notices import notify
+from vlachunk.errors import ChunkError, PolicyError
+from vlachunk.serving.inference import Episode, Inference, Order, Replies
+from vlachunk.serving.metrics import Metrics
+
+_USUAL_RATE_HZ = 30.0
+
+
+class Client:
+    """One connection's side of inference. A delivery holds all before it, so only the newest is kept."""
+
+    def __init__(self) -> None:
+        self.episode, self.asked = Episode(), 0  # requests in this episode
+        self._reply: Delivery | Failure | None = None
+        self._has_reply = asyncio.Event()
+
+    @property
+    def has_reply(self) -> bool:
+        return self._has_reply.is_set()
+
+    def offer(self, reply: Delivery | Failure) -> None:
+        self._reply = reply
+        self._has_reply.set()
+
+    async def next_reply(self) -> Delivery | Failure:
+        await self._has_reply.wait()
+        self._has_reply.clear()
+        assert self._reply
+        return self._reply
+
+    def reset(self) -> None:
+        self.episode, self.asked = Episode(), 0
+
+
+@dataclass
+class _Flight:
+    ticket: int  # stands for the client's own id, which it may use again
+    id: int
+    committed: int  # rows
+    asked_s: float
+    has_rows: bool = False
+    rounds: int = 0  # that are counted
+
+
+class Dispatcher:
+    def __init__(
+        self,
+        inference: Inference[Client],
+        metrics: Metrics,
+        most: int,
+        rate_hz: float | None,
+        seed: int | None,
+    ) -> None:
+        """`most` is how many requests may be in flight."""
+        self._inference, self._metrics, self._most, self._seed = inference, metrics, most, seed
+        self._rate_hz = rate_hz or _USUAL_RATE_HZ
+        self._flights: dict[Client, _Flight] = {}
+        self._tickets = itertools.count()
+        self._reported: set[str] = set()
+        metrics.in_flight.set_function(self._flights.__len__)
+
+    def ask(self, client: Client, request: ChunkRequest) -> None:
+        self.cancel(client)
+        if len(self._flights) >= self._most:
+            self._metrics.refusals.labels("busy").inc()
+            busy = ChunkError(
+                f"The server is busy: it has {self._most} requests in flight, which is its limit."
+            )
+            return client.offer(Failure(request.id, busy))
+        now_s, ticket, committed = time.perf_counter(), next(self._tickets), request.committed
+        rows = 0 if committed is None or not committed.ndim else len(committed)
+        self._flights[client] = _Flight(ticket, request.id, rows, now_s)
+        seed = None if self._seed is None else self._seed + client.asked
+        client.asked += 1
+        runs_out_s = now_s + request.lead / self._rate_hz
+        self._inference.post(client, Order(client.episode, replace(request, id=ticket), runs_out_s, seed))
+
+    def cancel(self, client: Client) -> None:
+        if client in self._flights:
+            self._land(client, "cancelled")
+            self._inference.post(client, None)
+
+    def is_in_flight(self, client: Client) -> bool:
+        return client in self._flights
+
+    def deliver(self, replies: Replies[Client]) -> None:
+        for client, reply in replies:
+            if (flight := self._flights.get(client)) is None or flight.ticket != reply.id:
+                continue
+            if isinstance(reply, Delivery):
+                self._count(client, flight, reply)
+            else:
+                self._land(client, "failed")
+                if isinstance(reply.error, PolicyError):
+                    self.report(f"A request failed. {reply.error}")
+            client.offer(replace(reply, id=flight.id))
+
+    def report(self, message: str) -> None:
+        """Log it once, and only so many in all, so that no client can fill the log."""
+        if (message := message[:500]) not in self._reported and len(self._reported) < 100:
+            self._reported.add(message)
+            notify("".join(each if each.isprintable() else " " for each in message))
+
+    def _count(self, client: Client, flight: _Flight, delivery: Delivery) -> None:
+        metrics, chunk, seconds = self._metrics, delivery.chunk, time.perf_counter() - flight.asked_s
+        if not flight.has_rows and (chunk.complete or len(chunk.actions) > flight.committed):
+            flight.has_rows = True
+            metrics.first_rows.observe(seconds)
+        rounds, flight.rounds = chunk.rounds[flight.rounds :], len(chunk.rounds)
+        metrics.rounds.inc(len(rounds))
+        metrics.drafted.inc(sum(each.drafted for each in rounds))
+        metrics.accepted.inc(sum(each.accepted for each in rounds))
+        if chunk.complete:
+            metrics.chunk.observe(seconds)
+            self._land(client, "complete")
+
+    def _land(self, client: Client, outcome: str) -> None:
+        del self._flights[client]
+        self._metrics.requests.labels(outcome).inc()

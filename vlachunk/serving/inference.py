@@ -1,0 +1,80 @@
+"""The server's inference thread: it drives the engine with what the network's thread leaves for it."""
+
+import time
+from collections.abc import Callable
+from threading import Condition
+from typing import Any, NamedTuple
+
+from vlachunk.control.engine import Engine, Job
+from vlachunk.control.messages import ChunkRequest, Delivery, Failure, as_vlachunk_error
+from vlachunk.serving.metrics import Metrics
+from vlachunk.serving.served import Served
+
+_WAKE_S = 0.2  # on Windows, a signal's handler cannot run during a wait
+
+
+class Episode:
+    """Holds a robot's session. That is made with its first request, so a mere connection costs nothing."""
+
+    session: Any = None
+
+
+class Order(NamedTuple):
+    episode: Episode
+    request: ChunkRequest
+    runs_out_s: float
+    seed: int | None
+
+
+type Replies[Robot] = list[tuple[Robot, Delivery | Failure]]
+
+
+class Inference[Robot]:
+    def __init__(self, served: Served, metrics: Metrics) -> None:
+        self._served, self._metrics = served, metrics
+        self._engine: Engine[Any] = Engine(served.batcher)
+        self._changed, self._is_stopped = Condition(), False
+        self._orders: dict[Robot, Order | None] = {}
+
+    def post(self, robot: Robot, order: Order | None) -> None:
+        """From any thread. Only a robot's newest order is kept, and None cancels."""
+        with self._changed:
+            self._orders[robot] = order
+            self._changed.notify()
+
+    def stop(self) -> None:
+        with self._changed:
+            self._is_stopped = True
+            self._changed.notify()
+
+    def run(self, deliver: Callable[[Replies[Robot]], object]) -> None:
+        """Until `stop`. `deliver` must not wait."""
+        while not self._is_stopped:
+            replies = self._take_orders()
+            if not self._engine.is_idle:
+                started_s = time.perf_counter()
+                replies += self._engine.step()
+                self._metrics.busy.inc(time.perf_counter() - started_s)
+            self._metrics.queued.set(self._engine.waiting)
+            if replies:
+                deliver(replies)
+
+    def _take_orders(self) -> Replies[Robot]:
+        with self._changed:
+            self._changed.wait_for(
+                lambda: self._orders or self._is_stopped or not self._engine.is_idle, _WAKE_S
+            )
+            orders, self._orders = self._orders, {}
+        failures: Replies[Robot] = []
+        for robot, order in orders.items():
+            self._engine.cancel(robot)
+            if order is None:
+                continue
+            episode, request, runs_out_s, seed = order
+            try:
+                episode.session = episode.session or self._served.new_session()
+            except Exception as error:
+                failures.append((robot, Failure(request.id, as_vlachunk_error(error))))
+            else:
+                self._engine.add(robot, Job(episode.session, request, runs_out_s, seed))
+        return failures
