@@ -233,6 +233,7 @@ def malformed(rng):
             lambda: "text" * rng.randrange(99),
             lambda: good[: rng.randrange(len(good))],
             lambda: good + b"\0",
+            lambda: pack({rng.randbytes(9999).hex(): 0}),
             lambda: pack(ask | spoiled | {"observation": spoiled}),
             lambda: pack(ask | {"id": -1, "observation": {}}),
             lambda: b"\x81\xa1x" * rng.randrange(9, 5000) + b"\0",

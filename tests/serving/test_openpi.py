@@ -75,7 +75,7 @@ def test_a_rename_map_wins_and_can_swap_and_name_the_state():
     swapped = {"observation/image": "wrist", "observation/wrist_image": "observation.images.front"}
     assert read(MESSAGES["libero"], swapped)[0] == [2, 1]
     assert read(MESSAGES["ours"], {"front": "wrist", "wrist": "front"})[0] == [2, 1]
-    message = {"a": FRONT, "b": WRIST, "qpos": STATE, "say": b"Hop."}
+    message = {"a": FRONT, "b": WRIST, "qpos": STATE, "say": "Hop."}
     assert read(message, {"a": "front", "b": "wrist", "qpos": "state", "say": "prompt"}) == (
         [1, 2],
         [0, 1, 2],

@@ -1,5 +1,6 @@
 import io
 import pickle
+import tracemalloc
 from contextlib import suppress
 
 import msgpack
@@ -51,7 +52,7 @@ def test_scalars_and_wrapped_text_arrive_as_pythons_own():
         ("text", "must be binary"),
         (pickle.dumps({"x": 1}), "not valid MessagePack"),
         (msgpack.packb([1]), "must be a map"),
-        (msgpack.packb({b"x": 1}), "not text"),
+        (msgpack.packb({b"\xff": 1}), "not text"),
         (msgpack.packb({"x": msgpack.ExtType(1, b"")}), "extension"),
         (msgpack.packb({"x": msgpack.Timestamp(1)}), "not valid MessagePack"),
         (array(dtype="|O"), "dtype must be"),
@@ -83,6 +84,15 @@ def test_a_damaged_message_is_read_or_refused_and_nothing_else(data):
         message[at] = value
     with suppress(InputError):
         assert isinstance(unpack(bytes(message)), dict)
+
+
+def test_a_messages_keys_are_not_kept():
+    tracemalloc.start()
+    for number in range(200):
+        unpack(msgpack.packb({f"{number:10000}": 0}))
+    kept, _ = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert kept < 200_000
 
 
 def test_jpeg_comes_back_near_and_is_refused_by_its_size_before_it_is_decoded():

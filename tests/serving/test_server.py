@@ -17,7 +17,8 @@ from vlachunk.cli import main
 from vlachunk.errors import InputError, PolicyError
 from vlachunk.serving.access import KEY_FILE_VARIABLE, KEY_VARIABLE, read_key, tls_context
 from vlachunk.serving.packing import pack, unpack
-from vlachunk.serving.server import MAX_HANDSHAKES, Server, ServerSettings
+from vlachunk.serving.server import Server, ServerSettings
+from vlachunk.serving.sockets import MAX_HANDSHAKES
 
 OURS = {"subprotocols": ["vlachunk.v1"]}
 

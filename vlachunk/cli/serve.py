@@ -39,7 +39,6 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(options: Namespace) -> None:
-    from vlachunk.control.base import short_garbage_collections
     from vlachunk.policies.finding import find_policy
     from vlachunk.serving.access import read_key, tls_context
     from vlachunk.serving.openpi import OpenpiReader
@@ -78,8 +77,7 @@ def run(options: Namespace) -> None:
         for each in (signal.SIGINT, signal.SIGTERM):
             signal.signal(each, finish)
         access = "with a key" if settings.key else "with no key"
-        with short_garbage_collections():
-            server.run(served, lambda: print(f"Serving at {server.url} {access}", flush=True))
+        server.run(served, lambda: print(f"Serving at {server.url} {access}", flush=True))
 
 
 def _set_threads(count: int | None) -> None:

@@ -140,11 +140,7 @@ class OpenpiReader:
         prompt = parts.get(_PROMPT, self._task)
         if prompt is None and self._spec.reads_task:
             raise InputError("The observation has no 'prompt'. Send one, or start the server with --task.")
-        try:
-            prompt = prompt.decode() if isinstance(prompt, bytes) else "" if prompt is None else prompt
-        except UnicodeDecodeError:
-            raise InputError("The prompt is not UTF-8.") from None
-        self._spec.require_task(prompt)
+        self._spec.require_task(prompt := "" if prompt is None else prompt)
         return prompt
 
 

@@ -43,6 +43,7 @@ def unpack(data: bytes | str) -> dict[str, Any]:
     try:
         message = msgpack.unpackb(
             data,
+            raw=True,  # or it would intern each key, which Python 3.12 then never frees
             list_hook=counted,
             object_hook=counted,
             max_array_len=MAX_LENGTH,
@@ -82,6 +83,8 @@ def _plain(value: Any) -> Any:
 def _restored(value: Any, depth: int) -> Any:
     if isinstance(value, msgpack.ExtType):
         raise InputError("The message holds a MessagePack extension, and none is allowed.")
+    if isinstance(value, bytes):
+        return _as_text(value)
     if not isinstance(value, dict | list):
         return value
     if depth > MAX_DEPTH:
@@ -90,18 +93,28 @@ def _restored(value: Any, depth: int) -> Any:
         return [_restored(each, depth + 1) for each in value]
     if b"__ndarray__" in value:
         return _array(value.get(b"data"), _dtype(value), value.get(b"shape"))
-    if b"__npgeneric__" in value and isinstance(value.get(b"data"), bool | int | float | str | bytes):
+    if b"__npgeneric__" in value and isinstance(value.get(b"data"), bool | int | float | bytes):
         _dtype(value)
-        return value[b"data"]
+        return _restored(value[b"data"], depth)
     if b"__jpeg__" in value and isinstance(value.get(b"data"), bytes):
         return Jpeg(value[b"data"])
-    if not all(isinstance(key, str) for key in value):
+    restored = {_as_text(key): _restored(each, depth + 1) for key, each in value.items()}
+    if not all(isinstance(key, str) for key in restored):
         raise InputError("A map in the message has a key that is not text.")
-    return {key: _restored(each, depth + 1) for key, each in value.items()}
+    return restored
+
+
+def _as_text(value: bytes) -> str | bytes:
+    """Bytes that cannot be text stay as they are, for whoever wants text there to refuse."""
+    try:
+        return value.decode() if len(value) <= MAX_TEXT_BYTES else value
+    except UnicodeDecodeError:
+        return value
 
 
 def _dtype(fields: dict[bytes, Any]) -> np.dtype:
-    if not isinstance(name := fields.get(b"dtype"), str) or not _DTYPE.fullmatch(name):
+    name = _as_text(stated) if isinstance(stated := fields.get(b"dtype"), bytes) else None
+    if not isinstance(name, str) or not _DTYPE.fullmatch(name):
         given = repr(name[:40]) if isinstance(name, str) else "none"
         raise InputError(f"An array's dtype must be one of numbers, truth values or text, but is {given}.")
     return np.dtype(name)

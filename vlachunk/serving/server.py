@@ -17,6 +17,7 @@ from typing import Any
 from websockets import Request, Response, Subprotocol
 from websockets.asyncio.server import ServerConnection, serve
 
+from vlachunk.control.base import short_garbage_collections
 from vlachunk.errors import InputError
 from vlachunk.serving.access import KEY_VARIABLE, has_key, is_cross_origin, silent_logger
 from vlachunk.serving.conversations import Conversation, OpenpiConversation, OwnConversation, Shared
@@ -27,9 +28,9 @@ from vlachunk.serving.openpi import OpenpiReader
 from vlachunk.serving.packing import pack
 from vlachunk.serving.protocol import METADATA_KEY, SUBPROTOCOL, Hello
 from vlachunk.serving.served import Served
+from vlachunk.serving.sockets import MAX_HANDSHAKES, Sockets
 
 FINISH_TIMEOUT_S = 30.0
-MAX_HANDSHAKES = 256  # under way at once
 _HANDSHAKE_TIMEOUT_S, _CLOSE_TIMEOUT_S = 5.0, 2.0
 
 
@@ -56,8 +57,7 @@ class Server:
         self.url = f"{'wss' if settings.tls else 'ws'}://{f'[{host}]' if ':' in host else host}:{port}"
         self._metrics = Metrics()
         self._conversations: set[Conversation] = set()
-        self._admitted: set[ServerConnection] = set()
-        self._shaking_hands: dict[ServerConnection, None] = {}  # oldest first
+        self._sockets = Sockets()
         self._metrics.connections.set_function(self._conversations.__len__)
         self._loop, self._stopping = asyncio.new_event_loop(), asyncio.Event()
 
@@ -78,8 +78,9 @@ class Server:
                 ended.set_exception(error)
             inference.stop()
 
-        Thread(target=network, name="vlachunk-network", daemon=True).start()
-        inference.run(lambda replies: self._loop.call_soon_threadsafe(dispatcher.deliver, replies))
+        with short_garbage_collections():
+            Thread(target=network, name="vlachunk-network", daemon=True).start()
+            inference.run(lambda replies: self._loop.call_soon_threadsafe(dispatcher.deliver, replies))
         ended.result()
 
     def stop(self) -> None:
@@ -105,7 +106,7 @@ class Server:
             sock=self._socket,
             ssl=self._settings.tls,
             backlog=MAX_HANDSHAKES,
-            create_connection=self._tracked_connection(),
+            create_connection=self._sockets.connection_class(),
             process_request=self._screen,
             select_subprotocol=_choose_subprotocol,
             compression=None,
@@ -122,8 +123,7 @@ class Server:
         with suppress(TimeoutError):
             async with asyncio.timeout(FINISH_TIMEOUT_S):
                 await asyncio.gather(*(each.finish() for each in self._conversations))
-        for connection in [*self._shaking_hands, *self._admitted]:
-            connection.transport.abort()
+        self._sockets.abort_all()
         await listener.wait_closed()
 
     async def _converse(self, shared: Shared, connection: ServerConnection) -> None:
@@ -153,31 +153,11 @@ class Server:
             return response
         if settings.key and not has_key(request.headers, settings.key):
             return refuse("key", HTTPStatus.UNAUTHORIZED, "The key is missing or wrong.")
-        if len(self._admitted) >= settings.max_connections:
+        if len(self._sockets.admitted) >= settings.max_connections:
             full = f"The server has {settings.max_connections} connections, which is its limit."
             return refuse("connections", HTTPStatus.SERVICE_UNAVAILABLE, full)
-        if connection in self._shaking_hands:  # unless it has gone already
-            del self._shaking_hands[connection]
-            self._admitted.add(connection)
+        self._sockets.admit(connection)
         return None
-
-    def _tracked_connection(self) -> type[ServerConnection]:
-        shaking_hands, admitted = self._shaking_hands, self._admitted
-
-        class Tracked(ServerConnection):
-            def connection_made(self, transport: asyncio.BaseTransport) -> None:
-                super().connection_made(transport)
-                shaking_hands[self] = None
-                if len(shaking_hands) > MAX_HANDSHAKES:  # so that silent sockets cannot keep a robot out
-                    del shaking_hands[oldest := next(iter(shaking_hands))]
-                    oldest.transport.abort()
-
-            def connection_lost(self, exc: Exception | None) -> None:
-                shaking_hands.pop(self, None)
-                admitted.discard(self)
-                super().connection_lost(exc)
-
-        return Tracked
 
 
 def _choose_subprotocol(connection: Any, offered: Sequence[Subprotocol]) -> Subprotocol | None:
