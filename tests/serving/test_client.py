@@ -10,7 +10,10 @@ import pytest
 import torch
 from servers import SPEC, BadNetwork, counting, eventually, free_port, in_thread, metric, observe, port_of
 
-from vlachunk import ChunkError, load_policy
+from vlachunk import Chunk, ChunkError, load_policy
+from vlachunk.control.messages import Delivery
+from vlachunk.control.pacing import Pacer
+from vlachunk.control.timeline import Anchor, Timeline
 from vlachunk.errors import InputError, PolicyError
 from vlachunk.serving import remote
 
@@ -149,3 +152,16 @@ print(command["a.pos"])
 """
     done = subprocess.run([sys.executable, "-W", "error", "-c", program, url], capture_output=True, text=True)
     assert (json.loads(done.stdout or "null"), "Traceback" in done.stderr) == (0.5, False), done.stderr
+
+
+@pytest.mark.parametrize(("is_remote", "rows"), [(False, 5), (True, 9)])
+def test_a_remote_chunk_is_cut_short_only_once_it_covers_a_much_slower_answer(is_remote, rows):
+    timeline = Timeline()
+    pacer = Pacer(timeline, replan_ticks=2)
+    pacer.requested(anchor := Anchor(0, 0, 0.0, 0))
+    timeline.executed, due = 2, []
+    for count in range(3, 12):
+        timeline.splice(anchor, actions := np.zeros((count, 1)))
+        pacer.delivered(2, count, Delivery(0, Chunk(actions, complete=False), 0.0, is_remote))
+        due += [count] * pacer.is_due(2)
+    assert due[0] == rows

@@ -114,6 +114,15 @@ def test_requests_share_passes_and_join_between_them(model, monkeypatch):
     assert sizes == [1, 2, 3, 3, 2]
 
 
+def test_a_busy_batch_lets_newcomers_in_at_every_third_pass(model):
+    engine, waiting = Engine(VlaBatcher(VlaPolicy(model, "plain"), 16)), []
+    for robot in range(10):
+        engine.add(robot, job(0))
+        engine.step()
+        waiting.append(engine.waiting)
+    assert waiting == [0, 0, 0, 0, 1, 2, 0, 1, 2, 0]
+
+
 def test_depth_falls_as_robots_join(model):
     depths = []
     for robots in (1, 16):

@@ -36,7 +36,8 @@ class Cancel:
 class Delivery:
     id: int
     chunk: Chunk
-    inference_s: float  # from the start of the request's inference
+    inference_s: float  # from the start of the request's inference, or from its sending to a server
+    is_remote: bool = False  # then the next may take much longer, for the network or for other robots
 
 
 @dataclass(frozen=True)

@@ -3,8 +3,8 @@
 from collections import deque
 from statistics import median_low
 
+from vlachunk.control.messages import Delivery
 from vlachunk.control.timeline import Anchor, Timeline
-from vlachunk.types import Chunk
 
 REPLAN_TICKS = 4
 _LATENCY_SAMPLES = 3
@@ -23,6 +23,7 @@ class Pacer:
         self._latencies: deque[int] = deque(maxlen=_LATENCY_SAMPLES)
         self.latency_ticks = 0  # of a chunk that is not drafted, as any request may turn out to need one
         self._drafted_ticks, self._drafts_next = 0, False
+        self._is_remote = False
 
     @property
     def outlasts_half_a_chunk(self) -> bool:
@@ -35,7 +36,9 @@ class Pacer:
         is_stale = tick - self.newest.tick >= self._replan_ticks
         if self.in_flight:
             # Once its verified rows cover the next request, the rest of this chunk would go unused.
-            return is_stale and self._timeline.lead_of(self.newest) > latency
+            return is_stale and self._timeline.lead_of(self.newest) > (
+                2 * latency + 2 if self._is_remote else latency
+            )
         if self._drafts_next:
             return is_stale or lead <= self._drafted_ticks + (self._drafted_ticks > 0)
         if self.outlasts_half_a_chunk:
@@ -46,8 +49,9 @@ class Pacer:
     def requested(self, anchor: Anchor) -> None:
         self.newest, self.in_flight, self._timed = anchor, True, False
 
-    def delivered(self, tick: int, steps: int, chunk: Chunk) -> None:
+    def delivered(self, tick: int, steps: int, delivery: Delivery) -> None:
         assert self.newest is not None
+        chunk, self._is_remote = delivery.chunk, delivery.is_remote
         complete, self._drafts_next = chunk.complete, chunk.drafts_next
         if chunk.drafted:
             self.in_flight, self._drafted_ticks = False, tick - self.newest.tick

@@ -107,7 +107,7 @@ class ActionSupply:
             if not (reply.chunk.complete or self._pacer.streams):
                 continue
             self._timeline.splice(anchor, actions)
-            self._pacer.delivered(self._report.ticks, len(actions), reply.chunk)
+            self._pacer.delivered(self._report.ticks, len(actions), reply)
             if self._pacer.outlasts_half_a_chunk:
                 self._report.warn("Inference outlasts half a chunk, so the robot holds between chunks.")
             yield reply

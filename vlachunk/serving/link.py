@@ -138,7 +138,7 @@ class Link:
             chunk = answer[1]
             is_lossy = chunk.lossy or bool(self._address.options.jpeg)
             chunk = replace(chunk, actions=np.array(chunk.actions, np.float32), lossy=is_lossy)
-            reply = Delivery(awaited.id, chunk, time.perf_counter() - self._sent_s)
+            reply = Delivery(awaited.id, chunk, time.perf_counter() - self._sent_s, is_remote=True)
         else:
             reply = answer
         if not isinstance(reply, Delivery) or reply.chunk.complete:

@@ -27,7 +27,7 @@ _LEAST_GAIN = 1.03  # over plain decoding, for the overheads that the cost curve
 _STEP_HORIZONS = (0, 1, 2, 4, math.inf)
 _CATCH_UP_ROUNDS = 24  # at most this many rounds share the cost of catching a draft model up
 _PROBE_SHARE = 0.03  # of plain decoding's time
-_FULL_PASS = 4  # times the cost of a pass over one token
+_FULL_PASS = 8  # times the cost of a pass over one token
 _LEAST_SHARE = 8
 _LEAST_GAIN_TO_PROBE = 1.15  # that a perfect draft would make
 

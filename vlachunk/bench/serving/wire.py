@@ -20,7 +20,7 @@ from vlachunk.tables import format_rows
 from vlachunk.types import Chunk, Observation, Query
 
 _SPEC = PolicySpec(6, 6, cameras={"front": (480, 640, 3), "wrist": (480, 640, 3)}, chunk_steps=50)
-_CLIENTS = {"ours": "", "openpi's protocol": "?keys=libero", "ours, JPEG 90 (lossy)": "?jpeg=90"}
+_CLIENTS = {"ours": "", "openpi's protocol": "?keys=lerobot", "ours, JPEG 90 (lossy)": "?jpeg=90"}
 _WARM_UPS = 10
 
 

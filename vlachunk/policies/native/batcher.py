@@ -1,4 +1,4 @@
-"""Requests to our own VLA that share each pass. They join and leave between any two."""
+"""Requests to our own VLA that share each pass. They join and leave between passes."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
@@ -20,6 +20,9 @@ from vlachunk.types import LOSSY_DECODINGS, Chunk, require_instruction
 
 if TYPE_CHECKING:
     from vlachunk.policies.native.vla import VlaPolicy
+
+# A busy batch takes newcomers in groups, which share their encoding and then attend as one block.
+_BUSY_ROWS, _PASSES_BETWEEN_JOINS = 4, 3
 
 
 class _Joiner(NamedTuple):
@@ -45,12 +48,15 @@ class VlaBatcher:
         self._guesses: dict[int, Sequence[int]] = {}
         self._drafter: Drafter | None = None
         self._target: Target | None = None
-        self._lease = ExitStack()
+        self._lease, self._passes_since_joining = ExitStack(), 0
 
     @property
     def room(self) -> int:
-        """A fixed-shape target has one row, and is so quick that others do better to wait for it."""
-        return self._most - len(self._rows) if isinstance(self._target, LlamaTarget | None) else 0
+        if not isinstance(self._target, LlamaTarget | None):
+            return 0  # a fixed-shape target has one row, and is so quick that others do better to wait
+        if len(self._rows) >= _BUSY_ROWS and self._passes_since_joining < _PASSES_BETWEEN_JOINS:
+            return 0
+        return self._most - len(self._rows)
 
     def advance(self, joining: Sequence[Job]) -> Iterator[Outcome]:
         joiners = []
@@ -61,6 +67,7 @@ class VlaBatcher:
                 yield job, error
         if joiners:
             yield from self._admit(joiners)
+        self._passes_since_joining = 1 if joiners else self._passes_since_joining + 1
         if self._target:
             active = sorted((row.sequence for row in self._rows.values()), key=attrgetter("row"))
             for verified in run_round(self._target, active, self._drafter, self._policy.depth_limits):
