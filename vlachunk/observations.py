@@ -15,11 +15,12 @@ from vlachunk.types import STATE, Observation, camera_name, finite_array
 
 
 def read_inputs(
-    observation: Observation, spec: PolicySpec, joints: Sequence[str] | None = None
+    observation: Observation, spec: PolicySpec, joints: Sequence[str] | None = None, copies: bool = True
 ) -> tuple[dict[str, np.ndarray], np.ndarray]:
     """Checked copies of the images [H, W, 3] by camera, and of the state, float32 [joints].
 
     Images are uint8, or float32 from 0 to 1 where a dataset's frame had them so. `joints` are for messages.
+    Without `copies`, an image may be the caller's own array.
     """
     joints = joints or spec.state_keys or [f"joint {index}" for index in range(spec.state_size or 0)]
     keys = list(observation) if isinstance(observation, Mapping) else []
@@ -42,6 +43,8 @@ def read_inputs(
         name: _read_image(name, pixels[name], shape, spec.resizes, is_frame)
         for name, shape in spec.cameras.items()
     }
+    if copies:
+        images = {name: np.array(each, order="C") for name, each in images.items()}
     return images, finite_array(
         f"The state {STATE if is_frame else 'agent_pos'!r}", state, joints, rows=False
     )
@@ -57,7 +60,9 @@ def split_observation(observation: Observation) -> tuple[dict[str, Any], np.ndar
         images = {camera_name(key): each for key, each in arrays.items() if each.ndim == 3}
         for name, image in images.items():
             shape = image.shape if image.shape[2] == 3 else (*image.shape[1:], image.shape[0])
-            images[name] = as_bytes(_read_image(name, image, shape, False, True)) if shape[2] == 3 else image
+            images[name] = (
+                as_bytes(_read_image(name, image, shape, False, True).copy()) if shape[2] == 3 else image
+            )
         return images, np.ravel(arrays.get(STATE, ()))
     if keys and not _is_ours(keys):
         return None
@@ -143,9 +148,9 @@ def _read_image(name: str, value: Any, shape: Shape, any_size: bool, is_frame: b
                 f"The camera {name!r} must be uint8, or floats from 0 to 1, "
                 f"but runs from {image.min():g} to {image.max():g}."
             )
-        return np.array(image, np.float32, order="C")
+        return np.asarray(image, np.float32)
     if image.dtype != np.uint8:
         raise InputError(
             f"The camera {name!r} has dtype {image.dtype}, but the policy needs uint8, 0 to 255."
         )
-    return np.array(image, order="C")
+    return image

@@ -66,3 +66,21 @@ def test_unknown_devices_and_dtypes_list_the_choices():
         resolve_device("tpu")
     with pytest.raises(VlachunkError, match=r"'int4'.*float32"):
         resolve_dtype("int4")
+
+
+def test_a_target_grows_for_a_new_sequence_and_keeps_the_others():
+    _, model = llama_pair()
+    contexts = torch.randn(2, 9, 32, dtype=torch.float64, generator=torch.Generator().manual_seed(0))
+
+    def alone(context, tokens):
+        target = LlamaTarget(model, 1, 9)
+        target.context = context[None]
+        return target.score([0], [tokens], [2])[0][0]
+
+    shared = LlamaTarget(model, 1, 5)
+    shared.context = contexts[:1, :5].clone()
+    shared.score([0], [[1, 2, 3]], [1])
+    shared.reuse(2, contexts[1])
+    logits, _ = shared.score([0, 2], [[4, 5], list(range(9))], [2, 2])
+    torch.testing.assert_close(logits[0], alone(contexts[0], [1, 2, 3, 4, 5]))
+    torch.testing.assert_close(logits[1], alone(contexts[1], list(range(9))))

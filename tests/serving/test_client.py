@@ -8,14 +8,26 @@ from threading import Event
 import numpy as np
 import pytest
 import torch
-from servers import SPEC, BadNetwork, counting, eventually, free_port, in_thread, metric, observe, port_of
+from servers import (
+    PATIENCE_S,
+    SPEC,
+    BadNetwork,
+    counting,
+    eventually,
+    free_port,
+    in_thread,
+    metric,
+    observe,
+    port_of,
+)
 
 from vlachunk import Chunk, ChunkError, load_policy
-from vlachunk.control.messages import Delivery
+from vlachunk.control.messages import Cancel, Delivery, Prepare
 from vlachunk.control.pacing import Pacer
 from vlachunk.control.timeline import Anchor, Timeline
 from vlachunk.errors import InputError, PolicyError
 from vlachunk.serving import remote
+from vlachunk.serving.client import RemoteRunner
 
 
 @pytest.fixture(scope="module")
@@ -78,6 +90,14 @@ def test_rows_come_before_the_chunk_is_whole_and_an_abandoned_stream_is_cancelle
         eventually(lambda: metric(server.url, 'vlachunk_requests_total{outcome="cancelled"}') == 1)
         gates["wait"].set()
         assert first(policy, 7) == 1007
+
+
+def test_a_reset_is_answered_even_if_a_cancel_follows_it(url):
+    runner = RemoteRunner(load_policy(url).hand_over())
+    runner.send(Prepare(3, "Go."))
+    runner.send(Cancel())
+    assert runner.receive(PATIENCE_S).id == 3
+    runner.close()
 
 
 def test_jpeg_is_lossy_in_every_output(url, seen, caplog):

@@ -8,6 +8,8 @@ import numpy as np
 import pytest
 import torch
 from servers import in_thread, metric
+from tiny_lerobot import save_policy
+from tiny_token_policies import save_token_policy
 
 from vlachunk import evaluate, load_policy
 from vlachunk.bench.recorded import recorded_requests
@@ -18,6 +20,7 @@ from vlachunk.errors import VlachunkError
 from vlachunk.policies.loading import LoadedPolicy
 from vlachunk.policies.native.sentences import SentenceEncoder
 from vlachunk.serving.served import load_for_serving
+from vlachunk.sim.conveyor.world import CAMERAS
 
 TASKS = ("Go.", "Pick up the red cup and put it in the box.", "Open the drawer.")
 
@@ -144,3 +147,36 @@ def test_with_a_seed_a_served_flow_policy_gives_the_local_chunks(flows):
         assert not np.allclose(another.predict(seen, "Go.", expected[0][2:4]).actions, expected[1], atol=1e-3)
         another.reset()
         np.testing.assert_array_equal(one.predict(seen, "Go.", expected[0][2:4]).actions, expected[1])
+
+
+def test_a_lerobot_policy_that_remembers_has_a_memory_for_each_session(tmp_path, start, monkeypatch):
+    local = load_policy(save_policy(tmp_path, "act", CAMERAS), device="cpu")
+    kind = type(local.resident().model.policy)
+    predict = kind.predict_action_chunk
+
+    def remembering(self, batch):
+        self.calls.append(None)
+        return predict(self, batch) + len(self.calls)
+
+    monkeypatch.setattr(kind, "predict_action_chunk", remembering)
+    monkeypatch.setattr(kind, "reset", lambda self: vars(self).setdefault("calls", []).clear())
+    local.reset()
+    expected = [local.predict(*start).actions for _ in range(2)]
+    assert not np.allclose(*expected)
+    with in_thread(served := load_for_serving(local, None)) as server:
+        one, another = load_policy(server.url), load_policy(server.url)
+        chunks = [each.predict(*start).actions for each in (one, another, one)]
+    np.testing.assert_array_equal(chunks, [expected[0], *expected])
+    first, second = (next(served.new_session().model.policy.parameters()) for _ in range(2))
+    assert first is second
+
+
+@pytest.mark.slow
+def test_a_lerobot_token_policy_is_checked_once_for_all_its_sessions(tmp_path, monkeypatch):
+    local = load_policy(save_token_policy(tmp_path / "policy", "nat_vla", steps=0), device="cpu")
+    seen = observe(local.spec, 0)
+    expected = local.predict(seen, "Go.")
+    with in_thread(load_for_serving(local, None)) as server:
+        monkeypatch.delattr("vlachunk.policies.tokens.policy.require_exact")
+        monkeypatch.delattr("vlachunk.policies.tokens.policy.measure_pass_s")
+        np.testing.assert_array_equal(load_policy(server.url).predict(seen, "Go.").actions, expected.actions)

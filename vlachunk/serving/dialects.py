@@ -66,7 +66,7 @@ class OwnDialect:
         return sent.id, sent.chunk
 
     def _frame(self, observation: Observation) -> Observation:
-        images, state = read_inputs(observation, self.hello.spec)
+        images, state = read_inputs(observation, self.hello.spec, copies=False)
         if quality := self._quality:
             return as_frame({name: compress(each, quality) for name, each in images.items()}, state)
         return as_frame(images, state)

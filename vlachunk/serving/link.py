@@ -13,7 +13,7 @@ import numpy as np
 from websockets import ConnectionClosed, InvalidHandshake, InvalidStatus, Subprotocol
 from websockets.asyncio.client import ClientConnection, connect
 
-from vlachunk.control.messages import ChunkRequest, Delivery, Failure, Message, Prepare, Reply
+from vlachunk.control.messages import Cancel, ChunkRequest, Delivery, Failure, Message, Prepare, Reply
 from vlachunk.errors import ChunkError, InputError, PolicyError, VlachunkError
 from vlachunk.serving.access import KEY_VARIABLE, read_key, silent_logger
 from vlachunk.serving.address import Address
@@ -82,9 +82,9 @@ class Link:
 
     async def send(self, message: Message) -> None:
         """What is wrong with the message is raised. A lost connection comes as a reply."""
-        was_awaiting, self._awaited, started_s = self._awaited, None, time.perf_counter()
-        if not (was_awaiting or isinstance(message, Prepare | ChunkRequest)):
-            return
+        if isinstance(message, Cancel) and not isinstance(self._awaited, ChunkRequest):
+            return  # a reset must still be answered
+        self._awaited, started_s = None, time.perf_counter()
         if (words := self._dialect.words(message)) is None:
             if isinstance(message, Prepare):
                 self._reply(message)

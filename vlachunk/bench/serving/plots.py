@@ -9,7 +9,7 @@ from vlachunk.evaluation.report.drawing import COLORS, drawing, write_text
 
 _PANELS = {
     "chunks_per_s": "chunks a second, asking flat out",
-    "first_action_ms": "ms to a request's first action, median",
+    "first_action_ms": "median ms to the first action",
     "starved_percent": "starved ticks, %",
     "depth": "tokens drafted in a round",
 }

@@ -86,7 +86,8 @@ class RelaxedSession(FlowSession):
         prefix, self._wait = super()._prefix(committed), 0 if committed is None else len(committed)
         if prefix or committed is None or not self.model.is_lossy:
             return prefix
-        shorter = (FlowSession._prefix(self, committed[:count]) for count in range(len(committed) - 1, 0, -1))
+        counts = range(min(len(committed) - 1, self.model.config.chunk_size), 0, -1)
+        shorter = (FlowSession._prefix(self, committed[:count]) for count in counts)
         return next(filter(None, shorter), {})
 
 
