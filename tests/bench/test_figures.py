@@ -77,8 +77,9 @@ def test_a_stage_is_charged_its_own_time_and_the_baseline_is_the_faster_one(cloc
 
 def test_decoding_is_timed_apart_from_encoding(clock, exact, start, monkeypatch):
     model = exact.resident().model
-    encode = model.encode
-    monkeypatch.setattr(model, "encode", lambda *each: clock.spend(7, encode(*each)))
+    embed, encode_all = model.embed, model.encode_all
+    monkeypatch.setattr(model, "embed", lambda *each: clock.spend(3, embed(*each)))
+    monkeypatch.setattr(model, "encode_all", lambda rows: clock.spend(4, encode_all(rows)))
     predict = actions.VlaPolicy.predict
 
     def a_ms_a_pass(policy, *request):

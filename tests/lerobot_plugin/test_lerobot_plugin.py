@@ -142,8 +142,8 @@ def test_one_large_frame_is_the_same_input_on_every_path(tmp_path, start, monkey
     observation, frame, seen = start[0], np.random.default_rng(0).integers(0, 256, shape, np.uint8), []
     observation["pixels"]["front"] = frame
     policy.warm_up(TASK)
-    encode = VlaModel.encode
-    monkeypatch.setattr(VlaModel, "encode", lambda *each: seen.append(each[1]["front"]) or encode(*each))
+    embed = VlaModel.embed
+    monkeypatch.setattr(VlaModel, "embed", lambda *each: seen.append(each[1]["front"]) or embed(*each))
 
     robot = FakeRobot()
     robot.action_features = dict.fromkeys(JOINT_KEYS, float)

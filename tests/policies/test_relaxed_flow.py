@@ -320,7 +320,9 @@ def test_accelerate_drafts_as_load_policy_does(kind, models, drafted_flows, capl
         for seed in range(2)
     ]
     for seed, batch in enumerate(batches):
-        expected = seeded(session.predict, observe(seed), TASK)
+        # As floats too, since the draft's view of bytes may round to the next grey level.
+        images = {key: each[0] for key, each in batch.items() if "images" in key}
+        expected = seeded(session.predict, images | {STATE: observe(seed)["agent_pos"]}, TASK)
         actions = seeded(lambda b=batch: torch.cat([policy.select_action(dict(b)) for _ in range(ROWS)]))
         assert apart(model.after(actions[None])[0], expected.actions) < 1e-4
         assert expected.drafted == bool(seed)

@@ -81,6 +81,7 @@ def test_the_bundled_policy_is_small_and_solves_unseen_seeds():
 
 def test_the_bundled_policy_decodes_exactly_in_far_fewer_passes(push):
     plain, exact = (load_policy("metaworld-mt10", each, dtype="float64") for each in ("plain", "exact"))
+    exact.assume_cost(lambda tokens: 1 + tokens / 40)  # what a busy machine measures would choose the depth
     observation, info = push.reset(seed=0)
     for _ in range(4):
         expected, chunk = (policy.predict(observation, info["task"]) for policy in (plain, exact))

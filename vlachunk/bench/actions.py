@@ -9,7 +9,7 @@ import numpy as np
 from vlachunk.bench.timer import time_calls
 from vlachunk.models.devices import synchronize
 from vlachunk.policies.native.inputs import read_observation
-from vlachunk.policies.native.model import Encoded, VlaModel
+from vlachunk.policies.native.model import Embedded, Encoded, VlaModel
 from vlachunk.policies.native.vla import VlaPolicy
 from vlachunk.tables import format_rows
 from vlachunk.types import LOSSY_DECODINGS, Chunk, Observation, Query
@@ -85,16 +85,20 @@ class _TimedEncoding:
 
     def __init__(self, policy: Any) -> None:
         self.ms: list[float] = []
+        self._started_s = 0.0
         self._model, policy.model = policy.model, self
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._model, name)
 
-    def encode(self, *inputs: Any) -> Encoded:
-        started_s = time.perf_counter()
-        encoded = self._model.encode(*inputs)
-        synchronize(encoded.features.device)
-        self.ms.append((time.perf_counter() - started_s) * 1000)
+    def embed(self, *inputs: Any) -> Embedded:
+        self._started_s = time.perf_counter()
+        return self._model.embed(*inputs)
+
+    def encode_all(self, rows: Sequence[Embedded]) -> list[Encoded]:
+        encoded = self._model.encode_all(rows)
+        synchronize(encoded[0].features.device)
+        self.ms.append((time.perf_counter() - self._started_s) * 1000)
         return encoded
 
 
