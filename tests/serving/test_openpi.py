@@ -157,6 +157,13 @@ def test_our_executor_and_its_limits_drive_a_foreign_server():
     assert (seen[0]["observation/image"].max(), seen[0]["observation/wrist_image"].max()) == (0, 1)
 
 
+def test_a_program_that_ends_closes_its_connection_properly(caplog):
+    with foreign(dict) as (url, _):
+        program = f"import vlachunk; policy = vlachunk.load_policy({url!r})"
+        assert subprocess.run([sys.executable, "-c", program], capture_output=True, check=True).stderr == b""
+    assert "connection handler failed" not in caplog.text
+
+
 def test_the_answer_to_a_withdrawn_request_is_not_taken_for_the_next():
     go = Event()
 

@@ -1,6 +1,7 @@
 """The executor's end of a server. A thread has the network, so that no tick waits for it."""
 
 import asyncio
+import atexit
 import random
 import time
 from collections import deque
@@ -18,6 +19,7 @@ from vlachunk.serving.protocol import Hello
 
 RECONNECT_S = 10.0  # for a caller that waits, as an executor does before a run
 _FIRST_PAUSE_S, _LONGEST_PAUSE_S = 0.05, 0.5
+_GOODBYE_S = 1.0
 
 
 class RemoteRunner(QueueRunner):
@@ -34,6 +36,7 @@ class RemoteRunner(QueueRunner):
         self._loop = asyncio.new_event_loop()
         self._task = self._loop.create_task(self._send_all())
         self._thread = start_thread(self._network)
+        atexit.register(self._say_goodbye)
 
     def greet(self) -> Hello:
         """Connect now, and wait for what the server says of itself."""
@@ -56,6 +59,12 @@ class RemoteRunner(QueueRunner):
         if self._link:
             self._loop.run_until_complete(self._link.close())
         self._loop.close()
+        atexit.unregister(self._say_goodbye)
+
+    def _say_goodbye(self) -> None:
+        """Or the server would log the end of this program as a lost connection."""
+        self.close()
+        self._thread.join(_GOODBYE_S)
 
     def _queue(self, message: Message) -> None:
         """Any message replaces a request that has yet to go. Only a reset must still be sent."""
