@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from vlachunk.errors import InputError
-from vlachunk.spec import PolicySpec, Shape, joint_name
+from vlachunk.spec import PolicySpec, Shape, joint_name, numbered_joints
 from vlachunk.types import STATE, Observation, camera_name, finite_array
 
 
@@ -22,7 +22,7 @@ def read_inputs(
     Images are uint8, or float32 from 0 to 1 where a dataset's frame had them so. `joints` are for messages.
     Without `copies`, an image may be the caller's own array.
     """
-    joints = joints or spec.state_keys or [f"joint {index}" for index in range(spec.state_size or 0)]
+    joints = joints or spec.state_keys or numbered_joints(spec.state_size)
     keys = list(observation) if isinstance(observation, Mapping) else []
     is_frame, named = _is_frame(keys), set(map(joint_name, joints))
     if is_frame:

@@ -14,6 +14,7 @@ from vlachunk.types import Observation, require_instruction
 
 type Shape = tuple[int, ...]
 
+USUAL_RATE_HZ = 30.0  # for a policy that does not state its own
 _MOST = {
     "state_size": 65_536,
     "action_size": 4096,
@@ -83,6 +84,11 @@ class PolicySpec:
         state = np.zeros(self.state_size or 0) if self.state_range is None else self.state_range.mean(0)
         pixels = {name: np.full(shape, 128, np.uint8) for name, shape in self.cameras.items()}
         return {"pixels": pixels, "agent_pos": state.astype(np.float32)}
+
+
+def numbered_joints(count: int | None) -> list[str]:
+    """For messages about joints that have no names."""
+    return [f"joint {index}" for index in range(count or 0)]
 
 
 def joint_key(joint: str) -> str:

@@ -117,3 +117,8 @@ def finite_array(what: str, value: Any, joints: Sequence[str], rows: bool) -> np
 def decoding_label(decoding: str) -> str:
     """A decoding's name for any output, which says so if it is lossy."""
     return f"{decoding} (lossy)" if decoding in LOSSY_DECODINGS else decoding
+
+
+def printable(text: str) -> str:
+    """Without control characters, which SVG forbids, and which would act on a log's terminal."""
+    return "".join(each if each.isprintable() else " " for each in text)

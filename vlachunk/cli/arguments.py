@@ -161,12 +161,13 @@ def _tolerance(text: str) -> int | float:
     raise ArgumentTypeError(f"needs a number, 0 or more, unlike {text[:50]!r}")
 
 
-def add_policy(parser: ArgumentParser) -> None:
+def add_policy(parser: ArgumentParser, needs_files: bool = False) -> None:
+    sources = "a bundled name, folder or Hub id" + ("" if needs_files else ", or ws://HOST:PORT")
     parser.add_argument(
         "--policy",
         "--policy.path",
         default=DEFAULT_POLICY,
-        help=f"a bundled name, folder, Hub id or ws://HOST:PORT (default: {DEFAULT_POLICY})",
+        help=f"{sources} (default: {DEFAULT_POLICY})",
     )
     parser.add_argument("--tolerance", type=_tolerance, help=TOLERANCE_HELP)
     add_precision(parser)
@@ -211,7 +212,9 @@ def chosen_policy(options: Namespace) -> "LoadedPolicy":
 
 
 def chosen_fps(options: Namespace, policy: "LoadedPolicy") -> float:
-    return (policy.rate_hz or 30.0) if options.fps is None else options.fps
+    from vlachunk.spec import USUAL_RATE_HZ
+
+    return (policy.rate_hz or USUAL_RATE_HZ) if options.fps is None else options.fps
 
 
 def add_depth(parser: ArgumentParser) -> None:

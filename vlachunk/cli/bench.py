@@ -19,7 +19,7 @@ from vlachunk.sim.scenes import DEFAULT_SCENE
 
 def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("what", nargs="?", choices=("serve",), help="serve: how many robots a server carries")
-    add_policy(parser)
+    add_policy(parser, needs_files=True)
     parser.add_argument(
         "--observations",
         type=whole_number(1, 20_000),

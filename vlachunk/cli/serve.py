@@ -18,7 +18,7 @@ _LIMITS = {
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    add_policy(parser)
+    add_policy(parser, needs_files=True)
     add_decoding(parser)
     add = parser.add_argument
     add("--host", default="127.0.0.1", help="0.0.0.0 lets other machines in, with a key (default: 127.0.0.1)")

@@ -93,12 +93,16 @@ def find_joint(name: str, keys: Collection[str], kind: str = "joint") -> str:
     raise InputError(describe_unknown(kind, name, keys))
 
 
-def renamed(keys: list[str], rename_map: Mapping[str, str]) -> dict[str, str]:
-    """Each of the robot's keys, as the policy would call it."""
+def require_rename_map(rename_map: object) -> None:
     if not isinstance(rename_map, Mapping) or not all(
         isinstance(name, str) for pair in rename_map.items() for name in pair
     ):
         raise InputError(f"The rename map must map names to names, unlike {rename_map!r}.")
+
+
+def renamed(keys: list[str], rename_map: Mapping[str, str]) -> dict[str, str]:
+    """Each of the robot's keys, as the policy would call it."""
+    require_rename_map(rename_map)
     names = {key: key for key in keys}
     for source, target in rename_map.items():
         key = find_joint(source.removeprefix(IMAGE_PREFIX), names, "name in the rename map")

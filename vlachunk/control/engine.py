@@ -90,8 +90,6 @@ class Engine[Robot: Hashable]:
                 if not isinstance(outcome, Chunk) or outcome.complete:
                     answered.add(job)
                 yield job, outcome
-        except KeyboardInterrupt:
-            raise
         except (Exception, SystemExit) as error:  # the pass itself failed, for all who shared it
             for job in self._running:
                 self._batcher.drop(job)

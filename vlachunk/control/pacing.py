@@ -36,9 +36,8 @@ class Pacer:
         is_stale = tick - self.newest.tick >= self._replan_ticks
         if self.in_flight:
             # Once its verified rows cover the next request, the rest of this chunk would go unused.
-            return is_stale and self._timeline.lead_of(self.newest) > (
-                2 * latency + 2 if self._is_remote else latency
-            )
+            cover = 2 * latency + 2 if self._is_remote else latency
+            return is_stale and self._timeline.lead_of(self.newest) > cover
         if self._drafts_next:
             return is_stale or lead <= self._drafted_ticks + (self._drafted_ticks > 0)
         if self.outlasts_half_a_chunk:

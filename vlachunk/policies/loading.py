@@ -52,10 +52,11 @@ def load_policy(
     "dynamic". `trust_remote_code` lets a checkpoint's own Python run, as pi0_fast's tokenizer needs.
     `revision` is a branch, tag or commit of a Hub id.
     """
-    if revision and is_address(source):
+    is_served = is_address(source)
+    if revision and is_served:
         raise InputError("A server chooses the revision, so give `vlachunk serve` a folder that holds it.")
     policy = open_policy(
-        source if is_address(source) else find_policy(source, revision, trust_remote_code),
+        source if is_served else find_policy(source, revision, trust_remote_code),
         decoding=decoding,
         tolerance=tolerance,
         device=device,
@@ -66,9 +67,8 @@ def load_policy(
         flow_steps=flow_steps,
     )
     policy.resident()
-    if (
-        policy.is_lossy if is_address(source) else not policy.family.decodings
-    ):  # what the caller did not ask for
+    may_surprise = policy.is_lossy if is_served else not policy.family.decodings
+    if may_surprise:
         logging.getLogger("vlachunk").warning(policy.description)
     return policy
 

@@ -12,6 +12,7 @@ from websockets.asyncio.server import ServerConnection
 from vlachunk.control.messages import ChunkRequest, Delivery, Failure
 from vlachunk.errors import InputError, VlachunkError
 from vlachunk.serving.dispatch import Client, Dispatcher
+from vlachunk.serving.inference import Episode
 from vlachunk.serving.jpeg import expanded, has_jpeg
 from vlachunk.serving.metrics import Metrics
 from vlachunk.serving.openpi import OpenpiReader
@@ -148,7 +149,7 @@ class OwnConversation(Conversation):
         self._shared.dispatcher.cancel(self._client)
         self._is_answered.set()
         if isinstance(sent, Reset):
-            self._client.reset()
+            self._client.episode = Episode()
             await self._connection.send(pack(dict(Ready(id=sent.id))))
 
     def _wording(self, reply: Delivery | Failure) -> dict[str, Any]:

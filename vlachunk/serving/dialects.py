@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from vlachunk.control.messages import ChunkRequest, Failure, Message, Prepare
+from vlachunk.control.messages import ChunkRequest, Delivery, Failure, Message, Prepare, Reply
 from vlachunk.errors import ChunkError, InputError, PolicyError
 from vlachunk.observations import read_inputs, split_observation, split_reading
 from vlachunk.serving import protocol
@@ -15,10 +15,8 @@ from vlachunk.serving.jpeg import compress
 from vlachunk.serving.openpi import LAYOUTS, as_frame, to_openpi
 from vlachunk.serving.packing import pack, unpack
 from vlachunk.serving.wire import error_named
-from vlachunk.spec import PolicySpec
+from vlachunk.spec import PolicySpec, numbered_joints
 from vlachunk.types import Chunk, Observation, finite_array
-
-type Answer = tuple[int, Chunk] | Prepare | Failure
 
 MAX_REPLY_BYTES = 64 * 2**20
 _UNKNOWN_LIMIT = 2**31
@@ -44,7 +42,7 @@ class OwnDialect:
             earlier = list(observation.get("history", ()))[1 - spec.history :]
             frame["history"] = list(map(self._frame, earlier))
         if committed is not None:
-            joints = spec.action_keys or [f"joint {index}" for index in range(spec.action_size or 0)]
+            joints = spec.action_keys or numbered_joints(spec.action_size)
             committed = finite_array("`committed`", committed, joints, rows=True)
         return dict(
             protocol.Ask.model_construct(
@@ -57,13 +55,13 @@ class OwnDialect:
             )
         )
 
-    def answer(self, data: bytes | str) -> Answer:
+    def answer(self, data: bytes | str) -> Reply:
         sent = protocol.parse(protocol.TO_CLIENT, _unpacked(data))
         if isinstance(sent, protocol.Ready):
             return Prepare(sent.id, None)
         if isinstance(sent, protocol.Refusal):
             return Failure(sent.id, error_named(sent.kind, sent.message))
-        return sent.id, sent.chunk
+        return Delivery(sent.id, sent.chunk, sent.infer_ms / 1000)
 
     def _frame(self, observation: Observation) -> Observation:
         images, state = read_inputs(observation, self.hello.spec, copies=False)
@@ -109,19 +107,19 @@ class OpenpiDialect:
         images, state = split_observation(message.observation) or split_reading(message.observation)
         if not images and not state.size:  # the stand-in for a policy that states nothing
             raise ChunkError("The observation has neither a camera nor a joint.")
-        state = finite_array("The state", state, [f"joint {n}" for n in range(state.size)], rows=False)
+        state = finite_array("The state", state, numbered_joints(state.size), rows=False)
         self._asked = message.id
         return to_openpi(
             self._layout, {n: np.asarray(each) for n, each in images.items()}, state, message.task
         )
 
-    def answer(self, data: bytes | str) -> Answer:
+    def answer(self, data: bytes | str) -> Reply:
         reply = _unpacked(data)
         try:
             actions = np.array(reply["actions"], np.float32)
         except (KeyError, TypeError, ValueError):
             raise InputError(f"It has no numbers as 'actions'. Its keys are {list(reply)}.") from None
-        return self._asked, Chunk(np.atleast_2d(actions), lossy=reply.get("lossy") is True)
+        return Delivery(self._asked, Chunk(np.atleast_2d(actions), lossy=reply.get("lossy") is True), 0.0)
 
 
 def _unpacked(data: bytes | str) -> dict[str, Any]:

@@ -10,15 +10,15 @@ from vlachunk.control.notices import notify
 from vlachunk.errors import ChunkError, PolicyError
 from vlachunk.serving.inference import Episode, Inference, Order, Replies
 from vlachunk.serving.metrics import Metrics
-
-_USUAL_RATE_HZ = 30.0
+from vlachunk.spec import USUAL_RATE_HZ
+from vlachunk.types import printable
 
 
 class Client:
     """One connection's side of inference. A delivery holds all before it, so only the newest is kept."""
 
     def __init__(self) -> None:
-        self.episode, self.asked = Episode(), 0  # requests in this episode
+        self.episode = Episode()
         self._reply: Delivery | Failure | None = None
         self._has_reply = asyncio.Event()
 
@@ -35,9 +35,6 @@ class Client:
         self._has_reply.clear()
         assert self._reply
         return self._reply
-
-    def reset(self) -> None:
-        self.episode, self.asked = Episode(), 0
 
 
 @dataclass
@@ -61,7 +58,7 @@ class Dispatcher:
     ) -> None:
         """`most` is how many requests may be in flight."""
         self._inference, self._metrics, self._most, self._seed = inference, metrics, most, seed
-        self._rate_hz = rate_hz or _USUAL_RATE_HZ
+        self._rate_hz = rate_hz or USUAL_RATE_HZ
         self._flights: dict[Client, _Flight] = {}
         self._tickets = itertools.count()
         self._reported: set[str] = set()
@@ -78,8 +75,8 @@ class Dispatcher:
         now_s, ticket, committed = time.perf_counter(), next(self._tickets), request.committed
         rows = 0 if committed is None or not committed.ndim else len(committed)
         self._flights[client] = _Flight(ticket, request.id, rows, now_s)
-        seed = None if self._seed is None else self._seed + client.asked
-        client.asked += 1
+        seed = None if self._seed is None else self._seed + client.episode.asked
+        client.episode.asked += 1
         runs_out_s = now_s + request.lead / self._rate_hz
         self._inference.post(client, Order(client.episode, replace(request, id=ticket), runs_out_s, seed))
 
@@ -107,7 +104,7 @@ class Dispatcher:
         """Log it once, and only so many in all, so that no client can fill the log."""
         if (message := message[:500]) not in self._reported and len(self._reported) < 100:
             self._reported.add(message)
-            notify("".join(each if each.isprintable() else " " for each in message))
+            notify(printable(message))
 
     def _count(self, client: Client, flight: _Flight, delivery: Delivery) -> None:
         metrics, chunk, seconds = self._metrics, delivery.chunk, time.perf_counter() - flight.asked_s

@@ -17,6 +17,7 @@ class Episode:
     """Holds a robot's session. That is made with its first request, so a mere connection costs nothing."""
 
     session: Any = None
+    asked = 0  # requests so far
 
 
 class Order(NamedTuple):

@@ -17,7 +17,7 @@ from vlachunk.control.messages import Cancel, ChunkRequest, Delivery, Failure, M
 from vlachunk.errors import ChunkError, InputError, PolicyError, VlachunkError
 from vlachunk.serving.access import KEY_VARIABLE, read_key, silent_logger
 from vlachunk.serving.address import Address
-from vlachunk.serving.dialects import MAX_REPLY_BYTES, Answer, OpenpiDialect, OwnDialect
+from vlachunk.serving.dialects import MAX_REPLY_BYTES, OpenpiDialect, OwnDialect
 from vlachunk.serving.packing import pack, unpack
 from vlachunk.serving.protocol import SUBPROTOCOL
 
@@ -129,18 +129,13 @@ class Link:
         if self._awaited:
             self._reply(Failure(self._awaited.id, error))
 
-    def _take(self, answer: Answer) -> None:
-        awaited, answered = self._awaited, answer[0] if isinstance(answer, tuple) else answer.id
-        if awaited is None or answered != awaited.id:
+    def _take(self, reply: Reply) -> None:
+        if self._awaited is None or reply.id != self._awaited.id:
             return
-        reply: Reply
-        if isinstance(answer, tuple):
-            chunk = answer[1]
-            is_lossy = chunk.lossy or bool(self._address.options.jpeg)
-            chunk = replace(chunk, actions=np.array(chunk.actions, np.float32), lossy=is_lossy)
-            reply = Delivery(awaited.id, chunk, time.perf_counter() - self._sent_s, is_remote=True)
-        else:
-            reply = answer
+        if isinstance(reply, Delivery):
+            is_lossy = reply.chunk.lossy or bool(self._address.options.jpeg)
+            chunk = replace(reply.chunk, actions=np.array(reply.chunk.actions, np.float32), lossy=is_lossy)
+            reply = Delivery(reply.id, chunk, time.perf_counter() - self._sent_s, is_remote=True)
         if not isinstance(reply, Delivery) or reply.chunk.complete:
             self._awaited = None
         self._reply(reply)

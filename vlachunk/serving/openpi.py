@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from vlachunk.control.binding import require_rename_map
 from vlachunk.errors import InputError, describe_unknown
 from vlachunk.spec import PolicySpec
 from vlachunk.types import IMAGE_PREFIX, STATE, Observation, Query
@@ -90,10 +91,9 @@ class OpenpiReader:
         if task is not None:
             spec.require_task(task)
         self._renames = {_bare(source): _bare(target) for source, target in spec.renames.items()}
-        if not isinstance(rename_map, Mapping) or not all(isinstance(n, str) for n in rename_map.values()):
-            raise InputError(f"The rename map must map names to names, unlike {rename_map!r}.")
+        require_rename_map(rename_map)
         known = [*spec.cameras, _STATE, _PROMPT]
-        self._given = {_bare(str(source)): _bare(target) for source, target in rename_map.items()}
+        self._given = {_bare(source): _bare(target) for source, target in rename_map.items()}
         for source, target in self._given.items():
             self._given[source] = target if target in known else self._renames.get(target, target)
             if self._given[source] not in known:

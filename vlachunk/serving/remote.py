@@ -82,11 +82,6 @@ class RemotePolicy(LoadedPolicy):
         self._resident = self._resident or _Connection(self._blueprint(self._hello.identity))
         return self._resident
 
-    def load_model(self) -> Any:
-        raise InputError(
-            f"The model at {self._url} is on its server. This needs a name, a folder or a Hub id."
-        )
-
     def _blueprint(self, identity: str | None) -> Blueprint:
         arguments = {"source": self.arguments["source"], "identity": identity}
         return Blueprint(f"{__name__}:RemotePolicy", arguments, "vlachunk.serving.client:RemoteRunner")

@@ -13,6 +13,7 @@ from vlachunk.control.pacing import REPLAN_TICKS
 from vlachunk.control.safety import Safety
 from vlachunk.policies.loading import LoadedPolicy
 from vlachunk.serving.remote import RemotePolicy
+from vlachunk.spec import USUAL_RATE_HZ
 from vlachunk.types import Query
 
 _PATIENT = Safety(policy_timeout_s=3600)  # an overloaded server is a result, and no fault
@@ -24,9 +25,7 @@ class Played:
 
     ticks: int = 0  # after each robot's first action
     starved_ticks: int = 0
-    first_action_s: list[float] = field(
-        default_factory=list
-    )  # from each observation to its first action sent
+    first_action_s: list[float] = field(default_factory=list)  # from each request's observation
     rounds: int = 0
     drafted: int = 0  # tokens or rows
 
@@ -37,7 +36,7 @@ def play(url: str, robots: int, recorded: Sequence[Query], seconds: float, playe
     with ExitStack() as stack:
         spec = stack.enter_context(closing(RemotePolicy(url))).spec
         fps, joints = (
-            spec.rate_hz or 30.0,
+            spec.rate_hz or USUAL_RATE_HZ,
             spec.action_keys or [f"{n}.pos" for n in range(spec.action_size or 0)],
         )
         fleet = [

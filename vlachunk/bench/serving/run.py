@@ -54,9 +54,8 @@ def measure_serving(options: Namespace, device: torch.device) -> Iterator[dict[s
 
     flags = ["--policy", str(folder), "--device", str(device), "--threads", str(torch.get_num_threads())]
     flags += ["--port", "0", "--max-connections", str(2 * counts[-1] + 8), "--max-queue", str(counts[-1])]
-    flags += ["--dtype", options.dtype] * bool(options.dtype) + [
-        "--trust-remote-code"
-    ] * options.trust_remote_code
+    flags += ["--dtype", options.dtype] if options.dtype else []
+    flags += ["--trust-remote-code"] if options.trust_remote_code else []
     with ExitStack() as stack:
         urls = {
             name: stack.enter_context(serving("vlachunk", "serve", *flags, *own)) + end

@@ -7,7 +7,8 @@ from matplotlib.axes import Axes
 
 from vlachunk.evaluation.inspection.jumps import Jump
 from vlachunk.evaluation.inspection.traces import RunTrace
-from vlachunk.evaluation.report.drawing import COLORS, drawing, printable
+from vlachunk.evaluation.report.drawing import COLORS, drawing
+from vlachunk.types import printable
 
 _GREY, _RED, _BLUE, _GREEN, _, _AMBER = COLORS[:6]
 _WIDE, _NARROW = (9.6, 2.1), (4.8, 2.4)

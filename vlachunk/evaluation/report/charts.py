@@ -11,9 +11,10 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator, NullLocator, PercentFormatter
 
-from vlachunk.evaluation.report.drawing import COLORS, drawing, printable
+from vlachunk.evaluation.report.drawing import COLORS, drawing
 from vlachunk.evaluation.report.tables import Results
 from vlachunk.evaluation.results import SUCCESS_LEVEL
+from vlachunk.types import printable
 
 type Condition = dict[str, Any]
 type Spread = tuple[float | None, float | None, float | None]

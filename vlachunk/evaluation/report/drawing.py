@@ -41,11 +41,6 @@ def drawing(size: tuple[float, float]) -> Iterator[tuple[Figure, io.StringIO]]:
         figure.savefig(svg, format="svg", metadata=dict.fromkeys(("Date", "Creator", "Format", "Type")))
 
 
-def printable(name: str) -> str:
-    """SVG allows no control characters."""
-    return "".join(each if each.isprintable() else " " for each in name)
-
-
 def render(template: str, **values: Any) -> str:
     """`template` is a path under `vlachunk/evaluation`. Every value is escaped."""
     environment = jinja2.Environment(

@@ -26,6 +26,7 @@ from vlachunk.observations import read_inputs
 from vlachunk.policies.lerobot.folder import read_lerobot_folder
 from vlachunk.policies.lerobot.loading import load_processors, load_weights
 from vlachunk.policies.session import ANY_INSTRUCTION, Options, Session
+from vlachunk.spec import numbered_joints
 from vlachunk.types import STATE, Chunk, Observation, finite_array
 
 _CHUNKS_KEPT = 4  # the executor may have dropped the newest
@@ -164,7 +165,7 @@ class LeRobotSession(Session):
         """RTC wants the rest of the running chunk in the model's own units, so find `committed` in it."""
         if committed is None:
             return {}
-        model, joints = self.model, [f"joint {index}" for index in range(self.model.spec.action_size or 0)]
+        model, joints = self.model, numbered_joints(self.model.spec.action_size)
         committed = finite_array("`committed`", committed, joints, rows=True)
         if model.mode is ExecutionMode.CHUNK or not len(committed):
             return {}

@@ -61,9 +61,8 @@ class TokenPolicy(TokenSession):
             return target.actions(tokens, done)
 
         growing = GrowingChunk(to_actions, lambda: guesses.trained_calls, lossy=False)
-        for chunk in filter(
-            None, map(growing.add, decode(target, [target.request()], drafter, self.depth_limits))
-        ):
+        rounds = decode(target, [target.request()], drafter, self.depth_limits)
+        for chunk in filter(None, map(growing.add, rounds)):
             require_same_start(given, chunk.actions)
             given = chunk.actions.copy()
             yield chunk
