@@ -1,6 +1,7 @@
 import gc
 import os
 import signal
+import tempfile
 
 import gymnasium as gym
 import pytest
@@ -14,8 +15,12 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 
-def pytest_configure():
-    if "PYTEST_XDIST_WORKER" in os.environ:  # the workers share the cores, as do their children
+def pytest_configure(config):
+    if "PYTEST_XDIST_WORKER" not in os.environ:  # a run has one cache, which is not the user's
+        folder = tempfile.TemporaryDirectory(prefix="vlachunk-cache-")
+        os.environ["VLACHUNK_CACHE"] = folder.name
+        config.add_cleanup(folder.cleanup)
+    else:  # the workers share the cores, as do their children
         os.environ["OMP_NUM_THREADS"] = "1"
         torch.set_num_threads(1)
 
@@ -34,6 +39,12 @@ def pytest_runtest_setup(item):
 @pytest.fixture(scope="session", params=["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
 def device(request):
     return request.param
+
+
+@pytest.fixture
+def empty_cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("VLACHUNK_CACHE", str(tmp_path / "cache"))
+    return tmp_path / "cache"
 
 
 @pytest.fixture

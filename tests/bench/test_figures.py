@@ -3,6 +3,7 @@
 import json
 import random
 from dataclasses import replace
+from functools import partial
 from types import SimpleNamespace
 
 import numpy as np
@@ -179,9 +180,30 @@ def test_without_lerobot_a_random_flow_policy_is_timed_on_the_engine(name, monke
     row, drafted = json.loads((tmp_path / "bench.json").read_text())["flow_cost"][name]
     assert "(lossy)" in drafted["mode"] and drafted["stage_ms"]["check"] > 0
     assert read_profile(f"{tmp_path}:{name}")["tokens"][-2:] == [50, 100]
-    assert row["mode"] == "exact, eager" and 0 < row["largest_action"] < 100
+    assert row["mode"].startswith("exact") and 0 < row["largest_action"] < 100
+    monkeypatch.setattr(flow_cost, "_fault", lambda *_: "a graph was not captured")
+    assert main(["bench", "--flow", name, "--device=cpu", "--observations=1", f"--out={tmp_path}"]) == 2
+    assert "fault" in json.loads((tmp_path / "bench.json").read_text())["flow_cost"][name][0]
     monkeypatch.setattr(flow_cost, "free_memory_bytes", lambda device: 10**9)
     assert main(["bench", "--flow", name, "--device=cpu", f"--out={tmp_path}"]) == 2
+
+
+def test_a_random_flow_policy_that_differs_from_lerobot_fails_the_benchmark(
+    flows, monkeypatch, tmp_path, capsys
+):
+    monkeypatch.setattr(flow_cost, "VOCABULARY", 100)
+    monkeypatch.setattr(flow_cost, "free_memory_bytes", lambda device: None)
+    command = ["bench", "--flow", "pi05", "--device=cpu", "--observations=1", f"--out={tmp_path}"]
+    assert main(command) == 0
+    monkeypatch.setattr(flow_cost, "_prepare", partial(with_other_noise, flow_cost._prepare))
+    assert main(command) == 2
+    assert "its actions are off by" in capsys.readouterr().err
+
+
+def with_other_noise(prepare, *arguments):
+    request, state = prepare(*arguments)
+    request.rows.noise.neg_()
+    return request, state
 
 
 @pytest.mark.slow

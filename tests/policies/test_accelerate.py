@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+from functools import wraps
 
 import pytest
 import torch
@@ -11,13 +12,14 @@ from peft import LoraConfig, get_peft_model
 from tiny_flow import CAMERAS, KINDS, TASK, apart, observe, randomise, save_flow, seeded
 from tiny_lerobot import Reference, save_policy
 
-from vlachunk import VlachunkError, accelerate
+from vlachunk import VlachunkError, accelerate, load_policy
 from vlachunk.models.devices import float32_convolutions
 from vlachunk.policies.flow.engine import FlowEngine
+from vlachunk.policies.lerobot.fingerprints import _checksums
 
 
 @pytest.fixture
-def samples(monkeypatch):
+def samples(monkeypatch, empty_cache):
     """Grows by one each time that the engine runs, its check included."""
     calls, sample = [], FlowEngine.sample
     monkeypatch.setattr(FlowEngine, "sample", lambda *each: calls.append(1) or sample(*each))
@@ -83,6 +85,151 @@ def test_the_policy_is_left_whole_and_its_later_changes_count(flows, samples, tm
         with torch.no_grad():
             each.policy.model.action_time_mlp_in.weight.mul_(-2)
     assert chunks_apart(ours, theirs) < 1e-4 < 0.05 < chunks_apart(earlier, theirs)
+
+
+def through_data(policy):
+    policy.model.action_time_mlp_in.weight.data.mul_(-1)
+
+
+def through_numpy(policy):
+    weight = policy.model.vlm_with_expert.lm_expert.layers[0].mlp.down_proj.weight.detach().numpy()
+    weight[:] = weight[::-1].copy()
+
+
+def in_inference_mode(policy):
+    with torch.inference_mode():
+        policy.model.vlm_with_expert.lm_expert.layers[1].self_attn.q_proj.weight.data.mul_(3)
+
+
+def by_a_fused_optimizer(policy):
+    weights = list(policy.model.vlm_with_expert.lm_expert.parameters())
+    for each in weights:
+        each.grad = each.detach().sign()
+    torch.optim.AdamW(weights, lr=0.05, fused=True).step()
+
+
+def other_embeddings(policy):
+    embeddings = policy.model.vlm_with_expert.get_vlm_model().text_model.embed_tokens
+    embeddings.weight.data = -embeddings.weight.data
+
+
+def another_epsilon(policy):
+    policy.model.vlm_with_expert.lm_expert.norm.variance_epsilon = 10.0
+
+
+def a_pre_hook(policy):
+    policy.model.action_in_proj.register_forward_pre_hook(lambda _, inputs: 2 * inputs[0])
+
+
+def a_replaced_method(policy):
+    embed = policy.model.vlm_with_expert.embed_image
+    policy.model.vlm_with_expert.embed_image = wraps(embed)(lambda image: embed(-image))
+
+
+def a_subclass(policy):
+    class Inverted(type(policy)):
+        def prepare_images(self, batch):
+            images, masks = super().prepare_images(batch)
+            return [-each for each in images], masks
+
+    policy.__class__ = Inverted
+
+
+def another_layer(policy):
+    policy.model.action_out_proj = torch.nn.Sequential(policy.model.action_out_proj, torch.nn.Tanh())
+
+
+ON_THE_ENGINE = [
+    through_data,
+    through_numpy,
+    in_inference_mode,
+    by_a_fused_optimizer,
+    other_embeddings,
+    another_epsilon,
+    lambda policy: setattr(policy.config, "num_steps", 1),
+    lambda policy: setattr(policy.config, "min_period", 0.5),
+    lambda policy: setattr(policy.config, "resize_imgs_with_padding", (64, 64)),
+]
+
+
+@pytest.mark.parametrize("change", [*ON_THE_ENGINE, a_pre_hook, a_replaced_method, a_subclass, another_layer])
+def test_after_any_change_the_next_chunk_is_lerobots(change, flows, samples, caplog):
+    ours, theirs = pair(flows["smolvla"])
+    before = seeded(ours.chunk, observe(), TASK)
+    for each in (ours, theirs):
+        change(each.policy)
+    assert chunks_apart(ours, theirs) < 1e-4 < 1e-3 < apart(seeded(theirs.chunk, observe(), TASK), before)
+    samples.clear()
+    assert apart(*(seeded(each.actions, observe(), TASK, 2) for each in (ours, theirs))) < 1e-4
+    is_fast = change in ON_THE_ENGINE
+    assert (len(samples), caplog.text.count("runs plain")) == (is_fast, not is_fast)
+
+
+def test_patching_lerobot_between_two_chunks_counts_too(flows, monkeypatch):
+    ours, theirs = pair(flows["smolvla"])
+    ours.chunk(observe(), TASK)
+    monkeypatch.setattr(smolvlm_with_expert.apply_rope, "__defaults__", (100,))
+    assert chunks_apart(ours, theirs) == 0
+
+
+def test_a_hook_that_watches_is_called_until_it_is_removed(flows, samples):
+    ours, seen = Reference(flows["pi0"]), []
+    hook = ours.policy.model.action_out_proj.register_forward_hook(lambda *values: seen.append(values[-1]))
+    accelerate(ours.policy)
+    ours.chunk(observe(), TASK)
+    assert (len(seen), len(samples)) == (3, 0)
+    hook.remove()
+    ours.chunk(observe(), TASK)
+    assert (len(seen), len(samples)) == (3, 2)
+
+
+def test_a_wrapper_of_its_owners_is_kept(flows, samples, caplog):
+    ours = Reference(flows["pi0"])
+    ours.policy.predict_action_chunk = wrapper = lambda batch: torch.zeros(1, 20, 6)
+    assert accelerate(ours.policy).predict_action_chunk is wrapper
+    assert "Call accelerate before you replace it" in caplog.text
+
+
+@pytest.mark.parametrize("form", [lambda frames: frames.permute(0, 2, 3, 1), lambda frames: frames[:, None]])
+@pytest.mark.parametrize("kind", KINDS)
+def test_frames_in_another_form_give_lerobots_chunk_or_its_error(kind, form, flows):
+    def outcome(reference):
+        batch = reference.batch(observe(), TASK)
+        batch |= {key: form(each) for key, each in batch.items() if "images" in key}
+        try:
+            return seeded(reference.policy.predict_action_chunk, batch)
+        except (RuntimeError, ValueError) as error:
+            return torch.tensor(hash(str(error)) % 1000 + 1.0)
+
+    assert apart(*map(outcome, pair(flows[kind]))) < 1e-4
+
+
+def test_tf32_widens_the_check(flows, samples, monkeypatch):
+    """As it rounds on a GPU, where LeRobot's commands turn it on."""
+    ours, sample = pair(flows["pi0"])[0], FlowEngine.sample
+    monkeypatch.setattr(FlowEngine, "sample", lambda *each: (1.004 * rows for rows in sample(*each)))
+    counts = []
+    try:
+        for precision in ("ieee", "tf32"):
+            torch.backends.cuda.matmul.fp32_precision = precision
+            ours.chunk(observe(), TASK)
+            counts.append(len(samples))
+    finally:
+        torch.backends.cuda.matmul.fp32_precision = "none"
+    assert counts == [1, 1 + 2]
+
+
+def test_it_gives_load_policys_chunk_to_the_bit(flows):
+    ours = Reference(flows["smolvla"])
+    accelerate(ours.policy)
+    expected = seeded(load_policy(flows["smolvla"], device="cpu").predict, observe(), TASK).actions
+    assert apart(seeded(ours.chunk, observe(), TASK), expected) == 0
+
+
+def test_a_devices_checksums_notice_a_sign_or_a_swap():
+    values = torch.randn(300, 64).bfloat16()
+    changed = -values, values.flip(0), values.flip(1), values.roll(1, 0)
+    assert not any(torch.equal(_checksums(each), _checksums(values)) for each in changed)
 
 
 def test_an_adapter_that_is_added_later_counts_until_it_is_switched_off(flows, samples):

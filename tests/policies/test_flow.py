@@ -16,7 +16,7 @@ from tiny_lerobot import Reference
 from vlachunk import VlachunkError, load_policy
 from vlachunk.models.devices import float32_convolutions
 from vlachunk.policies.flow.layers import Heads, Rotation
-from vlachunk.policies.lerobot import widening
+from vlachunk.policies.lerobot import checking, widening
 from vlachunk.policies.lerobot.smolvla import SmolVla
 
 _THREE_SLOTS = {"slots": {"unused": (8, 8, 3)} | CAMERAS}
@@ -197,7 +197,52 @@ def test_nothing_streams_where_rows_see_later_ones_or_cost_nothing(flows):
     assert len(list(policy.stream(observe(), TASK))) == 1
 
 
+@pytest.mark.parametrize("kind", KINDS)
+def test_int16_is_closer_to_float32_than_lerobots_bfloat16_is(kind, tmp_path):
+    folder = save_flow(tmp_path / kind, kind, dtype=torch.bfloat16)
+    ours, theirs = (load_policy(folder, each, device="cpu") for each in ("exact", "plain"))
+    if "int16" not in ours.resident().model.engine.network.kernel_names:
+        pytest.skip("this machine runs other kernels")
+    reference = Reference(folder, dtype=torch.float32)
+    for seen in map(observe, range(4)):
+        expected = seeded(reference.chunk, seen, TASK)
+        *_, streamed = seeded(list, ours.stream(seen, TASK))
+        assert 3 * apart(streamed.actions, expected) < apart(
+            seeded(theirs.predict, seen, TASK).actions, expected
+        )
+
+
+def test_a_float32_checkpoint_stays_in_float32(flows):
+    policy, reference = load_policy(flows["pi0"], device="cpu"), Reference(flows["pi0"])
+    assert policy.resident().model.engine.network.kernel_names == "float32"
+    assert (
+        apart(seeded(policy.predict, observe(), TASK).actions, seeded(reference.chunk, observe(), TASK))
+        < 1e-5
+    )
+
+
+def test_a_checkpoint_is_checked_once_until_it_or_the_cache_changes(tmp_path, empty_cache, monkeypatch):
+    folder, checks, compared = save_flow(tmp_path / "pi0", "pi0"), [], checking._compared
+    monkeypatch.setattr(checking, "_compared", lambda *each: checks.append(1) or compared(*each))
+
+    def checks_so_far():
+        load_policy(folder, device="cpu").resident()
+        return len(checks)
+
+    assert [checks_so_far(), checks_so_far()] == [1, 1]
+    for path in empty_cache.iterdir():
+        path.write_bytes(path.read_bytes()[1:])
+    assert [checks_so_far(), checks_so_far()] == [2, 2]
+    with (folder / "model.safetensors").open("r+b") as weights:
+        weights.seek(-4, 2)
+        weights.write(bytes(4))
+    assert checks_so_far() == 3
+    save_flow(folder, "pi0", min_period=0.05)
+    assert checks_so_far() == 4
+
+
 def test_a_mismatch_runs_plain(flows, monkeypatch, caplog):
+    in_float32(flows["smolvla"])  # a verdict for other code must not count
     monkeypatch.setattr(smolvlm_with_expert.apply_rope, "__defaults__", (100,))
     policy, reference = in_float32(flows["smolvla"])
     assert (

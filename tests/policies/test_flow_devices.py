@@ -15,6 +15,7 @@ from vlachunk.bench.device_checks import count_host_waits
 from vlachunk.bench.flow_drafting import untrained_drafter
 from vlachunk.bench.random_flow import SIZES, RandomFlow
 from vlachunk.models import graphs
+from vlachunk.models.kernels.operators import Kernels
 from vlachunk.policies.flow.draft import gist_of
 from vlachunk.policies.flow.engine import Camera, FlowEngine, FlowRequest, Reading
 from vlachunk.policies.flow.expert import Rows
@@ -44,7 +45,7 @@ def captures(monkeypatch):
         return replay
 
     monkeypatch.setattr(graphs, "capture", capture)
-    monkeypatch.setattr(torch.cuda, "graph_pool_handle", lambda: None)
+    monkeypatch.setattr(graphs, "Pool", lambda device: object())
     return made
 
 
@@ -109,7 +110,9 @@ class OneDevice(TorchDispatchMode):
 def test_at_full_size_nothing_mixes_devices_or_reads_a_value_back(name, monkeypatch):
     """A tensor on the meta device has no values to read."""
     monkeypatch.setattr(torch, "autocast", lambda *_, **__: torch.no_grad())
-    engine = FlowEngine(RandomFlow(SIZES[name], META, torch.bfloat16).network(), META, fixed_shapes=False)
+    engine = FlowEngine(
+        RandomFlow(SIZES[name], META, Kernels(torch.bfloat16)).network(), META, fixed_shapes=False
+    )
     camera = Camera(torch.zeros(2, 3, 480, 640, dtype=torch.uint8), torch.tensor([True, False]))
     rows = Rows(*torch.zeros(2, 2, 50, 32), torch.zeros(2, 50, 2), torch.zeros(2, 50, dtype=torch.bool))
     words = torch.arange(18).view(2, 9)
@@ -135,13 +138,13 @@ def test_graphs_are_captured_and_the_host_waits_once_a_chunk(kind, flows):
     )  # LeRobot convolves in TF32
 
 
-def test_a_graph_is_kept_for_each_shape_until_there_are_too_many(captures, monkeypatch):
+def test_a_graph_is_kept_for_each_shape_until_there_are_too_many_and_then_all_go(captures, monkeypatch):
     monkeypatch.setattr(graphs, "_MOST_GRAPHS", 2)
     doubled, counts = graphs.Graphs(CPU).of(lambda x: 2 * x), []
-    for size in (1, 2, 1, 3, 1, 2):
+    for size in (1, 2, 1, 3, 1, 3):
         assert doubled(torch.full((size,), 3.0)).tolist() == [6] * size
         counts.append(len(captures))
-    assert counts == [1, 2, 2, 3, 3, 4]
+    assert counts == [1, 2, 2, 3, 4, 4]
 
 
 def test_every_length_is_prepared_for_with_its_cameras_markers(flows, monkeypatch):
@@ -187,7 +190,9 @@ def test_drafts_are_checked_in_graphs_that_the_first_chunk_captures(kind, anchor
 def test_at_full_size_the_draft_and_its_check_stay_on_the_device(name, monkeypatch):
     monkeypatch.setattr(torch, "autocast", lambda *_, **__: torch.no_grad())
     monkeypatch.setattr(torch.Tensor, "cpu", lambda values: values)
-    engine = FlowEngine(RandomFlow(SIZES[name], META, torch.bfloat16).network(), META, fixed_shapes=False)
+    engine = FlowEngine(
+        RandomFlow(SIZES[name], META, Kernels(torch.bfloat16)).network(), META, fixed_shapes=False
+    )
     camera = Camera(torch.zeros(1, 3, 480, 640, dtype=torch.uint8), torch.tensor([True]))
     rows, words = Rows(*torch.zeros(2, 1, 50, 32), torch.zeros(1, 50, 1), None), torch.arange(9)[None]
     request, kept = FlowRequest([camera], words, words < 7, torch.zeros(1, 32), rows), []

@@ -15,7 +15,6 @@ from tiny_flow import KINDS, ROWS, TASK, apart, observe, seeded
 from vlachunk import VlachunkError, accelerate, load_policy
 from vlachunk.policies.flow import speculator
 from vlachunk.policies.flow.check import Memory, accepted_rows, anchored_moves, distances, steady_rows
-from vlachunk.policies.lerobot.relaxed import RelaxedSession
 from vlachunk.policies.session import Options
 from vlachunk.types import STATE
 
@@ -37,7 +36,7 @@ def session(models, monkeypatch):
 
     def start(near_rows=ROWS, **options):
         monkeypatch.setattr(model, "options", Options("relaxed", **options))
-        made = RelaxedSession(model)
+        made = model.session()
         made.near_rows = near_rows
         monkeypatch.setattr(speculator, "distances", lambda *_: 1.5 * (torch.arange(ROWS) >= made.near_rows))
         return made
@@ -140,7 +139,7 @@ def test_a_gripper_that_moves_brings_an_exact_chunk(session, models, monkeypatch
     for moves_at, rows in ((9, 9), (3, ROWS)):
         steady.reset()
         steady.predict(observe(), TASK)
-        drafted = steady.speculator._memory.chunk[0].repeat(1, ROWS, 1)
+        drafted = steady.sampler.speculator._memory.chunk[0].repeat(1, ROWS, 1)
         drafted[0, moves_at:, 5] += 0.6
         drafted[0, :, 4] += 3  # no gripper
         monkeypatch.setattr(drafter, "guess", lambda *_, given=drafted: given)
@@ -310,7 +309,7 @@ def test_a_token_policy_takes_no_flow_settings():
 def test_accelerate_drafts_as_load_policy_does(kind, models, drafted_flows, caplog):
     model, session = models[kind], models[kind].session()
     policy = get_policy_class(kind).from_pretrained(drafted_flows[kind])
-    assert accelerate(policy, decoding="relaxed", refresh=1) is policy
+    assert accelerate(policy, dtype="float32", decoding="relaxed", refresh=1) is policy
     assert "relaxed (lossy)" in caplog.text
     batches = [
         {
@@ -327,7 +326,7 @@ def test_accelerate_drafts_as_load_policy_does(kind, models, drafted_flows, capl
         assert apart(model.after(actions[None])[0], expected.actions) < 1e-4
         assert expected.drafted == bool(seed)
 
-    exact = seeded(type(policy).predict_action_chunk, policy, dict(batches[1]))
+    exact = seeded(accelerate(deepcopy(policy), dtype="float32").predict_action_chunk, dict(batches[1]))
     assert apart(seeded(policy.predict_action_chunk, dict(batches[1])), exact) < 1e-5  # the refresh
     policy.reset()
     assert apart(seeded(policy.predict_action_chunk, dict(batches[1])), exact) < 1e-5
@@ -337,5 +336,5 @@ def test_accelerate_drafts_as_load_policy_does(kind, models, drafted_flows, capl
         key: torch.cat([each] * 2) for key, each in batches[0].items() if torch.is_tensor(each) and each.ndim
     }
     assert len(policy.predict_action_chunk(two)) == len(two[STATE]) == 2
-    accelerate(policy)
+    accelerate(policy, dtype="float32")
     assert apart(seeded(policy.predict_action_chunk, dict(batches[1])), exact) < 1e-5

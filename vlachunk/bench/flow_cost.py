@@ -1,7 +1,7 @@
 """What a full-size flow policy costs on this machine, with random weights and two 640x480 cameras."""
 
 from collections.abc import Callable
-from copy import deepcopy
+from contextlib import nullcontext
 from functools import partial
 from importlib.util import find_spec
 from pkgutil import resolve_name
@@ -10,8 +10,15 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from vlachunk.bench.flow_drafting import drafted_mode, measure_profile, through_engine, untrained_drafter
+from vlachunk.bench.flow_drafting import (
+    Prepare,
+    drafted_mode,
+    measure_profile,
+    through_engine,
+    untrained_drafter,
+)
 from vlachunk.bench.pass_cost import TooLargeError
 from vlachunk.bench.random_flow import ACTION_SIZE, CHUNK_ROWS, SIZES, STEPS, VOCABULARY, RandomFlow
 from vlachunk.bench.random_frames import random_requests
@@ -20,63 +27,95 @@ from vlachunk.bench.stages import (
     benchmark_stages,
     engine_stages,
     lerobot_stages,
+    with_tf32,
 )
-from vlachunk.models.devices import free_memory_bytes, release_memory
-from vlachunk.policies.flow.engine import Camera, FlowEngine, FlowRequest
+from vlachunk.models.devices import free_memory_bytes, has_fast_bfloat16, release_memory
+from vlachunk.models.kernels.choice import choose_kernels
+from vlachunk.policies.flow.engine import Camera, FlowEngine, FlowNetwork, FlowRequest
 from vlachunk.policies.flow.expert import Rows
 from vlachunk.types import ACTION, IMAGE_PREFIX, STATE, Chunk, Observation
 
 _CAMERAS = {f"{IMAGE_PREFIX}{name}": (480, 640, 3) for name in ("front", "wrist")}
 _WEIGHTS = {"smolvla": 0.5e9, "pi05": 4.2e9}  # as LeRobot builds them
 _SLOTS = {"smolvla": 2, "pi05": 3}
+_COPIED_BYTES = 1.1  # for each of those weights, in what the engine keeps of its own
+_FLOAT32_TOLERANCE, _ROUNDED_TOLERANCE = 1e-3, 0.1  # as a share of the largest action
+_ATTENTION = {
+    "cuDNN": SDPBackend.CUDNN_ATTENTION,
+    "efficient": SDPBackend.EFFICIENT_ATTENTION,
+    "math": SDPBackend.MATH,
+}
 
-type _Compared = tuple[list[Mode], FlowEngine, Callable[[], Rows]]
-"""The modes, the fastest engine, and what draws its noise."""
+type _Compared = tuple[list[Mode], FlowNetwork, Callable[[], Rows]]
+"""The baseline if there is one, our network, and what draws its noise."""
 
 
 def measure_flow_cost(
-    name: str, device: torch.device, dtype: torch.dtype, count: int, seed: int
+    name: str, device: torch.device, dtype: torch.dtype | None, count: int, seed: int
 ) -> tuple[list[dict[str, Any]], dict[str, Any]]:
-    """A row for each mode, and a cost profile.
+    """A row for each mode, and a cost profile. With no `dtype`, it is a bfloat16 checkpoint as it loads.
 
-    The baseline is LeRobot's code, or where that is not installed, our engine without graphs.
+    The baseline is LeRobot's code, or where that is not installed, our engine without graphs. A row has a
+    `fault` if its actions are not the baseline's, or its graphs were not captured.
     """
     release_memory(device)
-    needed, free = _WEIGHTS[name] * dtype.itemsize, free_memory_bytes(device)
-    if free is not None and free < 1.1 * needed:
+    lerobot_dtype = dtype or (torch.bfloat16 if has_fast_bfloat16(device) else torch.float32)
+    needed = _WEIGHTS[name] * (lerobot_dtype.itemsize + _COPIED_BYTES)
+    free = free_memory_bytes(device)
+    if free is not None and free < needed:
         raise TooLargeError(f"{name} needs {needed / 1e9:.1f} GB, and {device} has {free / 1e9:.1f} GB free.")
     torch.manual_seed(seed)
     words = torch.randint(VOCABULARY, (1, SIZES[name].words))
     if find_spec("lerobot"):
-        modes, engine, rows = _beside_lerobot(
-            name, device, dtype, words, has_room=free is None or free > 2.5 * needed
-        )
+        modes, network, rows = _beside_lerobot(name, device, dtype, lerobot_dtype, words)
     else:
-        modes, engine, rows = _engine_alone(name, device, dtype, words)
+        modes, network, rows = _engine_alone(name, device, dtype)
+    prepare = partial(_prepare, words, rows)
+    engines = {}
+    for way, backend in _ways(device, has_baseline=bool(modes)).items():
+        label = f"exact, {network.kernel_names}{way}"
+        engine = engines[label] = FlowEngine(network, device, fixed_shapes="graphs" in way)
+        predict = partial(_predict, engine, prepare, backend)
+        modes.append(Mode(label, predict, engine_stages(engine), is_baseline=not modes))
     requests = random_requests(_CAMERAS, np.zeros(ACTION_SIZE, np.float32), count, seed)
     drafter = untrained_drafter(engine, len(_CAMERAS), CHUNK_ROWS, ACTION_SIZE)
-    prepare = partial(_prepare, words, rows)
     modes.append(drafted_mode(drafter, through_engine(drafter, prepare)))
-    return benchmark_stages(modes, requests, seed, device), measure_profile(
-        name, drafter, prepare, requests[0]
-    )
+    results = benchmark_stages(modes, requests, seed, device)
+    for row in results:
+        if row["mode"] in engines and (fault := _fault(row, engines[row["mode"]])):
+            row["fault"] = fault
+    return results, measure_profile(name, drafter, prepare, requests[0])
 
 
-def _engine_alone(name: str, device: torch.device, dtype: torch.dtype, words: Tensor) -> _Compared:
-    network, shape = RandomFlow(SIZES[name], device, dtype).network(), (1, CHUNK_ROWS, ACTION_SIZE)
+def _ways(device: torch.device, has_baseline: bool) -> dict[str, SDPBackend | None]:
+    """The ends of labels, each with the attention that it prefers. The last is what policies run."""
+    if device.type != "cuda":
+        return {"": None}
+    eager = {} if has_baseline else {", eager": None}
+    preferring = {f", graphs, {name} attention": backend for name, backend in _ATTENTION.items()}
+    return {**eager, **preferring, ", graphs": None}
+
+
+def _fault(row: dict[str, Any], engine: FlowEngine) -> str | None:
+    if engine.graphs and engine.graphs.failed:
+        return "a graph was not captured"
+    is_exact = engine.device.type == "cpu" and {each.precision for each in engine.network.kernels} == {
+        "float32"
+    }
+    apart = row["largest_difference"] / row["largest_action"]
+    if not apart <= (_FLOAT32_TOLERANCE if is_exact else _ROUNDED_TOLERANCE):
+        return f"its actions are off by {apart:.2g} of the largest"
+    return None
+
+
+def _engine_alone(name: str, device: torch.device, dtype: torch.dtype | None) -> _Compared:
+    shape = 1, CHUNK_ROWS, ACTION_SIZE
 
     def rows() -> Rows:
-        return Rows(
-            torch.randn(shape, device=device), torch.zeros(shape), torch.zeros(1, CHUNK_ROWS, STEPS), None
-        )
+        noise = torch.randn(shape, device=device)
+        return Rows(noise, torch.zeros(shape), torch.zeros(1, CHUNK_ROWS, STEPS), None)
 
-    ways = {"exact, eager": False} | ({"exact, graphs": True} if device.type == "cuda" else {})
-    engines = {label: FlowEngine(network, device, fixed_shapes) for label, fixed_shapes in ways.items()}
-    modes = [
-        Mode(label, partial(_predict, each, words, rows), engine_stages(each), is_baseline=not each.graphs)
-        for label, each in engines.items()
-    ]
-    return modes, [*engines.values()][-1], rows
+    return [], RandomFlow(SIZES[name], device, choose_kernels(device, torch.bfloat16, dtype)).network(), rows
 
 
 def _prepare(
@@ -89,27 +128,30 @@ def _prepare(
 
 
 def _predict(
-    engine: FlowEngine, words: Tensor, rows: Callable[[], Rows], observation: Observation, task: str
+    engine: FlowEngine, prepare: Prepare, backend: SDPBackend | None, observation: Observation, task: str
 ) -> Chunk:
-    (actions,) = engine.sample(_prepare(words, rows, observation, task)[0])
+    with nullcontext() if backend is None else sdpa_kernel([backend, SDPBackend.MATH], set_priority=True):
+        (actions,) = engine.sample(prepare(observation, task)[0])
     return Chunk(actions[0].cpu().numpy())
 
 
 def _beside_lerobot(
-    name: str, device: torch.device, dtype: torch.dtype, words: Tensor, has_room: bool
+    name: str, device: torch.device, dtype: torch.dtype | None, lerobot_dtype: torch.dtype, words: Tensor
 ) -> _Compared:
     from lerobot.policies import prepare_observation_for_inference
     from lerobot.utils.constants import OBS_LANGUAGE_ATTENTION_MASK, OBS_LANGUAGE_TOKENS
 
     from vlachunk.policies.families import flow_layouts
     from vlachunk.policies.lerobot.checking import unchecked_engine
-    from vlachunk.policies.lerobot.reader import Reader
+    from vlachunk.policies.lerobot.weights import WeightConverter
 
-    layout_of = resolve_name(flow_layouts()[name])
-    policy = _random_policy(name, device, dtype)
-    layout_of(policy).cast(dtype)
-    layout = layout_of(deepcopy(policy) if has_room else policy)
-    engine = unchecked_engine(layout, Reader(device, None, owns=has_room), fixed_shapes=device.type == "cuda")
+    stored = dtype or torch.bfloat16
+    policy = _random_policy(name, device, stored)
+    layout = resolve_name(flow_layouts()[name])(policy)
+    layout.cast(stored)
+    network = unchecked_engine(layout, WeightConverter(device, dtype, owns=False), fixed_shapes=False).network
+    if lerobot_dtype != stored:
+        policy.to(lerobot_dtype)
     # As their processors pad: SmolVLA to the longest, and pi0.5 to its limit.
     padded = torch.nn.functional.pad(
         words, (0, 0 if SIZES[name].is_smolvla else SIZES[name].most_words - words.numel())
@@ -127,13 +169,8 @@ def _beside_lerobot(
         actions = policy.predict_action_chunk(batch | {key: each.to(device) for key, each in prompt.items()})
         return Chunk(actions[0].cpu().numpy())
 
-    label = "exact" if has_room else "exact, on LeRobot's tensors"
-    rows = partial(layout.rows, 1)
-    modes = [
-        Mode("LeRobot", lerobots, lerobot_stages(policy), is_baseline=True),
-        Mode(label, partial(_predict, engine, words, rows), engine_stages(engine)),
-    ]
-    return modes, engine, rows
+    baseline = Mode("LeRobot", with_tf32(lerobots, device), lerobot_stages(policy), is_baseline=True)
+    return [baseline], network, partial(layout.rows, 1)
 
 
 def _random_policy(name: str, device: torch.device, dtype: torch.dtype) -> Any:
@@ -152,8 +189,9 @@ def _random_policy(name: str, device: torch.device, dtype: torch.dtype) -> Any:
     )
     with no_init_weights():  # which would take minutes
         policy = get_policy_class(name)(config).to(device).eval()
-    for key, weight in policy.named_parameters():
-        if "lm_head" not in key:  # never read, so its memory stays untouched
-            weight.data.normal_(std=weight[0].numel() ** -0.5 if weight.ndim > 1 else 0.5)
-            weight.data.copy_(weight.data.bfloat16())
+    for key in [key for key, _ in policy.named_modules() if key.endswith("lm_head")]:
+        policy.set_submodule(key, torch.nn.Identity())  # never read, so it need take no memory
+    for weight in policy.parameters():
+        weight.data.normal_(std=weight[0].numel() ** -0.5 if weight.ndim > 1 else 0.5)
+        weight.data.copy_(weight.data.bfloat16())
     return policy

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 
 from vlachunk.bench.flow_drafting import drafted_mode, measure_profile
-from vlachunk.bench.stages import Mode, engine_stages, lerobot_stages
+from vlachunk.bench.stages import Mode, engine_stages, lerobot_stages, with_tf32
 from vlachunk.models.devices import free_memory_bytes, has_fast_bfloat16
 from vlachunk.policies.families import MOST_REFRESH, find_family
 from vlachunk.policies.flow.engine import FlowRequest
@@ -47,7 +47,7 @@ def flow_modes(folder: Path, options: Options) -> Comparison:
     modes = [
         Mode(
             f"LeRobot, {_precision(each)}",
-            each.session().predict,
+            with_tf32(each.session().predict, device),
             lerobot_stages(each.policy),
             is_baseline=True,
         )
@@ -55,7 +55,7 @@ def flow_modes(folder: Path, options: Options) -> Comparison:
     ]
     if isinstance(exact, ExactFlow):
         session, stages = FlowSession(exact), engine_stages(exact.engine)
-        modes.append(Mode(f"exact, {_name(exact.engine.network.dtypes)}", session.predict, stages))
+        modes.append(Mode(f"exact, {exact.engine.network.kernel_names}", session.predict, stages))
         if exact.engine.streams:
             modes.append(
                 Mode("exact, to its first rows", lambda *request: next(session.stream(*request)), stages)
@@ -82,8 +82,5 @@ def _fits_in_float32(model: Any, device: torch.device) -> bool:
 
 
 def _precision(model: Any) -> str:
-    return _name({each.dtype for each in model.policy.parameters()})
-
-
-def _name(dtypes: set[torch.dtype]) -> str:
-    return "bfloat16" if torch.bfloat16 in dtypes else "float32"
+    is_narrow = any(each.dtype == torch.bfloat16 for each in model.policy.parameters())
+    return "bfloat16" if is_narrow else "float32"

@@ -4,15 +4,15 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor
-from torch.nn.functional import silu
 
+from vlachunk.models.kernels.operators import Kernels, Norm, Weights
 from vlachunk.models.linear import Linear, linear_for_rows
 from vlachunk.policies.flow.backbone import Backbone
 from vlachunk.policies.flow.engine import FlowNetwork
 from vlachunk.policies.flow.expert import Expert, ExpertLayer
-from vlachunk.policies.flow.layers import Block, Heads, Norm, rotary_frequencies, tanh_gelu
+from vlachunk.policies.flow.layers import Block, Heads, rotary_frequencies
 from vlachunk.policies.flow.timing import TimeInInput, TimeInNorms
-from vlachunk.policies.flow.vision import LayerNorm, Letterbox, VisionLayer, VisionTower
+from vlachunk.policies.flow.vision import Letterbox, VisionLayer, VisionTower
 
 CHUNK_ROWS, ACTION_SIZE, STEPS, VOCABULARY = 50, 32, 10, 1000
 _PERIODS, _EPS = (0.004, 4.0), 1e-6
@@ -74,7 +74,7 @@ SIZES = {
 class RandomFlow:
     sizes: FlowSizes
     device: torch.device
-    dtype: torch.dtype
+    kernels: Kernels
 
     def network(self) -> FlowNetwork:
         sizes, text, heads = self.sizes, self.sizes.backbone, self.sizes.heads
@@ -87,7 +87,7 @@ class RandomFlow:
             self._norms(text)[:-2],
             heads,
             frequencies,
-            self.dtype,
+            self.kernels,
         )
         return FlowNetwork(
             self._vision(), backbone, self._expert(frequencies), text.width**0.5, sizes.most_words
@@ -95,16 +95,20 @@ class RandomFlow:
 
     def _vision(self) -> VisionTower:
         sizes, (layers, width, hidden) = self.sizes, vars(self.sizes.vision).values()
-        norm = LayerNorm(_EPS, *torch.ones(2, width, device=self.device))
+        ones = torch.ones(width, device=self.device)
+        norm = Norm(_EPS, ones, ones, is_centred=True)
         places = self._weights((sizes.image // sizes.patch) ** 2, width).float()
 
+        def weights(inputs: int, outputs: int) -> Weights:
+            return Weights([self._weights(outputs, inputs)], [self._weights(1, outputs)[0]], len(places))
+
         def matrix(inputs: int, outputs: int) -> Linear:
-            bias = self._weights(1, outputs)[0]
-            return linear_for_rows(self._weights(outputs, inputs), bias, self.dtype, len(places))
+            return self.kernels.linear(weights(inputs, outputs))
 
         def layer() -> VisionLayer:
             attention = matrix(width, 3 * width), matrix(width, width)
-            return VisionLayer(norm, *attention, norm, matrix(width, hidden), matrix(hidden, width))
+            up = self.kernels.activated(weights(width, hidden), "gelu_pytorch_tanh")
+            return VisionLayer(norm, *attention, norm, up, matrix(hidden, width))
 
         return VisionTower(
             Letterbox((sizes.image, sizes.image), centred=not sizes.is_smolvla),
@@ -117,7 +121,7 @@ class RandomFlow:
             sizes.merge,
             matrix(width * sizes.merge**2, sizes.backbone.width),
             1.0,
-            self.dtype,
+            self.kernels,
         )
 
     def _expert(self, frequencies: Tensor) -> Expert:
@@ -135,23 +139,25 @@ class RandomFlow:
             modulations = [self._small(width, 3 * width) for _ in self._norms(stack)]
             timing = TimeInNorms(action_in, self._small(width, width), last, _PERIODS, modulations, _EPS)
         action_out = self._small(width, ACTION_SIZE)
-        return Expert(timing, None, layers, action_out, heads, frequencies, is_smolvla, self.dtype)
+        return Expert(timing, None, layers, action_out, heads, frequencies, is_smolvla, self.kernels)
 
     def _block(self, stack: Stack, is_cross: bool) -> Block:
         heads = self.sizes.heads
+        gate_up = Weights([self._weights(stack.hidden, stack.width) for _ in range(2)], None, CHUNK_ROWS)
         return Block(
+            self.kernels,
+            heads,
             self._matrix(stack.width, heads.size * (heads.queries + (0 if is_cross else 2 * heads.keys))),
             self._matrix(heads.size * heads.queries, stack.width),
-            self._matrix(stack.width, 2 * stack.hidden),
+            self.kernels.activated(gate_up, "silu" if self.sizes.is_smolvla else "gelu_pytorch_tanh"),
             self._matrix(stack.hidden, stack.width),
-            silu if self.sizes.is_smolvla else tanh_gelu,
         )
 
     def _norms(self, stack: Stack) -> list[Norm]:
         return [Norm(_EPS, torch.ones(stack.width, device=self.device))] * (2 * stack.layers + 1)
 
     def _matrix(self, inputs: int, outputs: int) -> Linear:
-        return linear_for_rows(self._weights(outputs, inputs), None, self.dtype, CHUNK_ROWS)
+        return self.kernels.linear(Weights([self._weights(outputs, inputs)], None, CHUNK_ROWS))
 
     def _small(self, inputs: int, outputs: int) -> Linear:
         return linear_for_rows(self._weights(outputs, inputs), None, torch.float32, CHUNK_ROWS)

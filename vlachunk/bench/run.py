@@ -12,7 +12,7 @@ from vlachunk.bench.machine import describe_machine, format_machine
 from vlachunk.bench.pass_cost import DECODERS, TooLargeError, format_pass_costs, measure_pass_cost
 from vlachunk.errors import InputError, VlachunkError, require_choice
 from vlachunk.files import make_folder, write_json
-from vlachunk.models.devices import has_fast_bfloat16, resolve_dtype, resolve_place
+from vlachunk.models.devices import resolve_dtype, resolve_place
 from vlachunk.sim.scenes import DEFAULT_POLICY
 
 _FORMAT_VERSION = 1
@@ -45,6 +45,9 @@ def run_benchmarks(options: Namespace) -> None:
     print(f"Wrote {path}")
     if wrong := [cost["decoder"] for cost in results["pass_cost"] if cost.get("same_logits") is False]:
         raise VlachunkError(f"On {device}, fixed-shape rounds give other logits for {', '.join(wrong)}.")
+    for name, rows in results.get("flow_cost", {}).items():
+        if faults := [f"{row['mode']}: {row['fault']}" for row in rows if "fault" in row]:
+            raise VlachunkError(f"On {device}, {name} failed. {'; '.join(faults)}.")
 
 
 def _plan(options: Namespace, device: torch.device) -> tuple[list[policies.Measure], bool]:
@@ -109,18 +112,17 @@ def _measure_flow_costs(options: Namespace, device: torch.device) -> Iterator[di
     from vlachunk.bench.random_flow import SIZES
     from vlachunk.bench.stages import format_stage_rows
 
-    precision, costs = options.dtype or ("bfloat16" if has_fast_bfloat16(device) else "float32"), {}
+    dtype = resolve_dtype(options.dtype) if options.dtype else None
+    costs = {}
     count, profiles = policies.large_observations(options, device), []
     for name in options.flow or SIZES:
         try:
-            costs[name], profile = measure_flow_cost(
-                name, device, resolve_dtype(precision), count, options.seed
-            )
+            costs[name], profile = measure_flow_cost(name, device, dtype, count, options.seed)
         except TooLargeError as error:
             if options.flow:
                 raise
             print(f"Skipped: {error}")
             break
-        print(f"\nFull-size {name} with random weights, in {precision}:\n{format_stage_rows(costs[name])}\n")
+        print(f"\nFull-size {name} with random weights:\n{format_stage_rows(costs[name])}\n")
         profiles.append(profile)
         yield {"flow_cost": costs, "flow_profiles": profiles}

@@ -106,6 +106,21 @@ def engine_stages(engine: object) -> Stages:
     return {"encode": (engine, "encode"), "prefill": (engine, "prefill"), "steps": (engine, "integrate")}
 
 
+def with_tf32(predict: Predict, device: torch.device) -> Predict:
+    """As LeRobot's commands run a policy on CUDA."""
+
+    def in_tf32(observation: Observation, task: str) -> Chunk:
+        products = torch.backends.cuda.matmul
+        before = products.fp32_precision
+        products.fp32_precision = "tf32"
+        try:
+            return predict(observation, task)
+        finally:
+            products.fp32_precision = before
+
+    return in_tf32 if device.type == "cuda" else predict
+
+
 def lerobot_stages(policy: Any) -> Stages:
     names = {"encode": "embed_prefix", "prefill": "sample_actions", "steps": "denoise_step"}
     return {stage: (policy.model, name) for stage, name in names.items()}

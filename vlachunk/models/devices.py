@@ -63,6 +63,12 @@ def has_fast_bfloat16(device: torch.device) -> bool:
     return device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
 
 
+def rounds_float32_products() -> bool:
+    """Whether torch is allowed TF32 or less in their place, as LeRobot's commands allow it."""
+    settings = torch.backends.cuda.matmul, torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
+    return any(each.fp32_precision in ("tf32", "bf16") for each in settings)
+
+
 @contextmanager
 def float32_convolutions() -> Iterator[None]:
     """By default, CUDA rounds a float32 convolution's inputs to TF32, which has ten bits."""
@@ -89,8 +95,10 @@ def logits_agree(logits: torch.Tensor, expected: torch.Tensor, dtype: torch.dtyp
 
 
 def upload(values: torch.Tensor, device: torch.device) -> torch.Tensor:
-    """From the host. Through pinned memory, the host need not wait for a copy to CUDA."""
-    return values.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else values.to(device)
+    """Through pinned memory, the host need not wait for a copy to CUDA."""
+    if values.is_cpu and device.type == "cuda":
+        return values.pin_memory().to(device, non_blocking=True)
+    return values.to(device)
 
 
 def synchronize(device: torch.device) -> None:

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from vlachunk.errors import InputError
 from vlachunk.models.devices import upload
-from vlachunk.models.graphs import capture, warn_of_ordinary_passes
+from vlachunk.models.graphs import Pool, capture, warn_of_ordinary_passes
 from vlachunk.models.llama import Llama
 from vlachunk.models.target import NO_TOKEN
 from vlachunk.speculation.protocols import Verdict
@@ -94,7 +94,7 @@ class FixedShapeTarget:
 
     def _capture(self) -> dict[int, Callable[[], _Outputs]] | None:
         """All at once, so that no round of a run pauses for it. The longest first, whose memory all share."""
-        pool = torch.cuda.graph_pool_handle()
+        pool = Pool(self._device)
         try:
             return {
                 count: capture(partial(self.round, order), self._device, pool)

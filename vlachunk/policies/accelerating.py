@@ -23,15 +23,14 @@ def accelerate[Policy](
 ) -> Policy:
     """Make a SmolVLA, pi0 or pi0.5 object sample its chunks on our engine, and return that same object.
 
-    The engine shares its weights, and is compared with LeRobot's code before the first chunk. The other
+    The engine is compared with LeRobot's code first, and follows later changes to the policy. The other
     arguments are as for `load_policy`. The lossy decodings use the draft in the folder that the policy came
     from. Any other LeRobot policy comes back unchanged, with a line that says so.
     """
     from lerobot.policies import PreTrainedPolicy
 
     from vlachunk.models.devices import resolve_dtype
-    from vlachunk.policies.lerobot.accelerated import EngineSampler
-    from vlachunk.policies.lerobot.drafting import use_draft
+    from vlachunk.policies.lerobot.accelerate import install
 
     given: Any = policy
     inner = given.get_base_model() if hasattr(given, "get_base_model") else given  # PEFT's wrapper
@@ -53,7 +52,5 @@ def accelerate[Policy](
         require_choice("dtype", str(dtype).removeprefix("torch."), FAMILIES[kind].dtypes)
     FAMILIES[kind].require_options(options)
     layout = resolve_name(layouts[kind])(inner)
-    sampler = EngineSampler(layout, None if dtype is None else resolve_dtype(dtype))
-    use_draft(sampler, options)
-    inner.model.sample_actions = sampler
+    install(layout, None if dtype is None else resolve_dtype(dtype), options)
     return policy

@@ -7,8 +7,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from vlachunk.models.kernels.operators import Kernels, Norm, Rotation
 from vlachunk.models.linear import Linear
-from vlachunk.policies.flow.layers import Block, Heads, Norm, Rotation
+from vlachunk.policies.flow.layers import Block, Heads
 
 HIDDEN = -1  # the position of a token that nothing may attend to
 
@@ -31,37 +32,39 @@ class Backbone:
     norms: Sequence[Norm]  # two for each block, and one for `last`
     heads: Heads
     frequencies: Tensor
-    dtype: torch.dtype
+    kernels: Kernels
 
     def __call__(self, image_tokens: Tensor, prompt: Prompt) -> list[Tensor]:
         """Each layer's keys and values, [2, batch, heads, tokens, head size]."""
         words = torch.embedding(self.embeddings, prompt.words) * prompt.word_scales[:, None]
         state = [self.state_in(prompt.state)[:, None]] if self.state_in else []
-        x, visible = (
-            torch.cat([image_tokens, words, *state], 1).flatten(0, 1),
-            prompt.positions[:, None] != HIDDEN,
-        )
+        x = torch.cat([image_tokens, words, *state], 1)
+        batch, tokens, _ = x.shape
+        visible = prompt.positions[:, None] != HIDDEN
         if state:
-            is_state = torch.arange(visible.shape[-1], device=x.device) == visible.shape[-1] - 1
+            is_state = torch.arange(tokens, device=x.device) == tokens - 1
             visible = visible & (is_state[:, None] | ~is_state)
-        bias, rotation = self.heads.bias(visible, self.dtype), Rotation.at(prompt.positions, self.frequencies)
-        return self._read(x, rotation, bias, [])
+        shape = 2, batch, self.heads.keys, tokens, self.heads.size
+        memories = [x.new_empty(shape, dtype=self.kernels.dtype) for _ in range(len(self.blocks) + 1)]
+        self._read(x.flatten(0, 1), prompt.positions, visible, memories)
+        return memories
 
     def read_state(self, state: Tensor, positions: Tensor, memories: list[Tensor]) -> list[Tensor]:
         """The keys and values of another state in the place of a prompt's own. None if it is no token."""
         if not self.state_in:
             return []
-        bias = self.heads.bias(positions[:, None] != HIDDEN, self.dtype)
-        earlier = [each[:, :, :, :-1] for each in memories]
-        return self._read(
-            self.state_in(state), Rotation.at(positions[:, -1:], self.frequencies), bias, earlier
-        )
+        copies = [each.clone() for each in memories]
+        self._read(self.state_in(state), positions[:, -1:], positions[:, None] != HIDDEN, copies)
+        return [each[:, :, :, -1:] for each in copies]
 
-    def _read(self, x: Tensor, rotation: Rotation, bias: Tensor, earlier: list[Tensor]) -> list[Tensor]:
-        memories: list[Tensor] = []
-        for block, first, second in zip(self.blocks, self.norms[::2], self.norms[1::2], strict=False):
-            queries, memory = self.heads.split(block.project(first(x, self.dtype)), rotation)
-            seen = torch.cat([earlier[len(memories)], memory], dim=3) if earlier else memory
-            memories.append(memory)
-            x = block.finish(x, self.heads.attend(queries, seen, bias), first, second)
-        return [*memories, self.heads.split(self.last(self.norms[-1](x, self.dtype)), rotation)[1]]
+    def _read(self, x: Tensor, positions: Tensor, visible: Tensor, memories: list[Tensor]) -> None:
+        """Writes the keys and values of x [batch * rows, width] over the last tokens of `memories`."""
+        kernels = self.kernels
+        batch, rows = positions.shape
+        rotation = Rotation.at(positions, self.frequencies)
+        bias = self.heads.bias(visible, kernels.dtype)
+        normed = kernels.norm(x, self.norms[0])
+        for index, block in enumerate(self.blocks):
+            normed = block(x, normed, self.norms[2 * index : 2 * index + 3], rotation, memories[index], bias)
+        projected = kernels.project(self.last, normed).view(batch, rows, -1, self.heads.size)
+        kernels.rotate(projected, rotation, memories[-1][:, :, :, -rows:])

@@ -13,6 +13,7 @@ from torch.utils._pytree import tree_map
 
 from vlachunk.models.devices import upload
 from vlachunk.models.graphs import Graphs
+from vlachunk.models.kernels.operators import Kernels
 from vlachunk.policies.flow.backbone import HIDDEN, Backbone, Prompt
 from vlachunk.policies.flow.expert import Context, Earlier, Expert, Rows
 from vlachunk.policies.flow.vision import VisionTower
@@ -38,8 +39,12 @@ class FlowNetwork:
     markers: tuple[Sequence[int], Sequence[int]] = ((), ())  # the words before and after each camera slot
 
     @property
-    def dtypes(self) -> set[torch.dtype]:
-        return {self.vision.dtype, self.backbone.dtype, self.expert.dtype}
+    def kernels(self) -> list[Kernels]:
+        return [self.vision.kernels, self.backbone.kernels, self.expert.kernels]
+
+    @property
+    def kernel_names(self) -> str:
+        return " and ".join(dict.fromkeys(each.name for each in self.kernels))
 
     def prefill(self, image_tokens: Tensor, prompt: Prompt) -> Reading:
         memories = self.backbone(image_tokens, prompt)
@@ -110,7 +115,7 @@ class FlowEngine:
             reading = self.prefill(self.encode(images), prompt)
             if keep:
                 keep(tree_map(Tensor.clone, reading) if self.graphs else reading)
-            actions, earlier = self.integrate(reading.context, rows.part(0, split), [], 0)
+            actions, earlier = self.integrate(reading.context, rows.part(0, split), [], 0, split == count)
             actions = actions.clone()  # a graph writes its next result in the same place
         yield actions
         if split < count:
@@ -169,13 +174,13 @@ class FlowEngine:
             wordless = request._replace(is_word=torch.zeros_like(request.is_word))
             for room in range(_WORDS_STEP, most + _WORDS_STEP, _WORDS_STEP):
                 reading = self.prefill(self.encode(images), self._prompt(wordless, images, room))
-                self.integrate(reading.context, rows, [], 0)
+                self.integrate(reading.context, rows, [], 0, True)
                 for later_stages in self._rehearsals:
                     later_stages(request, reading)
 
     def upload(self, values: Tensor | None) -> Tensor:
         assert values is not None
-        return upload(values, self.device) if values.is_cpu else values.to(self.device)
+        return upload(values, self.device)
 
     @contextmanager
     def running(self) -> Iterator[None]:

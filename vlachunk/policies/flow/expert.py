@@ -6,10 +6,12 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
+from vlachunk.models.kernels.operators import Kernels, Norm, Rotation
 from vlachunk.models.linear import Linear
 from vlachunk.policies.flow.backbone import HIDDEN, Prompt
-from vlachunk.policies.flow.layers import Block, Heads, Norm, Rotation
+from vlachunk.policies.flow.layers import Block, Heads
 from vlachunk.policies.flow.timing import TimeInInput, TimeInNorms
 
 
@@ -62,7 +64,7 @@ class Expert:
     heads: Heads
     frequencies: Tensor
     is_causal: bool  # whether a row attends only to those before it
-    dtype: torch.dtype
+    kernels: Kernels
 
     def context(self, memories: list[Tensor], prompt: Prompt) -> Context:
         """From the backbone's keys and values. What is the same at every step is done here."""
@@ -70,17 +72,28 @@ class Expert:
         context = Context(own, prompt.positions != HIDDEN)
         return self._with_state(context, self.state_in(prompt.state)) if self.state_in else context
 
-    def integrate(self, context: Context, rows: Rows, earlier: Earlier, start: int) -> tuple[Tensor, Earlier]:
-        """The actions [batch, rows, action size] from row `start` on. `earlier` is from the rows before."""
+    def integrate(
+        self, context: Context, rows: Rows, earlier: Earlier, start: int, is_last: bool = True
+    ) -> tuple[Tensor, Earlier]:
+        """The actions [batch, rows, action size] from row `start` on, and what the rows after them need.
+
+        `earlier` is from the rows before. Nothing is kept if this `is_last`.
+        """
         _, count, steps = rows.pull.shape
-        sight, held = self._sight(context, start, count), None if rows.held is None else rows.held[..., None]
+        sight = self._sight(context, start, count)
+        memories = self._with_room(context, start + count)
+        tokens = context.visible.shape[1]
+        own = [each[:, :, :, tokens:] for each in memories if each.shape[3] > tokens]
+        held = None if rows.held is None else rows.held[..., None]
         actions = rows.noise if held is None else torch.where(held, rows.prefix, rows.noise)
         written: Earlier = []
         for step in range(steps):
-            timed = self.timing(actions.flatten(0, 1), step, steps, rows.held)
-            flat, memories = self._pass(context, sight, *timed, earlier[step] if earlier else [])
-            written.append(memories)
-            velocity = flat.view(actions.shape)
+            if earlier and own:
+                torch._foreach_copy_([each[:, :, :, :start] for each in own], earlier[step])
+            x, norms = self.timing(actions.flatten(0, 1), step, steps, rows.held)
+            velocity = self._velocity(x, norms, memories, sight).view(actions.shape)
+            if not is_last:
+                written.append([each.clone() for each in own])
             ending = torch.add(actions, velocity, alpha=step / steps - 1)
             velocity = torch.addcmul(velocity, ending - rows.prefix, rows.pull[..., step, None])
             actions = torch.add(actions, velocity, alpha=-1 / steps)
@@ -92,8 +105,9 @@ class Expert:
         count, rows, _ = noisy.shape
         memories = [each.expand(-1, count, -1, -1, -1) for each in context.memories]
         context = Context(memories, context.visible.expand(count, -1))
-        timed = self.timing(noisy.flatten(0, 1), step[:, None].expand(-1, rows).flatten(), steps, None)
-        return self._pass(context, self._sight(context, 0, rows), *timed, [])[0].view(noisy.shape)
+        x, norms = self.timing(noisy.flatten(0, 1), step[:, None].expand(-1, rows).flatten(), steps, None)
+        sight = self._sight(context, 0, rows)
+        return self._velocity(x, norms, self._with_room(context, rows), sight).view(noisy.shape)
 
     def restated(self, context: Context, state: Tensor, token: list[Tensor]) -> Context:
         """With a newer state. `token` is the backbone's keys and values for it, if the backbone reads it."""
@@ -115,46 +129,39 @@ class Expert:
         visible = torch.cat([context.visible[:, None].expand(shape), sees.expand(shape)], -1)
         return _Sight(
             Rotation.at(context.visible.sum(1, keepdim=True) + places, self.frequencies),
-            self.heads.bias(visible, self.dtype),
+            self.heads.bias(visible, self.kernels.dtype),
             Rotation.at(places, self.frequencies),  # these queries count from the chunk's start
-            self.heads.bias(context.visible[:, None], self.dtype),
+            self.heads.bias(context.visible[:, None], self.kernels.dtype),
         )
 
-    def _pass(
-        self, context: Context, sight: _Sight, x: Tensor, norms: Sequence[Norm], earlier: list[Tensor]
-    ) -> tuple[Tensor, list[Tensor]]:
-        """The velocities [batch * rows, action size], and the keys and values of all rows so far."""
-        heads, tokens = self.heads, context.visible.shape[1]
-        written: list[Tensor] = []
+    def _with_room(self, context: Context, rows: int) -> list[Tensor]:
+        """The memories, with room for so many rows' keys and values in each layer that has its own."""
+        pairs = zip(self.layers, context.memories, strict=True)
+        return [memory if layer.cross else pad(memory, (0, 0, 0, rows)) for layer, memory in pairs]
+
+    def _velocity(self, x: Tensor, norms: Sequence[Norm], memories: list[Tensor], sight: _Sight) -> Tensor:
+        """[batch * rows, action size]"""
+        self._run_layers(x, norms, memories, sight)
+        return self.action_out(norms[-1](x))
+
+    def _run_layers(self, x: Tensor, norms: Sequence[Norm], memories: list[Tensor], sight: _Sight) -> None:
+        """On x [batch * rows, width], in place."""
+        normed = self.kernels.norm(x, norms[0])
         for index, (block, _, cross) in enumerate(self.layers):
-            first, second, memory = *norms[2 * index : 2 * index + 2], context.memories[index]
-            projected = block.project(first(x, self.dtype))
-            if cross:
-                queries = sight.cross_rotation(projected.view(memory.shape[1], -1, heads.queries, heads.size))
-            else:
-                queries, own = heads.split(projected, sight.rotation)
-                memory = torch.cat([memory, *earlier[len(written) : len(written) + 1], own], dim=3)
-                written.append(memory[:, :, :, tokens:] if earlier else own)
-            attended = heads.attend(queries, memory, sight.cross_bias if cross else sight.bias)
-            x = block.finish(x, attended, first, second)
-        return self.action_out(norms[-1](x, torch.float32)), written
+            rotation = sight.cross_rotation if cross else sight.rotation
+            bias = sight.cross_bias if cross else sight.bias
+            normed = block(x, normed, norms[2 * index : 2 * index + 3], rotation, memories[index], bias)
 
     def _projected(self, memory: Tensor, cross: tuple[Linear, Linear] | None) -> Tensor:
         if not cross:
-            return memory.to(self.dtype)
+            return memory.to(self.kernels.dtype)
         _, batch, heads, tokens, size = memory.shape
         flat = memory.transpose(2, 3).reshape(2, batch * tokens, -1).float()
         both = torch.stack([project(each) for project, each in zip(cross, flat.unbind(), strict=True)])
-        return both.view(2, batch, tokens, heads, size).transpose(2, 3).to(self.dtype).contiguous()
+        return both.view(2, batch, tokens, heads, size).transpose(2, 3).to(self.kernels.dtype).contiguous()
 
     def _with_state(self, context: Context, x: Tensor) -> Context:
         assert isinstance(self.timing, TimeInInput)
-        visible = torch.cat([context.visible, context.visible.new_ones(len(x), 1)], dim=1)
-        rotation = Rotation.at(context.visible.sum(1, keepdim=True), self.frequencies)
-        bias, norms, memories = self.heads.bias(visible[:, None], self.dtype), self.timing.norms, []
-        for index, (block, *_) in enumerate(self.layers):
-            first, second = norms[2 * index : 2 * index + 2]
-            queries, own = self.heads.split(block.project(first(x, self.dtype)), rotation)
-            memories.append(torch.cat([context.memories[index], own], dim=3))
-            x = block.finish(x, self.heads.attend(queries, memories[-1], bias), first, second)
-        return Context(memories, visible)
+        memories = self._with_room(context, 1)
+        self._run_layers(x, self.timing.norms, memories, self._sight(context, 0, 1))
+        return Context(memories, pad(context.visible, (0, 1), value=True))

@@ -1,72 +1,35 @@
-"""The parts of a transformer. The residual stream stays in float32, whatever the matrices' precision."""
+"""The parts of a decoder layer, which the language model and the expert share."""
 
-from collections.abc import Callable
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.functional import gelu, rms_norm, scaled_dot_product_attention
 
+from vlachunk.models.kernels.operators import Activated, Kernels, Norm, Rotation
 from vlachunk.models.linear import Linear
 
 _BIAS_ALIGNMENT = 16  # of its rows, or CUDA's fused attention copies it at every call
 
 
-class Norm(NamedTuple):
-    """A root-mean-square norm. Each tensor is [width], or [batch * rows, width] where rows differ."""
-
-    eps: float
-    gain: Tensor
-    shift: Tensor | None = None
-    gate: Tensor | None = None  # scales what the block after this norm adds
-
-    def __call__(self, x: Tensor, dtype: torch.dtype) -> Tensor:
-        if self.shift is None:
-            return rms_norm(x, x.shape[-1:], self.gain, self.eps).to(dtype)
-        return torch.addcmul(self.shift, rms_norm(x, x.shape[-1:], None, self.eps), self.gain).to(dtype)
-
-    def add(self, residual: Tensor, update: Tensor) -> Tensor:
-        return residual + update if self.gate is None else torch.addcmul(residual, update, self.gate)
-
-
-class Rotation(NamedTuple):
-    """Rotary embeddings, each [batch, rows, 1, head size]. The first half of `sin` is negated."""
-
-    cos: Tensor
-    sin: Tensor
-
-    @staticmethod
-    def at(positions: Tensor, frequencies: Tensor) -> "Rotation":
-        """For positions [batch, rows], and frequencies [head size / 2] in radians a position."""
-        angles = positions[..., None, None] * frequencies
-        cos, sin = angles.cos(), angles.sin()
-        return Rotation(torch.cat([cos, cos], -1), torch.cat([-sin, sin], -1))
-
-    def __call__(self, x: Tensor) -> Tensor:
-        """[batch, rows, heads, head size]"""
-        swapped = x.unflatten(-1, (2, -1)).flip(-2).flatten(-2)
-        return torch.addcmul(x * self.cos, swapped, self.sin).to(x.dtype)
-
-
 @dataclass(frozen=True)
 class Heads:
+    """Query head `i` reads key head `i % keys`.
+
+    In that order, the queries that share a key head are its rows as they lie, so attention copies nothing.
+    """
+
     queries: int
     keys: int
     size: int
 
-    def split(self, projected: Tensor, rotation: Rotation) -> tuple[Tensor, Tensor]:
-        """From [batch * rows, heads * size], which holds queries, then keys and values, or one of those.
-
-        The queries are [batch, rows, heads, size]. Keys and values are [2, batch, heads, rows, size].
-        """
-        heads = projected.view(*rotation.cos.shape[:2], -1, self.size)
-        turned, values = rotation(heads[:, :, : -self.keys]), heads[:, :, -self.keys :]
-        queries, keys = turned[:, :, : -self.keys], turned[:, :, -self.keys :]
-        return queries, torch.stack([keys.transpose(1, 2), values.transpose(1, 2)])
+    def reordered(self, weight: Tensor, dim: int) -> Tensor:
+        """From the usual order, in which neighbours share a key head. `dim` is [queries * size]."""
+        by_key_head = weight.unflatten(dim, (self.keys, -1, self.size))
+        return by_key_head.transpose(dim, dim + 1).flatten(dim, dim + 2)
 
     def bias(self, visible: Tensor, dtype: torch.dtype) -> Tensor:
-        """What `attend` adds to its scores, from bool [batch, rows or 1, keys]."""
+        """What attention adds to its scores, from bool [batch, rows or 1, keys]."""
         batch, rows, count = visible.shape
         group = self.queries // self.keys if rows > 1 else 1
         padded = -(-count // _BIAS_ALIGNMENT) * _BIAS_ALIGNMENT
@@ -74,33 +37,42 @@ class Heads:
         bias[..., :count].masked_fill_(~visible[:, :, None], torch.finfo(dtype).min / 2)
         return bias.view(batch, 1, rows * group, padded)[..., :count]
 
-    def attend(self, queries: Tensor, memory: Tensor, bias: Tensor) -> Tensor:
-        """[batch * rows, heads * size]. Queries that share a key head go as its rows, so no key is copied."""
-        batch, rows = queries.shape[:2]
-        grouped = queries.unflatten(2, (self.keys, -1)).transpose(1, 2).flatten(2, 3)
-        mixed = scaled_dot_product_attention(grouped, memory[0], memory[1], bias)
-        return mixed.unflatten(2, (rows, -1)).transpose(1, 2).reshape(batch * rows, -1)
-
 
 @dataclass(frozen=True)
 class Block:
-    """The matrices of one decoder layer."""
+    """One decoder layer."""
 
-    project: Linear  # to queries, keys and values
+    kernels: Kernels
+    heads: Heads
+    project: Linear  # to queries, and then keys and values if it has its own
     attention_out: Linear
-    gate_up: Linear
+    gate_up: Activated
     down: Linear
-    activation: Callable[[Tensor], Tensor]
 
-    def finish(self, x: Tensor, attended: Tensor, first: Norm, second: Norm) -> Tensor:
-        """All that follows attention, for x [n, width]. `first` is the norm that came before it."""
-        x = first.add(x, self.attention_out(attended))
-        gate, up = self.gate_up(second(x, attended.dtype)).chunk(2, dim=-1)
-        return second.add(x, self.down(self.activation(gate).mul_(up)))
+    def __call__(
+        self,
+        x: Tensor,
+        normed: Tensor,
+        norms: Sequence[Norm],
+        rotation: Rotation,
+        memory: Tensor,
+        bias: Tensor,
+    ) -> Tensor:
+        """Adds to x [batch * rows, width] in place, and gives the next layer's `normed`.
 
-
-def tanh_gelu(x: Tensor) -> Tensor:
-    return gelu(x, approximate="tanh")
+        `norms` are its own two and the next layer's first. `memory` is the keys and values to attend to,
+        [2, batch, heads, tokens, head size]. If it has its own, it writes them over the last tokens.
+        """
+        kernels = self.kernels
+        heads = self.heads
+        first, second, following = norms
+        batch, rows = rotation.cos.shape[:2]
+        projected = kernels.project(self.project, normed).view(batch, rows, -1, heads.size)
+        own = memory[:, :, :, -rows:] if projected.shape[2] > heads.queries else None
+        queries = kernels.rotate(projected, rotation, own).reshape(batch, -1, heads.keys, heads.size)
+        attended = kernels.attend(queries.transpose(1, 2), memory[0], memory[1], bias)
+        normed = kernels.add_and_norm(x, self.attention_out, attended.reshape(len(x), -1), first, second)
+        return kernels.add_and_norm(x, self.down, self.gate_up(normed), second, following)
 
 
 def rotary_frequencies(head_size: int) -> Tensor:

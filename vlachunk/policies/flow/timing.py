@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import silu
 
+from vlachunk.models.kernels.operators import Norm
 from vlachunk.models.linear import Linear
-from vlachunk.policies.flow.layers import Norm
 
 type Periods = tuple[float, float]
 """The shortest and the longest of the sinusoids that encode a time."""
@@ -74,7 +74,7 @@ class TimeInNorms:
             now = now.movedim(0, 2)
         elif held is not None:
             now = torch.where(held.reshape(-1, 1), clean[:, :, None], now[:, :, None])
-        return x, [Norm(self._eps, *each.unbind()) for each in now.unbind()]
+        return x, [Norm(self._eps, gain, shift, gate) for gain, shift, gate in now]
 
 
 def _sinusoids(steps: int, width: int, periods: Periods) -> Tensor:

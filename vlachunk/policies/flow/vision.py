@@ -6,26 +6,18 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.functional import interpolate, layer_norm, pad, scaled_dot_product_attention
+from torch.nn.functional import interpolate, pad
 
+from vlachunk.models.kernels.operators import Activated, Kernels, Norm
 from vlachunk.models.linear import Linear
 
 
-class LayerNorm(NamedTuple):
-    eps: float
-    gain: Tensor
-    shift: Tensor
-
-    def __call__(self, x: Tensor, dtype: torch.dtype) -> Tensor:
-        return layer_norm(x, x.shape[-1:], self.gain, self.shift, self.eps).to(dtype)
-
-
 class VisionLayer(NamedTuple):
-    attention_norm: LayerNorm
+    attention_norm: Norm
     project: Linear
     attention_out: Linear
-    mlp_norm: LayerNorm
-    up: Linear
+    mlp_norm: Norm
+    up: Activated
     down: Linear
 
 
@@ -59,11 +51,11 @@ class VisionTower:
     places: Callable[[int, int], Tensor]  # for an image's height and width, [patches, width] to add
     layers: Sequence[VisionLayer]
     heads: int
-    norm: LayerNorm
+    norm: Norm
     merge: int  # patches a side that become one token
     connector: Linear
     scale: float
-    dtype: torch.dtype
+    kernels: Kernels
 
     def tokens(self, image: Tensor) -> int:
         return (image.shape[-2] // self.patch) * (image.shape[-1] // self.patch) // self.merge**2
@@ -79,21 +71,28 @@ class VisionTower:
         return torch.cat(seen, dim=1)
 
     def _see(self, images: Tensor) -> Tensor:
-        (count, _, height, width), side, dtype = images.shape, self.patch, self.dtype
+        count, _, height, width = images.shape
+        side = self.patch
+        dtype = self.kernels.dtype
         # A product and not a convolution, which CUDA would round to TF32.
         patches = images.to(dtype).unfold(2, side, side).unfold(3, side, side).permute(0, 2, 3, 1, 4, 5)
         places = self.places(height, width)
-        x = (self.embed(patches.reshape(count * len(places), -1)).unflatten(0, (count, -1)) + places).flatten(
-            0, 1
-        )
-        for layer in self.layers:
-            heads = layer.project(layer.attention_norm(x, dtype)).view(count, len(places), 3, self.heads, -1)
-            mixed = scaled_dot_product_attention(*heads.permute(2, 0, 3, 1, 4))
-            x += layer.attention_out(mixed.transpose(1, 2).reshape(x.shape))
-            x += layer.down(layer.up.then_gelu(layer.mlp_norm(x, dtype)))
+        embedded = self.embed(patches.reshape(count * len(places), -1))
+        x = (embedded.unflatten(0, (count, -1)) + places).flatten(0, 1)
+        self._transform(x, count)
         across = int(len(places) ** 0.5) // self.merge
-        merged = self.norm(x, dtype).view(count, across, self.merge, across, -1).transpose(2, 3)
-        return (
-            self.connector(merged.reshape(count * across**2, -1)).float().view(count, across**2, -1)
-            * self.scale
-        )
+        merged = self.norm(x).to(dtype).view(count, across, self.merge, across, -1).transpose(2, 3)
+        tokens = self.connector(merged.reshape(count * across**2, -1))
+        return tokens.float().view(count, across**2, -1) * self.scale
+
+    def _transform(self, x: Tensor, count: int) -> None:
+        """Runs the layers on the patches of `count` images, [count * patches, width], in place."""
+        kernels = self.kernels
+        norms = [*(layer.attention_norm for layer in self.layers), self.norm]
+        normed = kernels.norm(x, norms[0])
+        for layer, following in zip(self.layers, norms[1:], strict=True):
+            projected = kernels.project(layer.project, normed).view(count, len(x) // count, 3, self.heads, -1)
+            queries, keys, values = projected.permute(2, 0, 3, 1, 4)
+            mixed = kernels.attend(queries, keys, values, None).reshape(x.shape)
+            normed = kernels.add_and_norm(x, layer.attention_out, mixed, layer.attention_norm, layer.mlp_norm)
+            normed = kernels.add_and_norm(x, layer.down, layer.up(normed), layer.mlp_norm, following)

@@ -1,10 +1,11 @@
 """A LeRobot flow policy as a model and its sessions: exact on the engine, or plain on its own code."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -19,67 +20,53 @@ from vlachunk.control.engine import Batcher
 from vlachunk.control.messages import ChunkRequest
 from vlachunk.errors import InputError
 from vlachunk.models.devices import release_memory
-from vlachunk.policies.flow.engine import Camera, FlowRequest
+from vlachunk.policies.flow.engine import FlowRequest
 from vlachunk.policies.lerobot.checking import checked_engine
 from vlachunk.policies.lerobot.flow_batcher import FlowBatcher
 from vlachunk.policies.lerobot.layout import FlowLayout
 from vlachunk.policies.lerobot.model import Batch, LeRobotModel, LeRobotSession, as_array
-from vlachunk.policies.lerobot.reader import Reader
+from vlachunk.policies.lerobot.samplers import Delivery, ExactSampler, Sampler, about
+from vlachunk.policies.lerobot.weights import WeightConverter
 from vlachunk.policies.session import BatchSession, RelativeCost
-from vlachunk.types import Chunk, Observation, Work
+from vlachunk.types import Chunk, Observation
 
 FIRST_ROWS = 8  # past the committed ones, in a chunk's first delivery
 _GPU_BATCH = 8
 _WORTH_STREAMING = 0.75  # the most that those rows may cost, as a share of all
 
 
-class Delivery(NamedTuple):
-    actions: Tensor  # [batch, rows so far, joints], in the model's own units
-    about: Chunk  # all but its actions. Its work is that so far, for one request
-
-
 type Deliveries = Callable[..., Iterator[Delivery]]
-"""Takes a batch, the rows to deliver first, and `predict_action_chunk`'s other arguments."""
-
-
-def about(work: tuple[Work, ...], **others: Any) -> Chunk:
-    passes, drafts = (sum(each.stage == stage for each in work) for stage in ("pass", "draft"))
-    return Chunk(np.empty(0), passes, drafts=drafts, listed_work=work, **others)
+"""Takes a batch, and `predict_action_chunk`'s other arguments."""
 
 
 class PlainFlow(LeRobotModel):
     def __init__(self, folder: Path, layout: FlowLayout, device: str | None = None) -> None:
         super().__init__(folder, layout.policy, device)
-        self.layout, self.is_lossy = layout, False
+        self.layout = layout
+        self.sampler = Sampler(layout)
+        self.is_lossy = False
+        self.streams = False  # whether a chunk's first rows can go ahead of the rest
 
     def session(self) -> "FlowSession":
         return FlowSession(self)
-
-    def deliveries(self, batch: Batch, first_rows: int, **sampling: Any) -> Iterator[Delivery]:
-        """`sampling` is as `predict_action_chunk` takes it."""
-        reading = self._reading(self.layout.cameras(batch), batch[OBS_LANGUAGE_TOKENS].shape[1])
-        actions = self.policy.predict_action_chunk(batch, **sampling)
-        yield Delivery(actions, about((*reading, *self._steps(actions.shape[1]))))
 
     def _chunk_spec(self) -> Any:
         if self.spec.history == 1:
             return super()._chunk_spec()
         return ChunkPolicySpec(self.config.chunk_size, self.config.n_action_steps)
 
-    def _reading(self, cameras: Sequence[Camera], words: int) -> tuple[Work, ...]:
-        return Work("encode", len(cameras)), Work("prefill", len(cameras) * self.layout.image_tokens + words)
-
-    def _steps(self, rows: int) -> tuple[Work, ...]:
-        return (Work("pass", rows),) * self.layout.steps
-
 
 class ExactFlow(PlainFlow):
+    sampler: ExactSampler
+
     def __init__(self, folder: Path, layout: FlowLayout, dtype: torch.dtype | None) -> None:
         """The processors work on the host, so that it need not wait for the device before the actions."""
         super().__init__(folder, layout, "cpu")
         cameras = {key: self.spec.cameras[name] for name, key in self.camera_keys.items()}
-        self.engine = checked_engine(layout, Reader(layout.device, dtype, owns=True), cameras)
-        self._scales_by_row = all(
+        self.engine = checked_engine(layout, WeightConverter(layout.device, dtype, owns=True), cameras)
+        self.sampler = ExactSampler(layout, self.engine)
+        # Other steps may need a whole chunk.
+        self.streams = all(
             type(s) in (UnnormalizerProcessorStep, DeviceProcessorStep) for s in self.after.steps
         )
         self._skips_images = self._processors_ignore_images()
@@ -92,24 +79,9 @@ class ExactFlow(PlainFlow):
         frames = {key: torch.from_numpy(each).permute(2, 0, 1)[None] for key, each in images.items()}
         return super().processed({}, state, task) | frames
 
-    def deliveries(self, batch: Batch, first_rows: int, **sampling: Any) -> Iterator[Delivery]:
-        request = self.layout.request(batch, **sampling)
-        return self.delivered(request, self.engine.sample(request, self.first_rows(first_rows)))
-
     def batcher(self, most: int | None) -> Batcher:
         """On a CPU, a batch of a large model takes as long as its requests do in turn, and all must wait."""
         return FlowBatcher(self, most or (_GPU_BATCH if self.layout.device.type == "cuda" else 1))
-
-    def first_rows(self, wanted: int) -> int:
-        return wanted if self._scales_by_row else 0
-
-    def delivered(self, request: FlowRequest, sampled: Iterable[Tensor]) -> Iterator[Delivery]:
-        seen = [each for each in request.cameras if each.frames is not None]
-        work, done = self._reading(seen, int(request.is_word.any(0).sum())), 0
-        for actions in sampled:
-            work, done = work + self._steps(actions.shape[1] - done), actions.shape[1]
-            is_last = done == self.config.chunk_size
-            yield Delivery(self.layout.actions(actions.cpu()), about(work, complete=is_last))
 
     def _processors_ignore_images(self) -> bool:
         rng, state = np.random.default_rng(0), self.spec.stand_in_observation()["agent_pos"]
@@ -127,7 +99,16 @@ class ExactFlow(PlainFlow):
 
 class FlowSession(LeRobotSession, BatchSession):
     model: PlainFlow
-    _pass_cost: RelativeCost | None = None
+
+    def __init__(self, model: PlainFlow, sampler: Sampler | None = None) -> None:
+        """A `sampler` of its own takes the place of the model's, except for batches."""
+        super().__init__(model)
+        self.sampler = sampler or model.sampler
+        self._pass_cost: RelativeCost | None = None
+
+    def reset(self) -> None:
+        super().reset()
+        self.sampler.reset()
 
     def predict(self, observation: Observation, task: str, committed: np.ndarray | None = None) -> Chunk:
         (chunk,) = self._chunks(observation, task, committed, streams=False)
@@ -144,10 +125,10 @@ class FlowSession(LeRobotSession, BatchSession):
             batches.append(self._batch(*request))
             states.append(model.relative and model.relative.get_cached_state())
         with torch.inference_mode():
-            (whole,) = model.deliveries(stacked_batches(batches), 0)
+            (whole,) = model.sampler.deliveries(stacked_batches(batches))
         return [
             self._chunk(self._scaled(actions, state), whole.about)
-            for actions, state in zip(whole.actions.split(1), states, strict=True)
+            for actions, state in zip(whole.actions.to(model.device).split(1), states, strict=True)
         ]
 
     def defer(self, asked: ChunkRequest) -> tuple[FlowRequest, Callable[[Delivery], Chunk]]:
@@ -180,9 +161,12 @@ class FlowSession(LeRobotSession, BatchSession):
         self, observation: Observation, task: str, committed: np.ndarray | None, streams: bool
     ) -> Iterator[Chunk]:
         prefix, batch = self._prefix(committed), self._batch(observation, task)
-        first_rows = FIRST_ROWS + (0 if committed is None else len(committed))
-        first_rows = first_rows if streams and self._pays_to_stream(first_rows) else 0
-        source = _Growing(self._deliveries, first_rows, self.model.config.chunk_size)
+        wait = 0 if committed is None else len(committed)
+        is_streamed = streams and self.model.streams and self._pays_to_stream(FIRST_ROWS + wait)
+        start = partial(
+            self.sampler.deliveries, first_rows=FIRST_ROWS + wait if is_streamed else 0, wait=wait
+        )
+        source = _Growing(start, self.model.config.chunk_size, self.model.device)
         while not source.about.complete:
             is_first, prediction = not source.rows, self._predict(source, batch, prefix)
             prediction = replace(
@@ -195,9 +179,6 @@ class FlowSession(LeRobotSession, BatchSession):
                 self._recent.pop()
             self._recent.append(prediction)
             yield self._chunk(prediction, source.about)
-
-    def _deliveries(self, batch: Batch, first_rows: int, **sampling: Any) -> Iterator[Delivery]:
-        return self.model.deliveries(batch, first_rows, **sampling)
 
     def _chunk(self, prediction: Any, rest: Chunk) -> Chunk:
         return replace(rest, actions=as_array(prediction.canonical_actions), lossy=self.model.is_lossy)
@@ -214,16 +195,18 @@ class FlowSession(LeRobotSession, BatchSession):
 class _Growing:
     """A policy for LeRobot's `predict_chunk`. Each call gives more rows of one chunk, and then zeros."""
 
-    def __init__(self, deliveries: Deliveries, first_rows: int, all_rows: int) -> None:
-        self._start, self._first_rows, self._all_rows = deliveries, first_rows, all_rows
+    def __init__(self, deliveries: Deliveries, all_rows: int, device: torch.device) -> None:
+        self._start = deliveries
+        self._all_rows = all_rows
+        self._device = device
         self._deliveries: Iterator[Delivery] | None = None
         self.rows, self.about = 0, about((), complete=False)
 
     def predict_action_chunk(self, batch: Batch, **sampling: Any) -> Tensor:
-        self._deliveries = self._deliveries or self._start(batch, self._first_rows, **sampling)
+        self._deliveries = self._deliveries or self._start(batch, **sampling)
         actions, self.about = next(self._deliveries)
         self.rows = actions.shape[1]
-        return pad(actions, (0, 0, 0, self._all_rows - self.rows))
+        return pad(actions.to(self._device), (0, 0, 0, self._all_rows - self.rows))
 
 
 def stacked_batches(batches: list[Batch]) -> Batch:

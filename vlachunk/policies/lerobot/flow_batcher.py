@@ -11,16 +11,17 @@ from vlachunk.control.engine import Job, OneAtATime, Outcome
 from vlachunk.policies.flow.engine import Camera, FlowRequest
 from vlachunk.policies.flow.expert import Rows
 from vlachunk.policies.lerobot.model import seed_for, seeded_stream
+from vlachunk.policies.lerobot.samplers import Delivery
 from vlachunk.types import Chunk
 
 if TYPE_CHECKING:
-    from vlachunk.policies.lerobot.flow import Delivery, ExactFlow
+    from vlachunk.policies.lerobot.flow import ExactFlow
 
 
 class _Deferred(NamedTuple):
     job: Job
     request: FlowRequest
-    finish: Callable[["Delivery"], Chunk]
+    finish: Callable[[Delivery], Chunk]
 
 
 class FlowBatcher(OneAtATime):
@@ -62,7 +63,7 @@ class FlowBatcher(OneAtATime):
             return
         for (job, request, finish), actions in zip(group, sampled.cpu().split(1), strict=True):
             try:
-                yield job, finish(*model.delivered(request, [actions]))
+                yield job, finish(*model.sampler.delivered(request, [actions]))
             except Exception as error:
                 yield job, error
 

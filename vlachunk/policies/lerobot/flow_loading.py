@@ -11,8 +11,8 @@ from vlachunk.policies.lerobot.flow_draft import load_flow_draft
 from vlachunk.policies.lerobot.folder import policy_type
 from vlachunk.policies.lerobot.layout import FlowLayout
 from vlachunk.policies.lerobot.loading import load_weights
-from vlachunk.policies.lerobot.reader import DeclinedError
 from vlachunk.policies.lerobot.relaxed import RelaxedFlow
+from vlachunk.policies.lerobot.weights import UnsupportedModelError
 from vlachunk.policies.session import Options
 from vlachunk.types import LOSSY_DECODINGS
 
@@ -43,7 +43,7 @@ def _build(folder: Path, options: Options, layout: type[FlowLayout]) -> PlainFlo
                 if draft
                 else ExactFlow(folder, load(), dtype)
             )
-        except DeclinedError as why:
+        except UnsupportedModelError as why:
             if options.decoding == "draft":
                 raise CheckpointError(f"The draft in {folder} cannot run, since {why}.") from why
             warn_of_plain(policy_type(folder) or "flow", why)

@@ -1,5 +1,6 @@
 """What the flow engine must know of one of LeRobot's flow policies. Each model's file has a subclass."""
 
+from collections import deque
 from collections.abc import Hashable
 from dataclasses import MISSING, fields
 from typing import Any, ClassVar
@@ -11,10 +12,11 @@ from torch import Tensor
 
 from vlachunk.policies.flow.engine import Camera, FlowNetwork, FlowRequest
 from vlachunk.policies.flow.expert import Rows
-from vlachunk.policies.lerobot.reader import DeclinedError, Reader
+from vlachunk.policies.lerobot.weights import UnsupportedModelError, WeightConverter
 from vlachunk.types import ACTION
 
 _FOR_TRAINING = ("optimizer_", "scheduler_", "time_sampling_", "compile_", "train_", "freeze_", "gradient_")
+_READ_AT_EACH_CHUNK = ("n_action_steps", "rtc_config")
 
 
 class FlowLayout:
@@ -55,12 +57,22 @@ class FlowLayout:
     def cast(self, dtype: torch.dtype) -> None:
         """Make LeRobot's code run in this precision, where the config's `dtype` does not."""
 
-    def network(self, reader: Reader) -> FlowNetwork:
+    def network(self, converter: WeightConverter) -> FlowNetwork:
         raise NotImplementedError
 
     def cameras(self, batch: dict[str, Any]) -> list[Camera]:
         """The slots that LeRobot would encode, in its order."""
         raise NotImplementedError
+
+    def takes(self, batch: dict[str, Any]) -> bool:
+        """Whether the engine reads a user's own batch as LeRobot does."""
+        frames = [batch[key] for key in self.config.image_features if key in batch]
+        is_usual = all(each.ndim == 4 and each.shape[1] == 3 and each.is_floating_point() for each in frames)
+        return bool(frames) and is_usual
+
+    def bypassed_queue(self) -> deque[Tensor] | None:
+        """`select_action`'s queue, if that fills it without calling `predict_action_chunk`."""
+        return None
 
     def state(self, batch: dict[str, Any]) -> Tensor:
         """[batch, max_state_dim]"""
@@ -74,21 +86,33 @@ class FlowLayout:
         """From [batch, rows, max_action_dim] to what `predict_action_chunk` returns."""
         return sampled[:, :, : self.config.output_features[ACTION].shape[0]]
 
+    def fixed_settings(self) -> list[tuple[str, str]]:
+        """Those that an engine is built and checked for."""
+        # The rest of LeRobot's common settings say where the policy came from.
+        common = {each.name for each in fields(PreTrainedConfig)} - {"input_features", "output_features"}
+        skipped = {*common, *_READ_AT_EACH_CHUNK, self.steps_setting}
+        names = (each.name for each in fields(self.config) if each.name not in skipped)
+        rtc = self.config.rtc_config
+        rtc = rtc and (rtc.enabled, rtc.mode, rtc.debug, bool(self.policy.model.rtc_processor))
+        return [*((name, repr(getattr(self.config, name))) for name in names), ("rtc", repr(rtc))]
+
     def require_known_settings(self) -> None:
         for each in fields(self.config):
             default = each.default if each.default_factory is MISSING else each.default_factory()
             is_known = each.name in self.settings or each.name.startswith(_FOR_TRAINING)
             if not is_known and (value := getattr(self.config, each.name)) != default:
-                raise DeclinedError(f"the engine does not know the setting {each.name}={value!r}")
+                raise UnsupportedModelError(f"the engine does not know the setting {each.name}={value!r}")
         if self.config.rtc_config and self.config.rtc_config.debug:
-            raise DeclinedError("the engine does not know the setting rtc_config.debug=True")
+            raise UnsupportedModelError("the engine does not know the setting rtc_config.debug=True")
 
     def request(self, batch: dict[str, Any], **sampling: Any) -> FlowRequest:
         """From the arguments of `predict_action_chunk`."""
-        words, is_word = batch[OBS_LANGUAGE_TOKENS].cpu(), batch[OBS_LANGUAGE_ATTENTION_MASK].bool().cpu()
-        return FlowRequest(
-            self.cameras(batch), words, is_word, self.state(batch), self.rows(len(words), **sampling)
-        )
+        # In one copy, as the host waits for each.
+        words, is_word = torch.stack(
+            [batch[OBS_LANGUAGE_TOKENS], batch[OBS_LANGUAGE_ATTENTION_MASK].long()]
+        ).cpu()
+        rows = self.rows(len(words), **sampling)
+        return FlowRequest(self.cameras(batch), words, is_word.bool(), self.state(batch), rows)
 
     def rows(
         self,

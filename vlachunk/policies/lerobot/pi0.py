@@ -4,14 +4,14 @@ from typing import Any
 
 import torch
 
+from vlachunk.models.kernels.operators import Norm
 from vlachunk.models.linear import Linear
 from vlachunk.policies.flow.engine import Camera, FlowNetwork
 from vlachunk.policies.flow.expert import Expert, ExpertLayer
-from vlachunk.policies.flow.layers import Norm
 from vlachunk.policies.flow.timing import TimeInInput, TimeInNorms
 from vlachunk.policies.flow.vision import Letterbox, VisionTower
 from vlachunk.policies.lerobot.layout import FlowLayout
-from vlachunk.policies.lerobot.reader import Reader, heads_of, norms_of, stored_dtype
+from vlachunk.policies.lerobot.weights import WeightConverter, heads_of, norms_of, stored_dtype
 
 _PATCHES, _TOKENS = 256, 560  # in a usual image, and a usual prompt
 
@@ -28,13 +28,13 @@ class Pi0(FlowLayout):
     def image_tokens(self) -> int:
         return self.policy.model.paligemma_with_expert.paligemma.model.vision_tower.embeddings.num_patches
 
-    def network(self, reader: Reader) -> FlowNetwork:
+    def network(self, converter: WeightConverter) -> FlowNetwork:
         text = self.policy.model.paligemma_with_expert.paligemma.model.language_model
         # In bfloat16 LeRobot rounds these two buffers, and the policy learned with them so.
         frequencies, scale = text.rotary_emb.inv_freq.float(), float(text.embed_tokens.embed_scale)
-        vision = self._vision(reader, stored_dtype(text))
-        backbone = reader.backbone(text, len(text.layers), _TOKENS, _norm, frequencies)
-        return FlowNetwork(vision, backbone, self._expert(reader), scale, self.config.tokenizer_max_length)
+        vision = self._vision(converter, stored_dtype(text))
+        backbone = converter.backbone(text, len(text.layers), _TOKENS, _norm, frequencies)
+        return FlowNetwork(vision, backbone, self._expert(converter), scale, self.config.tokenizer_max_length)
 
     def cameras(self, batch: dict[str, Any]) -> list[Camera]:
         frames = [batch[key] for key in self.config.image_features if key in batch]
@@ -44,36 +44,43 @@ class Pi0(FlowLayout):
         )
         return [Camera(each, present) for each in frames] + [Camera(None, ~present)] * empty
 
-    def _timing(self, reader: Reader, norms: list[Any]) -> TimeInInput | TimeInNorms:
-        return reader.time_in_input(self.policy.model, list(map(_norm, norms)))
+    def _timing(self, converter: WeightConverter, norms: list[Any]) -> TimeInInput | TimeInNorms:
+        return converter.time_in_input(self.policy.model, list(map(_norm, norms)))
 
-    def _state_in(self, reader: Reader) -> Linear | None:
-        return reader.small(self.policy.model.state_proj)
+    def _state_in(self, converter: WeightConverter) -> Linear | None:
+        return converter.small(self.policy.model.state_proj)
 
-    def _vision(self, reader: Reader, text_dtype: torch.dtype) -> VisionTower:
+    def _vision(self, converter: WeightConverter, text_dtype: torch.dtype) -> VisionTower:
         vlm = self.policy.model.paligemma_with_expert.paligemma.model
-        # LeRobot keeps the tower in float32, but on CUDA runs it in the language model's precision.
-        part = reader.part(text_dtype if reader.device.type == "cuda" else torch.float32, _PATCHES)
+        # LeRobot keeps the tower in float32, but on CUDA runs it in the language model's precision. On a CPU
+        # int16 will do, as it is far finer than the bfloat16 to which LeRobot rounds the tower's result.
+        part = converter.part(text_dtype, _PATCHES)
+        if converter.device.type != "cuda" and part.kernels.precision == "bfloat16":
+            part = converter.part(torch.float32, _PATCHES)
         return VisionTower(
             Letterbox(tuple(self.config.image_resolution), centred=True),
             merge=1,
-            connector=reader.matrix(part, vlm.multi_modal_projector.linear),
+            connector=converter.matrix(part, vlm.multi_modal_projector.linear),
             scale=1.0,
-            **reader.siglip(part, vlm.vision_tower, lambda embeddings, image: embeddings(image)),
+            **converter.siglip(part, vlm.vision_tower, lambda embeddings, image: embeddings(image)),
         )
 
-    def _expert(self, reader: Reader) -> Expert:
+    def _expert(self, converter: WeightConverter) -> Expert:
         model = self.policy.model.paligemma_with_expert.gemma_expert.model
-        part = reader.part(stored_dtype(model), self.config.chunk_size)
+        part = converter.part(stored_dtype(model), self.config.chunk_size)
+        heads = heads_of(model)
         return Expert(
-            self._timing(reader, norms_of(model)),
-            self._state_in(reader),
-            [ExpertLayer(reader.block(part, layer), index) for index, layer in enumerate(model.layers)],
-            reader.small(self.policy.model.action_out_proj),
-            heads_of(model),
+            self._timing(converter, norms_of(model)),
+            self._state_in(converter),
+            [
+                ExpertLayer(converter.block(part, heads, layer), index)
+                for index, layer in enumerate(model.layers)
+            ],
+            converter.small(self.policy.model.action_out_proj),
+            heads,
             model.rotary_emb.inv_freq.float(),
             is_causal=False,
-            dtype=part.dtype,
+            kernels=part.kernels,
         )
 
 

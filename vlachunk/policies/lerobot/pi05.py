@@ -11,7 +11,7 @@ from torch import Tensor
 from vlachunk.policies.flow.expert import Rows
 from vlachunk.policies.flow.timing import TimeInNorms
 from vlachunk.policies.lerobot.pi0 import Pi0
-from vlachunk.policies.lerobot.reader import Reader
+from vlachunk.policies.lerobot.weights import WeightConverter
 
 
 class Pi05(Pi0):
@@ -29,15 +29,15 @@ class Pi05(Pi0):
         tasks = batch.get("task") or ()
         return tuple(each.rpartition(", State:")[0] for each in tasks) or super().instruction(batch)
 
-    def _timing(self, reader: Reader, norms: list[Any]) -> TimeInNorms:
+    def _timing(self, converter: WeightConverter, norms: list[Any]) -> TimeInNorms:
         flow, periods = self.policy.model, (self.config.min_period, self.config.max_period)
         action_in, time_in, time_out = map(
-            reader.small, (flow.action_in_proj, flow.time_mlp_in, flow.time_mlp_out)
+            converter.small, (flow.action_in_proj, flow.time_mlp_in, flow.time_mlp_out)
         )
-        modulations = [reader.small(each.dense) for each in norms]
+        modulations = [converter.small(each.dense) for each in norms]
         return TimeInNorms(action_in, time_in, time_out, periods, modulations, norms[0].eps)
 
-    def _state_in(self, reader: Reader) -> None:
+    def _state_in(self, converter: WeightConverter) -> None:
         return None
 
     def _continuing(self, rows: Rows, earlier: Tensor | None, delay: int | None, horizon: int | None) -> Rows:

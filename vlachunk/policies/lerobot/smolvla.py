@@ -1,17 +1,19 @@
 """LeRobot's SmolVLA, for the flow engine."""
 
+from collections import deque
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from vlachunk.models.kernels.operators import Norm
 from vlachunk.policies.flow.engine import Camera, FlowNetwork
 from vlachunk.policies.flow.expert import Expert, ExpertLayer
-from vlachunk.policies.flow.layers import Norm, rotary_frequencies
+from vlachunk.policies.flow.layers import rotary_frequencies
 from vlachunk.policies.flow.vision import Letterbox, VisionTower
 from vlachunk.policies.lerobot.layout import FlowLayout
-from vlachunk.policies.lerobot.reader import Reader, heads_of, norms_of, stored_dtype
-from vlachunk.types import STATE
+from vlachunk.policies.lerobot.weights import WeightConverter, heads_of, norms_of, stored_dtype
+from vlachunk.types import ACTION, STATE
 
 _PATCHES, _TOKENS = 1024, 150  # in a usual image, and a usual prompt
 
@@ -40,19 +42,19 @@ class SmolVla(FlowLayout):
     def cast(self, dtype: torch.dtype) -> None:
         self.policy.model.vlm_with_expert.to(dtype)
 
-    def network(self, reader: Reader) -> FlowNetwork:
+    def network(self, converter: WeightConverter) -> FlowNetwork:
         flow = self.policy.model
         text = flow.vlm_with_expert.get_vlm_model().text_model
         scale = text.config.hidden_size**0.5
         # LeRobot ignores the language model's own base for these.
-        frequencies = rotary_frequencies(text.config.head_dim).to(reader.device)
-        expert = self._expert(reader, frequencies)
-        backbone = reader.backbone(
+        frequencies = rotary_frequencies(text.config.head_dim).to(converter.device)
+        expert = self._expert(converter, frequencies)
+        backbone = converter.backbone(
             text, expert.layers[-1].reads + 1, _TOKENS, _norm, frequencies, flow.state_proj
         )
         markers = flow.global_image_start_token.tolist(), flow.image_end_token.tolist()
         return FlowNetwork(
-            self._vision(reader, scale),
+            self._vision(converter, scale),
             backbone,
             expert,
             scale,
@@ -64,9 +66,20 @@ class SmolVla(FlowLayout):
         cameras = []
         for key in filter(batch.__contains__, self.config.image_features):
             frames = batch[key][:, -1] if batch[key].ndim == 5 else batch[key]
-            cameras.append(Camera(frames, torch.ones(len(frames), dtype=torch.bool)))
+            present = batch.get(f"{key}_padding_mask", torch.ones(len(frames)))
+            cameras.append(Camera(frames, present.bool().cpu()))
         empty = min(self.config.empty_cameras, len(self.config.image_features) - len(cameras))
-        return cameras + [Camera(None, ~cameras[0].present)] * empty
+        return cameras + [Camera(None, torch.zeros_like(cameras[0].present))] * empty
+
+    def takes(self, batch: dict[str, Any]) -> bool:
+        if not any(key in batch for key in self.config.image_features):
+            return False
+        cameras = self.cameras(batch)
+        is_usual = all(each.frames is None or each.frames.shape[1:-2] == (3,) for each in cameras)
+        return is_usual and any(each.present.any() for each in cameras)
+
+    def bypassed_queue(self) -> deque[Tensor]:
+        return self.policy._queues[ACTION]
 
     def state(self, batch: dict[str, Any]) -> Tensor:
         return self.policy.prepare_state(self.policy._prepare_batch({STATE: batch[STATE].clone()}))
@@ -79,34 +92,38 @@ class SmolVla(FlowLayout):
             else actions
         )
 
-    def _vision(self, reader: Reader, scale: float) -> VisionTower:
+    def _vision(self, converter: WeightConverter, scale: float) -> VisionTower:
         vlm, size = self.policy.model.vlm_with_expert.get_vlm_model(), self.config.resize_imgs_with_padding
-        part = reader.part(vlm.vision_model.dtype, _PATCHES)
+        part = converter.part(vlm.vision_model.dtype, _PATCHES)
         return VisionTower(
             Letterbox(size and (size[1], size[0]), centred=False),
             merge=vlm.connector.scale_factor,
-            connector=reader.matrix(reader.part(part.dtype, _TOKENS), vlm.connector.modality_projection.proj),
+            connector=converter.matrix(part._replace(rows=_TOKENS), vlm.connector.modality_projection.proj),
             scale=scale,
-            **reader.siglip(part, vlm.vision_model, _embed_whole),
+            **converter.siglip(part, vlm.vision_model, _embed_whole),
         )
 
-    def _expert(self, reader: Reader, frequencies: Tensor) -> Expert:
+    def _expert(self, converter: WeightConverter, frequencies: Tensor) -> Expert:
         flow, both = self.policy.model, self.policy.model.vlm_with_expert
         model, every = both.lm_expert, both.self_attn_every_n_layers
-        part, layers = reader.part(stored_dtype(model), self.config.chunk_size), []
+        part = converter.part(stored_dtype(model), self.config.chunk_size)
+        heads = heads_of(model)
+        layers = []
         for index, layer in enumerate(model.layers):
             reads = index * (both.num_vlm_layers // both.num_expert_layers)
             is_cross = "cross" in both.attention_mode and not (every > 0 and reads % every == 0)
             cross = (
-                (reader.small(layer.self_attn.k_proj), reader.small(layer.self_attn.v_proj))
+                (converter.small(layer.self_attn.k_proj), converter.small(layer.self_attn.v_proj))
                 if is_cross
                 else None
             )
-            layers.append(ExpertLayer(reader.block(part, layer, only_queries=is_cross), reads, cross))
-        timing = reader.time_in_input(flow, list(map(_norm, norms_of(model))))
-        action_out = reader.small(flow.action_out_proj)
+            layers.append(
+                ExpertLayer(converter.block(part, heads, layer, only_queries=is_cross), reads, cross)
+            )
+        timing = converter.time_in_input(flow, list(map(_norm, norms_of(model))))
+        action_out = converter.small(flow.action_out_proj)
         return Expert(
-            timing, None, layers, action_out, heads_of(model), frequencies, is_causal=True, dtype=part.dtype
+            timing, None, layers, action_out, heads, frequencies, is_causal=True, kernels=part.kernels
         )
 
 

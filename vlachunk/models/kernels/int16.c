@@ -1,0 +1,147 @@
+#include "int16.h"
+
+// For a block whose squares float32 cannot hold: zeros, extremes, NaN and infinity.
+static void round_unusual_block(const float *values, size count, RowBlock *out) {
+    double squares = 0;
+    for (size at = 0; at < count; at++) squares += (double)values[at] * values[at];
+    double scale = sqrt(squares) / ROW_LENGTH;
+    memset(out->values, 0, sizeof out->values);
+    out->scale = isfinite(scale) ? scale : NAN;
+    if (out->scale > 0)
+        for (size at = 0; at < count; at++) out->values[at] = lrint(values[at] / scale);
+}
+
+void round_block(const float *values, size count, float squares, RowBlock *out) {
+    if (!(squares > 1e-28f && squares < 1e36f)) return round_unusual_block(values, count, out);
+    float length = sqrtf(squares);
+    float gain = ROW_LENGTH / length;
+    for (size at = 0; at < count; at += PANEL) {
+        ints first = nearest(AT(values + at) * gain);
+        ints second = nearest(AT(values + at + LANES) * gain);
+        *(ints *)(out->values + at) = narrowed(first, second);
+    }
+    out->scale = length * (1 / ROW_LENGTH);
+}
+
+// Reads up to LANES columns, one to a lane. Lanes past the last column are zero.
+INLINE void read_columns(const char *source, int is_bfloat16, size column_stride, size depth_stride,
+                         size columns, size depth, floats *out) {
+    ints lane;
+    for (int at = 0; at < LANES; at++) lane[at] = at;
+    ints is_column = lane < (int32_t)columns;
+    ints offsets = (lane & is_column) * (int32_t)column_stride;
+    if (is_bfloat16) {
+        for (size at = 0; at + 1 < depth; at += 2) {
+            ints pair = (ints)gathered(source + at * depth_stride, offsets) & is_column;
+            out[at] = (floats)(pair << 16);
+            out[at + 1] = (floats)(pair & ~0xFFFF);
+        }
+        if (depth % 2) {  // a whole lane would be read past the matrix's end
+            ints last = {0};
+            for (size at = 0; at < least(columns, LANES); at++)
+                last[at] = *(const uint16_t *)(source + offsets[at] + (depth - 1) * depth_stride);
+            out[depth - 1] = (floats)(last << 16);
+        }
+    } else if (column_stride == sizeof(float) && columns >= LANES) {
+        for (size at = 0; at < depth; at++) out[at] = AT(source + at * depth_stride);
+    } else {
+        for (size at = 0; at < depth; at++)
+            out[at] = (floats)((ints)gathered(source + at * depth_stride, offsets) & is_column);
+    }
+}
+
+void pack_panel(const void *source, int is_bfloat16, size column_stride, size depth_stride, size columns,
+                size depth, PanelBlock *out) {
+    floats values[BLOCK + 1] __attribute__((aligned(64)));
+    for (int half = 0; half < 2; half++) {
+        size left = columns - half * LANES;
+        const char *first = (const char *)source + half * LANES * column_stride;
+        if (left > 0)
+            read_columns(first, is_bfloat16, column_stride, depth_stride, left, depth, values);
+        else
+            memset(values, 0, depth * sizeof(floats));
+        values[depth] = splat(0);
+
+        floats largest = splat(1e-30f);
+        for (size at = 0; at < depth; at += 2) {
+            floats even = (floats)((ints)values[at] & INT32_MAX);
+            floats odd = (floats)((ints)values[at + 1] & INT32_MAX);
+            largest = at_least(largest, at_least(even, odd));
+        }
+        // With the largest at 16, neither this factor nor any square leaves float32's range.
+        floats factor = 16 / largest;
+        floats squares = {0};
+        for (size at = 0; at < depth; at += 2) {
+            floats even = values[at] * factor;
+            floats odd = values[at + 1] * factor;
+            squares += even * even + odd * odd;
+        }
+        floats gain = factor * at_most(splat(32760.0f / 16), COLUMN_LENGTH / SIMD(sqrt_ps)(squares));
+        for (size at = 0; at < depth; at += 2) {
+            ints even = nearest(values[at] * gain);
+            ints odd = nearest(values[at + 1] * gain);
+            out->pairs[at / 2][half] = (even & 0xFFFF) | (odd << 16);
+        }
+        out->scales[half] = 1 / gain;
+    }
+}
+
+// `count` must be a constant, so that the sums stay in registers.
+INLINE void multiply_tile(const RowBlock *rows, int count, const PanelBlock *panel, size pairs,
+                          const float *start, size start_stride, float *sums, size stride, const char *next,
+                          size next_step) {
+    bits tile[TILE_ROWS][2];
+#pragma GCC unroll 12
+    for (int row = 0; row < count; row++) tile[row][0] = tile[row][1] = (bits){0};
+#pragma GCC unroll 2
+    for (size pair = 0; pair < pairs; pair++) {
+        bits left = (bits)panel->pairs[pair][0];
+        bits right = (bits)panel->pairs[pair][1];
+        __builtin_prefetch(next, 0, 2);
+        if (count <= TILE_ROWS * 3 / 4 && LANES == 16) __builtin_prefetch(next + 64, 0, 2);
+        next += next_step;
+#pragma GCC unroll 12
+        for (int row = 0; row < count; row++) {
+            bits both = broadcast_pair(rows[row].values + 2 * pair);
+            tile[row][0] = add_pair_products(tile[row][0], both, left);
+            tile[row][1] = add_pair_products(tile[row][1], both, right);
+        }
+    }
+#pragma GCC unroll 12
+    for (int row = 0; row < count; row++) {
+#pragma GCC unroll 2
+        for (int half = 0; half < 2; half++) {
+            floats product = widened((ints)tile[row][half]) * panel->scales[half];
+            floats before = AT(start + row * start_stride + half * LANES);
+            AT(sums + row * stride + half * LANES) = before + product * rows[row].scale;
+        }
+    }
+}
+
+#define TILE(COUNT)                                                                                  \
+    case COUNT:                                                                                      \
+        multiply_tile(rows, COUNT, panel, pairs, start, start_stride, sums, stride, ahead, step);    \
+        break;
+
+void multiply_panel(const RowBlock *rows, size count, const PanelBlock *panel, size depth, const float *start,
+                    size start_stride, float *sums, size stride, const void *next) {
+    size pairs = parts(depth, 2);
+    int tiles = parts(count, TILE_ROWS);
+    // The next block is fetched evenly over all tiles, so that memory and arithmetic overlap.
+    size step = next ? ((int)sizeof(floats[2]) + tiles - 1) / tiles : 0;
+    const char *ahead = next ? next : panel;
+    for (; tiles; tiles--) {
+        int taken = (int)count / tiles;
+        switch (taken) {
+            TILE(1) TILE(2) TILE(3) TILE(4) TILE(5) TILE(6)
+#if TILE_ROWS == 12
+            TILE(7) TILE(8) TILE(9) TILE(10) TILE(11) TILE(12)
+#endif
+        }
+        count -= taken;
+        rows += taken;
+        start += taken * start_stride;
+        sums += taken * stride;
+        ahead += step * pairs;
+    }
+}

@@ -1,0 +1,68 @@
+// Matrix products in 16-bit integers: how both factors are rounded, and the inner loop.
+//
+// The inner dimension is cut into blocks. In each block, every row of the left factor and every column of
+// the right one has its own scale, which bounds its Euclidean length. By Cauchy and Schwarz, no sum within
+// a block can then pass ROW_LENGTH * COLUMN_LENGTH, which is under 2^31 even after rounding has added 8 to
+// each. The blocks' sums are added in float32. NaN or infinity in a block makes its scale NaN.
+#pragma once
+
+#include <math.h>
+
+#include "simd.h"
+
+#define BLOCK 256
+#define PANEL (2 * LANES)  // columns that are multiplied together
+#define ROW_LENGTH 32750.0f  // so that each value fits 16 bits too
+#define COLUMN_LENGTH 65400.0f
+#define LOG2_E 1.44269504f
+
+typedef int64_t size;
+
+INLINE size least(size a, size b) { return a < b ? a : b; }
+INLINE size parts(size count, size each) { return (count + each - 1) / each; }
+INLINE size padded(size count) { return parts(count, PANEL) * PANEL; }
+
+// One row's block. A left factor is [blocks][rows] of these.
+typedef struct {
+    int16_t values[BLOCK];
+    float scale;
+    char to_cache_line[60];
+} RowBlock;
+
+// One block of one panel. A right factor is [blocks][panels] of these, with no room for unused pairs.
+typedef struct {
+    floats scales[2];
+    ints pairs[][2];
+} PanelBlock;
+
+INLINE size panel_bytes(size depth) { return (1 + parts(depth, 2)) * sizeof(floats[2]); }
+
+INLINE size factor_bytes(size columns, size depth) {
+    size rest = depth % BLOCK;
+    return parts(columns, PANEL) * (depth / BLOCK * panel_bytes(BLOCK) + (rest ? panel_bytes(rest) : 0));
+}
+
+INLINE PanelBlock *panel_block(const void *factor, size columns, size depth, size block, size panel) {
+    size own_bytes = panel_bytes(least(BLOCK, depth - block * BLOCK));
+    return (PanelBlock *)((char *)factor + factor_bytes(columns, block * BLOCK) + panel * own_bytes);
+}
+
+// Rounds `count` values, which zeros pad to a whole panel. `squares` is the sum of their squares.
+void round_block(const float *values, size count, float squares, RowBlock *out);
+
+// Rounds one block of up to PANEL columns. The strides are in bytes, and one of them is an element's size.
+void pack_panel(const void *source, int is_bfloat16, size column_stride, size depth_stride, size columns,
+                size depth, PanelBlock *out);
+
+// sums[row][column] = start[row][column] + rows[row] . panel[column]. Meanwhile it fetches `next`, if given.
+void multiply_panel(const RowBlock *rows, size count, const PanelBlock *panel, size depth, const float *start,
+                    size start_stride, float *sums, size stride, const void *next);
+
+INLINE float squares_of(const float *values, size count) {
+    floats even = {0}, odd = {0};
+    for (size at = 0; at < count; at += PANEL) {
+        even += AT(values + at) * AT(values + at);
+        odd += AT(values + at + LANES) * AT(values + at + LANES);
+    }
+    return sum_of(even + odd);
+}

@@ -1,0 +1,253 @@
+"""Kernels for x86 CPUs that multiply 16-bit integers. `int16.h` says how values are rounded."""
+
+import ctypes
+import math
+import mmap
+import threading
+from contextlib import suppress
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from vlachunk.models.kernels.library import load_library
+from vlachunk.models.kernels.operators import Activated, Activation, Kernels, Norm, Rotation, Weights
+from vlachunk.models.linear import Linear
+
+# As in the C source. An operand is int16 [blocks, rows, _ROW_BLOCK]: a block's values, and then its scale.
+_BLOCK = 256
+_ROW_BLOCK = 288
+_ACTIVATIONS = {"silu": 1, "gelu_pytorch_tanh": 2}
+_HUGE_PAGE_BYTES = 2**21
+
+
+class _Heads(ctypes.Structure):
+    _fields_ = (("data", ctypes.c_void_p), ("strides", ctypes.c_int64 * 3))
+
+
+class _Buffers(threading.local):
+    """One for each use, as a fresh allocation would fault its pages in at every call."""
+
+    def __init__(self) -> None:
+        self._storages: dict[str, Tensor] = {}
+        self._views: dict[tuple[str, tuple[int, ...]], Tensor] = {}
+
+    def take(self, use: str, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        if (view := self._views.get((use, shape))) is not None:
+            return view
+        count = math.prod(shape)
+        with torch.inference_mode(False):
+            if use not in self._storages or len(self._storages[use]) < count:
+                self._storages[use] = _allocate(max(count, 1) * dtype.itemsize).view(dtype)
+                self._views.clear()
+            view = self._views[use, shape] = self._storages[use][:count].view(shape)
+        return view
+
+
+class Int16Kernels(Kernels):
+    def __init__(self, instruction_set: str) -> None:
+        super().__init__(torch.float32)
+        self.precision = "int16"
+        self.name = f"int16 ({instruction_set})"
+        self.library = load_library(instruction_set)
+        self._buffers = _Buffers()
+
+    def linear(self, weights: Weights) -> "Int16Linear":
+        return Int16Linear(self, *weights.joined())
+
+    def activated(self, weights: Weights, activation: Activation) -> Activated:
+        is_gated = len(weights.matrices) == 2
+        hidden = len(weights.matrices[0])
+        if is_gated:
+            lanes = self.library.panel_columns() // 2
+            bias = None if weights.biases is None else _interleaved(lanes, *weights.biases)
+            linear = Int16Linear(self, _interleaved(lanes, *weights.matrices), bias)
+        else:
+            linear = self.linear(weights)
+
+        def activated(x: Tensor) -> Tensor:
+            operand = linear.operand(x)
+            out = self._operand_buffer("activated", operand.shape[1], hidden)
+            return linear.multiply(operand, out, activation=_ACTIVATIONS[activation], is_gated=is_gated)
+
+        return activated
+
+    def norm(self, x: Tensor, norm: Norm | None) -> Tensor:
+        """With no norm, it only rounds."""
+        rows, width = x.shape
+        _require_rows(x, rows, width)
+        out = self._operand_buffer("normed" if norm else "rounded", rows, width)
+        self.library.round_rows(
+            x.data_ptr(),
+            rows,
+            width,
+            norm.eps if norm else 1.0,
+            bool(norm and norm.is_centred),
+            *_by_row(norm.gain if norm else None, rows, width),
+            *_by_row(norm.shift if norm else None, rows, width),
+            out.data_ptr(),
+            torch.get_num_threads(),
+        )
+        return out
+
+    def add_and_norm(self, x: Tensor, linear: Linear, operand: Tensor, before: Norm, after: Norm) -> Tensor:
+        assert isinstance(linear, Int16Linear)
+        linear.multiply(linear.operand(operand), x, adds=True, gate=before.gate)
+        return self.norm(x, after)
+
+    def project(self, linear: Linear, operand: Tensor) -> Tensor:
+        assert isinstance(linear, Int16Linear)
+        operand = linear.operand(operand)
+        out = self._buffers.take("projected", (operand.shape[1], linear.columns), torch.float32)
+        return linear.multiply(operand, out)
+
+    def rotate(self, projected: Tensor, rotation: Rotation, memory: Tensor | None) -> Tensor:
+        batch, rows, heads, size = projected.shape
+        key_heads = 0 if memory is None else memory.shape[2]
+        keys, values = (None, None) if memory is None else memory.unbind()
+        _require_rows(projected, batch * rows, heads * size)
+        _require_rows(rotation.cos, batch * rows, size)
+        _require_rows(rotation.sin, batch * rows, size)
+        queries = self._buffers.take("queries", (batch, rows, heads - 2 * key_heads, size), torch.float32)
+        self.library.rotate(
+            projected.data_ptr(),
+            rotation.cos.data_ptr(),
+            rotation.sin.data_ptr(),
+            batch,
+            rows,
+            queries.shape[2],
+            key_heads,
+            size,
+            queries.data_ptr(),
+            _heads(keys, (batch, key_heads, rows, size)),
+            _heads(values, (batch, key_heads, rows, size)),
+            torch.get_num_threads(),
+        )
+        return queries
+
+    def attend(self, queries: Tensor, keys: Tensor, values: Tensor, bias: Tensor | None) -> Tensor:
+        batch, heads, rows, size = queries.shape
+        tokens = keys.shape[2]
+        if size > _BLOCK:
+            return super().attend(queries, keys, values, bias)
+        memory_bytes = batch * heads * self.library.memory_bytes(tokens, size)
+        out = self._buffers.take("attended", (batch, rows, heads, size), torch.float32)
+        bias_shape = batch, 1, rows, tokens
+        self.library.attend(
+            _heads(queries, (batch, heads, rows, size)),
+            _heads(keys, (batch, heads, tokens, size)),
+            _heads(values, (batch, heads, tokens, size)),
+            _heads(None if bias is None else bias.expand(bias_shape), bias_shape),
+            batch,
+            heads,
+            rows,
+            tokens,
+            size,
+            self._buffers.take("memory", (memory_bytes,), torch.uint8).data_ptr(),
+            out.data_ptr(),
+            torch.get_num_threads(),
+        )
+        return out
+
+    def _operand_buffer(self, use: str, rows: int, width: int) -> Tensor:
+        return self._buffers.take(use, (math.ceil(width / _BLOCK), rows, _ROW_BLOCK), torch.int16)
+
+
+class Int16Linear(Linear):
+    def __init__(self, kernels: Int16Kernels, weight: Tensor, bias: Tensor | None) -> None:
+        library = kernels.library
+        self._kernels = kernels
+        self.columns, self.depth = weight.shape
+        is_bfloat16 = weight.dtype == torch.bfloat16
+        weight = (weight if is_bfloat16 else weight.float()).contiguous()
+        self._packed = _allocate(library.packed_bytes(self.columns, self.depth))
+        threads = torch.get_num_threads()
+        library.pack(
+            weight.data_ptr(), is_bfloat16, self.columns, self.depth, self._packed.data_ptr(), threads
+        )
+        self._bias = torch.zeros(self.columns + library.panel_columns(), dtype=torch.float32)
+        if bias is not None:
+            self._bias[: self.columns] = bias
+
+    def __call__(self, x: Tensor) -> Tensor:
+        operand = self.operand(x)
+        return self.multiply(operand, torch.empty(operand.shape[1], self.columns, dtype=torch.float32))
+
+    def operand(self, x: Tensor) -> Tensor:
+        """`x` itself if it is one, and otherwise rounded from float32 [rows, depth]."""
+        operand = x if x.dtype == torch.int16 else self._kernels.norm(x.contiguous(), None)
+        assert len(operand) == math.ceil(self.depth / _BLOCK)
+        return operand
+
+    def multiply(
+        self,
+        operand: Tensor,
+        out: Tensor,
+        *,
+        activation: int = 0,
+        is_gated: bool = False,
+        adds: bool = False,
+        gate: Tensor | None = None,
+    ) -> Tensor:
+        """`product` in `linear.c`."""
+        rows = operand.shape[1]
+        if not activation:
+            _require_rows(out, rows, self.columns)
+        self._kernels.library.product(
+            operand.data_ptr(),
+            rows,
+            self._packed.data_ptr(),
+            self._bias.data_ptr(),
+            self.columns,
+            self.depth,
+            activation,
+            is_gated,
+            adds,
+            *_by_row(gate, rows, self.columns),
+            out.data_ptr(),
+            torch.get_num_threads(),
+        )
+        return out
+
+
+def _allocate(count: int) -> Tensor:
+    """So many bytes, in huge pages where the system has them, as weights are read faster from those."""
+    if count < _HUGE_PAGE_BYTES:
+        return torch.empty(count, dtype=torch.uint8)
+    pages = mmap.mmap(-1, count, mmap.MAP_PRIVATE)
+    with suppress(OSError):
+        pages.madvise(mmap.MADV_HUGEPAGE)
+    return torch.frombuffer(pages, dtype=torch.uint8)
+
+
+def _interleaved(lanes: int, gates: Tensor, values: Tensor) -> Tensor:
+    """The rows of both, `lanes` at a time and in turns, with zeros to fill the last turn."""
+    missing = -len(gates) % lanes
+    filled = [
+        pad(each.movedim(0, -1), (0, missing)).movedim(-1, 0) if missing else each for each in (gates, values)
+    ]
+    return torch.stack([each.unflatten(0, (-1, lanes)) for each in filled], dim=1).flatten(0, 2)
+
+
+# C trusts its pointers, so these three check each tensor that is handed to it.
+
+
+def _require_rows(x: Tensor, rows: int, width: int) -> None:
+    assert x.dtype == torch.float32 and x.is_cpu and x.is_contiguous() and x.numel() == rows * width
+
+
+def _by_row(x: Tensor | None, rows: int, width: int) -> tuple[int | None, int]:
+    """The address and the rows' stride, of [width] or [rows, width]."""
+    if x is None:
+        return None, 0
+    assert (
+        x.dtype == torch.float32 and x.is_cpu and x.shape in ((width,), (rows, width)) and x.stride(-1) == 1
+    )
+    return x.data_ptr(), x.stride(0) if x.ndim == 2 else 0
+
+
+def _heads(x: Tensor | None, shape: tuple[int, int, int, int]) -> object:
+    if x is None:
+        return ctypes.byref(_Heads())
+    assert x.dtype == torch.float32 and x.is_cpu and x.shape == shape and (x.stride(3) == 1 or shape[3] == 1)
+    return ctypes.byref(_Heads(x.data_ptr(), x.stride()[:3]))

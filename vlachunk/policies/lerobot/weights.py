@@ -1,0 +1,190 @@
+"""The layers of LeRobot's flow policies, converted to the engine's parts."""
+
+from collections.abc import Callable, Sequence
+from copy import deepcopy
+from dataclasses import dataclass
+from functools import cache
+from typing import Any, NamedTuple, get_args
+
+import torch
+from torch import Tensor, nn
+
+from vlachunk.errors import VlachunkError
+from vlachunk.models.kernels.choice import choose_kernels
+from vlachunk.models.kernels.operators import Activated, Activation, Kernels, Norm, Weights
+from vlachunk.models.linear import Linear, Stored
+from vlachunk.policies.flow.backbone import Backbone
+from vlachunk.policies.flow.layers import Block, Heads
+from vlachunk.policies.flow.timing import TimeInInput
+from vlachunk.policies.flow.vision import VisionLayer
+from vlachunk.policies.lerobot.widening import in_float32
+
+_LEAST_SHARED = 2**24  # weights in one product, such as those of pi0's language model
+
+
+class UnsupportedModelError(VlachunkError):
+    """Why the engine does not run a policy, whose own code then does."""
+
+
+class Part(NamedTuple):
+    """The vision tower, the backbone or the expert."""
+
+    kernels: Kernels
+    rows: int  # in a usual input
+
+
+class _Affine(NamedTuple):
+    weight: Tensor
+    bias: Tensor | None
+
+
+@dataclass(frozen=True)
+class WeightConverter:
+    """If it `owns` the policy, it frees LeRobot's matrices as it goes. If not, it shares the largest."""
+
+    device: torch.device
+    dtype: torch.dtype | None  # None rounds no more than LeRobot does
+    owns: bool
+
+    def part(self, stored: torch.dtype, rows: int) -> Part:
+        return Part(choose_kernels(self.device, stored, self.dtype), rows)
+
+    def matrix(self, part: Part, *modules: nn.Module) -> Linear:
+        """One that gives the modules' outputs side by side."""
+        return part.kernels.linear(self._weights(part, list(map(self._take, modules))))
+
+    def small(self, module: nn.Module) -> Linear:
+        """For float32 inputs."""
+        return Stored(*_affine(module))
+
+    def block(self, part: Part, heads: Heads, layer: Any, only_queries: bool = False) -> Block:
+        attention = layer.self_attn
+        mlp = layer.mlp
+        weight, bias = self._take(attention.q_proj)
+        queries = _Affine(heads.reordered(weight, 0), None if bias is None else heads.reordered(bias, 0))
+        memory = [] if only_queries else [self._take(attention.k_proj), self._take(attention.v_proj)]
+        out = self._take(attention.o_proj)
+        return Block(
+            part.kernels,
+            heads,
+            part.kernels.linear(self._weights(part, [queries, *memory])),
+            part.kernels.linear(self._weights(part, [_Affine(heads.reordered(out.weight, 1), out.bias)])),
+            self._activated(part, mlp.config.hidden_act, mlp.gate_proj, mlp.up_proj),
+            self.matrix(part, mlp.down_proj),
+        )
+
+    def backbone(
+        self,
+        model: Any,
+        layers: int,
+        rows: int,
+        norm: Callable[[Any], Norm],
+        frequencies: Tensor,
+        state_in: nn.Module | None = None,
+    ) -> Backbone:
+        """Of a Llama's or a Gemma's first `layers`."""
+        part = self.part(stored_dtype(model), rows)
+        heads = heads_of(model)
+        last = model.layers[layers - 1].self_attn
+        return Backbone(
+            model.embed_tokens.weight.detach(),
+            None if state_in is None else self.small(state_in),
+            [self.block(part, heads, layer) for layer in model.layers[: layers - 1]],
+            self.matrix(part, last.k_proj, last.v_proj),
+            list(map(norm, norms_of(model)[: 2 * layers - 1])),
+            heads,
+            frequencies,
+            part.kernels,
+        )
+
+    def time_in_input(self, flow: Any, norms: list[Norm]) -> TimeInInput:
+        layers = flow.action_in_proj, flow.action_time_mlp_in, flow.action_time_mlp_out
+        action_in, mix_in, mix_out = map(self.small, layers)
+        periods = flow.config.min_period, flow.config.max_period
+        return TimeInInput(action_in, mix_in, mix_out, periods, norms)
+
+    def siglip(self, part: Part, tower: Any, embed_blank: Callable[[Any, Tensor], Tensor]) -> dict[str, Any]:
+        """The shared fields of a `VisionTower`. `embed_blank` runs the tower's embeddings on an image."""
+        embeddings = deepcopy(tower.embeddings).float().requires_grad_(False)
+        device = self.device
+
+        @cache
+        def places(height: int, width: int) -> Tensor:
+            (blank,) = embed_blank(embeddings, torch.zeros(1, 3, height, width, device=device))
+            return blank.contiguous()
+
+        patches = _Affine(embeddings.patch_embedding.weight.flatten(1), None)  # `places` has the bias
+        return {
+            "patch": tower.config.patch_size,
+            "embed": part.kernels.linear(self._weights(part, [patches])),
+            "places": places,
+            "layers": [
+                self._vision_layer(part, tower.config.hidden_act, each) for each in tower.encoder.layers
+            ],
+            "heads": tower.config.num_attention_heads,
+            "norm": _layer_norm(tower.post_layernorm),
+            "kernels": part.kernels,
+        }
+
+    def _vision_layer(self, part: Part, activation: Activation, layer: Any) -> VisionLayer:
+        attention = layer.self_attn
+        return VisionLayer(
+            _layer_norm(layer.layer_norm1),
+            self.matrix(part, attention.q_proj, attention.k_proj, attention.v_proj),
+            self.matrix(part, attention.out_proj),
+            _layer_norm(layer.layer_norm2),
+            self._activated(part, activation, layer.mlp.fc1),
+            self.matrix(part, layer.mlp.fc2),
+        )
+
+    def _activated(self, part: Part, activation: Activation, *modules: nn.Module) -> Activated:
+        if activation not in get_args(Activation.__value__):
+            raise UnsupportedModelError(f"the engine does not know the activation {activation}")
+        return part.kernels.activated(self._weights(part, list(map(self._take, modules))), activation)
+
+    def _weights(self, part: Part, layers: Sequence[_Affine]) -> Weights:
+        matrices = [each.weight for each in layers]
+        biases = [each.bias for each in layers if each.bias is not None]
+        if len(biases) not in (0, len(layers)):
+            raise UnsupportedModelError("only some of a layer's projections have a bias")
+        shares = not self.owns and sum(each.numel() for each in matrices) >= _LEAST_SHARED
+        return Weights(matrices, biases or None, part.rows, shares)
+
+    def _take(self, module: nn.Module) -> _Affine:
+        affine = _affine(module)
+        if self.owns:
+            free_weights(module)
+        return affine
+
+
+def norms_of(model: Any) -> list[Any]:
+    """A decoder's, in the order in which they run."""
+    pairs = ((layer.input_layernorm, layer.post_attention_layernorm) for layer in model.layers)
+    return [*(norm for pair in pairs for norm in pair), model.norm]
+
+
+def heads_of(model: Any) -> Heads:
+    return Heads(model.config.num_attention_heads, model.config.num_key_value_heads, model.config.head_dim)
+
+
+def stored_dtype(model: Any) -> torch.dtype:
+    return model.layers[0].mlp.down_proj.weight.dtype
+
+
+def free_weights(module: nn.Module) -> None:
+    for parameter in module.parameters():
+        parameter.data = parameter.data.new_empty(0)
+
+
+def _layer_norm(module: nn.LayerNorm) -> Norm:
+    return Norm(module.eps, module.weight.detach().float(), module.bias.detach().float(), is_centred=True)
+
+
+def _affine(module: Any) -> _Affine:
+    if type(module) is nn.Linear:
+        return _Affine(module.weight.detach(), None if module.bias is None else module.bias.detach())
+    # An adapted layer, such as LoRA's, is still a matrix, which its answers to the unit vectors spell out.
+    with in_float32(module):
+        answers = module(torch.eye(module.in_features + 1, module.in_features, device=module.weight.device))
+    weight = (answers[:-1] - answers[-1]).T.contiguous()
+    return _Affine(weight, None if module.bias is None else answers[-1].clone())
