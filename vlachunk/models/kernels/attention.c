@@ -12,13 +12,15 @@ typedef struct {
 } Heads;
 
 INLINE float *token_of(const Heads *heads, size batch, size head, size token) {
-    return heads->data + batch * heads->batch_stride + head * heads->head_stride + token * heads->token_stride;
+    float *first = heads->data + batch * heads->batch_stride + head * heads->head_stride;
+    return first + token * heads->token_stride;
 }
 
 // `projected` is [batch * rows, query heads + 2 * key heads, head size], and `cos` and `sin` have a row for
 // each of its own. The queries go to `queries`, which is contiguous.
-void rotate(const float *projected, const float *cos, const float *sin, size batch, size rows, size query_heads,
-            size key_heads, size head_size, float *queries, const Heads *keys, const Heads *values, size threads) {
+void rotate(const float *projected, const float *cos, const float *sin, size batch, size rows,
+            size query_heads, size key_heads, size head_size, float *queries, const Heads *keys,
+            const Heads *values, size threads) {
     size heads = query_heads + 2 * key_heads;
     size half = head_size / 2;
 #pragma omp parallel for num_threads(threads) if (batch * rows * heads * head_size > 16384)
@@ -27,7 +29,8 @@ void rotate(const float *projected, const float *cos, const float *sin, size bat
             const float *x = projected + (row * heads + head) * head_size;
             size key_head = head - query_heads;
             if (key_head >= key_heads) {
-                memcpy(token_of(values, row / rows, key_head - key_heads, row % rows), x, head_size * sizeof *x);
+                float *value = token_of(values, row / rows, key_head - key_heads, row % rows);
+                memcpy(value, x, head_size * sizeof *x);
                 continue;
             }
             float *restrict out = key_head < 0 ? queries + (row * query_heads + head) * head_size
@@ -60,7 +63,8 @@ INLINE void weigh(float scores[][STRIDE], size rows, size count, Softmax *softma
         float *own = scores[row];
         for (size at = count; at < padded(count); at++) own[at] = -INFINITY;
         floats top = splat(softmax[row].top);
-        for (size at = 0; at < count; at += PANEL) top = at_least(top, at_least(AT(own + at), AT(own + at + LANES)));
+        for (size at = 0; at < count; at += PANEL)
+            top = at_least(top, at_least(AT(own + at), AT(own + at + LANES)));
         float highest = max_of(top);
         floats fade = two_to(at_least(splat(FAINTEST), splat(softmax[row].top - highest)));
         softmax[row].top = highest;
@@ -87,7 +91,7 @@ INLINE void weigh(float scores[][STRIDE], size rows, size count, Softmax *softma
 // For rows of one head. `bias` is theirs, and `memory` is that head's.
 static void attend_rows(const float *queries, size query_stride, size rows, const char *memory, size tokens,
                         size head_size, const float *bias, size bias_stride, float *out, size out_stride) {
-    static const float zeros[PANEL];
+    static float zeros[PANEL];
     float scores[TASK_ROWS][STRIDE] __attribute__((aligned(64)));
     float mixed[TASK_ROWS][STRIDE] __attribute__((aligned(64)));
     RowBlock rounded[TASK_ROWS] __attribute__((aligned(64)));
@@ -108,13 +112,16 @@ static void attend_rows(const float *queries, size query_stride, size rows, cons
         size count = least(BLOCK, tokens - first);
         for (size at = 0; at < count; at += PANEL)
             multiply_panel(rounded, rows, panel_block(memory, tokens, head_size, 0, (first + at) / PANEL),
-                           head_size, zeros, 0, scores[0] + at, STRIDE, NULL);
+                           head_size, (Sums){zeros, 0}, (Sums){scores[0] + at, STRIDE}, NULL);
         for (size row = 0; bias && row < rows; row++)
-            for (size at = 0; at < count; at++) scores[row][at] += LOG2_E * bias[row * bias_stride + first + at];
+            for (size at = 0; at < count; at++)
+                scores[row][at] += LOG2_E * bias[row * bias_stride + first + at];
         weigh(scores, rows, count, softmax, mixed, head_size, weights);
-        for (size at = 0; at < head_size; at += PANEL)
-            multiply_panel(weights, rows, panel_block(values, head_size, tokens, first / BLOCK, at / PANEL), count,
-                           mixed[0] + at, STRIDE, mixed[0] + at, STRIDE, NULL);
+        for (size at = 0; at < head_size; at += PANEL) {
+            const PanelBlock *panel = panel_block(values, head_size, tokens, first / BLOCK, at / PANEL);
+            Sums own = {mixed[0] + at, STRIDE};
+            multiply_panel(weights, rows, panel, count, own, own, NULL);
+        }
     }
     for (size row = 0; row < rows; row++) {
         float share = 1 / sum_of(softmax[row].total);
@@ -124,8 +131,8 @@ static void attend_rows(const float *queries, size query_stride, size rows, cons
 
 // `head_size` is at most BLOCK. `bias` is [batch, 1, rows, tokens], or has no data. `memory` has room for
 // every head's, and `out` is [batch, rows, heads, head size].
-void attend(const Heads *queries, const Heads *keys, const Heads *values, const Heads *bias, size batch, size heads,
-            size rows, size tokens, size head_size, char *memory, float *out, size threads) {
+void attend(const Heads *queries, const Heads *keys, const Heads *values, const Heads *bias, size batch,
+            size heads, size rows, size tokens, size head_size, char *memory, float *out, size threads) {
     size each = memory_bytes(tokens, head_size);
     size bands = parts(rows, TASK_ROWS);
 #pragma omp parallel num_threads(threads) if (batch * heads * rows * tokens * head_size > 1 << 16)
@@ -146,8 +153,9 @@ void attend(const Heads *queries, const Heads *keys, const Heads *values, const 
                     const float *own = token_of(values, head / heads, head % heads, first) + column;
                     char *packed = memory + head * each + factor_bytes(tokens, head_size);
                     size count = least(BLOCK, tokens - first);
-                    pack_panel(own, 0, sizeof(float), values->token_stride * sizeof(float), head_size - column,
-                               count, panel_block(packed, head_size, tokens, first / BLOCK, column / PANEL));
+                    PanelBlock *panel = panel_block(packed, head_size, tokens, first / BLOCK, column / PANEL);
+                    pack_panel(own, 0, sizeof(float), values->token_stride * sizeof(float),
+                               head_size - column, count, panel);
                 }
 #pragma omp for collapse(2) schedule(dynamic) nowait
         for (size head = 0; head < batch * heads; head++)
@@ -157,7 +165,8 @@ void attend(const Heads *queries, const Heads *keys, const Heads *values, const 
                 attend_rows(token_of(queries, request, head % heads, top), queries->token_stride,
                             (band + 1) * rows / bands - top, memory + head * each, tokens, head_size,
                             bias->data ? token_of(bias, request, 0, top) : NULL, bias->token_stride,
-                            out + ((request * rows + top) * heads + head % heads) * head_size, heads * head_size);
+                            out + ((request * rows + top) * heads + head % heads) * head_size,
+                            heads * head_size);
             }
         _mm_setcsr(state);
     }

@@ -1,4 +1,4 @@
-// Matrix products in 16-bit integers: how both factors are rounded, and the inner loop.
+// Matrix products in 16-bit integers.
 //
 // The inner dimension is cut into blocks. In each block, every row of the left factor and every column of
 // the right one has its own scale, which bounds its Euclidean length. By Cauchy and Schwarz, no sum within
@@ -35,7 +35,9 @@ typedef struct {
     ints pairs[][2];
 } PanelBlock;
 
-INLINE size panel_bytes(size depth) { return (1 + parts(depth, 2)) * sizeof(floats[2]); }
+// An even number, as the inner loop takes two at a time.
+INLINE size pairs_in(size depth) { return 2 * parts(depth, 4); }
+INLINE size panel_bytes(size depth) { return (1 + pairs_in(depth)) * sizeof(floats[2]); }
 
 INLINE size factor_bytes(size columns, size depth) {
     size rest = depth % BLOCK;
@@ -54,9 +56,15 @@ void round_block(const float *values, size count, float squares, RowBlock *out);
 void pack_panel(const void *source, int is_bfloat16, size column_stride, size depth_stride, size columns,
                 size depth, PanelBlock *out);
 
-// sums[row][column] = start[row][column] + rows[row] . panel[column]. Meanwhile it fetches `next`, if given.
-void multiply_panel(const RowBlock *rows, size count, const PanelBlock *panel, size depth, const float *start,
-                    size start_stride, float *sums, size stride, const void *next);
+// A panel's float32 sums, for some rows.
+typedef struct {
+    float *first_row;
+    size stride;
+} Sums;
+
+// out[row][column] = start[row][column] + rows[row] . panel[column]. Meanwhile it fetches `next`, if given.
+void multiply_panel(const RowBlock *rows, size count, const PanelBlock *panel, size depth, Sums start,
+                    Sums out, const void *next);
 
 INLINE float squares_of(const float *values, size count) {
     floats even = {0}, odd = {0};

@@ -116,6 +116,14 @@ INLINE Task task_at(const Tasks *tasks, size index) {
     return (Task){top, bottom - top, strip, first, least(first + tasks->strip_panels, tasks->panels)};
 }
 
+// Sums that are not rounded: out = sums, or out += gate * sums.
+INLINE void store_row(const float *sums, size count, size adds, const float *gate, float *out) {
+    if (gate)
+        for (size at = 0; at < count; at++) out[at] += gate[at] * sums[at];
+    else
+        for (size at = 0; at < count; at++) out[at] = adds ? out[at] + sums[at] : sums[at];
+}
+
 // x @ weight.T + bias, where `bias` is padded to whole panels. With an activation, `out` is the next
 // product's left factor. Without, it is float32 [rows, columns], and is written, or added to through `gate`.
 void product(const RowBlock *x, size rows, const void *weight, const float *bias, size columns, size depth,
@@ -133,9 +141,13 @@ void product(const RowBlock *x, size rows, const void *weight, const float *bias
         size index = __atomic_fetch_add(&taken, 1, __ATOMIC_RELAXED);
         while (index < tasks.count) {
             Task task = task_at(&tasks, index);
-            size width = least(task.end_panel * PANEL, columns) - task.first_panel * PANEL;
+            size first = task.first_panel * PANEL;
+            size width = least(task.end_panel * PANEL, columns) - first;
+            int writes_directly = !activation && !adds && width % PANEL == 0;
+
             for (size block = 0; block < blocks; block++)
                 for (size panel = task.first_panel; panel < task.end_panel; panel++) {
+                    // The next task is taken before this one's last panel, to fetch its weights meanwhile.
                     const void *next = NULL;
                     if (panel + 1 < task.end_panel)
                         next = panel_block(weight, columns, depth, block, panel + 1);
@@ -143,25 +155,24 @@ void product(const RowBlock *x, size rows, const void *weight, const float *bias
                         next = panel_block(weight, columns, depth, block + 1, task.first_panel);
                     else if ((index = __atomic_fetch_add(&taken, 1, __ATOMIC_RELAXED)) < tasks.count)
                         next = panel_block(weight, columns, depth, 0, task_at(&tasks, index).first_panel);
-                    float *own = sums[0] + (panel - task.first_panel) * PANEL;
+
+                    Sums own = {sums[0] + panel * PANEL - first, STRIP_STRIDE};
+                    Sums start = block ? own : (Sums){(float *)bias + panel * PANEL, 0};
+                    if (writes_directly && block + 1 == blocks)
+                        own = (Sums){(float *)out + task.top * columns + panel * PANEL, columns};
                     multiply_panel(x + block * rows + task.top, task.rows,
                                    panel_block(weight, columns, depth, block, panel),
-                                   least(BLOCK, depth - block * BLOCK), block ? own : bias + panel * PANEL,
-                                   block ? STRIP_STRIDE : 0, own, STRIP_STRIDE, next);
+                                   least(BLOCK, depth - block * BLOCK), start, own, next);
                 }
 
-            for (size row = task.top; row < task.top + task.rows; row++) {
+            for (size row = task.top; !writes_directly && row < task.top + task.rows; row++) {
                 float *own = sums[row - task.top];
-                if (activation) {
-                    RowBlock *rounded = (RowBlock *)out + task.strip * rows + row;
-                    activate_and_round(own, padded(width), activation, is_gated, rounded);
-                    continue;
-                }
-                size first = task.first_panel * PANEL;
-                float *target = (float *)out + row * columns + first;
-                if (gate)
-                    for (size at = 0; at < width; at++) own[at] *= gate[row * gate_stride + first + at];
-                for (size at = 0; at < width; at++) target[at] = adds ? target[at] + own[at] : own[at];
+                if (activation)
+                    activate_and_round(own, padded(width), activation, is_gated,
+                                       (RowBlock *)out + task.strip * rows + row);
+                else
+                    store_row(own, width, adds, gate ? gate + row * gate_stride + first : NULL,
+                              (float *)out + row * columns + first);
             }
         }
         _mm_setcsr(state);

@@ -32,14 +32,27 @@ INLINE floats widened(ints x) { return SIMD(cvtepi32_ps)((bits)x); }
 INLINE floats at_least(floats bound, floats x) { return SIMD(max_ps)(bound, x); }
 INLINE floats at_most(floats bound, floats x) { return SIMD(min_ps)(bound, x); }
 
+// These are in assembly, as compilers otherwise reorder them and spill the sums to memory.
+
 // As a float, since that form of broadcast needs no arithmetic unit.
 INLINE bits broadcast_pair(const int16_t *pair) {
     bits lanes;
-    __asm__("vbroadcastss %1, %0" : "=v"(lanes) : "m"(*(const int16_t(*)[2])pair));
+    __asm__ volatile("vbroadcastss %1, %0" : "=v"(lanes) : "m"(*(const int16_t(*)[2])pair));
     return lanes;
 }
 
-// Each lane of `a` and `b` is two int16. In assembly, as compilers otherwise spill the sums to memory.
+// Each lane of `a` and `b` is two int16.
+INLINE bits pair_products(bits a, bits b) {
+    bits products;
+    __asm__ volatile("vpmaddwd %2, %1, %0" : "=v"(products) : "v"(a), "v"(b));
+    return products;
+}
+
+INLINE bits added(bits sums, bits products) {
+    __asm__ volatile("vpaddd %1, %0, %0" : "+v"(sums) : "v"(products));
+    return sums;
+}
+
 INLINE bits add_pair_products(bits sums, bits a, bits b) {
 #if defined(__AVX512VNNI__)
     __asm__("vpdpwssd %2, %1, %0" : "+v"(sums) : "v"(a), "v"(b));

@@ -1,3 +1,4 @@
+// Both factors of a product, from float32 or bfloat16 to int16.
 #include "int16.h"
 
 // For a block whose squares float32 cannot hold: zeros, extremes, NaN and infinity.
@@ -52,7 +53,7 @@ INLINE void read_columns(const char *source, int is_bfloat16, size column_stride
 
 void pack_panel(const void *source, int is_bfloat16, size column_stride, size depth_stride, size columns,
                 size depth, PanelBlock *out) {
-    floats values[BLOCK + 1] __attribute__((aligned(64)));
+    floats values[BLOCK] __attribute__((aligned(64)));
     for (int half = 0; half < 2; half++) {
         size left = columns - half * LANES;
         const char *first = (const char *)source + half * LANES * column_stride;
@@ -60,7 +61,7 @@ void pack_panel(const void *source, int is_bfloat16, size column_stride, size de
             read_columns(first, is_bfloat16, column_stride, depth_stride, left, depth, values);
         else
             memset(values, 0, depth * sizeof(floats));
-        values[depth] = splat(0);
+        for (size at = depth; at < 2 * pairs_in(depth); at++) values[at] = splat(0);
 
         floats largest = splat(1e-30f);
         for (size at = 0; at < depth; at += 2) {
@@ -77,71 +78,11 @@ void pack_panel(const void *source, int is_bfloat16, size column_stride, size de
             squares += even * even + odd * odd;
         }
         floats gain = factor * at_most(splat(32760.0f / 16), COLUMN_LENGTH / SIMD(sqrt_ps)(squares));
-        for (size at = 0; at < depth; at += 2) {
+        for (size at = 0; at < 2 * pairs_in(depth); at += 2) {
             ints even = nearest(values[at] * gain);
             ints odd = nearest(values[at + 1] * gain);
             out->pairs[at / 2][half] = (even & 0xFFFF) | (odd << 16);
         }
         out->scales[half] = 1 / gain;
-    }
-}
-
-// `count` must be a constant, so that the sums stay in registers.
-INLINE void multiply_tile(const RowBlock *rows, int count, const PanelBlock *panel, size pairs,
-                          const float *start, size start_stride, float *sums, size stride, const char *next,
-                          size next_step) {
-    bits tile[TILE_ROWS][2];
-#pragma GCC unroll 12
-    for (int row = 0; row < count; row++) tile[row][0] = tile[row][1] = (bits){0};
-#pragma GCC unroll 2
-    for (size pair = 0; pair < pairs; pair++) {
-        bits left = (bits)panel->pairs[pair][0];
-        bits right = (bits)panel->pairs[pair][1];
-        __builtin_prefetch(next, 0, 2);
-        if (count <= TILE_ROWS * 3 / 4 && LANES == 16) __builtin_prefetch(next + 64, 0, 2);
-        next += next_step;
-#pragma GCC unroll 12
-        for (int row = 0; row < count; row++) {
-            bits both = broadcast_pair(rows[row].values + 2 * pair);
-            tile[row][0] = add_pair_products(tile[row][0], both, left);
-            tile[row][1] = add_pair_products(tile[row][1], both, right);
-        }
-    }
-#pragma GCC unroll 12
-    for (int row = 0; row < count; row++) {
-#pragma GCC unroll 2
-        for (int half = 0; half < 2; half++) {
-            floats product = widened((ints)tile[row][half]) * panel->scales[half];
-            floats before = AT(start + row * start_stride + half * LANES);
-            AT(sums + row * stride + half * LANES) = before + product * rows[row].scale;
-        }
-    }
-}
-
-#define TILE(COUNT)                                                                                  \
-    case COUNT:                                                                                      \
-        multiply_tile(rows, COUNT, panel, pairs, start, start_stride, sums, stride, ahead, step);    \
-        break;
-
-void multiply_panel(const RowBlock *rows, size count, const PanelBlock *panel, size depth, const float *start,
-                    size start_stride, float *sums, size stride, const void *next) {
-    size pairs = parts(depth, 2);
-    int tiles = parts(count, TILE_ROWS);
-    // The next block is fetched evenly over all tiles, so that memory and arithmetic overlap.
-    size step = next ? ((int)sizeof(floats[2]) + tiles - 1) / tiles : 0;
-    const char *ahead = next ? next : panel;
-    for (; tiles; tiles--) {
-        int taken = (int)count / tiles;
-        switch (taken) {
-            TILE(1) TILE(2) TILE(3) TILE(4) TILE(5) TILE(6)
-#if TILE_ROWS == 12
-            TILE(7) TILE(8) TILE(9) TILE(10) TILE(11) TILE(12)
-#endif
-        }
-        count -= taken;
-        rows += taken;
-        start += taken * start_stride;
-        sums += taken * stride;
-        ahead += step * pairs;
     }
 }
