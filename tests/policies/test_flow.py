@@ -16,7 +16,7 @@ from tiny_lerobot import Reference
 from vlachunk import VlachunkError, load_policy
 from vlachunk.models.devices import float32_convolutions
 from vlachunk.policies.flow.layers import Heads, Rotation
-from vlachunk.policies.lerobot import checking, widening
+from vlachunk.policies.lerobot import checking, loading, widening
 from vlachunk.policies.lerobot.smolvla import SmolVla
 
 _THREE_SLOTS = {"slots": {"unused": (8, 8, 3)} | CAMERAS}
@@ -275,6 +275,13 @@ def test_the_engine_keeps_the_only_copy_of_the_weights(flows):
     model = load_policy(flows["smolvla"], device="cpu").resident().model
     assert isinstance(model.config, SmolVLAConfig)
     assert sum(each.numel() for each in model.policy.parameters()) == 0
+
+
+def test_only_large_new_matrices_go_undrawn():
+    with loading.WithoutRandomWeights():
+        large, small = torch.nn.Linear(1024, 512), torch.nn.Linear(32, 2048)
+    assert large.weight.isnan().all()
+    assert small.weight.std() > 0 and large.bias.std() > 0
 
 
 def test_widening_reuses_one_buffer_for_layers_of_one_shape():

@@ -22,7 +22,7 @@ SCENE_HELP = "a gymnasium id, module:id or metaworld/TASK"
 TOLERANCE_HELP = "for relaxed decoding (lossy): bins, or a multiple of a flow policy's threshold (default: 1)"
 REFRESH_HELP = "for a relaxed flow policy, the most drafted chunks between exact ones (default: 8)"
 FLOW_STEPS_HELP = "a flow policy's Euler steps, in place of its own number (lossy)"
-DTYPE_HELP = "float32, float64 or bfloat16 (default: float32; a flow policy's own, where that is fast)"
+DTYPE_HELP = "float32, float64 or bfloat16 (default: float32; for a flow policy, as fine as its checkpoint)"
 
 
 def whole_number(least: int, most: int = 1_000_000) -> Callable[[str], int]:

@@ -10,7 +10,7 @@ from vlachunk.policies.lerobot.flow import ExactFlow, PlainFlow
 from vlachunk.policies.lerobot.flow_draft import load_flow_draft
 from vlachunk.policies.lerobot.folder import policy_type
 from vlachunk.policies.lerobot.layout import FlowLayout
-from vlachunk.policies.lerobot.loading import load_weights
+from vlachunk.policies.lerobot.loading import WithoutRandomWeights, load_weights
 from vlachunk.policies.lerobot.relaxed import RelaxedFlow
 from vlachunk.policies.lerobot.weights import UnsupportedModelError
 from vlachunk.policies.session import Options
@@ -32,7 +32,8 @@ def _build(folder: Path, options: Options, layout: type[FlowLayout]) -> PlainFlo
             if dtype:
                 layout(policy).cast(dtype)
 
-        loaded = layout(load_weights(folder, device, options.trust_remote_code, dtype, cast))
+        with WithoutRandomWeights():
+            loaded = layout(load_weights(folder, device, options.trust_remote_code, dtype, cast))
         loaded.steps = options.flow_steps or loaded.steps
         return loaded
 

@@ -10,6 +10,7 @@ from lerobot.configs import PreTrainedConfig
 from lerobot.policies import get_policy_class, make_pre_post_processors
 from lerobot.utils.import_utils import register_third_party_plugins
 from safetensors import SafetensorError, safe_open
+from torch.overrides import TorchFunctionMode
 
 from vlachunk.errors import CheckpointError, InputError
 from vlachunk.policies.configs import read_json
@@ -18,6 +19,23 @@ from vlachunk.policies.lerobot.folder import VLM_FOLDER
 
 _ADAPTER_CONFIG, _ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 _SPARE_WEIGHTS = 2**31
+_LARGE_WEIGHTS = 2**18  # pi0.5 may keep a smaller matrix as it was drawn
+_RANDOM_FILLS = ("normal_", "uniform_", "kaiming_uniform_")
+
+
+class WithoutRandomWeights(TorchFunctionMode):
+    """Large matrices start as NaN, which is quicker than drawing them, and shows any that is not loaded."""
+
+    def __torch_function__(
+        self, function: Callable[..., object], types: object, arguments: tuple = (), named: dict | None = None
+    ) -> object:
+        named = named or {}
+        target = arguments[0] if arguments else named.get("tensor")
+        is_random = getattr(function, "__name__", "") in _RANDOM_FILLS
+        if is_random and isinstance(target, torch.nn.Parameter) and target.numel() >= _LARGE_WEIGHTS:
+            target.data.fill_(torch.nan)
+            return target
+        return function(*arguments, **named)
 
 
 def load_weights(
