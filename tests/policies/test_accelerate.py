@@ -139,6 +139,14 @@ def another_layer(policy):
     policy.model.action_out_proj = torch.nn.Sequential(policy.model.action_out_proj, torch.nn.Tanh())
 
 
+def another_kind_of_tensor(policy):
+    class Quantised(torch.Tensor):
+        pass
+
+    layer = policy.model.action_out_proj
+    layer.weight = torch.nn.Parameter(layer.weight.detach().mul(4).round().div(4).as_subclass(Quantised))
+
+
 ON_THE_ENGINE = [
     through_data,
     through_numpy,
@@ -152,7 +160,10 @@ ON_THE_ENGINE = [
 ]
 
 
-@pytest.mark.parametrize("change", [*ON_THE_ENGINE, a_pre_hook, a_replaced_method, a_subclass, another_layer])
+@pytest.mark.parametrize(
+    "change",
+    [*ON_THE_ENGINE, a_pre_hook, a_replaced_method, a_subclass, another_layer, another_kind_of_tensor],
+)
 def test_after_any_change_the_next_chunk_is_lerobots(change, flows, samples, caplog):
     ours, theirs = pair(flows["smolvla"])
     before = seeded(ours.chunk, observe(), TASK)

@@ -39,7 +39,8 @@ _CAMERAS = {f"{IMAGE_PREFIX}{name}": (480, 640, 3) for name in ("front", "wrist"
 _WEIGHTS = {"smolvla": 0.5e9, "pi05": 4.2e9}  # as LeRobot builds them
 _SLOTS = {"smolvla": 2, "pi05": 3}
 _COPIED_BYTES = 1.1  # for each of those weights, in what the engine keeps of its own
-_FLOAT32_TOLERANCE, _ROUNDED_TOLERANCE = 1e-3, 0.1  # as a share of the largest action
+_FLOAT32_TOLERANCE = 1e-3  # as a share of the largest action, like the next
+_ROUNDED_TOLERANCE = 0.1
 _ATTENTION = {
     "cuDNN": SDPBackend.CUDNN_ATTENTION,
     "efficient": SDPBackend.EFFICIENT_ATTENTION,

@@ -16,7 +16,9 @@ from vlachunk.models.kernels.int16 import Int16Kernels
 from vlachunk.models.kernels.library import NoKernelsError, cpu_description, instruction_sets, source_digest
 from vlachunk.models.kernels.operators import Kernels, Norm, Rotation, Weights
 
-_WIDTH, _HEAD_SIZE, _HIDDEN = 768, 64, 2048
+_WIDTH = 768
+_HEAD_SIZE = 64
+_HIDDEN = 2048
 _ROWS = (512, 50)  # as the vision tower has many, and the expert few
 _TURNS = 7
 _TOLERANCE = 0.02  # for a made-up layer's distance from float32, as a share of its size

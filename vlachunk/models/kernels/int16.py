@@ -8,7 +8,6 @@ from contextlib import suppress
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 
 from vlachunk.models.kernels.library import load_library
 from vlachunk.models.kernels.operators import Activated, Activation, Kernels, Norm, Rotation, Weights
@@ -155,6 +154,7 @@ class Int16Kernels(Kernels):
 
 class Int16Linear(Linear):
     def __init__(self, kernels: Int16Kernels, weight: Tensor, bias: Tensor | None) -> None:
+        assert weight.is_cpu
         library = kernels.library
         self._kernels = kernels
         self.columns, self.depth = weight.shape
@@ -165,19 +165,21 @@ class Int16Linear(Linear):
         library.pack(
             weight.data_ptr(), is_bfloat16, self.columns, self.depth, self._packed.data_ptr(), threads
         )
-        self._bias = torch.zeros(self.columns + library.panel_columns(), dtype=torch.float32)
+        self._bias = weight.new_zeros(self.columns + library.panel_columns(), dtype=torch.float32)
         if bias is not None:
             self._bias[: self.columns] = bias
 
     def __call__(self, x: Tensor) -> Tensor:
         operand = self.operand(x)
-        return self.multiply(operand, torch.empty(operand.shape[1], self.columns, dtype=torch.float32))
+        return self.multiply(operand, self._bias.new_empty(operand.shape[1], self.columns))
 
     def operand(self, x: Tensor) -> Tensor:
         """`x` itself if it is one, and otherwise rounded from float32 [rows, depth]."""
-        operand = x if x.dtype == torch.int16 else self._kernels.norm(x.contiguous(), None)
-        assert len(operand) == math.ceil(self.depth / _BLOCK)
-        return operand
+        if x.dtype == torch.int16:
+            assert len(x) == math.ceil(self.depth / _BLOCK)
+            return x
+        assert x.shape[1] == self.depth
+        return self._kernels.norm(x.contiguous(), None)
 
     def multiply(
         self,
@@ -213,7 +215,7 @@ class Int16Linear(Linear):
 def _allocate(count: int) -> Tensor:
     """So many bytes, in huge pages where the system has them, as weights are read faster from those."""
     if count < _HUGE_PAGE_BYTES:
-        return torch.empty(count, dtype=torch.uint8)
+        return torch.empty(count, dtype=torch.uint8, device="cpu")
     pages = mmap.mmap(-1, count, mmap.MAP_PRIVATE)
     with suppress(OSError):
         pages.madvise(mmap.MADV_HUGEPAGE)
@@ -222,11 +224,11 @@ def _allocate(count: int) -> Tensor:
 
 def _interleaved(lanes: int, gates: Tensor, values: Tensor) -> Tensor:
     """The rows of both, `lanes` at a time and in turns, with zeros to fill the last turn."""
-    missing = -len(gates) % lanes
-    filled = [
-        pad(each.movedim(0, -1), (0, missing)).movedim(-1, 0) if missing else each for each in (gates, values)
-    ]
-    return torch.stack([each.unflatten(0, (-1, lanes)) for each in filled], dim=1).flatten(0, 2)
+    both = gates, values
+    if missing := -len(gates) % lanes:
+        zeros = gates.new_zeros(missing, *gates.shape[1:])
+        both = torch.cat([gates, zeros]), torch.cat([values, zeros])
+    return torch.stack([each.unflatten(0, (-1, lanes)) for each in both], dim=1).flatten(0, 2)
 
 
 # C trusts its pointers, so these three check each tensor that is handed to it.

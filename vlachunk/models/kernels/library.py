@@ -79,13 +79,13 @@ def load_library(instruction_set: str) -> ctypes.CDLL:
     key = source_digest(), _OPTIONS, INSTRUCTION_SETS[instruction_set], platform.libc_ver()
     code = remembered("kernels", key, lambda: compile_library(instruction_set))
     try:
-        # From memory, so that what runs is what was verified. The file stays open, as its path names it.
-        descriptor = os.memfd_create("vlachunk-kernels")
-        path = Path(f"/proc/self/fd/{descriptor}")
-        path.write_bytes(code)
-        library = ctypes.CDLL(str(path))
-    except (AttributeError, OSError) as error:
-        raise NoKernelsError(f"their library did not load ({error})") from error
+        # A private copy, so that what runs is what was verified.
+        with tempfile.TemporaryDirectory() as folder:
+            path = Path(folder, "kernels.so")
+            path.write_bytes(code)
+            library = ctypes.CDLL(str(path))
+    except OSError as error:
+        raise NoKernelsError(f"their library did not load from TMPDIR ({error})") from error
     for name, arguments in _ARGUMENTS.items():
         function = getattr(library, name)
         function.argtypes = arguments

@@ -79,6 +79,9 @@ def owners_code(policy: nn.Module) -> str | None:
     for place, hook in hooks_of(policy):
         if _reads_its_arguments(hook):
             return f"{place} has a forward hook"
+    for key, each in _tensors(policy):
+        if type(each) not in (Tensor, nn.Parameter) or each.is_sparse or each.is_meta:
+            return f"{key} is not an ordinary tensor"
     for kind in type(policy).__mro__:
         if kind.__module__.startswith("lerobot."):
             break
