@@ -139,10 +139,11 @@ def another_layer(policy):
     policy.model.action_out_proj = torch.nn.Sequential(policy.model.action_out_proj, torch.nn.Tanh())
 
 
-def another_kind_of_tensor(policy):
-    class Quantised(torch.Tensor):
-        pass
+class Quantised(torch.Tensor):
+    pass
 
+
+def another_kind_of_tensor(policy):
     layer = policy.model.action_out_proj
     layer.weight = torch.nn.Parameter(layer.weight.detach().mul(4).round().div(4).as_subclass(Quantised))
 
