@@ -1,6 +1,7 @@
 """A full-size SmolVLA under LeRobot, OpenVINO and vlachunk on a CPU, from frames in to actions out.
 
     uv run --group benchmarks benchmarks/runtimes.py speed      # all of them, in turns
+    uv run --group benchmarks benchmarks/runtimes.py ours       # only LeRobot and our two ways in
     uv run --group benchmarks benchmarks/runtimes.py precision  # each one's distance from float32
     uv run --group benchmarks benchmarks/runtimes.py start      # new processes: first chunk and peak memory
 
@@ -13,7 +14,7 @@ import random
 import re
 import subprocess
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -143,6 +144,7 @@ def accelerate(folder: Path) -> Predict:
 
 FLOAT32 = "LeRobot, float32"
 BFLOAT16 = "LeRobot, bfloat16"
+OURS = ("load_policy", "accelerate")
 RUNTIMES: dict[str, Callable[[Path], Predict]] = {
     FLOAT32: partial(lerobot, change=torch.nn.Module.float),
     BFLOAT16: lerobot,
@@ -171,20 +173,18 @@ def distances(chunks: list[np.ndarray], expected: list[np.ndarray]) -> np.ndarra
     return np.array([np.linalg.norm(chunk - right) / np.linalg.norm(right) for chunk, right in pairs])
 
 
-def compare_speed(folder: Path, count: int) -> Iterator[str]:
+def compare_speed(folder: Path, count: int, others: Sequence[str]) -> Iterator[str]:
     from vlachunk.bench.timer import time_calls
 
-    names = [*baselines(), *(name for name in RUNTIMES if not name.startswith("LeRobot"))]
-    modes = {name: partial(seeded, RUNTIMES[name](folder)) for name in names}
+    modes = {name: partial(seeded, RUNTIMES[name](folder)) for name in (*baselines(), *others)}
     calls = [(frame, seed) for seed, frame in enumerate(observations(count))]
     timings = time_calls(modes, calls, seed=0, warm_ups=2)
     times_ms = {name: np.array(each.ms) for name, each in timings.items()}
-    lerobot_ms = min((times_ms[name] for name in baselines()), key=np.median)
-    yield "| | s | Against LeRobot | Against OpenVINO | Against load_policy | Distance from float32 |"
+    references = {"LeRobot": min((times_ms[name] for name in baselines()), key=np.median)}
+    references |= {name: times_ms[name] for name in ("OpenVINO", "load_policy") if name in others}
+    yield f"| | s | {' | '.join(f'Against {name}' for name in references)} | Distance from float32 |"
     for name, ms in times_ms.items():
-        ratios = (
-            np.median(other / ms) for other in (lerobot_ms, times_ms["OpenVINO"], times_ms["load_policy"])
-        )
+        ratios = (np.median(other / ms) for other in references.values())
         distance = distances(timings[name].results, timings[FLOAT32].results).max()
         cells = name, f"{np.median(ms) / 1000:.2f}", *(f"{each:.2f}x" for each in ratios), f"{distance:.1e}"
         yield f"| {' | '.join(cells)} |"
@@ -193,7 +193,7 @@ def compare_speed(folder: Path, count: int) -> Iterator[str]:
 def compare_precision(folder: Path, count: int) -> Iterator[str]:
     frames = observations(count)
     chunks = {}
-    for name in (FLOAT32, BFLOAT16, "load_policy", "accelerate"):
+    for name in (FLOAT32, BFLOAT16, *OURS):
         predict = RUNTIMES[name](folder)
         chunks[name] = [seeded(predict, frame, seed) for seed, frame in enumerate(frames)]
     expected = chunks.pop(FLOAT32)
@@ -212,15 +212,16 @@ def compare_starts(folder: Path, count: int) -> Iterator[str]:
             status = subprocess.run(command, check=True, capture_output=True, text=True).stdout
             yield int(re.findall(r"VmHWM:\s*(\d+)", status)[0]) * 1024 / 1e9
 
-    names = [*baselines(), "load_policy", "accelerate"]
+    names = [*baselines(), *OURS]
     yield "| | First start, s | Peak, GB | Later starts, s | Peak, GB |"
     for name, runs in interleave({name: peaks_gb(name) for name in names}, random.Random(0)).items():
         first = f"{runs.ms[0] / 1000:.1f} | {runs.results[0]:.2f}"
         yield f"| {name} | {first} | {np.median(runs.ms[1:]) / 1000:.1f} | {max(runs.results[1:]):.2f} |"
 
 
-COMPARISONS = {
-    "speed": (compare_speed, 11),
+COMPARISONS = {  # each with its usual number of turns
+    "speed": (partial(compare_speed, others=("OpenVINO", *OURS, "load_policy, first 8 actions")), 11),
+    "ours": (partial(compare_speed, others=OURS), 11),
     "precision": (compare_precision, 20),
     "start": (compare_starts, 5),
 }
