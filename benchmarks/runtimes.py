@@ -1,4 +1,4 @@
-"""A full-size SmolVLA under LeRobot, OpenVINO and vlachunk on a CPU, from frames in to actions out.
+"""A full-size SmolVLA under LeRobot, OpenVINO and vlachunk, from frames in to actions out.
 
     uv run --group benchmarks benchmarks/runtimes.py speed      # all of them, in turns
     uv run --group benchmarks benchmarks/runtimes.py ours       # only LeRobot and our two ways in
@@ -6,7 +6,8 @@
     uv run --group benchmarks benchmarks/runtimes.py start      # new processes: first chunk and peak memory
 
 The frames are crops of the photographs that come with scikit-image. Without --policy, the checkpoint is made
-from the real SmolVLM2 weights and an untrained expert, with two 640x480 cameras.
+from the real SmolVLM2 weights and an untrained expert, with two 640x480 cameras. They run on the GPU if
+there is one, where OpenVINO cannot follow, and with TF32 on, as LeRobot's commands have it.
 """
 
 import argparse
@@ -31,6 +32,7 @@ STATE = "observation.state"
 TASK = "Pick up the red cube and put it in the box."
 PHOTOGRAPHS = ("astronaut.png", "chelsea.png", "coffee.png", "motorcycle_left.png", "rocket.jpg")
 JOINTS = 6
+DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 
 type Frame = dict[str, np.ndarray]
 type Predict = Callable[[Frame], np.ndarray]
@@ -79,14 +81,16 @@ def lerobot(folder: Path, change: Callable[["SmolVLAPolicy"], object] = lambda p
     from lerobot.policies import make_pre_post_processors, prepare_observation_for_inference
     from lerobot.policies.smolvla import SmolVLAPolicy
 
-    policy = SmolVLAPolicy.from_pretrained(folder)
-    before, after = make_pre_post_processors(policy.config, str(folder))
+    policy = SmolVLAPolicy.from_pretrained(folder).to(DEVICE)
+    policy.config.device = DEVICE.type
+    on_device = {"device_processor": {"device": DEVICE.type}}
+    before, after = make_pre_post_processors(policy.config, str(folder), preprocessor_overrides=on_device)
     change(policy)
 
     @torch.inference_mode()
     def predict(frame: Frame) -> np.ndarray:
-        batch = before(prepare_observation_for_inference(dict(frame), torch.device("cpu"), TASK))
-        return after(policy.predict_action_chunk(batch))[0].float().numpy()
+        batch = before(prepare_observation_for_inference(dict(frame), DEVICE, TASK))
+        return after(policy.predict_action_chunk(batch))[0].float().cpu().numpy()
 
     return predict
 
@@ -130,7 +134,7 @@ def sample_with_openvino(policy: "SmolVLAPolicy") -> None:
 def load_policy(folder: Path, to_first_rows: bool = False) -> Predict:
     import vlachunk
 
-    policy = vlachunk.load_policy(folder, device="cpu")
+    policy = vlachunk.load_policy(folder, device=DEVICE.type)
     if to_first_rows:
         return lambda frame: next(policy.stream(frame, TASK)).actions
     return lambda frame: policy.predict(frame, TASK).actions
@@ -159,7 +163,7 @@ def baselines() -> list[str]:
     """Without instructions for it, bfloat16 is several times slower."""
     from vlachunk.models.devices import has_fast_bfloat16
 
-    return [FLOAT32, BFLOAT16] if has_fast_bfloat16(torch.device("cpu")) else [FLOAT32]
+    return [FLOAT32, BFLOAT16] if has_fast_bfloat16(DEVICE) else [FLOAT32]
 
 
 def seeded(predict: Predict, frame: Frame, seed: int) -> np.ndarray:
@@ -182,15 +186,16 @@ def compare_speed(folder: Path, count: int, others: Sequence[str]) -> Iterator[s
     times_ms = {name: np.array(each.ms) for name, each in timings.items()}
     references = {"LeRobot": min((times_ms[name] for name in baselines()), key=np.median)}
     references |= {name: times_ms[name] for name in ("OpenVINO", "load_policy") if name in others}
-    yield f"| | s | {' | '.join(f'Against {name}' for name in references)} | Distance from float32 |"
+    yield f"| | ms | {' | '.join(f'Against {name}' for name in references)} | Distance from float32 |"
     for name, ms in times_ms.items():
         ratios = (np.median(other / ms) for other in references.values())
         distance = distances(timings[name].results, timings[FLOAT32].results).max()
-        cells = name, f"{np.median(ms) / 1000:.2f}", *(f"{each:.2f}x" for each in ratios), f"{distance:.1e}"
+        cells = name, f"{np.median(ms):.1f}", *(f"{each:.2f}x" for each in ratios), f"{distance:.1e}"
         yield f"| {' | '.join(cells)} |"
 
 
 def compare_precision(folder: Path, count: int) -> Iterator[str]:
+    torch.backends.cuda.matmul.fp32_precision = "ieee"  # or float32 would be no reference
     frames = observations(count)
     chunks = {}
     for name in (FLOAT32, BFLOAT16, *OURS):
@@ -234,6 +239,7 @@ def main() -> None:
     parser.add_argument("--turns", type=int, help="observations, or starts")
     parser.add_argument("--runtime", choices=RUNTIMES, default="load_policy", help="for one-chunk")
     options = parser.parse_args()
+    torch.backends.cuda.matmul.fp32_precision = "tf32"
     if not options.policy.exists():
         save_checkpoint(options.policy)
     if options.what == "one-chunk":
@@ -244,11 +250,10 @@ def main() -> None:
     from vlachunk.bench.machine import describe_machine, format_machine
     from vlachunk.models.kernels.choice import choose_kernels
 
-    cpu = torch.device("cpu")
     compare, turns = COMPARISONS[options.what]
     lines = list(compare(options.policy, options.turns or turns))
-    kernels = choose_kernels(cpu, torch.bfloat16, None).name
-    print(f"\n{format_machine(describe_machine(cpu))}, kernels: {kernels}", *lines, sep="\n")
+    kernels = choose_kernels(DEVICE, torch.bfloat16, None).name
+    print(f"\n{format_machine(describe_machine(DEVICE))}, kernels: {kernels}", *lines, sep="\n")
 
 
 if __name__ == "__main__":

@@ -22,7 +22,12 @@ VIEW_M = 2 * np.tan(np.radians(30))  # the width of floor that the camera sees
 
 
 class PuckEnv(gym.Env):
-    metadata = {"render_modes": [], "render_fps": RATE_HZ, "action_names": ["x", "y"]}  # noqa: RUF012
+    metadata = {  # noqa: RUF012
+        "render_modes": [],
+        "render_fps": RATE_HZ,
+        "action_names": ["x", "y"],
+        "control_mode": "position",
+    }
 
     def __init__(self, speed_m_s: float = 0.2) -> None:
         self.model = mujoco.MjModel.from_xml_path(str(Path(__file__).with_name("puck.xml")))

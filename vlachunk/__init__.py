@@ -1,11 +1,13 @@
 """Speculative decoding and real-time execution for vision-language-action robot policies."""
 
+import os
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from vlachunk.errors import ChunkError, VlachunkError
 from vlachunk.import_hook import when_imported as _when_imported
 from vlachunk.sim import scenes as _scenes
+from vlachunk.sim.gl_backend import load_triton_before as _load_triton_before
 
 if TYPE_CHECKING:
     from vlachunk.control.controller import Controller
@@ -60,3 +62,4 @@ def __getattr__(name: str) -> Any:
 
 # Importing gymnasium here would double the time of `vlachunk --help`, and the cost benchmark runs without it.
 _when_imported("gymnasium", _scenes.register_with_gymnasium)
+_load_triton_before(os.environ.get("MUJOCO_GL", ""))

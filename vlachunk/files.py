@@ -8,11 +8,15 @@ import shutil
 import uuid
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
+from functools import lru_cache
 from pathlib import Path
+
+import xxhash
 
 from vlachunk.errors import InputError, VlachunkError, WriteError
 
 _SAMPLES, _SAMPLE_BYTES = 64, 65536
+SAMPLED_DIGITS = 16
 LEFTOVER = r"\.partial-[0-9a-f]{8}-.+"  # the name of what a killed write leaves
 
 
@@ -97,21 +101,42 @@ def remove_own(folder: Path, names: str) -> None:
         folder.rmdir()
 
 
+def remove_folder(folder: Path, through: Path | None = None) -> None:
+    """At one stroke, so that a kill leaves no half of it under its own name. What is left is in `through`."""
+    shutil.rmtree(folder.rename(_staging_path((through or folder.parent) / folder.name)))
+
+
 def write_json(path: Path, value: object) -> None:
     with atomic_file(path) as staging:
         staging.write_text(json.dumps(value, indent=1, allow_nan=False) + "\n", encoding="utf-8")
 
 
-def sampled_digest(paths: Iterable[Path]) -> str:
-    """Of small files, and of stretches all over large ones, so that those take no time."""
-    digest = hashlib.sha256()
+def files_digest(paths: Iterable[Path]) -> str:
+    """32 digits. The first half is of samples, and all that older files store. The rest is of every byte."""
+    sampled = hashlib.sha256()
+    whole = xxhash.xxh3_64()
     for path in paths:
-        size = path.stat().st_size
+        status = path.stat()
+        whole.update(_file_digest(path, status.st_ino, status.st_size, status.st_ctime_ns))
         with path.open("rb") as file:
-            for start in range(0, size, max(_SAMPLE_BYTES, size // _SAMPLES)):
+            for start in range(0, status.st_size, max(_SAMPLE_BYTES, status.st_size // _SAMPLES)):
                 file.seek(start)
-                digest.update(file.read(_SAMPLE_BYTES))
-    return digest.hexdigest()[:16]
+                sampled.update(file.read(_SAMPLE_BYTES))
+    return sampled.hexdigest()[:SAMPLED_DIGITS] + whole.hexdigest()
+
+
+def is_same_digest(stored: object, digest: object) -> bool:
+    return stored == digest or (isinstance(digest, str) and stored == digest[:SAMPLED_DIGITS])
+
+
+def content_digest(path: Path) -> bytes:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, xxhash.xxh3_128).digest()
+
+
+@lru_cache(maxsize=256)
+def _file_digest(path: Path, *version: int) -> bytes:
+    return content_digest(path)
 
 
 def _staging_path(path: Path) -> Path:

@@ -11,7 +11,7 @@ import numpy as np
 
 from vlachunk.errors import InputError
 from vlachunk.spec import PolicySpec, Shape, joint_name, numbered_joints
-from vlachunk.types import STATE, Observation, camera_name, finite_array
+from vlachunk.types import ACTION, STATE, Observation, camera_name, finite_array
 
 
 def read_inputs(
@@ -31,9 +31,7 @@ def read_inputs(
         pixels, state = observation, _measured_state(observation, spec)
     else:
         pixels, state = _from_ours(observation, keys)
-    pixels = {target: pixels[source] for source, target in spec.renames.items() if source in pixels} | dict(
-        pixels
-    )
+    pixels = spec.renamed_cameras(pixels)
     if missing := [name for name in spec.cameras if name not in pixels]:
         raise InputError(
             f"The observation lacks the camera {', '.join(missing)}. "
@@ -83,7 +81,12 @@ def as_bytes(image: np.ndarray) -> np.ndarray:
 
 
 def _is_frame(keys: list[str]) -> bool:
-    return "pixels" not in keys and any(str(key).startswith("observation.") for key in keys)
+    """A LeKiwi's reading has "observation.state" too, but beside a key for each joint."""
+    has_columns = any(str(key).startswith("observation.") for key in keys)
+    is_reading = any(
+        is_joint_key(key) and not str(key).startswith((f"{ACTION}.", "observation.")) for key in keys
+    )
+    return has_columns and not is_reading and "pixels" not in keys
 
 
 def _is_ours(keys: list[str]) -> bool:
@@ -115,7 +118,8 @@ def _measured_state(reading: Observation, spec: PolicySpec) -> list[Any]:
     keys = spec.state_keys or spec.action_keys or ()
     if len(keys) != spec.state_size:
         keys = list(filter(is_joint_key, reading))
-    keys = [joint_name(key) if key not in reading and joint_name(key) in reading else key for key in keys]
+    spelled = {joint_name(str(key)): key for key in reading}
+    keys = [key if key in reading else spelled.get(joint_name(key), key) for key in keys]
     if missing := [key for key in keys if key not in reading]:
         raise InputError(f"The robot's observation lacks {', '.join(missing)}; it has {list(reading)}.")
     return [reading[key] for key in keys]

@@ -1,20 +1,19 @@
 """What a policy says of the robot that it was trained on. It is known without torch or the weights."""
 
 import math
-import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from enum import Enum
 from typing import Any
 
 import numpy as np
 
-from vlachunk.errors import InputError
+from vlachunk.errors import InputError, require_choice
 from vlachunk.types import Observation, require_instruction
 
 type Shape = tuple[int, ...]
 
 USUAL_RATE_HZ = 30.0  # for a policy that does not state its own
+REPLAN_TICKS = 4
 _MOST = {
     "state_size": 65_536,
     "action_size": 4096,
@@ -23,17 +22,14 @@ _MOST = {
     "history_stride": 1000,
 }
 _MOST_PIXEL_BYTES = 2**29  # in one observation
-_MOVE_WORDS = {"vel", "velocities", "speed", "qvel", "dq"}
-# These also name positions, as in "throttle.pos", so they count only where nothing says so.
-_LIKELY_MOVE_WORDS = {"remote", "throttle", "thrust", "rpm", "vx", "vy", "vz", "dx", "dy", "dz"}
-_POSITION_WORDS = {"pos", "position", "q", "qpos", "angle"}
-
-
-class JointKind(Enum):
-    POSITION = "position"
-    GRIPPER = "gripper"
-    MOVE = "move"  # a velocity or a difference, which is zero at rest
-    UNKNOWN = "unknown"
+_MOVE_SUFFIXES = (".vel", "_velocity")
+_POSITION_SUFFIXES = (".pos", ".q")
+_CONTROL_MODES = {
+    "position": False,
+    "eef_pose": False,
+    "delta": True,
+    "velocity": True,
+}  # whether it is a move
 
 
 @dataclass(frozen=True, eq=False)
@@ -57,6 +53,8 @@ class PolicySpec:
     history: int = 1  # observations that a request needs, the present one included
     history_stride: int = 1  # ticks between them
     reads_task: bool = True
+    replan_ticks: int = REPLAN_TICKS  # the usual gap between requests
+    start_timeout_s: float = 0.0  # for its first chunk, if that may compile
 
     def __post_init__(self) -> None:
         for name, most in _MOST.items():
@@ -65,15 +63,12 @@ class PolicySpec:
         if (size := sum(map(math.prod, self.cameras.values()))) > _MOST_PIXEL_BYTES:
             raise InputError(f"The policy's cameras take {size} bytes; the limit is {_MOST_PIXEL_BYTES}.")
 
-    def joint_kinds(self, keys: Sequence[str]) -> list[JointKind]:
-        """For the robot's own keys, in the policy's order."""
-        moves = [False] * len(keys) if self.differences is None else self.differences
-        kinds = []
-        for key, own_key, is_move in zip(keys, self.action_keys or keys, moves, strict=True):
-            kind = JointKind.MOVE if is_move else kind_by_name(key)
-            # Without ".pos", which a checkpoint's joints get whether or not they had it.
-            kinds.append(kind_by_name(joint_name(own_key)) if kind is JointKind.UNKNOWN else kind)
-        return kinds
+    def renamed_cameras[Value](self, cameras: Mapping[str, Value]) -> dict[str, Value]:
+        """From the dataset's names to the policy's. No name is in both, so a second call changes nothing."""
+        kept = {name: each for name, each in cameras.items() if name not in self.renames}
+        return {
+            target: cameras[source] for source, target in self.renames.items() if source in cameras
+        } | kept
 
     def require_task(self, task: object) -> None:
         if self.reads_task or not isinstance(task, str) or task.strip():
@@ -91,9 +86,30 @@ def numbered_joints(count: int | None) -> list[str]:
     return [f"joint {index}" for index in range(count or 0)]
 
 
-def joint_key(joint: str) -> str:
-    """LeRobot's key for one of a checkpoint's joints."""
-    return joint if joint.endswith(".vel") else f"{joint}.pos"
+def states_a_move(key: str) -> bool:
+    """Only a suffix counts. A word elsewhere in a name states nothing."""
+    return key.endswith(_MOVE_SUFFIXES)
+
+
+def states_a_position(key: str) -> bool:
+    return key.endswith(_POSITION_SUFFIXES)
+
+
+def moves_by_control_mode(mode: str | Sequence[str] | None, keys: Sequence[str]) -> list[str] | None:
+    """The keys that are velocities or changes. `mode` is one for all of them, or one for each."""
+    if mode is None:
+        return None
+    modes = [mode] * len(keys) if isinstance(mode, str) else mode
+    if len(modes) != len(keys):
+        raise InputError(f"control_mode needs one mode, or one for each of {', '.join(keys)}, not {mode}.")
+    for each in modes:
+        require_choice("control_mode", each, _CONTROL_MODES)
+    return [key for key, each in zip(keys, modes, strict=True) if _CONTROL_MODES[each]]
+
+
+def position_key(joint: str) -> str:
+    """LeRobot's key for a joint that is known to be a position."""
+    return joint if states_a_move(joint) or states_a_position(joint) else f"{joint}.pos"
 
 
 def joint_name(key: str) -> str:
@@ -133,12 +149,6 @@ def with_margin(low: np.ndarray, high: np.ndarray, share: float) -> np.ndarray:
     return np.stack([low - margin, high + margin]).astype(np.float32)
 
 
-def kind_by_name(key: str) -> JointKind:
-    words = set(re.findall("[a-z]+", re.sub("(?<=[a-z])(?=[A-Z])", "_", key).lower()))
-    if words & _MOVE_WORDS or "delta" in key.lower() or "velocity" in key.lower():
-        return JointKind.MOVE
-    if "gripper" in key.lower():
-        return JointKind.GRIPPER
-    if words & _POSITION_WORDS:
-        return JointKind.POSITION
-    return JointKind.MOVE if words & _LIKELY_MOVE_WORDS else JointKind.UNKNOWN
+def is_gripper(name: str) -> bool:
+    """For reports, in which its snapping shut would hide the arm's motion. No command depends on it."""
+    return "gripper" in name.lower()

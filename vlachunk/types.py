@@ -55,6 +55,7 @@ class Chunk:
     listed_work: tuple[Work, ...] = ()  # where `passes`, `rounds` and `drafts` do not tell it all
     drafted: bool = False  # whether a flow policy's draft gave these rows, and not its own steps
     drafts_next: bool = False  # whether the next request should be drafted for, and so come sooner
+    id: int | None = None  # by which its policy knows it, if the next chunk can continue this one
 
     @property
     def work(self) -> tuple[Work, ...]:
@@ -62,6 +63,18 @@ class Chunk:
         sizes = [each.scored for each in self.rounds] + [0] * (self.passes - len(self.rounds))
         passes = (Work("pass", size) for size in sizes)
         return self.listed_work or (Work("encode"), *[Work("draft")] * self.drafts, *passes)
+
+
+@dataclass(frozen=True)
+class ChunkRow:
+    chunk_id: int
+    row: int
+
+
+class Committed(np.ndarray):
+    """Committed actions that know their place in the running chunk. A policy's wrapper passes that on."""
+
+    continues: ChunkRow | None = None
 
 
 class Policy(Protocol):
@@ -111,6 +124,11 @@ def finite_array(what: str, value: Any, joints: Sequence[str], rows: bool) -> np
         if np.isfinite(array).all():
             raise InputError(f"{what} is too large for {bad}; the limit is {MAX_VALUE:g}.")
         raise InputError(f"{what} is NaN or infinite for {bad}; every value must be finite.")
+    return array
+
+
+def read_only(array: np.ndarray) -> np.ndarray:
+    array.flags.writeable = False
     return array
 
 

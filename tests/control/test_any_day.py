@@ -72,7 +72,7 @@ class Day:
         if self.strikes("hangs"):
             self.is_over = True
             self.clock.sleep_until(self.clock.now() + 20)
-        if self.strikes("state"):
+        if not self.is_over and self.strikes("state"):
             self.is_over, self.arm.pose["a.pos"] = True, np.nan
         self.press()
 
@@ -80,7 +80,6 @@ class Day:
         is_held = self.is_over or self.resume_s is not None
         self.commands.append((self.clock.now(), self.task, np.inf if is_held else self.interrupted_s))
         if self.strikes("motor"):
-            self.is_over = True
             raise OSError("motor")
         self.press()
 
@@ -130,9 +129,7 @@ class Day:
         except (VlachunkError, OSError, KeyboardInterrupt, SystemExit):
             assert executor.report.fault
         else:
-            assert not {"dies", "hangs", "state", "motor", "ctrl-c", "second ctrl-c", "sigterm"} & set(
-                self.struck
-            )
+            assert not {"dies", "hangs", "state", "ctrl-c", "second ctrl-c", "sigterm"} & set(self.struck)
         assert (self.arm.log.count("stop"), self.arm.log[-1]) == (1, "stop")
         return executor.report
 

@@ -4,18 +4,21 @@ import subprocess
 import sys
 import threading
 import time
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
-from fakes import TICK_S, Arm, Fixed, Numbered, latencies
+from fakes import TICK_S, UNLIMITED, Arm, Fixed, Numbered, latencies
 from hypothesis import given
 from hypothesis import strategies as st
 
-from vlachunk import Controller, Executor, Safety, VlachunkError
+import vlachunk
+from vlachunk import Executor, Safety, VlachunkError
 from vlachunk.control.clocks import VirtualClock
 
+Controller = partial(vlachunk.Controller, safety=UNLIMITED)
 FRAME = np.arange(48, dtype=np.uint8).reshape(4, 4, 3)
 
 
@@ -33,7 +36,7 @@ def path(commands, key="a.pos"):
 
 @given(st.lists(st.integers(0, 9), min_size=1, max_size=5))
 def test_it_commands_what_the_executor_does(delays):
-    arm, clock, safety = Arm(), latencies(*delays), Safety(max_step=30, return_to_start=False)
+    arm, clock, safety = Arm(), latencies(*delays), Safety(max_step=np.inf, return_to_start=False)
     Executor(Numbered(), arm, clock=latencies(*delays), safety=safety).run("go", 40 * TICK_S)
     commands = drive(Controller(Numbered(), clock=clock, safety=safety), clock, Arm().get_observation(), 40)
     assert list(filter(None, commands)) == arm.sent
@@ -43,6 +46,7 @@ def test_it_commands_what_the_executor_does(delays):
     "observation",
     [
         {"b.pos": 20.0, "top": FRAME, "a.pos": 10.0, "battery": 3.0, "mode": "on", "imu": np.zeros(3)},
+        {"a.pos": 10.0, "b.pos": 20.0, "top": FRAME, "observation.state": np.float32([10, 20])},
         {"pixels": {"top": FRAME}, "agent_pos": np.float32([10, 20])},
         {
             "observation.images.top": torch.from_numpy(FRAME).permute(2, 0, 1) / 255,
@@ -50,22 +54,27 @@ def test_it_commands_what_the_executor_does(delays):
             "task": "another",
         },
     ],
-    ids=["a robot's", "ours", "a dataset's"],
+    ids=["a robot's", "a LeKiwi's", "ours", "a dataset's"],
 )
 @pytest.mark.parametrize("joints", [None, ["b.pos", "a.pos"]])
 def test_it_takes_an_observation_as_predict_does(observation, joints):
-    policy, clock = Fixed([[11, 99]], joints=("a", "b"), cameras={"top": (4, 4, 3)}), VirtualClock()
+    policy, clock = Fixed([[11, 99]], joints=("a.pos", "b.pos"), cameras={"top": (4, 4, 3)}), VirtualClock()
     controller = Controller(policy, joints=joints, safety=Safety(max_step=2), clock=clock)
     assert controller.step(observation, "go") == {"a.pos": 11, "b.pos": 22}
     assert policy.seen[0]["agent_pos"].tolist() == [10, 20]
     np.testing.assert_array_equal(policy.seen[0]["pixels"]["top"], FRAME)
 
 
-def test_joints_of_other_names_go_by_order_and_that_is_said(caplog):
-    policy = Fixed([[1, 2]], joints=("a", "b"))
-    with Controller(policy, joints=["j1.pos", "j2.pos"], clock=VirtualClock()) as controller:
-        assert controller.step({"pixels": {}, "agent_pos": [0, 0]}, "go") == {"j1.pos": 1, "j2.pos": 2}
-    assert "by order: j1.pos, j2.pos" in caplog.text
+def test_joints_of_other_names_are_refused_until_they_are_renamed():
+    policy, joints, seen = (
+        Fixed([[1, 2]], joints=("a", "b")),
+        ["j2.pos", "j1.pos"],
+        {"pixels": {}, "agent_pos": [0, 0]},
+    )
+    with pytest.raises(VlachunkError, match="--rename_map"):
+        Controller(policy, joints=joints, clock=VirtualClock()).step(seen, "go")
+    controller = Controller(policy, joints=joints, rename_map={"j1": "a", "j2": "b"}, clock=VirtualClock())
+    assert controller.step(seen, "go") == {"j1.pos": 1, "j2.pos": 2}
 
 
 def test_a_velocitys_key_is_spelled_as_the_policy_was_given_it():
@@ -98,7 +107,9 @@ def test_a_fast_caller_does_not_run_the_policy_out_of_time():
 
 def test_an_observations_age_counts_from_its_stamp():
     clock = VirtualClock()
-    controller = Controller(Numbered(50), safety=Safety(max_age_s=0.5), replan_ticks=99, clock=clock)
+    controller = Controller(
+        Numbered(50), safety=Safety(max_age_s=0.5, max_step=np.inf), replan_ticks=99, clock=clock
+    )
     assert drive(controller, clock, {"a.pos": 0.0}, 5, age_s=0.6) == [None] * 5
     controller.reset()
     first = path(drive(controller, clock, {"a.pos": 0.0}, 1, age_s=0.41))[0]
@@ -139,7 +150,7 @@ def test_a_reset_leaves_no_velocity_standing():
     )
     assert controller.step(reading, "go") == {"x.vel": 1, "a.pos": 5}
     controller.reset()
-    assert [controller.step(reading, "go") for _ in range(2)] == [{"x.vel": 0, "a.pos": 5}, None]
+    assert [controller.step(reading, "go") for _ in range(2)] == [{"x.vel": 0, "a.pos": 0}] * 2
 
 
 def test_a_policy_that_is_stuck_never_blocks_a_step():
@@ -156,7 +167,7 @@ def test_a_policy_that_is_stuck_never_blocks_a_step():
 
 
 def test_bad_input_is_named_and_may_be_mended():
-    policy = Fixed([[1, 2]], joints=("a", "b"))
+    policy = Fixed([[1, 2]], joints=("a.pos", "b.pos"))
     for joints, cause in (("ab", "list of different"), (["a", "a.pos"], "different"), (["a"], "drives 2")):
         with pytest.raises(VlachunkError, match=cause):
             Controller(policy, joints=joints)
@@ -169,7 +180,7 @@ def test_bad_input_is_named_and_may_be_mended():
         ((good, ""), "instruction is empty"),
         ((good, "caf\udce9"), "not valid Unicode"),
         ((None, "go"), "lacks 'pixels'"),
-        (({"a.pos": 0.0}, "go"), r"does not report b\.pos"),
+        (({"a.pos": 0.0}, "go"), r"does not report b"),
         (({"pixels": {}, "agent_pos": [0]}, "go"), "has 1 values"),
         ((good | {"b.pos": 3e38}, "go"), r"too large for b\.pos"),
     ):

@@ -1,20 +1,23 @@
 import itertools
+from functools import partial
 
 import numpy as np
 import pytest
-from fakes import FakeRobot, Numbered, Streaming
+from fakes import UNLIMITED, FakeRobot, Numbered, Streaming
 from hypothesis import given
 from hypothesis import strategies as st
 
-from vlachunk import Chunk, Executor, VlachunkError
+import vlachunk
+from vlachunk import Chunk, VlachunkError
 from vlachunk.control.boundary import wrap
 from vlachunk.control.clocks import PassCost, VirtualClock
-from vlachunk.control.messages import ChunkRequest
+from vlachunk.control.messages import Request
 from vlachunk.control.runners import InlineRunner
 from vlachunk.spec import PolicySpec
 from vlachunk.types import Round
 
 TICK_S = 1 / 30
+Executor = partial(vlachunk.Executor, safety=UNLIMITED)
 
 
 def run(policy, ticks, cost_s=None, robot=None):
@@ -186,7 +189,7 @@ def test_bad_input_is_refused_before_the_robot_moves():
         with pytest.raises(VlachunkError, match=cause):
             executor.run("go", 1)
     policy.joints = ("b",)
-    with pytest.raises(VlachunkError, match=r"b\.pos.*a\.pos"):
+    with pytest.raises(VlachunkError, match=r"does not take b\. .* not drive a\."):
         executor.run("go", 1)
     with pytest.raises(VlachunkError, match="fps"):
         Executor(policy, robot, fps=0)
@@ -209,10 +212,10 @@ def test_on_the_virtual_clock_a_new_request_waits_for_the_delivery_under_way():
 
     clock = VirtualClock(lambda chunk: chunk.passes)
     runner = InlineRunner(wrap(Streaming()), clock)
-    runner.send(ChunkRequest(1, {}, "old", None))
+    runner.send(Request(1, {}, "old", None))
     clock.sleep_until(1.25)
     assert runner.receive().id == 1
-    runner.send(ChunkRequest(2, {}, "new", None))
+    runner.send(Request(2, {}, "new", None))
     clock.sleep_until(2.9)
     assert runner.receive() is None
     clock.sleep_until(3)

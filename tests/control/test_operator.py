@@ -10,14 +10,14 @@ from pathlib import Path
 import gymnasium as gym
 import numpy as np
 import pytest
-from fakes import TICK_S, Arm, Fixed, InWorker, Numbered, latencies
+from fakes import TICK_S, UNLIMITED, Arm, Fixed, InWorker, Numbered, latencies
 
 from vlachunk import Executor, Safety, VlachunkError
 from vlachunk.control.clocks import VirtualClock
 
 
 def run_with_orders(arm, orders, ticks, policy=None, clock=None, **safety):
-    safety = Safety(**{"return_to_start": False} | safety)
+    safety = Safety(**{"return_to_start": False, "max_step": np.inf} | safety)
     executor = Executor(policy or Numbered(), arm, clock=clock or VirtualClock(), safety=safety)
     return executor.run("go", ticks * TICK_S, on_tick=lambda tick: orders.get(tick.index, id)(executor))
 
@@ -48,12 +48,14 @@ def test_a_new_instruction_is_held_for_and_a_bad_one_changes_nothing():
     assert [tick.task for tick in report.last_ticks] == ["go"] * 4 + ["come"] * 4
 
 
-def test_an_order_between_runs_is_for_the_next_one_only():
+def test_a_stop_between_runs_is_for_the_next_one_and_a_pause_for_all():
     executor = Executor(Numbered(), arm := Arm(), clock=VirtualClock(), safety=Safety(return_to_start=False))
     executor.stop()
     assert (executor.run("go").ticks, arm.log) == (0, [])
     executor.pause()
     assert (executor.run("go", 1).paused_ticks, arm.log) == (30, ["stop"])
+    assert executor.run("go", 1).paused_ticks == 30
+    executor.resume()
     assert executor.run("go", 1).paused_ticks == 0
 
 
@@ -86,7 +88,7 @@ def test_a_second_ctrl_c_skips_the_way_home_and_a_third_cuts_nothing_short(ctrl_
     arm.on_send = lambda: len(arm.sent) in (3, 8) and ctrl_c()
     arm.disconnect = lambda: (ctrl_c(), arm.log.append("stop"))
     with pytest.raises(KeyboardInterrupt):
-        Executor(Fixed([[9, 1]] * 12), arm, clock=VirtualClock()).run("go")
+        Executor(Fixed([[9, 1]] * 12), arm, clock=VirtualClock(), safety=UNLIMITED).run("go")
     assert (arm.path("x.vel"), arm.log[-1]) == ([1] * 3 + [0] * 5, "stop")
     assert 8 < arm.pose["a.pos"] < 9
 
@@ -127,10 +129,11 @@ def test_a_failed_reading_is_a_held_tick_and_only_many_in_a_row_are_a_fault():
         run_with_orders(fail_at({0}), {}, 2)
 
 
-def test_a_slow_reading_is_warned_of():
+def test_a_slow_reading_is_a_stall_after_which_no_earlier_action_runs():
     arm, clock = Arm(), VirtualClock()
-    arm.on_read = lambda: len(arm.sent) == 4 and clock.sleep_until(clock.now() + 0.8)
-    assert "A reading took 0.8 s" in run_with_orders(arm, {}, 40, clock=clock).warnings[0]
+    arm.on_read = lambda: len(arm.sent) == 2 and clock.sleep_until(0.87)
+    assert "stood still for 0.8 s" in run_with_orders(arm, {}, 40, clock=clock).warnings[0]
+    assert arm.path()[:4] == [0, 1, 100, 101]
 
 
 def filming(frame_at, keys=("x.vel",), follows=False):
@@ -150,7 +153,7 @@ def noise(seed):
 
 
 @pytest.mark.parametrize("holds", [False, True])
-def test_a_frozen_camera_is_a_warning_or_a_hold_until_it_thaws(holds):
+def test_a_frozen_camera_is_a_hold_until_it_thaws_unless_that_is_off(holds):
     arm, clock = filming(lambda now_s, arm: noise(1 if 1 < now_s < 4 else now_s))
     report = run_with_orders(arm, {}, 150, Fixed([[1]] * 12), clock, hold_on_frozen_camera=holds)
     assert "'top' has repeated one frame" in report.warnings[0]
@@ -161,7 +164,7 @@ def test_a_frozen_camera_is_a_warning_or_a_hold_until_it_thaws(holds):
 def test_a_camera_that_stays_frozen_ends_the_hold_in_a_fault():
     arm, clock = filming(lambda now_s, arm: noise(min(1, now_s)))
     with pytest.raises(VlachunkError, match="'top' stayed frozen"):
-        run_with_orders(arm, {}, 999, Fixed([[1]] * 12), clock, hold_on_frozen_camera=True)
+        run_with_orders(arm, {}, 999, Fixed([[1]] * 12), clock)
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from fakes import TICK_S, Arm, Fixed, Numbered, latencies
+from fakes import TICK_S, UNLIMITED, Arm, Fixed, Numbered, latencies
 
 from vlachunk import Executor, Safety, VlachunkError
 from vlachunk.control.clocks import VirtualClock
@@ -13,7 +13,7 @@ from vlachunk.spec import PolicySpec
 
 
 def run(policy, arm, ticks, clock=None, rename_map=None, **safety):
-    safety = Safety(**{"return_to_start": False} | safety)
+    safety = Safety(**{"return_to_start": False, "max_step": np.inf} | safety)
     executor = Executor(policy, arm, clock=clock or VirtualClock(), safety=safety, rename_map=rename_map)
     return executor.run("go", ticks * TICK_S)
 
@@ -32,7 +32,7 @@ def test_joints_and_cameras_are_bound_by_name_or_by_a_rename_map():
     ("joints", "rename_map", "cause"),
     [
         (("a",), None, r"\['top', 'wrist'\].*\['top', 'side'\].*--rename_map"),
-        (("a", "b"), {"side": "wrist"}, r"b\.pos.*--rename_map"),
+        (("a", "b"), {"side": "wrist"}, r"not take b\..*--rename_map"),
         (("a",), {"sid": "wrist"}, "Did you mean 'side'"),
         (("a",), {"side": "top"}, "one name"),
     ],
@@ -47,9 +47,9 @@ def test_names_that_do_not_bind_are_refused_before_connecting(joints, rename_map
 def test_radians_for_degrees_are_caught_before_any_command(caplog):
     policy, arm = Fixed([[70]], spec=PolicySpec(state_range=np.float32([[45], [100]]))), Arm(start=1.2)
     with pytest.raises(VlachunkError, match=r"a\.pos is 1\.2, not 45 to 100.*radians where"):
-        run(policy, arm, 3, refuse_untrained_state=True)
+        run(policy, arm, 3)
     assert arm.log == ["stop"]
-    assert "outside the range" in run(policy, arm, 3).warnings[0]
+    assert "outside the range" in run(policy, arm, 3, refuse_untrained_state=False).warnings[0]
 
 
 def test_a_delivery_with_a_nan_sends_no_row_and_a_jump_is_limited_and_counted():
@@ -68,15 +68,15 @@ def test_the_step_is_limited_from_the_measured_pose_and_when_leaving_a_hold():
 
 def test_limits_come_from_training_and_from_calibration_by_default():
     arm = Arm()
-    run(Fixed([[99]] * 12, spec=PolicySpec(action_range=np.float32([[-10], [10]]))), arm, 7)
-    assert arm.path() == [2, 4, 6, 8, 10, 10, 10]
+    run(Fixed([[99]] * 12, spec=PolicySpec(action_range=np.float32([[-10], [10]]))), arm, 12, max_step=None)
+    assert arm.path() == [*range(1, 11), 10, 10]
 
     arm, motor = Arm(), SimpleNamespace(norm_mode=SimpleNamespace(name="DEGREES"), model="sts3215")
     arm.bus = SimpleNamespace(
         motors={"a": motor}, calibration={"a": SimpleNamespace(range_min=0, range_max=1365)}
     )
-    run(Fixed([[99]] * 12), arm, 6)
-    assert arm.path() == pytest.approx([12, 24, 36, 48, 60, 60])
+    run(Fixed([[99]] * 12), arm, 7, max_step=None)
+    assert arm.path() == pytest.approx([10, 20, 30, 40, 50, 60, 60])
 
 
 def test_a_start_outside_given_limits_and_bad_settings_are_refused():
@@ -123,7 +123,9 @@ def test_a_late_reply_is_discarded_and_never_answers_a_later_request():
             expired.wait()
             return super().predict(observation, task)
 
-    with Executor(LateOnce(), arm, safety=Safety(max_age_s=0.3, return_to_start=False)) as executor:
+    with Executor(
+        LateOnce(), arm, safety=Safety(max_age_s=0.3, max_step=np.inf, return_to_start=False)
+    ) as executor:
         report = executor.run(
             "go",
             until=lambda: bool(arm.sent),
@@ -135,7 +137,9 @@ def test_a_late_reply_is_discarded_and_never_answers_a_later_request():
 
 def test_a_stuck_policy_ends_in_a_hold_the_way_home_and_a_disconnect_with_the_last_ticks():
     arm = Arm()
-    executor = Executor(Numbered(3), arm, clock=latencies(0, np.inf), safety=Safety(policy_timeout_s=1))
+    executor = Executor(
+        Numbered(3), arm, clock=latencies(0, np.inf), safety=Safety(policy_timeout_s=1, max_step=9)
+    )
     with pytest.raises(VlachunkError, match="no usable action for 1 s"):
         executor.run("go")
     assert arm.path()[:34] == [0, 1, *[2] * 32]
@@ -175,7 +179,7 @@ def test_a_signal_sends_the_robot_home_and_stops_it_once(number, kind, request):
     arm, handler = Arm(), signal.getsignal(signal.SIGTERM)
     arm.on_send = lambda: len(arm.sent) == 3 and os.kill(os.getpid(), number)
     with pytest.raises(kind):
-        Executor(Numbered(), arm, clock=VirtualClock()).run("go", 5)
+        Executor(Numbered(), arm, clock=VirtualClock(), safety=UNLIMITED).run("go", 5)
     assert (arm.path()[:3], arm.log[-2:], arm.log.count("stop")) == ([0, 1, 2], [{"a.pos": 0}, "stop"], 1)
     assert (np.diff(arm.path()[2:]) < 0).all()
     assert signal.getsignal(signal.SIGTERM) == handler

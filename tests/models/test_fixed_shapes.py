@@ -16,7 +16,7 @@ from vlachunk.policies.native.model import VlaModel
 from vlachunk.policies.native.vla import VlaPolicy
 from vlachunk.speculation.drafters import Guess, Recycling
 from vlachunk.speculation.loop import decode
-from vlachunk.speculation.protocols import Request
+from vlachunk.speculation.protocols import DecodeRequest
 
 CAPACITY = 40
 token_ids = st.integers(0, 10)
@@ -43,7 +43,7 @@ def conveyor(device, dtype, fixed_shapes):
 )
 def test_every_round_is_the_ordinary_targets(fixed, prompt, budget, wrong, depth, tolerance, temperature):
     ordinary = LlamaTarget(fixed.model, 1, CAPACITY)
-    request = Request(prompt, budget, temperature=temperature, tolerance=[tolerance] * budget)
+    request = DecodeRequest(prompt, budget, temperature=temperature, tolerance=[tolerance] * budget)
     answer = [token for each in decode(ordinary, [request]) for token in each.tokens]
     guess = [(token + (place in wrong)) % 11 for place, token in enumerate(answer)]
     rounds = [list(decode(each, [request], Recycling(Guess([guess])), depth)) for each in (fixed, ordinary)]
@@ -58,7 +58,7 @@ def test_a_round_compiles_as_one_graph_for_each_count():
         return graph
 
     def answer():
-        rounds = list(decode(fixed, [Request([1, 2, 3], 30)], Recycling(Guess([[0] * 30])), 7))
+        rounds = list(decode(fixed, [DecodeRequest([1, 2, 3], 30)], Recycling(Guess([[0] * 30])), 7))
         assert len(rounds) > 8
         return rounds
 
@@ -70,7 +70,7 @@ def test_a_round_compiles_as_one_graph_for_each_count():
 
 def test_a_sequence_past_the_cache_is_refused(fixed):
     with pytest.raises(VlachunkError, match="41 tokens does not fit a cache of 40"):
-        list(decode(fixed, [Request([1] * 41, 1)]))
+        list(decode(fixed, [DecodeRequest([1] * 41, 1)]))
 
 
 def test_the_benchs_check_tells_right_logits_from_wrong(device):
@@ -100,7 +100,9 @@ def test_bfloat16_stays_near_float32(device, start):
 def test_the_host_waits_once_a_round():
     fixed = FixedShapeTarget(llama_pair(dtype=torch.bfloat16, device="cuda")[1], CAPACITY)
     rounds = []
-    waits = count_host_waits(lambda: rounds.extend(decode(fixed, [Request([1], 20)], Guess([[0] * 20]), 7)))
+    waits = count_host_waits(
+        lambda: rounds.extend(decode(fixed, [DecodeRequest([1], 20)], Guess([[0] * 20]), 7))
+    )
     assert waits == len(rounds)
 
 

@@ -10,13 +10,14 @@ import numpy as np
 import pytest
 from lerobot.datasets import LeRobotDataset
 
-from vlachunk import VlachunkError
+from vlachunk import Safety, VlachunkError
 from vlachunk.cli import main
-from vlachunk.control.binding import Binding
-from vlachunk.control.notices import flush_notices
+from vlachunk.control.binding import bind
 from vlachunk.control.report import Tick
+from vlachunk.control.robot_spec import RobotSpec
 from vlachunk.robots import recording, spool
 from vlachunk.robots.recorder import Recorder
+from vlachunk.spec import PolicySpec
 
 
 @pytest.fixture(autouse=True)
@@ -29,8 +30,8 @@ IMAGE = "observation.images.top"
 
 
 def start(folder, side=8, resume=False, fps=30):
-    binding = Binding(["a.pos"], ["a.pos"], {}, {"top": (side, side, 3)}, True)
-    return Recorder(folder, "local/test", binding, "test", fps, video=True, resume=resume)
+    binding = bind(PolicySpec(), RobotSpec(["a.pos"], ["a.pos"], {"top": (side, side, 3)}), fps, Safety())
+    return Recorder(folder, "local/test", binding, "test", video=True, resume=resume)
 
 
 def record(recorder, values, side=8, late_from=np.inf):
@@ -132,18 +133,19 @@ def test_a_power_cut_loses_only_the_last_frames(unfinished, tmp_path, damage, ca
     assert main(["recover", str(tmp_path / "data")]) == 0
     assert read(tmp_path / "data") == [(0, 1, 1), (0, 2, 2), (1, 3, 3), (1, 4, 4)]
     assert [each.name for each in (tmp_path / "data.recording").iterdir()] == ["notes.txt"]
+    assert [each.name for each in (tmp_path / "data.unread").iterdir()] == [last.name]
     assert main(["recover", str(tmp_path / "data")]) == 2
     assert "no unfinished recording" in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("step", ["_merge", "remove_own", "shutil.move"])
+@pytest.mark.parametrize("step", ["_merge", "remove_folder", "shutil.move"])
 @pytest.mark.slow
 def test_a_recovery_that_is_cut_short_adds_each_episode_once(unfinished, tmp_path, monkeypatch, step):
     for is_cut_short in (False, True):
         shutil.copytree(unfinished, tmp_path, dirs_exist_ok=True)
         if is_cut_short:
             with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-                patch.setattr(f"{recording.__name__}.{step}", lambda *_: 1 / 0)
+                patch.setattr(f"{recording.__name__}.{step}", lambda *_, **__: 1 / 0)
                 main(["recover", str(tmp_path / "data")])
         assert main(["recover", str(tmp_path / "data")]) == 0
     assert [(episode, action) for episode, action, _ in read(tmp_path / "data")] == list(
@@ -151,12 +153,12 @@ def test_a_recovery_that_is_cut_short_adds_each_episode_once(unfinished, tmp_pat
     )
 
 
-def test_a_full_disk_is_told_at_once(tmp_path, monkeypatch, caplog):
+def test_a_full_disk_ends_the_run(tmp_path, monkeypatch):
     def fail(*_):
         raise OSError(28, "No space left on device")
 
     monkeypatch.setattr(spool, "write_message", fail)
     record(recorder := start(tmp_path / "data"), [1])
     cut_the_power(recorder)
-    flush_notices()
-    assert "recording has ended" in caplog.text and "No space left" in caplog.text
+    with pytest.raises(VlachunkError, match=r"The run ends.*No space left"):
+        record(recorder, [2])

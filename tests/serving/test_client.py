@@ -1,3 +1,4 @@
+import itertools
 import json
 import subprocess
 import sys
@@ -22,9 +23,11 @@ from servers import (
 )
 
 from vlachunk import Chunk, ChunkError, load_policy
+from vlachunk.control.clocks import VirtualClock
 from vlachunk.control.messages import Cancel, Delivery, Prepare
-from vlachunk.control.pacing import Pacer
-from vlachunk.control.timeline import Anchor, Timeline
+from vlachunk.control.report import RunReport
+from vlachunk.control.runners import QueueRunner
+from vlachunk.control.scheduler import ChunkScheduler, Schedule
 from vlachunk.errors import InputError, PolicyError
 from vlachunk.serving import remote
 from vlachunk.serving.client import RemoteRunner
@@ -176,12 +179,12 @@ print(command["a.pos"])
 
 @pytest.mark.parametrize(("is_remote", "rows"), [(False, 5), (True, 9)])
 def test_a_remote_chunk_is_cut_short_only_once_it_covers_a_much_slower_answer(is_remote, rows):
-    timeline = Timeline()
-    pacer = Pacer(timeline, replan_ticks=2)
-    pacer.requested(anchor := Anchor(0, 0, 0.0, 0))
-    timeline.executed, due = 2, []
+    runner, report, due = QueueRunner(), RunReport(simulated=True), []
+    scheduler = ChunkScheduler(runner, itertools.count(), Schedule(2, 5), VirtualClock(), ["a"], report)
+    scheduler.request({}, "Go.", 0.0)
+    scheduler._timeline.executed = report.ticks = 2
     for count in range(3, 12):
-        timeline.splice(anchor, actions := np.zeros((count, 1)))
-        pacer.delivered(2, count, Delivery(0, Chunk(actions, complete=False), 0.0, is_remote))
-        due += [count] * pacer.is_due(2)
+        runner._replies.put(Delivery(0, Chunk(np.zeros((count, 1)), complete=False), 0.0, is_remote))
+        assert list(scheduler.receive())
+        due += [count] * scheduler.is_due
     assert due[0] == rows

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from vlachunk.bench.recorded import bundled_checkpoint, recorded_requests
 from vlachunk.control.boundary import wrap
 from vlachunk.control.engine import Engine, Job, OneAtATime
-from vlachunk.control.messages import ChunkRequest, Failure
+from vlachunk.control.messages import Failure, Request
 from vlachunk.policies.native.batcher import VlaBatcher
 from vlachunk.policies.native.model import VlaModel
 from vlachunk.policies.native.vla import VlaPolicy
@@ -40,7 +40,7 @@ def finish(engine):
 
 
 def job(index, committed=None, session=None, **others):
-    return Job(session, ChunkRequest(index, *REQUESTS[index], committed), **others)
+    return Job(session, Request(index, *REQUESTS[index], committed), **others)
 
 
 def test_the_robot_that_runs_out_first_goes_first():
@@ -141,7 +141,7 @@ def test_a_bad_request_fails_alone_and_leaves_nothing_in_its_row(model, expected
     engine = Engine(batcher)
     engine.add("good", job(0))
     engine.add("poisoned", job(1))
-    engine.add("bad", Job(None, ChunkRequest(0, {"pixels": {}, "agent_pos": []}, "Go.", None)))
+    engine.add("bad", Job(None, Request(0, {"pixels": {}, "agent_pos": []}, "Go.", None)))
     ((robot, failure),) = engine.step()
     assert robot == "bad" and "lacks the camera" in str(failure.error)
     with torch.inference_mode():

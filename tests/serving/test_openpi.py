@@ -13,7 +13,7 @@ from servers import PATIENCE_S, eventually, in_thread, observe
 from websockets.sync.server import serve
 
 from vlachunk import Executor, Safety, load_policy
-from vlachunk.control.messages import ChunkRequest
+from vlachunk.control.messages import Request
 from vlachunk.control.runners import await_reply
 from vlachunk.errors import InputError, PolicyError
 from vlachunk.observations import read_inputs
@@ -173,10 +173,10 @@ def test_the_answer_to_a_withdrawn_request_is_not_taken_for_the_next():
 
     with foreign(answer) as (url, seen):
         runner = RemoteRunner(load_policy(url).hand_over())
-        runner.send(ChunkRequest(1, observe(1), "Go.", None))
+        runner.send(Request(1, observe(1), "Go.", None))
         eventually(lambda: seen)
         for number in (2, 3):
-            runner.send(ChunkRequest(number, observe(number), "Go.", None))
+            runner.send(Request(number, observe(number), "Go.", None))
         go.set()
         assert await_reply(runner, 3).chunk.actions.tolist() == [[3]]
         runner.close()

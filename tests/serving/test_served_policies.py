@@ -15,7 +15,7 @@ from vlachunk import evaluate, load_policy
 from vlachunk.bench.recorded import recorded_requests
 from vlachunk.cli import main
 from vlachunk.control.engine import Engine, Job
-from vlachunk.control.messages import ChunkRequest, Failure
+from vlachunk.control.messages import Failure, Request
 from vlachunk.errors import VlachunkError
 from vlachunk.policies.loading import LoadedPolicy
 from vlachunk.policies.native.sentences import SentenceEncoder
@@ -119,8 +119,8 @@ def test_flow_requests_that_share_a_batch_each_continue_their_own_chunk(flows, k
     for turn in range(2):
         asked = [(observe(policy.spec, 3 * turn + n), TASKS[n], committed[n]) for n in robots]
         for robot in robots:
-            engine.add(robot, Job(sessions[robot], ChunkRequest(0, *asked[robot]), seed=robot))
-        engine.add("bad", Job(model.session(), ChunkRequest(0, {}, "Go.", None)))
+            engine.add(robot, Job(sessions[robot], Request(0, *asked[robot]), seed=robot))
+        engine.add("bad", Job(model.session(), Request(0, {}, "Go.", None)))
         replies = dict(engine.step())
         assert engine.is_idle and isinstance(replies["bad"], Failure)
         for robot in robots:

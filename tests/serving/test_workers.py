@@ -17,7 +17,7 @@ from vlachunk import Chunk, Executor, VlachunkError
 from vlachunk.control import engine
 from vlachunk.control.answering import answer
 from vlachunk.control.boundary import wrap
-from vlachunk.control.messages import ChunkRequest, Delivery
+from vlachunk.control.messages import Delivery, Request
 from vlachunk.serving.process import inference_threads
 from vlachunk.serving.wire import read_messages, write_message
 from vlachunk.sim.conveyor.robot import SimulatedArm
@@ -122,5 +122,5 @@ def test_the_worker_leaves_one_core_to_the_tick(monkeypatch):
 
 def test_a_delivery_says_how_long_its_inference_took(monkeypatch):
     monkeypatch.setattr(engine, "time", SimpleNamespace(perf_counter=count(100, 2).__next__))
-    (delivery,) = answer(wrap(Numbered()), ChunkRequest(0, {}, "go", None))
+    (delivery,) = answer(wrap(Numbered()), Request(0, {}, "go", None))
     assert delivery.inference_s == 2

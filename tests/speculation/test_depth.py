@@ -12,7 +12,7 @@ from vlachunk.speculation import depth as planning
 from vlachunk.speculation.costs import CostCurve, measure_costs
 from vlachunk.speculation.depth import DynamicDepth
 from vlachunk.speculation.loop import decode
-from vlachunk.speculation.protocols import Request, SequenceState
+from vlachunk.speculation.protocols import DecodeRequest, SequenceState
 from vlachunk.text.lookup import Lookup
 from vlachunk.text.model_draft import ModelDraft
 
@@ -64,7 +64,7 @@ def simulate(rows, length, is_right, depth):
     if depth == "dynamic":
         drafter, depth = DynamicDepth(TARGET_S).steering(drafter), 31
     rounds = [[] for _ in texts]
-    for verified in decode(target, [Request(text[:1], length) for text in texts], drafter, depth):
+    for verified in decode(target, [DecodeRequest(text[:1], length) for text in texts], drafter, depth):
         rounds[verified.row].append(verified)
     assert [[token for each in row for token in each.tokens] for row in rounds] == [
         text[1:] for text in texts
@@ -111,7 +111,7 @@ def test_lookup_copies_from_the_prompt_and_continues_a_pattern():
     passage = list(range(10, 40))
     for prompt, output, passes in (([*passage, 1, 10], passage[1:], 1), ([1, 2, 3, 1], [2, 3, 1] * 9, 1)):
         target = Costed([prompt + output], [prompt + output], TARGET_S)
-        rounds = list(decode(target, [Request(prompt, len(output))], Lookup(), 31))
+        rounds = list(decode(target, [DecodeRequest(prompt, len(output))], Lookup(), 31))
         assert (rounds[0].tokens, len(rounds)) == (output, passes)
 
 
@@ -125,7 +125,7 @@ def test_measuring_finds_the_curve_and_stops_once_it_is_a_line():
 
 def test_a_draft_model_is_charged_for_the_tokens_that_it_has_yet_to_read():
     draft = ModelDraft(SimpleNamespace(context=None), VOCABULARY, 1, 99, CostCurve((1, 2), (1.0, 1.5)))
-    assert draft.catch_up_s(SequenceState(0, Request([0] * 11, 5))) == 10 * 0.5
+    assert draft.catch_up_s(SequenceState(0, DecodeRequest([0] * 11, 5))) == 10 * 0.5
 
 
 @pytest.mark.parametrize(
@@ -133,6 +133,6 @@ def test_a_draft_model_is_charged_for_the_tokens_that_it_has_yet_to_read():
 )
 def test_guessing_could_pay_only_where_more_tokens_cost_less_each(pass_s, could_pay):
     drafts = SimpleNamespace(
-        sequences=[SequenceState(0, Request([0], 5))], drafter=SimpleNamespace(step_s=lambda rows: 0)
+        sequences=[SequenceState(0, DecodeRequest([0], 5))], drafter=SimpleNamespace(step_s=lambda rows: 0)
     )
     assert planning._Round(drafts, pass_s, False, None).could_pay() == could_pay

@@ -13,10 +13,10 @@ from vlachunk import VlachunkError
 from vlachunk.models.target import LlamaTarget
 from vlachunk.speculation.drafters import Guess, Recycling
 from vlachunk.speculation.loop import decode
-from vlachunk.speculation.protocols import Request
+from vlachunk.speculation.protocols import DecodeRequest
 
 VOCABULARY = 11
-REQUEST = Request([1, 2, 3], budget=10)
+REQUEST = DecodeRequest([1, 2, 3], budget=10)
 
 
 def run(requests, drafter=None, depth=16, target=None):
@@ -74,7 +74,7 @@ def test_a_rejection_at_any_position_is_corrected(position):
 
 token_ids = st.integers(0, VOCABULARY - 1)
 any_request = st.builds(
-    Request,
+    DecodeRequest,
     prompt=st.lists(token_ids, min_size=1, max_size=8),
     budget=st.integers(0, 14),
     forced=st.lists(token_ids, max_size=3),
@@ -108,7 +108,7 @@ def test_any_draft_depth_and_batch_gives_each_row_its_plain_tokens(requests, err
 def test_sampled_sequences_follow_the_models_distribution():
     reference, model = llama_pair(vocabulary=3)
     count, temperature, outcomes = 3000, 2.0, list(itertools.product(range(3), repeat=3))
-    requests = [Request([0], 3, temperature=temperature, seed=seed) for seed in range(count)]
+    requests = [DecodeRequest([0], 3, temperature=temperature, seed=seed) for seed in range(count)]
     tokens, _ = run(requests, Recycling(Guess([[1, 2, 0]] * count)), target=LlamaTarget(model, count, 4))
     ids = torch.tensor([[0, *outcome] for outcome in outcomes])
     steps = (reference(ids).logits[:, :-1] / temperature).softmax(-1).gather(2, ids[:, 1:, None])
@@ -122,9 +122,9 @@ def test_sampled_sequences_follow_the_models_distribution():
 def test_accepted_tokens_are_cut_at_a_stop_or_the_budget(budget, stops, expected):
     script = [5, 9, 7, 1, 2, 3]
     target = Scripted(script)
-    assert run([Request([0], budget, stop_tokens=frozenset(stops))], Guess([script[:5]]), target=target)[
-        0
-    ] == [expected]
+    assert run(
+        [DecodeRequest([0], budget, stop_tokens=frozenset(stops))], Guess([script[:5]]), target=target
+    )[0] == [expected]
     assert target.passes == (budget > 0)
 
 
@@ -132,23 +132,23 @@ def test_recycling_reuses_the_predictions_after_a_mismatch():
     script, useless = [5, 9, 7, 1, 2, 3], Guess([[0] * 6])
     for drafter, passes in ((useless, 6), (Recycling(useless), 2)):
         target = Scripted(script)
-        assert (run([Request([0], 6)], drafter, target=target)[0], target.passes) == ([script], passes)
+        assert (run([DecodeRequest([0], 6)], drafter, target=target)[0], target.passes) == ([script], passes)
 
 
 def test_a_forced_prefix_is_streamed_first_and_conditions_the_rest():
     (tokens,), (rounds,) = run([replace(REQUEST, forced=[7, 7])])
     assert (rounds[0].tokens, rounds[0].scored) == ([7, 7], 0)
-    assert tokens == [7, 7, *plain(Request([1, 2, 3, 7, 7], 8))]
+    assert tokens == [7, 7, *plain(DecodeRequest([1, 2, 3, 7, 7], 8))]
 
 
 def test_tolerance_keeps_near_tokens_only_where_it_is_given():
-    request = Request([0], 5, tolerance=[2, 2, 0, 2, 2])
+    request = DecodeRequest([0], 5, tolerance=[2, 2, 0, 2, 2])
     assert run([request], Guess([[12, 7, 11, 8, 10]]), target=Scripted([10] * 5))[0] == [[12, 10, 10, 8, 10]]
 
 
 def test_tokens_stream_before_the_next_pass():
     target = Scripted([1, 2, 3])
-    assert next(decode(target, [Request([0], 3)])).tokens == [1]
+    assert next(decode(target, [DecodeRequest([0], 3)])).tokens == [1]
     assert target.passes == 1
 
 
@@ -161,7 +161,7 @@ def test_the_drafter_sees_the_features_behind_the_accepted_tokens():
                 seen.append(sequences[0].hidden.argmax(-1).tolist())
             return super().propose(sequences, depths)
 
-    run([Request([0], 5)], Watching([[1, 0, 3, 4, 5]]), target=Scripted([1, 2, 3, 4, 5]))
+    run([DecodeRequest([0], 5)], Watching([[1, 0, 3, 4, 5]]), target=Scripted([1, 2, 3, 4, 5]))
     assert seen == [[1, 2]]
 
 

@@ -1,15 +1,17 @@
 """Small robots, and policies whose actions say where they came from."""
 
 import itertools
+import math
 import os
 
 import numpy as np
 
-from vlachunk import Chunk
+from vlachunk import Chunk, Safety
 from vlachunk.control.boundary import Blueprint
 from vlachunk.control.clocks import VirtualClock
 
 TICK_S = 1 / 30
+UNLIMITED = Safety(max_step=math.inf)  # as numbered actions leap
 
 
 class FakeRobot:

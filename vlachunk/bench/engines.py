@@ -1,5 +1,6 @@
 """The executor beside LeRobot's sync and RTC engines, in real time, with one policy and robot."""
 
+import math
 import random
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -72,7 +73,12 @@ def format_engines(rows: list[dict[str, Any]]) -> str:
 
 def _run_executor(folder: str, seconds: float) -> StopwatchRobot:
     robot, policy = StopwatchRobot(StopwatchRobotConfig()), LoadedPolicy(folder, "exact", device="cpu")
-    safety = Safety(limits={"row": (-1, policy.chunk_steps)}, return_to_start=False)
+    safety = Safety(
+        limits={"row": (-1, policy.chunk_steps)},
+        max_step=math.inf,
+        return_to_start=False,
+        refuse_untrained_state=False,
+    )
     with Executor(policy, robot, _FPS, safety=safety) as executor:
         executor.run(_TASK, seconds)
     return robot

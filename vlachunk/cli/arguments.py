@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 DEFAULT_TEXT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 SCENE_HELP = "a gymnasium id, module:id or metaworld/TASK"
 TOLERANCE_HELP = "for relaxed decoding (lossy): bins, or a multiple of a flow policy's threshold (default: 1)"
+REPLAN_HELP = "the usual gap between requests (default: 4, or n_action_steps for ACT and Diffusion)"
 REFRESH_HELP = "for a relaxed flow policy, the most drafted chunks between exact ones (default: 8)"
 FLOW_STEPS_HELP = "a flow policy's Euler steps, in place of its own number (lossy)"
 DTYPE_HELP = "float32, float64 or bfloat16 (default: float32; for a flow policy, as fine as its checkpoint)"
@@ -209,12 +210,6 @@ def chosen_policy(options: Namespace) -> "LoadedPolicy":
     )
     options.dtype = policy.arguments["dtype"]  # for the settings that a command stores
     return policy
-
-
-def chosen_fps(options: Namespace, policy: "LoadedPolicy") -> float:
-    from vlachunk.spec import USUAL_RATE_HZ
-
-    return (policy.rate_hz or USUAL_RATE_HZ) if options.fps is None else options.fps
 
 
 def add_depth(parser: ArgumentParser) -> None:

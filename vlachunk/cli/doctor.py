@@ -3,7 +3,7 @@
 import platform
 from argparse import ArgumentParser, Namespace
 
-from vlachunk.cli.arguments import add_decoding, add_policy, chosen_fps, chosen_policy
+from vlachunk.cli.arguments import add_decoding, add_policy, chosen_policy
 
 _PACKAGES = ("vlachunk", "torch", "transformers", "lerobot", "mujoco", "gymnasium", "numpy")
 
@@ -20,7 +20,7 @@ def run(options: Namespace) -> None:
     from vlachunk.control.clocks import WallClock
     from vlachunk.control.executor import Executor
     from vlachunk.models.devices import resolve_device
-    from vlachunk.robots.gym_robot import GymRobot
+    from vlachunk.robots.gym_robot import SCENE_SAFETY, GymRobot
     from vlachunk.sim.scenes import DEFAULT_SCENE, find_scene
     from vlachunk.sim.viewer import display_problem
 
@@ -35,7 +35,7 @@ def run(options: Namespace) -> None:
     policy = chosen_policy(options)
     print(f"Policy: {policy.description}", flush=True)
     arm = GymRobot(env, policy.spec, WallClock())  # never read or moved
-    with Executor(policy, arm, chosen_fps(options, policy)) as executor:
+    with Executor(policy, arm, options.fps, safety=SCENE_SAFETY) as executor:
         print(executor.describe_speed(options.task))
 
 

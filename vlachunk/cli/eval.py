@@ -6,6 +6,7 @@ from vlachunk.cli.arguments import (
     DTYPE_HELP,
     FLOW_STEPS_HELP,
     REFRESH_HELP,
+    REPLAN_HELP,
     TOLERANCE_HELP,
     add_out,
     add_trust,
@@ -38,7 +39,7 @@ _SINGLE = {
     "depth": "tokens to draft a round: a number, or dynamic (default)",
     "device": "cpu, cuda, cuda:N or mps (default: the best present)",
     "dtype": DTYPE_HELP,
-    "replan_ticks": "the usual gap between requests (default: 4)",
+    "replan_ticks": REPLAN_HELP,
     "max_ticks": "after which an episode has failed (default: 10000)",
     "task": "the instruction (default: the environment's)",
     "fps": "the environment's rate (default: its render_fps)",
@@ -47,7 +48,7 @@ _JSON = {
     "env_options": "arguments for the environment, as a JSON object",
     "rename_map": "from the environment's names to the policy's, as a JSON object",
 }
-_OTHERS = ("action_names", "any_view", "trust_remote_code")
+_OTHERS = ("action_names", "differences", "any_view", "trust_remote_code")
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -65,8 +66,12 @@ def add_arguments(parser: ArgumentParser) -> None:
             metavar="JSON",
             help=meaning,
         )
+    parser.add_argument("--action-names", nargs="+", metavar="NAME", help="the environment's")
     parser.add_argument(
-        "--action-names", nargs="+", metavar="NAME", help="the environment's; 'delta' or '.vel' marks a move"
+        "--differences",
+        nargs="*",
+        metavar="NAME",
+        help="its velocities and changes, if it states no control mode",
     )
     parser.add_argument(
         "--any-view", action="store_true", default=None, help="run even if a camera looks turned or swapped"

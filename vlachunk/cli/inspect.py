@@ -27,6 +27,12 @@ def add_arguments(parser: ArgumentParser) -> None:
         help="a trace, a run's folder, or an --out for its latest run",
     )
     add("--episode", type=whole_number(0), metavar="N", help="only this one, counted from 0 (default: all)")
+    add(
+        "--part",
+        type=whole_number(1),
+        metavar="N",
+        help="of a long trace, counted from 1 (default: the last)",
+    )
     add("--out", type=user_path, help=f"an .html file or a folder (default: {_PAGE} beside the trace)")
     add = parser.add_argument_group("what another policy would have done").add_argument
     add("--policy", "--policy.path", help="a bundled name, folder or Hub id")
@@ -52,7 +58,7 @@ def run(options: Namespace) -> None:
     from vlachunk.tables import format_table
     from vlachunk.types import decoding_label
 
-    trace = read_trace(find_trace(options.source), options.episode)
+    trace = read_trace(find_trace(options.source), options.episode, options.part)
     other, other_name = None, ""
     if options.policy:
         if not (dataset := options.dataset or trace.header.get("settings", {}).get("dataset")):
@@ -74,4 +80,4 @@ def run(options: Namespace) -> None:
     print("\n".join(map("  ".join, zip(lines, causes, strict=True))) if jumps else "Nothing jumped.")
     for episode, fault in trace.faults.items():
         print(f"Episode {episode} ended in a fault: {fault}")
-    print(f"Wrote {path}")
+    print(f"Wrote {path}", trace.note_of_parts, sep="\n" if trace.parts > 1 else "")

@@ -26,6 +26,6 @@ def run(options: Namespace) -> None:
     folder = next((each for each in places if work_folder(each).is_dir()), places[0])
     if options.out:
         require_vacant(options.out)
-    with locked(work := work_folder(folder)) as settings:
+    with locked(work := work_folder(folder), waits=False) as settings:
         frames = write_dataset(work, options.out or folder, settings, lambda: False)
     print(f"{options.out or folder} now holds {frames} frames.")

@@ -9,7 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from vlachunk.cli.arguments import chosen_fps, chosen_policy
+from vlachunk.cli.arguments import chosen_policy
 from vlachunk.cli.robot_flags import add_arguments as add_arguments
 from vlachunk.cli.robot_flags import chosen_safety
 from vlachunk.errors import InputError, RobotError, VlachunkError
@@ -41,7 +41,7 @@ def run(options: Namespace) -> None:
 
     from vlachunk.control.binding import bind
     from vlachunk.control.executor import Executor
-    from vlachunk.control.pacing import REPLAN_TICKS
+    from vlachunk.control.robot_spec import describe_robot
     from vlachunk.control.trace import Trace, run_folder
     from vlachunk.evaluation.episodes import EpisodeRunner
     from vlachunk.evaluation.robot_report import RobotReport, find_run_to_resume
@@ -54,7 +54,9 @@ def run(options: Namespace) -> None:
     robot = make_robot(config := read_robot_config(options.robot_flags, options.discover_packages_path))
     policy, arm = chosen_policy(options), simulation_of(robot)
     _settle(options, policy, is_simulated=arm is not None)
-    binding, weights = bind(robot, policy.spec, options.rename_map), policy.describe_weights()
+    options.fps = safety.choose_rate(options.fps, policy.spec)
+    binding = bind(policy.spec, describe_robot(robot), options.fps, safety, options.rename_map)
+    weights = policy.describe_weights()
     settings = {name: getattr(options, name) for name in _SETTINGS}
     settings |= {"robot": config.type, "joints": binding.action_keys, "simulated": arm is not None}
     settings |= {
@@ -75,7 +77,7 @@ def run(options: Namespace) -> None:
             policy,
             robot,
             options.fps,
-            replan_ticks=options.replan_ticks or REPLAN_TICKS,
+            replan_ticks=options.replan_ticks,
             safety=safety,
             rename_map=options.rename_map,
             dry_run=options.dry_run,
@@ -86,9 +88,7 @@ def run(options: Namespace) -> None:
         recorder, watchers = None, []
         if dataset:
             repo_id, robot_type = options.repo_id or "local/rollout", getattr(robot, "name", config.type)
-            recorder = Recorder(
-                dataset, repo_id, binding, robot_type, options.fps, options.video, options.resume
-            )
+            recorder = Recorder(dataset, repo_id, binding, robot_type, options.video, options.resume)
             stack.enter_context(_finishing(recorder)).await_ready()
         if options.display_data:
             viewer = options.display_ip, options.display_port, options.display_compressed_images
@@ -105,7 +105,7 @@ def run(options: Namespace) -> None:
 
 def _settle(options: Namespace, policy: "LoadedPolicy", is_simulated: bool) -> None:
     """Fill in the defaults that depend on the policy, and refuse flags that do not fit it."""
-    from vlachunk.control.safety import require_positive, require_rate
+    from vlachunk.control.safety import require_positive
 
     if options.duration:
         require_positive("--duration", options.duration)
@@ -113,13 +113,6 @@ def _settle(options: Namespace, policy: "LoadedPolicy", is_simulated: bool) -> N
         raise InputError("Give the policy its instruction, with --task.")
     if bool(options.display_ip) != bool(options.display_port):
         raise InputError("Give --display_ip and --display_port together.")
-    options.fps = chosen_fps(options, policy)
-    require_rate(options.fps)
-    if policy.rate_hz not in (None, options.fps) and not options.force:
-        raise InputError(
-            f"The policy was trained at {policy.rate_hz:g} Hz, so at --fps={options.fps:g} it would move at "
-            "another speed. Pass --force to run it so."
-        )
     if options.joints:
         count = len(options.joints)
         is_whole = len(set(options.joints)) == count and policy.spec.action_size in (None, count)
@@ -141,7 +134,11 @@ def _dataset_folder(options: Namespace) -> Path | None:
 
 
 def _describe(policy: "LoadedPolicy", binding: "Binding", fps: float) -> str:
-    order = "by name" if binding.by_name else "in the robot's order, as the policy names none (see --joints)"
+    order = (
+        "by name"
+        if policy.spec.action_keys
+        else "in the robot's order, as the policy names none (see --joints)"
+    )
     cameras = [name if name == own else f"{own} as {name}" for name, own in binding.cameras.items()]
     lines = [
         policy.description,
@@ -165,7 +162,7 @@ def _describe_controls(plan: "SessionPlan", is_dry_run: bool) -> str:
         lines.append("The robot will not move until you type /start.")
     else:
         lines.append("Enter finishes.")
-    lines.append("Ctrl-C finishes too. A second Ctrl-C skips the way home, and an arm then drops.")
+    lines.append("Ctrl-C finishes too. A second Ctrl-C skips the way home.")
     return "\n".join([*lines, HELP if plan.is_interactive else "/help lists the other commands."])
 
 

@@ -3,13 +3,22 @@
 from argparse import Action, ArgumentError, ArgumentParser, ArgumentTypeError, Namespace
 from typing import TYPE_CHECKING, Any
 
-from vlachunk.cli.arguments import add_decoding, add_out, add_policy, names, user_path, values, whole_number
+from vlachunk.cli.arguments import (
+    REPLAN_HELP,
+    add_decoding,
+    add_out,
+    add_policy,
+    names,
+    user_path,
+    values,
+    whole_number,
+)
 
 if TYPE_CHECKING:
     from vlachunk.control.safety import Safety
 
 _TIMES = {
-    "max_age_s": "of the observation behind an action (default: 5)",
+    "max_age_s": "of the observation behind an action (default: 5, or enough for a long chunk)",
     "policy_timeout_s": "with no action to send (default: 10)",
     "robot_timeout_s": "for one reading or command (default: 2)",
 }
@@ -28,7 +37,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     add = parser.add_argument
     add("--task", "--dataset.single_task", help="the instruction (default: a simulated arm's own)")
     add("--fps", type=float, help="(default: the policy's own rate, or 30)")
-    add("--replan-ticks", type=whole_number(1), help="the usual gap between requests (default: 4)")
+    add("--replan-ticks", type=whole_number(1), help=REPLAN_HELP)
     add(
         "--duration",
         "--dataset.episode_time_s",
@@ -64,8 +73,21 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("--differences", nargs="*", metavar="JOINT", help="those whose actions are velocities or changes")
     for name, meaning in _TIMES.items():
         add(f"--{name.replace('_', '-')}", type=float, metavar="SECONDS", help=meaning)
-    add("--max-failed-reads", type=whole_number(0), metavar="N", help="in a row, each held (default: 5)")
-    add("--hold-on-frozen-camera", action="store_true", help="otherwise that is only a warning")
+    add(
+        "--max-failed-reads",
+        type=whole_number(0),
+        metavar="N",
+        help="or commands, in a row, each held (default: 5)",
+    )
+    add(
+        "--hold-on-frozen-camera",
+        type=_truth,
+        nargs="?",
+        const=True,
+        default=True,
+        metavar="BOOL",
+        help="(default: true)",
+    )
     add("--return_to_initial_position", type=_truth, default=True, metavar="BOOL", help="(default: true)")
 
     add = parser.add_argument_group("recording, which either of the first two turns on").add_argument
@@ -89,6 +111,7 @@ def chosen_safety(options: Namespace) -> "Safety":
         differences=options.differences,
         return_to_start=options.return_to_initial_position,
         refuse_untrained_state=not options.force,
+        refuse_untrained_rate=not options.force,
         hold_on_frozen_camera=options.hold_on_frozen_camera,
         **{
             name: value

@@ -5,7 +5,7 @@ from queue import SimpleQueue
 
 from vlachunk.control.boundary import WrappedPolicy
 from vlachunk.control.engine import Engine, Job, OneAtATime
-from vlachunk.control.messages import ChunkRequest, Failure, Message, Prepare, Reply, as_vlachunk_error
+from vlachunk.control.messages import Failure, Message, Prepare, Reply, Request, as_vlachunk_error
 
 
 def serve(
@@ -13,7 +13,7 @@ def serve(
 ) -> None:
     """Answer messages until None arrives. A newer message cuts a streaming answer short."""
     while (message := messages.get()) is not None:
-        if isinstance(message, ChunkRequest) and not messages.empty():
+        if isinstance(message, Request) and not messages.empty():
             continue
         for each in answer(policy, message):
             reply(each)
@@ -24,7 +24,7 @@ def serve(
 def answer(policy: WrappedPolicy, message: Message) -> Iterator[Reply]:
     if isinstance(message, Prepare):
         yield _prepare(policy, message)
-    elif isinstance(message, ChunkRequest):
+    elif isinstance(message, Request):
         engine: Engine[None] = Engine(OneAtATime())
         engine.add(None, Job(policy, message))
         while not engine.is_idle:

@@ -4,27 +4,24 @@ import gc
 import itertools
 import os
 import weakref
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from functools import partial
 from pathlib import Path
 from typing import Self
 
-from vlachunk.control.binding import Binding
+from vlachunk.control.binding import Binding, bind
 from vlachunk.control.boundary import wrap
 from vlachunk.control.clocks import Clock, VirtualClock
-from vlachunk.control.limits import choose_differences
 from vlachunk.control.messages import Prepare
-from vlachunk.control.notices import flush_notices, logger, notify
-from vlachunk.control.operator import Operator
-from vlachunk.control.pacing import PACERS
+from vlachunk.control.notices import flush_notices, notify
+from vlachunk.control.operator import Mode, OperatorState
 from vlachunk.control.report import RunReport
+from vlachunk.control.robot_spec import RobotSpec
 from vlachunk.control.runners import Runner, await_ready, start_runner
-from vlachunk.control.safety import Safety, require_positive, require_rate
-from vlachunk.control.supply import ActionSupply
-from vlachunk.control.ticks import Setup, TickLoop
+from vlachunk.control.safety import Safety, require_positive
+from vlachunk.control.scheduler import MODES, ChunkScheduler, Schedule
+from vlachunk.control.tick import TickLoop
 from vlachunk.control.trace import Trace, new_run_folder
-from vlachunk.control.traits import RobotTraits
 from vlachunk.errors import CheckpointError, PolicyError, require_choice
 from vlachunk.types import Policy
 
@@ -36,27 +33,28 @@ class BaseController:
     def __init__(
         self,
         policy: Policy,
-        fps: float,
+        fps: float | None,
         clock: Clock,
         mode: str,
-        replan_ticks: int,
+        replan_ticks: int | None,
         safety: Safety | None,
         rename_map: Mapping[str, str] | None,
         trace: TraceTarget,
     ) -> None:
         self._policy = wrap(policy)
-        require_rate(fps)
+        self._clock = clock
+        self._safety = safety or Safety()
+        self._rename_map = rename_map
+        spec = self._policy.spec
+        self.fps = self._safety.choose_rate(fps, spec)
+        replan_ticks = spec.replan_ticks if replan_ticks is None else replan_ticks
         require_positive("replan_ticks", replan_ticks)
-        require_choice("executor mode", mode, PACERS)
-        trained_hz = self._policy.spec.rate_hz or fps
-        if trained_hz != fps:
-            logger.warning(
-                f"The policy was trained at {trained_hz:g} Hz; at {fps:g} Hz it moves at another speed."
-            )
-        self._fps, self._clock, self._safety, self._rename_map = fps, clock, safety or Safety(), rename_map
-        self._pacing = partial(PACERS[mode], replan_ticks=replan_ticks)
+        require_choice("executor mode", mode, MODES)
+        max_age_s = self._safety.choose_max_age_s(self.fps, spec)
+        self._schedule = Schedule(replan_ticks, max_age_s, stops_to_think=mode == "sync")
         self.report: RunReport | None = None  # of the latest run, even one that ended in an error
-        self._operator, self._ids = Operator(), itertools.count()
+        self._operator = OperatorState()
+        self._ids = itertools.count()
         self._runner: Runner | None = None
         self._close_runner: Callable[[], object] = lambda: None
         self._trace = trace if isinstance(trace, Trace | None) else Trace(new_run_folder(Path(trace)), {})
@@ -69,25 +67,26 @@ class BaseController:
 
     @property
     def paused(self) -> bool:
-        return self._operator.orders.paused
+        orders = self._operator.orders
+        return orders.mode is Mode.PAUSED or (orders.mode is Mode.HOMING and not orders.resumes_at_home)
 
     def pause(self) -> None:
-        """Hold from the next tick on. No action from before the pause runs after it. From any thread."""
-        self._operator.order(interrupts=True, paused=True, goes_home=False)
+        """Hold until `resume`, even into the next episode. The plan is dropped. From any thread."""
+        self._operator.pause()
 
     def resume(self) -> None:
         """Go on from a new observation, once the robot is home if it is on its way. From any thread."""
-        self._operator.order(paused=False)
+        self._operator.resume()
 
     def go_home(self) -> None:
         """Ease back to the start pose, and pause there. From any thread."""
-        self._operator.order(interrupts=True, paused=True, goes_home=True)
+        self._operator.go_home()
 
     def close(self) -> None:
         self._drop_worker()
+        flush_notices()
         if self._trace:
             self._trace.flush()
-        flush_notices()
 
     def __enter__(self) -> Self:
         return self
@@ -101,7 +100,9 @@ class BaseController:
             self._runner = start_runner(self._policy, self._clock)
             self._close_runner = weakref.finalize(self, self._runner.close)
         with self._dropping_a_failed_worker():
-            await_ready(self._runner, Prepare(next(self._ids), task), lambda: self._operator.orders.stopped)
+            await_ready(
+                self._runner, Prepare(next(self._ids), task), lambda: self._operator.orders.is_stopped
+            )
         return self._runner
 
     @contextmanager
@@ -116,25 +117,24 @@ class BaseController:
         self._close_runner()
         self._runner = None
 
-    def _set_up(self, binding: Binding, traits: RobotTraits) -> Setup:
-        spec, notice = self._policy.spec, binding.order_notice
-        if notice and notice != self._announced:
-            notify(notice)
-        self._announced = notice
-        is_difference = choose_differences(self._safety, spec, binding, traits)
-        return Setup(spec, binding, traits, is_difference, self._safety, self._fps)
+    def _bind(self, robot: RobotSpec) -> Binding:
+        binding = bind(self._policy.spec, robot, self.fps, self._safety, self._rename_map)
+        if binding.order_notice not in (None, self._announced):
+            notify(str(binding.order_notice))
+        self._announced = binding.order_notice
+        return binding
 
-    def _new_loop(self, setup: Setup, task: str, runner: Runner, is_warm: bool) -> TickLoop:
-        self.report = report = RunReport(simulated=isinstance(self._clock, VirtualClock))
-        joints = setup.binding.action_keys
-        supply = ActionSupply(
-            runner, self._ids, self._pacing, self._clock, self._safety.max_age_s, joints, report
-        )
+    def _new_loop(
+        self, binding: Binding, task: str, runner: Runner, is_warm: bool, home: Sequence[float] | None = None
+    ) -> TickLoop:
+        clock = self._clock
+        self.report = RunReport(simulated=isinstance(clock, VirtualClock))
+        scheduler = ChunkScheduler(runner, self._ids, self._schedule, clock, binding.action_keys, self.report)
         if not is_warm:
-            supply.restart(task)
+            scheduler.restart(task)
         if self._trace:
-            self._trace.begin_episode(setup, self._identity)
-        return TickLoop(setup, task, supply, self._operator, self._clock, report)
+            self._trace.begin_episode(binding, self._safety, self._identity)
+        return TickLoop(binding, self._safety, task, scheduler, self._operator, clock, self.report, home)
 
     def _record_fault(self, error: BaseException) -> None:
         if self.report:

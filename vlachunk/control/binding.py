@@ -1,96 +1,104 @@
-"""Which of a robot's joints and cameras feed which of a policy's, by name."""
+"""The one table that joins a policy to a robot. What nothing states is refused, with the line to add."""
 
-from collections.abc import Collection, Mapping
-from dataclasses import dataclass
-from typing import Any
+import math
+import statistics
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from types import MappingProxyType
 
+import numpy as np
+
+from vlachunk.control.robot_spec import RobotSpec, Unit
+from vlachunk.control.safety import Safety
 from vlachunk.errors import InputError, describe_unknown
 from vlachunk.observations import is_joint_key
-from vlachunk.spec import PolicySpec, joint_name
+from vlachunk.spec import PolicySpec, joint_name, states_a_move, states_a_position
 from vlachunk.types import IMAGE_PREFIX
 
 _HOW_TO_RENAME = """To match names, give a rename map: --rename_map='{"robot name": "policy name"}'."""
+_SPEEDS = {Unit.DEGREES: 300.0, Unit.PERCENT: 300.0}  # a second, which is about an SO-101's own best
+_SPANS_A_SECOND = 1.5
+CRAWL = 2.0  # units a second, which is slow even in radians
+_TURNS = (2 * math.pi, 360.0)
+_MOST_TURNS = 5  # that a trained range spans, with its margins, if its angle wraps
 
 
 @dataclass(frozen=True)
-class Binding:
-    """The robot's own keys, in the policy's order."""
+class Joint:
+    """One of the policy's actions. Values are in the robot's unit, and no limit is an infinite one."""
 
-    action_keys: list[str]
-    state_keys: list[str]
-    cameras: dict[str, str]  # the policy's name: the robot's
-    shapes: dict[str, tuple[int, ...]]  # of each of the robot's cameras
-    by_name: bool  # False if the policy names no joints, so that they are in the robot's order
-    states_by_name: bool = True
+    key: str  # by which the robot takes it
+    measured_by: str | None  # the key of its reading
+    is_move: bool  # a velocity or a difference, which is zero at rest, and not a position
+    unit: Unit | None
+    low: float = -math.inf
+    high: float = math.inf
+    max_step: float = math.inf  # in a tick. For a move, it is the size of the command
+    has_given_range: bool = False  # by the user
+    crawls: bool = False  # as nothing says how fast it may go
+
+
+@dataclass(frozen=True, eq=False)
+class Binding:
+    policy: PolicySpec
+    robot: RobotSpec
+    fps: float
+    joints: tuple[Joint, ...]  # in the policy's order, like the next
+    state_keys: tuple[str, ...]
+    cameras: Mapping[str, str]  # the policy's name: the robot's
+
+    @cached_property
+    def action_keys(self) -> list[str]:
+        return [joint.key for joint in self.joints]
 
     @property
     def order_notice(self) -> str | None:
-        """Joints that are matched by their order may be swapped, so the user is always told."""
-        if not self.by_name and len(self.action_keys) > 1:
+        """As in LeRobot, a policy that names no joints has the robot's order."""
+        if not self.policy.action_keys and len(self.joints) > 1:
             return f"The policy has no names for these, so they go by order: {', '.join(self.action_keys)}."
-        if not self.states_by_name and len(self.state_keys) > 1:
+        if not _state_names(self.policy) and len(self.state_keys) > 1:
             return f"The policy does not name its state, so that goes by order: {', '.join(self.state_keys)}."
         return None
 
 
-def bind(robot: Any, spec: PolicySpec, rename_map: Mapping[str, str] | None = None) -> Binding:
-    return bind_features(robot.observation_features, robot.action_features, spec, rename_map)
-
-
-def bind_features(
-    features: Mapping[str, Any],
-    action_keys: Collection[str],
-    spec: PolicySpec,
+def bind(
+    policy: PolicySpec,
+    robot: RobotSpec,
+    fps: float,
+    safety: Safety,
     rename_map: Mapping[str, str] | None = None,
 ) -> Binding:
     """A policy that declares no joints or cameras takes all of the robot's, in the robot's order."""
-    shapes = {name: tuple(shape) for name, shape in features.items() if isinstance(shape, tuple | list)}
-    names = renamed([*features, *action_keys], rename_map or {})
-    actions = {names[key]: key for key in action_keys}
-    states = {names[key]: key for key in features if key not in shapes}
-    cameras = {names[key]: key for key in shapes}
-    for source, target in spec.renames.items():
-        if source in cameras and target not in cameras:
-            cameras[target] = cameras.pop(source)
-
-    action_names = _spelled_as(actions, spec.action_keys or ())
-    state_names = _spelled_as(states, spec.state_keys or spec.action_keys or ())
-    states_by_name = bool(state_names) and spec.state_size in (None, len(state_names))
-    if not action_names and not set(state_names) <= set(states):
-        states_by_name = False  # a policy that names only its state may have numbered it
-    differences = {
-        "The robot does not take": [name for name in action_names if name not in actions],
-        "The policy does not drive": [name for name in actions if action_names and name not in action_names],
-        "The robot does not report": [name for name in state_names if states_by_name and name not in states],
-    }
-    if any(differences.values()):
-        listed = " ".join(f"{what} {', '.join(names)}." for what, names in differences.items() if names)
-        raise InputError(
-            f"{listed} The policy drives {action_names}; the robot takes {list(actions)} "
-            f"and reports {list(states)}. {_HOW_TO_RENAME}"
+    names = renamed([*robot.state_keys, *robot.shapes, *robot.action_keys], rename_map or {})
+    action_keys, state_keys = _match_joints(policy, robot, names)
+    cameras = _match_cameras(policy, robot, names)
+    moves = _find_moves(policy, robot, action_keys, safety)
+    readings = {joint_name(names[key]): key for key in robot.state_keys}
+    joints = [
+        Joint(
+            key,
+            key if key in robot.state_keys else readings.get(joint_name(names[key])),
+            key in moves,
+            robot.units.get(key),
         )
-    if not states_by_name:
-        state_names = _sized("reports", states, spec.state_size)
-    return Binding(
-        [actions[name] for name in action_names or _sized("takes", actions, spec.action_size)],
-        [states[name] for name in state_names],
-        _cameras(spec.cameras, cameras, shapes, spec.resizes),
-        shapes,
-        bool(action_names),
-        states_by_name,
-    )
+        for key in action_keys
+    ]
+    joints = list(_with_ranges(joints, policy, robot, safety))
+    joints = list(_with_steps(joints, policy, robot, safety, fps, state_keys))
+    return Binding(policy, robot, fps, tuple(joints), tuple(state_keys), MappingProxyType(cameras))
 
 
-def _spelled_as(keys: Collection[str], names: Collection[str]) -> list[str]:
-    by_name = {joint_name(key): key for key in keys}
-    return [name if name in keys else by_name.get(joint_name(name), name) for name in names]
-
-
-def find_joint(name: str, keys: Collection[str], kind: str = "joint") -> str:
-    for key in (name, f"{name}.pos", joint_name(str(name))):
-        if key in keys:
-            return key
-    raise InputError(describe_unknown(kind, name, keys))
+def renamed(keys: Sequence[str], rename_map: Mapping[str, str]) -> dict[str, str]:
+    """Each of the robot's keys, as the policy would call it."""
+    require_rename_map(rename_map)
+    names = {key: key for key in keys}
+    for source, target in rename_map.items():
+        for key in _keys_named(source.removeprefix(IMAGE_PREFIX), names, "name in the rename map"):
+            names[key] = target.removeprefix(IMAGE_PREFIX)
+    if len(set(map(joint_name, names.values()))) < len(set(map(joint_name, names))):
+        raise InputError(f"The rename map gives two of the robot's parts one name: {list(names.values())}.")
+    return names
 
 
 def require_rename_map(rename_map: object) -> None:
@@ -100,38 +108,183 @@ def require_rename_map(rename_map: object) -> None:
         raise InputError(f"The rename map must map names to names, unlike {rename_map!r}.")
 
 
-def renamed(keys: list[str], rename_map: Mapping[str, str]) -> dict[str, str]:
-    """Each of the robot's keys, as the policy would call it."""
-    require_rename_map(rename_map)
-    names = {key: key for key in keys}
-    for source, target in rename_map.items():
-        key = find_joint(source.removeprefix(IMAGE_PREFIX), names, "name in the rename map")
-        suffix = ".pos" if key.endswith(".pos") and "." not in target else ""
-        names[key] = target.removeprefix(IMAGE_PREFIX) + suffix
-    if len(set(names.values())) < len(names):
-        raise InputError(f"The rename map gives two of the robot's parts one name: {list(names.values())}.")
-    return names
+def _keys_named(name: str, keys: Collection[str], kind: str = "joint") -> list[str]:
+    if found := [key for key in keys if joint_name(key) == joint_name(str(name))]:
+        return found
+    raise InputError(describe_unknown(kind, name, keys))
 
 
-def _sized(verb: str, names: Collection[str], size: int | None) -> list[str]:
+def _by_key[Value](given: Mapping[str, Value], keys: Sequence[str]) -> dict[str, Value]:
+    return {key: value for name, value in given.items() for key in _keys_named(name, keys)}
+
+
+def _state_names(policy: PolicySpec) -> Sequence[str]:
+    names = policy.state_keys or policy.action_keys or ()
+    return names if policy.state_size in (None, len(names)) else ()
+
+
+def _match_joints(
+    policy: PolicySpec, robot: RobotSpec, names: Mapping[str, str]
+) -> tuple[list[str], list[str]]:
+    """The robot's keys for the policy's actions, and for its state."""
+    takes = {joint_name(names[key]): key for key in robot.action_keys}
+    reports = {joint_name(names[key]): key for key in robot.state_keys}
+    actions = list(map(joint_name, policy.action_keys or ()))
+    states = list(map(joint_name, _state_names(policy)))
+    unmatched = {
+        "The robot does not take": [name for name in actions if name not in takes],
+        "The policy does not drive": [name for name in takes if actions and name not in actions],
+        "The robot does not report": [name for name in states if name not in reports],
+    }
+    if any(unmatched.values()):
+        listed = " ".join(f"{what} {', '.join(each)}." for what, each in unmatched.items() if each)
+        raise InputError(
+            f"{listed} The policy drives {actions}; the robot takes {list(takes)} "
+            f"and reports {list(reports)}. {_HOW_TO_RENAME}"
+        )
+    return (
+        [takes[name] for name in actions] or _sized("takes", robot.action_keys, policy.action_size),
+        [reports[name] for name in states] or _sized("reports", robot.state_keys, policy.state_size),
+    )
+
+
+def _sized(verb: str, keys: Sequence[str], size: int | None) -> list[str]:
     """All of them, or else those that LeRobot would record."""
-    for choice in (list(names), list(filter(is_joint_key, names)), []):
+    for choice in (list(keys), list(filter(is_joint_key, keys)), []):
         if size in (None, len(choice)):
             return choice
-    raise InputError(f"The policy has {size} joints, but the robot {verb} {len(names)}: {list(names)}.")
+    raise InputError(f"The policy has {size} joints, but the robot {verb} {len(keys)}: {list(keys)}.")
 
 
-def _cameras(
-    needed: Mapping[str, Any], cameras: dict[str, str], shapes: dict[str, Any], resizes: bool
-) -> dict[str, str]:
-    for name, shape in needed.items():
+def _match_cameras(policy: PolicySpec, robot: RobotSpec, names: Mapping[str, str]) -> dict[str, str]:
+    cameras = policy.renamed_cameras({names[key]: key for key in robot.shapes})
+    for name, shape in policy.cameras.items():
         if name not in cameras:
             raise InputError(
-                f"The robot lacks the camera {name!r}. The policy needs {list(needed)}; "
+                f"The robot lacks the camera {name!r}. The policy needs {list(policy.cameras)}; "
                 f"it has {list(cameras)}. {_HOW_TO_RENAME}"
             )
-        if shapes[cameras[name]] != tuple(shape) and not resizes:
+        if (own := robot.shapes[cameras[name]]) != tuple(shape) and not policy.resizes:
+            raise InputError(f"The camera {name!r} has shape {own}, but the policy needs {shape}.")
+    return {name: cameras[name] for name in policy.cameras or cameras}
+
+
+def _find_moves(policy: PolicySpec, robot: RobotSpec, keys: list[str], safety: Safety) -> set[str]:
+    """The joints that a hold sets to zero. It repeats the others, so something must state which each is."""
+    listed = {key for name in safety.differences or () for key in _keys_named(name, keys)}
+    moves = set()
+    unknown = []
+    for index, key in enumerate(keys):
+        policy_key = policy.action_keys[index] if policy.action_keys else ""
+        is_trained_move = states_a_move(policy_key) or bool(policy.differences and policy.differences[index])
+        if robot.differences is not None:
+            is_move = key in robot.differences
+            disagrees = key in listed and not is_move
+        elif states_a_move(key):
+            is_move = True
+            disagrees = states_a_position(policy_key)
+        elif states_a_position(key):
+            # LeRobot records only keys with a suffix, so a robot may take a move as "x.pos".
+            is_move = key in listed and key not in robot.state_keys
+            disagrees = not is_move and (key in listed or (is_trained_move and safety.differences is None))
+        else:
+            is_move = key in listed or is_trained_move
+            disagrees = False
+            is_listed_in_full = safety.differences is not None or policy.differences is not None
+            if not (is_move or is_listed_in_full or robot.holds_positions):
+                unknown.append(key)
+        if disagrees:
             raise InputError(
-                f"The camera {name!r} has shape {shapes[cameras[name]]}, but the policy needs {shape}."
+                f"The robot takes {key} as {'a velocity' if is_move else 'a position'}, but "
+                f"{'`differences`' if key in listed else 'the policy'} says otherwise. Check the rename "
+                "map, and list only velocities and changes: --differences, or `Safety(differences=[...])`."
             )
-    return {name: cameras[name] for name in needed or cameras}
+        if is_move:
+            moves.add(key)
+    if unknown:
+        in_a_scene = ' A scene can state metadata["control_mode"] instead.' * robot.is_simulated
+        raise InputError(
+            f"Is each of {', '.join(unknown)} a position, which a hold repeats, or a velocity or change, "
+            "which it must set to zero? List those of the second kind, even if there are none: "
+            f"--differences, or `Safety(differences=[...])`.{in_a_scene}"
+        )
+    return moves
+
+
+def _with_ranges(
+    joints: list[Joint], policy: PolicySpec, robot: RobotSpec, safety: Safety
+) -> Iterator[Joint]:
+    given = _by_key(safety.limits, [joint.key for joint in joints])
+    for index, joint in enumerate(joints):
+        low, high = robot.ranges.get(joint.key, (-math.inf, math.inf))
+        if joint.key in given:
+            low, high = given[joint.key]
+        elif policy.action_range is not None:
+            low, high = policy.action_range[:, index].clip(low, high)
+        if joint.is_move and not low <= 0 <= high and joint.key in given:
+            raise InputError(f"{joint.key} rests at 0, outside its limits, {low:g} to {high:g}.")
+        yield replace(joint, low=float(low), high=float(high), has_given_range=joint.key in given)
+
+
+def _with_steps(
+    joints: list[Joint],
+    policy: PolicySpec,
+    robot: RobotSpec,
+    safety: Safety,
+    fps: float,
+    state_keys: list[str],
+) -> Iterator[Joint]:
+    keys = [joint.key for joint in joints]
+    given = safety.max_step or {}
+    given = _by_key(given, keys) if isinstance(given, Mapping) else dict.fromkeys(keys, given)
+    spans = _spans(joints, policy, state_keys)
+    for index, joint in enumerate(joints):
+        if joint.key in given:
+            step = float(given[joint.key])
+        elif joint.is_move:
+            step = math.inf
+        elif joint.unit:
+            step = _SPEEDS[joint.unit] / fps
+        elif robot.is_simulated:
+            step = joint.high - joint.low  # a scene's own physics limits its speed
+        elif _may_wrap(joint):
+            raise InputError(
+                f"{joint.key} spans a whole turn, so it may wrap around, and a speed limit would then spin "
+                f"it the long way. Give its limit, or inf if it wraps: --max-step='{{{joint.key}: .inf}}', "
+                "or `Safety(max_step=...)`."
+            )
+        elif policy.max_step is not None:
+            step = float(policy.max_step[index])
+        elif joint.key in spans:
+            step = _SPANS_A_SECOND * spans[joint.key] / fps
+        else:
+            step = CRAWL / fps
+            joint = replace(joint, crawls=True)
+        if not (joint.is_move or joint.measured_by) and step < joint.high - joint.low:
+            raise InputError(
+                f"The robot does not report {joint.key}, so its first command could leap. Rename the reading "
+                f"that measures it, with --rename_map, or let it leap: --max-step='{{{joint.key}: .inf}}', "
+                "or `Safety(max_step=...)`."
+            )
+        yield replace(joint, max_step=step)
+
+
+def _spans(joints: list[Joint], policy: PolicySpec, state_keys: list[str]) -> dict[str, float]:
+    """How far each position is known to travel. One that training hardly moved counts as a usual one."""
+    trained = {}
+    if policy.state_range is not None:
+        trained = dict(zip(state_keys, np.ptp(policy.state_range, axis=0).tolist(), strict=True))
+    spans = {}
+    for joint in joints:
+        span = joint.high - joint.low
+        span = span if math.isfinite(span) else trained.get(joint.measured_by or "", 0)
+        if span and not joint.is_move:
+            spans[joint.key] = span
+    return {key: max(span, statistics.median(spans.values())) for key, span in spans.items()}
+
+
+def _may_wrap(joint: Joint) -> bool:
+    """A motor's own position does not, but a hand's orientation may."""
+    span = joint.high - joint.low
+    is_doubtful = not (states_a_position(joint.key) or joint.has_given_range)
+    return is_doubtful and any(turn <= span < _MOST_TURNS * turn for turn in _TURNS)

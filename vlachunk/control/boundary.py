@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from vlachunk.errors import InputError, PolicyError
-from vlachunk.spec import PolicySpec, joint_key
+from vlachunk.spec import PolicySpec
 from vlachunk.types import Chunk, Observation, Policy
 
 
@@ -33,8 +33,7 @@ class WrappedPolicy:
         joints, cameras, rate_hz = (
             getattr(self._policy, name, None) for name in ("joints", "cameras", "rate_hz")
         )
-        keys = [joint if joint.endswith(".pos") else joint_key(joint) for joint in joints or ()]
-        return PolicySpec(action_keys=keys or None, cameras=cameras or {}, rate_hz=rate_hz)
+        return PolicySpec(action_keys=list(joints or ()) or None, cameras=cameras or {}, rate_hz=rate_hz)
 
     @property
     def batches(self) -> bool:

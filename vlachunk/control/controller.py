@@ -3,21 +3,21 @@
 import math
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
-from itertools import compress
 from numbers import Real
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import numpy as np
 
 from vlachunk.control.base import BaseController, TraceTarget, short_garbage_collections
+from vlachunk.control.binding import renamed
 from vlachunk.control.clocks import Clock, MonotonicClock
-from vlachunk.control.operator import Orders
-from vlachunk.control.own_loop import OwnRobot
-from vlachunk.control.pacing import REPLAN_TICKS
+from vlachunk.control.limits import Limiter
+from vlachunk.control.robot_spec import RobotSpec
 from vlachunk.control.safety import Safety
-from vlachunk.control.ticks import TickLoop
-from vlachunk.control.traits import RobotTraits
+from vlachunk.control.tick import TickLoop
 from vlachunk.errors import CheckpointError, InputError, PolicyError
+from vlachunk.observations import is_joint_key, split_observation
+from vlachunk.spec import PolicySpec, joint_name
 from vlachunk.types import Observation, Policy
 
 type Command = dict[str, float]
@@ -31,12 +31,12 @@ class Controller(BaseController):
     def __init__(
         self,
         policy: Policy,
-        fps: float = 30,
+        fps: float | None = None,
         *,
         joints: Sequence[str] | None = None,
         safety: Safety | None = None,
         rename_map: Mapping[str, str] | None = None,
-        replan_ticks: int = REPLAN_TICKS,
+        replan_ticks: int | None = None,
         trace: TraceTarget = None,
         clock: Clock | None = None,
     ) -> None:
@@ -44,48 +44,58 @@ class Controller(BaseController):
         super().__init__(
             policy, fps, clock or MonotonicClock(), "async", replan_ticks, safety, rename_map, trace
         )
-        self._robot = OwnRobot(self._policy.spec, joints, rename_map)
+        self._adapter = ObservationAdapter(self._policy.spec, joints, rename_map or {})
         self._loop: TickLoop | None = None
+        self._limiter: Limiter | None = None  # of the last command, which stands even across a reset
+        self._is_moving = False  # whether that has a velocity in it
         self._fault: Exception | None = None
         self._stepped_s = math.inf
-        self._given: Command = {}  # the last one returned, which stands even across a reset
-        self._zeros: Command = {}  # for each velocity
         self._prepare(None)
         self._open = ExitStack()
         self._open.enter_context(short_garbage_collections())
 
     def step(self, observation: Observation, task: str = "", stamp: float | None = None) -> Command | None:
-        """The command to send now, or None before the first action. It never blocks.
+        """The command to send now, or None if there is nothing to send. It never blocks.
 
         `observation` is as `predict` takes it, and `stamp` is the `time.monotonic()` of its reading.
         If a fault finds a velocity standing, this call returns a zero, and the next one raises the fault.
         """
-        if self._fault:
-            self._raise_fault()
-        if self._runner is None:
-            raise InputError("The controller is closed.")
-        try:
-            action = self._tick(observation, task, stamp)
-        except Exception as error:
-            self._fault = error
-            self._record_fault(error)
-            if not self._is_moving:
+        with self._operator.sending:
+            if self._fault:
                 self._raise_fault()
-            action = None
-        return self._rest() if action is None else self._give(action)
+            if self._runner is None:
+                raise InputError("The controller is closed.")
+            orders = self._operator.orders
+            try:
+                action = self._tick(observation, task, stamp)
+            except Exception as error:
+                self._fault = error
+                self._record_fault(error)
+                if not self._is_moving:
+                    self._raise_fault()
+                action = None
+            command = self._give(action)
+            # The order may be from a signal's handler, which no lock keeps out.
+            is_interrupted = self._operator.orders.interruptions != orders.interruptions
+            return self._give(None) if is_interrupted and self._is_moving else command
 
     def stop(self) -> Command | None:
         """The last command to send, which holds the robot. Every later step holds too. From any thread."""
-        self._operator.order(interrupts=True, stopped=True, goes_home=False)
-        return self._resting()
+        self._operator.stop()
+        with self._operator.sending:
+            return self._as_command(self._limiter.hold()) if self._limiter else None
 
     def reset(self) -> None:
-        """Start a new episode, from the pose in the next observation. It also clears a pause, stop or fault.
+        """Start a new episode, from the next observation's pose. It clears a stop or fault, but no pause.
 
         After a fault of the policy, this waits for it to load again.
         """
-        fault, self._given = self._fault, self._given if self._is_moving else {}
-        self._loop, self._fault, self._stepped_s, self._operator.orders = None, None, math.inf, Orders()
+        with self._operator.sending:
+            fault = self._fault
+            self._loop = self._fault = None
+            self._limiter = self._limiter if self._is_moving else None
+            self._stepped_s = math.inf
+            self._operator.end_episode()
         if self._runner and isinstance(fault, PolicyError | CheckpointError):
             self._drop_worker()
             self._prepare(None)
@@ -114,39 +124,102 @@ class Controller(BaseController):
             )
         if self._loop is None or task != self._loop.task:
             self._policy.spec.require_task(task)
-        reading = self._robot.read(observation)
+        if self._trace:
+            self._trace.require_working()
+        reading = self._adapter.read(observation)
         if self._loop is None:
             assert self._runner
-            setup = self._set_up(self._robot.bind(reading), RobotTraits())
-            self._zeros = dict.fromkeys(compress(setup.binding.action_keys, setup.is_difference), 0.0)
-            self._loop = self._new_loop(setup, task, self._runner, is_warm=False)
+            self._loop = self._new_loop(
+                self._bind(self._adapter.describe(reading)), task, self._runner, False
+            )
         loop = self._loop
         loop.begin(task)
         loop.observe(reading, now_s if stamp is None else min(float(stamp), now_s))
+        assert loop.limiter
+        if self._limiter and self._limiter is not loop.limiter and self._limiter.last is not None:
+            loop.limiter.take_over(self._limiter.last)
+        self._limiter = loop.limiter
         decision = loop.decide(task)
-        tick = loop.end(decision, max(0.0, now_s - self._stepped_s - 1 / self._fps))
+        tick = loop.end(decision, max(0.0, now_s - self._stepped_s - 1 / self.fps))
         self._stepped_s = now_s
         if self._trace:
             self._trace.add(tick)
         loop.require_progress(tick)
         return decision.command
 
-    @property
-    def _is_moving(self) -> bool:
-        """Whether the last command that was returned has a velocity in it."""
-        return bool(self._given) and self._given != self._resting()
-
-    def _give(self, action: np.ndarray) -> Command:
-        assert self._loop
-        self._given = dict(zip(self._loop.setup.binding.action_keys, action.tolist(), strict=True))
-        return self._given.copy()
-
-    def _resting(self) -> Command | None:
-        return self._given | self._zeros if self._given else None
-
-    def _rest(self) -> Command | None:
-        """For a tick with no command, as after a fault or a reset, so that no velocity is left standing."""
-        if not self._is_moving:
+    def _give(self, action: np.ndarray | None) -> Command | None:
+        """A tick with no command still zeroes a velocity that stands."""
+        if self._limiter is None:
             return None
-        self._given = self._resting() or {}
-        return self._given.copy()
+        if action is None and self._is_moving:
+            self._limiter.hold()
+            action = self._limiter.last
+        if action is not None:
+            self._is_moving = self._limiter.is_moving
+        return self._as_command(action)
+
+    def _as_command(self, action: np.ndarray | None) -> Command | None:
+        if action is None or self._limiter is None:
+            return None
+        return {joint.key: value for joint, value in zip(self._limiter.joints, action.tolist(), strict=True)}
+
+
+class ObservationAdapter:
+    """Stands for a robot that is known only by the observations that a caller brings."""
+
+    def __init__(self, spec: PolicySpec, joints: Sequence[str] | None, rename_map: Mapping[str, str]) -> None:
+        self._spec = spec
+        self._rename_map = dict(rename_map)
+        self._joints = None if joints is None else list(joints)
+        self._state_keys: list[str] | None = None  # for a state that comes as a vector
+        self._reading_key = ""  # one by which a robot's own reading is known at a glance
+        if joints is None:
+            return
+        names = [joint_name(each) for each in joints if isinstance(each, str)]
+        if isinstance(joints, str) or not names or len(set(names)) != len(self._joints or ()):
+            raise InputError(f"joints must be a list of different names, not {joints!r}.")
+        size = len(spec.action_keys or ()) or spec.action_size
+        if size not in (None, len(names)):
+            raise InputError(f"The policy drives {size} joints, but joints has {len(names)}: {self._joints}.")
+
+    def read(self, observation: Observation) -> dict[str, Any]:
+        """As a LeRobot robot would give it."""
+        if isinstance(observation, dict) and self._reading_key in observation:
+            return observation
+        if (parts := split_observation(observation)) is None:
+            self._reading_key = next(iter(observation))
+            return observation
+        pixels, state = parts
+        keys = self._state_keys or self._name_state(len(state), list(pixels))
+        if len(state) != len(keys):
+            raise InputError(f"The state has {len(state)} values, but needs {len(keys)}: {', '.join(keys)}.")
+        self._state_keys = keys
+        return dict(zip(keys, state.tolist(), strict=True)) | pixels
+
+    def describe(self, reading: Mapping[str, Any]) -> RobotSpec:
+        arrays = {key: np.asarray(value) for key, value in reading.items()}
+        numbers = {key: each for key, each in arrays.items() if each.dtype.kind in "buif"}
+        state_keys = [key for key, each in numbers.items() if each.ndim == 0]
+        shapes = {key: each.shape for key, each in numbers.items() if each.ndim > 1}
+        return RobotSpec(self._action_keys(state_keys), state_keys, shapes)
+
+    def _action_keys(self, seen: Sequence[str]) -> list[str]:
+        """Those given, or else the policy's, spelled as the reading has them."""
+        if self._joints:
+            return self._joints
+        own = {joint_name(target): source for source, target in self._rename_map.items()}
+        spelled = {joint_name(key): key for key in seen}
+        keys = [own.get(joint_name(key), key) for key in self._spec.action_keys or ()]
+        keys = [spelled.get(joint_name(key), key) for key in keys] or list(filter(is_joint_key, seen))
+        if not keys:
+            raise InputError("The policy does not name its joints, so give their keys as joints=[...].")
+        return keys
+
+    def _name_state(self, count: int, cameras: list[str]) -> list[str]:
+        """A vector is in the policy's order. Where it measures a joint, it gets that joint's key."""
+        spec = self._spec
+        joints = self._action_keys(())
+        own = {joint_name(name): key for key, name in renamed([*joints, *cameras], self._rename_map).items()}
+        keys = [own.get(joint_name(key), key) for key in spec.state_keys or spec.action_keys or joints]
+        size = spec.state_size if spec.state_size is not None else len(keys) if spec.action_keys else count
+        return keys if len(keys) == size else [f"state_{index}" for index in range(size)]

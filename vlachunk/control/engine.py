@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from operator import attrgetter
 from typing import Any, Protocol
 
-from vlachunk.control.messages import ChunkRequest, Delivery, Failure, as_vlachunk_error
+from vlachunk.control.messages import Delivery, Failure, Request, as_vlachunk_error
 from vlachunk.types import Chunk
 
 
@@ -15,7 +15,7 @@ class Job:
     """A request, from its arrival to its last row."""
 
     session: Any  # the policy, as the robot that asks sees it
-    request: ChunkRequest
+    request: Request
     runs_out_s: float = 0.0  # when that robot will have no action left
     seed: int | None = None  # for a policy that samples
     started_s: float = 0.0
@@ -104,11 +104,10 @@ def _reply(job: Job, outcome: Chunk | BaseException) -> Delivery | Failure:
 
 
 def stream_job(job: Job) -> Iterator[Chunk]:
-    session, request = job.session, job.request
-    if request.streams:
-        yield from session.stream(request.observation, request.task, request.committed)
+    if job.request.streams:
+        yield from job.session.stream(*job.request.arguments)
     else:
-        yield session.predict(request.observation, request.task, request.committed)
+        yield job.session.predict(*job.request.arguments)
 
 
 class OneAtATime:

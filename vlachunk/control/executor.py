@@ -1,36 +1,45 @@
 """The real-time executor: a clock and a robot around the tick."""
 
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+import atexit
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
-from threading import RLock
+from threading import RLock, current_thread
+from typing import Any
+
+import numpy as np
 
 from vlachunk.control.base import BaseController, TraceTarget, short_garbage_collections
-from vlachunk.control.binding import bind
+from vlachunk.control.binding import Binding
 from vlachunk.control.clocks import Clock, VirtualClock, WallClock
 from vlachunk.control.keeping_up import describe_keeping_up, time_request
 from vlachunk.control.messages import Cancel
 from vlachunk.control.notices import flush_notices, notify
-from vlachunk.control.operator import Orders
-from vlachunk.control.pacing import REPLAN_TICKS
-from vlachunk.control.report import RunReport, Tick
-from vlachunk.control.robots import GuardedRobot, Robot
+from vlachunk.control.operator import Mode, OperatorState
+from vlachunk.control.readings import read_pose
+from vlachunk.control.report import Hold, RunReport, Tick
+from vlachunk.control.robot import PASSING_ERRORS, GuardedRobot, Robot
+from vlachunk.control.robot_spec import describe_robot, require_robot
 from vlachunk.control.safety import Safety, require_positive
 from vlachunk.control.signals import Signals, Takes
-from vlachunk.control.ticker import Ticker
-from vlachunk.control.ticks import Setup
-from vlachunk.control.traits import read_traits, require_robot
+from vlachunk.control.tick import Decision, TickLoop
+from vlachunk.control.trace import Trace
 from vlachunk.errors import ChunkError, InputError
 from vlachunk.types import Policy
 
 _ROUNDING_S = 1e-9
+_HEAD_START_MARGIN = 2.0  # times the last reading's cost
+_MAX_HEAD_START = 1 / 3  # of a period
+_SETTLE_S = 0.25  # for a servo to reach its last command
+_EXIT_TIMEOUT_S = 10.0  # for a run in another thread to go home
 
 
 @dataclass
 class _Connection:
     robot: GuardedRobot
     signals: Signals
-    setup: Setup
+    binding: Binding
+    home: Sequence[float] | None = None
 
 
 class Executor(BaseController):
@@ -40,18 +49,19 @@ class Executor(BaseController):
         self,
         policy: Policy,
         robot: Robot,
-        fps: float = 30,
+        fps: float | None = None,
         *,
         clock: Clock | None = None,
         mode: str = "async",
-        replan_ticks: int = REPLAN_TICKS,
+        replan_ticks: int | None = None,
         safety: Safety | None = None,
         rename_map: Mapping[str, str] | None = None,
         dry_run: bool = False,
         trace: TraceTarget = None,
     ) -> None:
-        """`replan_ticks` is the usual gap between requests when inference is faster than that.
+        """`fps` defaults to the policy's own rate, or else 30.
 
+        `replan_ticks` is the usual gap between requests, and its default depends on the kind of policy.
         `mode="sync"` stops to think, as a baseline: the robot holds until a chunk is whole, then runs it.
         `rename_map` goes from the robot's names to the policy's. A dry run sends nothing. `trace` is a
         folder in which to write a new trace, for `vlachunk inspect`.
@@ -59,9 +69,12 @@ class Executor(BaseController):
         if robot is not None:  # `describe_speed` needs none
             require_robot(robot, is_ready=False)
         super().__init__(policy, fps, clock or WallClock(), mode, replan_ticks, safety, rename_map, trace)
-        self._robot, self._dry_run = robot, dry_run
+        self._robot = robot
+        self._dry_run = dry_run
         self._connection: _Connection | None = None
-        self._running, self._is_running, self._closes_after_run = RLock(), False, False
+        self._running = RLock()
+        self._is_running = False
+        self._closes_after_run = False
 
     def run(
         self,
@@ -75,24 +88,24 @@ class Executor(BaseController):
         """Follow an instruction for `seconds`, or until `until()` is true at a tick's start, or until `stop`.
 
         The policy is reset and warmed up before the robot is connected. `on_tick` runs after each command,
-        in the tick's spare time.
+        in the tick's spare time. A simulated robot is read only for a request, unless `read_every_tick`.
         """
         self._policy.spec.require_task(task)
         if seconds is not None:
             require_positive("seconds", seconds)
         with self._one_run(), self._dropping_a_failed_worker():
-            setup = self._connection.setup if self._connection else self._preflight()
+            binding = self._connection.binding if self._connection else self._bind_robot()
             runner = self._prepare(task)
-            if self._operator.orders.stopped:
+            if self._operator.orders.is_stopped:
                 self.report = RunReport(simulated=isinstance(self._clock, VirtualClock))
                 return self.report
-            with short_garbage_collections(), self._connected(setup) as connection:
-                loop = self._new_loop(connection.setup, task, runner, is_warm=True)
+            with short_garbage_collections(), self._connected(binding) as connection:
+                loop = self._new_loop(connection.binding, task, runner, True, connection.home)
                 reads = read_every_tick or bool(self._trace and self._trace.needs_readings)
-                ticker = Ticker(loop, connection.robot, self._clock, self._trace, reads)
+                ticker = _Ticker(loop, connection.robot, self._operator, self._clock, self._trace, reads)
                 with (
                     connection.signals.taking(Takes.NONE),
-                    _ending_with(lambda: self._wind_down(ticker, connection)),
+                    _ending_with(lambda: self._wind_down(loop, ticker, connection)),
                 ):
                     try:
                         self._tick_until(ticker, connection.signals, task, seconds, until, on_tick)
@@ -103,17 +116,17 @@ class Executor(BaseController):
     @contextmanager
     def connected(self) -> Iterator[None]:
         """Stay connected over several runs. Home is where the first began, and the stop is at the end."""
-        with self._connected(self._preflight()) as connection, connection.signals.taking(Takes.ANY):
+        with self._connected(self._bind_robot()) as connection, connection.signals.taking(Takes.ANY):
             yield
 
     def set_task(self, task: str) -> None:
         """Follow another instruction. The robot holds until its first actions come. From any thread."""
         self._policy.spec.require_task(task)
-        self._operator.order(task=task)
+        self._operator.set_task(task)
 
     def stop(self) -> None:
         """End the run as if its time were up, or the next one if none is under way. From any thread."""
-        self._operator.order(stopped=True)
+        self._operator.stop()
 
     def describe_speed(self, task: str) -> str:
         """Load the policy where it will run, time it on a stand-in observation, and say if it keeps up."""
@@ -123,7 +136,7 @@ class Executor(BaseController):
                 deliveries = time_request(self._prepare(task), self._ids, self._policy.spec, task)
             except ChunkError:
                 return "The policy's speed is not known, as it has no valid answer to blank frames."
-        return describe_keeping_up(deliveries, self._fps, self._safety.max_age_s)
+        return describe_keeping_up(deliveries, self.fps, self._schedule.max_age_s)
 
     def close(self) -> None:
         """End the worker. A run that is under way is stopped first."""
@@ -138,37 +151,50 @@ class Executor(BaseController):
     def _one_run(self) -> Iterator[None]:
         if self._is_running:
             raise InputError("This executor is already running. Call stop() first.")
-        with self._running:
-            self._is_running, self.report = True, None
+        with self._running, _ending_with(self._end_run):
+            self._is_running = True
+            self.report = None
+            if current_thread().daemon:
+                atexit.register(self._stop_at_exit)
             try:
                 yield
             except BaseException as error:
                 self._record_fault(error)
                 raise
-            finally:
-                self._is_running, self._operator.orders = False, Orders()
-                if self._trace:
-                    self._trace.flush()
-                flush_notices()
-                if self._closes_after_run:
-                    self.close()
 
-    def _preflight(self) -> Setup:
+    def _bind_robot(self) -> Binding:
         require_robot(self._robot, is_ready=True)
-        return self._set_up(bind(self._robot, self._policy.spec, self._rename_map), read_traits(self._robot))
+        return self._bind(describe_robot(self._robot))
+
+    def _end_run(self) -> None:
+        atexit.unregister(self._stop_at_exit)
+        self._operator.end_episode()
+        self._is_running = False
+        flush_notices()
+        if self._closes_after_run:
+            self.close()
+        elif self._trace:
+            self._trace.flush()
+
+    def _stop_at_exit(self) -> None:
+        """Python would end a run in a daemon thread wherever it stood."""
+        self.stop()
+        if self._running.acquire(timeout=_EXIT_TIMEOUT_S):
+            self._running.release()
 
     @contextmanager
-    def _connected(self, setup: Setup) -> Iterator[_Connection]:
+    def _connected(self, binding: Binding) -> Iterator[_Connection]:
         if self._connection:
             self._connection.signals.forget()
             yield self._connection
             return
-        keys, timeout_s = setup.binding.action_keys, self._safety.robot_timeout_s
-        robot = GuardedRobot(self._robot, keys, timeout_s, self._clock, self._dry_run)
-        with Signals() as signals, _ending_with(robot.stop):
+        robot = GuardedRobot(self._robot, binding, self._safety, self._clock, self._dry_run)
+        with Signals() as signals, _ending_with(flush_notices), _ending_with(robot.stop):
             with signals.taking(Takes.ANY):
                 robot.connect()
-            self._connection = _Connection(robot, signals, replace(setup, traits=read_traits(self._robot)))
+            self._connection = _Connection(
+                robot, signals, self._bind_robot()
+            )  # again, now with its calibration
             try:
                 yield self._connection
             finally:
@@ -176,7 +202,7 @@ class Executor(BaseController):
 
     def _tick_until(
         self,
-        ticker: Ticker,
+        ticker: "_Ticker",
         signals: Signals,
         task: str,
         seconds: float | None,
@@ -186,7 +212,7 @@ class Executor(BaseController):
         while seconds is None or ticker.next_tick_s < seconds - _ROUNDING_S:
             with signals.taking(Takes.ANY):
                 ticker.wait()
-                if (until and until()) or self._operator.orders.stopped:
+                if (until and until()) or self._operator.orders.is_stopped:
                     break
             with signals.taking(Takes.SECOND):
                 tick = ticker.tick(task)
@@ -195,16 +221,130 @@ class Executor(BaseController):
                     on_tick(tick)
         ticker.require_a_reading()
 
-    def _wind_down(self, ticker: Ticker, connection: _Connection) -> None:
-        robot, wanted = connection.robot, self._safety.return_to_start
-        if wanted is None:
-            wanted = robot.will_disconnect and connection.setup.traits.is_lerobots
-        if ticker.home is not None:
-            connection.setup = replace(connection.setup, home=ticker.home)
-        if not robot.is_stopped:  # as it is if a call was stuck for long
-            with _ending_with(robot.rest):
-                if wanted and not self._dry_run and robot.takes_commands:
-                    ticker.go_home(lambda: connection.signals.is_insistent)
+    def _wind_down(self, loop: TickLoop, ticker: "_Ticker", connection: _Connection) -> None:
+        robot = connection.robot
+        if loop.limiter is None or robot.is_stopped:  # as it is if a call was stuck for long
+            return
+        connection.home = loop.limiter.home
+        with _ending_with(robot.rest):
+            if robot.is_away and robot.returns_home and (robot.takes_commands or loop.bears_lost_commands):
+                robot.is_away = not ticker.go_home(lambda: connection.signals.is_insistent)
+
+
+class _Ticker:
+    """The executor's side of a tick: its deadline, the reading before it, and the command at it."""
+
+    def __init__(
+        self,
+        loop: TickLoop,
+        robot: GuardedRobot,
+        operator: OperatorState,
+        clock: Clock,
+        trace: Trace | None,
+        reads_every_tick: bool,
+    ) -> None:
+        self._loop = loop
+        self._robot = robot
+        self._operator = operator
+        self._clock = clock
+        self._trace = trace
+        self._reads_every_tick = reads_every_tick
+        self._period_s = 1 / loop.binding.fps
+        self._head_start_s = 0.0
+        self._started_s = self._deadline_s = clock.now()
+        self._read_error: Exception | None = None
+
+    @property
+    def next_tick_s(self) -> float:
+        """The next deadline, in seconds since the first."""
+        return self._deadline_s - self._started_s
+
+    def wait(self) -> None:
+        """Wake early enough that reading the cameras does not delay the command."""
+        self._clock.sleep_until(self._deadline_s - self._head_start_s)
+
+    def tick(self, task: str) -> Tick:
+        loop = self._loop
+        reading = self._read() if loop.begin(task) or self._reads_every_tick else None
+        if not loop.report.ticks:  # the deadlines count from the first observation
+            self._started_s = self._deadline_s = self._clock.now()
+        self._clock.sleep_until(self._deadline_s)
+        with self._operator.sending:
+            decision = loop.decide(task)
+            lateness_s = self._send(decision)
+        tick = loop.end(decision, lateness_s)
+        if self._trace:
+            self._trace.add(tick)
+            self._trace.require_working()
+        loop.require_progress(tick)
+        return replace(tick, reading=reading)  # for the caller only, so that no frame is kept
+
+    def require_a_reading(self) -> None:
+        if self._read_error and not self._loop.limiter:
+            raise self._read_error
+
+    def go_home(self, is_skipped: Callable[[], bool]) -> bool:
+        """After the run, so with no policy, which may be what failed. Returns whether the robot got there."""
+        limiter = self._loop.limiter
+        assert limiter
+        way = limiter.way_home()
+        settled_s = 0.0
+        while not is_skipped():
+            self.wait()
+            if self._robot.gives_readings and not self._loop.binding.robot.is_simulated:
+                with suppress(*PASSING_ERRORS, InputError):
+                    limiter.measure(read_pose(self._robot.read(), self._loop.binding))
+            self._clock.sleep_until(self._deadline_s)
+            with self._operator.sending:
+                if self._operator.orders.mode is Mode.PAUSED:
+                    return limiter.is_home
+                decision = self._next_towards_home(way)
+                if decision is None:
+                    break
+                lateness_s = self._send(decision)
+            settled_s = self._deadline_s + _SETTLE_S
+            if self._trace:
+                self._trace.add(self._loop.describe(decision, lateness_s))
+        else:
+            return False
+        self._clock.sleep_until(settled_s)
+        return limiter.is_home
+
+    def _next_towards_home(self, way: Iterator[np.ndarray]) -> Decision | None:
+        limiter = self._loop.limiter
+        assert limiter
+        if not self._robot.takes_commands and (command := limiter.hold()) is not None:
+            return Decision(command, hold=Hold.LOST_COMMAND)
+        command = next(way, None)
+        return None if command is None else Decision(command, hold=Hold.HOMING)
+
+    def _read(self) -> dict[str, Any] | None:
+        started_s = self._clock.now()
+        try:
+            reading = self._robot.read()
+        except PASSING_ERRORS as error:
+            self._read_error = error
+            self._loop.miss_reading(error)
+            return None
+        self._loop.observe(reading, started_s)
+        cost_s = self._clock.now() - started_s
+        self._head_start_s = min(_HEAD_START_MARGIN * cost_s, _MAX_HEAD_START * self._period_s)
+        return reading
+
+    def _send(self, decision: Decision) -> float:
+        """Returns how late the robot took the command."""
+        if limiter := self._loop.limiter:
+            try:
+                self._robot.send(decision, limiter)
+            except PASSING_ERRORS as error:
+                self._loop.sent(error)
+            else:
+                self._loop.sent(None)
+        now_s = self._clock.now()
+        lateness_s = now_s - self._deadline_s
+        # After an overrun the deadlines restart from now; catching up would send a burst of commands.
+        self._deadline_s = (now_s if lateness_s > self._period_s / 2 else self._deadline_s) + self._period_s
+        return lateness_s
 
 
 @contextmanager
@@ -216,7 +356,7 @@ def _ending_with(end: Callable[[], None]) -> Iterator[None]:
         try:
             end()
         except Exception as second:
-            error.add_note(note := f"Stopping the robot failed too: {second!r}")
+            error.add_note(note := f"Ending the run failed too: {second!r}")
             notify(note)
         raise
     end()

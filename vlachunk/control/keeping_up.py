@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 
-from vlachunk.control.messages import ChunkRequest, Delivery
+from vlachunk.control.messages import Delivery, Request
 from vlachunk.control.runners import Runner, await_reply
 from vlachunk.spec import PolicySpec
 
@@ -15,7 +15,7 @@ def time_request(runner: Runner, ids: Iterator[int], spec: PolicySpec, task: str
     """The deliveries of the median request among a few. It may raise a ChunkError."""
     answers: list[list[Delivery]] = []
     while len(answers) < _MOST_REQUESTS and sum(each[-1].inference_s for each in answers) < _TIMING_S:
-        runner.send(request := ChunkRequest(next(ids), spec.stand_in_observation(), task, None))
+        runner.send(request := Request(next(ids), spec.stand_in_observation(), task, None))
         deliveries: list[Delivery] = []
         answers.append(deliveries)
         while not deliveries or not deliveries[-1].chunk.complete:

@@ -1,116 +1,181 @@
-"""Limits on each command's position and step, and the check of a starting state."""
+"""Every command passes here. It stays in range, and within a step of the last one or of the measured pose."""
 
 import math
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
-from functools import cached_property
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from types import MappingProxyType
+from typing import NamedTuple
 
 import numpy as np
 
-from vlachunk.control.binding import Binding, find_joint
-from vlachunk.control.notices import notify
-from vlachunk.control.safety import Safety
-from vlachunk.control.traits import RobotTraits
+from vlachunk.control.binding import Binding, Joint
 from vlachunk.errors import InputError
-from vlachunk.spec import JointKind, PolicySpec
+from vlachunk.spec import PolicySpec
+from vlachunk.types import read_only
 
-_SPANS_A_SECOND = 3.0
-
-
-@dataclass(frozen=True, eq=False)
-class Limits:
-    """Each array is [joints], in the policy's order. No limit is an infinite one."""
-
-    low: np.ndarray
-    high: np.ndarray
-    max_step: np.ndarray
-    is_difference: np.ndarray
-
-    def apply(self, action: np.ndarray, last: np.ndarray) -> tuple[np.ndarray, dict[int, str]]:
-        """The allowed action, and for each joint that was cut, the limit that did it: "position" or "step".
-
-        `last` is the previous command or the measured pose, and NaN where there is neither.
-        """
-        allowed, causes = action.tolist(), {}
-        for index, (origin, (low, high, step, is_difference)) in enumerate(
-            zip(last.tolist(), self._by_joint, strict=True)
-        ):
-            wanted = allowed[index]
-            origin = min(max(wanted if math.isnan(origin) else 0.0 if is_difference else origin, low), high)
-            allowed[index] = value = min(max(wanted, low, origin - step), high, origin + step)
-            if value != wanted:
-                causes[index] = "step" if low < value < high else "position"
-        result = np.array(allowed, np.float32)
-        return result, {index: cause for index, cause in causes.items() if result[index] != action[index]}
-
-    @cached_property
-    def _by_joint(self) -> list[tuple[float, float, float, bool]]:
-        """Plain numbers, since after a tick's sleep the caches are cold, and each NumPy call costs 20 us."""
-        arrays = (self.low, self.high, self.max_step, self.is_difference)
-        return list(zip(*(each.tolist() for each in arrays), strict=True))
-
-    def resting(self, last: np.ndarray) -> np.ndarray:
-        """The command that keeps the robot where `last` left it."""
-        return np.where(self.is_difference, np.float32(0), last)
+_DISPLACED_STEPS = 2  # a joint that strays by so many has been moved by someone else
+_CALMING = 0.9  # of a widened tolerance, at each command
+_MOST_LEAD_S = 1 / 3  # how far a command may run ahead of a blocked joint, at its speed limit
+_LEAST_LEAD_STEPS = 3
+_LEAST_HOMING_S = 2.0
+_HOMING_SHARE = 0.5  # of the speed limit
+_EASED_PEAK_SPEED = math.pi / 2  # against an even one
 
 
-def choose_differences(safety: Safety, spec: PolicySpec, binding: Binding, traits: RobotTraits) -> np.ndarray:
-    """Which actions [joints] are velocities or changes. It refuses to guess what a hold should send."""
-    keys = binding.action_keys
-    if safety.differences is not None:
-        return np.isin(keys, [find_joint(name, keys) for name in safety.differences])
-    kinds = dict(zip(keys, spec.joint_kinds(keys), strict=True))
-    unknown = [key for key, kind in kinds.items() if kind is JointKind.UNKNOWN]
-    if unknown and not (traits.holds_itself or traits.holds_positions):
-        moves = [key for key, kind in kinds.items() if kind is JointKind.MOVE]
-        which = f"{', '.join(moves)} among them" if moves else "even if there are none"
-        remedy = f"List the velocities and changes, {which}: --differences, or `Safety(differences=[...])`."
-        if traits.is_lerobots or not set(unknown) <= set(binding.state_keys):
-            raise InputError(
-                f"Is each of {', '.join(unknown)} a position, which a hold repeats, or a velocity, "
-                f"which it must set to zero? {remedy}"
-            )
-        notify(f"{', '.join(unknown)}: held as positions, as the robot reports them by those names. {remedy}")
-    return np.array([kind is JointKind.MOVE for kind in kinds.values()], bool)
+class Limited(NamedTuple):
+    command: np.ndarray  # float32 [joints], read-only
+    causes: Mapping[str, str] = MappingProxyType({})  # for each key that was cut, "position" or "step"
 
 
-def choose_limits(
-    safety: Safety,
-    spec: PolicySpec,
-    calibrated: Mapping[str, tuple[float, float]],
-    keys: list[str],
-    is_difference: np.ndarray,
-    start: np.ndarray,
-    fps: float,
-) -> Limits:
-    """`start` is the measured pose [joints], NaN where a joint is not measured."""
-    start = np.where(is_difference, 0, start)
-    low, high = np.array([calibrated.get(key, (-np.inf, np.inf)) for key in keys], np.float32).T.copy()
-    if spec.action_range is not None:
-        low, high = spec.action_range.clip(low, high)
-    # Inferred limits never force a move, so they stretch to where the robot stands.
-    low, high = np.fmin(low, start), np.fmax(high, start)
+class Limiter:
+    """For one run. It works on plain floats: after a tick's sleep, each NumPy call costs 20 us.
 
-    steps = (high - low) * _SPANS_A_SECOND / fps if spec.max_step is None else spec.max_step
-    # Grippers are often commanded fully open or shut.
-    arm_kinds = (JointKind.POSITION, JointKind.UNKNOWN) if spec.action_keys else (JointKind.POSITION,)
-    by_name = replace(spec, differences=None).joint_kinds(keys)  # as the user may have overruled the policy
-    is_arm = np.array([kind in arm_kinds for kind in by_name]) & ~is_difference
-    max_step = np.where(is_arm, steps, np.inf)
-    if isinstance(safety.max_step, Mapping):
-        for name, step in safety.max_step.items():
-            max_step[keys.index(find_joint(name, keys))] = step
-    elif safety.max_step is not None:
-        max_step[:] = safety.max_step
+    A loaded servo rests short of its command, and a gripper squeezes that way. So a step counts from the last
+    command for as long as the gap to the measured pose is one that our own commands opened, and from the
+    measured pose once it is wider.
+    """
 
-    for name, (lowest, highest) in safety.limits.items():
-        index = keys.index(find_joint(name, keys))
-        low[index], high[index] = lowest, highest
-        if start[index] < lowest or start[index] > highest:
-            raise InputError(
-                f"{name} rests at {start[index]:g}, outside its limits, {lowest:g} to {highest:g}."
-            )
-    return Limits(low, high, max_step, is_difference)
+    def __init__(self, binding: Binding, pose: Sequence[float], home: Sequence[float] | None = None) -> None:
+        """Poses are [joints], and NaN where a joint is not measured. `home` defaults to `pose`."""
+        _require_within_given_range(binding.joints, pose)
+        self.home = home or pose
+        self.joints = tuple(map(_stretched, binding.joints, pose, self.home))
+        self.last: np.ndarray | None = None  # the command that stands
+        self._fps = binding.fps
+        self._pose = pose
+        self._gaps = [0.0] * len(pose)
+        self._tolerances = [_DISPLACED_STEPS * joint.max_step for joint in self.joints]
+        self._lead_steps = max(_LEAST_LEAD_STEPS, _MOST_LEAD_S * binding.fps)
+        self._before: list[float] = []  # where the last command stepped from
+
+    @property
+    def is_moving(self) -> bool:
+        """Whether a velocity stands."""
+        values = () if self.last is None else self.last.tolist()
+        return any(value and joint.is_move for value, joint in zip(values, self.joints, strict=False))
+
+    @property
+    def is_home(self) -> bool:
+        pairs = zip(self.joints, self._origins(), self.home, strict=True)
+        return not any(abs(now - home) > joint.max_step for joint, now, home in pairs if not joint.is_move)
+
+    def take_over(self, standing: np.ndarray) -> None:
+        """From an earlier run, whose velocities still stand. Positions start from the measured pose."""
+        values = zip(self.joints, standing.tolist(), self._pose, strict=True)
+        last = [last if joint.is_move or math.isnan(pose) else pose for joint, last, pose in values]
+        self.last = read_only(np.array(last, np.float32))
+
+    def measure(self, pose: Sequence[float]) -> None:
+        self._pose = pose
+        if self.last is not None:
+            gaps = (abs(last - now) for last, now in zip(self.last.tolist(), pose, strict=True))
+            self._gaps = list(map(min, self._gaps, gaps))
+
+    def follow(self, action: np.ndarray) -> Limited:
+        """The policy's action [joints], as far as it is allowed."""
+        origins = self._origins()
+        _require_within_given_range(self.joints, origins)
+        return self._step(origins, action.tolist())
+
+    def hold(self) -> np.ndarray | None:
+        """The command that keeps the robot where it is. None if it has had none, or someone has moved it."""
+        if self.last is None:
+            return None
+        origins = self._origins()
+        if not self.is_moving:
+            is_displaced = origins != self.last.tolist()
+            self._before = self.last.tolist()
+            return None if is_displaced else self.last
+        return self._step(origins, origins).command
+
+    def way_home(self) -> Iterator[np.ndarray]:
+        """A command for each tick. Moves are zero, and a joint that is not measured stays."""
+        start = np.array(self._origins())
+        way = np.nan_to_num(np.where([joint.is_move for joint in self.joints], 0, self.home - start))
+        if not way.any():
+            return
+        least_ticks = max(
+            abs(far) / joint.max_step for far, joint in zip(way, self.joints, strict=True) if far
+        )
+        ticks = math.ceil(max(_LEAST_HOMING_S * self._fps, least_ticks * _EASED_PEAK_SPEED / _HOMING_SHARE))
+        for tick in range(1, ticks + 1):
+            target = start + way * (1 - math.cos(math.pi * tick / ticks)) / 2
+            if np.isnan(target).any():  # a joint with no reading and no command yet
+                return
+            yield self._step(self._origins(), target.tolist()).command
+
+    def confirm(self, executed: np.ndarray) -> None:
+        """What the robot's driver made of the last command."""
+        self.last = read_only(executed)
+
+    def lose(self) -> None:
+        """The last command may not have arrived. Positions count as they were, and a move as standing."""
+        assert self.last is not None
+        values = zip(self.joints, self.last.tolist(), self._before, strict=True)
+        doubtful = [
+            (last or before) if joint.is_move else last if math.isnan(before) else before
+            for joint, last, before in values
+        ]
+        self.last = read_only(np.array(doubtful, np.float32))
+
+    def _origins(self) -> list[float]:
+        """What each joint's next step counts from. NaN if there is nothing."""
+        lasts = self._pose if self.last is None else self.last.tolist()
+        values = zip(self.joints, lasts, self._pose, self._gaps, self._tolerances, strict=True)
+        return [
+            0.0 if joint.is_move else pose if abs(last - pose) > gap + tolerance else last
+            for joint, last, pose, gap, tolerance in values
+        ]
+
+    def _step(self, origins: list[float], targets: list[float]) -> Limited:
+        lasts = origins if self.last is None else self.last.tolist()
+        values = []
+        causes = {}
+        for index, (joint, origin, target) in enumerate(zip(self.joints, origins, targets, strict=True)):
+            pose = math.nan if joint.is_move else self._pose[index]
+            value = _limited(joint, origin, target, pose, self._lead_steps)
+            if not math.isclose(value, target, rel_tol=1e-6):
+                causes[joint.key] = "step" if joint.low < value < joint.high else "position"
+            values.append(value)
+            self._gaps[index] = math.inf if math.isnan(pose) else abs(value - pose)
+            # A loaded joint sags anew at each start from its measured pose, and would sink if that went on.
+            widened = self._tolerances[index] * (_CALMING if origin == lasts[index] else 2)
+            self._tolerances[index] = max(widened, _DISPLACED_STEPS * joint.max_step)
+        self._before = [
+            last if joint.is_move else origin
+            for joint, last, origin in zip(self.joints, lasts, origins, strict=True)
+        ]
+        self._pose = [math.nan] * len(values)  # until the next reading
+        self.last = read_only(np.array(values, np.float32))
+        return Limited(self.last, causes)
+
+
+def _limited(joint: Joint, origin: float, target: float, pose: float, lead_steps: float) -> float:
+    """No limit forces a move, so each stretches to `origin`."""
+    if math.isnan(origin):
+        return min(max(target, joint.low), joint.high)
+    low = max(joint.low, origin - joint.max_step)
+    high = min(joint.high, origin + joint.max_step)
+    if not math.isnan(pose):
+        low = max(low, pose - lead_steps * joint.max_step)
+        high = min(high, pose + lead_steps * joint.max_step)
+    return min(max(target, min(low, origin)), max(high, origin))
+
+
+def _stretched(joint: Joint, start: float, home: float) -> Joint:
+    rests = [0.0] if joint.is_move else [start, home]
+    return replace(joint, low=min(joint.low, *rests), high=max(joint.high, *rests))
+
+
+def _require_within_given_range(joints: Sequence[Joint], pose: Sequence[float]) -> None:
+    for joint, value in zip(joints, pose, strict=True):
+        is_outside = value < joint.low or value > joint.high
+        if is_outside and joint.has_given_range and not joint.is_move:
+            nearest = min(max(value, joint.low), joint.high)
+            if not math.isclose(value, nearest, rel_tol=1e-6):  # a command at the limit is rounded to float32
+                raise InputError(
+                    f"{joint.key} rests at {value:g}, outside its limits, {joint.low:g} to {joint.high:g}."
+                )
 
 
 def describe_untrained_state(state: np.ndarray, keys: Sequence[str], spec: PolicySpec) -> str | None:

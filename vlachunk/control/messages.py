@@ -2,11 +2,12 @@
 
 import traceback
 from dataclasses import dataclass
+from typing import Self
 
 import numpy as np
 
 from vlachunk.errors import PolicyError, VlachunkError
-from vlachunk.types import Chunk, Observation
+from vlachunk.types import Chunk, ChunkRow, Committed, Observation
 
 
 @dataclass(frozen=True)
@@ -18,13 +19,31 @@ class Prepare:
 
 
 @dataclass(frozen=True, eq=False)
-class ChunkRequest:
+class Request:
     id: int
     observation: Observation
     task: str
     committed: np.ndarray | None
     lead: int = 0  # ticks for which the robot still has actions
     streams: bool = True  # whether to deliver rows before the chunk is complete
+    continues: ChunkRow | None = None  # the running chunk, at the observation's tick
+
+    @classmethod
+    def of(cls, observation: Observation, task: str, committed: np.ndarray | None, streams: bool) -> Self:
+        """From a policy's arguments."""
+        continues = committed.continues if isinstance(committed, Committed) else None
+        if continues and committed is not None and not len(committed):
+            committed = None
+        return cls(0, observation, task, committed, streams=streams, continues=continues)
+
+    @property
+    def arguments(self) -> tuple[Observation, str, np.ndarray | None]:
+        """For a policy's `predict` or `stream`."""
+        if not self.continues:
+            return self.observation, self.task, self.committed
+        committed = (np.empty((0, 0)) if self.committed is None else self.committed).view(Committed)
+        committed.continues = self.continues
+        return self.observation, self.task, committed
 
 
 @dataclass(frozen=True)
@@ -46,7 +65,7 @@ class Failure:
     error: VlachunkError
 
 
-type Message = Prepare | ChunkRequest | Cancel
+type Message = Prepare | Request | Cancel
 type Reply = Prepare | Delivery | Failure
 
 

@@ -1,6 +1,7 @@
 """Warnings from a tick. A thread logs them, since a log that nobody reads blocks whoever writes to it."""
 
 import logging
+from contextlib import suppress
 from functools import cache
 from queue import SimpleQueue
 from threading import Event
@@ -32,7 +33,8 @@ def _queue() -> SimpleQueue[str | Event]:
             if isinstance(item := waiting.get(), Event):
                 item.set()
             else:
-                logger.warning(item)
+                with suppress(Exception):  # a closed stream may be open again for the next
+                    logger.warning(item)
 
     start_thread(log)
     return waiting

@@ -2,7 +2,7 @@
 
 import math
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,23 +15,34 @@ FROZEN_S = 1.0
 _MOST_BUFFERS = 32
 _SAMPLES_A_SIDE = 16
 _NOISY_SHARE = 0.25  # of a frame's values. A sensor's noise changes more, and a small moving object fewer
+_NOISY_LOOKS = 3  # in a row, with the robot still
 _STILL = 1e-3  # in a joint's own units
 
 
 def read_state(reading: Mapping[str, Any], binding: Binding) -> np.ndarray:
     """float32 [state], in the policy's order."""
-    needed = (*binding.state_keys, *binding.cameras.values())
-    if missing := [name for name in needed if reading.get(name) is None]:
+    _require(reading, binding.cameras.values())
+    return _read_joints(reading, binding.state_keys)
+
+
+def read_pose(reading: Mapping[str, Any], binding: Binding) -> list[float]:
+    """[joints], rounded as commands are. NaN for a move, and for a joint that the robot does not measure."""
+    keys = [None if joint.is_move else joint.measured_by for joint in binding.joints]
+    values = iter(_read_joints(reading, list(filter(None, keys))).tolist())
+    return [next(values) if key else math.nan for key in keys]
+
+
+def _read_joints(reading: Mapping[str, Any], keys: Sequence[str]) -> np.ndarray:
+    _require(reading, keys)
+    values = [reading[key] for key in keys]
+    if all(type(value) is float and abs(value) <= MAX_VALUE for value in values):
+        return np.array(values, np.float32)  # the usual case, at a third of the cost
+    return finite_array("The robot's state", values, keys, rows=False)
+
+
+def _require(reading: Mapping[str, Any], keys: Iterable[str]) -> None:
+    if missing := [key for key in keys if reading.get(key) is None]:
         raise InputError(f"The robot's observation lacks {', '.join(missing)}; it has {list(reading)}.")
-    state = [reading[name] for name in binding.state_keys]
-    if all(type(value) is float and abs(value) <= MAX_VALUE for value in state):
-        return np.array(state, np.float32)  # the usual case, at a third of the cost
-    return finite_array("The robot's state", state, binding.state_keys, rows=False)
-
-
-def read_pose(reading: Mapping[str, Any], binding: Binding) -> np.ndarray:
-    """float32 [joints], NaN where the robot does not measure a joint that it takes."""
-    return np.array([reading.get(key, np.nan) for key in binding.action_keys], np.float32)
 
 
 class Observer:
@@ -66,25 +77,34 @@ class CameraWatch:
     def __init__(self, key: str) -> None:
         self.key = key
         self._sample = self._state = np.empty(0)
-        self._changed_s = math.inf  # when the frame last did, if that was all over
+        self._changed_s = math.inf  # when the frame last did
         self._changed_at = np.empty(0)  # the state then
+        self._changed_all_over = False
         self._changed_alone = False  # whether the robot was still then
+        self._noisy_looks = 0
 
     def is_frozen(self, reading: Mapping[str, Any], state: np.ndarray, now_s: float) -> bool:
         frame = _frame(reading, self.key)
-        sample = frame[
-            tuple(slice(None, None, 1 + side // _SAMPLES_A_SIDE) for side in frame.shape[:2])
-        ].copy()
-        earlier, self._sample, earlier_state, self._state = self._sample, sample, self._state, state
-        if earlier.shape != sample.shape:
+        sparse = tuple(slice(None, None, 1 + side // _SAMPLES_A_SIDE) for side in frame.shape[:2])
+        earlier = self._sample
+        earlier_state = self._state
+        self._sample = frame[sparse].copy()
+        self._state = state
+        if earlier.shape != self._sample.shape:
             return False
-        if changed := np.count_nonzero(sample != earlier):
-            self._changed_s = now_s if changed >= _NOISY_SHARE * sample.size else math.inf
-            self._changed_at, self._changed_alone = state, not _has_moved(earlier_state, state)
+        if changed := np.count_nonzero(self._sample != earlier):
+            self._changed_s = now_s
+            self._changed_at = state
+            self._changed_all_over = bool(changed >= _NOISY_SHARE * earlier.size)
+            self._changed_alone = not _has_moved(earlier_state, state)
+            if self._noisy_looks < _NOISY_LOOKS:
+                is_noise = self._changed_all_over and self._changed_alone
+                self._noisy_looks = self._noisy_looks + 1 if is_noise else 0
+        if now_s - self._changed_s <= FROZEN_S:
+            return False
         # A rendered view goes still along with the robot, which a frozen camera does not.
-        return now_s - self._changed_s > FROZEN_S and (
-            self._changed_alone or _has_moved(self._changed_at, state)
-        )
+        stopped_alone = self._changed_alone or _has_moved(self._changed_at, state)
+        return self._noisy_looks >= _NOISY_LOOKS or (self._changed_all_over and stopped_alone)
 
 
 def _has_moved(earlier: np.ndarray, state: np.ndarray) -> bool:

@@ -5,11 +5,11 @@ from collections import deque
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import StrEnum
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from vlachunk.control.limits import Limits
+from vlachunk.control.binding import Joint
 from vlachunk.control.messages import Delivery
 from vlachunk.control.notices import notify
 
@@ -27,10 +27,21 @@ class Hold(StrEnum):
     FROZEN_CAMERA = "frozen camera"
     PAUSED = "paused"
     HOMING = "going home"
+    STALLED = "stalled"
+    LOST_COMMAND = "lost command"
+
+
+class Seam(NamedTuple):
+    """Where a new chunk takes over. Each is an action [joints], if its chunk has one there."""
+
+    before: np.ndarray | None  # the new chunk's, for the tick before
+    replaced: np.ndarray | None  # the old chunk's, for this tick
 
 
 @dataclass(eq=False, slots=True)
 class Tick:
+    """Its arrays are read-only."""
+
     index: int
     time_s: float  # since the run's first deadline
     lateness_s: float  # from the deadline until the robot had taken the command
@@ -50,7 +61,8 @@ class Tick:
     limited_by: Mapping[str, str] = field(default_factory=dict)  # a joint's key: "position" or "step"
     hold: Hold | None = None
     wall_time_s: float | None = None  # since 1970; None on the virtual clock
-    limits: Limits | None = None  # None until the first observation
+    limits: tuple[Joint, ...] | None = None  # None until the first observation
+    seam: Seam | None = None
 
     @property
     def paused(self) -> bool:
@@ -89,6 +101,7 @@ class RunReport:
     last_ticks: deque[Tick] = field(default_factory=lambda: deque(maxlen=LAST_TICKS), repr=False)
     paused_ticks: int = 0  # with those on the way home
     failed_reads: int = 0
+    stalls: int = 0
     _warned_of: set[str] = field(default_factory=set, repr=False)
     _rounds_counted: int = field(default=0, repr=False)  # of the newest chunk
     _newest_id: int | None = field(default=None, repr=False)

@@ -13,23 +13,24 @@ from datetime import datetime
 from functools import partial
 from pathlib import Path
 from queue import SimpleQueue
-from threading import Event
+from threading import Event, Thread, current_thread
 from typing import IO, Any
 
 import numpy as np
 
 from vlachunk.control.background import start_thread
-from vlachunk.control.limits import Limits
-from vlachunk.control.notices import notify
+from vlachunk.control.binding import Binding, Joint
 from vlachunk.control.report import Tick
-from vlachunk.control.ticks import Setup
+from vlachunk.control.safety import Safety
+from vlachunk.errors import WriteError
 from vlachunk.files import make_folder
 from vlachunk.spec import joint_name
 
 FORMAT, FORMAT_VERSION = "vlachunk.trace", 1
 TRACE_FILE, RUNS_FOLDER = "trace.jsonl", "runs"
 _SYNC_S = 1.0
-_FLUSH_TIMEOUT_S = 5.0
+_FLUSH_TIMEOUT_S = 60.0
+_PATIENCE_S = 5.0  # with a disk that refuses
 _MOST_WAITING = 100_000  # ticks, should the disk stall
 
 
@@ -71,67 +72,82 @@ class Trace:
         self.labels: dict[str, Any] = {}  # for each line of the episodes that begin from now on
         # A simulator's way to give its joints at less cost than a reading.
         self.measure: Callable[[], Mapping[str, float]] | None = None
-        self._settings, self._episodes = settings, itertools.count(first_episode)
+        self._settings = settings
+        self._episodes = itertools.count(first_episode)
         self._file = _TraceFile(self.path)
         self._jobs: SimpleQueue[Callable[[], object] | None] = SimpleQueue()
-        start_thread(self._file.write_trace, self._jobs)
-        weakref.finalize(self, self._jobs.put, None)
+        writer = start_thread(self._file.write_trace, self._jobs)
+        weakref.finalize(self, _finish, self._jobs, writer)
 
     @property
     def needs_readings(self) -> bool:
         return self.measure is None
 
-    def begin_episode(self, setup: Setup, identity: Mapping[str, Any]) -> None:
-        state_keys = list(self.measure()) if self.measure else setup.binding.state_keys
+    def begin_episode(self, binding: Binding, safety: Safety, identity: Mapping[str, Any]) -> None:
+        state_keys = list(self.measure()) if self.measure else binding.state_keys
         header = {
             "format": FORMAT,
             "format_version": FORMAT_VERSION,
-            "joints": list(map(joint_name, setup.binding.action_keys)),
+            "joints": list(map(joint_name, binding.action_keys)),
             "settings": self._settings,
             "state_joints": list(map(joint_name, state_keys)),
-            "differences": list(
-                map(joint_name, itertools.compress(setup.binding.action_keys, setup.is_difference))
-            ),
-            "fps": setup.fps,
+            "differences": [joint_name(joint.key) for joint in binding.joints if joint.is_move],
+            "fps": binding.fps,
             "weights": identity,
-            "safety": vars(setup.safety),
+            "safety": vars(safety),
         }
         self._jobs.put(partial(self._file.begin, header, {"episode": next(self._episodes)} | self.labels))
 
     def add(self, tick: Tick) -> None:
         if self.measure:
             tick = replace(tick, state=np.array(list(self.measure().values())))
-        if self._jobs.qsize() < _MOST_WAITING:
-            self._jobs.put(partial(self._file.add, tick))
+        self._jobs.put(partial(self._file.add, tick))
 
     def add_fault(self, fault: str) -> None:
         self._jobs.put(partial(self._file.add_fault, fault))
 
+    def require_working(self) -> None:
+        """Lines wait in memory while the disk stalls or is full, but not for ever."""
+        if self._jobs.qsize() > _MOST_WAITING:
+            raise WriteError(f"Cannot write the trace {self.path}: the disk has stalled.")
+        if time.monotonic() - self._file.failing_since_s > _PATIENCE_S:
+            raise WriteError(f"Cannot write the trace {self.path}: {self._file.failure}.")
+
     def flush(self) -> None:
-        """Wait a little for all that was added to be on the disk."""
+        """Wait for all that was added to be on the disk."""
         self._jobs.put(self._file.close)
         self._jobs.put((done := Event()).set)
-        done.wait(_FLUSH_TIMEOUT_S)
+        cause = self._file.failure if done.wait(_FLUSH_TIMEOUT_S) else "the disk has stalled"
+        if cause:
+            raise WriteError(f"The trace {self.path} lacks its end: {cause}.")
+
+
+def _finish(jobs: SimpleQueue[Callable[[], object] | None], writer: Thread) -> None:
+    jobs.put(None)
+    if jobs.qsize() > 1 and writer is not current_thread():  # as when a program ends without `close`
+        writer.join(_FLUSH_TIMEOUT_S)
 
 
 class _TraceFile:
     def __init__(self, path: Path) -> None:
-        self._path, self._synced_s, self._has_failed = path, time.monotonic(), False
+        self.failure = ""  # why some lines are not yet written
+        self.failing_since_s = math.inf
+        self._path = path
         self._file: IO[bytes] | None = None
+        self._unwritten = bytearray()
+        self._first: dict[str, Any] | None = None  # line, which dates the header
+        self._synced_s = time.monotonic()
         self.begin({}, {})
 
     def write_trace(self, jobs: SimpleQueue[Callable[[], object] | None]) -> None:
         while (job := jobs.get()) is not None:
-            try:
-                job()
-            except OSError as error:
-                if not self._has_failed:
-                    notify(f"Cannot write {self._path}: {error.strerror}. The run goes on without its trace.")
-                self._has_failed, self._file = True, None
+            job()
         self.close()
 
     def begin(self, header: dict[str, Any], labels: dict[str, Any]) -> None:
-        self._header, self._labels, self._ticks = header, labels, 0
+        self._header = header
+        self._labels = labels
+        self._ticks = 0
         self._said: dict[str, Any] = {}
 
     def add(self, tick: Tick) -> None:
@@ -140,42 +156,55 @@ class _TraceFile:
         if self._said.get("task") != tick.task:
             line["task"] = tick.task
         if tick.limits and self._said.get("limits") is not tick.limits:
-            line["limits"] = _describe_limits(tick.limits, self._header["joints"])
+            line["limits"] = _describe_limits(tick.limits)
         self._said = {"task": tick.task, "limits": tick.limits}
-        self._write(line)
+        self._add_line(line)
 
     def add_fault(self, fault: str) -> None:
         if self._ticks:
-            self._write(self._labels | {"fault": fault})
+            self._add_line(self._labels | {"fault": fault})
 
     def close(self) -> None:
-        file, self._file = self._file, None
-        if file:
-            with file:
+        if self._file or self._unwritten:
+            self._write(syncs=True)
+        if self._file and not self.failure:
+            self._file.close()
+            self._file = None
+
+    def _add_line(self, line: dict[str, Any]) -> None:
+        self._first = self._first or line
+        self._unwritten += json.dumps(line).encode() + b"\n"
+        self._write(syncs=time.monotonic() - self._synced_s >= _SYNC_S)
+
+    def _write(self, syncs: bool) -> None:
+        """What does not fit is kept, to the byte, for the next try."""
+        try:
+            file = self._file = self._file or self._open()
+            while self._unwritten:
+                del self._unwritten[: file.write(self._unwritten)]
+            if syncs:
                 os.fsync(file.fileno())
+                self._synced_s = time.monotonic()
+        except OSError as error:
+            self.failure = error.strerror or repr(error)
+            self.failing_since_s = min(self.failing_since_s, time.monotonic())
+        else:
+            self.failure = ""
+            self.failing_since_s = math.inf
 
-    def _write(self, line: dict[str, Any]) -> None:
-        if self._has_failed:
-            return
-        file = self._file = self._file or self._open(line)
-        file.write(json.dumps(line).encode() + b"\n")
-        file.flush()
-        if time.monotonic() - self._synced_s >= _SYNC_S:
-            os.fsync(file.fileno())
-            self._synced_s = time.monotonic()
-
-    def _open(self, first: dict[str, Any]) -> IO[bytes]:
-        file = self._path.open("ab+")
+    def _open(self) -> IO[bytes]:
+        file = self._path.open("ab+", buffering=0)
         if file.seek(0, os.SEEK_END):
             file.seek(-1, os.SEEK_END)
             if file.read(1) != b"\n":  # a kill cut the last line short
-                file.write(b"\n")
+                self._unwritten[:0] = b"\n"
             return file
+        assert self._first
         # A simulated run has no date, so that it repeats to the byte.
-        started_s = first.get("wall_time_s")
+        started_s = self._first.get("wall_time_s")
         date = started_s and datetime.fromtimestamp(started_s).astimezone().isoformat(timespec="seconds")
-        header = self._header | {"date": date, "limits": first.get("limits")}
-        file.write(json.dumps(_plain(header)).encode() + b"\n")
+        header = self._header | {"date": date, "limits": self._first.get("limits")}
+        self._unwritten[:0] = json.dumps(_plain(header)).encode() + b"\n"
         return file
 
 
@@ -190,6 +219,7 @@ def _describe_tick(tick: Tick) -> dict[str, Any]:
         "limited": {joint_name(key): cause for key, cause in tick.limited_by.items()},
         "request": tick.request_id,
         "row": tick.row,
+        **({"seam": _plain(tick.seam._asdict())} if tick.seam else {}),
         "observation_age_s": tick.observation_age_s,
         "lead": tick.lead,
         "deliveries": [
@@ -208,11 +238,9 @@ def _describe_tick(tick: Tick) -> dict[str, Any]:
     }
 
 
-def _describe_limits(limits: Limits, joints: list[str]) -> dict[str, Any]:
-    return {
-        joint: {name: _plain(getattr(limits, name)[index]) for name in ("low", "high", "max_step")}
-        for index, joint in enumerate(joints)
-    }
+def _describe_limits(joints: Iterable[Joint]) -> dict[str, Any]:
+    names = ("low", "high", "max_step")
+    return {joint_name(each.key): {name: _plain(getattr(each, name)) for name in names} for each in joints}
 
 
 def _plain(value: Any) -> Any:

@@ -6,7 +6,7 @@ from threading import Condition
 
 from vlachunk.control.boundary import WrappedPolicy
 from vlachunk.control.engine import Engine, Job, Outcome
-from vlachunk.control.messages import ChunkRequest, Delivery, Failure
+from vlachunk.control.messages import Delivery, Failure, Request
 from vlachunk.spec import PolicySpec
 from vlachunk.types import Chunk, Observation
 
@@ -31,7 +31,7 @@ class SharedCall:
                 self._answer_if_all_asked()
 
     def ask(self, index: int, observation: Observation, task: str) -> Chunk:
-        request = ChunkRequest(index, observation, task, None)
+        request = Request(index, observation, task, None)
         with self._changed:
             self._engine.add(index, Job(self._policy, request, runs_out_s=index))  # which keeps their order
             self._answer_if_all_asked()

@@ -6,6 +6,8 @@ from typing import Any
 from vlachunk.errors import InputError
 from vlachunk.evaluation.plan import Plan
 from vlachunk.evaluation.suite import HOW_TO_RUN
+from vlachunk.files import is_same_digest
+from vlachunk.spec import REPLAN_TICKS
 
 type Identity = dict[str, Any]
 """JSON values, as the journal's header stores them."""
@@ -33,8 +35,12 @@ def identity_of(plan: Plan) -> Identity:
         label: {key: value for key, value in each.get("arguments", {}).items() if key != "source"}
         for label, each in plan.policies.items()
     }
+    for label, each in plan.policies.items():
+        if not plan.suite.replan_ticks and each.get("replan_ticks", REPLAN_TICKS) != REPLAN_TICKS:
+            options[label]["replan_ticks"] = each["replan_ticks"]
     identity = plan.suite.model_dump(mode="json", exclude=set(HOW_TO_RUN)) | {
         "dtype": plan.suite.dtype or "float32",  # as stored runs have it; each policy's own is in its options
+        "replan_ticks": plan.suite.replan_ticks or REPLAN_TICKS,  # likewise
         "conditions": [each.model_dump(exclude_defaults=True) for each in plan.conditions],
         "weights": weights,
         "policy options": options,
@@ -53,7 +59,8 @@ def grown(stored: Identity, asked: Identity) -> Identity:
     for key, value in asked.items():
         if key in _BY_LABEL:
             for label in value.keys() & stored[key].keys():
-                _require_same(f"{key} of {label}", stored[key][label], value[label])
+                if key != "weights" or not is_same_digest(stored[key][label], value[label]):
+                    _require_same(f"{key} of {label}", stored[key][label], value[label])
         elif key not in _MAY_GROW and (key in stored or not key.endswith(" version")):
             _require_same(key, stored.get(key), value)
     added = [each for each in asked["conditions"] if each not in stored["conditions"]]

@@ -7,7 +7,7 @@ from typing import Any
 from vlachunk.control.trace import RUNS_FOLDER
 from vlachunk.errors import InputError
 from vlachunk.evaluation.statistics import wilson_interval
-from vlachunk.files import write_json
+from vlachunk.files import is_same_digest, write_json
 
 REPORT_FILE = "report.json"
 _FORMAT = {"format": "vlachunk.robot", "format_version": 1}
@@ -82,6 +82,8 @@ def find_run_to_resume(out: Path, settings: dict[str, Any]) -> Path:
     problem = f"{out} holds no run to resume. Give that run's --out, or leave --resume out."
     for index, path in enumerate(sorted((out / RUNS_FOLDER).glob(f"*/{REPORT_FILE}"), reverse=True)):
         stored = read_report(path)["settings"]
+        if is_same_digest(stored.get("weights_hash"), settings["weights_hash"]):
+            stored["weights_hash"] = settings["weights_hash"]
         changed = [
             key for key, value in settings.items() if key not in _MAY_CHANGE and stored.get(key) != value
         ]

@@ -76,6 +76,7 @@ class RobotSession:
                 self._obey(line)
             if self._is_stopped:
                 return False
+        self._executor.resume()
         return line is not None
 
     def _run_episode(self, seed: int | None) -> None:
@@ -85,8 +86,8 @@ class RobotSession:
             self._executor.pause()
         report.begin_episode()
         try:
-            # A line that redraws itself would hide what the operator types.
-            with live_line(lambda: self._executor.report, plan.is_interactive and self._console.is_terminal):
+            is_typed_at = plan.is_interactive and self._console.is_terminal
+            with live_line(lambda: self._executor.report, self._console, only_at_the_end=is_typed_at):
                 runner.run(
                     seed,
                     ends_with_outcome=not plan.duration_s and not plan.is_open_ended,
@@ -158,11 +159,13 @@ class RobotSession:
             return
         line = console.lines.popleft()
         if plan.is_judged and (not line or _as_verdict(line)):
-            self._is_episode_over, self._verdict = True, _as_verdict(line)
+            self._is_episode_over = True
+            self._verdict = _as_verdict(line)
+            self._executor.resume()  # as the operator sends it home
         elif line:
             self._obey(line)
         elif not plan.is_interactive:
-            self._is_stopped = True
+            self._obey("/stop")
 
     def _obey(self, line: str) -> None:
         """It runs in a tick, so it must not print."""
@@ -183,6 +186,7 @@ class RobotSession:
                 self._set_task(text.strip())
             case "/stop":
                 self._is_stopped = True
+                self._executor.resume()  # it goes home even from a pause, and the policy gets no more ticks
             case "/help":
                 notify(HELP)
             case _:

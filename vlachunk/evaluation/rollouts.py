@@ -11,17 +11,14 @@ from vlachunk.control.boundary import wrap
 from vlachunk.control.clocks import Clock
 from vlachunk.control.executor import Executor
 from vlachunk.control.report import Tick
-from vlachunk.control.safety import Safety
 from vlachunk.control.trace import Trace
 from vlachunk.evaluation.episodes import Episode, EpisodeRunner
-from vlachunk.robots.gym_robot import GymRobot
+from vlachunk.robots.gym_robot import SCENE_SAFETY, GymRobot
 from vlachunk.sim.scene import Scene
 from vlachunk.sim.simulated_robot import Picture
 from vlachunk.sim.simulation import Simulation
 from vlachunk.tables import format_number, format_table
 from vlachunk.types import Policy, decoding_label
-
-_SAFETY = Safety(max_failed_reads=0)  # a simulator that raises has crashed
 
 
 @dataclass(frozen=True)
@@ -51,7 +48,13 @@ class Rollouts:
             self.robot = robot
             executor = stack.enter_context(
                 Executor(
-                    policy, robot, self.fps, clock=clock, safety=_SAFETY, rename_map=rename_map, trace=trace
+                    policy,
+                    robot,
+                    self.fps,
+                    clock=clock,
+                    safety=SCENE_SAFETY,
+                    rename_map=rename_map,
+                    trace=trace,
                 )
             )
             self._runner = EpisodeRunner(executor, spec, self.robot, task)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from vlachunk.spec import JointKind
+from vlachunk.spec import is_gripper
 
 _Z = 1.959964
 
@@ -46,14 +46,14 @@ def first_fall(curve: Sequence[tuple[float, float]], level: float) -> tuple[floa
     return cost, cost + (next_cost - cost) * (rate - level) / (rate - next_rate)
 
 
-def roughness(actions: np.ndarray, kinds: Sequence[JointKind]) -> float | None:
+def roughness(actions: np.ndarray, names: Sequence[str], is_move: Sequence[bool]) -> float | None:
     """The RMS change in a joint's motion from one step to the next, for actions [steps, joints].
 
     It is in the actions' own units, and zero for steady motion. Grippers jump by design, and are left out.
     """
-    counted = np.array([kind is not JointKind.GRIPPER for kind in kinds])
+    counted = np.array([not is_gripper(name) for name in names])
     if len(actions) < 3 or not counted.any():
         return None
     actions = actions.astype(np.float64)
-    motion = np.where([kind is JointKind.MOVE for kind in kinds], actions[1:], np.diff(actions, axis=0))
+    motion = np.where(is_move, actions[1:], np.diff(actions, axis=0))
     return float(np.sqrt(np.mean(np.diff(motion[:, counted], axis=0) ** 2)))

@@ -66,7 +66,11 @@ def describe_policy(given: Any, suite: Suite) -> Description:
         folder == bundled("policies", given) or not Path(given).expanduser().exists()
     ):
         arguments["source"] = given  # a bundled name or a Hub id, which another machine can find too
-    description = {"arguments": arguments, "fingerprint": policy.fingerprint}
+    description = {
+        "arguments": arguments,
+        "fingerprint": policy.fingerprint,
+        "replan_ticks": policy.spec.replan_ticks,
+    }
     decodings = suite.decodings if {"decoding", "variants"} & chosen else [own_decoding]
     if policy.family.decodings:
         description["decodings"] = decodings

@@ -5,8 +5,8 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, JsonValue, TypeAdapter, model_validator
 
-from vlachunk.control.pacing import PACERS, REPLAN_TICKS
 from vlachunk.control.safety import MAX_FPS
+from vlachunk.control.scheduler import MODES
 from vlachunk.errors import InputError, require_choice
 from vlachunk.settings import Count, Many, Settings, read_yaml, typed, validated
 from vlachunk.sim.scenes import DEFAULT_POLICY, DEFAULT_SCENE
@@ -38,7 +38,7 @@ def _as_tolerance(given: Any) -> int | float:
 
 _NOT_NEGATIVE = TypeAdapter[float](Annotated[float, Field(ge=0, allow_inf_nan=False)])
 Decoding = Annotated[str, _one_of("decoding", DECODINGS)]
-Mode = Annotated[str, _one_of("executor mode", PACERS)]
+Mode = Annotated[str, _one_of("executor mode", MODES)]
 PassMs = Annotated[float, Field(ge=0, le=60_000)]
 Refresh = Annotated[int, Field(ge=0)]
 Tolerance = Annotated[int | float, BeforeValidator(_as_tolerance)]
@@ -91,9 +91,10 @@ class Suite(Settings):
     fps: float | None = Field(None, gt=0, le=MAX_FPS)
     max_ticks: Count = MAX_TICKS
     action_names: Many[str] | None = None
+    differences: tuple[str, ...] | None = None
     rename_map: dict[str, str] = Field(default_factory=dict)
     any_view: bool = False
-    replan_ticks: Count = REPLAN_TICKS
+    replan_ticks: Count | None = None  # None is each policy's own
     tolerance: Tolerance | None = None
     refresh: Refresh | None = None
     flow_steps: Count | None = None

@@ -4,6 +4,7 @@ import base64
 import hashlib
 import math
 import traceback
+from dataclasses import replace
 from typing import Any
 
 import gymnasium as gym
@@ -12,7 +13,6 @@ import numpy as np
 from vlachunk.control.boundary import wrap
 from vlachunk.control.clocks import Clock, VirtualClock, WallClock
 from vlachunk.control.executor import Executor
-from vlachunk.control.safety import Safety
 from vlachunk.errors import PolicyError, VlachunkError
 from vlachunk.evaluation.delays import Delayed
 from vlachunk.evaluation.episodes import EpisodeRunner
@@ -20,16 +20,15 @@ from vlachunk.evaluation.plan import Condition, Plan
 from vlachunk.evaluation.statistics import roughness
 from vlachunk.evaluation.tallies import TickTally
 from vlachunk.policies.native.views import require_trained_views
-from vlachunk.robots.gym_robot import GymRobot
+from vlachunk.robots.gym_robot import SCENE_SAFETY, GymRobot
 from vlachunk.types import Policy
 
 type Record = dict[str, Any]
 """An episode, as the journal stores it."""
 
 # Slowness is what is being measured, so it must show as a failure, and not end the episode as a fault.
-_SAFETY = Safety(max_age_s=math.inf, policy_timeout_s=math.inf, robot_timeout_s=math.inf, max_failed_reads=0)
+_SAFETY = replace(SCENE_SAFETY, max_age_s=math.inf, policy_timeout_s=math.inf, robot_timeout_s=math.inf)
 _MAX_ERROR_CHARS = 2000
-_HELD_BLIND = "The environment does not name its actions, so a starved tick held them as positions."
 
 
 class Trial:
@@ -39,8 +38,9 @@ class Trial:
         self._suite, self._spec, cost = plan.suite, wrap(policy).spec, plan.cost(condition)
         suite, self._prices = plan.suite, plan.prices(condition)
         clock: Clock = VirtualClock(cost) if suite.clock == "virtual" else WallClock()
+        safety = replace(_SAFETY, differences=suite.differences)
         self._robot = GymRobot(
-            env, self._spec, clock, suite.fps, suite.max_ticks, suite.action_names, suite.rename_map
+            env, self._spec, clock, suite.fps, suite.max_ticks, suite.action_names, suite.rename_map, safety
         )
         self._executor = Executor(
             Delayed(policy, cost) if suite.clock == "wall" and condition.pass_ms else policy,
@@ -49,7 +49,7 @@ class Trial:
             clock=clock,
             mode=condition.executor,
             replan_ticks=condition.replan_ticks or suite.replan_ticks,
-            safety=_SAFETY,
+            safety=safety,
             rename_map=suite.rename_map,
         )
         self._runner = EpisodeRunner(self._executor, self._spec, self._robot, suite.task)
@@ -69,8 +69,6 @@ class Trial:
         if report.rejected_deliveries and report.starved_ticks == report.ticks:
             raise PolicyError(f"The policy gave no usable action. {report.warnings[-1]}")
         actions = np.array(robot.actions, "<f4").tobytes()
-        knows_kinds = robot.names_its_actions or self._spec.action_keys or self._spec.differences
-        held_blind = report.starved_ticks and not knows_kinds
         notice = robot.binding.order_notice
         by_order = [notice] if notice and robot.names_its_actions else []
         return {
@@ -82,9 +80,9 @@ class Trial:
             "starved_ticks": report.starved_ticks,
             "seconds": len(robot.actions) / robot.fps,
             "actions_sha256": hashlib.sha256(actions).hexdigest()[:16],
-            "roughness": roughness(np.array(robot.actions), robot.joint_kinds),
+            "roughness": roughness(np.array(robot.actions), list(robot.action_features), robot.is_move),
             "lossy": report.lossy,
-            "warnings": report.warnings + [_HELD_BLIND] * bool(held_blind) + by_order,
+            "warnings": report.warnings + by_order,
             "tallies": tally.finish(report),
             "actions": base64.b64encode(actions).decode(),
         }

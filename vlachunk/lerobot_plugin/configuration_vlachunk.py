@@ -6,7 +6,7 @@ from typing import Any, NoReturn
 from lerobot.configs import PreTrainedConfig
 
 from vlachunk.errors import InputError
-from vlachunk.spec import joint_key
+from vlachunk.spec import position_key
 
 
 @PreTrainedConfig.register_subclass("vlachunk")
@@ -44,7 +44,7 @@ class VlachunkConfig(PreTrainedConfig):
     @property
     def action_feature_names(self) -> list[str]:
         """By which LeRobot puts a robot's joints in the policy's order."""
-        return list(map(joint_key, self.settings["joints"]))
+        return list(map(position_key, self.settings["joints"]))
 
     def validate_features(self) -> None:
         """Each observation is checked as it arrives."""

@@ -11,11 +11,11 @@ from lerobot.configs import PreTrainedConfig
 from lerobot.policies import ChunkPolicySpec, ExecutionMode, PreTrainedPolicy
 from torch import Tensor
 
-from vlachunk.control.pacing import REPLAN_TICKS
 from vlachunk.lerobot_plugin.configuration_vlachunk import VlachunkConfig, refuse_training
 from vlachunk.policies.finding import find_policy
 from vlachunk.policies.lerobot.batch import split_batch
 from vlachunk.policies.loading import load_policy
+from vlachunk.spec import REPLAN_TICKS
 
 
 class VlachunkPolicy(PreTrainedPolicy):

@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 
 from vlachunk.errors import InputError, describe_unknown
-from vlachunk.files import bundled, sampled_digest
+from vlachunk.files import bundled, files_digest
 from vlachunk.hub import HUB_ID, SMALL_FILES, find_folder
 from vlachunk.policies.configs import CONFIG_FILE
 
@@ -38,7 +38,7 @@ def find_policy(
 
 def fingerprint(folder: Path) -> str:
     paths = sorted([*folder.rglob("*.json"), *folder.rglob("*.safetensors")])
-    return sampled_digest(path for path in paths if path.name.endswith(_FINGERPRINTED))
+    return files_digest(path for path in paths if path.name.endswith(_FINGERPRINTED))
 
 
 def _within_a_run(folder: Path) -> Path:

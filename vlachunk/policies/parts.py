@@ -10,7 +10,7 @@ from safetensors import SafetensorError
 from safetensors.torch import load, save
 
 from vlachunk.errors import CheckpointError
-from vlachunk.files import atomic_folder, sampled_digest, write_json
+from vlachunk.files import atomic_folder, files_digest, write_json
 from vlachunk.policies.configs import CONFIG_FILE, FORMAT_VERSION
 from vlachunk.policies.weights import Weights, digest
 from vlachunk.settings import Settings
@@ -49,7 +49,7 @@ def read_weights(folder: Path, shapes: Mapping[str, tuple[int, ...]], sha256: st
 
 def target_digest(folder: Path) -> str:
     """Of the weights of one of LeRobot's policies, by which its draft knows it."""
-    return sampled_digest(
+    return files_digest(
         sorted([*folder.glob("model*.safetensors"), *folder.glob("adapter_model.safetensors")])
     )
 

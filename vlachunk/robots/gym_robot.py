@@ -9,10 +9,15 @@ from PIL import Image, ImageOps
 
 from vlachunk.control.binding import bind
 from vlachunk.control.clocks import Clock
+from vlachunk.control.robot_spec import describe_robot
+from vlachunk.control.safety import Safety
 from vlachunk.errors import InputError
 from vlachunk.sim.simulated_robot import SUCCESS, Picture, SimulatedRobot
 from vlachunk.sim.simulation import MAX_TICKS, Simulation
-from vlachunk.spec import JointKind, PolicySpec
+from vlachunk.spec import PolicySpec, joint_name
+
+# A simulator that raises has crashed, and one that is unlike the policy's training hurts nobody.
+SCENE_SAFETY = Safety(max_failed_reads=0, refuse_untrained_state=False, refuse_untrained_rate=False)
 
 
 class GymRobot(SimulatedRobot):
@@ -22,7 +27,6 @@ class GymRobot(SimulatedRobot):
     """
 
     is_connected = True
-    supports_position_hold = True  # for joints of unknown kind; an evaluation warns of it
 
     def __init__(
         self,
@@ -33,6 +37,7 @@ class GymRobot(SimulatedRobot):
         max_ticks: int = MAX_TICKS,
         action_names: Sequence[str] | None = None,
         rename_map: Mapping[str, str] | None = None,
+        safety: Safety = SCENE_SAFETY,
     ) -> None:
         self.simulation = Simulation(env, list(spec.cameras), max_ticks)
         self.fps = fps or env.metadata.get("render_fps") or spec.rate_hz or 0
@@ -40,6 +45,8 @@ class GymRobot(SimulatedRobot):
             raise InputError("The environment's metadata has no render_fps, so give its rate as --fps.")
         self._spec, self._clock = spec, clock
         self._action_names, self._rename_map = action_names, rename_map
+        self._safety = safety
+        self.control_mode = env.metadata.get("control_mode")
         self.names_its_actions = bool(action_names or env.metadata.get("action_names"))
 
     def reset(self, seed: int | None = None, options: Mapping[str, Any] | None = None) -> None:
@@ -55,14 +62,14 @@ class GymRobot(SimulatedRobot):
         shapes = {name: np.shape(image) for name, image in simulation.observe()["pixels"].items()}
         self.action_features = dict.fromkeys(actions, float)
         self.observation_features: dict[str, Any] = dict.fromkeys(states, float) | shapes
-        measured = dict(zip(states, self.state().tolist(), strict=True))
-        self._standing = self._bounded([measured.get(key, 0.0) for key in actions])
+        space = simulation.action_space
+        self.joint_ranges = dict(zip(actions, zip(space.low, space.high, strict=True), strict=True))
+        measured = dict(zip(map(joint_name, states), self.state().tolist(), strict=True))
+        self._standing = self._bounded([measured.get(joint_name(key), 0.0) for key in actions])
         # To hold the joints as the executor will.
-        self.binding = bind(self, spec, self._rename_map)
-        driven = self.binding.action_keys
-        kinds = dict(zip(driven, spec.joint_kinds(driven), strict=True))
-        self.joint_kinds = [kinds.get(key, JointKind.UNKNOWN) for key in actions]
-        self._is_difference = [kind is JointKind.MOVE for kind in self.joint_kinds]
+        self.binding = bind(spec, describe_robot(self), self.fps, self._safety, self._rename_map)
+        moves = {joint.key for joint in self.binding.joints if joint.is_move}
+        self.is_move = [key in moves for key in actions]
 
     @property
     def task_description(self) -> str | None:
@@ -117,7 +124,7 @@ class GymRobot(SimulatedRobot):
     def _step(self) -> None:
         action, self._command = self._command, None
         if action is None:
-            action = self._bounded(np.where(self._is_difference, 0, self._standing))
+            action = self._bounded(np.where(self.is_move, 0, self._standing))
         self._standing = action
         self.actions.append(action)
         self._is_over = self.simulation.step(action)

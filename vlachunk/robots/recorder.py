@@ -17,7 +17,7 @@ from vlachunk.control.background import start_thread
 from vlachunk.control.binding import Binding
 from vlachunk.control.notices import notify
 from vlachunk.control.report import Tick
-from vlachunk.errors import InputError, VlachunkError
+from vlachunk.errors import InputError, VlachunkError, WriteError
 from vlachunk.files import require_vacant, write_json
 from vlachunk.robots import spool
 from vlachunk.serving.children import start_child
@@ -38,15 +38,15 @@ class Recorder:
         repo_id: str,
         binding: Binding,
         robot_type: str,
-        fps: float,
         video: bool,
         resume: bool = False,
     ) -> None:
+        fps = binding.fps
         if fps != int(fps):
             raise InputError(f"A LeRobotDataset needs a whole number of frames a second, not {fps:g}.")
         self._binding, self._folder, self._fps = binding, folder.resolve(), fps
         self._recover = f"`vlachunk recover {shlex.quote(str(folder))}`"
-        self._cameras = {name: shape for name, shape in binding.shapes.items() if shape[2:] == (3,)}
+        self._cameras = {name: shape for name, shape in binding.robot.shapes.items() if shape[2:] == (3,)}
         self._most_waiting = MAX_BACKLOG_BYTES // max(1, sum(map(math.prod, self._cameras.values())))
         video &= all(min(shape[:2]) >= _LEAST_VIDEO_SIDE for shape in self._cameras.values())
         settings = {"repo_id": repo_id, "fps": int(fps), "robot_type": robot_type, "use_videos": video}
@@ -73,9 +73,12 @@ class Recorder:
         start_thread(self._watch, self._process)
 
     def add(self, tick: Tick) -> None:
+        """It raises once frames can no longer be saved, and so ends the run."""
         if self._jobs.qsize() > self._most_waiting:
             self._cut("the disk fell too far behind")
-        if tick.action is None or tick.reading is None or tick.paused or self._cut_short:
+        if self._cut_short:
+            raise WriteError(f"The run ends, since its recording has: {self._cut_short}.")
+        if tick.action is None or tick.reading is None or tick.paused:
             return
         if self._last_s is not None and tick.time_s - self._last_s > _GAP_PERIODS / self._fps:
             self._gaps += 1
@@ -121,7 +124,7 @@ class Recorder:
         return f"LeRobot's timestamps are even; the real times are in {(self._folder / REAL_TIMES).parent}."
 
     def _make_room(self, work: Path, settings: dict[str, Any], resume: bool) -> None:
-        if (work / spool.SETTINGS_FILE).exists() and (not resume or _finish(self._start_process())):
+        if spool.is_unfinished(work) and (not resume or _finish(self._start_process())):
             raise InputError(f"{work} holds an unfinished recording. Finish it with {self._recover}.")
         info_path = self._folder / "meta" / "info.json"
         if not info_path.exists() or not resume:
@@ -145,7 +148,10 @@ class Recorder:
         return {
             IMAGE_PREFIX + name: {"dtype": kind, "shape": shape, "names": axes}
             for name, shape in self._cameras.items()
-        } | {key: {"dtype": "float32", "shape": [len(keys)], "names": keys} for key, keys in joints.items()}
+        } | {
+            key: {"dtype": "float32", "shape": [len(keys)], "names": list(keys)}
+            for key, keys in joints.items()
+        }
 
     def _start_process(self) -> Popen[bytes]:
         return start_child("vlachunk.robots.recorder_process", os.fspath(self._folder), threads=1)
@@ -167,9 +173,7 @@ class Recorder:
 
     def _cut(self, cause: str) -> None:
         """A frame that was left out would misdate every later one, so the recording ends here."""
-        if not self._cut_short:
-            self._cut_short = cause
-            notify(f"The recording has ended, as {cause}. The run goes on.")
+        self._cut_short = self._cut_short or cause
 
 
 def _finish(process: Popen[bytes]) -> int:

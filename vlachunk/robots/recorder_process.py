@@ -21,15 +21,17 @@ def main(folder: str) -> int:
     os.dup2(2, 1)
     quieten_libraries()
 
-    from vlachunk.robots.recording import locked, write_dataset
+    from vlachunk.robots.recording import NoRecordingError, locked, write_dataset
 
     (parent := Thread(target=os.read, args=(0, 1), daemon=True)).start()
     try:
-        with locked(work := work_folder(Path(folder))) as settings:
+        with locked(work := work_folder(Path(folder)), waits=True) as settings:
             with suppress(BrokenPipeError), ready:
                 ready.write(b"ready\n")
             _give_way()  # not before the imports, which the run waits for
             write_dataset(work, Path(folder), settings, parent.is_alive)
+    except NoRecordingError:  # the process that it waited for has finished it
+        pass
     except (VlachunkError, OSError) as error:
         print(f"The recorder stopped: {error}", file=sys.stderr)
         return 2

@@ -4,18 +4,19 @@ docs/formats.md describes the folder that holds them.
 """
 
 import io
+import json
+import mmap
 import os
 import time
-from collections.abc import Callable, Collection, Iterator
-from contextlib import suppress
+from collections.abc import Callable, Collection, Iterator, Mapping
 from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
-from PIL import Image, UnidentifiedImageError
+from PIL import Image
 
 from vlachunk.hub import hide_dataset_bars
-from vlachunk.serving.wire import read_messages, write_message
+from vlachunk.serving.wire import SIZES, read_messages, write_message
 
 FORMAT = {"format": "vlachunk.recording", "format_version": 1}
 SETTINGS_FILE = "recording.json"
@@ -62,31 +63,94 @@ class SpoolWriter:
             self._episodes += 1
 
 
-def read_spool(path: Path, video_keys: Collection[str], may_grow: Callable[[], bool]) -> Iterator[Any]:
-    """Its frames, and then its verdict if it has one. It follows the file while that `may_grow()`."""
-    with path.open("rb") as file, suppress(ValueError, UnidentifiedImageError):  # a power cut spoils the end
-        for message in read_messages(_Following(file, may_grow)):
-            if isinstance(message, str):
-                yield message
-                return
-            yield message | {key: np.array(Image.open(io.BytesIO(message[key]))) for key in video_keys}
+class SpoolReader:
+    """It follows the file while that `may_grow()`, and finds the next frame after any damage."""
+
+    def __init__(self, path: Path, features: Mapping[str, Any], may_grow: Callable[[], bool]) -> None:
+        self.path = path
+        self.verdict: str | None = None
+        self.unread_bytes = 0
+        self._features = features
+        self._may_grow = may_grow
+
+    def frames(self) -> Iterator[dict[str, Any]]:
+        with self.path.open("rb") as file:
+            following = _Following(file, lambda: self.verdict is None and self._may_grow())
+            while following.has(1):
+                start = file.tell()
+                try:
+                    message = next(read_messages(following))
+                    if message in (KEEP, DISCARD):
+                        self.verdict = message
+                        continue
+                    _require_whole(message, file, start)
+                    frame = self._checked(message)
+                except Exception:  # damaged bytes can raise anything
+                    self.unread_bytes += file.seek(_next_frame(file, start)) - start
+                else:
+                    yield frame
+
+    def _checked(self, message: dict[str, Any]) -> dict[str, Any]:
+        frame = {"task": message["task"], WALL_TIME: message[WALL_TIME]}
+        frame["task"].encode()
+        json.dumps(frame[WALL_TIME], allow_nan=False)
+        for key, feature in self._features.items():
+            is_video = feature["dtype"] == "video"
+            value = frame[key] = np.array(Image.open(io.BytesIO(message[key]))) if is_video else message[key]
+            dtype = "uint8" if feature["dtype"] in ("video", "image") else feature["dtype"]
+            if value.shape != feature["shape"] or value.dtype != dtype or not np.isfinite(value).all():
+                raise ValueError
+        return frame
 
 
-def await_spool(path: Path, may_come: Callable[[], bool]) -> bool:
-    while may_come() and not path.exists():
+def spools_in(work: Path) -> list[Path]:
+    return sorted(path for path in work.glob("*.frames") if path.stem.isdecimal())
+
+
+def is_unfinished(work: Path) -> bool:
+    """Whether it holds a recording, even one that has lost its settings."""
+    return (work / SETTINGS_FILE).exists() or any(work.glob("[0-9]" * 6 + "*"))
+
+
+def await_spool(work: Path, done: Collection[Path], may_come: Callable[[], bool]) -> Path | None:
+    """The first that is not `done`."""
+    while True:
+        is_waiting = may_come()
+        if (path := next((each for each in spools_in(work) if each not in done), None)) or not is_waiting:
+            return path
         time.sleep(_POLL_S)
-    return path.exists()
 
 
 class _Following:
     def __init__(self, file: IO[bytes], may_grow: Callable[[], bool]) -> None:
-        self._file, self._may_grow = file, may_grow
+        self._file = file
+        self._may_grow = may_grow
 
-    def read(self, size: int, /) -> bytes:
+    def has(self, size: int) -> bool:
         end = self._file.tell() + size
         while self._may_grow() and os.fstat(self._file.fileno()).st_size < end:
             time.sleep(_POLL_S)
-        return self._file.read(size) if os.fstat(self._file.fileno()).st_size >= end else b""
+        return os.fstat(self._file.fileno()).st_size >= end
+
+    def read(self, size: int, /) -> bytes:
+        return self._file.read(size) if self.has(size) else b""
+
+
+def _require_whole(message: dict[str, Any], file: IO[bytes], start: int) -> None:
+    """Its arrays must fill it, or a changed size could hide the frames that follow."""
+    end = file.tell()
+    file.seek(start)
+    _, data_size = SIZES.unpack(file.read(SIZES.size))
+    file.seek(end)
+    if data_size != sum(each.nbytes for each in message.values() if isinstance(each, np.ndarray)):
+        raise ValueError
+
+
+def _next_frame(file: IO[bytes], after: int) -> int:
+    """Where one may start, or else the file's end."""
+    with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
+        found = data.find(b'{"', after + SIZES.size + 1)
+        return len(data) if found < 0 else found - SIZES.size
 
 
 def _as_jpeg(image: np.ndarray) -> np.ndarray:

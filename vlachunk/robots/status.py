@@ -1,8 +1,9 @@
 """What `vlachunk robot` shows of a run: a live line, and a report at its end."""
 
+import shutil
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from threading import Event
 from typing import Any
 
@@ -10,7 +11,9 @@ import numpy as np
 
 from vlachunk.control.background import start_thread
 from vlachunk.control.report import RunReport
+from vlachunk.robots.console import Console
 from vlachunk.tables import format_number, format_table
+from vlachunk.types import printable
 
 _TERMINAL_PERIOD_S, _LOG_PERIOD_S = 0.25, 5.0
 _LAST_LINE_TIMEOUT_S = 1.0
@@ -25,6 +28,7 @@ _COUNTS = (
     "expired_requests",
     "paused_ticks",
     "failed_reads",
+    "stalls",
     "drafted",
     "accepted",
 )
@@ -47,25 +51,42 @@ def status_line(report: RunReport) -> str:
 
 
 @contextmanager
-def live_line(current: Callable[[], RunReport | None], only_at_the_end: bool = False) -> Iterator[None]:
-    """Printed from a thread, since a slow terminal must not delay a tick, or the stop."""
-    done, in_place, earlier = Event(), sys.stderr.isatty(), current()
+def live_line(
+    current: Callable[[], RunReport | None], console: Console, only_at_the_end: bool = False
+) -> Iterator[None]:
+    """Printed from a thread, since a slow terminal must not delay a tick, or the stop.
+
+    What the operator is typing takes its place.
+    """
+    earlier = current()
+    in_place = sys.stderr.isatty()
+    changed = Event()
+    is_done = False
 
     def show(end: str) -> None:
         if (report := current()) and report is not earlier:
-            print(status_line(report) + "\x1b[K" * in_place, end=end, file=sys.stderr, flush=True)
+            line = status_line(report)
+            if in_place:
+                width = shutil.get_terminal_size().columns - 1
+                line = f"> {printable(console.typed)}"[-width:] if console.typed else line[:width]
+            print(line + "\x1b[K" * in_place, end=end, file=sys.stderr, flush=True)
 
     def follow() -> None:
-        while not done.wait(_TERMINAL_PERIOD_S if in_place else _LOG_PERIOD_S):
+        while True:
+            changed.wait(_TERMINAL_PERIOD_S if in_place else _LOG_PERIOD_S)
+            changed.clear()
+            if is_done:
+                return show("\n")
             if not only_at_the_end:
                 show("\r" if in_place else "\n")
-        show("\n")
 
     thread = start_thread(follow)
     try:
-        yield
+        with console.echoed_by(changed.set) if in_place and not only_at_the_end else nullcontext():
+            yield
     finally:
-        done.set()
+        is_done = True
+        changed.set()
         thread.join(_LAST_LINE_TIMEOUT_S)
 
 

@@ -1,5 +1,6 @@
 """A server's address, with the client's options after its question mark."""
 
+import ipaddress
 from typing import Annotated, Literal, NamedTuple
 from urllib.parse import parse_qsl, urlsplit
 
@@ -21,6 +22,16 @@ class ClientOptions(Settings):
 class Address(NamedTuple):
     url: str  # without the options
     options: ClientOptions
+
+    @property
+    def may_have_the_key(self) -> bool:
+        """The environment's key is for the user's own servers, so it never crosses a network in clear."""
+        place = parse_uri(self.url)
+        try:
+            is_loopback = place.host == "localhost" or ipaddress.ip_address(place.host).is_loopback
+        except ValueError:
+            is_loopback = False
+        return place.secure or is_loopback or bool(self.options.key_file)
 
 
 def read_address(source: str) -> Address:

@@ -10,7 +10,7 @@ from contextlib import suppress
 
 from vlachunk.control.background import start_thread
 from vlachunk.control.boundary import Blueprint
-from vlachunk.control.messages import Cancel, ChunkRequest, Failure, Message, Prepare, as_vlachunk_error
+from vlachunk.control.messages import Cancel, Failure, Message, Prepare, Request, as_vlachunk_error
 from vlachunk.control.runners import QueueRunner
 from vlachunk.errors import PolicyError
 from vlachunk.serving.address import read_address
@@ -89,7 +89,7 @@ class RemoteRunner(QueueRunner):
             except Exception as error:
                 self._replies.put(Failure(message.id, as_vlachunk_error(error)))
 
-    async def _connected_for(self, message: Prepare | ChunkRequest) -> Link:
+    async def _connected_for(self, message: Prepare | Request) -> Link:
         """A request gets one try, so that the robot asks again with a newer observation."""
         give_up_s = time.monotonic() + RECONNECT_S * isinstance(message, Prepare)
         while True:

@@ -9,7 +9,7 @@ from typing import Any
 from websockets import CloseCode, ConnectionClosed
 from websockets.asyncio.server import ServerConnection
 
-from vlachunk.control.messages import ChunkRequest, Delivery, Failure
+from vlachunk.control.messages import Delivery, Failure, Request
 from vlachunk.errors import InputError, VlachunkError
 from vlachunk.serving.dispatch import Client, Dispatcher
 from vlachunk.serving.inference import Episode
@@ -91,7 +91,7 @@ class Conversation:
             if not (self._shared.dispatcher.is_in_flight(self._client) or self._client.has_reply):
                 self._is_answered.set()
 
-    def _ask(self, request: ChunkRequest) -> None:
+    def _ask(self, request: Request) -> None:
         if not self._is_ending:
             self._is_answered.clear()
             self._shared.dispatcher.ask(self._client, request)
@@ -124,7 +124,7 @@ class OpenpiConversation(Conversation):
         (observation, task), guessed = self._shared.reader.read(message)
         for name, own in guessed.items():
             self._shared.dispatcher.report(f"A client's camera {own!r} is taken for the policy's {name!r}.")
-        self._ask(ChunkRequest(0, observation, task, None, streams=False))
+        self._ask(Request(0, observation, task, None, streams=False))
         await self._is_answered.wait()
 
     def _wording(self, reply: Delivery | Failure) -> dict[str, Any]:
@@ -144,7 +144,15 @@ class OwnConversation(Conversation):
         sent = parse(TO_SERVER, message)
         if isinstance(sent, Ask):
             return self._ask(
-                ChunkRequest(sent.id, sent.observation, sent.task, sent.committed, sent.lead, sent.streams)
+                Request(
+                    sent.id,
+                    sent.observation,
+                    sent.task,
+                    sent.committed,
+                    sent.lead,
+                    sent.streams,
+                    sent.continues,
+                )
             )
         self._shared.dispatcher.cancel(self._client)
         self._is_answered.set()

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from vlachunk.control.messages import ChunkRequest, Delivery, Failure, Message, Prepare, Reply
+from vlachunk.control.messages import Delivery, Failure, Message, Prepare, Reply, Request
 from vlachunk.errors import ChunkError, InputError, PolicyError
 from vlachunk.observations import read_inputs, split_observation, split_reading
 from vlachunk.serving import protocol
@@ -33,7 +33,7 @@ class OwnDialect:
     def words(self, message: Message) -> dict[str, Any] | None:
         if isinstance(message, Prepare):
             return dict(protocol.Reset(id=message.id))
-        if not isinstance(message, ChunkRequest):
+        if not isinstance(message, Request):
             return dict(protocol.Withdraw())
         spec, observation, committed = self.hello.spec, message.observation, message.committed
         spec.require_task(message.task)
@@ -52,6 +52,7 @@ class OwnDialect:
                 committed=committed,
                 lead=min(message.lead, protocol.MAX_LEAD_TICKS),
                 streams=message.streams,
+                continues=message.continues,
             )
         )
 
@@ -74,7 +75,7 @@ class OpenpiDialect:
     """It has no ids, so an answer belongs to the one request that is out."""
 
     takes_turns = True
-    patience_s = 120.0  # openpi's server answers no ping while it computes, and its first call compiles
+    patience_s = 300.0  # openpi's server answers no ping while it computes, and its first call compiles
 
     def __init__(self, metadata: dict[str, Any], options: ClientOptions) -> None:
         if options.jpeg:
@@ -94,12 +95,12 @@ class OpenpiDialect:
             batches=False,
             stores_joints=False,
             max_message_bytes=_UNKNOWN_LIMIT,
-            spec=PolicySpec(),
+            spec=PolicySpec(start_timeout_s=self.patience_s),
         )
 
     def words(self, message: Message) -> dict[str, Any] | None:
         """None for what the protocol cannot say."""
-        if not isinstance(message, ChunkRequest):
+        if not isinstance(message, Request):
             return None
         self.hello.spec.require_task(message.task)
         if not isinstance(message.observation, Mapping):

@@ -5,13 +5,15 @@ import itertools
 import time
 from dataclasses import dataclass, replace
 
-from vlachunk.control.messages import ChunkRequest, Delivery, Failure
+from vlachunk.control.messages import Delivery, Failure, Request
 from vlachunk.control.notices import notify
 from vlachunk.errors import ChunkError, PolicyError
 from vlachunk.serving.inference import Episode, Inference, Order, Replies
 from vlachunk.serving.metrics import Metrics
 from vlachunk.spec import USUAL_RATE_HZ
 from vlachunk.types import printable
+
+_PROBE_GAP_S = 5.0
 
 
 class Client:
@@ -62,9 +64,28 @@ class Dispatcher:
         self._flights: dict[Client, _Flight] = {}
         self._tickets = itertools.count()
         self._reported: set[str] = set()
+        self._is_in_doubt = asyncio.Event()
+        self._is_broken = False
         metrics.in_flight.set_function(self._flights.__len__)
 
-    def ask(self, client: Client, request: ChunkRequest) -> None:
+    @property
+    def fault(self) -> str | None:
+        """Why this server should get no more robots."""
+        if self._inference.is_hung:
+            return "The model has hung."
+        return "The model fails its own test request." if self._is_broken else None
+
+    async def watch_health(self, probe: Request) -> None:
+        """A failure may be one client's doing, so the verdict comes from a request of the server's own."""
+        while await self._is_in_doubt.wait():
+            self.ask(client := Client(), probe)
+            reply = await client.next_reply()
+            self._is_broken = isinstance(reply, Failure) and not isinstance(reply.error, ChunkError)
+            if not self._is_broken:
+                self._is_in_doubt.clear()
+            await asyncio.sleep(_PROBE_GAP_S)
+
+    def ask(self, client: Client, request: Request) -> None:
         self.cancel(client)
         if len(self._flights) >= self._most:
             self._metrics.refusals.labels("busy").inc()
@@ -97,6 +118,7 @@ class Dispatcher:
             else:
                 self._land(client, "failed")
                 if isinstance(reply.error, PolicyError):
+                    self._is_in_doubt.set()
                     self.report(f"A request failed. {reply.error}")
             client.offer(replace(reply, id=flight.id))
 

@@ -1,16 +1,19 @@
 """The server's inference thread: it drives the engine with what the network's thread leaves for it."""
 
+import math
 import time
 from collections.abc import Callable
 from threading import Condition
 from typing import Any, NamedTuple
 
 from vlachunk.control.engine import Engine, Job
-from vlachunk.control.messages import ChunkRequest, Delivery, Failure, as_vlachunk_error
+from vlachunk.control.messages import Delivery, Failure, Request, as_vlachunk_error
 from vlachunk.serving.metrics import Metrics
 from vlachunk.serving.served import Served
 
 _WAKE_S = 0.2  # on Windows, a signal's handler cannot run during a wait
+_HUNG_S = 45.0  # in one pass or stage
+_HUNG_MARGIN = 2  # times the longest that has ended
 
 
 class Episode:
@@ -22,7 +25,7 @@ class Episode:
 
 class Order(NamedTuple):
     episode: Episode
-    request: ChunkRequest
+    request: Request
     runs_out_s: float
     seed: int | None
 
@@ -36,6 +39,12 @@ class Inference[Robot]:
         self._engine: Engine[Any] = Engine(served.batcher)
         self._changed, self._is_stopped = Condition(), False
         self._orders: dict[Robot, Order | None] = {}
+        self._busy_since_s = math.inf
+        self._longest_s = 0.0
+
+    @property
+    def is_hung(self) -> bool:
+        return time.perf_counter() - self._busy_since_s > max(_HUNG_S, _HUNG_MARGIN * self._longest_s)
 
     def post(self, robot: Robot, order: Order | None) -> None:
         """From any thread. Only a robot's newest order is kept, and None cancels."""
@@ -53,9 +62,12 @@ class Inference[Robot]:
         while not self._is_stopped:
             replies = self._take_orders()
             if not self._engine.is_idle:
-                started_s = time.perf_counter()
+                self._busy_since_s = time.perf_counter()
                 replies += self._engine.step()
-                self._metrics.busy.inc(time.perf_counter() - started_s)
+                took_s = time.perf_counter() - self._busy_since_s
+                self._busy_since_s = math.inf
+                self._longest_s = max(self._longest_s, took_s)
+                self._metrics.busy.inc(took_s)
             self._metrics.queued.set(self._engine.waiting)
             if replies:
                 deliver(replies)

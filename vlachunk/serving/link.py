@@ -13,7 +13,7 @@ import numpy as np
 from websockets import ConnectionClosed, InvalidHandshake, InvalidStatus, Subprotocol
 from websockets.asyncio.client import ClientConnection, connect
 
-from vlachunk.control.messages import Cancel, ChunkRequest, Delivery, Failure, Message, Prepare, Reply
+from vlachunk.control.messages import Cancel, Delivery, Failure, Message, Prepare, Reply, Request
 from vlachunk.errors import ChunkError, InputError, PolicyError, VlachunkError
 from vlachunk.serving.access import KEY_VARIABLE, read_key, silent_logger
 from vlachunk.serving.address import Address
@@ -43,7 +43,7 @@ class Link:
     ) -> None:
         self.hello, self.is_open = dialect.hello, True
         self._address, self._connection, self._dialect, self._reply = address, connection, dialect, reply
-        self._awaited: Prepare | ChunkRequest | None = None  # the message whose answers are still wanted
+        self._awaited: Prepare | Request | None = None  # the message whose answers are still wanted
         self._sent_s = 0.0
         self._is_free = asyncio.Event()
         self._is_free.set()
@@ -52,7 +52,8 @@ class Link:
     @classmethod
     async def open(cls, address: Address, reply: Callable[[Reply], object]) -> Self:
         """It raises a LostError where trying again may help."""
-        key, url = read_key(address.options.key_file), address.url
+        key = read_key(address.options.key_file) if address.may_have_the_key else None
+        url = address.url
         connection = None
         try:
             async with asyncio.timeout(_OPEN_TIMEOUT_S):
@@ -74,7 +75,7 @@ class Link:
             if connection:
                 connection.transport.abort()
             if isinstance(error, OSError | InvalidHandshake | ConnectionClosed):
-                raise _explained(url, error) from None
+                raise _explained(address, error) from None
             raise
 
     async def wait_for_its_turn(self) -> None:
@@ -82,7 +83,7 @@ class Link:
 
     async def send(self, message: Message) -> None:
         """What is wrong with the message is raised. A lost connection comes as a reply."""
-        if isinstance(message, Cancel) and not isinstance(self._awaited, ChunkRequest):
+        if isinstance(message, Cancel) and not isinstance(self._awaited, Request):
             return  # a reset must still be answered
         self._awaited, started_s = None, time.perf_counter()
         if (words := self._dialect.words(message)) is None:
@@ -94,7 +95,7 @@ class Link:
                 f"The request has {len(data)} bytes, and the server takes {self.hello.max_message_bytes}. "
                 "Send smaller frames, or raise its --max-message-mb."
             )
-        self._awaited = message if isinstance(message, Prepare | ChunkRequest) else None
+        self._awaited = message if isinstance(message, Prepare | Request) else None
         self._sent_s = started_s
         if self._dialect.takes_turns:
             self._is_free.clear()
@@ -157,7 +158,8 @@ def _metadata(url: str, data: bytes | str) -> dict[str, object]:
         raise PolicyError(f"{url} does not speak openpi's protocol. {error}") from None
 
 
-def _explained(url: str, error: Exception) -> VlachunkError:
+def _explained(address: Address, error: Exception) -> VlachunkError:
+    url = address.url
     if isinstance(error, ssl.SSLCertVerificationError):
         return PolicyError(
             f"The certificate of {url} is not trusted: {error.verify_message}. "
@@ -171,6 +173,11 @@ def _explained(url: str, error: Exception) -> VlachunkError:
         error.response.status_code,
         bytes(error.response.body[:300]).decode(errors="replace").strip(),
     )
+    if status == HTTPStatus.UNAUTHORIZED and not address.may_have_the_key:
+        return PolicyError(
+            f"The server at {url} needs a key, and {KEY_VARIABLE} is never sent over a network in the clear. "
+            "Use wss://, or name a key for this server: add ?key_file=PATH to its address."
+        )
     if status == HTTPStatus.UNAUTHORIZED:
         return PolicyError(
             f"The server at {url} needs a key, and got none or a wrong one. Set {KEY_VARIABLE}."

@@ -8,7 +8,7 @@ from pydantic import BaseModel, ConfigDict, Field, TypeAdapter, ValidationError
 from vlachunk.errors import InputError
 from vlachunk.settings import describe_invalid
 from vlachunk.spec import PolicySpec
-from vlachunk.types import Chunk
+from vlachunk.types import Chunk, ChunkRow
 
 SUBPROTOCOL = "vlachunk.v1"
 METADATA_KEY = "vlachunk"
@@ -48,6 +48,7 @@ class Ask(_Message):
     committed: np.ndarray | None = None
     lead: Annotated[int, Field(ge=0, le=MAX_LEAD_TICKS)] = 0
     streams: bool = True
+    continues: ChunkRow | None = None
 
 
 class Withdraw(_Message):

@@ -6,12 +6,13 @@ import weakref
 from collections.abc import Generator, Iterator, Sequence
 from contextlib import closing, suppress
 from dataclasses import asdict, replace
+from threading import RLock
 from typing import Any
 
 import numpy as np
 
 from vlachunk.control.boundary import Blueprint
-from vlachunk.control.messages import Cancel, ChunkRequest, Delivery, Prepare
+from vlachunk.control.messages import Cancel, Delivery, Prepare, Request
 from vlachunk.control.runners import await_reply
 from vlachunk.errors import ChunkError, InputError, PolicyError
 from vlachunk.policies.families import SERVED
@@ -93,49 +94,58 @@ class _Connection(BatchSession):
     def __init__(self, blueprint: Blueprint) -> None:
         self.blueprint, self.runner = blueprint, RemoteRunner(blueprint)
         self.close = weakref.finalize(self, self.runner.close)
-        self._ids, self._newest = itertools.count(), -1
+        self._ids = itertools.count()
+        self._newest = -1
+        self._turn = RLock()  # or one thread could take the reply that another waits for
         self._others: list[_Connection] = []  # for batches
 
     def stream(
         self, observation: Observation, task: str, committed: np.ndarray | None = None
     ) -> Iterator[Chunk]:
-        yield from self._answers(self._ask(ChunkRequest(0, observation, task, committed)))
+        yield from self._answers(self._ask(Request.of(observation, task, committed, streams=True)))
 
     def predict(self, observation: Observation, task: str, committed: np.ndarray | None = None) -> Chunk:
-        return self._whole(self._ask(ChunkRequest(0, observation, task, committed, streams=False)))
+        with self._turn:
+            return self._whole(self._ask(Request.of(observation, task, committed, streams=False)))
 
     def predict_batch(self, observations: Sequence[Observation], tasks: Sequence[str]) -> list[Chunk]:
         """Each request has a session of its own, as on the server they are so many robots."""
-        self._others += [_Connection(self.blueprint) for _ in range(len(tasks) - len(self._others))]
-        asked = [
-            (other, other._ask(ChunkRequest(0, observation, task, None, streams=False)))
-            for other, observation, task in zip(self._others, observations, tasks, strict=False)
-        ]
-        return [other._whole(request) for other, request in asked]
+        with self._turn:
+            self._others += [_Connection(self.blueprint) for _ in range(len(tasks) - len(self._others))]
+            asked = [
+                (other, other._ask(Request(0, observation, task, None, streams=False)))
+                for other, observation, task in zip(self._others, observations, tasks, strict=False)
+            ]
+            return [other._whole(request) for other, request in asked]
 
     def reset(self) -> None:
-        self._newest = next(self._ids)
-        self.runner.send(Prepare(self._newest, None))
-        with suppress(LostError):  # a new connection is a new session
+        with self._turn, suppress(LostError):  # a new connection is a new session
+            self._newest = next(self._ids)
+            self.runner.send(Prepare(self._newest, None))
             await_reply(self.runner, self._newest)
 
-    def _ask(self, request: ChunkRequest) -> ChunkRequest:
-        self._newest = next(self._ids)
-        self.runner.send(request := replace(request, id=self._newest))
+    def _ask(self, request: Request) -> Request:
+        with self._turn:
+            self._newest = next(self._ids)
+            self.runner.send(request := replace(request, id=self._newest))
         return request
 
-    def _whole(self, request: ChunkRequest) -> Chunk:
+    def _await(self, request: Request) -> Prepare | Delivery:
+        with self._turn:
+            if request.id != self._newest:
+                raise ChunkError("A newer request or a reset has replaced this one.")
+            return await_reply(self.runner, request.id)
+
+    def _whole(self, request: Request) -> Chunk:
         with closing(self._answers(request)) as chunks:
             return next(chunks)
 
-    def _answers(self, request: ChunkRequest) -> Generator[Chunk, None, None]:
+    def _answers(self, request: Request) -> Generator[Chunk, None, None]:
         give_up_s, chunk = None, None
         try:
             while chunk is None or not chunk.complete:
-                if request.id != self._newest:
-                    raise ChunkError("A newer request or a reset has replaced this one.")
                 try:
-                    reply = await_reply(self.runner, request.id)
+                    reply = self._await(request)
                 except LostError as error:
                     if chunk:  # another try might not continue the rows that were given
                         raise
@@ -147,5 +157,6 @@ class _Connection(BatchSession):
                     if isinstance(reply, Delivery):
                         yield (chunk := reply.chunk)
         finally:
-            if request.id == self._newest and not (chunk and chunk.complete) and self.close.alive:
-                self.runner.send(Cancel())
+            with self._turn:
+                if request.id == self._newest and not (chunk and chunk.complete) and self.close.alive:
+                    self.runner.send(Cancel())

@@ -8,9 +8,11 @@ from pathlib import Path
 from typing import Any
 
 from vlachunk.control.engine import Batcher, Engine, Job
-from vlachunk.control.messages import ChunkRequest, Failure
+from vlachunk.control.messages import Failure, Request
 from vlachunk.errors import ChunkError
+from vlachunk.files import SAMPLED_DIGITS
 from vlachunk.policies.loading import LoadedPolicy
+from vlachunk.policies.session import ANY_INSTRUCTION
 from vlachunk.spec import PolicySpec
 
 _CHANGE_ACTIONS = ("tolerance", "dtype", "refresh", "flow_steps")
@@ -29,13 +31,15 @@ class Served:
     identity: str = ""
     batches: bool = False
     stores_joints: bool = False
+    task: str = ANY_INSTRUCTION  # one that it is warm for
 
 
 def load_for_serving(policy: LoadedPolicy, max_batch: int | None) -> Served:
     """On the thread that will run it, since torch is slower on any other."""
     model, weights = policy.load_model(), policy.describe_weights()
     batcher = model.batcher(max_batch)
-    _warm_up(batcher, model.session(), policy.spec, model.prepare_to_serve())
+    task = model.prepare_to_serve()
+    _warm_up(batcher, model.session(), policy.spec, task)
     folder = Path(policy.arguments["source"])
     return Served(
         policy.spec,
@@ -49,13 +53,14 @@ def load_for_serving(policy: LoadedPolicy, max_batch: int | None) -> Served:
         _identity(policy, weights["hash"]),
         policy.batches,
         policy.family.stores_joints,
+        task,
     )
 
 
 def _warm_up(batcher: Batcher, session: Any, spec: PolicySpec, task: str) -> None:
     """In batches of 1, 2, 4 and so on, since a GPU records a graph for each size."""
     engine: Engine[int] = Engine(batcher)
-    request = ChunkRequest(0, spec.stand_in_observation(), task, None)
+    request = Request(0, spec.stand_in_observation(), task, None)
     for power in range(batcher.room.bit_length()):
         for robot in range(2**power):
             engine.add(robot, Job(session, request))
@@ -71,6 +76,8 @@ def _identity(policy: LoadedPolicy, weights_hash: str) -> str:
     """Replicas may differ in their device and depth, and in being plain or exact."""
     settings = [policy.arguments.get(name) for name in _CHANGE_ACTIONS]
     lossy = [policy.decoding_name, policy.arguments["depth"]] if policy.is_lossy else []
-    return hashlib.sha256(
-        json.dumps([policy.fingerprint, weights_hash, settings, lossy]).encode()
-    ).hexdigest()[:16]
+    fingerprint = policy.fingerprint
+    sampled_hash = fingerprint[:SAMPLED_DIGITS] if weights_hash == fingerprint else weights_hash
+    described = json.dumps([fingerprint[:SAMPLED_DIGITS], sampled_hash, settings, lossy])
+    # In two halves, as the fingerprint is.
+    return hashlib.sha256(described.encode()).hexdigest()[:SAMPLED_DIGITS] + fingerprint[SAMPLED_DIGITS:]

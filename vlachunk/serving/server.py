@@ -17,6 +17,7 @@ from typing import Any
 from websockets import Request, Response, Subprotocol
 from websockets.asyncio.server import ServerConnection, serve
 
+from vlachunk.control import messages
 from vlachunk.control.base import short_garbage_collections
 from vlachunk.errors import InputError
 from vlachunk.serving.access import KEY_VARIABLE, has_key, is_cross_origin, silent_logger
@@ -69,11 +70,12 @@ class Server:
         dispatcher = Dispatcher(inference, metrics, most, served.spec.rate_hz, settings.seed)
         reader = OpenpiReader(served.spec, settings.rename_map, settings.task)
         shared = Shared(self._metadata(served), dispatcher, reader, metrics, settings.max_message_bytes)
+        probe = messages.Request(0, served.spec.stand_in_observation(), served.task, None, streams=False)
         ended: Future[None] = Future()
 
         def network() -> None:
             try:
-                ended.set_result(self._loop.run_until_complete(self._listen(shared, on_listening)))
+                ended.set_result(self._loop.run_until_complete(self._listen(shared, probe, on_listening)))
             except BaseException as error:
                 ended.set_exception(error)
             inference.stop()
@@ -100,14 +102,16 @@ class Server:
         }
         return pack({METADATA_KEY: dict(Hello(**known, max_message_bytes=self._settings.max_message_bytes))})
 
-    async def _listen(self, shared: Shared, on_listening: Callable[[], object]) -> None:
+    async def _listen(
+        self, shared: Shared, probe: messages.Request, on_listening: Callable[[], object]
+    ) -> None:
         listener = await serve(
             partial(self._converse, shared),
             sock=self._socket,
             ssl=self._settings.tls,
             backlog=MAX_HANDSHAKES,
             create_connection=self._sockets.connection_class(),
-            process_request=self._screen,
+            process_request=partial(self._screen, shared.dispatcher),
             select_subprotocol=_choose_subprotocol,
             compression=None,
             max_size=self._settings.max_message_bytes,
@@ -118,7 +122,9 @@ class Server:
             logger=silent_logger(),
         )
         on_listening()
+        health = asyncio.create_task(shared.dispatcher.watch_health(probe))
         await self._stopping.wait()
+        health.cancel()
         listener.close(close_connections=False)
         with suppress(TimeoutError):
             async with asyncio.timeout(FINISH_TIMEOUT_S):
@@ -134,7 +140,9 @@ class Server:
         finally:
             self._conversations.remove(conversation)
 
-    def _screen(self, connection: ServerConnection, request: Request) -> Response | None:
+    def _screen(
+        self, dispatcher: Dispatcher, connection: ServerConnection, request: Request
+    ) -> Response | None:
         """None lets the handshake go on."""
         settings, path = self._settings, request.path.partition("?")[0]
 
@@ -145,7 +153,10 @@ class Server:
         if is_cross_origin(request.headers, bool(settings.key)):
             return refuse("origin", HTTPStatus.FORBIDDEN, "Web pages may not connect to this server.")
         if path == "/healthz":
-            return connection.respond(HTTPStatus.OK, "OK\n")
+            fault = dispatcher.fault
+            return connection.respond(
+                HTTPStatus.SERVICE_UNAVAILABLE if fault else HTTPStatus.OK, f"{fault or 'OK'}\n"
+            )
         if path == "/metrics":
             response = connection.respond(HTTPStatus.OK, self._metrics.text())
             del response.headers["Content-Type"]

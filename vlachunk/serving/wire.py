@@ -10,12 +10,13 @@ from typing import IO, Any, Protocol
 import numpy as np
 
 from vlachunk import errors
-from vlachunk.control.messages import Cancel, ChunkRequest, Delivery, Failure, Prepare
-from vlachunk.types import Chunk, Round, Work
+from vlachunk.control.messages import Cancel, Delivery, Failure, Prepare, Request
+from vlachunk.types import Chunk, ChunkRow, Round, Work
 
-_SIZES = struct.Struct("<II")
+SIZES = struct.Struct("<II")  # of the text, and of the arrays
 _RECORDS: dict[str, type] = {
-    kind.__name__: kind for kind in (Prepare, ChunkRequest, Cancel, Delivery, Failure, Chunk, Round, Work)
+    kind.__name__: kind
+    for kind in (Prepare, Request, Cancel, Delivery, Failure, Chunk, ChunkRow, Round, Work)
 }
 _ERRORS = {kind.__name__: kind for kind in errors.VlachunkError.__subclasses__()}
 
@@ -44,7 +45,7 @@ def write_message(pipe: IO[bytes], message: object) -> None:
         raise TypeError(f"{type(value).__name__} cannot be sent")
 
     text = json.dumps(message, default=encode).encode()
-    pipe.write(_SIZES.pack(len(text), sum(each.size for each in buffers)) + text)
+    pipe.write(SIZES.pack(len(text), sum(each.size for each in buffers)) + text)
     for each in buffers:
         pipe.write(each.data)
     pipe.flush()
@@ -52,8 +53,8 @@ def write_message(pipe: IO[bytes], message: object) -> None:
 
 def read_messages(pipe: Readable) -> Iterator[Any]:
     """Until the other end closes, even if it does so mid-message."""
-    while len(sizes := pipe.read(_SIZES.size)) == _SIZES.size:
-        text_size, data_size = _SIZES.unpack(sizes)
+    while len(sizes := pipe.read(SIZES.size)) == SIZES.size:
+        text_size, data_size = SIZES.unpack(sizes)
         text, data = pipe.read(text_size), pipe.read(data_size)
         if len(text) + len(data) < text_size + data_size:
             return

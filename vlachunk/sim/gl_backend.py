@@ -5,6 +5,7 @@ import subprocess
 import sys
 from contextlib import suppress
 from functools import cache
+from importlib import import_module
 
 from vlachunk.errors import VlachunkError
 
@@ -22,12 +23,20 @@ def backend() -> str:
     candidates = [chosen.lower()] if chosen else [*_HEADLESS_BACKENDS, "glfw"]
     for name in candidates:
         if _works(name):
+            load_triton_before(name)
             return name
     unset = " Or unset MUJOCO_GL and PYOPENGL_PLATFORM, to have one found." if chosen else ""
     raise VlachunkError(
         f"This scene needs OpenGL, and none of these works here: {', '.join(candidates)}. Install OSMesa or "
         f"EGL: on Debian and Ubuntu, `apt install libosmesa6` or `apt install libegl1`.{unset}"
     )
+
+
+def load_triton_before(name: str) -> None:
+    """Triton crashes the process if OSMesa's LLVM is loaded before its own, and torch imports it at will."""
+    if name.lower() == "osmesa":
+        with suppress(ImportError):
+            import_module("triton")
 
 
 def _works(name: str) -> bool:

@@ -8,6 +8,7 @@ import gymnasium as gym
 import numpy as np
 
 from vlachunk.errors import InputError
+from vlachunk.spec import moves_by_control_mode, states_a_move
 from vlachunk.types import Observation, finite_array
 from vlachunk.watchdog import time_limit
 
@@ -116,15 +117,21 @@ class Simulation:
         """The names of the actions and of the state: given, the environment's, the policy's, or numbers."""
         actions, states = self.action_space.shape[0], len(self.observe()["agent_pos"])
         action_names = action_names or self.env.metadata.get("action_names")
-        action_keys = _positions(action_names) if action_names else _fitting(policy_actions, actions, "joint")
+        action_keys = list(action_names) if action_names else _fitting(policy_actions, actions, "joint")
         if state_names := self.env.metadata.get("state_names"):
-            state_keys = _positions(state_names)
+            state_keys = list(state_names)
         else:
             state_keys = _fitting(policy_states or action_keys, states, "state")
         for kind, keys, count in (("action", action_keys, actions), ("state", state_keys, states)):
             if len(keys) != count or len(set(keys)) != count:
                 raise InputError(f"The environment needs {count} different {kind} names, not {keys}.")
         return action_keys, state_keys
+
+    def moves(self) -> list[bool]:
+        """Which actions are stated to be velocities or changes."""
+        keys = self.keys()[0]
+        stated = moves_by_control_mode(self.env.metadata.get("control_mode"), keys)
+        return [states_a_move(key) if stated is None else key in stated for key in keys]
 
     def expert_plan(self, steps: int) -> np.ndarray:
         """What the environment's expert would do from here, float32 [steps, joints]."""
@@ -167,10 +174,6 @@ def training_rng(purpose: Literal["collect", "distill"], seed: int, episode: int
     """A stream apart from any seed's own, so that training sees none of the episodes that evaluation does."""
     key = (("collect", "distill").index(purpose), episode)
     return np.random.default_rng(np.random.SeedSequence(seed, spawn_key=key))
-
-
-def _positions(names: Sequence[str]) -> list[str]:
-    return [name if "." in name else f"{name}.pos" for name in names]
 
 
 def _fitting(names: Sequence[str], count: int, stem: str) -> list[str]:

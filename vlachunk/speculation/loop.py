@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from vlachunk.errors import InputError
-from vlachunk.speculation.protocols import Depth, Drafter, Request, SequenceState, Target, Verdict
+from vlachunk.speculation.protocols import DecodeRequest, Depth, Drafter, SequenceState, Target, Verdict
 from vlachunk.speculation.sampling import choose_tokens
 
 
@@ -21,7 +21,7 @@ class Verified(NamedTuple):
 
 
 def decode(
-    target: Target, requests: Sequence[Request], drafter: Drafter | None = None, depth: Depth = 0
+    target: Target, requests: Sequence[DecodeRequest], drafter: Drafter | None = None, depth: Depth = 0
 ) -> Iterator[Verified]:
     """Stream each request's tokens as they are verified. Request i uses the target's row i, from empty."""
     for request in requests:
@@ -118,7 +118,7 @@ def _uncached(sequence: SequenceState) -> list[int]:
     return sequence.tokens[-1:] if sequence.cached else [*sequence.request.prompt, *sequence.tokens]
 
 
-def validate(request: Request) -> None:
+def validate(request: DecodeRequest) -> None:
     if not request.prompt:
         raise InputError("The prompt is empty; the target needs at least one token to continue.")
     if request.budget < 0:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 
 @dataclass(frozen=True)
-class Request:
+class DecodeRequest:
     """One sequence to decode. The output starts with `forced`, which counts towards `budget`."""
 
     prompt: Sequence[int]
@@ -29,7 +29,7 @@ class SequenceState:
     """A sequence in progress, as drafters and depth choices see it. Only the loop changes it."""
 
     row: int
-    request: Request
+    request: DecodeRequest
     tokens: list[int] = field(default_factory=list)  # the output so far
     cached: int = 0  # tokens of prompt and output that the target's cache holds
     passes: int = 0

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from vlachunk.speculation.protocols import Request, SequenceState
+from vlachunk.speculation.protocols import DecodeRequest, SequenceState
 
 _LIKELY_NUCLEUS = 256
 
@@ -34,7 +34,7 @@ def token_scores(logits: Tensor, sequence: SequenceState, draft: Sequence[int] =
     return _truncate(logits.cpu().double(), request) + request.temperature * noise
 
 
-def _truncate(logits: Tensor, request: Request) -> Tensor:
+def _truncate(logits: Tensor, request: DecodeRequest) -> Tensor:
     """Keep the `top_k` likeliest, and of those the fewest that hold `top_p`. Ties at the edge all stay."""
     vocabulary = logits.shape[1]
     if request.top_k is not None and request.top_k < vocabulary:

@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 from vlachunk.errors import InputError
 from vlachunk.speculation.loop import Verified, validate
-from vlachunk.speculation.protocols import Request
+from vlachunk.speculation.protocols import DecodeRequest
 from vlachunk.text.checkpoint import TextCheckpoint
 from vlachunk.text.speculator import Speculator
 from vlachunk.text.tokenizer import Prompt, TextStream
@@ -115,7 +115,7 @@ class TextModel:
         return tokens
 
 
-def sampling_request(max_new_tokens: Any, temperature: Any, top_k: Any, top_p: Any) -> Request:
+def sampling_request(max_new_tokens: Any, temperature: Any, top_k: Any, top_p: Any) -> DecodeRequest:
     """The checked settings, on a request whose prompt is still to be replaced."""
     top_p = 1.0 if top_p is None else top_p
     _require_number("max_new_tokens", max_new_tokens, Integral)
@@ -124,7 +124,7 @@ def sampling_request(max_new_tokens: Any, temperature: Any, top_k: Any, top_p: A
     _require_number("top_p", top_p, Real)
     if max_new_tokens < 0:
         raise InputError(f"max_new_tokens must be 0 or more, not {max_new_tokens}.")
-    request = Request(
+    request = DecodeRequest(
         [0], int(max_new_tokens), temperature=float(temperature), top_k=top_k, top_p=float(top_p)
     )
     validate(request)
@@ -133,7 +133,7 @@ def sampling_request(max_new_tokens: Any, temperature: Any, top_k: Any, top_p: A
 
 class _Output:
     def __init__(
-        self, checkpoint: TextCheckpoint, request: Request, cut_by_context: bool, is_answer: bool
+        self, checkpoint: TextCheckpoint, request: DecodeRequest, cut_by_context: bool, is_answer: bool
     ) -> None:
         self._request, self._cut_by_context = request, cut_by_context
         self._text = TextStream(checkpoint.tokenizer, () if is_answer else request.prompt)

@@ -8,7 +8,7 @@ from vlachunk.models.pretrained import Decoder
 from vlachunk.speculation.depth import DYNAMIC, DynamicDepth, require_depth
 from vlachunk.speculation.drafters import StepwiseDrafter
 from vlachunk.speculation.loop import Verified, decode
-from vlachunk.speculation.protocols import Request, SequenceState
+from vlachunk.speculation.protocols import DecodeRequest, SequenceState
 from vlachunk.text.lookup import Lookup
 from vlachunk.text.model_draft import ModelDraft
 
@@ -39,7 +39,7 @@ class Speculator:
         self._dynamic = DynamicDepth(target.pass_s) if draft and depth == DYNAMIC else None
         self._draft_pass_s = self._model.pass_s if self._model and self._dynamic else None
 
-    def decode(self, requests: Sequence[Request]) -> Iterator[Verified]:
+    def decode(self, requests: Sequence[DecodeRequest]) -> Iterator[Verified]:
         if not requests:
             return iter(())
         rows, capacity = len(requests), max(len(each.prompt) + each.budget for each in requests)

@@ -12,7 +12,7 @@ from vlachunk.policies.native.model import Encoded, VlaModel
 from vlachunk.sim.scenes import find_scene
 from vlachunk.sim.simulation import Simulation, training_rng
 from vlachunk.speculation.loop import decode
-from vlachunk.speculation.protocols import Request
+from vlachunk.speculation.protocols import DecodeRequest
 from vlachunk.training.dataset import Dataset, spans
 from vlachunk.training.store import Rows, Store, build_store
 from vlachunk.training.team import Team
@@ -57,7 +57,7 @@ def _rows(batches: Iterable[tuple[Tensor, Tensor]]) -> Rows:
 
 def _answer(model: VlaModel, encoded: Sequence[Encoded]) -> tuple[Tensor, Tensor]:
     tokens: list[list[int]] = [[] for _ in encoded]
-    requests = [Request(each.prompt, model.config.chunk_tokens) for each in encoded]
+    requests = [DecodeRequest(each.prompt, model.config.chunk_tokens) for each in encoded]
     for verified in decode(model.target(*encoded), requests):
         tokens[verified.row] += verified.tokens
     return torch.cat([each.features for each in encoded]).cpu(), torch.tensor(tokens)

@@ -1,6 +1,7 @@
 """From a folder or a Hub id to a LeRobotDataset's files."""
 
 import json
+import shlex
 from pathlib import Path
 from typing import Any
 
@@ -57,7 +58,8 @@ def read_metadata(root: Path) -> LeRobotDatasetMetadata:
     if str(version).startswith(("v1", "v2")):
         raise InputError(
             f"{root} has LeRobot's format {version}, not {CODEBASE_VERSION}. Convert it with "
-            "`python -m lerobot.scripts.convert_dataset_v21_to_v30`."
+            "`python -m lerobot.scripts.convert_dataset_v21_to_v30 --repo-id=local/dataset "
+            f"--root={shlex.quote(str(root))} --push-to-hub=false`. Without that last flag, it uploads."
         )
     # LeRobot answers a missing file by looking on the Hub, which would hide the real cause.
     for pattern in (_INFO, "meta/tasks.parquet", "meta/episodes/*/*.parquet", "data/*/*.parquet"):

@@ -6,7 +6,7 @@ from vlachunk.errors import require_choice
 from vlachunk.policies.native.config import Architecture
 from vlachunk.policies.native.layout import Layout
 from vlachunk.policies.native.outliers import without_outliers
-from vlachunk.spec import JointKind, kind_by_name
+from vlachunk.spec import states_a_move
 from vlachunk.training.dataset import Dataset
 
 GRIPPER_WORDS = ("grip", "finger", "jaw")  # whose actions are tokenized as they are
@@ -32,6 +32,10 @@ def with_joint_kinds(size: Architecture, dataset: Dataset) -> Architecture:
     )
 
 
+def find_moves(dataset: Dataset) -> list[bool]:
+    return [_kind(joint, dataset) == "difference" for joint in dataset.joints]
+
+
 def describe_joint_kinds(layout: Layout) -> str:
     kinds = {
         "Offsets from the measured position": layout.is_offset,
@@ -47,10 +51,10 @@ def describe_joint_kinds(layout: Layout) -> str:
 
 def _kind(joint: str, dataset: Dataset) -> str:
     index, names, name = dataset.joints.index(joint), dataset.state_names, joint.lower()
-    if kind_by_name(joint) is JointKind.MOVE:
+    if states_a_move(joint):
         return "difference"
     column = names.index(joint) if joint in names else index
-    if any(word in name for word in GRIPPER_WORDS) or column >= len(names):
+    if column >= len(names):
         return "absolute"
     sample = dataset.sample
     together = np.stack(
@@ -61,6 +65,6 @@ def _kind(joint: str, dataset: Dataset) -> str:
     if len(np.unique(action)) <= 2:
         return "absolute"
     if np.sqrt(np.mean((action - state) ** 2)) < _MOST_TRACKING_ERROR * action.std():
-        return "offset" if joint in names else "absolute"
+        return "offset" if joint in names and not any(word in name for word in GRIPPER_WORDS) else "absolute"
     is_move = move.std() > 0 and np.corrcoef(action, move)[0, 1] > _LEAST_CORRELATION
     return "difference" if is_move else "absolute"

@@ -1,5 +1,6 @@
 """Robots that play recorded frames to a server."""
 
+import math
 import time
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -9,14 +10,14 @@ from itertools import count, groupby
 from operator import itemgetter
 
 from vlachunk.control.controller import Controller
-from vlachunk.control.pacing import REPLAN_TICKS
 from vlachunk.control.safety import Safety
 from vlachunk.policies.loading import LoadedPolicy
 from vlachunk.serving.remote import RemotePolicy
-from vlachunk.spec import USUAL_RATE_HZ
+from vlachunk.spec import REPLAN_TICKS, USUAL_RATE_HZ
 from vlachunk.types import Query
 
-_PATIENT = Safety(policy_timeout_s=3600)  # an overloaded server is a result, and no fault
+# An overloaded server is a result, and no fault. No robot takes these commands.
+_PATIENT = Safety(policy_timeout_s=3600, max_step=math.inf, differences=(), refuse_untrained_state=False)
 
 
 @dataclass

@@ -8,7 +8,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from vlachunk.control.report import Hold
 from vlachunk.evaluation.inspection.traces import HOLDS, LIMITS, RunTrace
-from vlachunk.spec import JointKind
+from vlachunk.spec import is_gripper
 
 READING, COMMAND = "reading", "command"
 _CANDIDATES = 40  # for each joint and episode
@@ -52,16 +52,10 @@ def _scales(trace: RunTrace) -> dict[str, float]:
         for name, column in zip(names, values.T, strict=True):
             if len(known := column[np.isfinite(column)]):
                 spans[name] = float(np.ptp(np.percentile(known, (1, 99))))
-    arm = [
-        name
-        for name in spans
-        if name in trace.joints and trace.kind(name) in (JointKind.POSITION, JointKind.UNKNOWN)
-    ]
+    arm = [name for name in spans if name in trace.joints and not (trace.is_move(name) or is_gripper(name))]
     usual = float(np.median([span for name in arm or spans if (span := spans[name])] or [1.0]))
     return {
-        name: usual
-        if name in arm
-        else max(span, usual) * (_MOVE_SPANS if trace.kind(name) is JointKind.MOVE else 1)
+        name: usual if name in arm else max(span, usual) * (_MOVE_SPANS if trace.is_move(name) else 1)
         for name, span in spans.items()
     }
 
@@ -89,7 +83,7 @@ def _reading_jumps(trace: RunTrace, episode: slice, scales: dict[str, float]) ->
     times_s = trace["run_s"]
     for joint, column in zip(trace.state_joints, trace["state"].T, strict=True):
         ticks, surprises = _surprises(column, episode, looks_ahead=True)
-        if not len(ticks) or trace.kind(joint) is JointKind.MOVE:
+        if not len(ticks) or trace.is_move(joint):
             continue
         least = max(
             _NOISE_MARGIN * float(np.percentile(np.abs(surprises), 75)), _LEAST_READING_SCORE * scales[joint]
@@ -126,9 +120,9 @@ def _command_jumps(trace: RunTrace, episode: slice, scales: dict[str, float]) ->
     """A gripper's are left out, as it is meant to snap open and shut."""
     for joint, column in zip(trace.joints, trace["action"].T, strict=True):
         ticks, surprises = _surprises(column, episode, looks_ahead=False)
-        if not len(ticks) or trace.kind(joint) is JointKind.GRIPPER:
+        if not len(ticks) or is_gripper(joint):
             continue
-        if trace.kind(joint) is JointKind.MOVE:
+        if trace.is_move(joint):
             surprises = column[ticks] - column[ticks - 1]
         for place in _largest(surprises, _LEAST_SCORE * scales[joint]):
             size = float(surprises[place])
@@ -162,7 +156,6 @@ def _is_one_event(trace: RunTrace, jump: Jump, other: Jump) -> bool:
 def _command_cause(trace: RunTrace, jump: Jump) -> str:
     tick, holds, times_s = jump.tick, trace["hold"], trace["run_s"]
     before, now = HOLDS[int(holds[tick - 1])], HOLDS[int(holds[tick])]
-    recent = range(max(1, tick - 1), tick + 1)  # a change of speed shows in two steps
     if now is Hold.HOMING:
         cause = "The robot left the policy's path, to go home."
     elif now:
@@ -174,18 +167,29 @@ def _command_cause(trace: RunTrace, jump: Jump) -> str:
             np.bincount(holds[began:tick].astype(int)).argmax(),
         )
         cause = f"The robot moved on after a hold of {held_ms:.0f} ms ({HOLDS[mostly]})."
-    elif trace["overrun"][tick] == 1:
-        cause = f"The tick was {1000 * trace['lateness_s'][tick]:.0f} ms late."
     elif (
         trace["limited"][tick - 1, (joint := trace.joints.index(jump.joint))] > trace["limited"][tick, joint]
     ):
         cause = "The command caught up with the policy's, after a limit had held it back."
-    elif any(trace["request"][each] != trace["request"][each - 1] for each in recent):
+    elif trace["request"][tick] != trace["request"][tick - 1] and not _is_within_a_chunk(trace, jump):
         age_ms = 1000 * trace["observation_age_s"][tick]
         cause = f"A new chunk, from an observation {age_ms:.0f} ms old, disagreed with the one before."
     else:
         cause = "The policy's own chunk has this jump."
     return cause + _describe_limit(trace, jump)
+
+
+def _is_within_a_chunk(trace: RunTrace, jump: Jump) -> bool:
+    """At a seam: whether the new chunk leaps here itself, or the old one would have."""
+    joint = trace.joints.index(jump.joint)
+    seam = trace.seams.get(jump.tick, {})
+    agreements = ((seam.get("before"), jump.tick - 1), (seam.get("replaced"), jump.tick))
+    return any(
+        isinstance(row, list)
+        and len(row) == len(trace.joints)
+        and abs(row[joint] - trace["proposed"][tick, joint]) < abs(jump.size) / 2
+        for row, tick in agreements
+    )
 
 
 def _describe_limit(trace: RunTrace, jump: Jump) -> str:

@@ -8,14 +8,16 @@ from pathlib import Path
 import numpy as np
 from tqdm import tqdm
 
-from vlachunk.control.binding import bind_features
+from vlachunk.control.binding import bind
 from vlachunk.control.notices import logger
-from vlachunk.control.pacing import REPLAN_TICKS
 from vlachunk.control.readings import Observer, read_state
+from vlachunk.control.robot_spec import RobotSpec
+from vlachunk.control.safety import Safety
 from vlachunk.errors import ChunkError, InputError
 from vlachunk.evaluation.inspection.traces import RunTrace
 from vlachunk.policies.loading import LoadedPolicy
 from vlachunk.robots.spool import WALL_TIME
+from vlachunk.spec import REPLAN_TICKS
 from vlachunk.training.dataset import Dataset, spread
 from vlachunk.types import REAL_TIMES
 
@@ -32,8 +34,10 @@ def replay(
     ticks = dict(_ticks_of_frames(trace, dataset))
     if not ticks:
         raise InputError(f"{dataset.root} holds no frame of this run. Give the dataset that it recorded.")
-    features = dict.fromkeys(dataset.state_names, float) | dataset.cameras
-    binding = bind_features(features, trace.joints, policy.spec, rename_map)
+    recorded = RobotSpec(
+        trace.joints, dataset.state_names, dataset.cameras, differences=(), is_simulated=True
+    )
+    binding = bind(policy.spec, recorded, dataset.rate_hz, Safety(), rename_map)
     if binding.order_notice:
         logger.warning(binding.order_notice)
     columns = [trace.joints.index(key) for key in binding.action_keys]

@@ -15,6 +15,7 @@ _WIDE, _NARROW = (9.6, 2.1), (4.8, 2.4)
 _CLOSE_UP_S = 1.0  # on each side
 _LABEL_SHARE = 0.03  # of a plot's width
 _MOST_BOUNDARIES = 120
+_MOST_SHADES = 1000
 _MOST_VECTOR_TICKS = 5000  # past which lines are drawn as pixels, to keep the page small
 
 
@@ -114,9 +115,12 @@ def _mark_time(axes: Axes, trace: RunTrace, ticks: slice, clock: str) -> None:
     """Holds, and where chunks and episodes begin."""
     times_s, requests, along = trace[clock][ticks], trace["request"][ticks], axes.get_xaxis_transform()
     if (is_held := trace["hold"][ticks] > 0).any():
-        shaded, as_pixels = is_held | np.append(False, is_held[:-1]), len(times_s) > _MOST_VECTOR_TICKS
+        # Each stretch of shade is a polygon, so those that a pixel could not tell apart are joined.
+        starts = np.arange(0, len(times_s), 1 + len(times_s) // _MOST_SHADES)
+        is_held = np.logical_or.reduceat(is_held, starts)
+        shaded = is_held | np.append(False, is_held[:-1])
         axes.fill_between(
-            times_s,
+            times_s[starts],
             0,
             1,
             shaded,
@@ -125,7 +129,6 @@ def _mark_time(axes: Axes, trace: RunTrace, ticks: slice, clock: str) -> None:
             linewidth=0,
             label="hold",
             zorder=0,
-            rasterized=as_pixels,
         )
     boundaries_s = times_s[1:][(np.diff(requests) != 0) & np.isfinite(requests[1:])]
     if 0 < len(boundaries_s) <= _MOST_BOUNDARIES:

@@ -1,10 +1,12 @@
 """A trace, read into arrays. It may be any release's, and may have been cut short by a kill."""
 
 import json
+import re
 from array import array
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -14,9 +16,11 @@ from vlachunk.control.report import Hold
 from vlachunk.control.trace import FORMAT, FORMAT_VERSION, TRACE_FILE, latest_run_folder
 from vlachunk.errors import InputError
 from vlachunk.evaluation.robot_report import REPORT_FILE, read_report
-from vlachunk.spec import JointKind, joint_name, kind_by_name
+from vlachunk.spec import joint_name, states_a_move
 
-MOST_TICKS = 2_000_000
+PART_TICKS = 40_000  # of six joints, and fewer of more
+_USUAL_JOINTS = 6
+_EPISODE = re.compile(rb'\{"episode": (\d+)')
 HOLDS = (None, *Hold)
 LIMITS = (None, "position", "step")
 _LONGEST_LINE = 2**22
@@ -33,25 +37,22 @@ class RunTrace:
     # `action` and `limited`. `hold` and `limited` index HOLDS and LIMITS. `run_s` puts episodes end to end.
     columns: dict[str, np.ndarray] = field(default_factory=dict)
     tasks: dict[int, str] = field(default_factory=dict)  # by the tick from which each holds
+    seams: dict[int, dict[str, list[float] | None]] = field(default_factory=dict)  # by tick
     faults: dict[int, str] = field(default_factory=dict)  # by episode
     latencies: list[tuple[int, float]] = field(default_factory=list)  # a delivery's tick, and its inference_s
     damaged_lines: int = 0
+    part: int = 1
+    parts: int = 1
 
     def __getitem__(self, key: str) -> np.ndarray:
         return self.columns[key]
 
-    def kind(self, joint: str) -> JointKind:
-        stated = self.header.get("differences")
-        if stated is not None and joint in self.joints:
-            by_name = kind_by_name(joint)
-            return (
-                JointKind.MOVE
-                if joint in stated
-                else by_name
-                if by_name is JointKind.GRIPPER
-                else JointKind.POSITION
-            )
-        return kind_by_name(joint)
+    def is_move(self, joint: str) -> bool:
+        return joint in (self.header.get("differences") or ()) or states_a_move(joint)
+
+    @property
+    def note_of_parts(self) -> str:
+        return f"This is part {self.part} of {self.parts}. --part chooses another." if self.parts > 1 else ""
 
     def episodes(self) -> Iterator[slice]:
         starts = np.flatnonzero(np.diff(self["episode"], prepend=-1)).tolist()
@@ -71,8 +72,9 @@ def find_trace(run: Path) -> Path:
     )
 
 
-def read_trace(path: Path, episode: int | None = None) -> RunTrace:
-    lines = _lines_of_report(path) if path.name == REPORT_FILE else _lines(path)
+def read_trace(path: Path, episode: int | None = None, part: int | None = None) -> RunTrace:
+    """A long one is read in parts, so that the work has a bound. They count from 1, and None is the last."""
+    lines = _lines_of_report(path) if path.name == REPORT_FILE else map(_parsed, _texts(path))
     header = next(lines, None) or {}
     if header.get("format") != FORMAT or not isinstance(header.get("joints"), list):
         raise InputError(f"{path} is not a vlachunk trace, or its first line is damaged.")
@@ -81,6 +83,8 @@ def read_trace(path: Path, episode: int | None = None) -> RunTrace:
             f"{path} has format_version {header.get('format_version')}. Upgrade vlachunk to read it."
         )
     trace = RunTrace(path, header, header["joints"], header.get("state_joints", []))
+    if path.name != REPORT_FILE:
+        lines = _lines_of_part(trace, episode, part)
     _fill(trace, lines, episode)
     if not trace.columns:
         raise InputError(f"{path} has no ticks{'' if episode is None else f' in episode {episode}'}.")
@@ -114,12 +118,11 @@ def _fill(trace: RunTrace, lines: Iterable[dict[str, Any] | None], wanted: int |
         for key, each in row.items():
             values[key].extend(each)
         trace.latencies += latencies
+        if isinstance(seam := line.get("seam"), dict):
+            trace.seams[count] = seam
         if "task" in line:
             trace.tasks[count] = str(line["task"])
-        if (count := count + 1) > MOST_TICKS:
-            raise InputError(
-                f"{trace.path} has over {MOST_TICKS} ticks, which is the limit. Choose an --episode."
-            )
+        count += 1
     for key, each in values.items():
         column = np.frombuffer(each)
         trace.columns[key] = column if key in (*_NUMBERS, "episode", "hold") else column.reshape(count, -1)
@@ -149,16 +152,38 @@ def _row(trace: RunTrace, line: dict[str, Any]) -> dict[str, array[float]]:
     return {key: array("d", each) for key, each in row.items()}
 
 
-def _lines(path: Path) -> Iterator[dict[str, Any] | None]:
-    """None for a line that is damaged."""
+def _lines_of_part(trace: RunTrace, episode: int | None, part: int | None) -> Iterator[dict[str, Any] | None]:
+    """The others are only counted, which takes no parsing."""
+
+    def texts() -> Iterator[bytes]:
+        for text in islice(_texts(trace.path), 1, None):
+            if episode is None or (found := _EPISODE.match(text)) is None or int(found[1]) == episode:
+                yield text
+
+    size = max(1, PART_TICKS * _USUAL_JOINTS // max(_USUAL_JOINTS, len(trace.joints)))
+    count = sum(1 for _ in texts())
+    trace.parts = max(1, -(-count // size))
+    trace.part = part or trace.parts
+    if trace.part > trace.parts:
+        raise InputError(f"{trace.path} has no part {part}. Its last is {trace.parts}.")
+    start = (trace.part - 1) * count // trace.parts
+    return map(_parsed, islice(texts(), start, trace.part * count // trace.parts))
+
+
+def _texts(path: Path) -> Iterator[bytes]:
     with path.open("rb") as file:
         while text := file.readline(_LONGEST_LINE):
-            if text.strip():
-                try:
-                    line = json.loads(text)
-                except (ValueError, RecursionError):
-                    line = None
-                yield line if isinstance(line, dict) else None
+            if not text.isspace():
+                yield text
+
+
+def _parsed(text: bytes) -> dict[str, Any] | None:
+    """None for a line that is damaged."""
+    try:
+        line = json.loads(text)
+    except (ValueError, RecursionError):
+        return None
+    return line if isinstance(line, dict) else None
 
 
 def _lines_of_report(path: Path) -> Iterator[dict[str, Any] | None]:

@@ -17,7 +17,7 @@ from torch.nn.functional import pad
 from torch.nn.utils.rnn import pad_sequence
 
 from vlachunk.control.engine import Batcher
-from vlachunk.control.messages import ChunkRequest
+from vlachunk.control.messages import Request
 from vlachunk.errors import InputError
 from vlachunk.models.devices import release_memory
 from vlachunk.policies.flow.engine import FlowRequest
@@ -131,10 +131,12 @@ class FlowSession(LeRobotSession, BatchSession):
             for actions, state in zip(whole.actions.to(model.device).split(1), states, strict=True)
         ]
 
-    def defer(self, asked: ChunkRequest) -> tuple[FlowRequest, Callable[[Delivery], Chunk]]:
+    def defer(self, asked: Request) -> tuple[FlowRequest, Callable[[Delivery], Chunk]]:
         """What the engine must sample for a request, and the way from those actions to its chunk."""
         model, requests = self.model, []
-        prefix, batch = self._prefix(asked.committed), self._batch(asked.observation, asked.task)
+        observation, task, committed = asked.arguments
+        prefix = self._prefix(committed)
+        batch = self._batch(observation, task)
         state = model.relative and model.relative.get_cached_state()
 
         def note(batch: Batch, **sampling: Any) -> Tensor:
@@ -142,8 +144,8 @@ class FlowSession(LeRobotSession, BatchSession):
             return model.layout.actions(torch.zeros(requests[0].rows.noise.shape))
 
         def finish(whole: Delivery) -> Chunk:
-            self._recent.append(self._scaled(whole.actions, state))
-            return self._chunk(self._recent[-1], whole.about)
+            prediction = self._scaled(whole.actions, state)
+            return self._chunk(prediction, replace(whole.about, id=self._remember(prediction)))
 
         self._predict(SimpleNamespace(predict_action_chunk=note), batch, prefix)  # LeRobot readies the prefix
         return requests[0], finish
@@ -167,18 +169,16 @@ class FlowSession(LeRobotSession, BatchSession):
             self.sampler.deliveries, first_rows=FIRST_ROWS + wait if is_streamed else 0, wait=wait
         )
         source = _Growing(start, self.model.config.chunk_size, self.model.device)
+        chunk_id = None
         while not source.about.complete:
-            is_first, prediction = not source.rows, self._predict(source, batch, prefix)
+            prediction = self._predict(source, batch, prefix)
             prediction = replace(
                 prediction,
                 model_actions=prediction.model_actions[: source.rows],
                 canonical_actions=prediction.canonical_actions[: source.rows],
             )
-            # The robot may start on a chunk that is never finished, and the next must continue it.
-            if not is_first and self._recent:
-                self._recent.pop()
-            self._recent.append(prediction)
-            yield self._chunk(prediction, source.about)
+            chunk_id = self._remember(prediction, chunk_id)
+            yield self._chunk(prediction, replace(source.about, id=chunk_id))
 
     def _chunk(self, prediction: Any, rest: Chunk) -> Chunk:
         return replace(rest, actions=as_array(prediction.canonical_actions), lossy=self.model.is_lossy)

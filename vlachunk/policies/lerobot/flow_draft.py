@@ -8,6 +8,7 @@ from typing import Annotated, Any, Self
 from pydantic import Field, model_validator
 
 from vlachunk.errors import CheckpointError
+from vlachunk.files import is_same_digest
 from vlachunk.policies.configs import Width, read_config
 from vlachunk.policies.flow.check import LEVEL_STEPS, Anchor, Check
 from vlachunk.policies.flow.draft import DraftSize, FlowDraft
@@ -68,7 +69,7 @@ def load_flow_draft(folder: Path) -> StoredDraft:
     if not (folder / DRAFT_FOLDER).exists():
         raise CheckpointError(f"{folder} has no draft, which relaxed and draft decoding need. Run {command}.")
     config, sha256 = read_config(folder / DRAFT_FOLDER, _KIND, FlowDraftConfig)
-    if config.target_digest != target_digest(folder):
+    if not is_same_digest(config.target_digest, target_digest(folder)):
         raise CheckpointError(f"The draft in {folder} was made for another target. Run {command}.")
     weights = read_weights(folder / DRAFT_FOLDER, shapes_of(outline(FlowDraft, config.size)), sha256)
     (network := blank(FlowDraft, config.size)).load_state_dict(weights)

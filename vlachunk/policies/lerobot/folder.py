@@ -12,7 +12,7 @@ from safetensors import SafetensorError, safe_open
 from vlachunk.errors import CheckpointError
 from vlachunk.hub import cached_datasets
 from vlachunk.policies.configs import CONFIG_FILE, read_json
-from vlachunk.spec import PolicySpec, listed_names, with_margin
+from vlachunk.spec import REPLAN_TICKS, PolicySpec, joint_name, listed_names, with_margin
 from vlachunk.types import ACTION, STATE, camera_name
 
 VLM_FOLDER = "vlm"  # in a SmolVLA that `train` wrote, what its `vlm_model_name` points to
@@ -90,25 +90,30 @@ def _read(folder: Path, config: Any) -> LeRobotFolder:
         "relative" in str(step.get("registry_name")) and step["config"].get("enabled") for step in before
     )
     names = {key: dataset.get("features", {}).get(key, {}).get("names") for key in (STATE, ACTION)}
-    shapes = {camera_name(key): inputs[key]["shape"] for key in images}
+    cameras, other_names = _camera_names(images, renames)
+    shapes = {name: inputs[key]["shape"] for key, name in cameras.items()}
+    chunk_steps = config.get("n_action_steps") or config["chunk_size"]
+    # Only a flow policy can steer a chunk to join the last. Any other was validated by playing its own.
+    joins_chunks = "rtc_config" in config and config["type"] != "pi0_fast"
     has_memory = config.get("use_visual_memory") or config.get("use_proprioceptive_memory")
     spec = PolicySpec(
         state_size,
         action_size,
-        state_keys=_keys(names[STATE], state_size),
-        action_keys=_keys(config.get("action_feature_names") or names[ACTION], action_size),
+        state_keys=listed_names(names[STATE], state_size),
+        action_keys=listed_names(config.get("action_feature_names") or names[ACTION], action_size),
         state_range=_range(scales, STATE, state_size),
         action_range=None if is_relative else _range(action_scales, ACTION, action_size),
         cameras={name: (height, width, channels) for name, (channels, height, width) in shapes.items()},
         resizes=any(config.get(name) for name in _RESIZING_SETTINGS),
-        renames={camera_name(source): camera_name(target) for source, target in renames.items()},
+        renames=other_names,
         rate_hz=dataset.get("fps"),
-        chunk_steps=config.get("n_action_steps") or config["chunk_size"],
+        chunk_steps=chunk_steps,
+        replan_ticks=min(REPLAN_TICKS, chunk_steps) if joins_chunks else chunk_steps,
         history=config["memory_frames"] if has_memory else config.get("n_obs_steps", 1),
         history_stride=config["memory_stride"] if has_memory else 1,
         reads_task=any(step.get("registry_name") not in _WORDLESS_STEPS for step in before),
     )
-    return LeRobotFolder(spec, {camera_name(key): key for key in images})
+    return LeRobotFolder(spec, {name: key for key, name in cameras.items()})
 
 
 def _trained_cameras(config: Any, renames: dict[str, str], scales: _Statistics, dataset: Any) -> list[str]:
@@ -130,10 +135,16 @@ def _size(found: _Statistics, key: str) -> int | None:
     return next((found[name].shape[-1] for name in names if name in found and found[name].ndim), None)
 
 
-def _keys(names: Any, size: int) -> tuple[str, ...] | None:
-    """Older datasets leave ".pos" out."""
-    listed = listed_names(names, size) or ()
-    return tuple(name if "." in name or "delta" in name else f"{name}.pos" for name in listed) or None
+def _camera_names(slots: list[str], renames: dict[str, str]) -> tuple[dict[str, str], dict[str, str]]:
+    """What to call each slot, and the dataset's other names for them.
+
+    If the dataset calls one camera by another's slot, only its names are used, so that none has two meanings.
+    """
+    if renames.keys() & slots:
+        sources = {target: source for source, target in renames.items()}
+        return {key: camera_name(sources.get(key, key)) for key in slots}, {}
+    others = {camera_name(source): camera_name(target) for source, target in renames.items()}
+    return {key: camera_name(key) for key in slots}, others
 
 
 def _statistics(folder: Path, steps: list[Any]) -> _Statistics:
@@ -176,7 +187,10 @@ def _range(found: _Statistics, key: str, size: int) -> np.ndarray | None:
 def _dataset_info(folder: Path) -> dict[str, Any]:
     """Most checkpoints name neither their joints nor their rate. Their dataset does, if it is at hand."""
     if (folder / DATASET_FILE).is_file():
-        return dict(read_json(folder / DATASET_FILE))
+        info = dict(read_json(folder / DATASET_FILE))
+        for feature in info["features"].values():  # in these files, even a move may end in ".pos"
+            feature["names"] = list(map(joint_name, feature["names"]))
+        return info
     try:
         dataset = json.loads((folder / "train_config.json").read_bytes())["dataset"]
         root = Path(dataset.get("root") or cached_datasets(dataset["repo_id"])[0]).expanduser()

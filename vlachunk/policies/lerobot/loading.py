@@ -1,5 +1,6 @@
 """A LeRobot policy and its processors, loaded whole or not at all."""
 
+import textwrap
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -18,6 +19,8 @@ from vlachunk.policies.finding import find_policy
 from vlachunk.policies.lerobot.folder import VLM_FOLDER
 
 _ADAPTER_CONFIG, _ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+_MOST_LINES = 3  # of an error
+_LONGEST_LINE = 400
 _SPARE_WEIGHTS = 2**31
 _LARGE_WEIGHTS = 2**18  # pi0.5 may keep a smaller matrix as it was drawn
 _RANDOM_FILLS = ("normal_", "uniform_", "kaiming_uniform_")
@@ -116,10 +119,17 @@ def _no_larger_than_its_files(folder: Path) -> Iterator[None]:
         yield
 
 
+def _shortened(text: str) -> str:
+    """torch lists every weight that does not fit."""
+    lines = [textwrap.shorten(line, _LONGEST_LINE, placeholder=" ...") for line in text.splitlines()]
+    more = len(lines) - _MOST_LINES
+    return " ".join(lines[:_MOST_LINES]) + (f" ({more} more lines like these.)" if more > 0 else "")
+
+
 def _cause(error: Exception) -> str:
     """LeRobot wraps a tokenizer's failure, and advises flags of its own."""
     if "trust_remote_code" not in str(error):
-        return f"{error} {error.__cause__ or ''}".strip()
+        return _shortened(f"{error} {error.__cause__ or ''}".strip())
     return (
         f"its tokenizer did not load. If that runs Python of its own, as FAST's does, read the code, then "
         f"give --trust-remote-code or trust_remote_code=True. The cause: {error.__cause__ or error}"

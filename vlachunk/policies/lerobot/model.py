@@ -1,7 +1,7 @@
 """Any of LeRobot's chunking policies, run by its own code."""
 
 import logging
-from collections import deque
+import secrets
 from collections.abc import Iterator
 from copy import deepcopy
 from pathlib import Path
@@ -17,19 +17,24 @@ from lerobot.inference import (
     supports_rtc_inference,
 )
 from lerobot.policies import RTCConfig, prepare_observation_for_inference
-from lerobot.processor import NormalizerProcessorStep, RelativeActionsProcessorStep
+from lerobot.processor import (
+    NormalizerProcessorStep,
+    RelativeActionsProcessorStep,
+    RenameObservationsProcessorStep,
+)
 
 from vlachunk.control.engine import Batcher, Job, OneAtATime, stream_job
-from vlachunk.errors import CheckpointError, PolicyError
+from vlachunk.errors import CheckpointError, InputError, PolicyError
 from vlachunk.models.devices import resolve_device
 from vlachunk.observations import read_inputs
 from vlachunk.policies.lerobot.folder import read_lerobot_folder
 from vlachunk.policies.lerobot.loading import load_processors, load_weights
 from vlachunk.policies.session import ANY_INSTRUCTION, Options, Session
 from vlachunk.spec import numbered_joints
-from vlachunk.types import STATE, Chunk, Observation, finite_array
+from vlachunk.types import STATE, Chunk, ChunkRow, Committed, Observation, finite_array
 
-_CHUNKS_KEPT = 4  # the executor may have dropped the newest
+_CHUNKS_KEPT = 8  # as the executor may have dropped the newest
+_ID_BITS = 53  # which JSON keeps. Ids are random, so that a new session takes none for its own
 
 type Batch = dict[str, Any]
 
@@ -47,6 +52,9 @@ class LeRobotModel:
         self.chunk_spec = self._chunk_spec()
         self.mode = self._enable_rtc()
         steps = self.before.steps
+        for step in steps:
+            if isinstance(step, RenameObservationsProcessorStep):
+                step.rename_map = {}  # `read_inputs` has renamed the cameras already
         self.relative = next(
             (s for s in steps if isinstance(s, RelativeActionsProcessorStep) and s.enabled), None
         )
@@ -122,15 +130,14 @@ class LeRobotModel:
 class LeRobotSession(Session):
     def __init__(self, model: LeRobotModel) -> None:
         self.model = model
-        self._recent: deque[Any] = deque(maxlen=_CHUNKS_KEPT)
+        self._recent: dict[int, Any] = {}  # predictions, by their chunks' ids, the last used at the end
 
     def stream(
         self, observation: Observation, task: str, committed: np.ndarray | None = None
     ) -> Iterator[Chunk]:
         prefix = self._prefix(committed)
         prediction = self._predict(self.model.policy, self._batch(observation, task), prefix)
-        self._recent.append(prediction)
-        yield Chunk(as_array(prediction.canonical_actions))
+        yield Chunk(as_array(prediction.canonical_actions), id=self._remember(prediction))
 
     def reset(self) -> None:
         self._recent.clear()
@@ -152,7 +159,7 @@ class LeRobotSession(Session):
                 spec=model.chunk_spec,
                 mode=model.mode,
                 canonical_action_dim=model.spec.action_size or 0,
-                model_action_dim=self._recent[-1].model_actions.shape[1] if self._recent else None,
+                model_action_dim=next((each.model_actions.shape[1] for each in self._recent.values()), None),
                 device=model.device,
                 relative_step=model.relative,
                 normalizer_step=model.normalizer,
@@ -161,28 +168,60 @@ class LeRobotSession(Session):
         except ValueError as error:
             raise PolicyError(f"LeRobot refused the {model.config.type} policy's chunk: {error}") from error
 
+    def _remember(self, prediction: Any, chunk_id: int | None = None) -> int | None:
+        """Returns the chunk's id, if RTC is on. A chunk may never be finished, so each part counts."""
+        if self.model.mode is ExecutionMode.CHUNK:
+            return None
+        chunk_id = chunk_id or secrets.randbits(_ID_BITS)
+        self._recent.pop(chunk_id, None)
+        self._recent[chunk_id] = prediction
+        if len(self._recent) > _CHUNKS_KEPT:
+            del self._recent[next(iter(self._recent))]
+        return chunk_id
+
     def _prefix(self, committed: np.ndarray | None) -> dict[str, Any]:
-        """RTC wants the rest of the running chunk in the model's own units, so find `committed` in it."""
+        """RTC wants the rest of the running chunk, in the model's own units."""
         if committed is None:
             return {}
-        model, joints = self.model, numbered_joints(self.model.spec.action_size)
-        committed = finite_array("`committed`", committed, joints, rows=True)
-        if model.mode is ExecutionMode.CHUNK or not len(committed):
+        model = self.model
+        running = committed.continues if isinstance(committed, Committed) else None
+        if not running or len(committed):
+            committed = finite_array(
+                "`committed`", committed, numbered_joints(model.spec.action_size), rows=True
+            )
+        if model.mode is ExecutionMode.CHUNK:
             return {}
+        running = running or self._find(committed)
+        if running is None or running.chunk_id not in self._recent:
+            return {}
+        earlier = self._recent[running.chunk_id]
+        self._remember(earlier, running.chunk_id)
+        rows_left = len(earlier.model_actions) - running.row
+        if running.row < 0 or rows_left < 1:
+            raise InputError(f"The running chunk has no row {running.row}.")
         horizon = min(model.config.rtc_config.execution_horizon, model.chunk_spec.prediction_steps)
-        is_trained = model.mode is ExecutionMode.RTC_TRAINED
-        most = min(horizon, model.chunk_spec.training_max_delay) if is_trained else None
-        for earlier in reversed(self._recent):
+        delay = min(len(committed), rows_left)
+        if model.mode is ExecutionMode.RTC_TRAINED:
+            delay = min(delay, horizon, model.chunk_spec.training_max_delay)
+        return {
+            "rtc_horizon": horizon,
+            "inference_delay": delay,
+            "model_continuation": earlier.model_actions[running.row :],
+            "canonical_continuation": earlier.canonical_actions[running.row :],
+        }
+
+    def _find(self, committed: np.ndarray) -> ChunkRow | None:
+        """For a caller that gives only the actions: the newest place that shares the most of them."""
+        best = None
+        most = 0
+        for chunk_id, earlier in reversed(self._recent.items()):
             actions = as_array(earlier.canonical_actions)
             for row in range(len(actions)):
-                if np.array_equal(actions[row : row + len(committed)], committed):
-                    return {
-                        "rtc_horizon": horizon,
-                        "inference_delay": len(committed[:most]),
-                        "model_continuation": earlier.model_actions[row:],
-                        "canonical_continuation": earlier.canonical_actions[row:],
-                    }
-        return {}
+                own = actions[row : row + len(committed)]
+                if (shared := int((own == committed[: len(own)]).all(1).sum())) > most:
+                    best = ChunkRow(chunk_id, row)
+                    most = shared
+        return best
 
 
 def build(folder: Path, options: Options) -> LeRobotModel:

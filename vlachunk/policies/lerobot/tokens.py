@@ -58,14 +58,15 @@ class LeRobotTokens(LeRobotSession):
 
     @torch.inference_mode()
     def __call__(self, observation: Observation, task: str, committed: np.ndarray | None) -> CachedWriter:
-        model, prefix, so_far = self.model, self._prefix(committed), SimpleNamespace()
+        model = self.model
+        prefix = self._prefix(committed)
+        so_far = SimpleNamespace()
 
         def finish(actions: Tensor) -> np.ndarray:
-            # The robot may start on a chunk that is never finished, and the next must continue it.
-            if not vars(so_far):
-                self._recent.append(so_far)
             so_far.model_actions = actions[0, : self._steps]
             so_far.canonical_actions = model.after(actions.clone())[0, : self._steps]
+            writer.chunk_id = self._remember(so_far, writer.chunk_id)
             return as_array(so_far.canonical_actions)
 
-        return model.writer(model.policy, model.head, model.batch(observation, task), finish, **prefix)
+        writer = model.writer(model.policy, model.head, model.batch(observation, task), finish, **prefix)
+        return writer

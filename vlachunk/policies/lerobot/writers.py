@@ -14,6 +14,7 @@ type Finish = Callable[[Tensor], np.ndarray]
 
 class CachedWriter:
     budget: int
+    chunk_id: int | None = None
     features: Tensor  # [n, width], behind the last logits
 
     def __init__(self, policy: Any, head: Tensor, batch: dict[str, Any], finish: Finish) -> None:

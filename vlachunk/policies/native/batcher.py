@@ -15,7 +15,7 @@ from vlachunk.policies.native.model import Embedded, Encoded
 from vlachunk.policies.tokens.session import GrowingChunk
 from vlachunk.speculation.drafters import Guess, Recycling
 from vlachunk.speculation.loop import Verified, begin, run_round
-from vlachunk.speculation.protocols import Drafter, Request, SequenceState, Target
+from vlachunk.speculation.protocols import DecodeRequest, Drafter, SequenceState, Target
 from vlachunk.types import LOSSY_DECODINGS, Chunk, require_instruction
 
 if TYPE_CHECKING:
@@ -103,7 +103,7 @@ class VlaBatcher:
         rows = [next(free) for _ in joiners]
         target, begun = self._seat(rows, encoded), []
         for row, joiner, each, guess in zip(rows, joiners, encoded, guesses, strict=True):
-            request = Request(
+            request = DecodeRequest(
                 each.prompt, model.config.chunk_tokens, joiner.forced, tolerance=policy.tolerance
             )
             self._rows[row] = _Row(joiner.job, SequenceState(row, request), self._new_chunk(joiner.state))

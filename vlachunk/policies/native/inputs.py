@@ -7,7 +7,7 @@ import torch
 from torch.nn.functional import interpolate
 
 from vlachunk.observations import as_bytes, read_inputs
-from vlachunk.spec import PolicySpec, joint_key
+from vlachunk.spec import PolicySpec
 from vlachunk.types import Observation
 
 if TYPE_CHECKING:
@@ -18,7 +18,7 @@ def read_observation(
     observation: Observation, config: "PolicyConfig"
 ) -> tuple[dict[str, np.ndarray], np.ndarray]:
     """The images, uint8 [H, W, 3] by camera, and the state, float32 [joints]."""
-    keys = list(map(joint_key, config.state)) if config.names_its_joints else None
+    keys = list(config.state) if config.names_its_joints else None
     spec = PolicySpec(len(config.state), state_keys=keys, cameras=config.cameras)
     images, state = read_inputs(observation, spec, config.state)
     return {name: as_bytes(image) for name, image in images.items()}, state

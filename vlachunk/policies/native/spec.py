@@ -9,7 +9,7 @@ from safetensors import SafetensorError, safe_open
 from vlachunk.policies.configs import read_config
 from vlachunk.policies.native.config import PolicyConfig
 from vlachunk.policies.native.views import SIDE
-from vlachunk.spec import PolicySpec, joint_key, with_margin
+from vlachunk.spec import PolicySpec, position_key, with_margin
 
 _TENSORS = ("encoder.state_mean", "encoder.state_std", "action_low", "action_high")
 _DEVIATIONS = 3
@@ -19,13 +19,13 @@ _ROUNDING_MARGIN = 1e-5
 
 def read_spec(folder: Path) -> PolicySpec:
     config, _ = read_config(folder, "vlachunk", PolicyConfig)
+    kinds = zip(config.joints, config.is_difference, strict=True)
+    keys = [joint if is_move else position_key(joint) for joint, is_move in kinds]
     layout = PolicySpec(
         len(config.state),
         len(config.joints),
-        state_keys=list(map(joint_key, config.state))
-        if config.state_names and config.names_its_joints
-        else None,
-        action_keys=list(map(joint_key, config.joints)) if config.names_its_joints else None,
+        state_keys=list(config.state) if config.state_names and config.names_its_joints else None,
+        action_keys=keys if config.names_its_joints else None,
         cameras=config.cameras,
         rate_hz=config.rate_hz,
         chunk_steps=config.architecture.chunk_steps,
@@ -47,9 +47,10 @@ def read_spec(folder: Path) -> PolicySpec:
         actions = np.where(config.is_offset, near, np.where(config.is_measured, either, alone))
     except (OSError, SafetensorError, TypeError, ValueError):
         return layout  # loading the weights will name the damage
-    return replace(
-        layout,
-        state_range=with_margin(bulk[0], bulk[1], _STATE_MARGIN),
-        action_range=actions,
-        max_step=np.ptp(with_margin(low[0], high[0], 0.1), axis=0),
-    )
+    state_range = with_margin(bulk[0], bulk[1], _STATE_MARGIN)
+    # An offset's bins also cover the way back from far off, so they say little of its speed.
+    spans = np.ptp(state_range, axis=0)
+    usual_steps = np.maximum(spans, np.median(spans))[config.state_columns] / config.rate_hz
+    first_steps = np.ptp(with_margin(low[0], high[0], 0.1), axis=0)
+    max_step = np.where(config.is_offset, np.minimum(first_steps, usual_steps), first_steps)
+    return replace(layout, state_range=state_range, action_range=actions, max_step=max_step)

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from vlachunk.control.engine import Job
-from vlachunk.control.messages import ChunkRequest
+from vlachunk.control.messages import Request
 from vlachunk.errors import InputError, require_choice
 from vlachunk.models.devices import resolve_place
 from vlachunk.models.llama import join
@@ -58,15 +58,15 @@ class VlaPolicy(TokenSession, BatchSession):
         self, observation: Observation, task: str, committed: np.ndarray | None = None
     ) -> Iterator[Chunk]:
         """Yield the chunk each time that more of its steps are verified."""
-        return (chunk for _, chunk in self._chunks([ChunkRequest(0, observation, task, committed)]))
+        return (chunk for _, chunk in self._chunks([Request(0, observation, task, committed)]))
 
     def predict_batch(self, observations: Sequence[Observation], tasks: Sequence[str]) -> list[Chunk]:
         """A chunk for each request. They share each pass, and leave it as they finish."""
         asked = enumerate(zip(observations, tasks, strict=True))
-        chunks = dict(self._chunks([ChunkRequest(row, *each, None) for row, each in asked]))
+        chunks = dict(self._chunks([Request(row, *each, None) for row, each in asked]))
         return [chunks[row] for row in range(len(tasks))]
 
-    def _chunks(self, requests: list[ChunkRequest]) -> Iterator[tuple[int, Chunk]]:
+    def _chunks(self, requests: list[Request]) -> Iterator[tuple[int, Chunk]]:
         joining = [Job(self, each) for each in requests]
         with closing(VlaBatcher(self, len(requests))) as batcher:
             while joining or batcher.running:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from vlachunk.errors import CheckpointError
+from vlachunk.files import is_same_digest
 from vlachunk.policies.configs import Width, read_config
 from vlachunk.policies.parts import DRAFT_FOLDER, read_weights, target_digest, write_part
 from vlachunk.policies.weights import blank, outline, shapes_of
@@ -87,7 +88,7 @@ def load_token_draft(folder: Path) -> TokenDraft | None:
     if not (folder / DRAFT_FOLDER).exists():
         return None
     config, sha256 = read_config(folder / DRAFT_FOLDER, _KIND, TokenDraftConfig)
-    if config.target_digest != target_digest(folder):
+    if not is_same_digest(config.target_digest, target_digest(folder)):
         raise CheckpointError(
             f"The draft in {folder} was made for another target. Run `vlachunk distill` on this policy."
         )

@@ -1,7 +1,7 @@
 """Any writer of action tokens as a Policy."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
@@ -65,7 +65,7 @@ class TokenPolicy(TokenSession):
         for chunk in filter(None, map(growing.add, rounds)):
             require_same_start(given, chunk.actions)
             given = chunk.actions.copy()
-            yield chunk
+            yield replace(chunk, id=getattr(target.writer, "chunk_id", None))
 
     def reset(self) -> None:
         """Forget the last chunk, which is only ever a draft."""

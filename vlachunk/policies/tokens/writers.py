@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from vlachunk.errors import PolicyError
-from vlachunk.speculation.protocols import Request
+from vlachunk.speculation.protocols import DecodeRequest
 from vlachunk.types import Observation
 
 MAX_BUDGET = 4096
@@ -42,11 +42,11 @@ class WriterTarget:
         self.writer = writer
         self._read: list[int] = []
 
-    def request(self, samples: bool = True) -> Request:
+    def request(self, samples: bool = True) -> DecodeRequest:
         """If it `samples` at a temperature, the seed comes from torch's generator, as LeRobot's does."""
         writer = self.writer
         temperature = getattr(writer, "temperature", 0.0) if samples else 0.0
-        return Request(
+        return DecodeRequest(
             _PROMPT,
             writer.budget,
             list(getattr(writer, "forced", ())),

@@ -2,11 +2,13 @@
 
 from collections.abc import Mapping
 from functools import partial
+from types import MappingProxyType
 from typing import Any
 
 import numpy as np
 
 from vlachunk.control.clocks import Clock, WallClock
+from vlachunk.control.robot_spec import Unit
 from vlachunk.errors import InputError, VlachunkError
 from vlachunk.sim.conveyor.arm import JOINT_KEYS
 from vlachunk.sim.conveyor.pictures import draw
@@ -23,6 +25,8 @@ class SimulatedArm(SimulatedRobot):
     While connected, physics follows the clock whether or not a command arrives: each call first simulates
     the time since the last, under the command that stood meanwhile.
     """
+
+    joint_units = MappingProxyType(dict.fromkeys(JOINT_KEYS, Unit.DEGREES) | {"gripper.pos": Unit.PERCENT})
 
     def __init__(self, seed: int | None = 0, clock: Clock | None = None) -> None:
         self._clock = clock or WallClock()

@@ -22,7 +22,7 @@ from vlachunk.types import Observation
 
 RATE_HZ = 80
 CAMERAS = {"corner2": 96, "gripperPOV": 64}  # name: pixels a side
-ACTION_NAMES = ("delta_x.pos", "delta_y.pos", "delta_z.pos", "gripper.pos")
+ACTION_NAMES = ("delta_x", "delta_y", "delta_z", "gripper")
 STATE_NAMES = ("hand_x.pos", "hand_y.pos", "hand_z.pos", "gripper_opening.pos")
 _LEROBOT_CAMERA, _LEROBOT_CAMERA_POSITION = "corner2", (0.75, 0.075, 0.7)
 _VIDEO_SIZE, _MAX_SIZE = 240, 2048
@@ -61,6 +61,7 @@ class MetaWorldEnv(LazyEnv):
         "render_fps": RATE_HZ,
         "action_names": ACTION_NAMES,
         "state_names": STATE_NAMES,
+        "control_mode": ("delta", "delta", "delta", "position"),  # the grip's effort is kept in a hold
     }
 
     def __init__(

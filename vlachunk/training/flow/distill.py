@@ -15,7 +15,8 @@ from vlachunk.policies.lerobot.flow import ExactFlow
 from vlachunk.policies.lerobot.flow_draft import FlowDraftConfig, StoredDraft
 from vlachunk.policies.parts import copy_without_draft, target_digest
 from vlachunk.policies.session import Options
-from vlachunk.spec import JointKind, kind_by_name
+from vlachunk.sim.scenes import find_scene
+from vlachunk.sim.simulation import Simulation
 from vlachunk.training.dataset import Dataset
 from vlachunk.training.distill_job import MOST_FRAMES, DistillJob
 from vlachunk.training.fitting import fit
@@ -29,6 +30,7 @@ from vlachunk.training.flow.calibration import (
 )
 from vlachunk.training.flow.lessons import Lessons, store_answers
 from vlachunk.training.flow.trials import try_check
+from vlachunk.training.joints import find_moves
 from vlachunk.training.team import teamwork
 from vlachunk.types import STATE, Query
 
@@ -59,7 +61,7 @@ def distill_flow(job: DistillJob) -> None:
             return
 
         names = model.spec.action_keys or (dataset.joints if dataset else ())
-        speeds = tuple(at for at, name in enumerate(names) if kind_by_name(name) is JointKind.MOVE)
+        speeds = tuple(at for at, is_move in enumerate(_moves(job, dataset)) if is_move)
         calibration, report = calibrate(
             trials, draft.actions.std.cpu(), find_grippers(names, lessons.chunks), speeds
         )
@@ -71,6 +73,16 @@ def distill_flow(job: DistillJob) -> None:
         with copy_without_draft(job.folder, job.out) as staging:
             stored.save(staging, report)
         print(describe_calibration(report), f"Wrote the policy and its draft to {job.out}", sep="\n")
+
+
+def _moves(job: DistillJob, dataset: Dataset | None) -> list[bool]:
+    if dataset and not job.names_scenes:
+        return find_moves(dataset)
+    with find_scene(job.recipe.collect.scenes(1)[0]).make() as env:
+        simulation = Simulation(env)
+        simulation.reset(0)
+        moves = simulation.moves()
+    return moves
 
 
 def _choose_frames(

@@ -9,13 +9,13 @@ from itertools import batched, islice, pairwise
 
 import torch
 
-from vlachunk.control.pacing import REPLAN_TICKS
 from vlachunk.errors import InputError
 from vlachunk.policies.flow.speculator import DEFAULT_REFRESH
 from vlachunk.policies.lerobot.flow import ExactFlow
 from vlachunk.policies.lerobot.model import as_array
 from vlachunk.sim.scenes import find_scene
 from vlachunk.sim.simulation import Simulation, training_rng
+from vlachunk.spec import REPLAN_TICKS
 from vlachunk.training.dataset import Dataset, spans, spread
 from vlachunk.training.flow.answers import Answer, answer
 

@@ -11,7 +11,6 @@ from torch import Tensor
 
 from vlachunk.files import atomic_folder, write_json
 from vlachunk.policies.lerobot.folder import DATASET_FILE, VLM_FOLDER
-from vlachunk.spec import joint_key
 from vlachunk.training.dataset import Dataset, spans, spread
 from vlachunk.training.dataset_source import DatasetSource
 from vlachunk.training.examples import MIN_STD
@@ -83,7 +82,7 @@ def _save(
     policy.config.vlm_model_name = vlm.as_posix()
     policy.save_pretrained(folder)
     names = {STATE: dataset.state_names, ACTION: dataset.joints}
-    features = {key: {"names": list(map(joint_key, each))} for key, each in names.items()}
+    features = {key: {"names": list(each)} for key, each in names.items()}
     write_json(folder / DATASET_FILE, {"format_version": 1, "fps": dataset.rate_hz, "features": features})
 
 

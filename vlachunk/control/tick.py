@@ -1,0 +1,297 @@
+"""The one tick, under both `Controller` and `Executor`. It neither sleeps nor touches a robot.
+
+Its caller takes it through `begin`, `observe` if there is a reading, `decide` and `end`.
+"""
+
+import math
+import time
+from collections import deque
+from collections.abc import Iterator, Mapping, Sequence
+from types import MappingProxyType
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from vlachunk.control.binding import CRAWL, Binding
+from vlachunk.control.clocks import Clock
+from vlachunk.control.limits import Limiter, describe_untrained_state
+from vlachunk.control.messages import Delivery
+from vlachunk.control.operator import Mode, OperatorState
+from vlachunk.control.readings import FROZEN_S, CameraWatch, Observer, read_pose, read_state
+from vlachunk.control.report import Hold, RunReport, Tick
+from vlachunk.control.runners import READY_TIMEOUT_S
+from vlachunk.control.safety import Safety
+from vlachunk.control.scheduler import ChunkScheduler, Step
+from vlachunk.errors import InputError, PolicyError, RobotError
+from vlachunk.types import Observation, read_only
+
+STALL_S = 0.5  # a tick that is this late ends the plan, and any speed
+_FIRST_ACTION_TIMEOUTS = 3  # a policy's first call may compile, and nothing is moving yet
+_WATCH_S = 0.09  # between two looks for a frozen camera
+
+
+class Decision(NamedTuple):
+    """What a tick is to send."""
+
+    command: np.ndarray | None  # None if it sends nothing
+    step: Step | None = None
+    hold: Hold | None = None
+    limited_by: Mapping[str, str] = MappingProxyType({})
+
+    @property
+    def moves(self) -> bool:
+        return self.hold in (None, Hold.HOMING)
+
+
+class TickLoop:
+    def __init__(
+        self,
+        binding: Binding,
+        safety: Safety,
+        task: str,
+        scheduler: ChunkScheduler,
+        operator: OperatorState,
+        clock: Clock,
+        report: RunReport,
+        home: Sequence[float] | None = None,
+    ) -> None:
+        """`home` is a pose [joints], and defaults to the first one."""
+        self.binding = binding
+        self.task = task
+        self.report = report
+        self.limiter: Limiter | None = None  # from the first observation on
+        self._safety = safety
+        self._scheduler = scheduler
+        self._operator = operator
+        self._clock = clock
+        self._home = home
+        self._orders = operator.orders  # as last followed
+        self._way_home: Iterator[np.ndarray] | None = None
+        self._is_new_task = not scheduler.is_ready
+
+        spec = binding.policy
+        self._observer = Observer(binding)
+        self._recent: deque[Observation] = deque(maxlen=1 + (spec.history - 1) * spec.history_stride)
+        self._watches = [] if binding.robot.is_simulated else list(map(CameraWatch, binding.cameras.values()))
+        self._watched_s = -math.inf
+        self._frozen: list[str] = []  # the cameras that the robot holds for
+
+        self._wants_chunk = False
+        self._deliveries: list[Delivery] = []
+        self._state: np.ndarray | None = None
+        self._failed_reads = 0  # in a row, like the next two
+        self._lost_commands = 0
+        self._starved_ticks = 0
+        self._fed_s = self._started_s = clock.now()
+        self._alive_s = math.inf  # when the loop was last seen to run
+
+    @property
+    def bears_lost_commands(self) -> bool:
+        """Whether the last command failed in a way that may pass."""
+        return 0 < self._lost_commands <= self._safety.max_failed_reads
+
+    def begin(self, task: str) -> bool:
+        """Whether this tick needs a reading. A simulation's are costly, and nobody moves it by hand."""
+        self._notice_a_stall()
+        self._follow_orders(task)
+        self._deliveries += self._scheduler.receive()
+        self._wants_chunk = self._scheduler.is_due
+        is_blind = self.limiter is None or self._failed_reads > 0
+        return (
+            is_blind or self._is_due or self.binding.policy.history > 1 or not self.binding.robot.is_simulated
+        )
+
+    def observe(self, reading: Mapping[str, Any], observed_s: float) -> None:
+        spec = self.binding.policy
+        state = read_only(read_state(reading, self.binding))
+        pose = read_pose(reading, self.binding)
+        self.limiter = self.limiter or self._start(state, pose)
+        self.limiter.measure(pose)
+        self._state = state
+        self._failed_reads = 0
+        # A tick that copies the frames is the slowest, so the watch prefers another.
+        if self._frozen or self._clock.now() - self._watched_s >= _WATCH_S * (1 + self._is_due):
+            self._watch_cameras(reading, state)
+        if self._is_due or spec.history > 1:
+            self._recent.append(self._observer.observe(reading, state))
+        if self._is_due:
+            *earlier, observation = reversed(list(self._recent)[:: -spec.history_stride])
+            observation = observation | {"history": earlier} if earlier else observation
+            self._scheduler.request(observation, self.task, observed_s)
+
+    def miss_reading(self, error: Exception) -> None:
+        """The tick holds. After too many in a row, this raises the error."""
+        self._failed_reads += 1
+        self._bear(error, "reading", self._failed_reads)
+
+    def sent(self, error: Exception | None) -> None:
+        """After a lost command, the next tick holds. After too many in a row, this raises the error."""
+        self._lost_commands = self._lost_commands + 1 if error else 0
+        if error:
+            self._bear(error, "command", self._lost_commands)
+
+    def decide(self, task: str) -> Decision:
+        """Call it while holding the operator's `sending`, and send the command before letting go."""
+        is_pose_stale = self._notice_a_stall()
+        self._follow_orders(task)  # again, so that an order that came during the reading counts
+        self._deliveries += self._scheduler.receive()
+        limiter = self.limiter
+        cause = Hold.STALLED if is_pose_stale else self._cause_to_hold()
+        if limiter is None or (is_pose_stale and not limiter.is_moving):
+            return Decision(None, hold=cause or Hold.STARVED)
+        if cause is Hold.HOMING:
+            self._way_home = self._way_home or limiter.way_home()
+            if (command := next(self._way_home, None)) is not None:
+                return Decision(command, hold=Hold.HOMING)
+            self._operator.arrive_home(self._orders)
+            cause = Hold.PAUSED
+        if not cause and (step := self._scheduler.take()):
+            command, causes = limiter.follow(step.action)
+            return Decision(command, step, None, causes)
+        return Decision(limiter.hold(), hold=cause or Hold.STARVED)
+
+    def end(self, decision: Decision, lateness_s: float) -> Tick:
+        """Once the command is sent, and the limiter knows what the robot made of it."""
+        tick = self.describe(decision, lateness_s)
+        self.report.add(tick)
+        if tick.limited:
+            self._warn_of_limits(tick)
+        return tick
+
+    def describe(self, decision: Decision, lateness_s: float) -> Tick:
+        now_s = self._clock.now()
+        step = decision.step
+        if not self.report.ticks:
+            self._started_s = now_s - lateness_s
+        tick = Tick(
+            index=self.report.ticks,
+            time_s=now_s - self._started_s,
+            lateness_s=lateness_s,
+            action=self.limiter.last if self.limiter else None,
+            request_id=step.stamp.request_id if step else None,
+            row=step.row if step else None,
+            observation_age_s=now_s - step.stamp.time_s if step else None,
+            lead=self._scheduler.lead,
+            overrun=lateness_s > 0.5 / self.binding.fps,
+            deliveries=tuple(self._deliveries),
+            limited=bool(decision.limited_by),
+            task=self.task,
+            state=self._state,
+            proposed=step.action if step else None,
+            sent=decision.command,
+            limited_by=decision.limited_by,
+            hold=decision.hold,
+            wall_time_s=None if self.report.simulated else time.time(),
+            limits=self.limiter.joints if self.limiter else None,
+            seam=step.seam if step else None,
+        )
+        self._deliveries = []
+        self._state = None
+        return tick
+
+    def require_progress(self, tick: Tick) -> None:
+        """Both the ticks and the time must have run out, as a caller's own loop may be fast or late."""
+        now_s = self._clock.now()
+        fps = self.binding.fps
+        is_held_by_order = not self._orders.lets_the_policy_drive
+        if not tick.starved or is_held_by_order or (self._is_new_task and self._scheduler.is_ready):
+            self._starved_ticks = 0
+            self._fed_s = now_s
+        self._is_new_task &= not self._scheduler.is_ready
+        self._starved_ticks += tick.starved
+        timeout_s = self._safety.policy_timeout_s
+        if tick.action is None:
+            timeout_s = max(timeout_s * _FIRST_ACTION_TIMEOUTS, self.binding.policy.start_timeout_s)
+        if self._is_new_task:  # a new wording may load an encoder
+            timeout_s = max(timeout_s, READY_TIMEOUT_S)
+        if min(self._starved_ticks / fps, now_s - self._fed_s + 1 / fps) <= timeout_s:
+            return
+        if self._frozen:
+            raise RobotError(f"The camera {self._frozen[0]!r} stayed frozen for {timeout_s:g} s.")
+        report = self.report
+        raise PolicyError(
+            f"The policy gave no usable action for {timeout_s:g} s. Of its requests, "
+            f"{report.expired_requests} expired, {report.rejected_deliveries} were rejected, "
+            f"and {report.stalls} were dropped as the loop stalled."
+        )
+
+    @property
+    def _is_due(self) -> bool:
+        return self._wants_chunk and self._orders.lets_the_policy_drive and not self._frozen
+
+    def _cause_to_hold(self) -> Hold | None:
+        orders = self._orders
+        if orders.mode is Mode.PAUSED or orders.is_stopped:
+            return Hold.PAUSED
+        if self._failed_reads:
+            return Hold.FAILED_READING
+        if self._lost_commands:
+            return Hold.LOST_COMMAND
+        if orders.mode is Mode.HOMING:
+            return Hold.HOMING
+        if self._frozen:
+            return Hold.FROZEN_CAMERA
+        return Hold.WARMING_UP if self._is_new_task and not self._scheduler.is_ready else None
+
+    def _follow_orders(self, task: str) -> None:
+        earlier = self._orders
+        self._orders = self._operator.orders
+        task = task if self._orders.task is None else self._orders.task
+        is_interrupted = self._orders.interruptions != earlier.interruptions
+        if is_interrupted:
+            self._way_home = None
+        if is_interrupted or task != self.task:
+            self._is_new_task |= task != self.task
+            self.task = task
+            self._recent.clear()
+            self._scheduler.restart(task)
+
+    def _notice_a_stall(self) -> bool:
+        """After one, the plan is about a scene that has gone."""
+        now_s = self._clock.now()
+        stood_s = now_s - self._alive_s
+        self._alive_s = now_s if self.limiter else math.inf  # the first reading waits for the cameras
+        if stood_s <= 1 / self.binding.fps + STALL_S:
+            return False
+        self.report.stalls += 1
+        self.report.warn(f"The loop stood still for {stood_s:.1f} s, so its plan was dropped.", "stall")
+        self._recent.clear()
+        self._scheduler.drop()
+        self._way_home = None
+        return True
+
+    def _bear(self, error: Exception, call: str, in_a_row: int) -> None:
+        if in_a_row > self._safety.max_failed_reads:
+            error.add_note(f"Failed {call}s in a row: {in_a_row}.")
+            raise error
+        self.report.warn(f"A {call} failed, so the robot held for a tick: {error!r}", f"failed {call}")
+
+    def _start(self, state: np.ndarray, pose: list[float]) -> Limiter:
+        binding = self.binding
+        if problem := describe_untrained_state(state, binding.state_keys, binding.policy):
+            if self._safety.refuse_untrained_state:
+                raise InputError(
+                    f"{problem} To run it so, pass --force, or `Safety(refuse_untrained_state=False)`."
+                )
+            self.report.warn(problem)
+        return Limiter(binding, pose, self._home)
+
+    def _warn_of_limits(self, tick: Tick) -> None:
+        if any(joint.crawls and joint.key in tick.limited_by for joint in self.binding.joints):
+            self.report.warn(
+                f"Nothing states some joints' units or ranges, so they move by {CRAWL:g} a second at most. "
+                "Give --max-step, or `Safety(max_step=...)`."
+            )
+        else:
+            self.report.warn("An action was past a limit on position or step, and was cut to it.")
+
+    def _watch_cameras(self, reading: Mapping[str, Any], state: np.ndarray) -> None:
+        self._watched_s = self._clock.now()
+        frozen = [each.key for each in self._watches if each.is_frozen(reading, state, self._watched_s)]
+        for key in frozen:
+            self.report.warn(f"The camera {key!r} has repeated one frame for {FROZEN_S:g} s.")
+        if self._safety.hold_on_frozen_camera:
+            if frozen and not self._frozen:
+                self._recent.clear()
+                self._scheduler.drop()
+            self._frozen = frozen
