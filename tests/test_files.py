@@ -1,18 +1,22 @@
 import pytest
 
 from vlachunk import VlachunkError
-from vlachunk.files import atomic_file, atomic_folder, sampled_digest
+from vlachunk.files import atomic_file, atomic_folder, files_digest, is_same_digest
 
 
-def test_a_digest_sees_a_change_anywhere_in_a_small_file_and_all_over_a_large_one(tmp_path):
-    def digest(size, changed=slice(0)):
-        data = bytearray(size)
-        data[changed] = b"x" * len(data[changed])
-        (tmp_path / "file").write_bytes(data)
-        return sampled_digest([tmp_path / "file"])
+def test_a_digest_sees_one_byte_and_still_matches_the_one_that_a_release_stored(tmp_path):
+    def digest(changed=None):
+        data = bytearray(2**24)
+        if changed:
+            data[changed] = 1
+        path = tmp_path / f"file-{changed}"
+        path.write_bytes(data)
+        return files_digest([path])
 
-    assert digest(300_000) == digest(300_000) != digest(300_000, slice(299_999, None))
-    assert digest(2**24) != digest(2**24, slice(-(2**18), None))
+    assert is_same_digest(digest(), digest())
+    assert not any(is_same_digest(digest(), digest(place)) for place in (1, 100_000, 2**23 - 1, 2**24 - 1))
+    assert is_same_digest("bb9f8df61474d25e", digest())
+    assert not is_same_digest("bb9f8df61474d25e", digest(1))
 
 
 @pytest.mark.parametrize(

@@ -30,7 +30,6 @@ from vlachunk.evaluation.statistics import roughness
 from vlachunk.evaluation.suite import Suite
 from vlachunk.evaluation.videos import _worth_filming
 from vlachunk.serving.children import await_exit, start_child
-from vlachunk.spec import JointKind
 
 TOY = ("toy_scene:Forward", "toy_scene:Line-v0")
 SETTINGS = {"episodes": 6, "seed": 7, "pass_ms": 150, "env_options": {"global_generator": True}}
@@ -331,8 +330,8 @@ def test_tables_and_charts_are_files_too_and_names_in_them_stay_text(tmp_path):
 
 def test_roughness_is_the_change_in_motion_and_leaves_grippers_out():
     actions = np.float32([[0, 1, 0], [2, 1, 100], [4, 1, 0], [9, 5, 100]])
-    kinds = [JointKind.POSITION, JointKind.MOVE, JointKind.GRIPPER]
-    assert (roughness(actions[:3], kinds), roughness(actions, kinds)) == (0, 2.5)
+    joints = ["elbow.pos", "x.vel", "gripper.pos"], [False, True, False]
+    assert (roughness(actions[:3], *joints), roughness(actions, *joints)) == (0, 2.5)
 
 
 def test_overwriting_removes_only_what_an_evaluation_wrote(tmp_path):

@@ -47,6 +47,7 @@ class Limiter:
         self._tolerances = [_DISPLACED_STEPS * joint.max_step for joint in self.joints]
         self._lead_steps = max(_LEAST_LEAD_STEPS, _MOST_LEAD_S * binding.fps)
         self._before: list[float] = []  # where the last command stepped from
+        self._is_restarting = False
 
     @property
     def is_moving(self) -> bool:
@@ -71,10 +72,15 @@ class Limiter:
             gaps = (abs(last - now) for last, now in zip(self.last.tolist(), pose, strict=True))
             self._gaps = list(map(min, self._gaps, gaps))
 
+    def restart(self) -> None:
+        """After a break in the motion, the next step forgives no gap that our own commands did not open."""
+        self._is_restarting = True
+
     def follow(self, action: np.ndarray) -> Limited:
         """The policy's action [joints], as far as it is allowed."""
-        origins = self._origins()
+        origins = self._starts()
         _require_within_given_range(self.joints, origins)
+        self._is_restarting = False
         return self._step(origins, action.tolist())
 
     def hold(self) -> np.ndarray | None:
@@ -90,7 +96,7 @@ class Limiter:
 
     def way_home(self) -> Iterator[np.ndarray]:
         """A command for each tick. Moves are zero, and a joint that is not measured stays."""
-        start = np.array(self._origins())
+        start = np.array(self._starts())
         way = np.nan_to_num(np.where([joint.is_move for joint in self.joints], 0, self.home - start))
         if not way.any():
             return
@@ -102,7 +108,9 @@ class Limiter:
             target = start + way * (1 - math.cos(math.pi * tick / ticks)) / 2
             if np.isnan(target).any():  # a joint with no reading and no command yet
                 return
-            yield self._step(self._origins(), target.tolist()).command
+            origins = self._starts()
+            self._is_restarting = False
+            yield self._step(origins, target.tolist()).command
 
     def confirm(self, executed: np.ndarray) -> None:
         """What the robot's driver made of the last command."""
@@ -125,6 +133,16 @@ class Limiter:
         return [
             0.0 if joint.is_move else pose if abs(last - pose) > gap + tolerance else last
             for joint, last, pose, gap, tolerance in values
+        ]
+
+    def _starts(self) -> list[float]:
+        """The origins of a motion, as against a hold."""
+        origins = self._origins()
+        if not self._is_restarting:
+            return origins
+        return [
+            origin if joint.is_move or math.isnan(pose) else min(max(origin, pose - gap), pose + gap)
+            for joint, origin, pose, gap in zip(self.joints, origins, self._pose, self._gaps, strict=True)
         ]
 
     def _step(self, origins: list[float], targets: list[float]) -> Limited:

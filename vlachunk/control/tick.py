@@ -144,6 +144,7 @@ class TickLoop:
             if (command := next(self._way_home, None)) is not None:
                 return Decision(command, hold=Hold.HOMING)
             self._operator.arrive_home(self._orders)
+            limiter.restart()
             cause = Hold.PAUSED
         if not cause and (step := self._scheduler.take()):
             command, causes = limiter.follow(step.action)
@@ -243,7 +244,7 @@ class TickLoop:
         if is_interrupted or task != self.task:
             self._is_new_task |= task != self.task
             self.task = task
-            self._recent.clear()
+            self._break_off()
             self._scheduler.restart(task)
 
     def _notice_a_stall(self) -> bool:
@@ -255,10 +256,16 @@ class TickLoop:
             return False
         self.report.stalls += 1
         self.report.warn(f"The loop stood still for {stood_s:.1f} s, so its plan was dropped.", "stall")
-        self._recent.clear()
-        self._scheduler.drop()
+        self._break_off()
         self._way_home = None
         return True
+
+    def _break_off(self) -> None:
+        """What follows starts from a new observation, and from the measured pose."""
+        self._recent.clear()
+        self._scheduler.drop()
+        if self.limiter:
+            self.limiter.restart()
 
     def _bear(self, error: Exception, call: str, in_a_row: int) -> None:
         if in_a_row > self._safety.max_failed_reads:
@@ -292,6 +299,5 @@ class TickLoop:
             self.report.warn(f"The camera {key!r} has repeated one frame for {FROZEN_S:g} s.")
         if self._safety.hold_on_frozen_camera:
             if frozen and not self._frozen:
-                self._recent.clear()
-                self._scheduler.drop()
+                self._break_off()
             self._frozen = frozen

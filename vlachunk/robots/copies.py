@@ -4,6 +4,7 @@ import json
 import re
 from collections import Counter
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 
 import av
@@ -67,6 +68,11 @@ def holds(copy: Path, source: Path) -> bool:
         return False
 
 
+def adds_frames(unfinished: Path, dataset: Path) -> bool:
+    """Whether a copy that was cut short has a frame which the dataset has since lost."""
+    return not _readable_rows(unfinished) <= _readable_rows(dataset)
+
+
 def is_rewritten(name: Path) -> bool:
     """Whether LeRobot writes this file anew when it joins datasets."""
     return bool(_ROWS.fullmatch(name.as_posix()) or _SUMMARIES.fullmatch(name.as_posix()))
@@ -80,14 +86,26 @@ def files_in(folder: Path) -> Iterator[Path]:
 
 def _rows(dataset: Path) -> Counter[bytes]:
     """A digest of each frame."""
-    digests: Counter[bytes] = Counter()
-    for name in files_in(dataset):
-        if _ROWS.fullmatch(name.as_posix()):
-            with parquet.ParquetFile(dataset / name) as file:
-                columns = sorted(set(file.schema_arrow.names) - set(_RENUMBERED))
-                for batch in file.iter_batches(_ROWS_AT_ONCE, columns=columns):
-                    digests.update(map(_row_digest, batch.to_pylist()))
+    return Counter(digest for table in _tables(dataset) for digest in _row_digests(table))
+
+
+def _readable_rows(dataset: Path) -> set[bytes]:
+    digests: set[bytes] = set()
+    for table in _tables(dataset):
+        with suppress(*_UNREADABLE):
+            digests.update(_row_digests(table))
     return digests
+
+
+def _tables(dataset: Path) -> list[Path]:
+    return [dataset / name for name in files_in(dataset) if _ROWS.fullmatch(name.as_posix())]
+
+
+def _row_digests(table: Path) -> Iterator[bytes]:
+    with parquet.ParquetFile(table) as file:
+        columns = sorted(set(file.schema_arrow.names) - set(_RENUMBERED))
+        for batch in file.iter_batches(_ROWS_AT_ONCE, columns=columns):
+            yield from map(_row_digest, batch.to_pylist())
 
 
 def _row_digest(row: dict[str, object]) -> bytes:

@@ -21,7 +21,7 @@ from lerobot.datasets.aggregate import aggregate_datasets
 from vlachunk.errors import InputError, VlachunkError
 from vlachunk.files import LEFTOVER, atomic_folder, make_folder, remove_folder, remove_own, write_json
 from vlachunk.robots import spool
-from vlachunk.robots.copies import INFO, count, files_in, find_damage, holds, is_rewritten
+from vlachunk.robots.copies import INFO, adds_frames, count, files_in, find_damage, holds, is_rewritten
 from vlachunk.types import REAL_TIMES
 
 _LOCK = "lock"
@@ -79,6 +79,9 @@ def write_dataset(work: Path, folder: Path, settings: dict[str, Any], is_live: C
     for source in (*(work / _ADDED).glob("*"), replaced):
         _retire(work, source, folder)
     remove_own(work / _ADDED, "")
+    for path in list(work.iterdir()):
+        if re.fullmatch(LEFTOVER, path.name) and adds_frames(path, folder):
+            _set_aside(work, path, "it has frames that the dataset lacks")
     for path in spool.spools_in(work):
         if path.stat().st_size:
             _set_aside(work, path, "it may not be in the dataset")
