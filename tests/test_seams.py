@@ -49,7 +49,7 @@ def work(tmp_path_factory):
 def test_collect_records_a_users_expert(work):
     dataset = LeRobotDataset("local/data", work / "data")
     assert (dataset.num_episodes, dataset.fps, dataset[0]["task"]) == (3, 10, "Go right.")
-    assert dataset.features["action"]["names"] == ["delta_x.pos", "grip.pos"]
+    assert dataset.features["action"]["names"] == ["delta_x", "grip"]
     assert dataset[2]["observation.state"] == 2
     assert dataset[2]["label.plan"].tolist() == pytest.approx([1, 0.5, 0.9, 0.5, 0.8, 0.5])
 

@@ -80,6 +80,7 @@ class Day:
         is_held = self.is_over or self.resume_s is not None
         self.commands.append((self.clock.now(), self.task, np.inf if is_held else self.interrupted_s))
         if self.strikes("motor"):
+            del self.commands[-1], self.arm.log[-1]  # it never arrived
             raise OSError("motor")
         self.press()
 

@@ -34,7 +34,7 @@ class Rig:
     """The robot, the policy, and the judge, which knows only what was ordered and what was sent."""
 
     supports_position_hold = True
-    is_connected = False
+    is_connected = has_time_limits = False
     action_features = dict.fromkeys((POSITION, *MOVES), float)
     observation_features = {POSITION: float}  # noqa: RUF012
 
@@ -117,8 +117,10 @@ class Rig:
         return command
 
     def happen(self, moment):
+        started_s = self.clock.now()
         while self.waiting[moment]:
             self.waiting[moment].pop(0)()
+        self.is_ending |= self.has_time_limits and self.clock.now() - started_s > SAFETY.robot_timeout_s
 
     def require(self, holds, rule):
         """Not an assertion, which the run would take for the robot's own error."""
@@ -158,6 +160,7 @@ class ExecutorFront:
     def __init__(self, rig):
         self.rig = rig
         self.orders = Executor(rig, rig, clock=rig.clock, safety=SAFETY)
+        rig.has_time_limits = True
         self.thread = None
         self.is_time_up = False
         self.may_tick = Semaphore(0)
@@ -210,6 +213,7 @@ class ControllerFront:
             self.rig.send_action(command)
 
     def time_out(self):
+        self.rig.note("stop")
         self.send(self.orders.stop())
         self.orders.reset()
         self.rig.end()

@@ -190,7 +190,7 @@ def test_a_late_tick_holds_and_an_early_command_is_not_lost():
     robot.get_observation()
     for time_s, move in ((0, 0.25), (0.3, 0.5), (0.34, 0.75)):
         clock.sleep_until(time_s)
-        robot.send_action({"delta_x.pos": move, "grip.pos": 1})
+        robot.send_action({"delta_x": move, "grip": 1})
     clock.sleep_until(0.5)
     assert robot.outcome is None
     assert env.actions == [[0.25, 1], [0, 1], [0, 1], [0.5, 1], [0.75, 1]]

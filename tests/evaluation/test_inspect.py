@@ -2,6 +2,7 @@
 
 import gc
 import json
+import math
 import tracemalloc
 from html import unescape
 
@@ -9,7 +10,7 @@ import numpy as np
 import pytest
 from fakes import TICK_S, Arm, Fixed, Numbered, latencies
 
-from vlachunk import Chunk, Executor, Safety
+from vlachunk import Chunk, Executor, Safety, VlachunkError
 from vlachunk.cli import main
 from vlachunk.control import report
 from vlachunk.control.clocks import VirtualClock
@@ -51,7 +52,7 @@ class SwingingArm(Arm):
 
 
 def traced(folder, policy, arm, seconds, clock=None, on_tick=None, **safety):
-    safety = Safety(**{"return_to_start": False} | safety)
+    safety = Safety(**{"return_to_start": False, "max_step": math.inf} | safety)
     with Executor(policy, arm, clock=clock or VirtualClock(), safety=safety, trace=folder) as executor:
         executor.run("go", seconds, on_tick=on_tick and (lambda tick: on_tick(executor, tick)))
     return executor.trace_path
@@ -65,12 +66,15 @@ def lines(path):
 def test_a_reading_that_is_40_degrees_wrong_for_150_ms_comes_first(tmp_path, seed):
     joint, at_s, size = seed % 3, np.random.default_rng(seed).uniform(2, 58), 40 * (-1) ** seed
     arm = SwingingArm(seed, (joint, at_s, size))
-    trace = read_trace(traced(tmp_path, arm, arm, 60, arm.clock, max_step=[None, 6][seed // 4]))
+    trace = read_trace(traced(tmp_path, arm, arm, 60, arm.clock, max_step=[math.inf, 6][seed // 4]))
     first, second, *_ = worst_jumps(trace, 5)
     assert (first.joint, first.source) == (KEYS[joint][:-4], "reading")
     assert trace["time_s"][first.tick] == pytest.approx(at_s, abs=TICK_S + 1e-6)
     assert first.size == pytest.approx(size, abs=4) and "A wrong reading" in first.cause
-    assert f"acted on the jump in {first.joint}'s reading" in second.cause
+    if seed < 4:
+        assert f"acted on the jump in {first.joint}'s reading" in second.cause
+    else:  # a limit tells that the joint cannot be there, so the robot held
+        assert np.abs(np.diff(trace["action"][5:], axis=0)).max() <= 6 + 1e-3
 
 
 def test_a_clean_run_blames_no_reading(tmp_path):
@@ -113,11 +117,25 @@ def test_a_trace_has_what_was_seen_proposed_and_sent_and_replaces_no_other(tmp_p
     assert (ticks[0]["task"], ticks[-1]["hold"], ticks[-1]["action"]) == ("go", "going home", [0, 0])
 
 
-def test_a_trace_that_cannot_be_written_does_not_end_the_run(tmp_path, caplog):
+def test_a_trace_waits_for_a_disk_that_is_full_for_a_while(tmp_path):
+    def on_tick(tick):
+        if tick.index == 20:
+            executor.trace_path.rmdir()
+
     with Executor(Numbered(), Arm(), clock=VirtualClock(), trace=tmp_path) as executor:
         executor.trace_path.mkdir()
-        assert executor.run("go", 1).ticks == 30
-    assert f"Cannot write {executor.trace_path}" in caplog.text
+        executor.run("go", 1, on_tick=on_tick)
+    assert len(read_trace(executor.trace_path)["time_s"]) >= 30
+
+
+def test_a_run_does_not_go_on_without_its_trace(tmp_path, monkeypatch):
+    monkeypatch.setattr("vlachunk.control.trace._PATIENCE_S", 0.05)
+    with (
+        pytest.raises(VlachunkError, match="Is a directory"),
+        Executor(Numbered(), Arm(), trace=tmp_path) as executor,
+    ):
+        executor.trace_path.mkdir()
+        executor.run("go", 600)
 
 
 @pytest.mark.slow

@@ -41,7 +41,11 @@ def test_a_policy_with_history_sees_the_tick_before(tmp_path, env):
     policy, reference = load_policy(folder, device="cpu"), Reference(folder)
     seen, stream = [], policy.stream
     policy.stream = lambda observation, task: seen.append(observation) or stream(observation, task)
-    ticks, executor = [], Executor(policy, SimulatedArm(clock=(clock := VirtualClock())), clock=clock)
+    ticks, executor = (
+        [],
+        Executor(policy, SimulatedArm(clock=(clock := VirtualClock())), clock=clock, replan_ticks=4),
+    )
+    assert policy.spec.replan_ticks == 8  # by default, its own n_action_steps
     executor.run("go", 5 / 30, on_tick=ticks.append)
     (earlier,), latest = seen[1]["history"], seen[1]
     assert earlier["agent_pos"].tolist() == [ticks[3].reading[key] for key in JOINT_KEYS]
@@ -77,7 +81,8 @@ def test_joints_and_rate_come_from_the_training_dataset_if_it_is_at_hand(copy, t
         policy.stream,
         lambda observation, task: seen.append(observation) or stream(observation, task),
     )
-    Executor(policy, SimulatedArm(clock=(clock := VirtualClock())), 25, clock=clock).run("go", 0.01)
+    arm = SimulatedArm(clock=(clock := VirtualClock()))
+    Executor(policy, arm, clock=clock, safety=Safety(refuse_untrained_state=False)).run("go", 0.01)
     assert (policy.rate_hz, seen[0]["agent_pos"].tolist()) == (25, start[0]["agent_pos"].tolist()[::-1])
 
 

@@ -13,10 +13,11 @@ from lerobot.policies import get_policy_class
 from tiny_flow import KINDS, ROWS, TASK, apart, observe, seeded
 
 from vlachunk import VlachunkError, accelerate, load_policy
+from vlachunk.control.messages import Request
 from vlachunk.policies.flow import speculator
 from vlachunk.policies.flow.check import Memory, accepted_rows, anchored_moves, distances, steady_rows
 from vlachunk.policies.session import Options
-from vlachunk.types import STATE
+from vlachunk.types import STATE, ChunkRow
 
 CPU = {"device": "cpu", "dtype": "float32"}
 
@@ -239,7 +240,8 @@ def test_sessions_and_warm_ups_leave_no_context_behind(models, drafted_flows):
 def test_an_exact_chunk_continues_a_drafted_one_that_is_shorter_than_the_wait(session):
     short = session(6)
     exact, drafted = (short.predict(observe(seed), TASK) for seed in range(2))
-    prefix = short._prefix(np.concatenate([drafted.actions[4:], exact.actions[10:14]]))
+    waited = np.concatenate([drafted.actions[4:], exact.actions[10:14]])
+    prefix = short._prefix(Request(0, {}, TASK, waited, continues=ChunkRow(drafted.id, 4)).arguments[2])
     assert np.array_equal(prefix["canonical_continuation"], drafted.actions[4:])
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from fakes import FakeRobot
+from fakes import UNLIMITED, FakeRobot
 from hypothesis import given
 from hypothesis import strategies as st
 from tiny_text import greedy
@@ -144,12 +144,12 @@ def test_a_chunk_that_does_not_decode_costs_its_time_and_the_next_one_runs():
             return np.full((12, 1), 0.5) if done else None
 
     robot, clock = FakeRobot(), VirtualClock(PassCost(5))
-    report = Executor(TokenPolicy(Garbled, "plain"), robot, clock=clock).run("go", 1)
+    report = Executor(TokenPolicy(Garbled, "plain"), robot, clock=clock, safety=UNLIMITED).run("go", 1)
     assert set(robot.sent) == {0.5}
     assert 2 <= report.rejected_deliveries <= 3  # of 0.1 s each
 
 
 def test_a_short_guess_is_filled_to_the_depth_with_its_last_token():
-    guesses, sequence = Guesses(None), protocols.SequenceState(0, protocols.Request([0], 9))
+    guesses, sequence = Guesses(None), protocols.SequenceState(0, protocols.DecodeRequest([0], 9))
     guesses.earlier = [5, 6]
     assert [hint.token for hint in guesses.free_hints(sequence, [], 4)] == [5, 6, 6, 6]

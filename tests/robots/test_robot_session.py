@@ -65,8 +65,8 @@ def operator(monkeypatch, tmp_path):
             os.close(writer)
         return code
 
-    monkeypatch.setattr("vlachunk.control.homing._LEAST_S", 0.1)
-    monkeypatch.setattr("vlachunk.control.ticker._SETTLE_S", 0)
+    monkeypatch.setattr("vlachunk.control.limits._LEAST_HOMING_S", 0.1)
+    monkeypatch.setattr("vlachunk.control.executor._SETTLE_S", 0)
     return run
 
 

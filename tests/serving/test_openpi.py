@@ -148,7 +148,7 @@ def foreign(answer):
 def test_our_executor_and_its_limits_drive_a_foreign_server():
     arm = Arm(("a.pos", "b.pos"), ("front", "wrist"))
     with foreign(lambda _: {"actions": np.full((10, 2), 5.0)}) as (url, seen):
-        safety = Safety(limits={"a": (-1, 1)}, return_to_start=False)
+        safety = Safety(limits={"a": (-1, 1)}, max_step=1, return_to_start=False)
         with Executor(load_policy(url), arm, safety=safety) as executor:
             assert "not known" in executor.describe_speed("Go.")
             executor.run("Go.", until=lambda: len(arm.sent) >= 5)

@@ -116,6 +116,7 @@ def test_flow_requests_that_share_a_batch_each_continue_their_own_chunk(flows, k
     model, robots = policy.load_model(), range(3)
     engine, sessions = Engine(model.batcher(4)), [model.session() for _ in robots]
     alone, committed = [model.session() for _ in robots], [None] * 3
+    earlier = {}
     for turn in range(2):
         asked = [(observe(policy.spec, 3 * turn + n), TASKS[n], committed[n]) for n in robots]
         for robot in robots:
@@ -125,10 +126,8 @@ def test_flow_requests_that_share_a_batch_each_continue_their_own_chunk(flows, k
         assert engine.is_idle and isinstance(replies["bad"], Failure)
         for robot in robots:
             torch.manual_seed(robot)
-            own = (
-                None if committed[robot] is None else alone[robot]._recent[-1].canonical_actions[1:3].numpy()
-            )
-            expected = alone[robot].predict(*asked[robot][:2], own)
+            own = None if committed[robot] is None else earlier[robot].actions[1:3]
+            expected = earlier[robot] = alone[robot].predict(*asked[robot][:2], own)
             np.testing.assert_allclose(replies[robot].chunk.actions, expected.actions, atol=2e-4)
         committed = [replies[robot].chunk.actions[1:3] if robot else None for robot in robots]
 

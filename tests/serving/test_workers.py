@@ -10,7 +10,7 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from fakes import FakeRobot, InWorker, Numbered
+from fakes import UNLIMITED, FakeRobot, InWorker, Numbered
 
 import vlachunk
 from vlachunk import Chunk, Executor, VlachunkError
@@ -42,7 +42,7 @@ def test_ticks_go_on_while_a_thread_infers_and_its_late_answer_is_dropped():
             return super().predict(observation, task)
 
     robot, ticks = FakeRobot(), []
-    with Executor(Stuck(), robot, fps=200) as executor:
+    with Executor(Stuck(), robot, fps=200, safety=UNLIMITED) as executor:
         report = executor.run(
             "go", GIVE_UP_S, until=lambda: entered.is_set() and len(ticks) > 5, on_tick=ticks.append
         )
@@ -53,7 +53,7 @@ def test_ticks_go_on_while_a_thread_infers_and_its_late_answer_is_dropped():
 
 def test_a_worker_lasts_across_runs_and_ends_with_the_block():
     robot = FakeRobot()
-    with Executor(InWorker(), robot, fps=200) as executor:
+    with Executor(InWorker(), robot, fps=200, safety=UNLIMITED) as executor:
         worker = first_command(executor, robot)
         assert first_command(executor, robot) == worker != os.getpid()
     with pytest.raises(ProcessLookupError):
@@ -63,7 +63,7 @@ def test_a_worker_lasts_across_runs_and_ends_with_the_block():
 @pytest.mark.parametrize(("task", "cause"), [("die", "exit code 7"), ("raise", r"KeyError\('lost'\)")])
 def test_a_failing_worker_is_reported_and_replaced(task, cause):
     robot = FakeRobot()
-    with Executor(InWorker(), robot, fps=200) as executor:
+    with Executor(InWorker(), robot, fps=200, safety=UNLIMITED) as executor:
         with pytest.raises(VlachunkError, match=cause):
             executor.run(task, GIVE_UP_S)
         assert (robot.sent, robot.events) == ([], ["connect", "disconnect"])

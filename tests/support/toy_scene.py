@@ -12,7 +12,12 @@ from vlachunk import Chunk
 class Line(gym.Env):
     """A point moves along a line, and succeeds by passing a goal within 30 ticks."""
 
-    metadata = {"render_modes": [], "render_fps": 10, "action_names": ["delta_x", "grip"]}  # noqa: RUF012
+    metadata = {  # noqa: RUF012
+        "render_modes": [],
+        "render_fps": 10,
+        "action_names": ["delta_x", "grip"],
+        "control_mode": ["delta", "position"],
+    }
     action_space = gym.spaces.Box(-1, 1, (2,))
     observation_space = gym.spaces.Dict(
         {"pixels": gym.spaces.Box(0, 255, (8, 8, 3), np.uint8), "agent_pos": gym.spaces.Box(-99, 99, (1,))}

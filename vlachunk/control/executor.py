@@ -287,6 +287,7 @@ class _Ticker:
         """After the run, so with no policy, which may be what failed. Returns whether the robot got there."""
         limiter = self._loop.limiter
         assert limiter
+        limiter.restart()
         way = limiter.way_home()
         settled_s = 0.0
         while not is_skipped():

@@ -30,9 +30,9 @@ class Limited(NamedTuple):
 class Limiter:
     """For one run. It works on plain floats: after a tick's sleep, each NumPy call costs 20 us.
 
-    A loaded servo rests short of its command, and a gripper squeezes that way. So a step counts from the last
-    command for as long as the gap to the measured pose is one that our own commands opened, and from the
-    measured pose once it is wider.
+    A loaded servo rests short of its command, and a gripper squeezes that way. So in motion, a step counts
+    from the last command. After a break, it counts from the measured pose, plus the gap that our own commands
+    had opened.
     """
 
     def __init__(self, binding: Binding, pose: Sequence[float], home: Sequence[float] | None = None) -> None:
@@ -56,6 +56,11 @@ class Limiter:
         return any(value and joint.is_move for value, joint in zip(values, self.joints, strict=False))
 
     @property
+    def has_strayed(self) -> bool:
+        """Whether a joint in motion is not where it was sent: it was pushed, or its reading is wrong."""
+        return not self._is_restarting and any(self._displaced())
+
+    @property
     def is_home(self) -> bool:
         pairs = zip(self.joints, self._origins(), self.home, strict=True)
         return not any(abs(now - home) > joint.max_step for joint, now, home in pairs if not joint.is_move)
@@ -73,7 +78,7 @@ class Limiter:
             self._gaps = list(map(min, self._gaps, gaps))
 
     def restart(self) -> None:
-        """After a break in the motion, the next step forgives no gap that our own commands did not open."""
+        """There has been a break in the motion."""
         self._is_restarting = True
 
     def follow(self, action: np.ndarray) -> Limited:
@@ -87,11 +92,10 @@ class Limiter:
         """The command that keeps the robot where it is. None if it has had none, or someone has moved it."""
         if self.last is None:
             return None
-        origins = self._origins()
         if not self.is_moving:
-            is_displaced = origins != self.last.tolist()
             self._before = self.last.tolist()
-            return None if is_displaced else self.last
+            return None if any(self._displaced()) else self.last
+        origins = self._origins()
         return self._step(origins, origins).command
 
     def way_home(self) -> Iterator[np.ndarray]:
@@ -126,17 +130,22 @@ class Limiter:
         ]
         self.last = read_only(np.array(doubtful, np.float32))
 
-    def _origins(self) -> list[float]:
-        """What each joint's next step counts from. NaN if there is nothing."""
+    def _displaced(self) -> list[bool]:
         lasts = self._pose if self.last is None else self.last.tolist()
-        values = zip(self.joints, lasts, self._pose, self._gaps, self._tolerances, strict=True)
+        values = zip(lasts, self._pose, self._gaps, self._tolerances, strict=True)
+        return [abs(last - pose) > gap + tolerance for last, pose, gap, tolerance in values]
+
+    def _origins(self) -> list[float]:
+        """Where each joint stands. NaN if nothing says."""
+        lasts = self._pose if self.last is None else self.last.tolist()
+        values = zip(self.joints, lasts, self._pose, self._displaced(), strict=True)
         return [
-            0.0 if joint.is_move else pose if abs(last - pose) > gap + tolerance else last
-            for joint, last, pose, gap, tolerance in values
+            0.0 if joint.is_move else pose if is_displaced and self._is_restarting else last
+            for joint, last, pose, is_displaced in values
         ]
 
     def _starts(self) -> list[float]:
-        """The origins of a motion, as against a hold."""
+        """What the next step of a motion counts from."""
         origins = self._origins()
         if not self._is_restarting:
             return origins

@@ -28,6 +28,7 @@ class Hold(StrEnum):
     PAUSED = "paused"
     HOMING = "going home"
     STALLED = "stalled"
+    STRAYED = "strayed joint"
     LOST_COMMAND = "lost command"
 
 

@@ -27,6 +27,7 @@ from vlachunk.types import Observation, read_only
 
 STALL_S = 0.5  # a tick that is this late ends the plan, and any speed
 _FIRST_ACTION_TIMEOUTS = 3  # a policy's first call may compile, and nothing is moving yet
+_DOUBT_S = 0.25  # for which a joint's sudden new pose may be a wrong reading
 _WATCH_S = 0.09  # between two looks for a frozen camera
 
 
@@ -75,6 +76,7 @@ class TickLoop:
         self._watches = [] if binding.robot.is_simulated else list(map(CameraWatch, binding.cameras.values()))
         self._watched_s = -math.inf
         self._frozen: list[str] = []  # the cameras that the robot holds for
+        self._strayed_s: float | None = None  # since when a joint is not where it was sent
 
         self._wants_chunk = False
         self._deliveries: list[Delivery] = []
@@ -96,7 +98,7 @@ class TickLoop:
         self._follow_orders(task)
         self._deliveries += self._scheduler.receive()
         self._wants_chunk = self._scheduler.is_due
-        is_blind = self.limiter is None or self._failed_reads > 0
+        is_blind = self.limiter is None or self._failed_reads > 0 or self._strayed_s is not None
         return (
             is_blind or self._is_due or self.binding.policy.history > 1 or not self.binding.robot.is_simulated
         )
@@ -109,6 +111,7 @@ class TickLoop:
         self.limiter.measure(pose)
         self._state = state
         self._failed_reads = 0
+        self._watch_pose(self.limiter)
         # A tick that copies the frames is the slowest, so the watch prefers another.
         if self._frozen or self._clock.now() - self._watched_s >= _WATCH_S * (1 + self._is_due):
             self._watch_cameras(reading, state)
@@ -218,7 +221,8 @@ class TickLoop:
 
     @property
     def _is_due(self) -> bool:
-        return self._wants_chunk and self._orders.lets_the_policy_drive and not self._frozen
+        trusts_reading = not self._frozen and self._strayed_s is None
+        return self._wants_chunk and self._orders.lets_the_policy_drive and trusts_reading
 
     def _cause_to_hold(self) -> Hold | None:
         orders = self._orders
@@ -228,6 +232,8 @@ class TickLoop:
             return Hold.FAILED_READING
         if self._lost_commands:
             return Hold.LOST_COMMAND
+        if self._strayed_s is not None:
+            return Hold.STRAYED
         if orders.mode is Mode.HOMING:
             return Hold.HOMING
         if self._frozen:
@@ -291,6 +297,19 @@ class TickLoop:
             )
         else:
             self.report.warn("An action was past a limit on position or step, and was cut to it.")
+
+    def _watch_pose(self, limiter: Limiter) -> None:
+        """To follow a wrong reading at once would fling the arm, so the robot holds until it has lasted."""
+        now_s = self._clock.now()
+        if not limiter.has_strayed:
+            self._strayed_s = None
+        elif self._strayed_s is None:
+            self._strayed_s = now_s
+        elif now_s - self._strayed_s >= _DOUBT_S:
+            self.report.warn("A joint was moved by something else, so the robot went on from its new pose.")
+            self._strayed_s = None
+            self._way_home = None
+            self._break_off()
 
     def _watch_cameras(self, reading: Mapping[str, Any], state: np.ndarray) -> None:
         self._watched_s = self._clock.now()
