@@ -275,6 +275,15 @@ def machine(make_front, seen):
         def move_by_hand(self, by):
             self.rig.pose += by
 
+        @rule(by=st.floats(-60, 60) | st.floats(-5, 5), before=st.integers(0, 3), after=st.integers(0, 3))
+        def take_over_in_a_pause(self, by, before, after):
+            self.order_from_another_thread("pause", "between ticks")
+            self.tick(before)
+            self.move_by_hand(by)
+            self.tick(after)
+            self.order_from_another_thread("resume", "between ticks")
+            self.tick(8)
+
         @rule()
         def time_out(self):
             self.front.time_out()
@@ -309,4 +318,4 @@ def test_no_order_or_mishap_breaks_the_rules(front, runs):
     )
     run_state_machine_as_test(machine(front, seen), settings=seeded)
     expected = ["policy", "way home", "restart after a hand", "pause", "resume", "go_home", "stop"]
-    assert all(seen[each] for each in expected + ["lost command"] * (front is ExecutorFront))
+    assert {*expected, *["lost command"] * (front is ExecutorFront)} <= set(+seen)

@@ -228,3 +228,25 @@ def test_what_cannot_be_inspected_is_named(tmp_path, capsys):
     ):
         assert main(["inspect", *map(str, arguments)]) == 2
         assert cause in capsys.readouterr().err
+
+
+def test_a_long_trace_is_read_in_parts_that_leave_out_no_tick(tmp_path, monkeypatch):
+    monkeypatch.setattr("vlachunk.evaluation.inspection.traces.PART_TICKS", 25)
+    path = traced(tmp_path, Numbered(), Arm(), 2)
+    parts = [read_trace(path, part=part)["time_s"] for part in (1, 2, 3)]
+    assert np.concatenate(parts) == pytest.approx(np.arange(60) * TICK_S, abs=1e-5)
+    assert read_trace(path)["time_s"].tolist() == parts[-1].tolist()
+
+
+def test_a_leap_that_both_chunks_have_is_not_put_down_to_their_seam(tmp_path):
+    clock = VirtualClock()
+
+    class Leaping(Numbered):
+        def predict(self, observation, task):
+            ticks = round(clock.now() / TICK_S) + np.arange(12)
+            return Chunk(np.float32(30 * (ticks >= 8))[:, None])
+
+    trace = read_trace(traced(tmp_path, Leaping(), Arm(), 0.5, clock))
+    (jump,) = worst_jumps(trace, 1)
+    assert trace["request"][jump.tick] != trace["request"][jump.tick - 1]
+    assert "own chunk" in jump.cause

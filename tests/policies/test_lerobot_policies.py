@@ -162,3 +162,17 @@ def test_a_policy_that_samples_repeats_in_an_evaluation(tmp_path):
     among = evaluate(folder, episodes=2, decoding=["plain", "exact"], **settings)
     assert [each["decoding"] for each in among["conditions"]] == [None] and among["errors"] == 0
     assert evaluate(folder, episodes=1, seed=1, **settings)["episodes"] == among["episodes"][1:]
+
+
+def test_a_rename_map_whose_names_overlap_is_applied_once(tmp_path):
+    folder = save_policy(tmp_path, "diffusion", dict.fromkeys(("one", "two"), (48, 48, 3)))
+    swap = {"observation.images.one": "observation.images.two"}
+    swap |= {target: source for source, target in swap.items()}
+    edit_json(
+        folder / "policy_preprocessor.json", lambda each: each["steps"][0]["config"].update(rename_map=swap)
+    )
+    frames = np.random.default_rng(0).integers(256, size=(2, 48, 48, 3), dtype=np.uint8)
+    observation = {"pixels": {"one": frames[0], "two": frames[1] // 9}, "agent_pos": np.zeros(6, np.float32)}
+    expected = seeded(Reference(folder).actions, observation, "go", 8)
+    chunk = seeded(load_policy(folder, device="cpu").predict, observation, "go")
+    np.testing.assert_allclose(chunk.actions, expected, atol=1e-3)

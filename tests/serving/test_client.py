@@ -2,6 +2,7 @@ import itertools
 import json
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import replace
 from threading import Event
@@ -30,6 +31,7 @@ from vlachunk.control.runners import QueueRunner
 from vlachunk.control.scheduler import ChunkScheduler, Schedule
 from vlachunk.errors import InputError, PolicyError
 from vlachunk.serving import remote
+from vlachunk.serving.address import read_address
 from vlachunk.serving.client import RemoteRunner
 
 
@@ -188,3 +190,26 @@ def test_a_remote_chunk_is_cut_short_only_once_it_covers_a_much_slower_answer(is
         assert list(scheduler.receive())
         due += [count] * scheduler.is_due
     assert due[0] == rows
+
+
+@pytest.mark.parametrize(
+    ("address", "may"),
+    [
+        ("ws://127.0.0.1:8000", True),
+        ("ws://[::1]:8000", True),
+        ("ws://localhost:8000", True),
+        ("wss://lab.test", True),
+        ("ws://lab.test?key_file=key.txt", True),
+        ("ws://lab.test", False),
+        ("ws://127.0.0.1.lab.test", False),
+        ("ws://192.0.2.1:8000", False),
+    ],
+)
+def test_a_key_never_crosses_a_network_in_the_clear_unasked(address, may):
+    assert read_address(address).may_have_the_key is may
+
+
+def test_threads_that_share_a_policy_each_get_their_own_chunk(url):
+    with closing(load_policy(url)) as policy, ThreadPoolExecutor(4) as pool:
+        chunks = list(pool.map(lambda at: policy.predict(observe(at), "Go."), range(20), timeout=PATIENCE_S))
+    assert [chunk.actions[0, 0] % 1000 for chunk in chunks] == list(range(20))

@@ -2,7 +2,7 @@ import logging
 import socket
 from contextlib import ExitStack, closing
 from threading import Event
-from urllib.error import URLError
+from urllib.error import HTTPError, URLError
 
 import msgpack
 import numpy as np
@@ -285,3 +285,22 @@ def test_the_command_refuses_before_it_loads_anything(flags, cause, capsys):
 def test_a_port_that_is_taken_is_named(url, capsys):
     assert main(["serve", "--port", str(port_of(url))]) == 2
     assert f"port {port_of(url)}: Address already in use" in capsys.readouterr().err
+
+
+def is_healthy(url):
+    try:
+        return get(url, "/healthz") == "OK\n"
+    except HTTPError as error:
+        assert error.code == 503
+        return False
+
+
+def test_a_hung_model_fails_the_health_check_until_it_answers(monkeypatch):
+    monkeypatch.setattr("vlachunk.serving.inference._HUNG_S", 0.05)
+    gate = Event()
+    with in_thread(counting({"wait": gate})) as server, raw(server.url) as connection:
+        assert is_healthy(server.url)
+        ask(connection, "wait")
+        eventually(lambda: not is_healthy(server.url))
+        gate.set()
+        eventually(lambda: is_healthy(server.url))

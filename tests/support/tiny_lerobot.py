@@ -29,7 +29,8 @@ _SETTINGS = {
 }
 
 
-def save_policy(folder, kind, cameras):
+def save_policy(folder, kind, cameras, joints=_JOINTS):
+    size = joints["mean"].shape
     images = {
         f"observation.images.{name}": PolicyFeature(FeatureType.VISUAL, (3, height, width))
         for name, (height, width, _) in cameras.items()
@@ -37,13 +38,13 @@ def save_policy(folder, kind, cameras):
     config = make_policy_config(
         kind,
         device="cpu",
-        input_features=images | {"observation.state": PolicyFeature(FeatureType.STATE, (6,))},
-        output_features={"action": PolicyFeature(FeatureType.ACTION, (6,))},
+        input_features=images | {"observation.state": PolicyFeature(FeatureType.STATE, size)},
+        output_features={"action": PolicyFeature(FeatureType.ACTION, size)},
         **_SETTINGS[kind],
     )
     torch.manual_seed(0)
     get_policy_class(kind)(config).save_pretrained(folder)
-    statistics = {"observation.state": _JOINTS, "action": _JOINTS} | dict.fromkeys(images, _PIXELS)
+    statistics = {"observation.state": joints, "action": joints} | dict.fromkeys(images, _PIXELS)
     for pipeline in make_pre_post_processors(config, dataset_stats=statistics):
         pipeline.save_pretrained(folder)
     return folder
