@@ -96,7 +96,8 @@ class Rig:
         self.is_connected = False
 
     def get_observation(self):
-        self.happen("reading")
+        if self.happen("reading"):
+            return {}
         self.measured = self.pose
         if self.targets:
             self.own_gap = min(self.own_gap, max(abs(each - self.pose) for each in self.targets))
@@ -117,10 +118,13 @@ class Rig:
         return command
 
     def happen(self, moment):
+        """Returns whether the call took too long."""
         started_s = self.clock.now()
         while self.waiting[moment]:
             self.waiting[moment].pop(0)()
-        self.is_ending |= self.has_time_limits and self.clock.now() - started_s > SAFETY.robot_timeout_s
+        is_too_slow = self.has_time_limits and self.clock.now() - started_s > SAFETY.robot_timeout_s
+        self.is_ending |= is_too_slow
+        return is_too_slow
 
     def require(self, holds, rule):
         """Not an assertion, which the run would take for the robot's own error."""
@@ -141,7 +145,8 @@ class Rig:
             self.is_paused = self.is_homing = self.resumes_at_home = False
         else:
             self.require(not any(command[key] for key in MOVES), "a hold has no speed")
-            if step <= ROUNDING:
+            is_in_doubt = len(self.targets) > 1 and min(self.targets) <= target <= max(self.targets)
+            if step <= ROUNDING or is_in_doubt:
                 self.own_gap = max(self.own_gap, from_pose)
                 return
             self.seen["way home"] += 1

@@ -32,16 +32,14 @@ class Request:
     def of(cls, observation: Observation, task: str, committed: np.ndarray | None, streams: bool) -> Self:
         """From a policy's arguments."""
         continues = committed.continues if isinstance(committed, Committed) else None
-        if continues and committed is not None and not len(committed):
-            committed = None
         return cls(0, observation, task, committed, streams=streams, continues=continues)
 
     @property
     def arguments(self) -> tuple[Observation, str, np.ndarray | None]:
         """For a policy's `predict` or `stream`."""
-        if not self.continues:
+        if not self.continues or self.committed is None:
             return self.observation, self.task, self.committed
-        committed = (np.empty((0, 0)) if self.committed is None else self.committed).view(Committed)
+        committed = self.committed.view(Committed)
         committed.continues = self.continues
         return self.observation, self.task, committed
 

@@ -44,7 +44,7 @@ def describe_robot(robot: Any) -> RobotSpec:
     # LeRobot's simulated robot has a descriptor.
     descriptor_mode = getattr(getattr(robot, "descriptor", None), "control_mode", None)
     units = dict(getattr(robot, "joint_units", {}))
-    ranges = dict(getattr(robot, "joint_ranges", {}))
+    ranges = {}
     for prefix, arm in _arms(robot):
         for name, unit, ends in _motors(getattr(arm, "bus", None)):
             units[f"{prefix}{name}.pos"] = unit

@@ -168,6 +168,7 @@ class ChunkScheduler:
         coming = filter(None, map(timeline.peek, range(self._latency_ticks)))
         steps = [*reversed(since), *(step.action for step in coming)]
         committed = np.array(steps) if steps else None
+        continues = continues if steps else None  # there is nothing to join if no action runs meanwhile
         stamp = RequestStamp(next(self._ids), self._report.ticks, observed_s, timeline.executed - len(since))
         self._runner.send(
             Request(stamp.request_id, observation, task, committed, self.lead, continues=continues)

@@ -62,8 +62,6 @@ class GymRobot(SimulatedRobot):
         shapes = {name: np.shape(image) for name, image in simulation.observe()["pixels"].items()}
         self.action_features = dict.fromkeys(actions, float)
         self.observation_features: dict[str, Any] = dict.fromkeys(states, float) | shapes
-        space = simulation.action_space
-        self.joint_ranges = dict(zip(actions, zip(space.low, space.high, strict=True), strict=True))
         measured = dict(zip(map(joint_name, states), self.state().tolist(), strict=True))
         self._standing = self._bounded([measured.get(joint_name(key), 0.0) for key in actions])
         # To hold the joints as the executor will.

@@ -185,10 +185,7 @@ class LeRobotSession(Session):
             return {}
         model = self.model
         running = committed.continues if isinstance(committed, Committed) else None
-        if not running or len(committed):
-            committed = finite_array(
-                "`committed`", committed, numbered_joints(model.spec.action_size), rows=True
-            )
+        committed = finite_array("`committed`", committed, numbered_joints(model.spec.action_size), rows=True)
         if model.mode is ExecutionMode.CHUNK:
             return {}
         running = running or self._find(committed)

@@ -26,8 +26,7 @@ class SimulatedArm(SimulatedRobot):
     the time since the last, under the command that stood meanwhile.
     """
 
-    joint_units = MappingProxyType(dict.fromkeys(JOINT_KEYS[:-1], Unit.DEGREES))
-    joint_ranges = MappingProxyType({"gripper.pos": (0.0, 100.0)})  # its own physics limits its speed
+    joint_units = MappingProxyType(dict.fromkeys(JOINT_KEYS[:-1], Unit.DEGREES))  # all but the gripper
 
     def __init__(self, seed: int | None = 0, clock: Clock | None = None) -> None:
         self._clock = clock or WallClock()
