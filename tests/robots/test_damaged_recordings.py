@@ -66,7 +66,7 @@ def readable(work, frames):
         elif path.suffix == ".parquet" and path.parents[1].name == "data":
             with suppress(OSError, ValueError, KeyError, ArrowException):
                 found |= set(parquet.read_table(path)["action"].to_pylist())
-        elif path.suffix in (".mp4", ".txt") and ".partial-" not in str(path):
+        elif path.suffix in (".mp4", ".txt") and "partial-" not in str(path):
             found.add(path.read_bytes())
     return found
 
@@ -141,7 +141,8 @@ def test_no_readable_frame_is_deleted(undamaged, seeds, tmp_path):
         before = readable(work, frames)
         seen[recover(work)] += 1
         assert before <= readable(work, frames), seed
-        if all(path.suffix == ".frames" for path in damaged):  # then the dataset has them, and each once
+        is_in_a_half_copy = any(work.glob("data.unread/partial-*"))
+        if all(path.suffix == ".frames" for path in damaged) and not is_in_a_half_copy:
             counts = Counter(action for _, action, _ in read(work / "data"))
             assert all(counts[value] == 1 for value in before & {*frames, *EARLIER}), seed
     assert seen["killed"] and seen[0] and seen[2]

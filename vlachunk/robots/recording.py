@@ -227,6 +227,7 @@ def _retire(work: Path, source: Path, copy: Path) -> None:
 
 def _set_aside(work: Path, path: Path, why: str) -> None:
     kept = make_folder(work.with_suffix(".unread"))
-    names = (kept / (path.name if number == 1 else f"{number}-{path.name}") for number in itertools.count(1))
+    shown = path.name.lstrip(".")
+    names = (kept / (shown if number == 1 else f"{number}-{shown}") for number in itertools.count(1))
     target = path.rename(next(name for name in names if not name.exists()))
     print(f"{target} is kept, as {why}.", file=sys.stderr)
