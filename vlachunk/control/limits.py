@@ -48,17 +48,19 @@ class Limiter:
         self._lead_steps = max(_LEAST_LEAD_STEPS, _MOST_LEAD_S * binding.fps)
         self._before: list[float] = []  # where the last command stepped from
         self._is_restarting = False
+        self._displaced = [False] * len(pose)  # from the last command, by more than it explains
+        self._checks_range = any(joint.has_given_range for joint in self.joints)
+        self._moves = [index for index, joint in enumerate(self.joints) if joint.is_move]
 
     @property
     def is_moving(self) -> bool:
         """Whether a velocity stands."""
-        values = () if self.last is None else self.last.tolist()
-        return any(value and joint.is_move for value, joint in zip(values, self.joints, strict=False))
+        return bool(self._moves) and self.last is not None and bool(self.last[self._moves].any())
 
     @property
     def has_strayed(self) -> bool:
         """Whether a joint in motion is not where it was sent: it was pushed, or its reading is wrong."""
-        return not self._is_restarting and any(self._displaced())
+        return not self._is_restarting and any(self._displaced)
 
     @property
     def is_home(self) -> bool:
@@ -74,8 +76,10 @@ class Limiter:
     def measure(self, pose: Sequence[float]) -> None:
         self._pose = pose
         if self.last is not None:
-            gaps = (abs(last - now) for last, now in zip(self.last.tolist(), pose, strict=True))
+            gaps = [abs(last - now) for last, now in zip(self.last.tolist(), pose, strict=True)]
             self._gaps = list(map(min, self._gaps, gaps))
+            allowed = zip(gaps, self._gaps, self._tolerances, strict=True)
+            self._displaced = [gap > own_gap + tolerance for gap, own_gap, tolerance in allowed]
 
     def restart(self) -> None:
         """There has been a break in the motion."""
@@ -84,7 +88,8 @@ class Limiter:
     def follow(self, action: np.ndarray) -> Limited:
         """The policy's action [joints], as far as it is allowed."""
         origins = self._starts()
-        _require_within_given_range(self.joints, origins)
+        if self._checks_range:
+            _require_within_given_range(self.joints, origins)
         self._is_restarting = False
         return self._step(origins, action.tolist())
 
@@ -94,7 +99,7 @@ class Limiter:
             return None
         if not self.is_moving:
             self._before = self.last.tolist()
-            return None if any(self._displaced()) else self.last
+            return None if any(self._displaced) else self.last
         origins = self._origins()
         return self._step(origins, origins).command
 
@@ -130,15 +135,10 @@ class Limiter:
         ]
         self.last = read_only(np.array(doubtful, np.float32))
 
-    def _displaced(self) -> list[bool]:
-        lasts = self._pose if self.last is None else self.last.tolist()
-        values = zip(lasts, self._pose, self._gaps, self._tolerances, strict=True)
-        return [abs(last - pose) > gap + tolerance for last, pose, gap, tolerance in values]
-
     def _origins(self) -> list[float]:
         """Where each joint stands. NaN if nothing says."""
         lasts = self._pose if self.last is None else self.last.tolist()
-        values = zip(self.joints, lasts, self._pose, self._displaced(), strict=True)
+        values = zip(self.joints, lasts, self._pose, self._displaced, strict=True)
         return [
             0.0 if joint.is_move else pose if is_displaced and self._is_restarting else last
             for joint, last, pose, is_displaced in values
@@ -161,7 +161,7 @@ class Limiter:
         for index, (joint, origin, target) in enumerate(zip(self.joints, origins, targets, strict=True)):
             pose = math.nan if joint.is_move else self._pose[index]
             value = _limited(joint, origin, target, pose, self._lead_steps)
-            if not math.isclose(value, target, rel_tol=1e-6):
+            if value != target and not math.isclose(value, target, rel_tol=1e-6):
                 causes[joint.key] = "step" if joint.low < value < joint.high else "position"
             values.append(value)
             self._gaps[index] = math.inf if math.isnan(pose) else abs(value - pose)
@@ -173,6 +173,7 @@ class Limiter:
             for joint, last, origin in zip(self.joints, lasts, origins, strict=True)
         ]
         self._pose = [math.nan] * len(values)  # until the next reading
+        self._displaced = [False] * len(values)
         self.last = read_only(np.array(values, np.float32))
         return Limited(self.last, causes)
 

@@ -4,7 +4,7 @@ import math
 import os
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from threading import Event, RLock
 from typing import Any, Protocol
 
@@ -27,6 +27,7 @@ _SLOW_CALL_TIMEOUTS = 5  # cameras take a while to start and to stop
 _CONNECT_TIMEOUTS = 30
 _RESCUE_TIMEOUTS = 2  # for another thread to send a zero and disconnect
 _POLL_S = 0.1
+_NOTHING = nullcontext()
 
 
 class Robot(Protocol):
@@ -57,6 +58,7 @@ class GuardedRobot:
         self._binding = binding
         self._safety = safety
         self._clock = clock
+        self._is_virtual = isinstance(clock, VirtualClock)
         self._dry_run = dry_run
         self._has_read = False
         self._unrested: Limiter | None = None  # set for as long as the robot may be moving by itself
@@ -75,7 +77,7 @@ class GuardedRobot:
     def connect(self) -> None:
         binding = self._binding
         can_run_away = binding.robot.holds_itself or any(joint.is_move for joint in binding.joints)
-        if can_run_away and not binding.robot.is_simulated and not isinstance(self._clock, VirtualClock):
+        if can_run_away and not binding.robot.is_simulated and not self._is_virtual:
             start_thread(self._rest_when_ticks_stop)
         if not self._robot.is_connected:
             try:
@@ -200,11 +202,12 @@ class GuardedRobot:
         timeout_s = timeouts * one_s
         message = f"The robot's {call} took over {timeout_s:g} s, so a camera or motor may be stuck."
         started_s = self._clock.now()
-        with ExitStack() as stack:
-            if not isinstance(self._clock, VirtualClock):
-                stack.enter_context(time_limit(timeout_s, message, self._rescue, _RESCUE_TIMEOUTS * one_s))
-            if not self._rescued:  # whose whole point is that another call is stuck
-                stack.enter_context(self._calling)
+        with (
+            _NOTHING
+            if self._is_virtual
+            else time_limit(timeout_s, message, self._rescue, _RESCUE_TIMEOUTS * one_s),
+            _NOTHING if self._rescued else self._calling,  # a rescue's whole point is that a call is stuck
+        ):
             yield
         if self._clock.now() - started_s > timeout_s:
             raise RobotError(message)
