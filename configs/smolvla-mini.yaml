@@ -29,6 +29,6 @@ train:
 
 distill:
   seed: 0
-  episodes: 200
+  episodes: 900
   hidden_size: 256
-  draft: {steps: 3000, batch_size: 128, learning_rate: 0.002}
+  draft: {steps: 3600, batch_size: 128, learning_rate: 0.002}

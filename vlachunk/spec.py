@@ -54,6 +54,7 @@ class PolicySpec:
     history_stride: int = 1  # ticks between them
     reads_task: bool = True
     replan_ticks: int = REPLAN_TICKS  # the usual gap between requests
+    is_audited: bool = False  # whether it has a draft for the robot to run, and audits that
     start_timeout_s: float = 0.0  # for its first chunk, if that may compile
 
     def __post_init__(self) -> None:

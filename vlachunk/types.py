@@ -54,8 +54,14 @@ class Chunk:
     complete: bool = True  # False while `stream` has more rows to add
     listed_work: tuple[Work, ...] = ()  # where `passes`, `rounds` and `drafts` do not tell it all
     drafted: bool = False  # whether a flow policy's draft gave these rows, and not its own steps
-    drafts_next: bool = False  # whether the next request should be drafted for, and so come sooner
     id: int | None = None  # by which its policy knows it, if the next chunk can continue this one
+
+    @property
+    def verdict(self) -> Literal["passed", "refused"] | None:
+        """Of the audit of a drafted chunk, if this request had one."""
+        if not (self.rounds and self.listed_work) or self.tokens:
+            return None
+        return "passed" if self.rounds[0].accepted else "refused"
 
     @property
     def work(self) -> tuple[Work, ...]:

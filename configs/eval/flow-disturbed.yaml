@@ -12,10 +12,9 @@ max_ticks: 240
 variants:
   - {decoding: exact}
   - {decoding: relaxed}
-  - {decoding: relaxed, tolerance: 100}  # which refuses nothing, and so shows what the check adds
   - {decoding: draft}
   - {decoding: exact, flow_steps: 1}
   - {decoding: exact, flow_steps: 2}
   - {decoding: exact, replan_ticks: 16}
 priced_as: smolvla-cpu
-pass_ms: [0, 1]
+pass_ms: [0, 1, 2]

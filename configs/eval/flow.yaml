@@ -7,7 +7,7 @@ env:
   - metaworld/window-open-v3
   - metaworld/push-v3
 env_options: {cameras: {corner2: 96}}
-episodes: 40
+episodes: 20
 max_ticks: 240
 variants:
   - {decoding: plain}

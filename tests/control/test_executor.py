@@ -1,4 +1,5 @@
 import itertools
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -235,32 +236,11 @@ def test_a_policys_history_is_as_many_ticks_apart_as_it_asks():
     assert ticks == [[0], [0, 2, 4], [4, 6, 8], [8, 10, 12]]
 
 
-class Drafting(Numbered):
-    """Three drafted chunks of `rows` rows follow each whole one."""
-
-    def __init__(self, rows):
-        super().__init__(steps=24)
-        self.rows = rows
-
-    def predict(self, observation, task, committed=None):
-        turn, whole = self.calls % 4, super().predict(observation, task, committed)
-        return Chunk(whole.actions[: self.rows if turn else None], drafted=turn > 0, drafts_next=turn < 3)
-
-
-def test_a_slow_exact_chunk_is_asked_for_while_drafted_rows_still_cover_the_wait():
-    policy = Drafting(rows=12)
-    _, report, ticks = run(policy, 200, lambda chunk: (1 if chunk.drafted else 9) * TICK_S)
-    assert report.starved_ticks == report.startup_ticks == 9
-    assert not report.warnings
-    asked = {
-        each.id: tick.index - round(each.inference_s / TICK_S) for tick in ticks for each in tick.deliveries
-    }
-    # Drafts come at the usual gap of 4. The last has 12 rows, so the exact chunk must start within 3 ticks.
-    assert np.diff(list(asked.values()))[4:8].tolist() == [9, 4, 4, 2]
-    assert len(policy.committed[8]) == 9
-
-
 def test_the_speed_that_is_reported_is_that_of_the_exact_chunks():
+    class Drafting(Numbered):
+        def predict(self, observation, task, committed=None):
+            return replace(super().predict(observation, task), drafted=self.calls % 4 > 0)
+
     clock = VirtualClock(lambda chunk: 0.001 if chunk.drafted else 0.5)
-    with Executor(Drafting(rows=12), FakeRobot(), clock=clock) as executor:
+    with Executor(Drafting(24), FakeRobot(), clock=clock) as executor:
         assert "24 steps takes 500 ms" in executor.describe_speed("go")

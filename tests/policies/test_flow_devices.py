@@ -12,15 +12,13 @@ from torch.utils._pytree import tree_leaves
 
 from vlachunk import load_policy
 from vlachunk.bench.device_checks import count_host_waits
-from vlachunk.bench.flow_drafting import untrained_drafter
+from vlachunk.bench.flow_drafting import untrained_draft
 from vlachunk.bench.random_flow import SIZES, RandomFlow
 from vlachunk.models import graphs
 from vlachunk.models.kernels.operators import Kernels
-from vlachunk.policies.flow.draft import gist_of
+from vlachunk.policies.flow.audit import Auditor
 from vlachunk.policies.flow.engine import Camera, FlowEngine, FlowRequest, Reading
 from vlachunk.policies.flow.expert import Rows
-from vlachunk.policies.flow.speculator import Speculator, glimpse_of
-from vlachunk.policies.lerobot.flow_draft import load_flow_draft
 
 CPU, META = torch.device("cpu"), torch.device("meta")
 
@@ -160,49 +158,43 @@ def test_every_length_is_prepared_for_with_its_cameras_markers(flows, monkeypatc
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("kind", "anchor"), [*((each, "state") for each in KINDS), ("smolvla", "plan")])
-def test_drafts_are_checked_in_graphs_that_the_first_chunk_captures(kind, anchor, drafted_flows, captures):
-    model = load_policy(drafted_flows[kind], device="cpu", dtype="float32").resident().model
-    engines = model.engine, FlowEngine(model.engine.network, CPU, fixed_shapes=True)
-    state, moves = torch.ones(1, 6), []
-    for engine in engines:
-        drafter = load_flow_draft(drafted_flows[kind]).on(engine, 32)
-        drafter.anchor = anchor
-        torch.manual_seed(0)
-        ours, others = Speculator(drafter, 1.0, 8), Speculator(drafter, 1.0, 8)
-        ours.propose(request_of(model, 0), state, "one")
-        next(ours.exact(request_of(model, 0), state, 0))
+@pytest.mark.parametrize("kind", KINDS)
+def test_drafts_are_audited_in_graphs_that_the_first_chunk_captures(kind, flows, captures):
+    model = load_policy(flows[kind], device="cpu", dtype="float32").resident().model
+    guess = torch.randn(model.config.chunk_size, 6)
+    moves = []
+    for engine in (model.engine, FlowEngine(model.engine.network, CPU, fixed_shapes=True)):
+        auditor = Auditor(engine, (0.3, 0.5), (len(guess), 32), torch.ones(6))
+        next(engine.sample(request_of(model, 0)))
         count = len(captures)
-        next(others.exact(request_of(model, 5, "Go"), state, 0))  # must not overwrite the first one's reading
 
-        def judge(*arguments, real=drafter.judge):
-            moves.append(real(*arguments).clone())
-            return moves[-1]
+        def audit(context, auditor=auditor):
+            moves.append(auditor.moves(context, guess))
 
-        drafter.judge = judge
-        assert ours.propose(request_of(model, 1), 2 * state, "one").is_checked
+        assert not list(engine.sample(request_of(model, 1, "Go"), needs_steps=audit))
         assert len(captures) == count
     assert count > 0
     assert apart(*moves) < 1e-4
 
 
 @pytest.mark.parametrize("name", SIZES)
-def test_at_full_size_the_draft_and_its_check_stay_on_the_device(name, monkeypatch):
+def test_at_full_size_an_audit_stays_on_the_device(name, monkeypatch):
     monkeypatch.setattr(torch, "autocast", lambda *_, **__: torch.no_grad())
-    monkeypatch.setattr(torch.Tensor, "cpu", lambda values: values)
     engine = FlowEngine(
         RandomFlow(SIZES[name], META, Kernels(torch.bfloat16)).network(), META, fixed_shapes=False
     )
     camera = Camera(torch.zeros(1, 3, 480, 640, dtype=torch.uint8), torch.tensor([True]))
     rows, words = Rows(*torch.zeros(2, 1, 50, 32), torch.zeros(1, 50, 1), None), torch.arange(9)[None]
-    request, kept = FlowRequest([camera], words, words < 7, torch.zeros(1, 32), rows), []
-    drafter = untrained_drafter(engine, 1, 50, 32)
+    request = FlowRequest([camera], words, words < 7, torch.zeros(1, 32), rows)
+    _, auditor = untrained_draft(engine, 1, 50, 32)
+    endings = []
+
+    def audit(context):
+        endings.append(auditor.denoise(context, engine.upload(torch.zeros(50, 32))))
+
     with OneDevice():
-        next(engine.sample(request, keep=kept.append))
-        glimpse = glimpse_of(engine, request, request.state)
-        (drafted,) = drafter.guess(glimpse, gist_of(kept[0], glimpse.state), torch.ones(1, 1, device=META))
-        moves = drafter.judge(kept[0], glimpse.state, drafted)
-    assert (moves.shape, moves.device) == ((2, 50, 32), META)
+        list(engine.sample(request, needs_steps=audit))
+    assert (endings[0].shape, endings[0].device) == ((2, 50, 32), META)
 
 
 @pytest.mark.cuda

@@ -1,25 +1,33 @@
-"""Relaxed decoding of flow policies: the check against LeRobot's own network, and the rules around it."""
+"""Audited drafts of flow policies: the audit against LeRobot's own network, and the callers around it."""
 
+import json
 import shutil
 from copy import deepcopy
+from types import SimpleNamespace
 from unittest.mock import patch
 
 import numpy as np
 import pytest
 import torch
-from hypothesis import given
-from hypothesis import strategies as st
+from fakes import TICK_S, UNLIMITED, latencies
+from lerobot.configs import NormalizationMode
 from lerobot.policies import get_policy_class
-from tiny_flow import KINDS, ROWS, TASK, apart, observe, seeded
+from safetensors.torch import load_file
+from tiny_flow import KINDS, ROWS, TASK, add_draft, apart, observe, randomise, save_flow, seeded
+from tiny_lerobot import edit_json
 
-from vlachunk import VlachunkError, accelerate, load_policy
-from vlachunk.control.messages import Request
-from vlachunk.policies.flow import speculator
-from vlachunk.policies.flow.check import Memory, accepted_rows, anchored_moves, distances, steady_rows
-from vlachunk.policies.session import Options
-from vlachunk.types import STATE, ChunkRow
+from vlachunk import Controller, VlachunkError, accelerate, load_policy
+from vlachunk.control.draft import run_draft
+from vlachunk.control.messages import Proposal, Request
+from vlachunk.policies.draft_network import DraftNetwork, DraftSize
+from vlachunk.policies.flow.audit import distances
+from vlachunk.policies.lerobot import auditing
+from vlachunk.policies.lerobot.flow_draft import load_flow_draft
+from vlachunk.policies.parts import write_part
+from vlachunk.types import STATE
 
 CPU = {"device": "cpu", "dtype": "float32"}
+JOINTS = [f"joint_{index}.pos" for index in range(6)]
 
 
 @pytest.fixture(scope="module")
@@ -31,48 +39,85 @@ def models(drafted_flows):
 
 @pytest.fixture
 def session(models, monkeypatch):
-    """SmolVLA's. Its check finds each row near, up to `near_rows`."""
+    """SmolVLA's. Its audit finds each row near, up to `near_rows`."""
     model = models["smolvla"]
-    monkeypatch.setattr(model.drafter, "threshold", 1.0)
+    monkeypatch.setattr(model.drafted, "threshold", 1.0)
 
-    def start(near_rows=ROWS, **options):
-        monkeypatch.setattr(model, "options", Options("relaxed", **options))
+    def start(near_rows=ROWS, refresh=8):
+        monkeypatch.setattr(model.drafted, "refresh", refresh)
         made = model.session()
         made.near_rows = near_rows
-        monkeypatch.setattr(speculator, "distances", lambda *_: 1.5 * (torch.arange(ROWS) >= made.near_rows))
+        monkeypatch.setattr(auditing, "distances", lambda *_: 1.5 * (torch.arange(ROWS) >= made.near_rows))
         return made
 
     return start
 
 
+def kind_of(chunk):
+    """d is drafted and D audited too. e is exact, E after a pass, and x after a refusal."""
+    return {None: "ed", "passed": "ED", "refused": "xx"}[chunk.verdict][chunk.drafted]
+
+
 def kinds_of(session, count, task=TASK):
-    """d is drafted, x is exact after a refusal, and e is exact with no check."""
     chunks = [session.predict(observe(), task) for _ in range(count)]
-    assert all(each.lossy and each.complete for each in chunks)
-    return "".join("d" if each.drafted else "x" if each.rounds else "e" for each in chunks)
+    assert all(each.lossy and each.complete and len(each.actions) == ROWS for each in chunks)
+    return "".join(map(kind_of, chunks))
 
 
 @pytest.mark.parametrize("kind", KINDS)
-def test_the_check_is_lerobots_expert_on_the_old_frames_and_the_present_state(kind, models, flows):
-    model, old, actions = models[kind], observe(0), torch.randn(ROWS, 6)
-    # pi0.5 has its state among its words, so it keeps the old one.
-    mixed = old | {"agent_pos": observe(kind != "pi05")["agent_pos"]}
-    check, kept = model.drafter.check, []
-    next(model.engine.sample(model.layout.request(model.batch(old, TASK)), keep=kept.append))
-    with torch.inference_mode():
-        moves = check(kept[0], model.layout.state(model.batch(observe(1), TASK)), actions)
+def test_the_audit_is_lerobots_expert_on_the_same_frame(kind, models, flows):
+    model, actions, found = models[kind], torch.randn(ROWS, 6), []
+    auditor = model.drafted.auditor
+    request = model.layout.request(model.batch(observe(), TASK))
+    list(
+        model.engine.sample(
+            request, needs_steps=lambda context: found.append(auditor.moves(context, actions))
+        )
+    )
 
     plain, velocities = load_policy(flows[kind], "plain", **CPU).resident().model, []
     flow = plain.policy.model
     flow.action_out_proj.register_forward_hook(lambda *call: velocities.append(call[2][0, :, :6]))
-    for level, noise, move in zip((0.3, 0.5), check.noise, moves, strict=True):
+    for level, noise, move in zip((0.3, 0.5), auditor.noise, *found, strict=True):
         fixed = {
             "sample_noise": lambda *_, n=noise: n[None],
             "sample_time": lambda *_, t=level: torch.tensor([t]),
         }
         with patch.multiple(flow, **fixed), torch.no_grad():
-            plain.policy.forward(plain.batch(mixed, TASK) | {"action": actions[None]})
+            plain.policy.forward(plain.batch(observe(), TASK) | {"action": actions[None]})
         assert apart(move, level * (noise[:, :6] - actions - velocities[-1])) < 1e-4
+
+
+@pytest.mark.parametrize("cameras", [0, 2])
+def test_the_draft_that_runs_is_the_one_that_was_trained(cameras):
+    torch.manual_seed(0)
+    network = DraftNetwork(DraftSize(cameras, 3, 5, 7, 4, 16)).requires_grad_(False)
+    randomise([*network.parameters(), network.skip, network.mean_views.view(-1), network.actions.mean])
+    given = torch.randint(256, (cameras, 96, 96, 3), dtype=torch.uint8), 9 * torch.randn(3), torch.randn(5)
+    expected = network(*(each[None] for each in given))[0]
+    assert apart(run_draft(network.arrays(), *(each.numpy() for each in given)), expected) < 1e-5
+
+
+def test_a_draft_of_version_3_runs_as_it_did_with_no_older_frame(drafted_flows, tmp_path):
+    folder = shutil.copytree(drafted_flows["smolvla"], tmp_path / "released")
+    settings = json.loads((folder / "draft/config.json").read_text())["settings"]
+    weights = load_file(folder / "draft/model.safetensors")
+    del weights["skip"]
+    weights |= {"gist.mean": torch.ones(9), "gist.std": torch.ones(9)}
+    weights |= {"read_gist.weight": torch.ones(16, 9), "read_gist.bias": torch.ones(16)}
+    released = SimpleNamespace(model_dump=lambda: settings | {"gist": 9, "anchor": "plan", "grippers": [5]})
+    write_part(folder / "draft", "vlachunk_flow_draft", released, weights, {"held_out": {}})
+    assert json.loads((folder / "draft/config.json").read_text())["format_version"] == 3
+
+    chunks = [
+        load_policy(each, "draft", **CPU).predict(observe(), TASK)
+        for each in (folder, drafted_flows["smolvla"])
+    ]
+    assert np.array_equal(chunks[0].actions, chunks[1].actions)
+    assert load_policy(folder, "relaxed", **CPU).predict(observe(), TASK).verdict == "passed"
+    edit_json(folder / "draft/config.json", lambda config: config.update(format_version=5))
+    with pytest.raises(VlachunkError, match="Upgrade vlachunk"):
+        load_flow_draft(folder)
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -89,89 +134,107 @@ def test_a_tolerance_of_0_is_exact(kind, drafted_flows):
 
 
 @pytest.mark.parametrize("kind", KINDS)
-def test_a_moving_arm_keeps_its_context_and_a_new_instruction_does_not(kind, models):
+def test_an_episode_and_a_new_instruction_start_on_an_exact_chunk(kind, models):
     session = models[kind].session()
     requests = [(0, TASK), (1, TASK), (2, "Go"), (3, "Go")]
     chunks = [session.predict(observe(seed), task) for seed, task in requests]
-    assert [each.drafted for each in chunks] == [False, True, False, True]
-    assert [each.stage for each in chunks[1].work] == ["draft", *["prefill"] * (kind == "smolvla"), "pass"]
-    assert (chunks[1].passes, chunks[1].drafts, chunks[1].work[-1].size) == (1, 1, 2 * ROWS)
+    assert "".join(map(kind_of, chunks)) == "EdEd"
+    assert [each.stage for each in chunks[1].work] == ["draft"]
+    session.reset()
+    assert kinds_of(session, 1, "Go") == "E"
+
+
+def test_a_caller_that_waits_is_audited_in_turn(session):
+    assert kinds_of(session(), 12) == "EddddddddDdd"
+    assert kinds_of(session(refresh=1), 5) == "EdDdD"
+    assert kinds_of(session(refresh=0), 3) == "EDD"
+    assert kinds_of(session(ROWS - 1, refresh=0), 3) == "EEE"  # as each of its rows must be verified
+    failing = session(refresh=1)
+    assert kinds_of(failing, 2) == "Ed"
+    failing.near_rows = 3
+    assert kinds_of(failing, 2) == "xx"
+    failing.near_rows = 4
+    assert kinds_of(failing, 3) == "EDd"
+
+
+def test_a_refusal_gives_the_exact_chunk_from_the_context_of_its_audit(session, models, flows):
+    engine = models["smolvla"].engine
+    with patch.object(engine, "encode", wraps=engine.encode) as encode:
+        refused = seeded(session(0).predict, observe(), TASK)
+    exact = seeded(load_policy(flows["smolvla"], **CPU).predict, observe(), TASK)
+    assert (refused.verdict, encode.call_count, refused.passes) == ("refused", 1, exact.passes + 1)
+    assert np.array_equal(refused.actions, exact.actions)
 
 
 @pytest.mark.parametrize("near", range(ROWS + 1))
-def test_only_the_rows_before_the_first_far_one_are_delivered(near, session):
-    def two_chunks(near_rows):
-        started = session(near_rows)
-        return [seeded(started.predict, observe(seed), TASK) for seed in range(2)]
-
-    (_, whole), (first, cut) = two_chunks(ROWS), two_chunks(near)
-    if near >= 4:
-        assert np.array_equal(cut.actions, whole.actions[:near])
-    else:
-        assert np.array_equal(cut.actions, seeded(session().predict, observe(1), TASK).actions)
-        assert cut.work[3:] == first.work
-    assert (cut.drafted, cut.rounds[0].accepted) == (near >= 4, near * (near >= 4))
-
-
-def test_the_tolerance_multiplies_the_threshold(session):
-    assert kinds_of(session(0, tolerance=1.4), 2) == "ex"
-    assert kinds_of(session(0, tolerance=1.6), 2) == "ed"
-
-
-def test_an_old_context_is_refreshed_and_the_chunk_before_says_so(session):
-    assert kinds_of(session(), 11) == "edddddddded"
-    assert kinds_of(session(refresh=0), 3) == "eee"
-    short = session(refresh=2)
-    assert [short.predict(observe(), TASK).drafts_next for _ in range(4)] == [True, True, False, True]
-    short.reset()
-    assert kinds_of(short, 4) == "edde"
-
-
-def test_drafting_rests_ever_longer_while_drafts_fail_and_returns_when_they_pass(session):
-    failing = session(0)
-    assert kinds_of(failing, 15) == "exxxexeexeeeexe"
-    failing.near_rows = ROWS
-    assert kinds_of(failing, 10) == "eeeeeeeddd"
-
-
-def test_a_gripper_that_moves_brings_an_exact_chunk(session, models, monkeypatch):
-    drafter, steady = models["smolvla"].drafter, session()
-    monkeypatch.setattr(drafter, "grippers", [5])
-    for moves_at, rows in ((9, 9), (3, ROWS)):
-        steady.reset()
-        steady.predict(observe(), TASK)
-        drafted = steady.sampler.speculator._memory.chunk[0].repeat(1, ROWS, 1)
-        drafted[0, moves_at:, 5] += 0.6
-        drafted[0, :, 4] += 3  # no gripper
-        monkeypatch.setattr(drafter, "guess", lambda *_, given=drafted: given)
-        chunk = steady.predict(observe(), TASK)
-        assert (len(chunk.actions), chunk.drafted) == (rows, moves_at == 9)
-
-
-@pytest.mark.parametrize(("start", "expected"), [(0, None), (7, None), (7, 4), (ROWS - 4, 12)])
-def test_on_the_plan_a_draft_is_judged_as_the_rest_of_the_old_chunk(start, expected):
-    rng, asked = torch.Generator().manual_seed(start), []
-    old, actions = torch.randn(2, ROWS, 6, generator=rng)
-    actions[: ROWS - start] = old[start:] + 0.1
-
-    def judge(reading, state, chunk):
-        asked.append((reading, state))
-        return (old - chunk)[None]
-
-    memory = Memory("old", torch.zeros(1), old, expected)
-    moves, found = anchored_moves(judge, "plan", memory, torch.ones(1, 6), actions, torch.ones(6))
-    assert (found, asked) == (start, [("old", None)])
-    torch.testing.assert_close(moves[0, : ROWS - start], torch.full((ROWS - start, 6), -0.1))
-    # No row past the old chunk's end is accepted, however wide the tolerance.
-    assert accepted_rows(distances(moves, actions, ()), 1e6, torch.tensor(ROWS)) == ROWS - start
-
-
-def test_where_the_plan_is_steady_the_expected_row_decides():
-    memory = Memory(None, torch.zeros(1), torch.ones(ROWS, 6), expected_row=9)
-    _, start = anchored_moves(
-        lambda *given: given[2][None], "plan", memory, None, memory.chunk, torch.ones(6)
+def test_a_robots_draft_gets_back_only_the_rows_before_the_first_far_one(near, session):
+    auditing = session(near)
+    own, actions = auditing.draft_for(TASK, True).guess(
+        list(observe()["pixels"].values()), observe()["agent_pos"]
     )
-    assert start == 9
+    (chunk,) = auditing.audit(Request(0, observe(), TASK, None, streams=False, proposal=Proposal(own, 6)))
+    assert (chunk.drafted, chunk.rounds[0].accepted) == (near >= 6, near * (near >= 4))
+    if chunk.drafted:
+        assert apart(chunk.actions, actions[:near]) < 1e-5
+
+
+@pytest.mark.parametrize("actions", [np.zeros((ROWS, 5)), np.zeros((3, 6)), np.full((ROWS, 6), np.nan)])
+def test_a_proposal_that_is_no_chunk_is_refused(actions, session):
+    with pytest.raises(VlachunkError, match="The drafted chunk"):
+        list(session().audit(Request(0, observe(), TASK, None, proposal=Proposal(actions))))
+
+
+def test_after_a_refusal_rtc_joins_only_the_drafted_rows_that_will_have_run(session, models):
+    layout = models["smolvla"].layout
+    guess = np.random.default_rng(0).normal(size=(ROWS, 6)).astype(np.float32)
+    request = Request(0, observe(), TASK, np.zeros((3, 6)), proposal=Proposal(guess, is_driving=True))
+    with patch.object(layout, "request", wraps=layout.request) as asked:
+        list(session(0).audit(request))
+    assert asked.call_args.kwargs["inference_delay"] == 3
+    assert np.array_equal(asked.call_args.kwargs["prev_chunk_left_over"], guess[:3])
+
+
+@pytest.mark.parametrize(
+    ("kind", "settings", "runs_on_the_robot"),
+    [
+        *((each, {}, True) for each in KINDS),
+        ("pi0", {"use_relative_actions": True}, True),
+        ("smolvla", {"normalization_mapping": {"STATE": NormalizationMode.MIN_MAX}}, True),
+        ("smolvla", {"normalization_mapping": {"VISUAL": NormalizationMode.MEAN_STD}}, False),
+    ],
+)
+def test_a_robot_scales_the_draft_as_the_processors_do_or_leaves_it_to_them(
+    kind, settings, runs_on_the_robot, drafted_flows, tmp_path
+):
+    folder = (
+        add_draft(save_flow(tmp_path / kind, kind, **settings), tmp_path / "out")
+        if settings
+        else drafted_flows[kind]
+    )
+    policy = load_policy(folder, "relaxed", **CPU)
+    draft = policy.draft_for(TASK, True)
+    assert (draft is not None) == runs_on_the_robot
+    # pi0.5's state is among its words, which a robot is given once.
+    seen = observe(3) | (
+        {"agent_pos": policy.spec.stand_in_observation()["agent_pos"]} if kind == "pi05" else {}
+    )
+    expected = load_policy(folder, "draft", **CPU).predict(seen, TASK).actions
+    if draft:
+        assert apart(draft.guess(list(seen["pixels"].values()), seen["agent_pos"])[1], expected) < 1e-4
+    clock = latencies(0)
+    with Controller(policy, joints=JOINTS, safety=UNLIMITED, clock=clock) as controller:
+        for _ in range(12):
+            controller.step(seen, TASK)
+            clock.sleep_until(clock.now() + TICK_S)
+    assert controller.report.drafted_ticks >= 8
+
+
+def test_the_tolerance_multiplies_the_threshold(drafted_flows, monkeypatch):
+    monkeypatch.setattr(auditing, "distances", lambda *_: torch.full((ROWS,), 1500))
+    policies = (
+        load_policy(drafted_flows["smolvla"], "relaxed", tolerance=each, **CPU) for each in (1.4, 1.6)
+    )
+    assert [kinds_of(each, 2) for each in policies] == ["xx", "Ed"]
 
 
 def test_a_drift_counts_whole_a_spike_counts_a_fifth_and_a_fast_move_may_be_off_by_more():
@@ -183,71 +246,17 @@ def test_a_drift_counts_whole_a_spike_counts_a_fifth_and_a_fast_move_may_be_off_
     assert distances(drift, actions, [0, 1])[0] == pytest.approx(0.1)
 
 
-@pytest.mark.parametrize(
-    ("gap", "wait", "pattern"), [(4, 0, "edddde"), (4, 6, "edde"), (4, 17, "ee"), (8, 0, "exxdded")]
-)
-def test_a_plan_is_followed_until_just_enough_is_left_to_wait_for_the_next(
-    gap, wait, pattern, models, monkeypatch
-):
-    """The draft repeats the plan, in which joint 0 rises by 0.01 a row, and the check allows no slip."""
-    drafter, model = models["smolvla"].drafter, models["smolvla"]
-    plan = torch.zeros(1, 3 * ROWS, 32)
-    plan[0, :, 0] = 0.01 * torch.arange(3 * ROWS)
-
-    def sample(request, first_rows, keep, real=model.engine.sample):
-        next(real(request, 0, keep))
-        yield plan[:, :ROWS]
-
-    monkeypatch.setattr(model.engine, "sample", sample)
-    settings = {
-        "anchor": "plan",
-        "threshold": 0.005,
-        "judge": lambda _, __, chunk: plan[:, :ROWS, :6] - chunk,
-    }
-    with patch.multiple(drafter, **settings, guess=lambda *_: plan[:, row : row + ROWS, :6]):
-        following, request = (
-            speculator.Speculator(drafter, 1.0, 8),
-            model.layout.request(model.batch(observe(), TASK)),
-        )
-        row, seen = 0, ""
-        for _ in pattern:
-            proposal = following.propose(request, torch.zeros(1, 6), TASK, wait)
-            seen += "e" if not proposal else "d" if proposal.accepted else "x"
-            if seen[-1] != "d":
-                next(following.exact(request, torch.zeros(1, 6), 0))
-            row = row + gap if seen[-1] == "d" else max(gap, wait)
-    assert seen == pattern
-
-
-@given(st.lists(st.tuples(st.sampled_from([0.0, 0.9, 1.1, np.nan]), st.sampled_from([0, 0, 1])), min_size=1))
-def test_no_row_is_accepted_past_one_that_is_far_or_moves_a_gripper(rows):
-    distance, gripper = torch.tensor(rows).T
-    count = int(
-        accepted_rows(distance, 1.0, steady_rows(gripper[:, None], torch.zeros(1), torch.ones(1), [0]))
-    )
-    good = next((at for at, (far, moved) in enumerate(rows) if not far <= 1 or moved), len(rows))
-    assert count == (good if good >= min(4, len(rows)) else 0)
-
-
-def test_sessions_and_warm_ups_leave_no_context_behind(models, drafted_flows):
+def test_sessions_and_warm_ups_leave_no_licence_behind(models, drafted_flows):
     first, second = models["smolvla"].session(), models["smolvla"].session()
-    assert (kinds_of(first, 2), kinds_of(second, 1)) == ("ed", "e")
+    assert (kinds_of(first, 2), kinds_of(second, 1)) == ("Ed", "E")
     policy = load_policy(drafted_flows["smolvla"], "relaxed", **CPU)
     policy.warm_up(TASK)
-    assert kinds_of(policy, 1) == "e"
-
-
-def test_an_exact_chunk_continues_a_drafted_one_that_is_shorter_than_the_wait(session):
-    short = session(6)
-    exact, drafted = (short.predict(observe(seed), TASK) for seed in range(2))
-    waited = np.concatenate([drafted.actions[4:], exact.actions[10:14]])
-    prefix = short._prefix(Request(0, {}, TASK, waited, continues=ChunkRow(drafted.id, 4)).arguments[2])
-    assert np.array_equal(prefix["canonical_continuation"], drafted.actions[4:])
+    assert kinds_of(policy, 1) == "E"
 
 
 def test_the_draft_alone_never_runs_the_policy(drafted_flows):
     policy = load_policy(drafted_flows["smolvla"], "draft", **CPU)
-    policy.resident().model.engine.encode = policy.resident().model.drafter.judge = None
+    policy.resident().model.engine.encode = policy.resident().model.drafted.auditor.denoise = None
     first, second = (policy.predict(observe(seed), TASK) for seed in range(2))
     assert (first.actions.shape, first.passes, first.lossy) == ((ROWS, 6), 0, True)
     assert not np.allclose(first.actions, second.actions)
@@ -329,14 +338,26 @@ def test_accelerate_drafts_as_load_policy_does(kind, models, drafted_flows, capl
         assert expected.drafted == bool(seed)
 
     exact = seeded(accelerate(deepcopy(policy), dtype="float32").predict_action_chunk, dict(batches[1]))
-    assert apart(seeded(policy.predict_action_chunk, dict(batches[1])), exact) < 1e-5  # the refresh
     policy.reset()
     assert apart(seeded(policy.predict_action_chunk, dict(batches[1])), exact) < 1e-5
     assert apart(seeded(deepcopy(policy).predict_action_chunk, dict(batches[1])), exact) < 1e-5
     assert apart(seeded(policy.predict_action_chunk, dict(batches[1])), exact) > 0.1
+    policy.select_action(dict(batches[1]))
+    assert policy.count_queued_actions() == ROWS - 1
+    policy.drop_queued_actions()
+    assert policy.count_queued_actions() == 0
     two = {
         key: torch.cat([each] * 2) for key, each in batches[0].items() if torch.is_tensor(each) and each.ndim
     }
     assert len(policy.predict_action_chunk(two)) == len(two[STATE]) == 2
     accelerate(policy, dtype="float32")
     assert apart(seeded(policy.predict_action_chunk, dict(batches[1])), exact) < 1e-5
+
+
+def test_a_camera_that_is_masked_out_gets_the_exact_chunk(models):
+    model = models["smolvla"]
+    batch = model.batch(observe(), TASK)
+    masked = batch | {f"{next(iter(model.camera_keys.values()))}_padding_mask": torch.tensor([False])}
+    sampler = model.drafted.sampler()
+    chunks = [next(sampler.deliveries(each)).about for each in (batch, masked, batch)]
+    assert "".join(map(kind_of, chunks)) == "Eed"

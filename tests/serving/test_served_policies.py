@@ -7,13 +7,15 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
+from fakes import UNLIMITED
 from servers import in_thread, metric
 from tiny_lerobot import save_policy
 from tiny_token_policies import save_token_policy
 
-from vlachunk import evaluate, load_policy
+from vlachunk import Controller, evaluate, load_policy
 from vlachunk.bench.recorded import recorded_requests
 from vlachunk.cli import main
+from vlachunk.control.clocks import VirtualClock, WallClock
 from vlachunk.control.engine import Engine, Job
 from vlachunk.control.messages import Failure, Request
 from vlachunk.errors import VlachunkError
@@ -179,3 +181,27 @@ def test_a_lerobot_token_policy_is_checked_once_for_all_its_sessions(tmp_path, m
         monkeypatch.delattr("vlachunk.policies.tokens.policy.require_exact")
         monkeypatch.delattr("vlachunk.policies.tokens.policy.measure_pass_s")
         np.testing.assert_array_equal(load_policy(server.url).predict(seen, "Go.").actions, expected.actions)
+
+
+@pytest.mark.parametrize("clock", [WallClock, VirtualClock])
+def test_a_served_policys_draft_runs_on_the_robot_and_only_audits_cross(drafted_flows, clock):
+    policy = LoadedPolicy(drafted_flows["smolvla"], "relaxed", device="cpu", dtype="float32")
+    seen = observe(policy.spec, 0)
+    expected = load_policy(drafted_flows["smolvla"], "draft", device="cpu", dtype="float32").predict(
+        seen, "Go."
+    )
+    joints = [f"joint_{index}.pos" for index in range(6)]
+    clock = clock()
+    with (
+        in_thread(load_for_serving(policy, None)) as server,
+        Controller(load_policy(server.url), 100, joints=joints, safety=UNLIMITED, clock=clock) as controller,
+    ):
+        while not controller.report or controller.report.audits < 3:
+            controller.step(seen, "Go.")
+            clock.sleep_until(clock.now() + 0.01)
+        report = controller.report
+        assert (
+            metric(server.url, 'vlachunk_requests_total{outcome="complete"}') <= 4 < len(report.chunk_s) / 4
+        )
+    tick = next(each for each in reversed(report.last_ticks) if each.drafted)
+    np.testing.assert_allclose(tick.proposed, expected.actions[tick.row], atol=1e-3)

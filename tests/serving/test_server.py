@@ -93,7 +93,7 @@ def test_version_1_of_our_protocol_as_any_program_would_write_it(url):
         assert (reply["type"], reply["id"], reply["chunk"]["actions"].tolist()) == ("chunk", 5, [[7]] * 12)
         assert reply["chunk"].keys() == {
             *("actions", "passes", "tokens", "rounds", "drafts", "lossy", "complete"),
-            *("listed_work", "drafted", "drafts_next", "id"),
+            *("listed_work", "drafted", "id"),
         }
         connection.send(msgpack.packb(request | {"observation": {}}))
         assert (

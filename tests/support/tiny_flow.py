@@ -14,7 +14,7 @@ from lerobot.policies.pi05 import modeling_pi05
 from tokenizers import Regex, Tokenizer, models, pre_tokenizers
 from transformers import AutoConfig, AutoProcessor, PreTrainedTokenizerFast
 
-from vlachunk.policies.flow.draft import FlowDraft
+from vlachunk.policies.draft_network import DraftNetwork
 from vlachunk.policies.lerobot.flow_draft import FlowDraftConfig, StoredDraft
 from vlachunk.policies.parts import copy_without_draft, target_digest
 
@@ -89,13 +89,13 @@ def save_flow(folder, kind, slots=CAMERAS, joints=6, listed_joints=None, recorde
 
 
 def add_draft(folder, out):
-    words, values = (32, 16) if "smolvla" in (folder / "config.json").read_text()[:40] else (48, 8)
-    sizes = {"cameras": 2, "state": 6, "words": words, "gist": 6 + 2 * values, "rows": ROWS, "joints": 6}
-    check = {"anchor": "state", "levels": (0.3, 0.5), "threshold": 1000.0, "grippers": (), "speeds": ()}
-    config = FlowDraftConfig(**sizes, **check, hidden=16, target_digest=target_digest(folder))
+    words = 32 if "smolvla" in (folder / "config.json").read_text()[:40] else 48
+    sizes = {"cameras": 2, "state": 6, "words": words, "rows": ROWS, "joints": 6, "hidden": 16}
+    audit = {"levels": (0.3, 0.5), "threshold": 1000.0, "speeds": ()}
+    config = FlowDraftConfig(**sizes, **audit, target_digest=target_digest(folder))
     torch.manual_seed(0)
     with copy_without_draft(folder, out) as staging:
-        StoredDraft(config, FlowDraft(config.size)).save(staging, {})
+        StoredDraft(config, DraftNetwork(config.size)).save(staging, {})
     return out
 
 

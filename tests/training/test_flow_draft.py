@@ -17,9 +17,9 @@ from vlachunk import load_policy
 from vlachunk.cli import main
 from vlachunk.files import bundled
 from vlachunk.training import fitting
-from vlachunk.training.flow import calibration, stretches
-from vlachunk.training.flow.lessons import Lessons
-from vlachunk.training.flow.trials import ANCHORS, LEVELS
+from vlachunk.training.flow import calibration, segments
+from vlachunk.training.flow.calibration import LEVELS
+from vlachunk.training.flow.dataset import DistillDataset
 from vlachunk.training.smolvla import stages
 
 
@@ -42,11 +42,10 @@ def stored(folder):
 def test_a_distilled_folder_loads_here_and_in_lerobot(kind, flows, data, tmp_path, capsys):
     assert distill(flows[kind], tmp_path / "out", "--dataset", data, "--steps", 3) == 0
     said = capsys.readouterr().out
-    assert all(each in said for each in ("of drafts pass", "flipped are refused", "(lossy) to be"))
-    assert stored(tmp_path / "out")["settings"]["grippers"] == [5]
+    assert all(each in said for each in ("of drafts pass", "flipped are refused", "fewer drafts may pass"))
     request = toy_dataset.request(toy_dataset.episode(9, 1, 6, CAMERAS)[0])
     policy = load_policy(tmp_path / "out", "relaxed", device="cpu")
-    assert [policy.predict(*request).drafts for _ in range(2)] == [0, 1]
+    assert policy.predict(*request).verdict
     get_policy_class(kind).from_pretrained(tmp_path / "out", strict=True)
 
 
@@ -54,7 +53,7 @@ def test_a_distilled_folder_loads_here_and_in_lerobot(kind, flows, data, tmp_pat
 def test_an_interrupted_run_resumes_to_the_same_draft(flows, data, tmp_path, monkeypatch):
     flags = "--dataset", data, "--steps", 6
     assert distill(flows["smolvla"], tmp_path / "whole", *flags) == 0
-    loss, calls = Lessons.loss, []
+    loss, calls = DistillDataset.loss, []
 
     def interrupted(*arguments):
         calls.append(1)
@@ -63,7 +62,7 @@ def test_an_interrupted_run_resumes_to_the_same_draft(flows, data, tmp_path, mon
         return loss(*arguments)
 
     monkeypatch.setattr(fitting, "SAVE_EVERY_S", 0)
-    monkeypatch.setattr(Lessons, "loss", interrupted)
+    monkeypatch.setattr(DistillDataset, "loss", interrupted)
     assert distill(flows["smolvla"], tmp_path / "resumed", *flags) != 0
     assert distill(flows["smolvla"], tmp_path / "resumed", *flags) == 0
     whole, resumed = stored(tmp_path / "whole"), stored(tmp_path / "resumed")
@@ -83,50 +82,39 @@ def test_one_episode_is_refused(flows, data, tmp_path, capsys):
 def test_frames_bounds_the_work_and_no_episode_is_on_both_sides(lengths, most):
     starts = np.cumsum([0, *lengths]).tolist()
     dataset = SimpleNamespace(ticks_a_frame=1, episode_starts=starts[:-1], count=starts[-1])
-    chosen = stretches.from_dataset(None, dataset, most)
+    chosen = segments.from_dataset(None, dataset, most)
     assert min(most, starts[-1] / 4) / 2 <= sum(each.most_frames for each in chosen) <= most
-    learnt, held_out = ({each.episode for each in side} for side in stretches.split(chosen))
+    learnt, held_out = ({each.episode for each in side} for side in segments.split(chosen))
     assert learnt and held_out and not learnt & held_out
 
 
 def trials_with(spoilers):
-    """The expert moves every chunk a little. Only on the plan, at 0.3, does it pull a wrong one back."""
+    """The expert moves every chunk a little. Only at 0.3 does it pull a wrong one back."""
     rng, count = torch.Generator().manual_seed(0), 400
     chunks = torch.randn(count, 1, 8, 2, generator=rng) + spoilers[..., None, None]
-    moves = 0.1 * torch.randn(count, len(ANCHORS), 4, len(LEVELS), 8, 2, generator=rng)
-    moves[:, ANCHORS.index("plan"), :, LEVELS.index(0.3)] += chunks[:, :1] - chunks
-    return {"chunks": chunks, "moves": moves, "first_action": chunks[:, 0, 0], "stretch": torch.arange(count)}
+    moves = 0.1 * torch.randn(count, 4, len(LEVELS), 8, 2, generator=rng)
+    moves[:, :, LEVELS.index(0.3)] += chunks[:, :1] - chunks
+    return {"chunks": chunks, "moves": moves, "segment": torch.arange(count)}
 
 
-def test_calibration_takes_the_check_that_tells_spoiled_chunks_apart():
+def test_calibration_takes_the_audit_that_tells_spoiled_chunks_apart():
     trials = trials_with(torch.tensor([0, 0.01, 2, -2]))
-    chosen, report = calibration.calibrate(trials, torch.ones(2), (), ())
-    assert chosen.anchor == "plan" and 0.3 in chosen.levels
+    chosen, report = calibration.calibrate(trials, torch.ones(2), ())
+    assert 0.3 in chosen.levels
     assert (report["frames"], report["other_scene_refused"], report["flipped_refused"]) == (200, 1, 1)
     assert report["own_passed"] > 0.9 and chosen.threshold < 0.2  # no wider than its own chunks need
 
-    trials["moves"][:, 1] = trials["moves"][:, 0]  # now none does, and safety wins over speed
-    _, report = calibration.calibrate(trials, torch.ones(2), (), ())
+    trials["moves"][:, :, 1] = trials["moves"][:, :, 0]  # now none does, and safety wins over speed
+    _, report = calibration.calibrate(trials, torch.ones(2), ())
     assert report["flipped_refused"] > 0.9 and report["drafts_passed"] < 0.15
 
 
-def test_flips_that_change_nothing_do_not_close_the_check():
+def test_flips_that_change_nothing_do_not_close_the_audit():
     spoilers = torch.tensor([0, 0.01, 2, -2]).repeat(400, 1)
     spoilers[:200, 3] = 0
-    _, report = calibration.calibrate(trials_with(spoilers), torch.ones(2), (), ())
+    _, report = calibration.calibrate(trials_with(spoilers), torch.ones(2), ())
     assert report["drafts_passed"] > 0.4
     assert report["flipped_refused"] < report["flipped_clearly_wrong_refused"] == 1
-
-
-def test_the_expected_speed_up_counts_refreshes_and_refused_drafts():
-    assert calibration.expected_speed_up(1, 10, 1) == pytest.approx(9 * 10 / (10 + 8))
-    assert calibration.expected_speed_up(0, 10, 1) == pytest.approx(10 / 11)
-
-
-def test_a_gripper_is_found_by_its_name_or_else_by_its_two_values():
-    chunks = torch.stack([torch.linspace(0, 1, 50), torch.arange(50) % 2.0, torch.zeros(50)], 1)[:, None]
-    assert calibration.find_grippers(["a", "b", "Left_Jaw"], chunks) == (2,)
-    assert calibration.find_grippers([], chunks) == (1,)
 
 
 @pytest.mark.slow
@@ -141,7 +129,7 @@ def test_a_smolvla_is_collected_for_trained_and_distilled_on_its_own_episodes(tm
         "vision": tower,
         "text": tower,
     }
-    recipe["distill"] |= {"episodes": 3, "hidden_size": 8}
+    recipe["distill"] |= {"episodes": 4, "hidden_size": 8}
     (tmp_path / "recipe.yaml").write_text(yaml.safe_dump(recipe))
     monkeypatch.chdir(tmp_path)
     absorb, seen = stages.SeeingStage.absorb_mean_view, []
@@ -153,6 +141,13 @@ def test_a_smolvla_is_collected_for_trained_and_distilled_on_its_own_episodes(tm
         seen.append(stage._both[0].embed_image(stages.signed(views)))
 
     monkeypatch.setattr(stages.SeeingStage, "absorb_mean_view", watched)
+    by_draft, driven = segments.Player._by_draft, {}
+
+    def noting(player, draft, episode, batch):
+        driven[episode] = draft["head.bias"]
+        return by_draft(player, draft, episode, batch)
+
+    monkeypatch.setattr(segments.Player, "_by_draft", noting)
     for command in (
         "collect --workers 1 --out data",
         "train --dataset data --steps 3 --out target",
@@ -163,7 +158,9 @@ def test_a_smolvla_is_collected_for_trained_and_distilled_on_its_own_episodes(tm
     monkeypatch.chdir(tmp_path / "data")  # the backbone's folder is found from anywhere
     policy = load_policy(tmp_path / "drafted", "draft")
     assert (policy.rate_hz, policy.joints) == (10, ("delta_x", "grip"))
-    assert stored(tmp_path / "drafted")["held_out"]["set_on_others"]  # a stretch from each source
+    assert stored(tmp_path / "drafted")["held_out"]["unseen_by_policy"]
+    assert list(driven) == [1, 2]  # after the policy's episode, each by the draft so far
+    assert not np.array_equal(*driven.values())
 
 
 @pytest.mark.slow

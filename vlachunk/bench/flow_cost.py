@@ -12,13 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from vlachunk.bench.flow_drafting import (
-    Prepare,
-    drafted_mode,
-    measure_profile,
-    through_engine,
-    untrained_drafter,
-)
+from vlachunk.bench.flow_drafting import Prepare, best_case_mode, measure_profile, untrained_draft
 from vlachunk.bench.pass_cost import TooLargeError
 from vlachunk.bench.random_flow import ACTION_SIZE, CHUNK_ROWS, SIZES, STEPS, VOCABULARY, RandomFlow
 from vlachunk.bench.random_frames import random_requests
@@ -79,13 +73,13 @@ def measure_flow_cost(
         predict = partial(_predict, engine, prepare, backend)
         modes.append(Mode(label, predict, engine_stages(engine), is_baseline=not modes))
     requests = random_requests(_CAMERAS, np.zeros(ACTION_SIZE, np.float32), count, seed)
-    drafter = untrained_drafter(engine, len(_CAMERAS), CHUNK_ROWS, ACTION_SIZE)
-    modes.append(drafted_mode(drafter, through_engine(drafter, prepare)))
+    guess, auditor = untrained_draft(engine, len(_CAMERAS), CHUNK_ROWS, ACTION_SIZE)
+    modes.append(best_case_mode(guess, auditor, prepare))
     results = benchmark_stages(modes, requests, seed, device)
     for row in results:
         if row["mode"] in engines and (fault := _fault(row, engines[row["mode"]])):
             row["fault"] = fault
-    return results, measure_profile(name, drafter, prepare, requests[0])
+    return results, measure_profile(name, guess, engine, prepare, requests[0])
 
 
 def _ways(device: torch.device, has_baseline: bool) -> dict[str, SDPBackend | None]:
@@ -119,20 +113,18 @@ def _engine_alone(name: str, device: torch.device, dtype: torch.dtype | None) ->
     return [], RandomFlow(SIZES[name], device, choose_kernels(device, torch.bfloat16, dtype)).network(), rows
 
 
-def _prepare(
-    words: Tensor, rows: Callable[[], Rows], observation: Observation, _: str
-) -> tuple[FlowRequest, Tensor]:
+def _prepare(words: Tensor, rows: Callable[[], Rows], observation: Observation, _: str) -> FlowRequest:
     frames = (torch.from_numpy(each).permute(2, 0, 1)[None] for each in observation["pixels"].values())
     cameras = [Camera(each, torch.tensor([True])) for each in frames]
     state = torch.from_numpy(observation["agent_pos"])[None]
-    return FlowRequest(cameras, words, words >= 0, state, rows()), state
+    return FlowRequest(cameras, words, words >= 0, state, rows())
 
 
 def _predict(
     engine: FlowEngine, prepare: Prepare, backend: SDPBackend | None, observation: Observation, task: str
 ) -> Chunk:
     with nullcontext() if backend is None else sdpa_kernel([backend, SDPBackend.MATH], set_priority=True):
-        (actions,) = engine.sample(prepare(observation, task)[0])
+        (actions,) = engine.sample(prepare(observation, task))
     return Chunk(actions[0].cpu().numpy())
 
 

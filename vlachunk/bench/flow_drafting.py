@@ -1,80 +1,83 @@
-"""What a flow policy's drafted and checked request costs, and each stage's cost as a profile for `eval`."""
+"""What a flow policy costs with a draft, audits and refusals counted, and each stage's cost as a profile."""
 
-import math
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
-from torch import Tensor
 
-from vlachunk.bench.stages import Mode, Predict
+from vlachunk.bench.stages import Mode, Predict, engine_stages
 from vlachunk.bench.timer import median_ms
+from vlachunk.control.draft import run_draft, views_of
 from vlachunk.models.devices import synchronize
-from vlachunk.policies.flow.check import Check
-from vlachunk.policies.flow.draft import DraftSize, FlowDraft
-from vlachunk.policies.flow.engine import FlowEngine, FlowRequest, Reading
-from vlachunk.policies.flow.speculator import Drafter, Speculator
+from vlachunk.policies.draft_network import DraftNetwork, DraftSize
+from vlachunk.policies.flow.audit import Auditor
+from vlachunk.policies.flow.engine import FlowEngine, FlowRequest
+from vlachunk.policies.flow.expert import Context
+from vlachunk.speculation.licence import DEFAULT_REFRESH
 from vlachunk.types import Chunk, Observation, Query
 
-LABEL = "relaxed (lossy), drafted and checked"
-_HIDDEN, _LEVELS = 256, (0.3, 0.5)  # the most levels that `distill` chooses
+_HIDDEN = 256
+_LEVELS = (0.3, 0.5)  # the most that `distill` chooses
 _LEAST_CALLS = 3
 
-type Prepare = Callable[[Observation, str], tuple[FlowRequest, Tensor]]
-"""To the engine's request, and the state that a draft reads."""
+type Prepare = Callable[[Observation, str], FlowRequest]
+type Guess = Callable[[Observation, str], np.ndarray]
 
 
-def untrained_drafter(engine: FlowEngine, cameras: int, rows: int, joints: int) -> Drafter:
-    """It costs the most that a trained one can. The state has as many values as there are joints."""
-    backbone = engine.network.backbone
-    gist = joints + 2 * backbone.heads.keys * backbone.heads.size
-    size = DraftSize(cameras, joints, backbone.embeddings.shape[1], gist, rows, joints, _HIDDEN)
-    draft = FlowDraft(size).requires_grad_(False).to(engine.device)
-    check = Check.at(engine.network, _LEVELS, rows, joints, draft.actions.std)
-    return Drafter(engine, draft, check, "state", 1.0, [])
+def relaxed_mode(predict: Predict, auditor: Auditor, refresh: int) -> Mode:
+    """Each call takes a request that runs the policy, and then the drafted ones that its verdict allows."""
+
+    def until_the_next_audit(observation: Observation, task: str) -> Chunk:
+        chunks = [predict(observation, task)]
+        if chunks[-1].verdict == "passed":
+            chunks += [predict(observation, task) for _ in range(refresh)]
+        return _as_one(chunks)
+
+    stages = {**engine_stages(auditor.engine), "audit": (auditor, "denoise")}
+    return Mode("relaxed (lossy)", until_the_next_audit, stages, is_lossy=True)
 
 
-def through_engine(drafter: Drafter, prepare: Prepare) -> Predict:
-    """Relaxed decoding that never refreshes."""
-    speculator = Speculator(drafter, 1.0, 2**62)
+def untrained_draft(engine: FlowEngine, cameras: int, rows: int, joints: int) -> tuple[Guess, Auditor]:
+    """They cost the most that trained ones can. The state has as many values as there are joints."""
+    words = np.zeros(engine.network.backbone.embeddings.shape[1], np.float32)
+    weights = DraftNetwork(DraftSize(cameras, joints, len(words), rows, joints, _HIDDEN)).arrays()
 
-    def predict(observation: Observation, task: str) -> Chunk:
-        request, state = prepare(observation, task)
-        proposal = speculator.propose(request, state, task)
-        actions = proposal.actions if proposal else next(speculator.exact(request, state, 0))[0]
-        return Chunk(actions.numpy(), drafted=proposal is not None)
+    def guess(observation: Observation, task: str) -> np.ndarray:
+        return run_draft(
+            weights, views_of(list(observation["pixels"].values())), observation["agent_pos"], words
+        )
 
-    return predict
-
-
-def drafted_mode(drafter: Drafter, predict: Predict) -> Mode:
-    """Every draft is checked, and then let through, since the verdict does not change the time."""
-    drafter.threshold, drafter.grippers = math.inf, []
-    checked = drafter.checked  # nor does its place in the plan, whose end would bring an exact chunk
-    drafter.checked = lambda *given: checked(*given)._replace(start=0)  # type: ignore[method-assign]
-    tasks: list[str] = []
-
-    def drafted(observation: Observation, task: str) -> Chunk:
-        if not tasks:  # this warms up, and leaves the context. A new instruction would need another
-            tasks.append(task)
-            predict(observation, task)
-        chunk = predict(observation, tasks[0])
-        assert chunk.drafted
-        return chunk
-
-    return Mode(LABEL, drafted, {"draft": (drafter, "guess"), "check": (drafter, "judge")}, is_lossy=True)
+    return guess, Auditor(engine, _LEVELS, (rows, joints), torch.ones(joints))
 
 
-def measure_profile(name: str, drafter: Drafter, prepare: Prepare, query: Query) -> dict[str, Any]:
+def best_case_mode(guess: Guess, auditor: Auditor, prepare: Prepare) -> Mode:
+    """For a draft that is not trained, and so has no verdicts worth counting."""
+
+    def audit_and_drive(observation: Observation, task: str) -> Chunk:
+        def audit(context: Context) -> bool:
+            auditor.moves(context, torch.from_numpy(guess(observation, task)))
+            return False
+
+        list(auditor.engine.sample(prepare(observation, task), needs_steps=audit))
+        guesses = [guess(observation, task) for _ in range(DEFAULT_REFRESH)]
+        return Chunk(guesses[-1], passes=0, drafts=1 + DEFAULT_REFRESH)
+
+    stages = {**engine_stages(auditor.engine), "audit": (auditor, "denoise")}
+    return Mode("relaxed (lossy), if every audit passed", audit_and_drive, stages, is_lossy=True)
+
+
+def measure_profile(
+    name: str, guess: Guess, engine: FlowEngine, prepare: Prepare, query: Query
+) -> dict[str, Any]:
     """Median ms, interleaved. Encoding and the prefill are for each camera. The draft starts from frames."""
-    engine, (request, _) = drafter.engine, prepare(*query)
-    kept: list[Reading] = []
-    next(engine.sample(request, keep=kept.append))
     with engine.running():
-        images, prompt, rows = engine.inputs(request)
+        images, prompt, rows = engine.inputs(prepare(*query))
         tokens = engine.encode(images).clone()
-    (reading,), (_, count, steps) = kept, rows.pull.shape
+        context = engine.network.prefill(tokens, prompt)
+    _, count, steps = rows.pull.shape
     counts = [*(2**power for power in range(count.bit_length()) if 2**power < count), count]
     twice = rows.noise.expand(2, -1, -1), torch.zeros(2, dtype=torch.long, device=engine.device), steps
 
@@ -86,13 +89,9 @@ def measure_profile(name: str, drafter: Drafter, prepare: Prepare, query: Query)
     parts: dict[Any, Callable[[], object]] = {
         "encode_ms": partial(timed, engine.encode, images),
         "prefill_ms": partial(timed, engine.prefill, tokens, prompt),
-        "state_ms": partial(timed, engine.stage(engine.network.restated), reading, prompt.state),
-        "draft_ms": lambda: drafter.unchecked(*prepare(*query)),
-        **{
-            each: partial(timed, engine.integrate, reading.context, rows.part(0, each), [], 0)
-            for each in counts
-        },
-        2 * count: partial(timed, engine.stage(engine.network.expert.velocities), reading.context, *twice),
+        "draft_ms": partial(guess, *query),
+        **{each: partial(timed, engine.integrate, context, rows.part(0, each), [], 0) for each in counts},
+        2 * count: partial(timed, engine.stage(engine.network.expert.velocities), context, *twice),
     }
     ms = median_ms(parts, _LEAST_CALLS)
     return {
@@ -100,5 +99,11 @@ def measure_profile(name: str, drafter: Drafter, prepare: Prepare, query: Query)
         "tokens": [*counts, 2 * count],
         "ms": [*(ms[each] / steps for each in counts), ms[2 * count]],
         **{key: ms[key] / len(images) for key in ("encode_ms", "prefill_ms")},
-        **{key: ms[key] for key in ("state_ms", "draft_ms")},
+        "draft_ms": ms["draft_ms"],
     }
+
+
+def _as_one(chunks: list[Chunk]) -> Chunk:
+    """As a lossy `Mode` reports them."""
+    drafted = sum(each.drafted for each in chunks)
+    return replace(chunks[-1], passes=len(chunks) - drafted, drafts=drafted)

@@ -6,18 +6,19 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 
-from vlachunk.bench.flow_drafting import drafted_mode, measure_profile
+from vlachunk.bench.flow_drafting import measure_profile, relaxed_mode
 from vlachunk.bench.stages import Mode, engine_stages, lerobot_stages, with_tf32
 from vlachunk.models.devices import free_memory_bytes, has_fast_bfloat16
-from vlachunk.policies.families import MOST_REFRESH, find_family
+from vlachunk.policies.families import find_family
 from vlachunk.policies.flow.engine import FlowRequest
 from vlachunk.policies.lerobot.flow import ExactFlow, FlowSession
 from vlachunk.policies.lerobot.relaxed import RelaxedFlow
 from vlachunk.policies.parts import DRAFT_FOLDER
 from vlachunk.policies.session import Options
-from vlachunk.types import STATE, Observation, Query
+from vlachunk.types import Observation, Query
 
 
 class Comparison(NamedTuple):
@@ -34,7 +35,7 @@ def modes_as_it_is(folder: Path, options: Options) -> Comparison:
 
 def flow_modes(folder: Path, options: Options) -> Comparison:
     """LeRobot's code in each precision that could be its faster one, float32 first, and then the engine."""
-    drafting = replace(options, decoding="relaxed", refresh=MOST_REFRESH)
+    drafting = replace(options, decoding="relaxed")
     exact = _load(folder, drafting if (folder / DRAFT_FOLDER).exists() else options)
     device = torch.device(options.device or "cpu")
     plain, baselines = replace(options, decoding="plain"), []
@@ -63,12 +64,16 @@ def flow_modes(folder: Path, options: Options) -> Comparison:
     if not isinstance(exact, RelaxedFlow):
         return Comparison(modes)
 
-    def prepare(observation: Observation, task: str) -> tuple[FlowRequest, torch.Tensor]:
-        batch = exact.batch(observation, task)
-        return exact.layout.request(batch), batch[STATE]
+    drafted = exact.drafted
 
-    modes.append(drafted_mode(exact.drafter, exact.session().predict))
-    return Comparison(modes, partial(measure_profile, "policy", exact.drafter, prepare))
+    def prepare(observation: Observation, task: str) -> FlowRequest:
+        return exact.layout.request(exact.batch(observation, task))
+
+    def guess(observation: Observation, task: str) -> np.ndarray:
+        return drafted.guess(exact.batch(observation, task))
+
+    modes.append(relaxed_mode(exact.session().predict, drafted.auditor, drafted.refresh))
+    return Comparison(modes, partial(measure_profile, "policy", guess, exact.engine, prepare))
 
 
 def _load(folder: Path, options: Options) -> Any:

@@ -13,6 +13,7 @@ import torch
 
 from vlachunk.bench.timer import time_calls
 from vlachunk.models.devices import synchronize
+from vlachunk.spec import REPLAN_TICKS
 from vlachunk.tables import format_number, format_table
 from vlachunk.types import Chunk, Observation, Query
 
@@ -27,7 +28,9 @@ class Mode:
     predict: Predict
     stages: Stages = field(default_factory=dict)
     is_baseline: bool = False
-    is_lossy: bool = False  # its actions are then not compared
+    # Then its actions are not compared, and a call may be many requests: its chunk's `passes` exact ones, and
+    # its `drafts` drafted ones.
+    is_lossy: bool = False
 
 
 def benchmark_stages(
@@ -43,23 +46,45 @@ def benchmark_stages(
     warm_ups = 1 if device.type == "cpu" else 3
     timings = time_calls(seeded, requests, seed, warm_ups)
     times_ms = {label: np.array(each.ms) for label, each in timings.items()}
-    actions = {label: np.stack([chunk.actions for chunk in each.results]) for label, each in timings.items()}
-    reference = actions[modes[0].label]
+    reference = np.stack([chunk.actions for chunk in timings[modes[0].label].results])
     baseline_ms = min((times_ms[each.label] for each in modes if each.is_baseline), key=np.median)
-    return [
-        {
-            "mode": mode.label,
-            "chunks": len(requests),
-            "ms_per_chunk": float(np.median(times_ms[mode.label])),
-            "speed_up": float(np.median(baseline_ms / times_ms[mode.label])),
-            "stage_ms": _stage_ms(mode, requests[:warm_ups], device),
-            "largest_difference": None
+    rows = []
+    for mode in modes:
+        ms = times_ms[mode.label]
+        chunks = timings[mode.label].results
+        row = (
+            _lossy_figures(ms, baseline_ms, chunks)
             if mode.is_lossy
-            else float(np.abs(made - reference[:, : made.shape[1]]).max()),
-            "largest_action": float(np.abs(reference).max()),
-        }
-        for mode, made in zip(modes, actions.values(), strict=True)
-    ]
+            else _figures(ms, baseline_ms, chunks, reference)
+        )
+        stage_ms = _stage_ms(mode, requests[:warm_ups], device)
+        row |= {"ms_per_action": row["ms_per_chunk"] / REPLAN_TICKS, "stage_ms": stage_ms}
+        rows.append({"mode": mode.label, **row, "largest_action": float(np.abs(reference).max())})
+    return rows
+
+
+def _figures(
+    ms: np.ndarray, baseline_ms: np.ndarray, chunks: Sequence[Chunk], reference: np.ndarray
+) -> dict[str, Any]:
+    made = np.stack([each.actions for each in chunks])
+    return {
+        "chunks": len(chunks),
+        "ms_per_chunk": float(np.median(ms)),
+        "speed_up": float(np.median(baseline_ms / ms)),
+        "largest_difference": float(np.abs(made - reference[:, : made.shape[1]]).max()),
+    }
+
+
+def _lossy_figures(ms: np.ndarray, baseline_ms: np.ndarray, calls: Sequence[Chunk]) -> dict[str, Any]:
+    """Means, as a median would hide the audits and the refusals."""
+    count = sum(each.passes + each.drafts for each in calls)
+    return {
+        "chunks": count,
+        "ms_per_chunk": float(ms.sum() / count),
+        "speed_up": float(baseline_ms.mean() * count / ms.sum()),
+        "drafted_share": sum(each.drafts for each in calls) / count,
+        "largest_difference": None,
+    }
 
 
 def format_stage_rows(rows: list[dict[str, Any]]) -> str:
@@ -68,16 +93,25 @@ def format_stage_rows(rows: list[dict[str, Any]]) -> str:
         [
             row["mode"],
             f"{row['ms_per_chunk']:.1f}",
+            f"{row['ms_per_action']:.1f}",
             f"{row['speed_up']:.2f}x",
             *(format_number(row["stage_ms"].get(stage)) for stage in stages),
             "-" if row["largest_difference"] is None else f"{row['largest_difference']:.2g}",
         ]
         for row in rows
     ]
+    header = ["mode", "ms/chunk", "ms/action", "speed-up", *stages, "largest difference"]
+    notes = [
+        f"\n{row['mode']}: the mean of {row['chunks']} chunks, with audits and refusals counted. "
+        f"{row['drafted_share']:.0%} were drafted."
+        for row in rows
+        if "drafted_share" in row
+    ]
     return (
-        f"{format_table(['mode', 'ms/chunk', 'speed-up', *stages, 'largest difference'], cells)}\n"
+        f"{format_table(header, cells)}\n"
         f"Medians of {rows[0]['chunks']} chunks. Stages are in ms, from a separate run. Differences are from "
-        f"the first row, whose largest action is {rows[0]['largest_action']:.3g}."
+        f"the first row, whose largest action is {rows[0]['largest_action']:.3g}. "
+        f"A robot executes {REPLAN_TICKS} actions of each chunk.{''.join(notes)}"
     )
 
 
@@ -97,9 +131,9 @@ def _stage_ms(mode: Mode, requests: Sequence[Query], device: torch.device) -> di
     with ExitStack() as patches:
         for stage, (owner, name) in mode.stages.items():
             patches.enter_context(patch.object(owner, name, counted(stage)(getattr(owner, name))))
-        for request in requests:
-            counted("other")(mode.predict)(*request)
-    return {stage: ms / len(requests) for stage, ms in spent_ms.items()}
+        calls = [counted("other")(mode.predict)(*request) for request in requests]
+    count = sum(each.passes + each.drafts if mode.is_lossy else 1 for each in calls)
+    return {stage: ms / count for stage, ms in spent_ms.items()}
 
 
 def engine_stages(engine: object) -> Stages:

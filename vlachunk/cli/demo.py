@@ -1,7 +1,11 @@
-"""Run a policy in real time with plain, exact and relaxed decoding, and draw them side by side."""
+"""Run a policy in three ways of decoding, and draw them side by side."""
 
+import math
 from argparse import ArgumentParser, Namespace
+from collections.abc import Mapping
+from dataclasses import replace
 from functools import partial
+from typing import NamedTuple
 
 from vlachunk.cli.arguments import (
     add_device,
@@ -12,9 +16,29 @@ from vlachunk.cli.arguments import (
     chosen_scene,
     whole_number,
 )
-from vlachunk.sim.scenes import DEFAULT_POLICY
+from vlachunk.sim.scenes import DEFAULT_POLICY, DEFAULT_SCENE
 
-_DECODINGS = ("plain", "exact", "relaxed")
+
+class _Staging(NamedTuple):
+    decodings: tuple[str, ...] = ("plain", "exact", "relaxed")
+    env: str = DEFAULT_SCENE
+    env_options: Mapping[str, object] | None = None
+    priced_as: str | None = None  # a cost profile, for simulated time. None is real time
+    most_ticks: float = math.inf
+    story: str = ""
+
+
+_PASS_MS = 1.0  # with which an exact chunk of the profile takes 128 ms
+_STAGINGS = {  # for the bundled policies that are not the conveyor's
+    "smolvla-mini": _Staging(
+        ("exact", "draft", "relaxed"),
+        "metaworld/button-press-topdown-v3",
+        {"cameras": {"corner2": 96}, "move_at": 40},
+        "smolvla-cpu",
+        240,
+        "The object jumps after half a second. An exact chunk takes 128 ms.",
+    ),
+}
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -32,27 +56,44 @@ def add_arguments(parser: ArgumentParser) -> None:
 def run(options: Namespace) -> None:
     from tqdm import tqdm
 
-    from vlachunk.control.clocks import WallClock
+    from vlachunk.control.clocks import Clock, MeasuredCost, VirtualClock, WallClock
     from vlachunk.evaluation.demo_video import write_video
+    from vlachunk.evaluation.profiles import read_profile
     from vlachunk.evaluation.rollouts import Rollouts, format_summaries, summarize
     from vlachunk.files import bundled, make_folder
+    from vlachunk.policies.finding import find_policy
     from vlachunk.policies.loading import LoadedPolicy
-    from vlachunk.types import decoding_label
+    from vlachunk.types import LOSSY_DECODINGS, decoding_label
 
     make_folder(options.out)
-    scene, seeds = chosen_scene(options), range(options.seed, options.seed + options.episodes)
+    staging = _STAGINGS.get(options.policy, _Staging())
+    if options.env == DEFAULT_SCENE:
+        options.env = staging.env
+    env_options = staging.env_options if options.env.startswith(staging.env.partition("/")[0]) else None
+    scene = chosen_scene(options)
+    seeds = range(options.seed, options.seed + options.episodes)
+    clock: Clock = WallClock()
+    if staging.priced_as:
+        prices = MeasuredCost(**read_profile(staging.priced_as))
+        clock = VirtualClock(replace(prices, scale=_PASS_MS / prices.ms[0]))
     source = options.policy or bundled("policies", DEFAULT_POLICY)
     load = partial(LoadedPolicy, source, device=options.device, trust_remote_code=options.trust_remote_code)
     recordings, summaries = {}, {}
     family = load("exact").family
-    offered = {*(family.decodings or ["exact"])} - {"relaxed" if family.needs_draft else None}
-    for decoding in [each for each in _DECODINGS if each in offered]:
+    lacks_draft = family.needs_draft and not (find_policy(source) / "draft").is_dir()
+    offered = set(family.decodings or ["exact"]) - set(LOSSY_DECODINGS * lacks_draft)
+    for decoding in [each for each in staging.decodings if each in offered]:
         episodes, policy = tqdm(seeds, decoding_label(decoding).ljust(15), unit="episode"), load(decoding)
-        with Rollouts(policy, scene, WallClock(), options.task, options.rename_map) as rollouts:
-            recordings[decoding] = [rollouts.run(seed, draws=True) for seed in episodes]
+        with Rollouts(
+            policy, scene, clock, options.task, options.rename_map, env_options=env_options
+        ) as rollouts:
+            recordings[decoding] = [
+                rollouts.run(seed, draws=True, most_ticks=staging.most_ticks) for seed in episodes
+            ]
         summaries[decoding] = summarize([each.result for each in recordings[decoding]], policy.chunk_steps)
 
-    print(f"\nSimulated in real time at {rollouts.fps:g} Hz, seeds {seeds[0]} to {seeds[-1]}")
+    timing = "Simulated, with simulated latency" if staging.priced_as else "Simulated in real time"
+    print(f"\n{timing} at {rollouts.fps:g} Hz, seeds {seeds[0]} to {seeds[-1]}. {staging.story}".rstrip())
     print(format_summaries(summaries))
     print("A chunk that a newer request cut short counts pro rata.")
     print("Starved ticks include the wait for each episode's first action.\n", flush=True)

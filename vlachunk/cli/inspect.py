@@ -80,4 +80,4 @@ def run(options: Namespace) -> None:
     print("\n".join(map("  ".join, zip(lines, causes, strict=True))) if jumps else "Nothing jumped.")
     for episode, fault in trace.faults.items():
         print(f"Episode {episode} ended in a fault: {fault}")
-    print(f"Wrote {path}", trace.note_of_parts, sep="\n" if trace.parts > 1 else "")
+    print(*filter(None, (trace.note_of_drivers, f"Wrote {path}", trace.note_of_parts)), sep="\n")

@@ -1,6 +1,7 @@
 """The policy's side of one executor: it drives an engine with that executor's messages."""
 
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from queue import SimpleQueue
 
 from vlachunk.control.boundary import WrappedPolicy
@@ -31,6 +32,13 @@ def answer(policy: WrappedPolicy, message: Message) -> Iterator[Reply]:
             yield from (reply for _, reply in engine.step())
 
 
+def with_draft(session: WrappedPolicy, message: Prepare) -> Prepare:
+    """The reply to it."""
+    if not message.wants_draft or message.task is None:
+        return message
+    return replace(message, draft=session.draft_for(message.task, not message.has_weights))
+
+
 def _prepare(policy: WrappedPolicy, message: Prepare) -> Prepare | Failure:
     try:
         if message.task is None:
@@ -38,6 +46,7 @@ def _prepare(policy: WrappedPolicy, message: Prepare) -> Prepare | Failure:
         else:
             policy.warm_up(message.task)
             policy.reset()
+            return with_draft(policy, message)
     except KeyboardInterrupt:
         raise
     except BaseException as error:

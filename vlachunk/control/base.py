@@ -12,6 +12,7 @@ from typing import Self
 from vlachunk.control.binding import Binding, bind
 from vlachunk.control.boundary import wrap
 from vlachunk.control.clocks import Clock, VirtualClock
+from vlachunk.control.drafting import DraftingRunner, DraftingScheduler
 from vlachunk.control.messages import Prepare
 from vlachunk.control.notices import flush_notices, notify
 from vlachunk.control.operator import Mode, OperatorState
@@ -98,6 +99,8 @@ class BaseController:
         """Wait until the policy is loaded, and warm for the instruction if there is one."""
         if self._runner is None:
             self._runner = start_runner(self._policy, self._clock)
+            if self._policy.spec.is_audited and not self._schedule.stops_to_think:
+                self._runner = DraftingRunner(self._runner, self._policy.spec, self._clock)
             self._close_runner = weakref.finalize(self, self._runner.close)
         with self._dropping_a_failed_worker():
             await_ready(
@@ -129,7 +132,12 @@ class BaseController:
     ) -> TickLoop:
         clock = self._clock
         self.report = RunReport(simulated=isinstance(clock, VirtualClock))
-        scheduler = ChunkScheduler(runner, self._ids, self._schedule, clock, binding.action_keys, self.report)
+        settings = self._ids, self._schedule, clock, binding.action_keys, self.report
+        scheduler = (
+            DraftingScheduler(runner, *settings)
+            if isinstance(runner, DraftingRunner)
+            else ChunkScheduler(runner, *settings)
+        )
         if not is_warm:
             scheduler.restart(task)
         if self._trace:

@@ -7,6 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from vlachunk.control.draft import Draft
+from vlachunk.control.messages import Request
 from vlachunk.errors import InputError, PolicyError
 from vlachunk.spec import PolicySpec
 from vlachunk.types import Chunk, Observation, Policy
@@ -67,6 +69,13 @@ class WrappedPolicy:
             raise PolicyError("The policy's `stream` yielded no chunk.")
         if not chunk.complete:
             yield replace(chunk, complete=True)
+
+    def draft_for(self, task: str, with_weights: bool) -> Draft | None:
+        return self._if_it_has("draft_for", task, with_weights)
+
+    def audit(self, request: Request) -> Iterator[Chunk]:
+        """Only for a policy that has given a draft."""
+        return self._policy.audit(request)
 
     def reset(self) -> None:
         self._policy.reset()

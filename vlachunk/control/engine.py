@@ -104,7 +104,9 @@ def _reply(job: Job, outcome: Chunk | BaseException) -> Delivery | Failure:
 
 
 def stream_job(job: Job) -> Iterator[Chunk]:
-    if job.request.streams:
+    if job.request.proposal:
+        yield from job.session.audit(job.request)
+    elif job.request.streams:
         yield from job.session.stream(*job.request.arguments)
     else:
         yield job.session.predict(*job.request.arguments)

@@ -136,7 +136,8 @@ class Executor(BaseController):
                 deliveries = time_request(self._prepare(task), self._ids, self._policy.spec, task)
             except ChunkError:
                 return "The policy's speed is not known, as it has no valid answer to blank frames."
-        return describe_keeping_up(deliveries, self.fps, self._schedule.max_age_s)
+        verdict = describe_keeping_up(deliveries, self.fps, self._schedule.max_age_s)
+        return verdict + " That is while its draft has no licence to drive." * self._policy.spec.is_audited
 
     def close(self) -> None:
         """End the worker. A run that is under way is stopped first."""

@@ -6,6 +6,7 @@ from typing import Self
 
 import numpy as np
 
+from vlachunk.control.draft import Draft
 from vlachunk.errors import PolicyError, VlachunkError
 from vlachunk.types import Chunk, ChunkRow, Committed, Observation
 
@@ -16,6 +17,20 @@ class Prepare:
 
     id: int
     task: str | None  # to warm up on; None only loads the policy
+    wants_draft: bool = False
+    has_weights: bool = False  # of the draft, from an earlier reply
+    draft: Draft | None = None  # in the reply
+
+
+@dataclass(frozen=True, eq=False)
+class Proposal:
+    """From a robot that runs the draft itself: the draft's chunk for a request's observation."""
+
+    actions: (
+        np.ndarray | None
+    )  # [rows, joints], in the policy's own units. None asks for just the exact chunk
+    least_rows: int = 1  # to be accepted, or else the answer is the exact chunk
+    is_driving: bool = False  # whether the robot is executing it meanwhile
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,6 +42,7 @@ class Request:
     lead: int = 0  # ticks for which the robot still has actions
     streams: bool = True  # whether to deliver rows before the chunk is complete
     continues: ChunkRow | None = None  # the running chunk, at the observation's tick
+    proposal: Proposal | None = None
 
     @classmethod
     def of(cls, observation: Observation, task: str, committed: np.ndarray | None, streams: bool) -> Self:

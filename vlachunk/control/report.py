@@ -64,6 +64,7 @@ class Tick:
     wall_time_s: float | None = None  # since 1970; None on the virtual clock
     limits: tuple[Joint, ...] | None = None  # None until the first observation
     seam: Seam | None = None
+    drafted: bool = False  # whether the action is a draft's, and not the policy's own
 
     @property
     def paused(self) -> bool:
@@ -103,6 +104,9 @@ class RunReport:
     paused_ticks: int = 0  # with those on the way home
     failed_reads: int = 0
     stalls: int = 0
+    drafted_ticks: int = 0  # that a flow policy's draft drove
+    audits: int = 0
+    refusals: int = 0
     _warned_of: set[str] = field(default_factory=set, repr=False)
     _rounds_counted: int = field(default=0, repr=False)  # of the newest chunk
     _newest_id: int | None = field(default=None, repr=False)
@@ -121,6 +125,7 @@ class RunReport:
         self.startup_ticks += tick.starved and tick.action is None
         self.failed_reads += tick.hold is Hold.FAILED_READING
         self.overruns += tick.overrun
+        self.drafted_ticks += tick.drafted
         self.limited_ticks += tick.limited
         self.last_ticks.append(tick)
         self.lateness_s.append(tick.lateness_s)
@@ -139,6 +144,9 @@ class RunReport:
                 self.drafted += each.drafted
                 self.accepted += each.accepted
                 self._rounds_counted += 1
+                if delivery.chunk.verdict:
+                    self.audits += 1
+                    self.refusals += not each.accepted
         if len(self.lateness_s) > MOST_SAMPLES:
             for samples in (each for each in vars(self).values() if isinstance(each, array)):
                 del samples[: len(samples) // 2]

@@ -2,7 +2,7 @@
 
 from collections import deque
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import takewhile
 from statistics import median_low
 from typing import NamedTuple
@@ -14,7 +14,7 @@ from vlachunk.control.messages import Cancel, Delivery, Failure, Prepare, Reques
 from vlachunk.control.report import RunReport, Seam
 from vlachunk.control.runners import Runner
 from vlachunk.errors import ChunkError, InputError, VlachunkError
-from vlachunk.types import ChunkRow, Observation, finite_array, read_only
+from vlachunk.types import Chunk, ChunkRow, Observation, finite_array, read_only
 
 MODES = ("async", "sync")
 _LATENCY_SAMPLES = 3
@@ -40,7 +40,7 @@ class RequestStamp(NamedTuple):
 class Step(NamedTuple):
     action: np.ndarray
     stamp: RequestStamp
-    chunk_id: int | None
+    chunk: Chunk
     row: int
     seam: Seam | None = None
 
@@ -53,11 +53,11 @@ class Timeline:
 
     def __init__(self) -> None:
         self.executed = 0
-        self._chunks: dict[RequestStamp, tuple[np.ndarray, int | None]] = {}  # oldest first
+        self._chunks: dict[RequestStamp, tuple[np.ndarray, Chunk]] = {}  # oldest first
 
-    def splice(self, stamp: RequestStamp, actions: np.ndarray, chunk_id: int | None) -> None:
+    def splice(self, stamp: RequestStamp, actions: np.ndarray, chunk: Chunk) -> None:
         """Set a request's rows so far, [steps, joints]. Those whose place has passed are never used."""
-        self._chunks[stamp] = actions, chunk_id
+        self._chunks[stamp] = actions, chunk
 
     def cancel(self, stamp: RequestStamp) -> None:
         self._chunks.pop(stamp, None)
@@ -79,10 +79,10 @@ class Timeline:
         return max(map(self.lead_of, self._chunks), default=0)
 
     def peek(self, ahead: int = 0) -> Step | None:
-        for stamp, (actions, chunk_id) in reversed(self._chunks.items()):
+        for stamp, (actions, chunk) in reversed(self._chunks.items()):
             row = self.executed + ahead - stamp.executed
             if row < len(actions):
-                return Step(actions[row], stamp, chunk_id, row)
+                return Step(actions[row], stamp, chunk, row)
         return None
 
     def seam_at(self, step: Step, earlier: RequestStamp) -> Seam:
@@ -125,8 +125,7 @@ class ChunkScheduler:
         self._is_timed = False
         self._latest: Delivery | None = None
         self._latencies: deque[int] = deque(maxlen=_LATENCY_SAMPLES)
-        self._latency_ticks = 0  # of a chunk that is not drafted, as any request may turn out to need one
-        self._drafted_ticks = 0
+        self._latency_ticks = 0
         self._chunk_steps = 0  # known once a chunk is complete
 
     @property
@@ -150,32 +149,15 @@ class ChunkScheduler:
             # Once its verified rows cover the next request, the rest of this chunk would go unused.
             cover = 2 * latency + 2 if self._latest and self._latest.is_remote else latency
             return is_stale and self._timeline.lead_of(self._newest) > cover
-        if self._latest and self._latest.chunk.drafts_next:
-            return is_stale or lead <= self._drafted_ticks + (self._drafted_ticks > 0)
-        if self._outlasts_half_a_chunk:
+        if self._outlasts_half_a_chunk and not (self._latest and self._latest.chunk.drafted):
             # Asked any sooner, most of the answer would be for ticks that have passed.
             return 2 * lead <= self._chunk_steps
         return is_stale or lead <= latency + (latency > 0)
 
     def request(self, observation: Observation, task: str, observed_s: float) -> None:
-        """The chunk's first row is for the tick of the observation, which may be some ticks ago."""
-        timeline = self._timeline
-        since = [action for _, action in takewhile(lambda each: each[0] > observed_s, reversed(self._taken))]
-        continues = None
-        if (running := timeline.peek()) and running.chunk_id is not None:
-            del since[running.row :]  # stamps jitter, and this one must not precede the running chunk's
-            continues = ChunkRow(running.chunk_id, running.row - len(since))
-        coming = filter(None, map(timeline.peek, range(self._latency_ticks)))
-        steps = [*reversed(since), *(step.action for step in coming)]
-        committed = np.array(steps) if steps else None
-        continues = continues if steps else None  # there is nothing to join if no action runs meanwhile
-        stamp = RequestStamp(next(self._ids), self._report.ticks, observed_s, timeline.executed - len(since))
-        self._runner.send(
-            Request(stamp.request_id, observation, task, committed, self.lead, continues=continues)
-        )
-        self._newest = stamp
-        self._is_listening = self._is_in_flight = True
-        self._is_timed = False
+        stamp, request = self._new_request(observation, task, observed_s)
+        self._runner.send(request)
+        self._listen_to(stamp)
 
     def take(self) -> Step | None:
         """The action for this tick, if there is one."""
@@ -208,46 +190,81 @@ class ChunkScheduler:
                 raise reply.error
             if reply.id == self._preparing:
                 self._preparing = None
-            stamp = self._newest if self._is_listening else None
-            if isinstance(reply, Prepare) or stamp is None or reply.id != stamp.request_id:
-                continue
-            if isinstance(reply, Failure):
-                self._reject(stamp, reply.error)
-                continue
-            try:
-                actions = finite_array("The policy's chunk", reply.chunk.actions, self._joints, rows=True)
-            except InputError as error:
-                self._reject(stamp, error)
-                continue
-            if self._schedule.stops_to_think and not reply.chunk.complete:
-                continue
-            self._timeline.splice(stamp, read_only(actions), reply.chunk.id)
-            self._time(stamp, reply, len(actions))
-            yield reply
+            elif not isinstance(reply, Prepare) and (delivery := self._hear(reply)):
+                yield delivery
 
     @property
     def _outlasts_half_a_chunk(self) -> bool:
         return 0 < self._chunk_steps < 2 * self._latency_ticks
 
+    def _new_request(
+        self, observation: Observation, task: str, observed_s: float
+    ) -> tuple[RequestStamp, Request]:
+        """The chunk's first row is for the tick of the observation, which may be some ticks ago."""
+        timeline = self._timeline
+        since = [action for _, action in takewhile(lambda each: each[0] > observed_s, reversed(self._taken))]
+        continues = None
+        if (running := timeline.peek()) and running.chunk.id is not None:
+            del since[running.row :]  # stamps jitter, and this one must not precede the running chunk's
+            continues = ChunkRow(running.chunk.id, running.row - len(since))
+        coming = filter(None, map(timeline.peek, range(self._latency_ticks)))
+        steps = [*reversed(since), *(step.action for step in coming)]
+        stamp = RequestStamp(next(self._ids), self._report.ticks, observed_s, timeline.executed - len(since))
+        request = Request(stamp.request_id, observation, task, None, self.lead)
+        # There is nothing to join if no action runs meanwhile.
+        return stamp, replace(request, committed=np.array(steps), continues=continues) if steps else request
+
+    def _listen_to(self, stamp: RequestStamp) -> None:
+        self._newest = stamp
+        self._is_listening = self._is_in_flight = True
+        self._is_timed = False
+
+    def _hear(self, reply: Delivery | Failure) -> Delivery | None:
+        """The reply, if it was awaited and is sound."""
+        stamp = self._newest if self._is_listening else None
+        if stamp is None or reply.id != stamp.request_id:
+            return None
+        if (actions := self._vetted(stamp, reply)) is None or isinstance(reply, Failure):
+            return None
+        if self._schedule.stops_to_think and not reply.chunk.complete:
+            return None
+        self._use(stamp, reply, actions)
+        return reply
+
+    def _vetted(self, stamp: RequestStamp, reply: Delivery | Failure) -> np.ndarray | None:
+        """Its actions, or None if it is rejected."""
+        if isinstance(reply, Failure):
+            self._reject(stamp, reply.error)
+            return None
+        try:
+            return read_only(finite_array("The policy's chunk", reply.chunk.actions, self._joints, rows=True))
+        except InputError as error:
+            self._reject(stamp, error)
+            return None
+
+    def _use(self, stamp: RequestStamp, delivery: Delivery, actions: np.ndarray) -> None:
+        self._timeline.splice(stamp, actions, delivery.chunk)
+        self._time(stamp, delivery, len(actions))
+
     def _time(self, stamp: RequestStamp, delivery: Delivery, rows: int) -> None:
         """Follow how many ticks recent requests took to give a usable action."""
         chunk = delivery.chunk
-        ticks = self._report.ticks - stamp.tick
         self._latest = delivery
-        if chunk.drafted:
-            self._is_in_flight = False
-            self._drafted_ticks = ticks
+        self._is_in_flight = not chunk.complete
+        if chunk.drafted and not chunk.passes:  # which says nothing of how long the policy takes
             return
         if not self._is_timed and (chunk.complete or self._timeline.lead_of(stamp)):
             self._is_timed = True
-            self._latencies.append(ticks)
+            self._latencies.append(self._report.ticks - stamp.tick)
             # A low median, so that one slow warm-up is forgotten with the next request.
             self._latency_ticks = median_low(self._latencies)
-        if chunk.complete:
-            self._is_in_flight = False
+        if chunk.complete and not chunk.drafted:
             self._chunk_steps = rows
         if self._outlasts_half_a_chunk and not self._schedule.stops_to_think:
-            self._report.warn("Inference outlasts half a chunk, so the robot holds between chunks.")
+            self._warn_of_holds()
+
+    def _warn_of_holds(self) -> None:
+        self._report.warn("Inference outlasts half a chunk, so the robot holds between chunks.")
 
     def _expire(self) -> None:
         max_age_s = self._schedule.max_age_s

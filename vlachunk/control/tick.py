@@ -188,6 +188,7 @@ class TickLoop:
             wall_time_s=None if self.report.simulated else time.time(),
             limits=self.limiter.joints if self.limiter else None,
             seam=step.seam if step else None,
+            drafted=bool(step and step.chunk.drafted),
         )
         self._deliveries = []
         self._state = None

@@ -219,11 +219,13 @@ def _describe_tick(tick: Tick) -> dict[str, Any]:
         "limited": {joint_name(key): cause for key, cause in tick.limited_by.items()},
         "request": tick.request_id,
         "row": tick.row,
+        **({"drafted": True} if tick.drafted else {}),
         **({"seam": _plain(tick.seam._asdict())} if tick.seam else {}),
         "observation_age_s": tick.observation_age_s,
         "lead": tick.lead,
         "deliveries": [
             {"request": each.id, "inference_s": each.inference_s, "rows": len(each.chunk.actions)}
+            | ({"verdict": verdict} if (verdict := each.chunk.verdict) else {})
             for each in tick.deliveries
         ],
         "chunks": [

@@ -9,6 +9,7 @@ import numpy as np
 
 from vlachunk.control.boundary import Blueprint, WrappedPolicy
 from vlachunk.control.clocks import MeasuredCost, PassCost, WallClock
+from vlachunk.control.messages import Request
 from vlachunk.types import Chunk, Observation, Policy
 
 
@@ -22,9 +23,15 @@ class Delayed(WrappedPolicy):
     def stream(
         self, observation: Observation, task: str, committed: np.ndarray | None = None
     ) -> Iterator[Chunk]:
+        return self._delayed(super().stream(observation, task, committed))
+
+    def audit(self, request: Request) -> Iterator[Chunk]:
+        return self._delayed(super().audit(request))
+
+    def _delayed(self, chunks: Iterator[Chunk]) -> Iterator[Chunk]:
         clock = WallClock()
         started_s = clock.now()
-        for chunk in super().stream(observation, task, committed):
+        for chunk in chunks:
             clock.sleep_until(started_s + self._cost(chunk))
             yield chunk
 

@@ -9,6 +9,7 @@ from PIL import Image, ImageDraw, ImageFont
 from tqdm import tqdm
 
 from vlachunk.control.messages import Delivery
+from vlachunk.control.report import Tick
 from vlachunk.evaluation.rollouts import Recording
 from vlachunk.files import atomic_file
 from vlachunk.types import Chunk, decoding_label
@@ -17,6 +18,7 @@ _FRAME_MS = 70
 _LAST_FRAME_MS = 900
 _VIEW_WIDTH, _VIEW_HEIGHT = 372, 288
 _GAP, _TOP, _CAPTION, _STRIP, _BOTTOM = 12, 76, 28, 54, 88
+_TICK_WIDTH = 1.5
 _TOKEN_WIDTH, _LEAST_WIDTH = 5, 900
 _BACKGROUND, _TEXT, _DIM = "#14171c", "#f2f4f7", "#9aa3b0"
 _DRAFTED, _RECYCLED, _REJECTED, _UNAIDED = "#3ecf7a", "#3aa7d9", "#ff5a4f", "#6b7482"
@@ -25,6 +27,12 @@ _LEGEND = {
     _RECYCLED: "accepted after recycling",
     _REJECTED: "rejected and corrected",
     _UNAIDED: "decoded with no draft",
+}
+_DRIVERS = {
+    _DRAFTED: "the draft drives",
+    _RECYCLED: "the policy drives",
+    _REJECTED: "an audit refused",
+    _UNAIDED: "holding",
 }
 _LARGE, _MEDIUM, _SMALL = (ImageFont.load_default(size) for size in (21, 16, 13))
 
@@ -59,23 +67,26 @@ def token_colors(chunk: Chunk) -> list[str]:
 
 def _episode_frames(episode: Mapping[str, Recording]) -> Iterator[Image.Image]:
     width = max(_LEAST_WIDTH, len(episode) * (_VIEW_WIDTH + _GAP) + _GAP)
-    has_tokens = any(each.result.report.drafted for each in episode.values())
+    reports = [each.result.report for each in episode.values()]
+    has_drivers = any(each.drafted_ticks or each.audits for each in reports)
+    legend = _DRIVERS if has_drivers else _LEGEND if any(each.drafted for each in reports) else {}
     frame = Image.new("RGB", (width, _TOP + _VIEW_HEIGHT + _BOTTOM), _BACKGROUND)
     draw = ImageDraw.Draw(frame)
     task = textwrap.shorten(next(iter(episode.values())).result.task, 90)
     draw.text((width / 2, 24), f'"{task}"', _TEXT, _LARGE, "mm")
     left = float(_GAP)
-    for color, meaning in _LEGEND.items() if has_tokens else ():
+    for color, meaning in legend.items():
         draw.rectangle((left, frame.height - 21, left + 9, frame.height - 12), color)
         draw.text((left + 15, frame.height - 16), meaning, _DIM, _SMALL, "lm")
         left += draw.textlength(meaning, _SMALL) + 38
-    draw.text((width - _GAP, frame.height - 16), "Simulated, in real time", _DIM, _SMALL, "rm")
+    timing = "Simulated, with simulated latency" if reports[0].simulated else "Simulated, in real time"
+    draw.text((width - _GAP, frame.height - 16), timing, _DIM, _SMALL, "rm")
 
     running, time_s = dict(enumerate(episode.items())), 0.0
     while running:
         for column, (decoding, recording) in list(running.items()):
             finished = not recording.ticks or time_s > recording.ticks[-1].time_s
-            panel = _panel(decoding, recording, time_s, finished)
+            panel = _panel(decoding, recording, time_s, finished, has_drivers)
             frame.paste(panel, (_GAP + column * (_VIEW_WIDTH + _GAP), _TOP - _CAPTION))
             if finished:
                 del running[column]
@@ -83,7 +94,9 @@ def _episode_frames(episode: Mapping[str, Recording]) -> Iterator[Image.Image]:
         time_s += _FRAME_MS / 1000
 
 
-def _panel(decoding: str, recording: Recording, time_s: float, finished: bool) -> Image.Image:
+def _panel(
+    decoding: str, recording: Recording, time_s: float, finished: bool, has_drivers: bool
+) -> Image.Image:
     ticks = recording.ticks[: bisect_right(recording.ticks, time_s, key=lambda tick: tick.time_s)]
     panel = Image.new("RGB", (_VIEW_WIDTH, _CAPTION + _VIEW_HEIGHT + _STRIP), _BACKGROUND)
     picture = recording.pictures[-1 if finished else max(0, len(ticks) - 1)]
@@ -93,13 +106,25 @@ def _panel(decoding: str, recording: Recording, time_s: float, finished: bool) -
     status, color = f"{time_s:.1f} s", _DIM
     if finished:
         result = recording.result
-        status = f"{str(result.outcome).replace('_', ' ')}, {status}"
+        status = f"{(result.outcome or 'out of time').replace('_', ' ')}, {status}"
         color = _DRAFTED if result.success else _REJECTED
     draw.text((_VIEW_WIDTH, 13), status, color, _MEDIUM, "rm")
+    if has_drivers:
+        _draw_drivers(draw, ticks, top=_CAPTION + _VIEW_HEIGHT + 8)
+        return panel
     latest = list({each.id: each for tick in ticks for each in tick.deliveries}.values())
     if ended := [each for each in latest if each.chunk.complete or each is not latest[-1]]:
         _draw_tokens(draw, ended[-1], top=_CAPTION + _VIEW_HEIGHT + 8)
     return panel
+
+
+def _draw_drivers(draw: ImageDraw.ImageDraw, ticks: Sequence[Tick], top: int) -> None:
+    """A stripe for each of the latest ticks."""
+    for index, tick in enumerate(ticks[-int(_VIEW_WIDTH / _TICK_WIDTH) :]):
+        color = _UNAIDED if tick.hold else _DRAFTED if tick.drafted else _RECYCLED
+        is_refusal = any(each.chunk.verdict == "refused" for each in tick.deliveries)
+        box = index * _TICK_WIDTH, top, (index + 1) * _TICK_WIDTH, top + 18
+        draw.rectangle(box, _REJECTED if is_refusal else color)
 
 
 def _draw_tokens(draw: ImageDraw.ImageDraw, delivery: Delivery, top: int) -> None:

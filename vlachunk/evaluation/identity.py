@@ -25,6 +25,7 @@ _MAY_GROW = (
     "episodes",
     "conditions",
 )
+_AUDITS = "audits"  # which an older release's relaxed flow policy did without
 _BY_LABEL = ("weights", "policy options", "environments", "costs")
 
 
@@ -47,12 +48,17 @@ def identity_of(plan: Plan) -> Identity:
         "environments": plan.envs,
         "costs": plan.profiles,
     }
+    relaxed = {each.policy for each in plan.conditions if each.decoding == "relaxed"}
+    if relaxed & set(plan.labels_with("audits")):
+        identity[_AUDITS] = True
     return json.loads(json.dumps(identity))
 
 
 def grown(stored: Identity, asked: Identity) -> Identity:
     """That of a folder which holds both. Stored conditions keep their places, by which episodes name them."""
     relaxes = [any(each["decoding"] == "relaxed" for each in one["conditions"]) for one in (stored, asked)]
+    if all(relaxes) and _AUDITS in asked.keys() - stored.keys():
+        raise InputError("its relaxed episodes are from a release that checked drafts in another way.")
     if not all(relaxes):  # a tolerance changes only relaxed episodes
         source = stored if relaxes[0] else asked
         stored, asked = (_with_tolerance_of(source, each) for each in (stored, asked))
@@ -61,7 +67,7 @@ def grown(stored: Identity, asked: Identity) -> Identity:
             for label in value.keys() & stored[key].keys():
                 if key != "weights" or not is_same_digest(stored[key][label], value[label]):
                     _require_same(f"{key} of {label}", stored[key][label], value[label])
-        elif key not in _MAY_GROW and (key in stored or not key.endswith(" version")):
+        elif key not in (*_MAY_GROW, _AUDITS) and (key in stored or not key.endswith(" version")):
             _require_same(key, stored.get(key), value)
     added = [each for each in asked["conditions"] if each not in stored["conditions"]]
     labelled = {key: stored[key] | asked[key] for key in _BY_LABEL}

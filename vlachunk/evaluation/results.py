@@ -66,6 +66,8 @@ class _Pool:
             },
             "passes_per_chunk": _share(totals["passes"], totals["chunks"]),
             "drafted_share": _share(totals["drafted_chunks"], totals["chunks"]),
+            "drafted_tick_share": _share(totals["drafted_ticks"], executed),
+            **{name: totals[name] for name in ("audits", "refusals")},
             "compute_ms_per_action": _share(totals["compute_us"] / 1000, executed) or None,
             "acceptance": {
                 "drafted": totals["drafted"],

@@ -1,5 +1,6 @@
 """Episodes in one scene, kept tick by tick for `demo` and `rollout`, and their statistics."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -39,10 +40,11 @@ class Rollouts:
         task: str | None = None,
         rename_map: Mapping[str, str] | None = None,
         trace: Trace | None = None,
+        env_options: Mapping[str, Any] | None = None,
     ) -> None:
         spec, self._trace = wrap(policy).spec, trace
         with ExitStack() as stack:
-            env = stack.enter_context(scene.make())
+            env = stack.enter_context(scene.make(env_options))
             self.fps = Simulation(env).require_rate_hz()
             robot: Any = scene.own_robot(clock) or GymRobot(env, spec, clock, rename_map=rename_map)
             self.robot = robot
@@ -70,8 +72,10 @@ class Rollouts:
         options: Mapping[str, Any] | None = None,
         on_tick: Callable[[], None] | None = None,
         draws: bool = False,
+        most_ticks: float = math.inf,
     ) -> Recording:
-        ticks, pictures = [], []
+        ticks: list[Tick] = []
+        pictures = []
         if self._trace:
             self._trace.labels = {"seed": seed}
 
@@ -82,7 +86,7 @@ class Rollouts:
             if on_tick:
                 on_tick()
 
-        result = self._runner.run(seed, options, on_tick=record)
+        result = self._runner.run(seed, options, until=lambda: len(ticks) >= most_ticks, on_tick=record)
         return Recording(result, ticks, [*pictures, self.robot.picture()] if draws else [])
 
     def __enter__(self) -> Self:
@@ -108,7 +112,7 @@ def summarize(results: Sequence[Episode], chunk_steps: int) -> dict[str, Any]:
         "lateness_p99_ms": float(np.percentile(lateness_s, 99)) * 1000 if len(lateness_s) else None,
         **{
             name: sum(getattr(report, name) for report in reports)
-            for name in ("ticks", "starved_ticks", "startup_ticks", "overruns")
+            for name in ("ticks", "starved_ticks", "startup_ticks", "overruns", "drafted_ticks")
         },
         "episodes": [
             {
@@ -145,4 +149,8 @@ def format_summaries(summaries: Mapping[str, Mapping[str, Any]]) -> str:
         ]
         for decoding, summary in summaries.items()
     ]
+    if any(each["drafted_ticks"] for each in summaries.values()):
+        header.append("the draft drove")
+        for row, summary in zip(rows, summaries.values(), strict=True):
+            row.append(f"{summary['drafted_ticks'] / summary['ticks']:.0%}")
     return format_table(header, rows)

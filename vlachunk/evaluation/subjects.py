@@ -72,6 +72,8 @@ def describe_policy(given: Any, suite: Suite) -> Description:
         "replan_ticks": policy.spec.replan_ticks,
     }
     decodings = suite.decodings if {"decoding", "variants"} & chosen else [own_decoding]
+    if policy.family.needs_draft:
+        description["audits"] = True
     if policy.family.decodings:
         description["decodings"] = decodings
     return description

@@ -36,7 +36,16 @@ class TickTally:
         self._count_newest()
         totals = {"chunks": len(report.chunk_s), "passes": int(sum(report.chunk_passes))}
         totals |= {
-            name: getattr(report, name) for name in ("drafted", "accepted", "overruns", "limited_ticks")
+            name: getattr(report, name)
+            for name in (
+                "drafted",
+                "accepted",
+                "overruns",
+                "limited_ticks",
+                "drafted_ticks",
+                "audits",
+                "refusals",
+            )
         }
         return {
             "first_action_ms": _histogram(self._first_s),

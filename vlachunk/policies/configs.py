@@ -10,7 +10,6 @@ from vlachunk.errors import CheckpointError
 from vlachunk.settings import Settings, describe_invalid
 
 FORMAT_VERSION = 3
-_READABLE_VERSIONS = (1, 2, 3)  # each only adds settings that have defaults
 CONFIG_FILE = "config.json"
 _MAX_CONFIG_BYTES = 10_000_000
 
@@ -26,17 +25,19 @@ def read_json(path: Path) -> Any:
         raise CheckpointError(f"Cannot read {path}: {error}") from error
 
 
-def read_config[Config: Settings](folder: Path, kind: str, schema: type[Config]) -> tuple[Config, str]:
+def read_config[Config: Settings](
+    folder: Path, kind: str, schema: type[Config], newest: int = FORMAT_VERSION
+) -> tuple[Config, str]:
     """A folder's settings, and the SHA-256 that its weights must have."""
     path = folder / CONFIG_FILE
     stored = read_json(path)
     found = stored.get("type") if isinstance(stored, dict) else None
     if found != kind:
         raise CheckpointError(f"{path} has type {found!r}; only type {kind!r} loads here.")
-    if stored.get("format_version") not in _READABLE_VERSIONS:
+    if stored.get("format_version") not in range(1, newest + 1):
         raise CheckpointError(
             f"{path} has format_version {stored.get('format_version')!r}, and this release reads "
-            f"1 to {FORMAT_VERSION}. Upgrade vlachunk if the checkpoint is newer."
+            f"1 to {newest}. Upgrade vlachunk if the checkpoint is newer."
         )
     try:
         return schema.model_validate(stored["settings"]), stored["weights_sha256"]

@@ -118,7 +118,7 @@ _FLOW = replace(
     decodings=DECODINGS,
     dtypes=("float32", "bfloat16"),
     default_dtype=None,
-    batches=("exact", "plain"),  # a draft needs what its own episode's last chunk left
+    batches=("exact", "plain"),  # a draft's licence is its own episode's
     needs_draft=True,
     require_options=_require_flow_options,
 )

@@ -5,7 +5,7 @@ import os
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from importlib import import_module
 from pkgutil import resolve_name
 from typing import TYPE_CHECKING, Any
@@ -13,6 +13,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from vlachunk.control.boundary import Blueprint
+from vlachunk.control.draft import Draft
+from vlachunk.control.messages import Request
 from vlachunk.errors import ChunkError, InputError
 from vlachunk.policies.configs import CONFIG_FILE, read_json
 from vlachunk.policies.families import find_family
@@ -45,8 +47,9 @@ def load_policy(
     `decoding` is "exact" (the model's own actions, sooner), "plain" (the reference), or one of the lossy
     "relaxed" (a draft is kept where it is near the model's own) and "draft" (nothing is verified).
     `tolerance` says how near: in bins for tokens, or for a flow policy as a multiple of its calibrated
-    threshold (default: 1). A flow policy gives at most `refresh` drafted chunks between exact ones
-    (default: 8), and takes `flow_steps` Euler steps in place of its own number, which is lossy too.
+    threshold (default: 1). Its draft gives `refresh` chunks between two audits (default: 8; with 0, each
+    is audited before it is used). It takes `flow_steps` Euler steps in place of its own number, which is
+    lossy too.
     `device` defaults to the best present. `dtype` defaults to float32, or for a flow policy to its
     checkpoint's own where the device is fast in that. `depth` is the tokens to draft a round: a number, or
     "dynamic". `trust_remote_code` lets a checkpoint's own Python run, as pi0_fast's tokenizer needs.
@@ -112,7 +115,8 @@ class LoadedPolicy:
             _builtin(flow_steps),
         )
         self._options = self.family.settle(kind, given)
-        self.spec = self.family.describe(self._folder)
+        is_audited = self.family.needs_draft and decoding == "relaxed" and given.tolerance != 0
+        self.spec = replace(self.family.describe(self._folder), is_audited=is_audited)
         self.description = self.family.description(kind, given)
         self.from_lerobot = kind != "vlachunk"
         self.arguments: dict[str, Any] = {"source": str(self._folder), **asdict(self._options)}
@@ -161,6 +165,12 @@ class LoadedPolicy:
             raise InputError(f"There are {len(observations)} observations, but {len(tasks)} tasks.")
         return self.resident().predict_batch(observations, tasks) if len(tasks) else []
 
+    def draft_for(self, task: str, with_weights: bool) -> Draft | None:
+        return self.resident().draft_for(task, with_weights)
+
+    def audit(self, request: Request) -> Iterator[Chunk]:
+        return self.resident().audit(request)
+
     def reset(self) -> None:
         if self._resident:
             self._resident.reset()
@@ -174,7 +184,7 @@ class LoadedPolicy:
         if task != self._warmed_for:
             with suppress(ChunkError):  # grey frames may well get nonsense for an answer
                 self.predict(self.spec.stand_in_observation(), task)
-            self.reset()  # or a draft would be checked against those frames
+            self.reset()  # or those frames would count as the episode's first
             self._warmed_for = task
 
     def describe_weights(self) -> dict[str, Any]:

@@ -7,7 +7,10 @@ from typing import Protocol
 
 import numpy as np
 
+from vlachunk.control.draft import Draft
 from vlachunk.control.engine import Batcher
+from vlachunk.control.messages import Request
+from vlachunk.errors import InputError
 from vlachunk.types import LOSSY_DECODINGS, Chunk, Observation
 
 ANY_INSTRUCTION = "Pick up the cup."
@@ -46,6 +49,14 @@ class Session:
 
     def predict(self, observation: Observation, task: str, committed: np.ndarray | None = None) -> Chunk:
         return deque(self.stream(observation, task, committed), maxlen=1)[0]
+
+    def draft_for(self, task: str, with_weights: bool) -> Draft | None:
+        """One for the robot to run itself, if this session would audit it."""
+        return None
+
+    def audit(self, request: Request) -> Iterator[Chunk]:
+        """As `stream`, for a request with a proposal. The first chunk's round is the verdict."""
+        raise InputError("This policy audits no draft.")
 
     def reset(self) -> None:
         """Start a new episode."""

@@ -91,6 +91,7 @@ class Recorder:
             ACTION: tick.action,
             "task": tick.task,
             spool.WALL_TIME: tick.wall_time_s,
+            spool.DRAFTED: tick.drafted,
         }
         self._jobs.put(partial(self._spool.add, frame))
         self._last_s, self.frames, self._episode_frames = (

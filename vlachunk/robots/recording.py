@@ -149,22 +149,23 @@ def _write_episodes(work: Path, settings: dict[str, Any], is_live: Callable[[], 
 
 
 def _write_episode(reader: spool.SpoolReader, part: Path, settings: dict[str, Any]) -> None:
-    times_s = []
+    notes: dict[str, list[object]] = {spool.WALL_TIME: [], spool.DRAFTED: []}
     with suppress(_NoEpisodeError), atomic_folder(part) as staging:
         dataset = LeRobotDataset.create(
             root=staging, streaming_encoding=True, encoder_drop_on_full=False, **settings
         )
         try:
             for frame in reader.frames():
-                times_s.append(frame.pop(spool.WALL_TIME))
+                for key, values in notes.items():
+                    values.append(frame.pop(key))
                 dataset.add_frame(frame)
-            if reader.verdict == spool.DISCARD or not times_s:
+            if reader.verdict == spool.DISCARD or not notes[spool.WALL_TIME]:
                 dataset.clear_episode_buffer()
                 raise _NoEpisodeError
             dataset.save_episode()
         finally:
             dataset.finalize()
-        write_json(staging / REAL_TIMES.format(0), {"format_version": 1, spool.WALL_TIME: times_s})
+        write_json(staging / REAL_TIMES.format(0), {"format_version": 1, **notes})
         if damage := find_damage(staging, decodes=True):
             raise VlachunkError(
                 f"The episode in {reader.path} did not read back: {damage}. Its frames are kept."

@@ -22,6 +22,7 @@ FORMAT = {"format": "vlachunk.recording", "format_version": 1}
 SETTINGS_FILE = "recording.json"
 KEEP, DISCARD = "keep", "discard"  # an episode's last message
 WALL_TIME = "wall_time_s"
+DRAFTED = "drafted"
 _SYNC_S, _POLL_S = 1.0, 0.1
 _JPEG: dict[str, Any] = {"quality": 95, "subsampling": 0}  # far finer than the video that is made of it
 
@@ -91,7 +92,11 @@ class SpoolReader:
                     yield frame
 
     def _checked(self, message: dict[str, Any]) -> dict[str, Any]:
-        frame = {"task": message["task"], WALL_TIME: message[WALL_TIME]}
+        frame = {
+            "task": message["task"],
+            WALL_TIME: message[WALL_TIME],
+            DRAFTED: message.get(DRAFTED) is True,
+        }
         frame["task"].encode()
         json.dumps(frame[WALL_TIME], allow_nan=False)
         for key, feature in self._features.items():

@@ -31,6 +31,9 @@ _COUNTS = (
     "stalls",
     "drafted",
     "accepted",
+    "drafted_ticks",
+    "audits",
+    "refusals",
 )
 _TICK_FIELDS = ("index", "time_s", "request_id", "row", "observation_age_s", "lead", "limited", "lateness_s")
 
@@ -41,13 +44,21 @@ def status_line(report: RunReport) -> str:
     parts = [
         f"{(len(ticks) - 1) / span_s:.1f} Hz" if span_s else "- Hz",
         f"lead {ticks[-1].lead if ticks else 0}",
-        f"acceptance {report.accepted / report.drafted:.0%}" if report.drafted else "no speculation",
+        _describe_speculation(report, bool(ticks and ticks[-1].drafted)),
         f"starved {report.starved_ticks}/{report.ticks}",
         f"limited {report.limited_ticks}",
     ]
     return " | ".join(
         parts + ["lossy"] * report.lossy + [str(tick.hold) for tick in list(ticks)[-1:] if tick.paused]
     )
+
+
+def _describe_speculation(report: RunReport, draft_drives: bool) -> str:
+    if report.audits or report.drafted_ticks:
+        driver = "draft" if draft_drives else "policy"
+        share = report.drafted_ticks / report.ticks
+        return f"{driver} drives | drafted {share:.0%} | refused {report.refusals}/{report.audits}"
+    return f"acceptance {report.accepted / report.drafted:.0%}" if report.drafted else "no speculation"
 
 
 @contextmanager

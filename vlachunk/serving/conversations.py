@@ -9,7 +9,7 @@ from typing import Any
 from websockets import CloseCode, ConnectionClosed
 from websockets.asyncio.server import ServerConnection
 
-from vlachunk.control.messages import Delivery, Failure, Request
+from vlachunk.control.messages import Delivery, Failure, Prepare, Reply, Request
 from vlachunk.errors import InputError, VlachunkError
 from vlachunk.serving.dispatch import Client, Dispatcher
 from vlachunk.serving.inference import Episode
@@ -91,7 +91,7 @@ class Conversation:
             if not (self._shared.dispatcher.is_in_flight(self._client) or self._client.has_reply):
                 self._is_answered.set()
 
-    def _ask(self, request: Request) -> None:
+    def _ask(self, request: Request | Prepare) -> None:
         if not self._is_ending:
             self._is_answered.clear()
             self._shared.dispatcher.ask(self._client, request)
@@ -113,7 +113,7 @@ class Conversation:
     async def _take(self, message: dict[str, Any]) -> None:
         raise NotImplementedError
 
-    def _wording(self, reply: Delivery | Failure) -> dict[str, Any]:
+    def _wording(self, reply: Reply) -> dict[str, Any]:
         raise NotImplementedError
 
 
@@ -127,9 +127,10 @@ class OpenpiConversation(Conversation):
         self._ask(Request(0, observation, task, None, streams=False))
         await self._is_answered.wait()
 
-    def _wording(self, reply: Delivery | Failure) -> dict[str, Any]:
+    def _wording(self, reply: Reply) -> dict[str, Any]:
         if isinstance(reply, Failure):
             raise reply.error
+        assert isinstance(reply, Delivery)
         timing, chunk = {"infer_ms": 1000 * reply.inference_s}, reply.chunk
         return {
             "actions": chunk.actions,
@@ -152,15 +153,21 @@ class OwnConversation(Conversation):
                     sent.lead,
                     sent.streams,
                     sent.continues,
+                    sent.proposal,
                 )
             )
         self._shared.dispatcher.cancel(self._client)
         self._is_answered.set()
         if isinstance(sent, Reset):
             self._client.episode = Episode()
-            await self._connection.send(pack(dict(Ready(id=sent.id))))
+            if sent.draft_for is None:
+                await self._connection.send(pack(Ready(id=sent.id).model_dump(exclude_none=True)))
+            else:
+                self._ask(Prepare(sent.id, sent.draft_for, wants_draft=True, has_weights=sent.has_weights))
 
-    def _wording(self, reply: Delivery | Failure) -> dict[str, Any]:
+    def _wording(self, reply: Reply) -> dict[str, Any]:
+        if isinstance(reply, Prepare):
+            return dict(Ready.model_construct(id=reply.id, draft=reply.draft))
         if isinstance(reply, Delivery):
             return dict(
                 Rows.model_construct(id=reply.id, chunk=reply.chunk, infer_ms=1000 * reply.inference_s)

@@ -32,7 +32,8 @@ class OwnDialect:
 
     def words(self, message: Message) -> dict[str, Any] | None:
         if isinstance(message, Prepare):
-            return dict(protocol.Reset(id=message.id))
+            task = message.task if message.wants_draft else None
+            return dict(protocol.Reset(id=message.id, draft_for=task, has_weights=message.has_weights))
         if not isinstance(message, Request):
             return dict(protocol.Withdraw())
         spec, observation, committed = self.hello.spec, message.observation, message.committed
@@ -53,13 +54,14 @@ class OwnDialect:
                 lead=min(message.lead, protocol.MAX_LEAD_TICKS),
                 streams=message.streams,
                 continues=message.continues,
+                proposal=message.proposal,
             )
         )
 
     def answer(self, data: bytes | str) -> Reply:
         sent = protocol.parse(protocol.TO_CLIENT, _unpacked(data))
         if isinstance(sent, protocol.Ready):
-            return Prepare(sent.id, None)
+            return Prepare(sent.id, None, draft=sent.draft)
         if isinstance(sent, protocol.Refusal):
             return Failure(sent.id, error_named(sent.kind, sent.message))
         return Delivery(sent.id, sent.chunk, sent.infer_ms / 1000)

@@ -5,7 +5,7 @@ import itertools
 import time
 from dataclasses import dataclass, replace
 
-from vlachunk.control.messages import Delivery, Failure, Request
+from vlachunk.control.messages import Delivery, Failure, Prepare, Reply, Request
 from vlachunk.control.notices import notify
 from vlachunk.errors import ChunkError, PolicyError
 from vlachunk.serving.inference import Episode, Inference, Order, Replies
@@ -21,18 +21,18 @@ class Client:
 
     def __init__(self) -> None:
         self.episode = Episode()
-        self._reply: Delivery | Failure | None = None
+        self._reply: Reply | None = None
         self._has_reply = asyncio.Event()
 
     @property
     def has_reply(self) -> bool:
         return self._has_reply.is_set()
 
-    def offer(self, reply: Delivery | Failure) -> None:
+    def offer(self, reply: Reply) -> None:
         self._reply = reply
         self._has_reply.set()
 
-    async def next_reply(self) -> Delivery | Failure:
+    async def next_reply(self) -> Reply:
         await self._has_reply.wait()
         self._has_reply.clear()
         assert self._reply
@@ -85,7 +85,7 @@ class Dispatcher:
                 self._is_in_doubt.clear()
             await asyncio.sleep(_PROBE_GAP_S)
 
-    def ask(self, client: Client, request: Request) -> None:
+    def ask(self, client: Client, request: Request | Prepare) -> None:
         self.cancel(client)
         if len(self._flights) >= self._most:
             self._metrics.refusals.labels("busy").inc()
@@ -93,7 +93,14 @@ class Dispatcher:
                 f"The server is busy: it has {self._most} requests in flight, which is its limit."
             )
             return client.offer(Failure(request.id, busy))
-        now_s, ticket, committed = time.perf_counter(), next(self._tickets), request.committed
+        now_s = time.perf_counter()
+        ticket = next(self._tickets)
+        if isinstance(request, Prepare):
+            self._flights[client] = _Flight(ticket, request.id, 0, now_s)
+            return self._inference.post(
+                client, Order(client.episode, replace(request, id=ticket), now_s, None)
+            )
+        committed = request.committed
         rows = 0 if committed is None or not committed.ndim else len(committed)
         self._flights[client] = _Flight(ticket, request.id, rows, now_s)
         seed = None if self._seed is None else self._seed + client.episode.asked
@@ -115,6 +122,8 @@ class Dispatcher:
                 continue
             if isinstance(reply, Delivery):
                 self._count(client, flight, reply)
+            elif isinstance(reply, Prepare):
+                del self._flights[client]
             else:
                 self._land(client, "failed")
                 if isinstance(reply.error, PolicyError):

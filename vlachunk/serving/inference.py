@@ -6,8 +6,9 @@ from collections.abc import Callable
 from threading import Condition
 from typing import Any, NamedTuple
 
+from vlachunk.control.answering import with_draft
 from vlachunk.control.engine import Engine, Job
-from vlachunk.control.messages import Delivery, Failure, Request, as_vlachunk_error
+from vlachunk.control.messages import Failure, Prepare, Reply, Request, as_vlachunk_error
 from vlachunk.serving.metrics import Metrics
 from vlachunk.serving.served import Served
 
@@ -25,12 +26,12 @@ class Episode:
 
 class Order(NamedTuple):
     episode: Episode
-    request: Request
+    request: Request | Prepare
     runs_out_s: float
     seed: int | None
 
 
-type Replies[Robot] = list[tuple[Robot, Delivery | Failure]]
+type Replies[Robot] = list[tuple[Robot, Reply]]
 
 
 class Inference[Robot]:
@@ -78,7 +79,7 @@ class Inference[Robot]:
                 lambda: self._orders or self._is_stopped or not self._engine.is_idle, _WAKE_S
             )
             orders, self._orders = self._orders, {}
-        failures: Replies[Robot] = []
+        replies: Replies[Robot] = []
         for robot, order in orders.items():
             self._engine.cancel(robot)
             if order is None:
@@ -86,8 +87,10 @@ class Inference[Robot]:
             episode, request, runs_out_s, seed = order
             try:
                 episode.session = episode.session or self._served.new_session()
+                if isinstance(request, Prepare):
+                    replies.append((robot, with_draft(episode.session, request)))
+                else:
+                    self._engine.add(robot, Job(episode.session, request, runs_out_s, seed))
             except Exception as error:
-                failures.append((robot, Failure(request.id, as_vlachunk_error(error))))
-            else:
-                self._engine.add(robot, Job(episode.session, request, runs_out_s, seed))
-        return failures
+                replies.append((robot, Failure(request.id, as_vlachunk_error(error))))
+        return replies

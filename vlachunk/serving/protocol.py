@@ -5,6 +5,8 @@ from typing import Annotated, Any, Literal
 import numpy as np
 from pydantic import BaseModel, ConfigDict, Field, TypeAdapter, ValidationError
 
+from vlachunk.control.draft import Draft
+from vlachunk.control.messages import Proposal
 from vlachunk.errors import InputError
 from vlachunk.settings import describe_invalid
 from vlachunk.spec import PolicySpec
@@ -49,6 +51,7 @@ class Ask(_Message):
     lead: Annotated[int, Field(ge=0, le=MAX_LEAD_TICKS)] = 0
     streams: bool = True
     continues: ChunkRow | None = None
+    proposal: Proposal | None = None
 
 
 class Withdraw(_Message):
@@ -58,6 +61,8 @@ class Withdraw(_Message):
 class Reset(_Message):
     type: Literal["reset"] = "reset"
     id: Id
+    draft_for: str | None = None  # an instruction
+    has_weights: bool = False
 
 
 class Rows(_Message):
@@ -72,6 +77,7 @@ class Rows(_Message):
 class Ready(_Message):
     type: Literal["ready"] = "ready"
     id: Id
+    draft: Draft | None = None
 
 
 class Refusal(_Message):

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from vlachunk.control.boundary import Blueprint
+from vlachunk.control.draft import Draft
 from vlachunk.control.messages import Cancel, Delivery, Prepare, Request
 from vlachunk.control.runners import await_reply
 from vlachunk.errors import ChunkError, InputError, PolicyError
@@ -118,11 +119,22 @@ class _Connection(BatchSession):
             ]
             return [other._whole(request) for other, request in asked]
 
+    def audit(self, request: Request) -> Iterator[Chunk]:
+        yield from self._answers(self._ask(request))
+
+    def draft_for(self, task: str, with_weights: bool) -> Draft | None:
+        reply = self._prepare(Prepare(0, task, wants_draft=True, has_weights=not with_weights))
+        return reply.draft if isinstance(reply, Prepare) else None
+
     def reset(self) -> None:
-        with self._turn, suppress(LostError):  # a new connection is a new session
+        with suppress(LostError):  # a new connection is a new session
+            self._prepare(Prepare(0, None))
+
+    def _prepare(self, message: Prepare) -> Prepare | Delivery:
+        with self._turn:
             self._newest = next(self._ids)
-            self.runner.send(Prepare(self._newest, None))
-            await_reply(self.runner, self._newest)
+            self.runner.send(replace(message, id=self._newest))
+            return await_reply(self.runner, self._newest)
 
     def _ask(self, request: Request) -> Request:
         with self._turn:

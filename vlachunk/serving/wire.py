@@ -10,13 +10,14 @@ from typing import IO, Any, Protocol
 import numpy as np
 
 from vlachunk import errors
-from vlachunk.control.messages import Cancel, Delivery, Failure, Prepare, Request
+from vlachunk.control.draft import Draft
+from vlachunk.control.messages import Cancel, Delivery, Failure, Prepare, Proposal, Request
 from vlachunk.types import Chunk, ChunkRow, Round, Work
 
 SIZES = struct.Struct("<II")  # of the text, and of the arrays
 _RECORDS: dict[str, type] = {
     kind.__name__: kind
-    for kind in (Prepare, Request, Cancel, Delivery, Failure, Chunk, ChunkRow, Round, Work)
+    for kind in (Prepare, Request, Proposal, Draft, Cancel, Delivery, Failure, Chunk, ChunkRow, Round, Work)
 }
 _ERRORS = {kind.__name__: kind for kind in errors.VlachunkError.__subclasses__()}
 

@@ -14,19 +14,18 @@ from operator import attrgetter, mul
 from typing import NamedTuple
 
 from vlachunk.errors import InputError
-from vlachunk.speculation.acceptance import Acceptance, Prediction
+from vlachunk.speculation.acceptance import Acceptance, Kind
 from vlachunk.speculation.costs import CostCurve
-from vlachunk.speculation.drafters import Drafts, Kind, StepwiseDrafter
+from vlachunk.speculation.drafters import Drafts, Prediction, StepwiseDrafter
+from vlachunk.speculation.payoff import ProbeBudget, rate_to_beat
 from vlachunk.speculation.protocols import Drafter, SequenceState
 
 DYNAMIC = "dynamic"
 MAX_FIXED_DEPTH = 1024
 
 _LEAST_CHANCE = 0.03
-_LEAST_GAIN = 1.03  # over plain decoding, for the overheads that the cost curve leaves out
 _STEP_HORIZONS = (0, 1, 2, 4, math.inf)
 _CATCH_UP_ROUNDS = 24  # at most this many rounds share the cost of catching a draft model up
-_PROBE_SHARE = 0.03  # of plain decoding's time
 _FULL_PASS = 8  # times the cost of a pass over one token
 _LEAST_SHARE = 8
 _LEAST_GAIN_TO_PROBE = 1.15  # that a perfect draft would make
@@ -59,7 +58,7 @@ class DynamicDepth:
         self._full_pass_tokens = _FULL_PASS * pass_s(1) / pass_s.token_s if pass_s.token_s > 0 else math.inf
         self._acceptance = Acceptance()
         self._predictions: list[Prediction] = []
-        self._credit_s = 0.0
+        self._probe_budget = ProbeBudget()
         self._probes = 0
         self._probed: Prediction | None = None
 
@@ -77,7 +76,7 @@ class DynamicDepth:
 
     def draft(self, drafts: Drafts) -> list[Sequence[int]]:
         predictions, self._predictions = self._predictions, []
-        self._acceptance.record(predictions)
+        self._acceptance.record(map(Prediction.news, predictions))
         this_round = _Round(drafts, self._pass_s, self._pads, self._acceptance)
         while True:
             plan = this_round.best_plan()
@@ -104,7 +103,7 @@ class DynamicDepth:
         last, self._probed = self._probed, None
         if not silent or not this_round.could_pay():
             return
-        self._credit_s += _PROBE_SHARE * pass_s(batch)
+        self._probe_budget.earn(pass_s(batch))
         # A probe that was right is repeated at once, on credit.
         was_right = last and any(hit for _, hit in last.outcomes())
         again = [row for row in silent if last and was_right and drafts.sequences[row] is last.sequence]
@@ -114,8 +113,7 @@ class DynamicDepth:
             cost_s = pass_s(batch + 1) - pass_s(batch)
         else:
             cost_s = drafts.drafter.step_s(1) + drafts.drafter.catch_up_s(sequence)
-        if again or cost_s <= self._credit_s:
-            self._credit_s -= cost_s
+        if self._probe_budget.spend(cost_s, on_credit=bool(again)):
             self._probes += 1
             if in_hand:
                 depths[row] = 1  # only a pass can tell what would replace it
@@ -194,7 +192,7 @@ class _Round:
 
     def _best_prefix(self, candidates: list[_Candidate], catch_up_s: dict[int, float]) -> _Plan:
         tokens, other_s, deepest = float(self._batch), self._fixed_s, 0
-        best, taken = _LEAST_GAIN * tokens / (other_s + self._pass_s(self._unread)), 0
+        best, taken = rate_to_beat(tokens, other_s + self._pass_s(self._unread)), 0
         rows_at_step: Counter[int] = Counter()
         for count, (chance, row, depth, step) in enumerate(candidates, 1):
             tokens += chance

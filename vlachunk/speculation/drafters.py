@@ -1,27 +1,33 @@
 """Drafters that work for any kind of token."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from vlachunk.speculation.acceptance import Kind, News
 from vlachunk.speculation.protocols import Drafter, SequenceState
-
-
-@dataclass(frozen=True, eq=False)
-class Kind:
-    """Guesses that are about equally likely to be right. Dynamic depth keeps a rate for each kind."""
-
-    name: str
-    prior: float  # the chance that one is right if those before it are, until some have been seen
-    part_of: "Kind | None" = None  # a wider kind, whose rate these count towards as well
-    # The kind that a pass leaves in place of these. Where that is likelier, even wrong ones are worth a pass.
-    replaced_by: "Kind | None" = None
-    tries: int = 1  # the chances that a pass buys such a guess: its own, and those of what it leaves behind
 
 
 class Hint(NamedTuple):
     token: int
     kind: Kind
+
+
+class Prediction(NamedTuple):
+    """Guesses from an output position on. The tokens that follow judge them, verified or not."""
+
+    sequence: SequenceState
+    position: int
+    hints: Sequence[Hint]
+
+    def news(self) -> News:
+        return self.sequence, self.outcomes()
+
+    def outcomes(self) -> Iterator[tuple[Kind, bool]]:
+        for hint, token in zip(self.hints, self.sequence.tokens[self.position :], strict=False):
+            yield hint.kind, hint.token == token
+            if hint.token != token:
+                break
 
 
 class StepwiseDrafter:

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from vlachunk.errors import InputError
+from vlachunk.speculation.acceptance import accepted_prefix
 from vlachunk.speculation.protocols import DecodeRequest, Depth, Drafter, SequenceState, Target, Verdict
 from vlachunk.speculation.sampling import choose_tokens
 
@@ -78,8 +79,8 @@ def _judge(
     logits, hidden = target.score([s.row for s in active], feeds, [len(draft) + 1 for draft in drafts])
     for index, (sequence, draft) in enumerate(zip(active, drafts, strict=True)):
         choices = choose_tokens(logits[index], sequence, draft)
-        places = enumerate(_tolerances(sequence, draft))
-        matched = next((at for at, most in places if abs(draft[at] - choices[at]) > most), len(draft))
+        distances = (abs(token - choice) for token, choice in zip(draft, choices, strict=False))
+        matched = accepted_prefix(distances, _tolerances(sequence, draft))
         yield Verdict(choices, matched, hidden[index])
 
 

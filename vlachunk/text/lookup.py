@@ -3,7 +3,8 @@
 from collections import defaultdict
 from collections.abc import Sequence
 
-from vlachunk.speculation.drafters import Hint, Kind, StepwiseDrafter
+from vlachunk.speculation.acceptance import Kind
+from vlachunk.speculation.drafters import Hint, StepwiseDrafter
 from vlachunk.speculation.protocols import SequenceState
 
 # By the length of the match. Each copied token lengthens it.

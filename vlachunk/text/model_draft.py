@@ -8,8 +8,9 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from vlachunk.models.pretrained import Decoder
+from vlachunk.speculation.acceptance import Kind
 from vlachunk.speculation.costs import CostCurve
-from vlachunk.speculation.drafters import Hint, Kind, StepwiseDrafter
+from vlachunk.speculation.drafters import Hint, StepwiseDrafter
 from vlachunk.speculation.protocols import SequenceState, Target
 from vlachunk.speculation.sampling import token_scores
 from vlachunk.text.lookup import Lookup

@@ -35,6 +35,9 @@ class Store:
     def __len__(self) -> int:
         return int(self._starts[-1])
 
+    def __add__(self, other: "Store") -> "Store":
+        return Store([*self._paths, *other._paths])
+
     def take(self, indices: Tensor | Sequence[int]) -> dict[str, Tensor]:
         wanted, size = np.asarray(indices), self._dtype.itemsize
         raw, shards = (

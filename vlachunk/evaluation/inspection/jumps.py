@@ -171,11 +171,17 @@ def _command_cause(trace: RunTrace, jump: Jump) -> str:
         trace["limited"][tick - 1, (joint := trace.joints.index(jump.joint))] > trace["limited"][tick, joint]
     ):
         cause = "The command caught up with the policy's, after a limit had held it back."
+    elif trace.is_drafted[tick] != trace.is_drafted[tick - 1]:
+        cause = (
+            "The draft took over from the policy."
+            if trace.is_drafted[tick]
+            else "The policy took over from the draft."
+        )
     elif trace["request"][tick] != trace["request"][tick - 1] and not _is_within_a_chunk(trace, jump):
         age_ms = 1000 * trace["observation_age_s"][tick]
         cause = f"A new chunk, from an observation {age_ms:.0f} ms old, disagreed with the one before."
     else:
-        cause = "The policy's own chunk has this jump."
+        cause = f"The {'draft' if trace.is_drafted[tick] else 'policy'}'s own chunk has this jump."
     return cause + _describe_limit(trace, jump)
 
 

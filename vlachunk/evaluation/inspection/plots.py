@@ -111,25 +111,24 @@ def _draw_joint(
     axes.set_ylabel(printable(joint)[:30])
 
 
+def _shade(axes: Axes, times_s: np.ndarray, is_shaded: np.ndarray, label: str, color: str) -> None:
+    if not is_shaded.any():
+        return
+    # Each stretch of shade is a polygon, so those that a pixel could not tell apart are joined.
+    starts = np.arange(0, len(times_s), 1 + len(times_s) // _MOST_SHADES)
+    is_shaded = np.logical_or.reduceat(is_shaded, starts)
+    where = is_shaded | np.append(False, is_shaded[:-1])
+    along = axes.get_xaxis_transform()
+    axes.fill_between(
+        times_s[starts], 0, 1, where, transform=along, color=color, linewidth=0, label=label, zorder=0
+    )
+
+
 def _mark_time(axes: Axes, trace: RunTrace, ticks: slice, clock: str) -> None:
-    """Holds, and where chunks and episodes begin."""
+    """Holds, the draft's turns, and where chunks and episodes begin."""
     times_s, requests, along = trace[clock][ticks], trace["request"][ticks], axes.get_xaxis_transform()
-    if (is_held := trace["hold"][ticks] > 0).any():
-        # Each stretch of shade is a polygon, so those that a pixel could not tell apart are joined.
-        starts = np.arange(0, len(times_s), 1 + len(times_s) // _MOST_SHADES)
-        is_held = np.logical_or.reduceat(is_held, starts)
-        shaded = is_held | np.append(False, is_held[:-1])
-        axes.fill_between(
-            times_s[starts],
-            0,
-            1,
-            shaded,
-            transform=along,
-            color="#fdecc8",
-            linewidth=0,
-            label="hold",
-            zorder=0,
-        )
+    _shade(axes, times_s, trace["hold"][ticks] > 0, "hold", "#fdecc8")
+    _shade(axes, times_s, trace.is_drafted[ticks], "the draft drove", "#dff3e6")
     boundaries_s = times_s[1:][(np.diff(requests) != 0) & np.isfinite(requests[1:])]
     if 0 < len(boundaries_s) <= _MOST_BOUNDARIES:
         axes.vlines(boundaries_s, 0, 0.07, _GREY, transform=along, linewidth=0.8, label="new chunk")

@@ -24,7 +24,16 @@ _EPISODE = re.compile(rb'\{"episode": (\d+)')
 HOLDS = (None, *Hold)
 LIMITS = (None, "position", "step")
 _LONGEST_LINE = 2**22
-_NUMBERS = ("time_s", "wall_time_s", "lateness_s", "observation_age_s", "request", "overrun", "lead")
+_NUMBERS = (
+    "time_s",
+    "wall_time_s",
+    "lateness_s",
+    "observation_age_s",
+    "request",
+    "overrun",
+    "lead",
+    "drafted",
+)
 
 
 @dataclass
@@ -40,6 +49,7 @@ class RunTrace:
     seams: dict[int, dict[str, list[float] | None]] = field(default_factory=dict)  # by tick
     faults: dict[int, str] = field(default_factory=dict)  # by episode
     latencies: list[tuple[int, float]] = field(default_factory=list)  # a delivery's tick, and its inference_s
+    verdicts: dict[tuple[int, int], tuple[int, str]] = field(default_factory=dict)  # by episode and request
     damaged_lines: int = 0
     part: int = 1
     parts: int = 1
@@ -49,6 +59,18 @@ class RunTrace:
 
     def is_move(self, joint: str) -> bool:
         return joint in (self.header.get("differences") or ()) or states_a_move(joint)
+
+    @property
+    def is_drafted(self) -> np.ndarray:
+        return self["drafted"] == 1
+
+    @property
+    def note_of_drivers(self) -> str:
+        if not (self.verdicts or self.is_drafted.any()):
+            return ""
+        refused = sum(verdict == "refused" for _, verdict in self.verdicts.values())
+        drove = f"The draft drove {self.is_drafted.sum()} of {len(self.is_drafted)} ticks."
+        return f"{drove} The policy refused {refused} of {len(self.verdicts)} audited chunks."
 
     @property
     def note_of_parts(self) -> str:
@@ -109,15 +131,20 @@ def _fill(trace: RunTrace, lines: Iterable[dict[str, Any] | None], wanted: int |
                 trace.faults[episode] = str(line["fault"])
                 continue
             row = _row(trace, line) | {"episode": array("d", [episode])}
-            latencies = [
-                (count, float(each["inference_s"])) for each in line.get("deliveries", line.get("chunks", ()))
-            ]
+            deliveries = line.get("deliveries", line.get("chunks", ()))
+            latencies = [(count, float(each["inference_s"])) for each in deliveries]
+            verdicts = {each["request"]: (count, each["verdict"]) for each in deliveries if "verdict" in each}
         except (ValueError, KeyError, TypeError, AttributeError):
             trace.damaged_lines += 1
             continue
         for key, each in row.items():
             values[key].extend(each)
         trace.latencies += latencies
+        trace.verdicts |= {
+            (episode, request): each
+            for request, each in verdicts.items()
+            if (episode, request) not in trace.verdicts
+        }
         if isinstance(seam := line.get("seam"), dict):
             trace.seams[count] = seam
         if "task" in line:

@@ -60,12 +60,23 @@ def compute_table(results: Results) -> Table:
             f"{each['pass_ms']:.4g}",
             _count(each),
             f"{each['compute_ms_per_action']:.3g}",
-            percent(each["drafted_share"]),
+            percent(each["drafted_tick_share"]),
+            f"{each['refusals']}/{each['audits']}" if each["audits"] else "-",
         ]
         for each in results["conditions"]
         if each["compute_ms_per_action"]
     ]
-    return Table(["mode", "pass ms", "success", "simulated compute, ms an action", "drafted chunks"], rows)
+    return Table(
+        [
+            "mode",
+            "pass ms",
+            "success",
+            "simulated compute, ms an action",
+            "the draft drove",
+            "audits refused",
+        ],
+        rows,
+    )
 
 
 def tasks_table(results: Results) -> Table:

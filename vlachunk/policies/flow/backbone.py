@@ -49,14 +49,6 @@ class Backbone:
         self._read(x.flatten(0, 1), prompt.positions, visible, memories)
         return memories
 
-    def read_state(self, state: Tensor, positions: Tensor, memories: list[Tensor]) -> list[Tensor]:
-        """The keys and values of another state in the place of a prompt's own. None if it is no token."""
-        if not self.state_in:
-            return []
-        copies = [each.clone() for each in memories]
-        self._read(self.state_in(state), positions[:, -1:], positions[:, None] != HIDDEN, copies)
-        return [each[:, :, :, -1:] for each in copies]
-
     def _read(self, x: Tensor, positions: Tensor, visible: Tensor, memories: list[Tensor]) -> None:
         """Writes the keys and values of x [batch * rows, width] over the last tokens of `memories`."""
         kernels = self.kernels

@@ -9,7 +9,6 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
-from torch.utils._pytree import tree_map
 
 from vlachunk.models.devices import upload
 from vlachunk.models.graphs import Graphs
@@ -19,14 +18,6 @@ from vlachunk.policies.flow.expert import Context, Earlier, Expert, Rows
 from vlachunk.policies.flow.vision import VisionTower
 
 _WORDS_STEP = 64  # fixed shapes have room for a multiple of so many words
-
-
-class Reading(NamedTuple):
-    """What the backbone made of an observation."""
-
-    context: Context
-    memories: list[Tensor]  # the backbone's own keys and values
-    prompt: Prompt
 
 
 @dataclass(frozen=True)
@@ -46,14 +37,8 @@ class FlowNetwork:
     def kernel_names(self) -> str:
         return " and ".join(dict.fromkeys(each.name for each in self.kernels))
 
-    def prefill(self, image_tokens: Tensor, prompt: Prompt) -> Reading:
-        memories = self.backbone(image_tokens, prompt)
-        return Reading(self.expert.context(memories, prompt), memories, prompt)
-
-    def restated(self, reading: Reading, state: Tensor) -> Context:
-        """The context of the same images and words, with a newer state."""
-        token = self.backbone.read_state(state, reading.prompt.positions, reading.memories)
-        return self.expert.restated(reading.context, state, token)
+    def prefill(self, image_tokens: Tensor, prompt: Prompt) -> Context:
+        return self.expert.context(self.backbone(image_tokens, prompt), prompt)
 
 
 class Camera(NamedTuple):
@@ -83,13 +68,13 @@ class FlowEngine:
         self.graphs = Graphs(self.device) if self.fixed_shapes else None
         self.encode, self.prefill = self.stage(network.vision.__call__), self.stage(network.prefill)
         self.integrate = self.stage(network.expert.integrate)
-        self._rehearsals: list[Callable[[FlowRequest, Reading], object]] = []
+        self._rehearsals: list[Callable[[FlowRequest, Context], object]] = []
 
     def stage[**Given, Result](self, function: Callable[Given, Result]) -> Callable[Given, Result]:
         """As a graph, with fixed shapes. Call it only while `running`."""
         return self.graphs.of(function) if self.graphs else function
 
-    def rehearse(self, later_stages: Callable[[FlowRequest, Reading], object]) -> None:
+    def rehearse(self, later_stages: Callable[[FlowRequest, Context], object]) -> None:
         """Have these captured too, for each length of prompt, with the next request."""
         self._rehearsals.append(later_stages)
         self._prepared.clear()
@@ -100,11 +85,11 @@ class FlowEngine:
         return self.network.expert.is_causal and not self.graphs
 
     def sample(
-        self, request: FlowRequest, first_rows: int = 0, keep: Callable[[Reading], object] | None = None
+        self, request: FlowRequest, first_rows: int = 0, needs_steps: Callable[[Context], bool] | None = None
     ) -> Iterator[Tensor]:
         """Actions [batch, rows, action size]: the `first_rows` if it `streams`, then all. It never waits.
 
-        `keep` is given the reading, which stays valid.
+        `needs_steps` is given the context, which lasts until the next request. If it says no, nothing comes.
         """
         count = request.rows.noise.shape[1]
         split = first_rows if self.streams and 0 < first_rows < count else count
@@ -112,14 +97,14 @@ class FlowEngine:
             images, prompt, rows = self.inputs(request)
             if self.graphs:
                 self._prepare_every_length(request, images, rows)
-            reading = self.prefill(self.encode(images), prompt)
-            if keep:
-                keep(tree_map(Tensor.clone, reading) if self.graphs else reading)
-            actions, earlier = self.integrate(reading.context, rows.part(0, split), [], 0, split == count)
+            context = self.prefill(self.encode(images), prompt)
+            if needs_steps and not needs_steps(context):
+                return
+            actions, earlier = self.integrate(context, rows.part(0, split), [], 0, split == count)
             actions = actions.clone()  # a graph writes its next result in the same place
         yield actions
         if split < count:
-            yield self._rest(reading.context, rows, actions, earlier)
+            yield self._rest(context, rows, actions, earlier)
 
     def inputs(self, request: FlowRequest) -> tuple[list[Tensor], Prompt, Rows]:
         """On the device. Frames are resized outside the graphs, so that a new camera needs no new capture."""
@@ -173,10 +158,10 @@ class FlowEngine:
             most = self.network.most_words + len(request.cameras) * sum(map(len, self.network.markers))
             wordless = request._replace(is_word=torch.zeros_like(request.is_word))
             for room in range(_WORDS_STEP, most + _WORDS_STEP, _WORDS_STEP):
-                reading = self.prefill(self.encode(images), self._prompt(wordless, images, room))
-                self.integrate(reading.context, rows, [], 0, True)
+                context = self.prefill(self.encode(images), self._prompt(wordless, images, room))
+                self.integrate(context, rows, [], 0, True)
                 for later_stages in self._rehearsals:
-                    later_stages(request, reading)
+                    later_stages(request, context)
 
     def upload(self, values: Tensor | None) -> Tensor:
         assert values is not None

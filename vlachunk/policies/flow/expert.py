@@ -109,16 +109,6 @@ class Expert:
         sight = self._sight(context, 0, rows)
         return self._velocity(x, norms, self._with_room(context, rows), sight).view(noisy.shape)
 
-    def restated(self, context: Context, state: Tensor, token: list[Tensor]) -> Context:
-        """With a newer state. `token` is the backbone's keys and values for it, if the backbone reads it."""
-        if not token and not self.state_in:  # pi0.5's is among its words
-            return context
-        kept = [each[:, :, :, :-1] for each in context.memories]
-        if self.state_in:
-            return self._with_state(Context(kept, context.visible[:, :-1]), self.state_in(state))
-        own = (self._projected(token[layer.reads], layer.cross) for layer in self.layers)
-        return Context([torch.cat(pair, dim=3) for pair in zip(kept, own, strict=True)], context.visible)
-
     def _sight(self, context: Context, start: int, count: int) -> _Sight:
         batch, device = len(context.visible), context.visible.device
         places = torch.arange(start, start + count, device=device).expand(batch, -1)

@@ -12,6 +12,7 @@ from vlachunk.errors import InputError
 from vlachunk.models.devices import rounds_float32_products
 from vlachunk.policies.finding import find_policy
 from vlachunk.policies.flow.engine import FlowEngine
+from vlachunk.policies.lerobot.auditing import DraftedEngine
 from vlachunk.policies.lerobot.checking import checked_engine, unchecked_engine, warn_of_plain
 from vlachunk.policies.lerobot.fingerprints import (
     hooks_of,
@@ -23,7 +24,7 @@ from vlachunk.policies.lerobot.fingerprints import (
 from vlachunk.policies.lerobot.flow_draft import StoredDraft, load_flow_draft
 from vlachunk.policies.lerobot.layout import FlowLayout
 from vlachunk.policies.lerobot.model import Batch
-from vlachunk.policies.lerobot.samplers import ExactSampler, Sampler, drafting_sampler
+from vlachunk.policies.lerobot.samplers import ExactSampler, Sampler
 from vlachunk.policies.lerobot.weights import UnsupportedModelError, WeightConverter
 from vlachunk.policies.session import Options
 from vlachunk.types import LOSSY_DECODINGS, STATE, decoding_label
@@ -110,7 +111,7 @@ class _Adapter:
         return type(policy).select_action(policy, batch, **sampling)
 
     def predict_action_chunk(self, batch: Batch, **sampling: Any) -> Tensor:
-        """[batch, rows, joints]. A drafted chunk has only the rows that were accepted."""
+        """[batch, rows, joints]"""
         policy = self.layout.policy
         actions = self._chunk(batch, sampling)
         return type(policy).predict_action_chunk(policy, batch, **sampling) if actions is None else actions
@@ -159,8 +160,7 @@ class _Adapter:
         """With None, the old engine's memory is freed, and nothing counts as checked until told so."""
         self._exact = self._drafting = self._checked = None
         if engine and self._draft:
-            drafter = self._draft.on(engine, self.layout.config.max_action_dim)
-            self._drafting = drafting_sampler(self.layout, drafter, self._options)
+            self._drafting = DraftedEngine(self.layout, engine, self._draft, self._options).sampler()
         if engine:
             self._exact = ExactSampler(self.layout, engine)
 

@@ -69,12 +69,12 @@ class ExactFlow(PlainFlow):
         self.streams = all(
             type(s) in (UnnormalizerProcessorStep, DeviceProcessorStep) for s in self.after.steps
         )
-        self._skips_images = self._processors_ignore_images()
+        self.skips_images = self._processors_ignore_images()
         release_memory(layout.device)
 
     def processed(self, images: dict[str, np.ndarray], state: np.ndarray, task: str) -> Batch:
         """Frames that no processor would change go to the device as bytes, a quarter of their floats."""
-        if not self._skips_images:
+        if not self.skips_images:
             return super().processed(images, state, task)
         frames = {key: torch.from_numpy(each).permute(2, 0, 1)[None] for key, each in images.items()}
         return super().processed({}, state, task) | frames
@@ -111,13 +111,13 @@ class FlowSession(LeRobotSession, BatchSession):
         self.sampler.reset()
 
     def predict(self, observation: Observation, task: str, committed: np.ndarray | None = None) -> Chunk:
-        (chunk,) = self._chunks(observation, task, committed, streams=False)
+        (chunk,) = self._sampled(observation, task, committed, streams=False)
         return chunk
 
     def stream(
         self, observation: Observation, task: str, committed: np.ndarray | None = None
     ) -> Iterator[Chunk]:
-        return self._chunks(observation, task, committed, streams=True)
+        return self._sampled(observation, task, committed, streams=True)
 
     def predict_batch(self, observations: Sequence[Observation], tasks: Sequence[str]) -> list[Chunk]:
         model, batches, states = self.model, [], []
@@ -159,15 +159,25 @@ class FlowSession(LeRobotSession, BatchSession):
     def assume_cost(self, pass_cost: RelativeCost | None) -> None:
         self._pass_cost = pass_cost
 
-    def _chunks(
+    def _sampled(
         self, observation: Observation, task: str, committed: np.ndarray | None, streams: bool
     ) -> Iterator[Chunk]:
-        prefix, batch = self._prefix(committed), self._batch(observation, task)
+        prefix = self._prefix(committed)
+        yield from self._chunks(
+            self.sampler.deliveries, self._batch(observation, task), prefix, committed, streams
+        )
+
+    def _chunks(
+        self,
+        deliveries: Deliveries,
+        batch: Batch,
+        prefix: dict[str, Any],
+        committed: np.ndarray | None,
+        streams: bool,
+    ) -> Iterator[Chunk]:
         wait = 0 if committed is None else len(committed)
         is_streamed = streams and self.model.streams and self._pays_to_stream(FIRST_ROWS + wait)
-        start = partial(
-            self.sampler.deliveries, first_rows=FIRST_ROWS + wait if is_streamed else 0, wait=wait
-        )
+        start = partial(deliveries, first_rows=FIRST_ROWS + wait if is_streamed else 0)
         source = _Growing(start, self.model.config.chunk_size, self.model.device)
         chunk_id = None
         while not source.about.complete:

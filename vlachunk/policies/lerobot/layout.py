@@ -21,7 +21,6 @@ _READ_AT_EACH_CHUNK = ("n_action_steps", "rtc_config")
 
 class FlowLayout:
     steps_setting: ClassVar[str]
-    reads_state_again: ClassVar[bool] = False  # whether a check runs the backbone on one token
     # Those that the engine follows, or that only LeRobot's own processors and queues read.
     settings: ClassVar[tuple[str, ...]] = (
         *(each.name for each in fields(PreTrainedConfig)),

@@ -19,7 +19,7 @@ _PATCHES, _TOKENS = 1024, 150  # in a usual image, and a usual prompt
 
 
 class SmolVla(FlowLayout):
-    steps_setting, reads_state_again = "num_steps", True
+    steps_setting = "num_steps"
     settings = (
         *FlowLayout.settings,
         *(

@@ -5,8 +5,8 @@ from itertools import accumulate
 from operator import mul
 
 from vlachunk.policies.tokens.draft import TokenDraft
-from vlachunk.speculation.acceptance import Acceptance, Prediction
-from vlachunk.speculation.drafters import Hint, Kind, StepwiseDrafter, recycled_hints
+from vlachunk.speculation.acceptance import Acceptance, Kind
+from vlachunk.speculation.drafters import Hint, Prediction, StepwiseDrafter, recycled_hints
 from vlachunk.speculation.protocols import SequenceState
 
 _RECYCLED = Kind("recycled", 0.8)
@@ -29,7 +29,7 @@ class Guesses(StepwiseDrafter):
 
     def free_hints(self, sequence: SequenceState, draft: Sequence[Hint], most: int) -> list[Hint]:
         # Every source is judged, used or not, so that the best can change.
-        self._acceptance.record(self._predictions)
+        self._acceptance.record(map(Prediction.news, self._predictions))
         written = sequence.tokens
         sources = [
             recycled_hints(sequence, most, _RECYCLED),

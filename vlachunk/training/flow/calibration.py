@@ -1,49 +1,76 @@
-"""The check's anchor, levels of noise and threshold, chosen on held-out trials, and how they then do."""
+"""The audit, tried on held-out frames. Half choose its noise and threshold, and half measure it."""
 
 import math
 from collections.abc import Mapping, Sequence
-from itertools import combinations, product
+from itertools import combinations
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from vlachunk.policies.flow.check import LEAST_ROWS, Anchor, accepted_rows, distances, steady_rows
-from vlachunk.policies.flow.speculator import DEFAULT_REFRESH
-from vlachunk.training.flow.trials import ANCHORS, KINDS, LEVELS
-from vlachunk.training.joints import GRIPPER_WORDS
+from vlachunk.control.draft import run_draft
+from vlachunk.policies.draft_network import DraftNetwork
+from vlachunk.policies.flow.audit import LEAST_ROWS, Auditor, accepted_rows, distances
+from vlachunk.policies.lerobot.flow import ExactFlow
+from vlachunk.training.flow.segments import Segment, shards_of
+from vlachunk.training.store import Rows, build_store
+from vlachunk.training.team import Team
 
-_OWN_PASSED, _SPOILED_PASSED = 0.95, 0.045
+LEVELS = (0.1, 0.3, 0.5, 0.7, 0.9)  # of noise, from which calibration chooses
+KINDS = ("own", "draft", "other_scene", "flipped")
 CLEARLY_WRONG = 1.0  # standard deviations, in some joint of the first rows
+_OWN_PASSED = 0.99
+_SPOILED_PASSED = 0.035
 _SECOND_LEVEL_GAIN = 0.02  # in drafts that pass, for which it is worth its cost
-_END_SHARE, _AT_THE_ENDS = 0.1, 0.9  # of a joint's range, and of its values
 
 type Trials = Mapping[str, Tensor]
+"""For each frame: `chunks` [kinds, rows, joints], `moves` [kinds, levels, rows, joints] and its `segment`."""
 
 
 class Calibration(NamedTuple):
-    anchor: Anchor
     levels: tuple[float, ...]
     threshold: float
-    grippers: tuple[int, ...]
     speeds: tuple[int, ...]
 
 
-def find_grippers(names: Sequence[str], chunks: Tensor) -> tuple[int, ...]:
-    """By name. If none is named so, those joints of chunks [n, rows, joints] that jump between two values."""
-    if named := [at for at, name in enumerate(names) if any(word in name.lower() for word in GRIPPER_WORDS)]:
-        return tuple(named)
-    values = chunks[:, 0]
-    low, high = values.quantile(torch.tensor([0.02, 0.98]), dim=0)
-    is_at_an_end = torch.minimum(values - low, high - values) < _END_SHARE * (high - low)
-    return tuple((is_at_an_end.float().mean(0) > _AT_THE_ENDS).nonzero().flatten().tolist())
+def try_audit(
+    team: Team,
+    model: ExactFlow,
+    draft: DraftNetwork,
+    segments: Sequence[Segment],
+    others: Tensor,
+    run_key: str,
+) -> Trials:
+    """`others` are chunks from other episodes."""
+    size = draft.size
+    weights = draft.arrays()
+    auditor = Auditor(model.engine, LEVELS, (size.rows, model.config.max_action_dim), draft.actions.std)
+
+    def try_segments(span: range) -> Rows:
+        torch.manual_seed(span.start)
+        trials = []
+        for index in span:
+            for found in segments[index].answers(1):
+                signs = torch.ones(size.joints)
+                signs[torch.randint(size.joints, ())] = -1
+                own = found.chunks[0]
+                drafted = torch.from_numpy(run_draft(weights, *found.inputs[0]))
+                chunks = [own, drafted, others[torch.randint(len(others), ())], own * signs]
+                with model.engine.running():
+                    moves = [auditor.moves(found.context, each) for each in chunks]
+                trials.append((torch.stack(chunks).numpy(), torch.stack(moves).numpy(), np.int64(index)))
+        return dict(
+            zip(("chunks", "moves", "segment"), map(np.stack, zip(*trials, strict=True)), strict=True)
+        )
+
+    store = build_store(team, "audits", run_key, shards_of(segments), try_segments, "segment")
+    return store.take(range(len(store)))
 
 
-def calibrate(
-    trials: Trials, scale: Tensor, grippers: tuple[int, ...], speeds: tuple[int, ...]
-) -> tuple[Calibration, dict[str, Any]]:
-    """Every other stretch sets the check, and the rest measure it. `scale` is each joint's deviation."""
-    is_second = trials["stretch"] % 2 == 1
+def calibrate(trials: Trials, scale: Tensor, speeds: tuple[int, ...]) -> tuple[Calibration, dict[str, Any]]:
+    """Every other segment sets the audit, and the rest measure it. `scale` is each joint's deviation."""
+    is_second = trials["segment"] % 2 == 1
     halves = [{name: each[half] for name, each in trials.items()} for half in (~is_second, is_second)]
     is_split = bool(is_second.any() and not is_second.all())
     setting, measuring = halves if is_split else (trials, trials)
@@ -51,20 +78,10 @@ def calibrate(
     def merit(each: Calibration) -> float:
         return _shares(setting, scale, each)["drafts_passed"] - _SECOND_LEVEL_GAIN * len(each.levels)
 
-    choices = product(ANCHORS, [*combinations(LEVELS, 1), *combinations(LEVELS, 2)])
-    best = max(
-        (_with_threshold(setting, scale, Calibration(*each, 0, grippers, speeds)) for each in choices),
-        key=merit,
-    )
-    return best, {"frames": len(measuring["stretch"]), "set_on_others": is_split} | _shares(
-        measuring, scale, best
-    )
-
-
-def expected_speed_up(passed: float, exact_s: float, drafted_s: float) -> float:
-    """Over exact chunks at the same rate of requests, if each draft passes by this chance."""
-    tries = sum(passed**earlier for earlier in range(DEFAULT_REFRESH))
-    return (1 + passed * tries) * exact_s / (exact_s + tries * drafted_s)
+    choices = [*combinations(LEVELS, 1), *combinations(LEVELS, 2)]
+    best = max((_with_threshold(setting, scale, Calibration(each, 0, speeds)) for each in choices), key=merit)
+    report = {"frames": len(measuring["segment"]), "set_on_others": is_split}
+    return best, report | _shares(measuring, scale, best)
 
 
 def describe_calibration(report: Mapping[str, Any]) -> str:
@@ -72,7 +89,7 @@ def describe_calibration(report: Mapping[str, Any]) -> str:
         return "-" if report[key] is None else f"{report[key]:.0%}"
 
     lines = [
-        f"On {report['frames']} held-out frames, each checked against an earlier frame's context:",
+        f"On {report['frames']} held-out frames:",
         f"  {percent('drafts_passed')} of drafts pass, with {report['rows_accepted']:.0f} rows on average. "
         f"Of the policy's own chunks, {percent('own_passed')} do.",
         *(
@@ -83,48 +100,44 @@ def describe_calibration(report: Mapping[str, Any]) -> str:
                 ("flipped", "chunks with a joint flipped"),
             )
         ),
-        f"Here an exact chunk takes {report['exact_ms']:.3g} ms, and a drafted and checked one "
-        f"{report['drafted_ms']:.3g}.",
-        f"Expect relaxed decoding (lossy) to be {report['speed_up']:.1f} times as fast.",
     ]
     if not report["set_on_others"]:
         lines.append("So few frames were held out that these also set the threshold. Give more episodes.")
+    if not report["unseen_by_policy"]:
+        lines.append("If the policy was trained on this dataset, fewer drafts may pass on a robot.")
     return "\n".join(lines)
 
 
-def _judged(trials: Trials, scale: Tensor, calibration: Calibration) -> tuple[Tensor, Tensor]:
-    """Each row's distance [n, kinds, rows], and the rows before a gripper changes, [n, kinds]."""
-    moves = trials["moves"][:, ANCHORS.index(calibration.anchor)]
-    steady = steady_rows(trials["chunks"], trials["first_action"][:, None, None], scale, calibration.grippers)
-    moves = moves[:, :, [LEVELS.index(each) for each in calibration.levels]]
-    return distances(moves, trials["chunks"] / scale, calibration.speeds), steady
+def _distances(trials: Trials, scale: Tensor, calibration: Calibration) -> Tensor:
+    """[frames, kinds, rows]"""
+    moves = trials["moves"][:, :, [LEVELS.index(each) for each in calibration.levels]]
+    return distances(moves, trials["chunks"] / scale, calibration.speeds)
 
 
 def _is_clearly_wrong(trials: Trials, scale: Tensor) -> Tensor:
-    """[n, kinds]. Flipping a joint that rests at its mean, say, spoils nothing."""
+    """[frames, kinds]. Flipping a joint that rests at its mean, say, spoils nothing."""
     first = trials["chunks"][:, :, :LEAST_ROWS]
     return ((first - first[:, :1]) / scale).abs().amax((2, 3)) >= CLEARLY_WRONG
 
 
 def _with_threshold(trials: Trials, scale: Tensor, calibration: Calibration) -> Calibration:
-    """Wide enough for most of the policy's own chunks, unless that lets spoiled ones through."""
-    distance, steady = _judged(trials, scale, calibration)
-    worst, moves_gripper = distance[..., :LEAST_ROWS].amax(2), steady < min(LEAST_ROWS, distance.shape[2])
-    _, _, other, flipped = worst.masked_fill(moves_gripper, torch.inf).unbind(1)
-    own, is_wrong = worst[:, KINDS.index("own")], _is_clearly_wrong(trials, scale)[:, KINDS.index("flipped")]
+    """Wide enough for nearly all of the policy's own chunks, unless that lets spoiled ones through."""
+    own, _, other, flipped = _distances(trials, scale, calibration)[..., :LEAST_ROWS].amax(2).unbind(1)
+    is_wrong = _is_clearly_wrong(trials, scale)[:, KINDS.index("flipped")]
 
     def limit(spoiled: Tensor) -> float:
         return float(spoiled.quantile(_SPOILED_PASSED, interpolation="lower")) if len(spoiled) else math.inf
 
-    # A joint that never moves is the same when flipped, and must not close the check to everything.
+    # A joint that never moves is the same when flipped, and must not close the audit to everything.
     every_flip = max(limit(flipped), float(own.median()))
     threshold = min(float(own.quantile(_OWN_PASSED)), limit(other), limit(flipped[is_wrong]), every_flip)
     return calibration._replace(threshold=threshold)
 
 
 def _shares(trials: Trials, scale: Tensor, calibration: Calibration) -> dict[str, Any]:
-    distance, steady = _judged(trials, scale, calibration)
-    rows = dict(zip(KINDS, accepted_rows(distance, calibration.threshold, steady).T, strict=True))
+    distance = _distances(trials, scale, calibration)
+    accepted = torch.tensor([accepted_rows(each, calibration.threshold) for each in distance.flatten(0, 1)])
+    rows = dict(zip(KINDS, accepted.view(-1, len(KINDS)).T, strict=True))
     is_wrong = dict(zip(KINDS, _is_clearly_wrong(trials, scale).T, strict=True))
 
     def mean(values: Tensor) -> float | None:

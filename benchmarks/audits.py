@@ -1,0 +1,124 @@
+"""Audited drafts beside `exact`, the draft alone and blind alternation, on `smolvla-mini` in 12 cells.
+
+    uv run vlachunk distill --recipe smolvla-mini --policy smolvla-mini --frames 9000 --steps 2000 \
+        --env metaworld/button-press-topdown-v3 metaworld/door-open-v3 metaworld/drawer-open-v3 --out PARTIAL
+    uv run benchmarks/audits.py --partial PARTIAL --out DIR
+
+The cells are: the bundled draft or that one, which lacks two tasks; objects still or moved; and 0, 128 or
+256 ms for an exact chunk. Latency and compute are simulated. Repeat the command to resume.
+"""
+
+import argparse
+import itertools
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from statistics import mean
+from typing import Any
+
+import vlachunk
+from vlachunk.sim.scenes import find_scene
+
+SUITES = {"still": "flow", "moved": "flow-disturbed"}
+LATENCIES_MS = {0: 0, 128: 1, 256: 2}  # and the suites' pass_ms for each
+
+
+def blind_alternation(folder: str, share: float) -> Any:
+    """The draft gets this share of the requests, evenly and unchecked. The first is the policy's."""
+    from vlachunk.policies.lerobot.samplers import ExactSampler
+
+    policy = vlachunk.load_policy(folder, "draft")
+    session = policy.resident()
+    draft = session.sampler
+
+    class Alternating(ExactSampler):
+        credit = 0.0
+
+        def reset(self) -> None:
+            self.credit = -share
+
+        def deliveries(self, *arguments: Any, **named: Any) -> Any:
+            self.credit += share
+            if self.credit < 1 - 1e-9:
+                return super().deliveries(*arguments, **named)
+            self.credit -= 1
+            return draft.deliveries(*arguments, **named)
+
+    session.sampler = Alternating(draft.layout, draft.engine)
+
+    class Blind:
+        """Not a loaded policy, which `evaluate` would load again."""
+
+        spec = policy.spec
+        stream, predict, reset = policy.stream, policy.predict, policy.reset
+        warm_up, assume_cost = policy.warm_up, policy.assume_cost
+
+    return Blind()
+
+
+def run_cells(mode: str, folder: str, out: Path, options: argparse.Namespace) -> Iterator[dict[str, Any]]:
+    """A mode's conditions, by scene and then by latency."""
+    kind, _, share = mode.partition("-")
+    for scene, suite in SUITES.items():
+        stored = out / f"{mode}-{scene}" / "results.json"
+        if stored.exists() and (results := json.loads(stored.read_bytes()))["complete"]:
+            yield from results["conditions"]
+            continue
+        policy = blind_alternation(folder, float(share)) if share else folder
+        results = vlachunk.evaluate(
+            policy,
+            suite=suite,
+            decoding="exact" if share else kind,
+            pass_ms=list(LATENCIES_MS.values()),
+            episodes=options.episodes,
+            seed=options.seed,
+            workers=1 if share else options.workers,
+            videos=0,
+            out=stored.parent,
+        )
+        yield from results["conditions"]
+
+
+def describe(cell: dict[str, Any]) -> str:
+    low, high = cell["success_interval"]
+    return f"{100 * cell['success_rate']:.0f} ({100 * low:.0f}-{100 * high:.0f})"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--bundled", default="smolvla-mini")
+    parser.add_argument("--partial", help="a copy of it, whose draft lacks two tasks")
+    parser.add_argument("--modes", nargs="+", default=["exact", "draft", "blind-0.5", "relaxed"])
+    parser.add_argument("--episodes", type=int, default=20, help="for each of the five tasks")
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--workers", type=int, default=2)
+    parser.add_argument("--out", type=Path, required=True)
+    options = parser.parse_args()
+    find_scene("metaworld/mt10").prepare_process()
+
+    drafts = {name: folder for name in ("bundled", "partial") if (folder := getattr(options, name))}
+    columns = {
+        mode: [
+            cell
+            for name, folder in drafts.items()
+            # `exact` does not depend on the draft.
+            for cell in (
+                run_cells(mode, "smolvla-mini", options.out, options)
+                if mode == "exact"
+                else run_cells(mode, folder, options.out / name, options)
+            )
+        ]
+        for mode in options.modes
+    }
+    print(f"| Draft | Objects | ms | {' | '.join(columns)} | Share drafted | Compute, ms an action |")
+    for names, *cells in zip(itertools.product(drafts, SUITES, LATENCIES_MS), *columns.values(), strict=True):
+        shares = "/".join(f"{100 * each['drafted_tick_share']:.0f}" for each in cells)
+        computes = "/".join(f"{each['compute_ms_per_action']:.0f}" for each in cells)
+        print(f"| {' | '.join([*map(str, names), *map(describe, cells), shares, computes])} |")
+    for key, scale in (("success_rate", 100), ("compute_ms_per_action", 1)):
+        means = (f"{scale * mean(cell[key] for cell in cells):.1f}" for cells in columns.values())
+        print(f"| Mean {key} | | | {' | '.join(means)} |")
+
+
+if __name__ == "__main__":
+    main()

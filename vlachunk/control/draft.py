@@ -1,0 +1,91 @@
+"""A draft as it runs: a small network from fresh frames, joints and the instruction to a chunk.
+
+It is in NumPy, so that a robot needs no ML framework. `policies/draft_network.py` is its twin for training.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+from PIL import Image
+
+from vlachunk.observations import as_bytes
+
+VIEW_PIXELS = 96  # a side
+VIEW_GAIN = 1 / 32  # for what differs from the mean view, in levels of 255
+MOST_DEVIATIONS = 10.0
+CONVOLUTIONS = ((4, 4, 0), (3, 2, 1), (3, 2, 1))  # each one's size, stride and padding
+BLOCKS = 4
+_NORM_EPSILON = 1e-5
+
+type Weights = Mapping[str, np.ndarray]
+
+
+@dataclass(frozen=True, eq=False)
+class Draft:
+    """For one instruction, with all that a robot needs to run it."""
+
+    weights: dict[str, np.ndarray]  # empty on the way to a robot that has them already
+    words: np.ndarray  # [width]: the mean of the instruction's embeddings
+    to_policy: np.ndarray  # [state + 1, state]: from the robot's state and a 1, as the processors scale it
+    to_robot: np.ndarray  # [joints + state + 1, joints]: from an action, the robot's state and a 1
+    refresh: int
+    audit_cost: float  # as a share of an exact chunk's
+
+    def guess(self, frames: Sequence[np.ndarray], state: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The chunk [rows, joints] in the policy's own units, and in the robot's."""
+        known = np.append(state, 1)
+        scaled = (known @ self.to_policy).astype(np.float32)
+        own = run_draft(self.weights, views_of(frames), scaled, self.words)
+        joints = own.shape[1]
+        return own, (own @ self.to_robot[:joints] + known @ self.to_robot[joints:]).astype(np.float32)
+
+
+def views_of(frames: Sequence[np.ndarray]) -> np.ndarray:
+    """From each camera's [H, W, 3], as bytes or from 0 to 1, to uint8 [cameras, side, side, 3]."""
+    size = VIEW_PIXELS, VIEW_PIXELS
+    images = (Image.fromarray(np.ascontiguousarray(as_bytes(each))) for each in frames)
+    views = [np.asarray(each.resize(size, Image.Resampling.BILINEAR)) for each in images]
+    return np.array(views, np.uint8).reshape(-1, *size, 3)
+
+
+def run_draft(weights: Weights, views: np.ndarray, state: np.ndarray, words: np.ndarray) -> np.ndarray:
+    """float32 [rows, joints]. Like `state`, it is in the policy's own units."""
+    state = _standardised(weights, "state", state)
+    x = _linear(weights, "read_state", state)
+    x += _linear(weights, "read_words", _standardised(weights, "words", words))
+    for camera, view in enumerate((views - weights["mean_views"]) * VIEW_GAIN):
+        x += _see(weights, f"eyes.{camera}", view)
+    for block in range(BLOCKS):
+        x += _residual(weights, f"trunk.{block}", x)
+    scaled = _linear(weights, "head", x).reshape(-1, len(weights["actions.mean"]))
+    return (scaled + state @ weights["skip"]) * weights["actions.std"] + weights["actions.mean"]
+
+
+def _linear(weights: Weights, name: str, x: np.ndarray) -> np.ndarray:
+    matrix = weights[f"{name}.weight"]
+    return x @ matrix.reshape(len(matrix), -1).T + weights[f"{name}.bias"]
+
+
+def _standardised(weights: Weights, name: str, x: np.ndarray) -> np.ndarray:
+    return ((x - weights[f"{name}.mean"]) / weights[f"{name}.std"]).clip(-MOST_DEVIATIONS, MOST_DEVIATIONS)
+
+
+def _see(weights: Weights, name: str, x: np.ndarray) -> np.ndarray:
+    """From [H, W, 3] to [hidden]."""
+    for layer, (size, stride, padding) in enumerate(CONVOLUTIONS):
+        padded = np.pad(x, ((padding, padding), (padding, padding), (0, 0)))
+        patches = sliding_window_view(padded, (size, size), (0, 1))[::stride, ::stride]
+        height, width = patches.shape[:2]
+        x = _linear(weights, f"{name}.{2 * layer}", patches.reshape(height * width, -1))
+        x = np.maximum(x, 0).reshape(height, width, -1)
+    return _linear(weights, f"{name}.{2 * len(CONVOLUTIONS) + 1}", x.transpose(2, 0, 1).ravel())
+
+
+def _residual(weights: Weights, name: str, x: np.ndarray) -> np.ndarray:
+    normed = (x - x.mean()) / np.sqrt(x.var() + _NORM_EPSILON)
+    x = _linear(
+        weights, f"{name}.inner", normed * weights[f"{name}.norm.weight"] + weights[f"{name}.norm.bias"]
+    )
+    return _linear(weights, f"{name}.outer", x * (1 + np.tanh(x / 2)) / 2)  # SiLU, which cannot overflow so
