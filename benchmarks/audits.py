@@ -6,12 +6,14 @@
 
 The cells are: the bundled draft or that one, which lacks two tasks; objects still or moved; and 0, 128 or
 256 ms for an exact chunk. Latency and compute are simulated. Repeat the command to resume.
+`--spoiled` instead tries the bundled audit on wrong chunks, in episodes that nothing was fitted on.
 """
 
 import argparse
 import itertools
 import json
 from collections.abc import Iterator
+from contextlib import ExitStack
 from pathlib import Path
 from statistics import mean
 from typing import Any
@@ -20,6 +22,8 @@ import vlachunk
 from vlachunk.sim.scenes import find_scene
 
 SUITES = {"still": "flow", "moved": "flow-disturbed"}
+SPOILED_EPISODES = 144
+FRESH_SEEDS = 1_000_000  # past any recipe's
 LATENCIES_MS = {0: 0, 128: 1, 256: 2}  # and the suites' pass_ms for each
 
 
@@ -79,6 +83,32 @@ def run_cells(mode: str, folder: str, out: Path, options: argparse.Namespace) ->
         yield from results["conditions"]
 
 
+def try_spoiled_chunks(folder: str, out: Path, seed: int) -> str:
+    import torch
+
+    from vlachunk.policies.finding import find_policy
+    from vlachunk.policies.lerobot.flow_draft import load_flow_draft
+    from vlachunk.training.flow.calibration import Calibration, describe_calibration, measure, try_audit
+    from vlachunk.training.flow.segments import Player
+    from vlachunk.training.recipe import load_recipe
+    from vlachunk.training.team import teamwork
+
+    model = vlachunk.load_policy(folder, device="cpu").resident().model
+    draft = load_flow_draft(find_policy(folder))
+    with teamwork(out / "spoiled", torch.device("cpu")) as team, ExitStack() as stack:
+        scenes = load_recipe("smolvla-mini").collect.scenes(SPOILED_EPISODES)
+        player = Player(model, scenes, FRESH_SEEDS + seed, 10**6, stack)
+        others = [each.chunks for one in player.segments(player.episodes[::4]) for each in one.answers(1)]
+        segments = player.segments(player.episodes[1::4] + player.episodes[2::4])
+        segments += player.segments(player.episodes[3::4], draft.network.arrays())
+        trials = try_audit(team, model, draft.network, segments, torch.cat(others), folder)
+    settings = Calibration(draft.config.levels, draft.config.threshold, draft.config.speeds)
+    report = measure(trials, draft.network.actions.std, settings)
+    report |= {"set_on_others": True, "unseen_by_policy": True}
+    (out / "spoiled.json").write_text(json.dumps(report))
+    return describe_calibration(report)
+
+
 def describe(cell: dict[str, Any]) -> str:
     low, high = cell["success_interval"]
     return f"{100 * cell['success_rate']:.0f} ({100 * low:.0f}-{100 * high:.0f})"
@@ -88,13 +118,18 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--bundled", default="smolvla-mini")
     parser.add_argument("--partial", help="a copy of it, whose draft lacks two tasks")
-    parser.add_argument("--modes", nargs="+", default=["exact", "draft", "blind-0.5", "relaxed"])
+    parser.add_argument(
+        "--modes", nargs="+", default=["exact", "draft", "blind-0.5", "blind-0.75", "relaxed"]
+    )
     parser.add_argument("--episodes", type=int, default=20, help="for each of the five tasks")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--workers", type=int, default=2)
+    parser.add_argument("--spoiled", action="store_true")
     parser.add_argument("--out", type=Path, required=True)
     options = parser.parse_args()
     find_scene("metaworld/mt10").prepare_process()
+    if options.spoiled:
+        return print(try_spoiled_chunks(options.bundled, options.out, options.seed))
 
     drafts = {name: folder for name in ("bundled", "partial") if (folder := getattr(options, name))}
     columns = {

@@ -6,7 +6,7 @@ from vlachunk.speculation.acceptance import Acceptance, Kind
 from vlachunk.speculation.payoff import ProbeBudget, rate_to_beat
 
 DEFAULT_REFRESH = 8
-_MOST_PASSES_NEEDED = 3
+_PASSES_TO_WIN_BACK = 2  # in a row, so that the draft and the policy do not flutter
 _AUDITED_CHUNK = Kind("audited chunk", 0.5)
 
 
@@ -53,8 +53,8 @@ class Licence:
             self._passes += 1
             self.is_valid = self._refresh > 0 and self._passes >= self._passes_needed
             return
-        if self.is_valid:  # it is harder to win back each time, so that the two do not flutter
-            self._passes_needed = min(self._passes_needed + 1, _MOST_PASSES_NEEDED)
+        if self.is_valid:
+            self._passes_needed = _PASSES_TO_WIN_BACK
         self.expire()
 
     def expire(self) -> None:

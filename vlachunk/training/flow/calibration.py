@@ -76,12 +76,32 @@ def calibrate(trials: Trials, scale: Tensor, speeds: tuple[int, ...]) -> tuple[C
     setting, measuring = halves if is_split else (trials, trials)
 
     def merit(each: Calibration) -> float:
-        return _shares(setting, scale, each)["drafts_passed"] - _SECOND_LEVEL_GAIN * len(each.levels)
+        return measure(setting, scale, each)["drafts_passed"] - _SECOND_LEVEL_GAIN * len(each.levels)
 
     choices = [*combinations(LEVELS, 1), *combinations(LEVELS, 2)]
     best = max((_with_threshold(setting, scale, Calibration(each, 0, speeds)) for each in choices), key=merit)
-    report = {"frames": len(measuring["segment"]), "set_on_others": is_split}
-    return best, report | _shares(measuring, scale, best)
+    return best, measure(measuring, scale, best) | {"set_on_others": is_split}
+
+
+def measure(trials: Trials, scale: Tensor, calibration: Calibration) -> dict[str, Any]:
+    distance = _distances(trials, scale, calibration)
+    accepted = torch.tensor([accepted_rows(each, calibration.threshold) for each in distance.flatten(0, 1)])
+    rows = dict(zip(KINDS, accepted.view(-1, len(KINDS)).T, strict=True))
+    is_wrong = dict(zip(KINDS, _is_clearly_wrong(trials, scale).T, strict=True))
+
+    def mean(values: Tensor) -> float | None:
+        return float(values.float().mean()) if len(values) else None
+
+    shares = {
+        "frames": len(distance),
+        "drafts_passed": mean(rows["draft"] > 0),
+        "rows_accepted": mean(rows["draft"][rows["draft"] > 0]) or 0.0,
+        "own_passed": mean(rows["own"] > 0),
+    }
+    for kind in ("other_scene", "flipped"):
+        shares[f"{kind}_refused"] = mean(rows[kind] == 0)
+        shares[f"{kind}_clearly_wrong_refused"] = mean(rows[kind][is_wrong[kind]] == 0)
+    return shares
 
 
 def describe_calibration(report: Mapping[str, Any]) -> str:
@@ -132,23 +152,3 @@ def _with_threshold(trials: Trials, scale: Tensor, calibration: Calibration) -> 
     every_flip = max(limit(flipped), float(own.median()))
     threshold = min(float(own.quantile(_OWN_PASSED)), limit(other), limit(flipped[is_wrong]), every_flip)
     return calibration._replace(threshold=threshold)
-
-
-def _shares(trials: Trials, scale: Tensor, calibration: Calibration) -> dict[str, Any]:
-    distance = _distances(trials, scale, calibration)
-    accepted = torch.tensor([accepted_rows(each, calibration.threshold) for each in distance.flatten(0, 1)])
-    rows = dict(zip(KINDS, accepted.view(-1, len(KINDS)).T, strict=True))
-    is_wrong = dict(zip(KINDS, _is_clearly_wrong(trials, scale).T, strict=True))
-
-    def mean(values: Tensor) -> float | None:
-        return float(values.float().mean()) if len(values) else None
-
-    shares = {
-        "drafts_passed": mean(rows["draft"] > 0),
-        "rows_accepted": mean(rows["draft"][rows["draft"] > 0]) or 0.0,
-        "own_passed": mean(rows["own"] > 0),
-    }
-    for kind in ("other_scene", "flipped"):
-        shares[f"{kind}_refused"] = mean(rows[kind] == 0)
-        shares[f"{kind}_clearly_wrong_refused"] = mean(rows[kind][is_wrong[kind]] == 0)
-    return shares
