@@ -7,6 +7,7 @@
 The cells are: the bundled draft or that one, which lacks two tasks; objects still or moved; and 0, 128 or
 256 ms for an exact chunk. Latency and compute are simulated. Repeat the command to resume.
 `--spoiled` instead tries the bundled audit on wrong chunks, in episodes that nothing was fitted on.
+`--full-size` writes a full-size SmolVLA for the simulated SO-101, with an untrained expert, to `--out`.
 """
 
 import argparse
@@ -124,10 +125,16 @@ def main() -> None:
     parser.add_argument("--episodes", type=int, default=20, help="for each of the five tasks")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--workers", type=int, default=2)
+    parser.add_argument("--full-size", action="store_true")
     parser.add_argument("--spoiled", action="store_true")
     parser.add_argument("--out", type=Path, required=True)
     options = parser.parse_args()
     find_scene("metaworld/mt10").prepare_process()
+    if options.full_size:
+        from runtimes import save_checkpoint
+
+        low, high = vlachunk.load_policy("conveyor").spec.state_range
+        return save_checkpoint(options.out, ((low + high) / 2).tolist(), ((high - low) / 12).tolist())
     if options.spoiled:
         return print(try_spoiled_chunks(options.bundled, options.out, options.seed))
 

@@ -39,7 +39,9 @@ type Predict = Callable[[Frame], np.ndarray]
 """To actions [rows, joints]. Each runtime imports only what it needs, as `start` times that too."""
 
 
-def save_checkpoint(folder: Path) -> None:
+def save_checkpoint(
+    folder: Path, mean: Sequence[float] = (0,) * JOINTS, std: Sequence[float] = (1,) * JOINTS
+) -> None:
     from lerobot.configs import FeatureType, PolicyFeature
     from lerobot.policies import get_policy_class, make_policy_config, make_pre_post_processors
 
@@ -52,7 +54,7 @@ def save_checkpoint(folder: Path) -> None:
         output_features={"action": PolicyFeature(FeatureType.ACTION, (JOINTS,))},
     )
     torch.manual_seed(0)
-    statistics = {key: {"mean": torch.zeros(JOINTS), "std": torch.ones(JOINTS)} for key in (STATE, "action")}
+    statistics = {key: {"mean": Tensor(mean), "std": Tensor(std)} for key in (STATE, "action")}
     policy = get_policy_class("smolvla")(config)
     for part in (policy, *make_pre_post_processors(config, dataset_stats=statistics)):
         part.save_pretrained(folder)
