@@ -211,5 +211,5 @@ def test_a_flow_policy_with_a_draft_is_timed_drafted_and_leaves_a_profile(tmp_pa
     assert (
         main(["bench", "--policy=smolvla-mini", "--device=cpu", "--observations=3", f"--out={tmp_path}"]) == 0
     )
-    assert "relaxed (lossy), drafted and checked" in capsys.readouterr().out
+    assert "audits and refusals counted. 0% were drafted" in capsys.readouterr().out  # on frames of noise
     assert read_profile(str(tmp_path)).keys() >= {"encode_ms", "prefill_ms", "draft_ms"}

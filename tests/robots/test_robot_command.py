@@ -212,11 +212,18 @@ def test_a_relaxed_flow_policy_drives_the_arm_and_every_output_says_lossy(
         "--tolerance=0.5",
         "--refresh=2",
     ]
-    assert so101(TASK, *flags, "--replan-ticks=6", "--duration=2", "--force") == 0
+    assert (
+        so101(
+            TASK, *flags, "--replan-ticks=6", "--duration=2", "--force", f"--dataset.root={tmp_path / 'data'}"
+        )
+        == 0
+    )
     printed, settings = capsys.readouterr(), json.loads((tmp_path / "report.json").read_text())["settings"]
     assert "relaxed (lossy)" in printed.out and "lossy" in printed.err
     assert [settings[key] for key in ("lossy", "tolerance", "refresh", "replan_ticks")] == [True, 0.5, 2, 6]
     header, *ticks = map(json.loads, find_trace(tmp_path).read_text().splitlines())
-    chunks = [each for tick in ticks for each in tick["chunks"]]
-    assert header["weights"]["lossy"] and len(chunks) <= 60 / 6 + 1
-    assert 0 < sum(bool(each["rounds"]) for each in chunks) < len(chunks)
+    assert header["weights"]["lossy"] and "| drafted" in printed.err
+    assert {each.get("verdict") for tick in ticks for each in tick["deliveries"]} == {None, "passed"}
+    drove = [tick.get("drafted", False) for tick in ticks if tick["action"] and tick["hold"] != "going home"]
+    assert not drove[0] and any(drove)
+    assert json.loads((tmp_path / "data/meta/real_times/episode_000000.json").read_text())["drafted"] == drove

@@ -1,4 +1,6 @@
 import gc
+import subprocess
+import sys
 import threading
 
 import mujoco
@@ -145,3 +147,27 @@ def test_the_bundled_smolvla_succeeds_and_its_draft_saves_compute(tmp_path):
     assert trick["mode"] == "exact, flow steps 1, replan ticks 8 (lossy)"
     assert trick["compute_ms_per_action"] < 0.5 * exact["compute_ms_per_action"]
     assert "simulated compute" in (tmp_path / "chart_compute.svg").read_text()
+
+    header, *episodes = (tmp_path / "episodes.jsonl").read_text().splitlines()
+    older = header.replace(', "audits": true', "")
+    (tmp_path / "episodes.jsonl").write_text("\n".join([older, *episodes, ""]))
+    with pytest.raises(VlachunkError, match="checked drafts in another way"):
+        evaluate(env=tasks, suite="flow", variants=variants, episodes=2, pass_ms=0, videos=0, out=tmp_path)
+
+
+@pytest.mark.slow
+def test_the_demo_shows_the_bundled_smolvla_exact_drafted_and_audited(tmp_path):
+    command = [
+        sys.executable,
+        "-m",
+        "vlachunk",
+        "demo",
+        "--policy=smolvla-mini",
+        "--episodes=1",
+        f"--out={tmp_path}",
+    ]
+    said = subprocess.run(command, check=True, capture_output=True, text=True).stdout
+    assert all(
+        each in said for each in ("simulated latency", "draft (lossy)", "relaxed (lossy)", "the draft drove")
+    )
+    assert (tmp_path / "demo.gif").exists()

@@ -33,8 +33,8 @@ def backend() -> str:
 
 
 def load_triton_before(name: str) -> None:
-    """Triton crashes the process if OSMesa's LLVM is loaded before its own, and torch imports it at will."""
-    if name.lower() == "osmesa":
+    """Triton crashes the process if Mesa's LLVM is loaded before its own, and torch imports it at will."""
+    if sys.platform == "linux" and name.lower() in (*_HEADLESS_BACKENDS, "glfw", "glx"):
         with suppress(ImportError):
             import_module("triton")
 
