@@ -21,7 +21,7 @@ DEFAULT_TEXT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 SCENE_HELP = "a gymnasium id, module:id or metaworld/TASK"
 TOLERANCE_HELP = "for relaxed decoding (lossy): bins, or a multiple of a flow policy's threshold (default: 1)"
 REPLAN_HELP = "the usual gap between requests (default: 4, or n_action_steps for ACT and Diffusion)"
-REFRESH_HELP = "for a relaxed flow policy, drafted chunks between audits; 0 audits each first (default: 8)"
+REFRESH_HELP = "for a relaxed flow policy, drafted chunks between audits; 0 audits each first (default: 4)"
 FLOW_STEPS_HELP = "a flow policy's Euler steps, in place of its own number (lossy)"
 DTYPE_HELP = "float32, float64 or bfloat16 (default: float32; for a flow policy, as fine as its checkpoint)"
 

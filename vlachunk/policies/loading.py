@@ -47,7 +47,7 @@ def load_policy(
     `decoding` is "exact" (the model's own actions, sooner), "plain" (the reference), or one of the lossy
     "relaxed" (a draft is kept where it is near the model's own) and "draft" (nothing is verified).
     `tolerance` says how near: in bins for tokens, or for a flow policy as a multiple of its calibrated
-    threshold (default: 1). Its draft gives `refresh` chunks between two audits (default: 8; with 0, each
+    threshold (default: 1). Its draft gives `refresh` chunks between two audits (default: 4; with 0, each
     is audited before it is used). It takes `flow_steps` Euler steps in place of its own number, which is
     lossy too.
     `device` defaults to the best present. `dtype` defaults to float32, or for a flow policy to its

@@ -5,7 +5,7 @@ from typing import NamedTuple
 from vlachunk.speculation.acceptance import Acceptance, Kind
 from vlachunk.speculation.payoff import ProbeBudget, rate_to_beat
 
-DEFAULT_REFRESH = 8
+DEFAULT_REFRESH = 4
 _PASSES_TO_WIN_BACK = 2  # in a row, so that the draft and the policy do not flutter
 _AUDITED_CHUNK = Kind("audited chunk", 0.5)
 
