@@ -42,6 +42,7 @@ def session(models, monkeypatch):
     """SmolVLA's. Its audit finds each row near, up to `near_rows`."""
     model = models["smolvla"]
     monkeypatch.setattr(model.drafted, "threshold", 1.0)
+    monkeypatch.setattr(auditing.DraftedEngine, "audit_cost", 0.0)  # with its 3 steps, few would pay
 
     def start(near_rows=ROWS, refresh=8):
         monkeypatch.setattr(model.drafted, "refresh", refresh)

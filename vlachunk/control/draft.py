@@ -64,8 +64,9 @@ def run_draft(weights: Weights, views: np.ndarray, state: np.ndarray, words: np.
 
 
 def _linear(weights: Weights, name: str, x: np.ndarray) -> np.ndarray:
+    """Row by row, since BLAS would spread a whole product over threads, which then spin against the tick."""
     matrix = weights[f"{name}.weight"]
-    return x @ matrix.reshape(len(matrix), -1).T + weights[f"{name}.bias"]
+    return np.vecdot(x[..., None, :], matrix.reshape(len(matrix), -1)) + weights[f"{name}.bias"]
 
 
 def _standardised(weights: Weights, name: str, x: np.ndarray) -> np.ndarray:

@@ -21,6 +21,7 @@ from vlachunk.speculation.licence import DEFAULT_REFRESH, Licence
 from vlachunk.types import STATE, Round, Work
 
 _DRAFT = Work("draft")
+_DRAFT_COST = 0.35  # at most, as a share of a small policy's exact chunk, for a caller that waits for it too
 
 
 class DraftInput(NamedTuple):
@@ -118,7 +119,7 @@ class RelaxedSampler(DraftSampler):
         self.reset()
 
     def reset(self) -> None:
-        self._licence = Licence(self.drafted.refresh, self.drafted.audit_cost)
+        self._licence = Licence(self.drafted.refresh, self.drafted.audit_cost + _DRAFT_COST)
         self._instruction: Hashable = None
 
     def audit(
