@@ -178,7 +178,7 @@ def test_without_lerobot_a_random_flow_policy_is_timed_on_the_engine(name, monke
     monkeypatch.setattr(flow_cost, "free_memory_bytes", lambda device: None)
     assert main(["bench", "--flow", name, "--device=cpu", "--observations=1", f"--out={tmp_path}"]) == 0
     row, drafted = json.loads((tmp_path / "bench.json").read_text())["flow_cost"][name]
-    assert "(lossy)" in drafted["mode"] and drafted["stage_ms"]["check"] > 0
+    assert "(lossy)" in drafted["mode"] and drafted["stage_ms"]["audit"] > 0
     assert read_profile(f"{tmp_path}:{name}")["tokens"][-2:] == [50, 100]
     assert row["mode"].startswith("exact") and 0 < row["largest_action"] < 100
     monkeypatch.setattr(flow_cost, "_fault", lambda *_: "a graph was not captured")
@@ -201,9 +201,9 @@ def test_a_random_flow_policy_that_differs_from_lerobot_fails_the_benchmark(
 
 
 def with_other_noise(prepare, *arguments):
-    request, state = prepare(*arguments)
+    request = prepare(*arguments)
     request.rows.noise.neg_()
-    return request, state
+    return request
 
 
 @pytest.mark.slow

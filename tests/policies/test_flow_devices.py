@@ -17,7 +17,7 @@ from vlachunk.bench.random_flow import SIZES, RandomFlow
 from vlachunk.models import graphs
 from vlachunk.models.kernels.operators import Kernels
 from vlachunk.policies.flow.audit import Auditor
-from vlachunk.policies.flow.engine import Camera, FlowEngine, FlowRequest, Reading
+from vlachunk.policies.flow.engine import Camera, FlowEngine, FlowRequest
 from vlachunk.policies.flow.expert import Rows
 
 CPU, META = torch.device("cpu"), torch.device("meta")
@@ -53,8 +53,8 @@ def test_a_whole_chunk_is_one_graph_that_replays_on_new_inputs(kind, flows, capt
     network, padding = model.engine.network, FlowEngine(model.engine.network, CPU, fixed_shapes=True)
 
     def chunk(images, prompt, rows):
-        reading = network.prefill(network.vision(images), prompt)
-        return network.expert.integrate(reading.context, rows, [], 0)[0]
+        context = network.prefill(network.vision(images), prompt)
+        return network.expert.integrate(context, rows, [], 0)[0]
 
     other = request_of(
         model, 1, "Put the big cup on a plate.", inference_delay=2, prev_chunk_left_over=torch.ones(5, 6)
@@ -149,7 +149,7 @@ def test_every_length_is_prepared_for_with_its_cameras_markers(flows, monkeypatc
     model, lengths = load_policy(flows["smolvla"], device="cpu").resident().model, []
     network = replace(model.engine.network, most_words=59, markers=([1, 2], [3]))
     engine = FlowEngine(network, CPU, fixed_shapes=False)
-    engine.prefill = lambda _, prompt: lengths.append(prompt.words.shape[1]) or Reading(None, [], prompt)
+    engine.prefill = lambda _, prompt: lengths.append(prompt.words.shape[1])
     engine.integrate = lambda *_: None
     request = request_of(model, 0)
     images, _, rows = engine.inputs(request)

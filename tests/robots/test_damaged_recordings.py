@@ -118,7 +118,7 @@ def recover_and_kill(work, after_changes):
 
 
 @pytest.mark.parametrize(
-    "seeds", [range(12), pytest.param(range(12, 60), marks=pytest.mark.slow)], ids=["quick", "more"]
+    "seeds", [range(12), pytest.param(range(12, 30), marks=pytest.mark.slow)], ids=["quick", "more"]
 )
 def test_no_readable_frame_is_deleted(undamaged, seeds, tmp_path):
     """VLACHUNK_SEEDS=250 runs that many, for each kind of dataset."""

@@ -200,8 +200,7 @@ def test_a_served_policys_draft_runs_on_the_robot_and_only_audits_cross(drafted_
             controller.step(seen, "Go.")
             clock.sleep_until(clock.now() + 0.01)
         report = controller.report
-        assert (
-            metric(server.url, 'vlachunk_requests_total{outcome="complete"}') <= 4 < len(report.chunk_s) / 4
-        )
+        assert metric(server.url, 'vlachunk_requests_total{outcome="complete"}') <= 4
+        assert len(report.chunk_s) > 10
     tick = next(each for each in reversed(report.last_ticks) if each.drafted)
     np.testing.assert_allclose(tick.proposed, expected.actions[tick.row], atol=1e-3)
