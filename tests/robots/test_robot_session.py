@@ -130,7 +130,7 @@ def test_a_verdict_ends_an_episode_that_has_no_time_limit(operator, tmp_path):
 
 @pytest.mark.slow
 def test_a_resumed_run_adds_to_its_dataset_and_a_discard_is_left_out(operator, tmp_path):
-    flags = ["--episodes=2", "--duration=1", f"--dataset.root={tmp_path / 'data'}"]
+    flags = ["--episodes=2", "--duration=1", "--max-step=9", f"--dataset.root={tmp_path / 'data'}"]
     assert operator(*flags, typed="\nd\n/subtask again\n\ns\n") == 0
     assert operator(*flags, "--resume=true", typed="\nf\n") == 0
     frames = LeRobotDataset("local/rollout", tmp_path / "data")

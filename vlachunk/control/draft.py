@@ -8,7 +8,6 @@ from dataclasses import dataclass
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
-from PIL import Image
 
 from vlachunk.observations import as_bytes
 
@@ -44,6 +43,8 @@ class Draft:
 
 def views_of(frames: Sequence[np.ndarray]) -> np.ndarray:
     """From each camera's [H, W, 3], as bytes or from 0 to 1, to uint8 [cameras, side, side, 3]."""
+    from PIL import Image  # which a token policy's benchmark does without
+
     size = VIEW_PIXELS, VIEW_PIXELS
     images = (Image.fromarray(np.ascontiguousarray(as_bytes(each))) for each in frames)
     views = [np.asarray(each.resize(size, Image.Resampling.BILINEAR)) for each in images]

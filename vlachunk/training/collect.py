@@ -35,7 +35,10 @@ def collect(recipe: Recipe, out: Path, workers: int = 1) -> None:
     settings, count = recipe.collect, recipe.collect.episodes
     scenes = settings.scenes(count)
     with find_scene(scenes[0]).make() as env:
-        rate_hz = Simulation(env).require_rate_hz()
+        simulation = Simulation(env)
+        rate_hz = simulation.require_rate_hz()
+        simulation.reset(0)
+        moves = [index for index, is_move in enumerate(simulation.moves()) if is_move]
     if rate_hz % settings.frame_every:
         raise InputError(f"frame_every must divide the scene's {rate_hz} Hz, unlike {settings.frame_every}.")
     with progress_folder(out) as progress:
@@ -55,6 +58,7 @@ def collect(recipe: Recipe, out: Path, workers: int = 1) -> None:
             wordings = find_scene(scenes[0]).wordings()
             write_json(staging / columns.PARAPHRASES_FILE, {"format_version": 1, "paraphrases": wordings})
             write_json(staging / columns.PLAN_FILE, {"format_version": 1, "rate_hz": rate_hz})
+            write_json(staging / columns.MOVES_FILE, {"format_version": 1, "moves": moves})
 
 
 def _record_shards(jobs: list[tuple[Recipe, Path, range]], workers: int) -> Iterator[int]:

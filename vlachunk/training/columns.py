@@ -9,6 +9,7 @@ IMAGE_PREFIX, STATE, ACTION = types.IMAGE_PREFIX, types.STATE, types.ACTION
 LABEL_PREFIX = "label."  # then "plan", or one of the scene's own labels
 PLAN = "label.plan"  # the expert's whole chunk from this frame, flat and time-major, whatever was executed
 PARAPHRASES_FILE = "meta/paraphrases.json"
+MOVES_FILE = "meta/moves.json"  # the actions that the scene states to be velocities or changes
 PLAN_FILE = "meta/plan.json"  # the plan's rate, which is above the dataset's if frames were skipped
 
 

@@ -64,6 +64,7 @@ class Dataset:
             self.root / columns.PARAPHRASES_FILE, "paraphrases", dict, {}
         )
         self.rate_hz = _read_extra(self.root / columns.PLAN_FILE, "rate_hz", float, meta.fps)
+        self.stated_moves: list[int] = _read_extra(self.root / columns.MOVES_FILE, "moves", list, [])
         self._scan()
         self.cameras = {name: image.shape for name, image in next(self.images(range(1))).items()}
 

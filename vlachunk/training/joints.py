@@ -51,7 +51,7 @@ def describe_joint_kinds(layout: Layout) -> str:
 
 def _kind(joint: str, dataset: Dataset) -> str:
     index, names, name = dataset.joints.index(joint), dataset.state_names, joint.lower()
-    if states_a_move(joint):
+    if states_a_move(joint) or index in dataset.stated_moves:
         return "difference"
     column = names.index(joint) if joint in names else index
     if column >= len(names):

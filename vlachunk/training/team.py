@@ -21,8 +21,8 @@ _LONGEST_WAIT = timedelta(hours=12)  # for the others' share of a dataset
 _OWN_NAMES = "|".join(
     (
         "lock",
-        r"(encoder|decoder|draft)\.safetensors",  # each stage's progress
-        "(frames|features|answers|checks)-[0-9a-f]{12}",  # stores
+        r"(encoder|decoder|draft(-\d)?)\.safetensors",  # each stage's progress
+        "(frames|features|answers|checks|audits)-[0-9a-f]{12}",  # stores
         r"\d+-[\d.e-]+(-\d+){3}(-\d+-[0-9a-f]{12})?",  # the shards of `collect`
         LEFTOVER,
     )
