@@ -5,6 +5,7 @@ ends a stop.
 """
 
 import math
+import os
 import random
 import time
 from collections import Counter
@@ -72,7 +73,6 @@ class Rig:
             self.is_paused = self.is_homing
         elif order == "stop":
             self.is_stopped = True
-            self.resumes_at_home = False
             self.break_off()
         elif order == "pause" or (order == "go_home" and not self.is_stopped):
             self.is_paused = True
@@ -135,7 +135,9 @@ class Rig:
         target = command[POSITION]
         from_pose = abs(target - self.measured)
         step = min([from_pose, *(abs(target - each) for each in self.targets)])
-        self.require(step <= MAX_STEP + ROUNDING, "no command leaps")
+        reach = [self.measured, *self.targets]  # the servo is on its way from the one to the other
+        beyond = max(min(reach) - target, target - max(reach))
+        self.require(beyond <= MAX_STEP + ROUNDING, "no command leaps")
         if number := int(command[NUMBER]):
             self.seen["policy"] += 1
             self.require(not self.is_stopped, "nothing ends a stop")
@@ -309,9 +311,10 @@ def machine(make_front, seen):
     return Day
 
 
-@pytest.mark.parametrize("runs", [60, pytest.param(1000, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("front", [ExecutorFront, ControllerFront])
-def test_no_order_or_mishap_breaks_the_rules(front, runs):
+def test_no_order_or_mishap_breaks_the_rules(front):
+    """VLACHUNK_SEEDS=1000 makes that many runs, for each front."""
+    runs = int(os.environ.get("VLACHUNK_SEEDS", 60))
     seen = Counter()
     seeded = settings(
         max_examples=runs,

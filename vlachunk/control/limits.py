@@ -47,7 +47,7 @@ class Limiter:
         self._tolerances = [_DISPLACED_STEPS * joint.max_step for joint in self.joints]
         self._lead_steps = max(_LEAST_LEAD_STEPS, _MOST_LEAD_S * binding.fps)
         self._before: list[float] = []  # where the last command stepped from
-        self._is_restarting = False
+        self._is_restarting = True
         self._displaced = [False] * len(pose)  # from the last command, by more than it explains
         self._checks_range = any(joint.has_given_range for joint in self.joints)
         self._moves = [index for index, joint in enumerate(self.joints) if joint.is_move]
