@@ -51,7 +51,9 @@ def test_a_value_that_seldom_moves_loses_only_its_rarest_extremes():
 def test_a_joint_that_follows_its_action_is_an_offset_unless_it_is_a_switch(positions, kind):
     column = positions[:, None]
     sample = SimpleNamespace(chunks=column[:, None], states=column)
-    dataset = SimpleNamespace(joints=["lift"], state_names=["lift"], sample=sample, sample_moves=0 * column)
+    dataset = SimpleNamespace(
+        stated_moves=[], joints=["lift"], state_names=["lift"], sample=sample, sample_moves=0 * column
+    )
     assert joints._kind("lift", dataset) == kind
 
 
