@@ -30,10 +30,10 @@ LATENCIES_MS = {0: 0, 128: 1, 256: 2}  # and the suites' pass_ms for each
 
 def blind_alternation(folder: str, share: float) -> Any:
     """The draft gets this share of the requests, evenly and unchecked. The first is the policy's."""
-    from vlachunk.policies.lerobot.samplers import ExactSampler
+    from vlachunk.policies.lerobot.flow import ExactSampler
 
     policy = vlachunk.load_policy(folder, "draft")
-    session = policy.resident()
+    session = policy.session
     draft = session.sampler
 
     class Alternating(ExactSampler):
@@ -49,7 +49,7 @@ def blind_alternation(folder: str, share: float) -> Any:
             self.credit -= 1
             return draft.deliveries(*arguments, **named)
 
-    session.sampler = Alternating(draft.layout, draft.engine)
+    session.sampler = Alternating(draft.adapter, draft.engine)
 
     class Blind:
         """Not a loaded policy, which `evaluate` would load again."""
@@ -87,24 +87,24 @@ def run_cells(mode: str, folder: str, out: Path, options: argparse.Namespace) ->
 def try_spoiled_chunks(folder: str, out: Path, seed: int) -> str:
     import torch
 
-    from vlachunk.policies.finding import find_policy
-    from vlachunk.policies.lerobot.flow_draft import load_flow_draft
-    from vlachunk.training.flow.calibration import Calibration, describe_calibration, measure, try_audit
-    from vlachunk.training.flow.segments import Player
+    from vlachunk.policies.folders import find_policy
+    from vlachunk.policies.lerobot.relaxed import load_flow_draft
+    from vlachunk.training.distill_flow import Calibration, describe_calibration, measure_audit, try_audit
     from vlachunk.training.recipe import load_recipe
-    from vlachunk.training.team import teamwork
+    from vlachunk.training.segments import EpisodePlayer
+    from vlachunk.training.store import process_group
 
-    model = vlachunk.load_policy(folder, device="cpu").resident().model
+    model = vlachunk.load_policy(folder, device="cpu").session.model
     draft = load_flow_draft(find_policy(folder))
-    with teamwork(out / "spoiled", torch.device("cpu")) as team, ExitStack() as stack:
+    with process_group(out / "spoiled", torch.device("cpu")) as team, ExitStack() as stack:
         scenes = load_recipe("smolvla-mini").collect.scenes(SPOILED_EPISODES)
-        player = Player(model, scenes, FRESH_SEEDS + seed, 10**6, stack)
+        player = EpisodePlayer(model, scenes, FRESH_SEEDS + seed, 10**6, stack)
         others = [each.chunks for one in player.segments(player.episodes[::4]) for each in one.answers(1)]
         segments = player.segments(player.episodes[1::4] + player.episodes[2::4])
         segments += player.segments(player.episodes[3::4], draft.network.arrays())
         trials = try_audit(team, model, draft.network, segments, torch.cat(others), folder)
     settings = Calibration(draft.config.levels, draft.config.threshold, draft.config.speeds)
-    report = measure(trials, draft.network.actions.std, settings)
+    report = measure_audit(trials, draft.network.actions.std, settings)
     report |= {"set_on_others": True, "unseen_by_policy": True}
     (out / "spoiled.json").write_text(json.dumps(report))
     return describe_calibration(report)

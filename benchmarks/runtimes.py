@@ -249,7 +249,7 @@ def main() -> None:
         print(Path("/proc/self/status").read_text())
         return
 
-    from vlachunk.bench.machine import describe_machine, format_machine
+    from vlachunk.bench.timer import describe_machine, format_machine
     from vlachunk.models.kernels.choice import choose_kernels
 
     compare, turns = COMPARISONS[options.what]

@@ -9,7 +9,7 @@ import torch
 from hypothesis import settings
 
 import vlachunk
-from vlachunk.sim.gl_backend import backend
+from vlachunk.sim.opengl import backend
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")

@@ -15,13 +15,12 @@ from toy_scene import Forward, Line, Taught
 
 import vlachunk
 from vlachunk.cli import main
-from vlachunk.policies.families import FAMILIES, Family
-from vlachunk.policies.session import Session
-from vlachunk.sim.scene import Scene
-from vlachunk.sim.scenes import SCENES, SceneEntry
-from vlachunk.sim.simulation import Simulation
+from vlachunk.control.messages import Session
+from vlachunk.policies.loading import FAMILIES, Family
+from vlachunk.sim.env import Scene, Simulation
+from vlachunk.sim.scenes import SCENES
 from vlachunk.spec import PolicySpec
-from vlachunk.training import answers
+from vlachunk.training import distill_tokens as answers
 from vlachunk.training.dataset import Dataset
 
 OWN = "toy_scene:Taught-v0"
@@ -111,7 +110,7 @@ class LineScene(Scene):
 
 
 def test_a_new_scene_is_one_class_and_one_entry(work, tmp_path, monkeypatch):
-    monkeypatch.setitem(SCENES, "line/", SceneEntry(f"{__name__}:LineScene"))
+    monkeypatch.setitem(SCENES, "line/", LineScene)
     assert command(work, "collect", "--env", "line/all", "--out", tmp_path / "data") == 0
     assert np.diff(Dataset(tmp_path / "data").numbers(range(4))[2][:, 0]) == pytest.approx([-1] * 3)
     results = vlachunk.evaluate(Forward(), "line/all", episodes=1)
@@ -125,7 +124,7 @@ class Steady(Session):
     def __init__(self, speed):
         self.speed = speed
 
-    def stream(self, observation, task, committed=None):
+    def answer(self, request):
         yield vlachunk.Chunk(np.full((8, 2), self.speed, np.float32))
 
 
@@ -134,7 +133,7 @@ def build_steady(folder, options):
 
 
 def test_a_new_policy_family_is_one_class_and_one_entry(tmp_path, monkeypatch):
-    family = Family(lambda folder: PolicySpec(chunk_steps=8), f"{__name__}:build_steady", bench="")
+    family = Family("steady", lambda folder: PolicySpec(chunk_steps=8), build_steady)
     monkeypatch.setitem(FAMILIES, "steady", family)
     (tmp_path / "config.json").write_text('{"type": "steady", "speed": 0.75}')
     assert (vlachunk.load_policy(tmp_path).predict({}, "Go.").actions == 0.75).all()
@@ -150,11 +149,11 @@ def test_only_the_simulator_and_the_commands_name_a_scene():
         for path in package.rglob("*.py")
         if re.search("conveyor|meta.?world|cube", path.read_text(), re.IGNORECASE)
     }
-    assert naming == {"sim", "cli", "adapters", "__init__.py"}
+    assert naming == {"sim", "cli", "__init__.py"}
 
 
 def test_distill_plays_each_episode_to_its_end(work, monkeypatch):
     ends, step = [], Simulation.step
     monkeypatch.setattr(Simulation, "step", lambda *each: ends.append(step(*each)) or ends[-1])
-    answers._roll_out(vlachunk.load_policy(work / "policy").resident().model, OWN, [0, 1, 2], seed=0)
+    answers._roll_out(vlachunk.load_policy(work / "policy").session.model, OWN, [0, 1, 2], seed=0)
     assert sum(ends) == 3

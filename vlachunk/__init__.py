@@ -1,24 +1,24 @@
 """Speculative decoding and real-time execution for vision-language-action robot policies."""
 
 import os
+from contextlib import suppress
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from vlachunk.errors import ChunkError, VlachunkError
-from vlachunk.import_hook import when_imported as _when_imported
+from vlachunk.errors import ChunkError, InstallError, VlachunkError
 from vlachunk.sim import scenes as _scenes
-from vlachunk.sim.gl_backend import load_triton_before as _load_triton_before
+from vlachunk.sim.opengl import load_triton_before as _load_triton_before
 
 if TYPE_CHECKING:
     from vlachunk.control.controller import Controller
     from vlachunk.control.executor import Executor
-    from vlachunk.control.safety import Safety
+    from vlachunk.control.limits import Safety
     from vlachunk.evaluation.run import evaluate
-    from vlachunk.policies.accelerating import accelerate
+    from vlachunk.policies.lerobot.accelerate import accelerate
     from vlachunk.policies.loading import load_policy
-    from vlachunk.policies.tokens.policy import TokenPolicy
-    from vlachunk.sim.conveyor.lerobot_robot import ConveyorRobot, ConveyorRobotConfig
-    from vlachunk.text.loading import load_text_model
+    from vlachunk.policies.tokens.writers import TokenPolicy
+    from vlachunk.sim.conveyor.lerobot import ConveyorRobot, ConveyorRobotConfig
+    from vlachunk.text.model import load_text_model
     from vlachunk.types import Chunk, Policy
 
 __all__ = [
@@ -38,28 +38,32 @@ __all__ = [
     "load_text_model",
 ]
 
+# Each is imported on first use, so that none pays for torch or LeRobot unless it needs them.
 _HOMES = {
     "Chunk": "types",
     "Controller": "control.controller",
-    "ConveyorRobot": "sim.conveyor.lerobot_robot",
-    "ConveyorRobotConfig": "sim.conveyor.lerobot_robot",
+    "ConveyorRobot": "sim.conveyor.lerobot",
+    "ConveyorRobotConfig": "sim.conveyor.lerobot",
     "Executor": "control.executor",
     "Policy": "types",
-    "Safety": "control.safety",
-    "TokenPolicy": "policies.tokens.policy",
-    "accelerate": "policies.accelerating",
+    "Safety": "control.limits",
+    "TokenPolicy": "policies.tokens.writers",
+    "accelerate": "policies.lerobot.accelerate",
     "evaluate": "evaluation.run",
     "load_policy": "policies.loading",
-    "load_text_model": "text.loading",
+    "load_text_model": "text.model",
 }
 
 
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module 'vlachunk' has no attribute {name!r}")
-    return getattr(import_module(f"vlachunk.{_HOMES[name]}"), name)
+    try:
+        return getattr(import_module(f"vlachunk.{_HOMES[name]}"), name)
+    except ModuleNotFoundError as error:
+        raise InstallError.of(error.name) from error
 
 
-# Importing gymnasium here would double the time of `vlachunk --help`, and the cost benchmark runs without it.
-_when_imported("gymnasium", _scenes.register_with_gymnasium)
+with suppress(ModuleNotFoundError):  # the robot's light install has no gymnasium
+    _scenes.register_with_gymnasium()
 _load_triton_before(os.environ.get("MUJOCO_GL", ""))

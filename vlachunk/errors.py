@@ -1,8 +1,15 @@
-"""The errors that a user can cause."""
+"""The errors that a user can cause, and the log for what is short of one."""
 
+import logging
+import sys
 from collections.abc import Collection
 from difflib import get_close_matches
-from typing import Any
+from importlib.util import find_spec
+from typing import TYPE_CHECKING, Self
+
+if TYPE_CHECKING:
+    from vlachunk.types import Chunk
+logger = logging.getLogger("vlachunk")
 
 
 class VlachunkError(Exception):
@@ -24,7 +31,7 @@ class PolicyError(VlachunkError):
 class ChunkError(VlachunkError):
     """A policy's tokens do not decode to actions. The executor counts it, holds, and asks again."""
 
-    spent: Any = None  # a chunk of no actions, whose passes the virtual clock still charges for
+    spent: "Chunk | None" = None  # a chunk of no actions, whose passes the virtual clock still charges for
 
 
 class RobotError(VlachunkError):
@@ -33,6 +40,20 @@ class RobotError(VlachunkError):
 
 class WriteError(VlachunkError, OSError):
     """A file could not be written, as on a full disk."""
+
+
+class InstallError(VlachunkError, ModuleNotFoundError):
+    """What was asked for needs a package that the robot's light install leaves out."""
+
+    @classmethod
+    def of(cls, module: str | None) -> Self:
+        remedy = "Install the whole of vlachunk, with `pip install .` in a clone."
+        return cls(f"This needs {str(module).partition('.')[0]}, which is not installed. {remedy}")
+
+
+def require_installed(package: str) -> None:
+    if package not in sys.modules and not find_spec(package):
+        raise InstallError.of(package)
 
 
 def describe_unknown(kind: str, value: object, choices: Collection[str]) -> str:

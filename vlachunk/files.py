@@ -1,4 +1,4 @@
-"""Bundled data, digests, and writes that an interruption cannot leave half done."""
+"""Bundled data, digests, the user's cache, and writes that an interruption cannot leave half done."""
 
 import hashlib
 import json
@@ -6,18 +6,27 @@ import os
 import re
 import shutil
 import uuid
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from functools import lru_cache
 from pathlib import Path
+from typing import Any
 
 import xxhash
+from filelock import FileLock
 
-from vlachunk.errors import InputError, VlachunkError, WriteError
+from vlachunk.errors import CheckpointError, InputError, VlachunkError, WriteError
 
 _SAMPLES, _SAMPLE_BYTES = 64, 65536
 SAMPLED_DIGITS = 16
 LEFTOVER = r"\.partial-[0-9a-f]{8}-.+"  # the name of what a killed write leaves
+_MAX_CONFIG_BYTES = 10_000_000
+_VERSION = 1
+_DIGEST_BYTES = 32
+_MOST_BYTES = 2**24  # of an entry
+_PATIENCE_S = 120  # for another process that is making the same entry
+type Json = dict[str, Any]
+"""A JSON or MessagePack object, whose keys docs/formats.md lists."""
 
 
 def bundled(*parts: str) -> Path:
@@ -151,3 +160,52 @@ def _final_name(path: Path) -> Path:
 def _flush(path: Path) -> None:
     with path.open("rb+") as file:
         os.fsync(file.fileno())
+
+
+def read_json(path: Path) -> Any:
+    try:
+        if path.stat().st_size > _MAX_CONFIG_BYTES:
+            raise CheckpointError(f"{path} is over the limit of {_MAX_CONFIG_BYTES} bytes.")
+        return json.loads(path.read_bytes())
+    except (OSError, ValueError, RecursionError) as error:
+        raise CheckpointError(f"Cannot read {path}: {error}") from error
+
+
+def cache_folder() -> Path:
+    usual = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "vlachunk")
+    return Path(os.path.expanduser(os.environ.get("VLACHUNK_CACHE") or usual))  # noqa: PTH111 (never raises)
+
+
+def remembered(kind: str, key: object, make: Callable[[], bytes]) -> bytes:
+    """What `make` gives, made once for each `key`, whose `repr` must hold all that the result depends on.
+
+    An entry that is damaged is made again. Where the folder cannot be written, it is made every time.
+    """
+    name = hashlib.sha256(repr((_VERSION, kind, key)).encode()).hexdigest()[:32]
+    path = cache_folder() / f"{kind}-{name}"
+    if (content := _read(path)) is not None:
+        return content
+    with ExitStack() as held:
+        with suppress(OSError, NotImplementedError, VlachunkError):
+            held.enter_context(FileLock(make_folder(path.parent) / f"{path.name}.lock", _PATIENCE_S))
+        if (content := _read(path)) is not None:
+            return content
+        content = make()
+        with suppress(OSError, VlachunkError), atomic_file(path) as staging:
+            staging.write_bytes(_digest(path, content) + content)
+    return content
+
+
+def _read(path: Path) -> bytes | None:
+    try:
+        with path.open("rb") as file:
+            digest = file.read(_DIGEST_BYTES)
+            content = file.read(_MOST_BYTES)
+    except OSError:
+        return None
+    return content if digest == _digest(path, content) else None
+
+
+def _digest(path: Path, content: bytes) -> bytes:
+    """With the name, so that one entry cannot pass for another."""
+    return hashlib.sha256(path.name.encode() + content).digest()

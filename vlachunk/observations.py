@@ -3,15 +3,27 @@
 An observation is ours ("pixels" and "agent_pos"), a LeRobot dataset's frame, or a LeRobot robot's reading.
 """
 
+import math
 import sys
-from collections.abc import Mapping, Sequence
+import weakref
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from vlachunk.errors import InputError
-from vlachunk.spec import PolicySpec, Shape, joint_name, numbered_joints
-from vlachunk.types import ACTION, STATE, Observation, camera_name, finite_array
+from vlachunk.spec import PolicySpec, Shape, joint_name
+from vlachunk.types import ACTION, STATE, Observation, Reading, camera_name
+
+FROZEN_S = 1.0
+_MOST_BUFFERS = 32
+_SAMPLES_A_SIDE = 16
+_NOISY_SHARE = 0.25  # of a frame's values. A sensor's noise changes more, and a small moving object fewer
+_NOISY_LOOKS = 3  # in a row, with the robot still
+_STILL = 1e-3  # in a joint's own units
+MAX_INSTRUCTION_CHARS = 1000
+MAX_VALUE = 1e15  # of a joint; its square must fit in float32, even once it is scaled
+_FEW_VALUES = 1000  # which Python checks sooner than NumPy does in a tick, whose caches are cold
 
 
 def read_inputs(
@@ -24,14 +36,14 @@ def read_inputs(
     """
     joints = joints or spec.state_keys or numbered_joints(spec.state_size)
     keys = list(observation) if isinstance(observation, Mapping) else []
-    is_frame, named = _is_frame(keys), set(map(joint_name, joints))
+    is_frame = _is_frame(keys)
     if is_frame:
         pixels, state = _from_frame(observation, spec)
-    elif not _is_ours(keys) and any(is_joint_key(key) or key in named for key in keys):
+    elif not _is_ours(keys) and any(is_joint_key(key) or key in map(joint_name, joints) for key in keys):
         pixels, state = observation, _measured_state(observation, spec)
     else:
         pixels, state = _from_ours(observation, keys)
-    pixels = spec.renamed_cameras(pixels)
+    pixels = renamed_cameras(pixels, spec)
     if missing := [name for name in spec.cameras if name not in pixels]:
         raise InputError(
             f"The observation lacks the camera {', '.join(missing)}. "
@@ -158,3 +170,145 @@ def _read_image(name: str, value: Any, shape: Shape, any_size: bool, is_frame: b
             f"The camera {name!r} has dtype {image.dtype}, but the policy needs uint8, 0 to 255."
         )
     return image
+
+
+def read_state(reading: Reading, keys: Sequence[str], cameras: Iterable[str] = ()) -> np.ndarray:
+    """These joints of a robot's reading, float32 [keys]. It must have the `cameras` too."""
+    if missing := [key for key in (*cameras, *keys) if reading.get(key) is None]:
+        raise InputError(f"The robot's observation lacks {', '.join(missing)}; it has {list(reading)}.")
+    values = [reading[key] for key in keys]
+    if all(type(value) is float and abs(value) <= MAX_VALUE for value in values):
+        return np.array(values, np.float32)  # the usual case, at a third of the cost
+    return finite_array("The robot's state", values, keys, rows=False)
+
+
+class FrameCopier:
+    """Makes observations with copies of the frames, as a driver may refill its own while the policy reads."""
+
+    def __init__(self, cameras: Mapping[str, str]) -> None:
+        """`cameras` go from the policy's names to the robot's."""
+        self._cameras = cameras
+        # Memory is used again once its copy is gone. Fresh pages would cost a tick 1 ms for each frame.
+        self._buffers: list[tuple[bytearray, Callable[[], object]]] = []
+
+    def observe(self, reading: Reading, state: np.ndarray) -> Observation:
+        pixels = {name: self._copy(_frame(reading, key)) for name, key in self._cameras.items()}
+        return {"pixels": pixels, "agent_pos": state.copy()}
+
+    def _copy(self, frame: np.ndarray) -> np.ndarray:
+        free = (
+            at
+            for at, (memory, user) in enumerate(self._buffers)
+            if len(memory) == frame.nbytes and user() is None
+        )
+        memory = bytearray(frame.nbytes) if (at := next(free, None)) is None else self._buffers.pop(at)[0]
+        flat = np.frombuffer(memory, frame.dtype)  # every view of the copy keeps this one alive
+        self._buffers.append((memory, weakref.ref(flat)))
+        del self._buffers[:-_MOST_BUFFERS]
+        (copy := flat.reshape(frame.shape))[...] = frame
+        return copy
+
+
+class CameraWatch:
+    """Tells a camera that has frozen from a simulated one whose scene is still."""
+
+    def __init__(self, key: str) -> None:
+        self.key = key
+        self._sample = self._state = np.empty(0)
+        self._changed_s = math.inf  # when the frame last did
+        self._changed_at = np.empty(0)  # the state then
+        self._changed_all_over = False
+        self._changed_alone = False  # whether the robot was still then
+        self._noisy_looks = 0
+
+    def is_frozen(self, reading: Reading, state: np.ndarray, now_s: float) -> bool:
+        frame = _frame(reading, self.key)
+        sparse = tuple(slice(None, None, 1 + side // _SAMPLES_A_SIDE) for side in frame.shape[:2])
+        earlier = self._sample
+        earlier_state = self._state
+        self._sample = frame[sparse].copy()
+        self._state = state
+        if earlier.shape != self._sample.shape:
+            return False
+        if changed := np.count_nonzero(self._sample != earlier):
+            self._changed_s = now_s
+            self._changed_at = state
+            self._changed_all_over = bool(changed >= _NOISY_SHARE * earlier.size)
+            self._changed_alone = not _has_moved(earlier_state, state)
+            if self._noisy_looks < _NOISY_LOOKS:
+                is_noise = self._changed_all_over and self._changed_alone
+                self._noisy_looks = self._noisy_looks + 1 if is_noise else 0
+        if now_s - self._changed_s <= FROZEN_S:
+            return False
+        # A rendered view goes still along with the robot, which a frozen camera does not.
+        stopped_alone = self._changed_alone or _has_moved(self._changed_at, state)
+        return self._noisy_looks >= _NOISY_LOOKS or (self._changed_all_over and stopped_alone)
+
+
+def _has_moved(earlier: np.ndarray, state: np.ndarray) -> bool:
+    return bool((np.abs(state - earlier) > _STILL).any())
+
+
+def _frame(reading: Reading, key: str) -> np.ndarray:
+    frame = np.asarray(reading[key])
+    if frame.dtype.kind not in "uif":
+        raise InputError(f"The camera {key!r} gave {type(reading[key]).__name__}, not an array of numbers.")
+    return frame
+
+
+def require_task(task: object, spec: PolicySpec) -> None:
+    """A policy that reads none takes an empty one too."""
+    if spec.reads_task or not isinstance(task, str) or task.strip():
+        require_instruction(task)
+
+
+def renamed_cameras[Value](cameras: Mapping[str, Value], spec: PolicySpec) -> dict[str, Value]:
+    """From the dataset's names to the policy's. No name is in both, so a second call changes nothing."""
+    moved = {target: cameras[source] for source, target in spec.renames.items() if source in cameras}
+    return moved | {name: each for name, each in cameras.items() if name not in spec.renames}
+
+
+def require_instruction(task: object) -> None:
+    if not isinstance(task, str) or not task.strip():
+        raise InputError(
+            f"The instruction is empty or not text: {task!r}. Give a sentence such as 'Pick up the cup.'"
+        )
+    if len(task) > MAX_INSTRUCTION_CHARS:
+        raise InputError(f"The instruction has {len(task)} characters; the limit is {MAX_INSTRUCTION_CHARS}.")
+    try:
+        task.encode()
+    except UnicodeEncodeError as error:
+        raise InputError(f"The instruction is not valid Unicode at character {error.start}.") from error
+
+
+def finite_array(what: str, value: Any, joints: Sequence[str], rows: bool) -> np.ndarray:
+    """A float32 copy of shape [joints], or [n, joints] with `rows`, or an error that says what is wrong."""
+    try:
+        if type(value) is np.ndarray and value.dtype == np.float32:
+            array = value.copy()
+        else:
+            with np.errstate(over="ignore"):
+                array = np.array(value, dtype=np.float32)
+    except (TypeError, ValueError) as error:
+        raise InputError(f"{what} must be numbers: {error}") from error
+    if array.ndim != 1 + rows or array.shape[-1] != len(joints):
+        wanted = f"(steps, {len(joints)})" if rows else f"({len(joints)},)"
+        raise InputError(f"{what} has shape {array.shape}, but needs {wanted}: {', '.join(joints)}.")
+    if array.size <= _FEW_VALUES and math.hypot(*array.ravel().tolist()) <= MAX_VALUE:
+        return array
+    if not (is_usable := np.abs(array) <= MAX_VALUE).all():
+        bad = ", ".join(joints[index] for index in np.unique(np.nonzero(~is_usable)[-1]))
+        if np.isfinite(array).all():
+            raise InputError(f"{what} is too large for {bad}; the limit is {MAX_VALUE:g}.")
+        raise InputError(f"{what} is NaN or infinite for {bad}; every value must be finite.")
+    return array
+
+
+def read_only(array: np.ndarray) -> np.ndarray:
+    array.flags.writeable = False
+    return array
+
+
+def numbered_joints(count: int | None) -> list[str]:
+    """For messages about joints that have no names."""
+    return [f"joint {index}" for index in range(count or 0)]

@@ -4,8 +4,10 @@ import re
 from pathlib import Path
 from typing import Annotated, Any
 
-import yaml
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+from ruamel.yaml import YAML, BaseConstructor, ScalarNode, YAMLError
+from ruamel.yaml.composer import MaxDepthExceededError
+from ruamel.yaml.error import MarkedYAMLError
 
 from vlachunk.errors import InputError, describe_unknown
 from vlachunk.files import bundled
@@ -21,6 +23,7 @@ type Many[Item] = Annotated[
     Field(min_length=1),
 ]
 """A list, or one value alone."""
+Width = Annotated[int, Field(gt=0, le=16384)]
 
 
 class Settings(BaseModel):
@@ -73,13 +76,18 @@ def read_yaml(source: str | Path, kind: str, *bundled_folder: str) -> tuple[Path
 
 
 def parse_yaml(text: str | bytes) -> Any:
-    """The one reader of flags and files. Values are left as text, as YAML's guesses misread 1e-3 and 010."""
+    """The one reader of flags and files. Values stay text, as only a schema knows that 007 is a name."""
+    reader = YAML(typ="base", pure=True)
+    reader.Constructor = _TextConstructor
+    reader.max_depth = _MAX_NESTING
     try:
-        parsed = yaml.load(text, _TextLoader)
-    except yaml.MarkedYAMLError as error:
+        parsed = reader.load(text)
+    except MaxDepthExceededError as error:
+        raise InputError(f"it is nested too deeply; the limit is {_MAX_NESTING} levels.") from error
+    except MarkedYAMLError as error:
         line = f" on line {error.problem_mark.line + 1}" if error.problem_mark else ""
         raise InputError(f"{error.problem}{line}.") from error
-    except yaml.YAMLError as error:
+    except (YAMLError, TypeError) as error:  # the second is for a key that is a list
         raise InputError(str(error)) from error
     waiting, count = [parsed], 0
     while waiting:  # an alias repeats a value at no cost to the text
@@ -99,11 +107,8 @@ def typed(value: Any) -> Any:
     if not isinstance(value, _Unquoted):
         return value
     if _NUMBER.fullmatch(text := value.lower()):
-        return (
-            int(text)
-            if text.lstrip("+-").isdecimal() and len(text) < 100
-            else float(text.replace(".inf", "inf"))
-        )
+        is_whole = text.lstrip("+-").isdecimal() and len(text) < 100
+        return int(text) if is_whole else float(text.replace(".inf", "inf"))
     return _TRUTHS.get(text, str(value))
 
 
@@ -111,27 +116,8 @@ class _Unquoted(str):
     __slots__ = ()
 
 
-class _TextLoader(yaml.BaseLoader):
-    _nesting = 0
-
-    def compose_node(self, parent: Any, index: Any) -> Any:
-        self._nesting += 1
-        if self._nesting > _MAX_NESTING:
-            raise yaml.YAMLError(f"it is nested too deeply; the limit is {_MAX_NESTING} levels.")
-        node = super().compose_node(parent, index)
-        self._nesting -= 1
-        return node
-
-    def construct_scalar(self, node: Any) -> Any:
-        return node.value if node.style else _Unquoted(node.value)
-
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
-        mapping = super().construct_mapping(node, deep)
-        seen = set()
-        for key, value in node.value:
-            if key.value in seen:
-                raise yaml.YAMLError(f"the key {key.value!r} is repeated on line {key.start_mark.line + 1}.")
-            seen.add(key.value)
-            if value.value in ("", "~", "null") and not value.style:
-                mapping[key.value] = None
-        return mapping
+class _TextConstructor(BaseConstructor):
+    def construct_scalar(self, node: ScalarNode) -> str | None:
+        if node.style:
+            return node.value
+        return None if node.value in ("", "~", "null") else _Unquoted(node.value)

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from vlachunk.errors import InputError, require_choice
-from vlachunk.types import Observation, require_instruction
+from vlachunk.types import Observation
 
 type Shape = tuple[int, ...]
 
@@ -64,27 +64,11 @@ class PolicySpec:
         if (size := sum(map(math.prod, self.cameras.values()))) > _MOST_PIXEL_BYTES:
             raise InputError(f"The policy's cameras take {size} bytes; the limit is {_MOST_PIXEL_BYTES}.")
 
-    def renamed_cameras[Value](self, cameras: Mapping[str, Value]) -> dict[str, Value]:
-        """From the dataset's names to the policy's. No name is in both, so a second call changes nothing."""
-        kept = {name: each for name, each in cameras.items() if name not in self.renames}
-        return {
-            target: cameras[source] for source, target in self.renames.items() if source in cameras
-        } | kept
-
-    def require_task(self, task: object) -> None:
-        if self.reads_task or not isinstance(task, str) or task.strip():
-            require_instruction(task)
-
     def stand_in_observation(self) -> Observation:
         """Grey frames, and the middle of the trained range."""
         state = np.zeros(self.state_size or 0) if self.state_range is None else self.state_range.mean(0)
         pixels = {name: np.full(shape, 128, np.uint8) for name, shape in self.cameras.items()}
         return {"pixels": pixels, "agent_pos": state.astype(np.float32)}
-
-
-def numbered_joints(count: int | None) -> list[str]:
-    """For messages about joints that have no names."""
-    return [f"joint {index}" for index in range(count or 0)]
 
 
 def states_a_move(key: str) -> bool:

@@ -1,7 +1,18 @@
 """Plain-text tables."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple, Self
+
+
+class Table(NamedTuple):
+    header: list[str]
+    rows: list[list[str]]
+
+    @classmethod
+    def of(cls, rows: Iterable[Mapping[str, str]]) -> Self:
+        """From each row's cells by their headings."""
+        rows = list(rows)
+        return cls(list(rows[0]) if rows else [], [list(row.values()) for row in rows])
 
 
 def format_table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:

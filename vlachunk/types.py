@@ -1,25 +1,24 @@
 """What passes between a policy and whatever runs it."""
 
-import math
-from collections.abc import Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal, Protocol
 
 import numpy as np
 
-from vlachunk.errors import InputError
-
 type Observation = dict[str, Any]
 """{"pixels": {camera: uint8 [H, W, 3]}, "agent_pos": float32 [joints]}"""
+
+type Reading = Mapping[str, Any]
+"""A LeRobot robot's own observation: a number for each joint's key, and an array for each camera's."""
+type Features = dict[str, Any]
+"""As a LeRobot robot lists them: `float` for each joint's key, and a shape for each camera's."""
 
 type Query = tuple[Observation, str]
 """What a policy is asked about: an observation, and the instruction."""
 
 DECODINGS = ("exact", "plain", "relaxed", "draft")
 LOSSY_DECODINGS = ("relaxed", "draft")
-MAX_INSTRUCTION_CHARS = 1000
-MAX_VALUE = 1e15  # of a joint; its square must fit in float32, even once it is scaled
-_FEW_VALUES = 1000  # which Python checks sooner than NumPy does in a tick, whose caches are cold
 IMAGE_PREFIX, STATE, ACTION = "observation.images.", "observation.state", "action"  # LeRobot's keys
 REAL_TIMES = "meta/real_times/episode_{:06}.json"  # in a dataset that `robot` recorded
 
@@ -63,13 +62,6 @@ class Chunk:
             return None
         return "passed" if self.rounds[0].accepted else "refused"
 
-    @property
-    def work(self) -> tuple[Work, ...]:
-        """All that was done for the request so far."""
-        sizes = [each.scored for each in self.rounds] + [0] * (self.passes - len(self.rounds))
-        passes = (Work("pass", size) for size in sizes)
-        return self.listed_work or (Work("encode"), *[Work("draft")] * self.drafts, *passes)
-
 
 @dataclass(frozen=True)
 class ChunkRow:
@@ -95,47 +87,6 @@ class Policy(Protocol):
 
 def camera_name(key: str) -> str:
     return key.removeprefix(IMAGE_PREFIX).removeprefix("observation.")
-
-
-def require_instruction(task: object) -> None:
-    if not isinstance(task, str) or not task.strip():
-        raise InputError(
-            f"The instruction is empty or not text: {task!r}. Give a sentence such as 'Pick up the cup.'"
-        )
-    if len(task) > MAX_INSTRUCTION_CHARS:
-        raise InputError(f"The instruction has {len(task)} characters; the limit is {MAX_INSTRUCTION_CHARS}.")
-    try:
-        task.encode()
-    except UnicodeEncodeError as error:
-        raise InputError(f"The instruction is not valid Unicode at character {error.start}.") from error
-
-
-def finite_array(what: str, value: Any, joints: Sequence[str], rows: bool) -> np.ndarray:
-    """A float32 copy of shape [joints], or [n, joints] with `rows`, or an error that says what is wrong."""
-    try:
-        if type(value) is np.ndarray and value.dtype == np.float32:
-            array = value.copy()
-        else:
-            with np.errstate(over="ignore"):
-                array = np.array(value, dtype=np.float32)
-    except (TypeError, ValueError) as error:
-        raise InputError(f"{what} must be numbers: {error}") from error
-    if array.ndim != 1 + rows or array.shape[-1] != len(joints):
-        wanted = f"(steps, {len(joints)})" if rows else f"({len(joints)},)"
-        raise InputError(f"{what} has shape {array.shape}, but needs {wanted}: {', '.join(joints)}.")
-    if array.size <= _FEW_VALUES and math.hypot(*array.ravel().tolist()) <= MAX_VALUE:
-        return array
-    if not (is_usable := np.abs(array) <= MAX_VALUE).all():
-        bad = ", ".join(joints[index] for index in np.unique(np.nonzero(~is_usable)[-1]))
-        if np.isfinite(array).all():
-            raise InputError(f"{what} is too large for {bad}; the limit is {MAX_VALUE:g}.")
-        raise InputError(f"{what} is NaN or infinite for {bad}; every value must be finite.")
-    return array
-
-
-def read_only(array: np.ndarray) -> np.ndarray:
-    array.flags.writeable = False
-    return array
 
 
 def decoding_label(decoding: str) -> str:

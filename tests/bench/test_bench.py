@@ -7,15 +7,16 @@ import pytest
 import torch
 from processes import run_without
 
-from vlachunk.bench import recorded, timer
+from vlachunk.bench import inputs as recorded
+from vlachunk.bench import timer
 from vlachunk.bench.pass_cost import DECODERS
 from vlachunk.cli import main
-from vlachunk.evaluation.profiles import read_profile
+from vlachunk.evaluation.suite import read_profile
 from vlachunk.files import bundled
 from vlachunk.policies.native.checkpoint import load_checkpoint
 from vlachunk.policies.native.model import VlaModel
 from vlachunk.policies.native.network import decoder_shape
-from vlachunk.policies.native.vla import VlaPolicy
+from vlachunk.policies.native.policy import VlaPolicy
 
 
 def test_bench_writes_every_row(tmp_path, capsys):

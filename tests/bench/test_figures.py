@@ -5,33 +5,30 @@ import random
 from dataclasses import replace
 from functools import partial
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
 import torch
 
 from vlachunk import Chunk, VlachunkError
-from vlachunk.bench import (
-    actions,
-    flow_cost,
-    lerobot_modes,
-    pass_cost,
-    policies,
-    random_flow,
-    stages,
-    stopwatch,
-    timer,
-    tokens,
-)
-from vlachunk.bench.device_checks import check_fixed_shapes
-from vlachunk.bench.random_frames import require_room
-from vlachunk.bench.text import plots, speed
-from vlachunk.bench.text.models import ModelPair
+from vlachunk.bench import engines as stopwatch
+from vlachunk.bench import flow as flow_cost
+from vlachunk.bench import lerobot as lerobot_modes
+from vlachunk.bench import lerobot as tokens
+from vlachunk.bench import native as actions
+from vlachunk.bench import pass_cost, random_flow, stages, timer
+from vlachunk.bench import run as policies
+from vlachunk.bench import text as plots
+from vlachunk.bench import text as speed
+from vlachunk.bench.inputs import require_room
+from vlachunk.bench.pass_cost import check_fixed_shapes
+from vlachunk.bench.text import ModelPair
 from vlachunk.cli import main
-from vlachunk.evaluation.profiles import read_profile
-from vlachunk.models.fixed import FixedShapeTarget
-from vlachunk.policies.flow.layers import Heads
-from vlachunk.policies.session import Options
+from vlachunk.evaluation.suite import read_profile
+from vlachunk.models.target import FixedShapeTarget
+from vlachunk.policies.flow.network import Heads
+from vlachunk.policies.options import Options
 
 CPU = torch.device("cpu")
 
@@ -68,7 +65,7 @@ def test_a_stage_is_charged_its_own_time_and_the_baseline_is_the_faster_one(cloc
             model.encode()
             return clock.spend(ms, Chunk(np.full((2, 1), value)))
 
-        return stages.Mode(label, predict, {"encode": (model, "encode")}, is_baseline)
+        return stages.BenchMode(label, predict, {"encode": (model, "encode")}, is_baseline)
 
     modes = [mode("slow", 27, 4.0, True), mode("fast", 7, 4.0, True), mode("ours", 2, 4.25, False)]
     *_, ours = stages.benchmark_stages(modes, [({}, "")] * 3, 0, CPU)
@@ -77,7 +74,7 @@ def test_a_stage_is_charged_its_own_time_and_the_baseline_is_the_faster_one(cloc
 
 
 def test_decoding_is_timed_apart_from_encoding(clock, exact, start, monkeypatch):
-    model = exact.resident().model
+    model = exact.session.model
     embed, encode_all = model.embed, model.encode_all
     monkeypatch.setattr(model, "embed", lambda *each: clock.spend(3, embed(*each)))
     monkeypatch.setattr(model, "encode_all", lambda rows: clock.spend(4, encode_all(rows)))
@@ -101,8 +98,9 @@ def test_a_token_policys_speed_up_is_over_plain_decoding(clock, monkeypatch, tmp
         return SimpleNamespace(predict=taking(12 if decoding == "plain" else 3))
 
     monkeypatch.setattr(tokens, "LeRobotTokens", lambda _: SimpleNamespace(own_chunk=taking(24)))
+    monkeypatch.setattr(tokens, "_load", lambda *_: Mock(tokens.TokenModel))
     monkeypatch.setattr(tokens, "TokenPolicy", policy)
-    rows = tokens.benchmark_tokens(None, tmp_path, [({}, "")], 0)
+    rows = tokens.benchmark_tokens(tmp_path, None, [({}, "")], 0)
     assert [row["speed_up"] for row in rows] == pytest.approx([0.5, 1, 4])
 
 

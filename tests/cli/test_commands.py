@@ -6,9 +6,10 @@ import pytest
 from PIL import Image
 from processes import run_without
 
-from vlachunk.cli import main, robot_flags
-from vlachunk.evaluation.rollouts import Rollouts
-from vlachunk.sim.scene import Scene
+from vlachunk.cli import main
+from vlachunk.cli import robot as robot_flags
+from vlachunk.evaluation.episodes import Trial
+from vlachunk.sim.env import Scene
 
 
 def rollout(out, *arguments):
@@ -68,14 +69,14 @@ def test_chunks_that_are_cut_short_count_pro_rata(tmp_path):
 
 
 def test_an_interrupted_rollout_keeps_its_finished_episodes(tmp_path, monkeypatch):
-    run = Rollouts.run
+    run = Trial.run
 
-    def first_only(self, seed, *arguments):
+    def first_only(self, seed, *arguments, **hooks):
         if seed:
             raise KeyboardInterrupt
-        return run(self, seed, *arguments)
+        return run(self, seed, *arguments, **hooks)
 
-    monkeypatch.setattr(Rollouts, "run", first_only)
+    monkeypatch.setattr(Trial, "run", first_only)
     assert rollout(tmp_path) == 130
     (episode,) = json.loads((tmp_path / "summary.json").read_text())["episodes"]
     assert len((tmp_path / "trace.jsonl").read_text().splitlines()) == 1 + episode["ticks"]

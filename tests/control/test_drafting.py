@@ -3,6 +3,7 @@
 import math
 import threading
 from itertools import chain, groupby, repeat
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -13,9 +14,11 @@ from hypothesis import strategies as st
 from vlachunk import Chunk, ChunkError, Executor, Safety
 from vlachunk.control.clocks import VirtualClock
 from vlachunk.control.draft import Draft
-from vlachunk.evaluation.inspection.jumps import worst_jumps
-from vlachunk.evaluation.inspection.traces import read_trace
-from vlachunk.robots.status import status_line
+from vlachunk.control.messages import Ready
+from vlachunk.control.runners import BasePolicy
+from vlachunk.inspection.jumps import worst_jumps
+from vlachunk.inspection.trace import read_trace
+from vlachunk.robots.terminal import status_line
 from vlachunk.spec import PolicySpec
 from vlachunk.types import Round, Work
 
@@ -29,7 +32,7 @@ class SteadyDraft(Draft):
         return (np.full((ROWS, 1), DRAFTS, np.float32),) * 2
 
 
-class Auditing:
+class Auditing(BasePolicy):
     """Each verdict is the rows that it accepts, or something to call for them. The last one repeats."""
 
     spec = PolicySpec(1, 1, ["a.pos"], ["a.pos"], is_audited=True)
@@ -38,11 +41,15 @@ class Auditing:
         self.verdicts = chain(verdicts, repeat(verdicts[-1]))
         self.refresh = refresh
         self.sent_weights = 0
+        self.session = SimpleNamespace(ready=self.ready, answer=self.audit, reset=bool, assume_cost=bool)
 
-    def draft_for(self, task, with_weights):
+    def ready(self, message):
+        if message.draft_for is None:
+            return Ready(message.id)
+        with_weights = not message.has_weights
         self.sent_weights += with_weights
         weights = {"some": np.zeros(1)} if with_weights else {}
-        return SteadyDraft(weights, *[np.zeros(1)] * 3, self.refresh, 0.01)
+        return Ready(message.id, SteadyDraft(weights, *[np.zeros(1)] * 3, self.refresh, 0.01))
 
     def audit(self, request):
         accepted = next(self.verdicts)
@@ -51,12 +58,6 @@ class Auditing:
         actions = request.proposal.actions[:accepted] if is_drafted else np.full((ROWS, 1), POLICYS)
         rounds = (Round(ROWS, ROWS, accepted),)
         yield Chunk(actions, rounds=rounds, listed_work=(Work("pass"),), drafted=is_drafted, lossy=True)
-
-    def predict(self, observation, task):
-        raise AssertionError("every request has a proposal")
-
-    def reset(self):
-        pass
 
 
 def run(policy, count, *audit_ticks, on_tick=None, safety=UNLIMITED, trace=None):

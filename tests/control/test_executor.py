@@ -10,10 +10,9 @@ from hypothesis import strategies as st
 
 import vlachunk
 from vlachunk import Chunk, VlachunkError
-from vlachunk.control.boundary import wrap
 from vlachunk.control.clocks import PassCost, VirtualClock
 from vlachunk.control.messages import Request
-from vlachunk.control.runners import InlineRunner
+from vlachunk.control.runners import InlineRunner, as_policy
 from vlachunk.spec import PolicySpec
 from vlachunk.types import Round
 
@@ -188,10 +187,10 @@ def test_bad_input_is_refused_before_the_robot_moves():
     ):
         policy.cameras = cameras
         with pytest.raises(VlachunkError, match=cause):
-            executor.run("go", 1)
+            Executor(policy, robot, clock=VirtualClock()).run("go", 1)
     policy.joints = ("b",)
     with pytest.raises(VlachunkError, match=r"does not take b\. .* not drive a\."):
-        executor.run("go", 1)
+        Executor(policy, robot, clock=VirtualClock()).run("go", 1)
     with pytest.raises(VlachunkError, match="fps"):
         Executor(policy, robot, fps=0)
     assert (robot.sent, robot.is_connected) == ([], False)
@@ -212,7 +211,7 @@ def test_on_the_virtual_clock_a_new_request_waits_for_the_delivery_under_way():
                 yield Chunk(np.zeros((rows, 1)), passes=rows, complete=rows == 3)
 
     clock = VirtualClock(lambda chunk: chunk.passes)
-    runner = InlineRunner(wrap(Streaming()), clock)
+    runner = InlineRunner(as_policy(Streaming()), clock)
     runner.send(Request(1, {}, "old", None))
     clock.sleep_until(1.25)
     assert runner.receive().id == 1

@@ -6,7 +6,7 @@ import pytest
 from toy_scene import Forward, Line
 
 from vlachunk import Chunk, VlachunkError, evaluate
-from vlachunk.evaluation.identity import identity_of
+from vlachunk.evaluation.journal import identity_of
 from vlachunk.evaluation.plan import make_plan
 from vlachunk.evaluation.suite import load_suite
 from vlachunk.types import Work

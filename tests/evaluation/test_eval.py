@@ -13,15 +13,15 @@ from toy_scene import Batching, Forward, Line
 
 import vlachunk
 from vlachunk import Chunk, VlachunkError, evaluate
-from vlachunk.control.boundary import wrap
 from vlachunk.control.clocks import MeasuredCost, PassCost, VirtualClock
-from vlachunk.control.messages import Delivery
-from vlachunk.control.report import RunReport, Tick
-from vlachunk.evaluation import delays
-from vlachunk.evaluation.rollouts import Rollouts
-from vlachunk.evaluation.tallies import TickTally
-from vlachunk.robots.gym_robot import GymRobot
-from vlachunk.sim.scenes import find_scene
+from vlachunk.control.messages import ChunkUpdate
+from vlachunk.control.runners import as_policy
+from vlachunk.control.trace import RunReport, Tick
+from vlachunk.evaluation import episodes as delays
+from vlachunk.evaluation.rollouts import open_rollouts
+from vlachunk.evaluation.statistics import TickTally
+from vlachunk.evaluation.suite import Suite
+from vlachunk.sim.robot import GymRobot
 from vlachunk.types import Round
 
 CONVEYOR = "vlachunk/ConveyorSort-v0"
@@ -69,8 +69,8 @@ def test_stopping_to_think_waits_for_the_end_of_a_stream():
 
 
 def test_the_conveyor_runs_as_it_does_in_a_rollout(exact):
-    with Rollouts(exact, find_scene(CONVEYOR), VirtualClock(PassCost(25))) as runs:
-        rollout = runs.run(seed=3).result
+    with open_rollouts(exact, Suite(env=CONVEYOR), PassCost(25)) as runs:
+        rollout = runs.run(seed=3)
     (episode,) = evaluate(exact, conveyor, episodes=1, seed=3, pass_ms=25)["episodes"]
     assert (episode["success"], episode["task"]) == (rollout.success, rollout.task)
     assert (episode["ticks"], episode["starved_ticks"]) == (
@@ -136,7 +136,7 @@ def test_acceptance_counts_each_judged_token_at_its_own_step():
     growing = [Chunk(np.zeros((2, 2)), 1, (0,) * 4, rounds[:1]), Chunk(np.zeros((3, 2)), 2, (0,) * 6, rounds)]
     tally = TickTally()
     for chunk in growing:
-        tally.add(Tick(0, 0, 0, None, None, None, None, 0, False, (Delivery(1, chunk, 0.01),)))
+        tally.add(Tick(0, 0, 0, None, None, None, None, 0, False, (ChunkUpdate(1, chunk, 0.01),)))
     counts = tally.finish(RunReport(simulated=True))
     assert (counts["reached"], counts["kept"]) == ({"0": 2, "1": 2, "2": 1}, {"0": 2, "1": 1, "2": 1})
 
@@ -172,7 +172,7 @@ def test_a_profile_charges_each_pass_by_its_tokens():
 def test_on_the_wall_clock_a_chunk_waits_for_its_cost(monkeypatch):
     clock = VirtualClock()
     monkeypatch.setattr(delays, "WallClock", lambda: clock)
-    stream = delays.Delayed(Forward(passes=3), PassCost(10)).stream(Line().reset(seed=0)[0], "Go.")
+    stream = delays.Delayed(as_policy(Forward(passes=3)), PassCost(10)).stream(Line().reset(seed=0)[0], "Go.")
     assert [clock.now() for _ in stream] == [pytest.approx(0.04)]
 
 
@@ -185,7 +185,7 @@ def test_the_wall_clock_runs_a_checkpoint_in_its_worker_with_the_delay():
 
 def test_a_late_tick_holds_and_an_early_command_is_not_lost():
     env, clock = Line(), VirtualClock()
-    robot = GymRobot(env, wrap(Forward()).spec, clock, 10, 99)
+    robot = GymRobot(env, as_policy(Forward()).spec, clock, 10, 99)
     robot.reset(seed=4)
     robot.get_observation()
     for time_s, move in ((0, 0.25), (0.3, 0.5), (0.34, 0.75)):

@@ -23,13 +23,13 @@ from toy_scene import Forward, Line
 
 from vlachunk import VlachunkError, evaluate
 from vlachunk.cli import main
-from vlachunk.evaluation import identity as identities
+from vlachunk.evaluation import charts
+from vlachunk.evaluation import journal as identities
 from vlachunk.evaluation.plan import make_plan
-from vlachunk.evaluation.report import charts
+from vlachunk.evaluation.run import _worth_filming
 from vlachunk.evaluation.statistics import roughness
 from vlachunk.evaluation.suite import Suite
-from vlachunk.evaluation.videos import _worth_filming
-from vlachunk.serving.children import await_exit, start_child
+from vlachunk.remote.process import await_exit, start_child
 
 TOY = ("toy_scene:Forward", "toy_scene:Line-v0")
 SETTINGS = {"episodes": 6, "seed": 7, "pass_ms": 150, "env_options": {"global_generator": True}}

@@ -9,10 +9,15 @@ from scipy.stats import binomtest
 
 from vlachunk import VlachunkError
 from vlachunk.evaluation.plan import make_plan
-from vlachunk.evaluation.report.tables import percent
-from vlachunk.evaluation.statistics import first_fall, mcnemar_p, paired_interval, wilson_interval
+from vlachunk.evaluation.report import percent
+from vlachunk.evaluation.statistics import (
+    first_fall,
+    mcnemar_p,
+    paired_interval,
+    percentiles,
+    wilson_interval,
+)
 from vlachunk.evaluation.suite import load_suite
-from vlachunk.evaluation.tallies import percentiles
 from vlachunk.settings import parse_yaml, typed
 
 TEXT = """\
@@ -92,7 +97,7 @@ BOMB = "".join(f"  k{n}: &k{n} [{', '.join([f'*k{n - 1}' if n else 'x'] * 9)}]\n
         (TEXT.replace("episodes", "episdoes"), "'episdoes'. Did you mean 'episodes'"),
         ("pass-ms:\n", "'pass-ms'. Did you mean 'pass_ms'"),
         (TEXT.replace("{executor", "{executer"), "'executer'. Did you mean 'executor'"),
-        (TEXT + "episodes: 3\n", "'episodes' is repeated on line 10"),
+        (TEXT + "episodes: 3\n", 'duplicate key "episodes".* on line 10'),
         ("decoding: exakt", "'exakt'. Did you mean 'exact'"),
         ("pass_ms: [-1]", "pass_ms.0.*greater than or equal to 0"),
         ("pass_ms: nan", "pass_ms"),

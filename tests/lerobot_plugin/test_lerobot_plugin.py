@@ -22,8 +22,7 @@ from vlachunk.control.clocks import VirtualClock
 from vlachunk.files import bundled
 from vlachunk.policies.native.checkpoint import load_checkpoint, save_checkpoint
 from vlachunk.policies.native.model import VlaModel
-from vlachunk.sim.conveyor.arm import JOINT_KEYS
-from vlachunk.sim.conveyor.world import CAMERAS
+from vlachunk.sim.conveyor.world import CAMERAS, JOINT_KEYS
 
 CONVEYOR = bundled("policies", "conveyor")
 TASK = "Sort the green cube into the left bin."  # seed 0's

@@ -8,9 +8,9 @@ import pytest
 import torch
 
 from vlachunk import VlachunkError
-from vlachunk.evaluation.cluster import on_rays_gpu
+from vlachunk.evaluation.workers import on_rays_gpu
 from vlachunk.models import devices
-from vlachunk.serving.wire import read_messages
+from vlachunk.remote.codec import read_pipe
 
 
 def test_a_gpu_without_kernels_is_passed_over_unless_it_was_asked_for(monkeypatch, caplog):
@@ -50,14 +50,15 @@ def test_float32_convolutions_leave_the_callers_setting_as_it_was():
 
 def test_a_worker_does_not_read_its_pipe_through_descriptor_0():
     program = (
-        "import os; from vlachunk.serving.children import connect_to_parent;"
-        "messages, reply = connect_to_parent(); reply(os.path.samestat(os.fstat(0), os.stat(os.devnull)));"
+        "import os; from vlachunk.remote.process import connect_to_parent, write_pipe;"
+        "messages, replies = connect_to_parent(dict);"
+        "write_pipe(replies, {'is_null': os.path.samestat(os.fstat(0), os.stat(os.devnull))});"
         "messages.get()"
     )
     with subprocess.Popen(
         [sys.executable, "-c", program], stdin=subprocess.PIPE, stdout=subprocess.PIPE
     ) as child:
-        assert next(read_messages(child.stdout)) is True
+        assert next(read_pipe(child.stdout)) == {"is_null": True}
 
 
 def test_a_ray_worker_asks_for_the_one_gpu_that_it_is_shown():

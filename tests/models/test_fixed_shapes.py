@@ -7,16 +7,15 @@ from hypothesis import strategies as st
 from tiny_llama import llama_pair
 
 from vlachunk import VlachunkError
-from vlachunk.bench.device_checks import check_fixed_shapes, count_host_waits
+from vlachunk.bench.pass_cost import check_fixed_shapes, count_host_waits
 from vlachunk.files import bundled
-from vlachunk.models.fixed import FixedShapeTarget
-from vlachunk.models.target import LlamaTarget
+from vlachunk.models.target import FixedShapeTarget, LlamaTarget
 from vlachunk.policies.native.checkpoint import load_checkpoint
 from vlachunk.policies.native.model import VlaModel
-from vlachunk.policies.native.vla import VlaPolicy
+from vlachunk.policies.native.policy import VlaPolicy
 from vlachunk.speculation.drafters import Guess, Recycling
 from vlachunk.speculation.loop import decode
-from vlachunk.speculation.protocols import DecodeRequest
+from vlachunk.speculation.types import DecodeRequest
 
 CAPACITY = 40
 token_ids = st.integers(0, 10)

@@ -9,13 +9,12 @@ import pytest
 import torch
 from launches import Launches
 
-from vlachunk.bench.device_checks import count_host_waits
+from vlachunk.bench.pass_cost import count_host_waits
 from vlachunk.bench.random_flow import SIZES, RandomFlow, Stack
 from vlachunk.models.kernels import choice
 from vlachunk.models.kernels.operators import Kernels, Norm, Rotation
 from vlachunk.policies.flow.engine import Camera, FlowEngine, FlowRequest
-from vlachunk.policies.flow.expert import Rows
-from vlachunk.policies.flow.layers import Heads
+from vlachunk.policies.flow.network import Heads, NoisyRows
 
 triton = pytest.importorskip("triton")
 fused = pytest.importorskip("vlachunk.models.kernels.fused")
@@ -50,7 +49,7 @@ def request(batch=1, steps=10, pixels=(480, 640)):
         Camera(frames[1], torch.arange(batch) < 1),
     ]
     words = torch.arange(13 * batch).view(batch, 13)
-    rows = Rows(torch.randn(batch, 5, 32), torch.zeros(batch, 5, 32), torch.zeros(batch, 5, steps), None)
+    rows = NoisyRows(torch.randn(batch, 5, 32), torch.zeros(batch, 5, 32), torch.zeros(batch, 5, steps), None)
     return FlowRequest(cameras, words, words < 20, torch.randn(batch, 32), rows)
 
 

@@ -9,9 +9,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.nn.functional import gelu, scaled_dot_product_attention, silu
 
-from vlachunk.models.kernels import choice, library
+from vlachunk.models.kernels import choice
+from vlachunk.models.kernels import int16 as library
 from vlachunk.models.kernels.int16 import Int16Kernels
-from vlachunk.models.kernels.operators import Kernels, Norm, Rotation, Weights
+from vlachunk.models.kernels.operators import Kernels, LayerWeights, Norm, Rotation
 
 CPU = torch.device("cpu")
 SEEDS = st.integers(0, 2**32)
@@ -63,14 +64,14 @@ def test_no_sum_overflows_or_is_off_by_more_than_rounding(
     torch.manual_seed(seed)
     x = matrix(left, rows, depth).double()
     weight = matrix(right, columns, depth).to(dtype)
-    result = kernels.linear(Weights([weight], None, rows))(x.float())
+    result = kernels.linear(LayerWeights([weight], None, rows))(x.float())
     lengths = x.norm(dim=1)[:, None] * weight.double().norm(dim=1)
     assert ((result - x @ weight.double().T).abs() <= WORST_ERROR * lengths).all()
 
 
 @pytest.mark.parametrize(("left", "right"), [(3e38, 1e-25), (1e-25, 3e30), (1e-30, 1e10), (-1e19, 1e10)])
 def test_values_at_the_ends_of_float32_keep_their_precision(kernels, left, right):
-    result = kernels.linear(Weights([torch.full((3, 600), right)], None, 2))(torch.full((2, 600), left))
+    result = kernels.linear(LayerWeights([torch.full((3, 600), right)], None, 2))(torch.full((2, 600), left))
     assert torch.allclose(result.double(), torch.tensor(600 * left * right).double(), rtol=1e-3, atol=0)
 
 
@@ -81,7 +82,7 @@ def test_a_product_is_several_times_closer_than_in_bfloat16(kernels, kind, depth
     x = matrix(kind, 20, depth)
     weight = torch.randn(64, depth).bfloat16()
     expected = x.double() @ weight.double().T
-    ours = apart(kernels.linear(Weights([weight], None, 20))(x), expected)
+    ours = apart(kernels.linear(LayerWeights([weight], None, 20))(x), expected)
     assert 5 * ours < apart(x.bfloat16() @ weight.T, expected)
 
 
@@ -93,7 +94,7 @@ def test_nan_and_infinity_spoil_their_own_row_or_column_and_no_other(
     x = torch.randn(rows, depth)
     weight = torch.randn(columns, depth)
     x[seed % rows, seed % depth] = weight[seed % columns, seed // 7 % depth] = bad
-    result = kernels.linear(Weights([weight], None, rows))(x)
+    result = kernels.linear(LayerWeights([weight], None, rows))(x)
     assert torch.equal(result.isfinite(), (x.double() @ weight.double().T).isfinite())
 
 
@@ -116,10 +117,12 @@ def test_an_mlp_with_its_norm_biases_and_residual(kernels, seed, rows, width, hi
     activated = (silu(first) if is_silu else gelu(first, approximate="tanh")) * math.prod(second)
     expected = (activated @ down.double().T + bias) * (1 if norm.gate is None else norm.gate)
 
-    up = kernels.activated(Weights(list(ups), list(biases), rows), "silu" if is_silu else "gelu_pytorch_tanh")
+    up = kernels.activated(
+        LayerWeights(list(ups), list(biases), rows), "silu" if is_silu else "gelu_pytorch_tanh"
+    )
     added = torch.zeros(rows, width) + 0.5
     operand = up(kernels.norm(x, norm))
-    kernels.add_and_norm(added, kernels.linear(Weights([down], [bias], rows)), operand, norm, norm)
+    kernels.add_and_norm(added, kernels.linear(LayerWeights([down], [bias], rows)), operand, norm, norm)
     assert apart(added - 0.5, expected) < 2e-3
 
 

@@ -10,7 +10,7 @@ from tiny_text import greedy, save_model
 from vlachunk import VlachunkError, load_text_model
 from vlachunk.models import target as tuned_target
 from vlachunk.models.linear import KERNELS
-from vlachunk.text.loading import find_text_model
+from vlachunk.text.checkpoint import find_text_model
 
 TOKENS = [3, 1, 4, 1, 5, 9, 2, 6, 5, 3, 5, 8, 9, 7]
 PROMPTS = [TOKENS[:6], [2], TOKENS[3:]]

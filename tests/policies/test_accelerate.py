@@ -15,7 +15,7 @@ from tiny_lerobot import Reference, save_policy
 from vlachunk import VlachunkError, accelerate, load_policy
 from vlachunk.models.devices import float32_convolutions
 from vlachunk.policies.flow.engine import FlowEngine
-from vlachunk.policies.lerobot.fingerprints import _checksums
+from vlachunk.policies.lerobot.checking import _checksums
 
 
 @pytest.fixture

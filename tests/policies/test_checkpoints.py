@@ -150,7 +150,7 @@ def test_a_checkpoint_of_format_version_1_decodes_as_it_did(folder, start):
         old.predict(*start).tokens
         == vlachunk.load_policy("conveyor", "draft", device="cpu").predict(*start).tokens
     )
-    assert not old.training.first_views
+    assert not old.spec.first_views
 
 
 @pytest.mark.parametrize(

@@ -123,7 +123,7 @@ def test_the_training_dataset_is_found_in_lerobots_cache(copy, tmp_path, monkeyp
     (meta / "info.json").write_text(json.dumps({"fps": 15}))
     (copy / "train_config.json").write_text(json.dumps({"dataset": {"repo_id": "me/cubes", "root": None}}))
     assert cached_datasets("me/cubes") == [meta.parent]
-    assert load_policy(copy, "plain", device="cpu").rate_hz == 15
+    assert load_policy(copy, "plain", device="cpu").spec.rate_hz == 15
 
 
 def test_a_datasets_frame_and_a_robots_reading_are_observations_too(flows):

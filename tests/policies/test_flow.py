@@ -14,9 +14,12 @@ from tiny_flow import CAMERAS, KINDS, ROWS, TASK, apart, observe, save_flow, see
 from tiny_lerobot import Reference
 
 from vlachunk import VlachunkError, load_policy
+from vlachunk.control.clocks import work_of
 from vlachunk.models.devices import float32_convolutions
-from vlachunk.policies.flow.layers import Heads, Rotation
-from vlachunk.policies.lerobot import checking, loading, widening
+from vlachunk.models.kernels.operators import Rotation
+from vlachunk.policies.flow.network import Heads
+from vlachunk.policies.lerobot import checking, loading
+from vlachunk.policies.lerobot import weights as widening
 from vlachunk.policies.lerobot.smolvla import SmolVla
 
 _THREE_SLOTS = {"slots": {"unused": (8, 8, 3)} | CAMERAS}
@@ -166,7 +169,7 @@ def test_smolvla_streams_its_first_rows_and_they_do_not_change(flows):
     assert np.array_equal(first.actions, whole.actions[:8])
     assert apart(whole.actions, seeded(policy.predict, observe(), TASK).actions) < 1e-5
     passes = [("pass", 8)] * 3 + [("pass", ROWS - 8)] * 3
-    assert [dataclasses.astuple(each) for each in whole.work] == [
+    assert [dataclasses.astuple(each) for each in work_of(whole)] == [
         ("encode", 2),
         ("prefill", 2 * 4 + len(TASK) + 1),  # a token for each letter, and a newline
         *passes,
@@ -179,8 +182,8 @@ def test_exact_lists_less_work_than_plain_for_an_empty_slot_and_padding(tmp_path
     plain, exact = (
         load_policy(folder, each, device="cpu").predict(observe(), "Go") for each in ("plain", "exact")
     )
-    assert [each.size for each in plain.work] == [3, 3 * 4 + 100, ROWS, ROWS, ROWS]
-    assert [each.size for each in exact.work] == [2, 2 * 4 + len("Go\n"), ROWS, ROWS, ROWS]
+    assert [each.size for each in work_of(plain)] == [3, 3 * 4 + 100, ROWS, ROWS, ROWS]
+    assert [each.size for each in work_of(exact)] == [2, 2 * 4 + len("Go\n"), ROWS, ROWS, ROWS]
 
 
 def test_a_chunk_that_was_never_finished_is_still_continued(flows):
@@ -201,7 +204,7 @@ def test_nothing_streams_where_rows_see_later_ones_or_cost_nothing(flows):
 def test_int16_is_closer_to_float32_than_lerobots_bfloat16_is(kind, tmp_path):
     folder = save_flow(tmp_path / kind, kind, dtype=torch.bfloat16)
     ours, theirs = (load_policy(folder, each, device="cpu") for each in ("exact", "plain"))
-    if "int16" not in ours.resident().model.engine.network.kernel_names:
+    if "int16" not in ours.session.model.engine.network.kernel_names:
         pytest.skip("this machine runs other kernels")
     reference = Reference(folder, dtype=torch.float32)
     for seen in map(observe, range(4)):
@@ -214,7 +217,7 @@ def test_int16_is_closer_to_float32_than_lerobots_bfloat16_is(kind, tmp_path):
 
 def test_a_float32_checkpoint_stays_in_float32(flows):
     policy, reference = load_policy(flows["pi0"], device="cpu"), Reference(flows["pi0"])
-    assert policy.resident().model.engine.network.kernel_names == "float32"
+    assert policy.session.model.engine.network.kernel_names == "float32"
     assert (
         apart(seeded(policy.predict, observe(), TASK).actions, seeded(reference.chunk, observe(), TASK))
         < 1e-5
@@ -226,7 +229,7 @@ def test_a_checkpoint_is_checked_once_until_it_or_the_cache_changes(tmp_path, em
     monkeypatch.setattr(checking, "_compared", lambda *each: checks.append(1) or compared(*each))
 
     def checks_so_far():
-        load_policy(folder, device="cpu").resident()
+        load_policy(folder, device="cpu")
         return len(checks)
 
     assert [checks_so_far(), checks_so_far()] == [1, 1]
@@ -272,7 +275,7 @@ def test_pi05s_memory_runs_plain_on_the_moments_that_lerobot_would_keep(setting,
 
 
 def test_the_engine_keeps_the_only_copy_of_the_weights(flows):
-    model = load_policy(flows["smolvla"], device="cpu").resident().model
+    model = load_policy(flows["smolvla"], device="cpu").session.model
     assert isinstance(model.config, SmolVLAConfig)
     assert sum(each.numel() for each in model.policy.parameters()) == 0
 
@@ -295,7 +298,7 @@ def test_widening_reuses_one_buffer_for_layers_of_one_shape():
 
 
 def test_sessions_share_a_model_but_not_their_last_chunk(flows):
-    one = load_policy(flows["pi0"], device="cpu").resident()
+    one = load_policy(flows["pi0"], device="cpu").session
     other, committed = one.model.session(), one.predict(observe(), TASK).actions[2:5]
     fresh = seeded(other.predict, observe(1), TASK).actions
     assert apart(seeded(other.predict, observe(1), TASK, committed).actions, fresh) == 0
@@ -313,6 +316,7 @@ def test_what_a_flow_policy_cannot_do_is_refused(flows, asked, cause):
 def test_pi0s_own_code_is_charged_for_every_camera_slot(tmp_path):
     folder = save_flow(tmp_path / "pi0", "pi0", **_THREE_SLOTS)
     works = [
-        load_policy(folder, each, device="cpu").predict(observe(), TASK).work for each in ("plain", "exact")
+        work_of(load_policy(folder, each, device="cpu").predict(observe(), TASK))
+        for each in ("plain", "exact")
     ]
     assert [each[0].size for each in works] == [3, 2]

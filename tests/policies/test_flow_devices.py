@@ -11,20 +11,20 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from vlachunk import load_policy
-from vlachunk.bench.device_checks import count_host_waits
-from vlachunk.bench.flow_drafting import untrained_draft
+from vlachunk.bench.flow import untrained_draft
+from vlachunk.bench.pass_cost import count_host_waits
 from vlachunk.bench.random_flow import SIZES, RandomFlow
-from vlachunk.models import graphs
+from vlachunk.models import devices as graphs
 from vlachunk.models.kernels.operators import Kernels
-from vlachunk.policies.flow.audit import Auditor
+from vlachunk.policies.flow.draft import Auditor
 from vlachunk.policies.flow.engine import Camera, FlowEngine, FlowRequest
-from vlachunk.policies.flow.expert import Rows
+from vlachunk.policies.flow.network import NoisyRows
 
 CPU, META = torch.device("cpu"), torch.device("meta")
 
 
 def request_of(model, seed, task=TASK, **sampling):
-    return model.layout.request(model.batch(observe(seed), task), **sampling)
+    return model.adapter.request(model.batch(observe(seed), task), **sampling)
 
 
 @pytest.fixture
@@ -49,7 +49,7 @@ def captures(monkeypatch):
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_whole_chunk_is_one_graph_that_replays_on_new_inputs(kind, flows, captures):
-    model = load_policy(flows[kind], device="cpu", dtype="float32").resident().model
+    model = load_policy(flows[kind], device="cpu", dtype="float32").session.model
     network, padding = model.engine.network, FlowEngine(model.engine.network, CPU, fixed_shapes=True)
 
     def chunk(images, prompt, rows):
@@ -66,7 +66,7 @@ def test_a_whole_chunk_is_one_graph_that_replays_on_new_inputs(kind, flows, capt
 
 @pytest.mark.slow
 def test_no_prompt_or_prefix_needs_a_new_capture_after_the_first_chunk(flows, captures):
-    model = load_policy(flows["pi05"], device="cpu", dtype="float32").resident().model
+    model = load_policy(flows["pi05"], device="cpu", dtype="float32").session.model
     graphed, prefix = FlowEngine(model.engine.network, CPU, fixed_shapes=True), torch.ones(5, 6)
     requests = [
         request_of(model, 0, "Go"),
@@ -85,7 +85,7 @@ def test_a_capture_that_fails_leaves_ordinary_passes_and_one_line(flows, capture
         raise RuntimeError("operation not permitted when stream is capturing\nand more")
 
     monkeypatch.setattr(graphs, "capture", capture)
-    model = load_policy(flows["smolvla"], device="cpu", dtype="float32").resident().model
+    model = load_policy(flows["smolvla"], device="cpu", dtype="float32").session.model
     request = request_of(model, 0)
     chunk = next(FlowEngine(model.engine.network, CPU, fixed_shapes=True).sample(request))
     assert apart(chunk, next(model.engine.sample(request))) < 1e-4
@@ -112,7 +112,7 @@ def test_at_full_size_nothing_mixes_devices_or_reads_a_value_back(name, monkeypa
         RandomFlow(SIZES[name], META, Kernels(torch.bfloat16)).network(), META, fixed_shapes=False
     )
     camera = Camera(torch.zeros(2, 3, 480, 640, dtype=torch.uint8), torch.tensor([True, False]))
-    rows = Rows(*torch.zeros(2, 2, 50, 32), torch.zeros(2, 50, 2), torch.zeros(2, 50, dtype=torch.bool))
+    rows = NoisyRows(*torch.zeros(2, 2, 50, 32), torch.zeros(2, 50, 2), torch.zeros(2, 50, dtype=torch.bool))
     words = torch.arange(18).view(2, 9)
     with OneDevice():
         *_, chunk = engine.sample(FlowRequest([camera] * 2, words, words < 14, torch.zeros(2, 32), rows), 8)
@@ -129,7 +129,7 @@ def test_graphs_are_captured_and_the_host_waits_once_a_chunk(kind, flows):
         == len(chunks)
         == 1
     )
-    assert not policy.resident().model.engine.graphs.failed
+    assert not policy.session.model.engine.graphs.failed
     expected = seeded(Reference(flows[kind], dtype=torch.float32, device="cuda").chunk, observe(2), "Go")
     assert (
         apart(seeded(policy.predict, observe(2), "Go").actions, expected) < 1e-2
@@ -146,7 +146,7 @@ def test_a_graph_is_kept_for_each_shape_until_there_are_too_many_and_then_all_go
 
 
 def test_every_length_is_prepared_for_with_its_cameras_markers(flows, monkeypatch):
-    model, lengths = load_policy(flows["smolvla"], device="cpu").resident().model, []
+    model, lengths = load_policy(flows["smolvla"], device="cpu").session.model, []
     network = replace(model.engine.network, most_words=59, markers=([1, 2], [3]))
     engine = FlowEngine(network, CPU, fixed_shapes=False)
     engine.prefill = lambda _, prompt: lengths.append(prompt.words.shape[1])
@@ -160,7 +160,7 @@ def test_every_length_is_prepared_for_with_its_cameras_markers(flows, monkeypatc
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", KINDS)
 def test_drafts_are_audited_in_graphs_that_the_first_chunk_captures(kind, flows, captures):
-    model = load_policy(flows[kind], device="cpu", dtype="float32").resident().model
+    model = load_policy(flows[kind], device="cpu", dtype="float32").session.model
     guess = torch.randn(model.config.chunk_size, 6)
     moves = []
     for engine in (model.engine, FlowEngine(model.engine.network, CPU, fixed_shapes=True)):
@@ -184,7 +184,7 @@ def test_at_full_size_an_audit_stays_on_the_device(name, monkeypatch):
         RandomFlow(SIZES[name], META, Kernels(torch.bfloat16)).network(), META, fixed_shapes=False
     )
     camera = Camera(torch.zeros(1, 3, 480, 640, dtype=torch.uint8), torch.tensor([True]))
-    rows, words = Rows(*torch.zeros(2, 1, 50, 32), torch.zeros(1, 50, 1), None), torch.arange(9)[None]
+    rows, words = NoisyRows(*torch.zeros(2, 1, 50, 32), torch.zeros(1, 50, 1), None), torch.arange(9)[None]
     request = FlowRequest([camera], words, words < 7, torch.zeros(1, 32), rows)
     _, auditor = untrained_draft(engine, 1, 50, 32)
     endings = []
@@ -205,5 +205,5 @@ def test_a_drafted_chunk_on_cuda_is_the_cpus(kind, drafted_flows):
         policy = load_policy(drafted_flows[kind], "relaxed", device=device, dtype="float32")
         chunks.append([policy.predict(observe(seed), TASK) for seed in range(2)][-1])
     assert chunks[1].drafted
-    assert not policy.resident().model.engine.graphs.failed
+    assert not policy.session.model.engine.graphs.failed
     assert apart(chunks[1].actions, chunks[0].actions) < 1e-2

@@ -14,9 +14,8 @@ from tiny_lerobot import Reference, edit_json, edit_tensors, save_policy
 
 from vlachunk import Executor, Safety, VlachunkError, evaluate, load_policy
 from vlachunk.control.clocks import VirtualClock
-from vlachunk.sim.conveyor.arm import JOINT_KEYS
-from vlachunk.sim.conveyor.robot import SimulatedArm
-from vlachunk.sim.conveyor.world import CAMERAS
+from vlachunk.sim.conveyor.env import SimulatedArm
+from vlachunk.sim.conveyor.world import CAMERAS, JOINT_KEYS
 
 
 @pytest.fixture(scope="module")
@@ -39,14 +38,15 @@ def test_actions_are_lerobots_own_and_it_says_that_nothing_is_speculated(act, st
 def test_a_policy_with_history_sees_the_tick_before(tmp_path, env):
     folder = save_policy(tmp_path, "diffusion", {"wrist": (48, 48, 3)})
     policy, reference = load_policy(folder, device="cpu"), Reference(folder)
-    seen, stream = [], policy.stream
-    policy.stream = lambda observation, task: seen.append(observation) or stream(observation, task)
+    seen, answer = [], policy.session.answer
+    policy.session.answer = lambda request: seen.append(request.observation) or answer(request)
     ticks, executor = (
         [],
         Executor(policy, SimulatedArm(clock=(clock := VirtualClock())), clock=clock, replan_ticks=4),
     )
     assert policy.spec.replan_ticks == 8  # by default, its own n_action_steps
     executor.run("go", 5 / 30, on_tick=ticks.append)
+    del seen[0]  # the warm-up's
     (earlier,), latest = seen[1]["history"], seen[1]
     assert earlier["agent_pos"].tolist() == [ticks[3].reading[key] for key in JOINT_KEYS]
 
@@ -77,13 +77,11 @@ def test_joints_and_rate_come_from_the_training_dataset_if_it_is_at_hand(copy, t
     (tmp_path / "meta/info.json").write_text(json.dumps(info))
     (copy / "train_config.json").write_text(json.dumps({"dataset": {"root": str(tmp_path)}}))
     policy, seen = load_policy(copy, device="cpu"), []
-    stream, policy.stream = (
-        policy.stream,
-        lambda observation, task: seen.append(observation) or stream(observation, task),
-    )
+    answer = policy.session.answer
+    policy.session.answer = lambda request: seen.append(request.observation) or answer(request)
     arm = SimulatedArm(clock=(clock := VirtualClock()))
     Executor(policy, arm, clock=clock, safety=Safety(refuse_untrained_state=False)).run("go", 0.01)
-    assert (policy.rate_hz, seen[0]["agent_pos"].tolist()) == (25, start[0]["agent_pos"].tolist()[::-1])
+    assert (policy.spec.rate_hz, seen[-1]["agent_pos"].tolist()) == (25, start[0]["agent_pos"].tolist()[::-1])
 
 
 def test_the_checkpoints_own_rename_map_applies(copy, start):

@@ -14,7 +14,7 @@ import vlachunk
 from vlachunk import ChunkError, VlachunkError
 from vlachunk.cli import main
 from vlachunk.control.clocks import VirtualClock
-from vlachunk.policies.lerobot.pi0_fast import Pi0FastWriter
+from vlachunk.policies.lerobot.tokens import Pi0FastWriter
 
 pytestmark = pytest.mark.slow  # the tiny models must be trained before their tokens decode
 KINDS = ("pi0_fast", "nat_vla")
@@ -106,7 +106,7 @@ def test_nat_vla_continues_the_committed_actions_as_lerobot_does(folders):
     wanted = lerobots(folder, UNSEEN[6:7], inference_delay=3, prev_chunk_left_over=left_over)[0]
     assert not np.array_equal(wanted, lerobots(folder, UNSEEN[6:7])[0])
     np.testing.assert_array_equal(policy.predict(*UNSEEN[6], committed).actions, wanted)
-    tokenizer, start = reference.policy.action_tokenizer, policy.resident()._start
+    tokenizer, start = reference.policy.action_tokenizer, policy.session.start
     committed = policy.predict(*UNSEEN[0]).actions[4:7]
     assert len(start(*UNSEEN[6], committed).forced) == tokenizer.prefix_token_counts[4]  # 4 steps cover 3
 

@@ -9,19 +9,18 @@ from safetensors.numpy import load_file
 
 import vlachunk
 from vlachunk import VlachunkError
-from vlachunk.bench.actions import benchmark_actions, first_difference
-from vlachunk.bench.requests import from_scenes
-from vlachunk.control.clocks import VirtualClock
-from vlachunk.evaluation.rollouts import Rollouts
+from vlachunk.bench.native import benchmark_actions, first_difference
+from vlachunk.control.clocks import PassCost
+from vlachunk.evaluation.rollouts import open_rollouts
+from vlachunk.evaluation.suite import Suite
 from vlachunk.files import bundled
 from vlachunk.policies.native import model as native_model
-from vlachunk.policies.native.action_tokens import ActionTokenizer
 from vlachunk.policies.native.checkpoint import load_checkpoint
-from vlachunk.policies.native.inputs import read_observation, resized
-from vlachunk.policies.native.model import PROMPT, VlaModel
-from vlachunk.policies.native.sentences import SentenceEncoder
-from vlachunk.policies.native.vla import VlaPolicy
-from vlachunk.sim.scenes import DEFAULT_SCENE, find_scene
+from vlachunk.policies.native.model import PROMPT, SentenceEncoder, VlaModel, read_observation, resized
+from vlachunk.policies.native.policy import VlaPolicy
+from vlachunk.policies.native.tokenizer import ActionTokenizer
+from vlachunk.sim.scenes import DEFAULT_SCENE
+from vlachunk.training.distill_tokens import scene_requests
 
 CPU = torch.device("cpu")
 
@@ -46,7 +45,7 @@ def test_the_bundle_is_within_its_sizes(checkpoint):
 
 @pytest.mark.slow
 def test_every_exact_mode_equals_plain_in_float64_with_far_fewer_passes(model):
-    requests = from_scenes(VlaPolicy(model), ["vlachunk/ConveyorSort-v0"], seed=500, count=40)
+    requests = list(scene_requests(VlaPolicy(model), ["vlachunk/ConveyorSort-v0"], 500, 40))
     rows = {row["mode"]: row for row in benchmark_actions(model, requests, seed=500)[0]}
     assert [rows[mode]["same_as_plain"] for mode in ("exact", "exact_recycling", "exact_random")] == [40] * 3
     assert rows["plain"]["passes_per_chunk"] == 72
@@ -76,8 +75,8 @@ def test_relaxed_tokens_stay_within_the_tolerance_and_the_gripper_is_exact(model
 @pytest.mark.parametrize("other_cube", [False, True])
 @pytest.mark.slow
 def test_the_policy_sorts_the_cube_that_is_named(exact, other_cube):
-    with Rollouts(exact, find_scene(DEFAULT_SCENE), VirtualClock()) as runs:
-        assert sum(runs.run(seed, {"other_cube": other_cube}).result.success for seed in range(20)) >= 17
+    with open_rollouts(exact, Suite(env=DEFAULT_SCENE), PassCost(0)) as runs:
+        assert sum(runs.run(seed, {"other_cube": other_cube}).success for seed in range(20)) >= 17
 
 
 @pytest.mark.slow
@@ -86,8 +85,8 @@ def test_the_policy_understands_unseen_wordings(exact, checkpoint):
         SentenceEncoder(checkpoint.config.architecture.text_encoder).embed("hello")
     except VlachunkError:
         pytest.skip("the sentence encoder cannot be downloaded")
-    with Rollouts(exact, find_scene(DEFAULT_SCENE), VirtualClock()) as runs:
-        assert sum(runs.run(seed, {"wording": "unseen"}).result.success for seed in range(20)) >= 16
+    with open_rollouts(exact, Suite(env=DEFAULT_SCENE), PassCost(0)) as runs:
+        assert sum(runs.run(seed, {"wording": "unseen"}).success for seed in range(20)) >= 16
 
 
 def test_only_new_wordings_need_the_sentence_encoder(checkpoint, start, tmp_path):

@@ -15,15 +15,15 @@ def test_every_request_continues_the_running_chunk_however_old_its_stamp(
     flows, age_s, latency_ticks, monkeypatch
 ):
     continued = []
-    find_prefix = LeRobotSession._prefix
+    find_prefix = LeRobotSession._continuation
 
-    def noting(session, committed):
-        prefix = find_prefix(session, committed)
+    def noting(session, request):
+        prefix = find_prefix(session, request)
         if is_running:
             continued.append(bool(prefix))
         return prefix
 
-    monkeypatch.setattr(LeRobotSession, "_prefix", noting)
+    monkeypatch.setattr(LeRobotSession, "_continuation", noting)
     clock = latencies(latency_ticks)
     rng = np.random.default_rng(0)
     is_running = False

@@ -17,13 +17,13 @@ from tiny_flow import KINDS, ROWS, TASK, add_draft, apart, observe, randomise, s
 from tiny_lerobot import edit_json
 
 from vlachunk import Controller, VlachunkError, accelerate, load_policy
+from vlachunk.control.clocks import work_of
 from vlachunk.control.draft import run_draft
-from vlachunk.control.messages import Proposal, Request
-from vlachunk.policies.draft_network import DraftNetwork, DraftSize
-from vlachunk.policies.flow.audit import distances
-from vlachunk.policies.lerobot import auditing
-from vlachunk.policies.lerobot.flow_draft import load_flow_draft
-from vlachunk.policies.parts import write_part
+from vlachunk.control.messages import Proposal, Request, Reset
+from vlachunk.policies.flow.draft import DraftSize, FlowDraftNetwork, distances
+from vlachunk.policies.lerobot import relaxed as auditing
+from vlachunk.policies.lerobot.relaxed import load_flow_draft
+from vlachunk.policies.weights import write_part
 from vlachunk.types import STATE
 
 CPU = {"device": "cpu", "dtype": "float32"}
@@ -32,9 +32,7 @@ JOINTS = [f"joint_{index}.pos" for index in range(6)]
 
 @pytest.fixture(scope="module")
 def models(drafted_flows):
-    return {
-        kind: load_policy(each, "relaxed", **CPU).resident().model for kind, each in drafted_flows.items()
-    }
+    return {kind: load_policy(each, "relaxed", **CPU).session.model for kind, each in drafted_flows.items()}
 
 
 @pytest.fixture
@@ -69,14 +67,14 @@ def kinds_of(session, count, task=TASK):
 def test_the_audit_is_lerobots_expert_on_the_same_frame(kind, models, flows):
     model, actions, found = models[kind], torch.randn(ROWS, 6), []
     auditor = model.drafted.auditor
-    request = model.layout.request(model.batch(observe(), TASK))
+    request = model.adapter.request(model.batch(observe(), TASK))
     list(
         model.engine.sample(
             request, needs_steps=lambda context: found.append(auditor.moves(context, actions))
         )
     )
 
-    plain, velocities = load_policy(flows[kind], "plain", **CPU).resident().model, []
+    plain, velocities = load_policy(flows[kind], "plain", **CPU).session.model, []
     flow = plain.policy.model
     flow.action_out_proj.register_forward_hook(lambda *call: velocities.append(call[2][0, :, :6]))
     for level, noise, move in zip((0.3, 0.5), auditor.noise, *found, strict=True):
@@ -92,7 +90,7 @@ def test_the_audit_is_lerobots_expert_on_the_same_frame(kind, models, flows):
 @pytest.mark.parametrize("cameras", [0, 2])
 def test_the_draft_that_runs_is_the_one_that_was_trained(cameras):
     torch.manual_seed(0)
-    network = DraftNetwork(DraftSize(cameras, 3, 5, 7, 4, 16)).requires_grad_(False)
+    network = FlowDraftNetwork(DraftSize(cameras, 3, 5, 7, 4, 16)).requires_grad_(False)
     randomise([*network.parameters(), network.skip, network.mean_views.view(-1), network.actions.mean])
     given = torch.randint(256, (cameras, 96, 96, 3), dtype=torch.uint8), 9 * torch.randn(3), torch.randn(5)
     expected = network(*(each[None] for each in given))[0]
@@ -131,7 +129,7 @@ def test_a_tolerance_of_0_is_exact(kind, drafted_flows):
     relaxed = seeded(run, load_policy(drafted_flows[kind], "relaxed", tolerance=0, **CPU))
     for ours, theirs in zip(relaxed, exact, strict=True):
         assert np.array_equal(ours.actions, theirs.actions)
-        assert (ours.work, ours.lossy, ours.complete) == (theirs.work, False, theirs.complete)
+        assert (work_of(ours), ours.lossy, ours.complete) == (work_of(theirs), False, theirs.complete)
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -140,7 +138,7 @@ def test_an_episode_and_a_new_instruction_start_on_an_exact_chunk(kind, models):
     requests = [(0, TASK), (1, TASK), (2, "Go"), (3, "Go")]
     chunks = [session.predict(observe(seed), task) for seed, task in requests]
     assert "".join(map(kind_of, chunks)) == "EdEd"
-    assert [each.stage for each in chunks[1].work] == ["draft"]
+    assert [each.stage for each in work_of(chunks[1])] == ["draft"]
     session.reset()
     assert kinds_of(session, 1, "Go") == "E"
 
@@ -170,10 +168,10 @@ def test_a_refusal_gives_the_exact_chunk_from_the_context_of_its_audit(session, 
 @pytest.mark.parametrize("near", range(ROWS + 1))
 def test_a_robots_draft_gets_back_only_the_rows_before_the_first_far_one(near, session):
     auditing = session(near)
-    own, actions = auditing.draft_for(TASK, True).guess(
+    own, actions = auditing.ready(Reset(0, draft_for=TASK)).draft.guess(
         list(observe()["pixels"].values()), observe()["agent_pos"]
     )
-    (chunk,) = auditing.audit(Request(0, observe(), TASK, None, streams=False, proposal=Proposal(own, 6)))
+    (chunk,) = auditing.answer(Request(0, observe(), TASK, None, streams=False, proposal=Proposal(own, 6)))
     assert (chunk.drafted, chunk.rounds[0].accepted) == (near >= 6, near * (near >= 4))
     if chunk.drafted:
         assert apart(chunk.actions, actions[:near]) < 1e-5
@@ -182,15 +180,15 @@ def test_a_robots_draft_gets_back_only_the_rows_before_the_first_far_one(near, s
 @pytest.mark.parametrize("actions", [np.zeros((ROWS, 5)), np.zeros((3, 6)), np.full((ROWS, 6), np.nan)])
 def test_a_proposal_that_is_no_chunk_is_refused(actions, session):
     with pytest.raises(VlachunkError, match="The drafted chunk"):
-        list(session().audit(Request(0, observe(), TASK, None, proposal=Proposal(actions))))
+        list(session().answer(Request(0, observe(), TASK, None, proposal=Proposal(actions))))
 
 
 def test_after_a_refusal_rtc_joins_only_the_drafted_rows_that_will_have_run(session, models):
-    layout = models["smolvla"].layout
+    adapter = models["smolvla"].adapter
     guess = np.random.default_rng(0).normal(size=(ROWS, 6)).astype(np.float32)
     request = Request(0, observe(), TASK, np.zeros((3, 6)), proposal=Proposal(guess, is_driving=True))
-    with patch.object(layout, "request", wraps=layout.request) as asked:
-        list(session(0).audit(request))
+    with patch.object(adapter, "request", wraps=adapter.request) as asked:
+        list(session(0).answer(request))
     assert asked.call_args.kwargs["inference_delay"] == 3
     assert np.array_equal(asked.call_args.kwargs["prev_chunk_left_over"], guess[:3])
 
@@ -213,7 +211,7 @@ def test_a_robot_scales_the_draft_as_the_processors_do_or_leaves_it_to_them(
         else drafted_flows[kind]
     )
     policy = load_policy(folder, "relaxed", **CPU)
-    draft = policy.draft_for(TASK, True)
+    draft = policy.session.ready(Reset(0, draft_for=TASK)).draft
     assert (draft is not None) == runs_on_the_robot
     # pi0.5's state is among its words, which a robot is given once.
     seen = observe(3) | (
@@ -257,11 +255,11 @@ def test_sessions_and_warm_ups_leave_no_licence_behind(models, drafted_flows):
 
 def test_the_draft_alone_never_runs_the_policy(drafted_flows):
     policy = load_policy(drafted_flows["smolvla"], "draft", **CPU)
-    policy.resident().model.engine.encode = policy.resident().model.drafted.auditor.denoise = None
+    policy.session.model.engine.encode = policy.session.model.drafted.auditor.denoise = None
     first, second = (policy.predict(observe(seed), TASK) for seed in range(2))
     assert (first.actions.shape, first.passes, first.lossy) == ((ROWS, 6), 0, True)
     assert not np.allclose(first.actions, second.actions)
-    with pytest.raises(VlachunkError, match=r"draft \(lossy\) decoding. It takes one request at a time"):
+    with pytest.raises(VlachunkError, match="takes one request at a time"):
         policy.predict_batch([observe()], [TASK])
 
 
@@ -271,7 +269,7 @@ def test_fewer_steps_are_lerobots_and_are_lossy(decoding, flows):
         load_policy(flows["smolvla"], decoding, flow_steps=1, **CPU),
         load_policy(flows["smolvla"], "plain", **CPU),
     )
-    own.resident().model.config.num_steps = 1
+    own.session.model.config.num_steps = 1
     chunk = seeded(policy.predict, observe(), TASK)
     assert apart(chunk.actions, seeded(own.predict, observe(), TASK).actions) < 1e-4
     assert (chunk.passes, chunk.lossy, policy.describe_weights()["lossy"]) == (1, True, True)
@@ -360,5 +358,5 @@ def test_a_camera_that_is_masked_out_gets_the_exact_chunk(models):
     batch = model.batch(observe(), TASK)
     masked = batch | {f"{next(iter(model.camera_keys.values()))}_padding_mask": torch.tensor([False])}
     sampler = model.drafted.sampler()
-    chunks = [next(sampler.deliveries(each)).about for each in (batch, masked, batch)]
+    chunks = [next(sampler.sample(each)).about for each in (batch, masked, batch)]
     assert "".join(map(kind_of, chunks)) == "Eed"

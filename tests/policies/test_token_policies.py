@@ -14,8 +14,8 @@ from tiny_text import greedy
 
 from vlachunk import ChunkError, Executor, TokenPolicy, VlachunkError
 from vlachunk.control.clocks import PassCost, VirtualClock
-from vlachunk.policies.tokens.guesses import Guesses
-from vlachunk.speculation import protocols
+from vlachunk.policies.tokens.drafts import ChunkDrafter
+from vlachunk.speculation import types as protocols
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "own_token_policy.py"
 
@@ -150,6 +150,6 @@ def test_a_chunk_that_does_not_decode_costs_its_time_and_the_next_one_runs():
 
 
 def test_a_short_guess_is_filled_to_the_depth_with_its_last_token():
-    guesses, sequence = Guesses(None), protocols.SequenceState(0, protocols.DecodeRequest([0], 9))
+    guesses, sequence = ChunkDrafter(None), protocols.SequenceState(0, protocols.DecodeRequest([0], 9))
     guesses.earlier = [5, 6]
-    assert [hint.token for hint in guesses.free_hints(sequence, [], 4)] == [5, 6, 6, 6]
+    assert [hint.token for hint in guesses.free_guesses(sequence, [], 4)] == [5, 6, 6, 6]

@@ -14,7 +14,6 @@ from recordings import cut_the_power, read, record, start
 
 from vlachunk.cli import main
 from vlachunk.robots import spool
-from vlachunk.serving.wire import read_messages
 
 EARLIER = [1, 2, 3, 4]
 EPISODES = [[11, 12, 13], [21, 22, 23, 24]]
@@ -46,7 +45,8 @@ def undamaged(request, tmp_path_factory):
     for path in spool.spools_in(work / "data.recording"):
         file = io.BytesIO(path.read_bytes())
         begins = 0
-        for message in read_messages(file):
+        while begins < len(file.getvalue()):
+            message = spool._read_message(file)
             if isinstance(message, dict):
                 frames[float(message["action"][0])] = file.getvalue()[begins : file.tell()]
             begins = file.tell()

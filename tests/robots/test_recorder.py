@@ -107,7 +107,7 @@ def test_a_full_disk_ends_the_run(tmp_path, monkeypatch):
     def fail(*_):
         raise OSError(28, "No space left on device")
 
-    monkeypatch.setattr(spool, "write_message", fail)
+    monkeypatch.setattr(spool, "_write_message", fail)
     record(recorder := start(tmp_path / "data"), [1])
     cut_the_power(recorder)
     with pytest.raises(VlachunkError, match=r"The run ends.*No space left"):

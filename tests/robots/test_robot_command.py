@@ -13,11 +13,11 @@ from lerobot.robots.so_follower import SO101Follower
 from vlachunk import load_policy
 from vlachunk.bench.engines import benchmark_engines, read_commands
 from vlachunk.cli import main
-from vlachunk.evaluation.inspection.overlay import replay
-from vlachunk.evaluation.inspection.traces import find_trace, read_trace
 from vlachunk.files import bundled
-from vlachunk.sim.conveyor import so101 as simulated_so101
-from vlachunk.sim.conveyor.robot import SimulatedArm
+from vlachunk.inspection.replay import replay
+from vlachunk.inspection.trace import find_trace, read_trace
+from vlachunk.sim.conveyor import lerobot as simulated_so101
+from vlachunk.sim.conveyor.env import SimulatedArm
 from vlachunk.sim.conveyor.world import CAMERAS
 
 TASK = "--task=Sort the green cube into the left bin."
@@ -178,7 +178,7 @@ def test_the_simulated_so101_runs_episodes_with_their_own_instructions(tmp_path)
 
 @pytest.mark.slow
 def test_doctor_reports_with_no_robot(capsys, monkeypatch):
-    monkeypatch.setattr("vlachunk.sim.viewer.display_problem", lambda: "it is dark")
+    monkeypatch.setattr("vlachunk.sim.opengl.display_problem", lambda: "it is dark")
     assert main(["doctor"]) == 0
     printed = capsys.readouterr().out
     assert all(

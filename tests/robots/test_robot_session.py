@@ -15,8 +15,8 @@ from lerobot.robots import RobotConfig
 from vlachunk import Chunk, Safety, VlachunkError
 from vlachunk.cli import main
 from vlachunk.cli import robot as robot_command
-from vlachunk.cli.robot_flags import chosen_safety
-from vlachunk.robots import lerobot_robots
+from vlachunk.cli.robot import chosen_safety
+from vlachunk.robots import lerobot as lerobot_robots
 from vlachunk.spec import PolicySpec
 
 

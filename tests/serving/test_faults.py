@@ -33,11 +33,11 @@ from servers import (
 from websockets import ConnectionClosed
 
 from vlachunk import Controller, Executor, Safety, load_policy
-from vlachunk.bench.recorded import recorded_requests
+from vlachunk.bench.inputs import recorded_requests
 from vlachunk.cli import main
 from vlachunk.errors import PolicyError
 from vlachunk.files import bundled
-from vlachunk.serving.packing import Jpeg, pack, unpack
+from vlachunk.remote.codec import Jpeg, pack, unpack
 
 pytestmark = pytest.mark.slow
 

@@ -17,11 +17,10 @@ from vlachunk.control.messages import Request
 from vlachunk.control.runners import await_reply
 from vlachunk.errors import InputError, PolicyError
 from vlachunk.observations import read_inputs
-from vlachunk.policies.loading import LoadedPolicy
-from vlachunk.serving.client import RemoteRunner
-from vlachunk.serving.openpi import LAYOUTS, OpenpiReader, match_cameras, to_openpi
-from vlachunk.serving.packing import pack, unpack
-from vlachunk.serving.served import load_for_serving
+from vlachunk.policies.loading import open_policy
+from vlachunk.remote.codec import pack, unpack
+from vlachunk.remote.openpi import LAYOUTS, OpenpiReader, match_cameras, to_openpi
+from vlachunk.serving.scheduler import load_for_serving
 from vlachunk.spec import PolicySpec
 
 FRONT, WRIST, STATE = np.full((4, 5, 3), 1, np.uint8), np.full((4, 5, 3), 2, np.uint8), np.arange(3.0)
@@ -172,7 +171,7 @@ def test_the_answer_to_a_withdrawn_request_is_not_taken_for_the_next():
         return {"actions": message["observation/state"][None]}
 
     with foreign(answer) as (url, seen):
-        runner = RemoteRunner(load_policy(url).hand_over())
+        runner = load_policy(url).make_runner()
         runner.send(Request(1, observe(1), "Go.", None))
         eventually(lambda: seen)
         for number in (2, 3):
@@ -234,7 +233,7 @@ def test_the_real_openpi_client_gets_the_local_chunk(tmp_path, exact, start):
     )
     (observation, task), frames = start, tmp_path / "frames.npz"
     np.savez(frames, **observation["pixels"], state=observation["agent_pos"])
-    served = load_for_serving(LoadedPolicy("conveyor", "exact", device="cpu"), None)
+    served = load_for_serving(open_policy("conveyor", decoding="exact", device="cpu"), None)
     with in_thread(served, key="sesame", rename_map={"eye": "front"}) as server:
         command = [python, "-I", "-c", OPENPI_PROGRAM, server.url.rpartition(":")[2], frames, task]
         output = subprocess.run(command, stdout=subprocess.PIPE, check=True, timeout=PATIENCE_S).stdout

@@ -13,15 +13,16 @@ from tiny_lerobot import save_policy
 from tiny_token_policies import save_token_policy
 
 from vlachunk import Controller, evaluate, load_policy
-from vlachunk.bench.recorded import recorded_requests
+from vlachunk.bench.inputs import recorded_requests
 from vlachunk.cli import main
 from vlachunk.control.clocks import VirtualClock, WallClock
-from vlachunk.control.engine import Engine, Job
-from vlachunk.control.messages import Failure, Request
+from vlachunk.control.messages import Error, Request
 from vlachunk.errors import VlachunkError
-from vlachunk.policies.loading import LoadedPolicy
-from vlachunk.policies.native.sentences import SentenceEncoder
-from vlachunk.serving.served import load_for_serving
+from vlachunk.policies.engine import Engine, Job
+from vlachunk.policies.loading import LoadedPolicy, open_policy
+from vlachunk.policies.native.model import SentenceEncoder
+from vlachunk.policies.options import Options
+from vlachunk.serving.scheduler import load_for_serving
 from vlachunk.sim.conveyor.world import CAMERAS
 
 TASKS = ("Go.", "Pick up the red cup and put it in the box.", "Open the drawer.")
@@ -31,7 +32,9 @@ TASKS = ("Go.", "Pick up the red cup and put it in the box.", "Open the drawer."
 def conveyor():
     with pytest.MonkeyPatch.context() as patch:  # which would download the sentence encoder
         patch.setattr(SentenceEncoder, "load_now_or_never", lambda self: None)
-        served = load_for_serving(LoadedPolicy("conveyor", "exact", device="cpu", dtype="float64"), None)
+        served = load_for_serving(
+            open_policy("conveyor", decoding="exact", device="cpu", dtype="float64"), None
+        )
     with in_thread(served) as server:
         yield server.url
 
@@ -92,10 +95,13 @@ def test_the_robot_command_runs_it(conveyor, tmp_path):
 
 def test_settings_that_change_the_actions_change_a_servers_identity(monkeypatch):
     monkeypatch.setattr(SentenceEncoder, "load_now_or_never", lambda self: None)
-    ways = [("plain", None), ("exact", None), ("relaxed", 2), ("relaxed", 3)]
-    served = [load_for_serving(LoadedPolicy("conveyor", *each, "cpu", depth=9), 1) for each in ways]
-    assert [served[0].identity == each.identity for each in served] == [True, True, False, False]
-    assert served[2].identity != served[3].identity
+    ways = [
+        Options(*each, "cpu", depth=9)
+        for each in [("plain", None), ("exact", None), ("relaxed", 2), ("relaxed", 3)]
+    ]
+    served = [load_for_serving(LoadedPolicy("conveyor", each), 1) for each in ways]
+    assert [served[0].info.identity == each.info.identity for each in served] == [True, True, False, False]
+    assert served[2].info.identity != served[3].info.identity
     with in_thread(served[2]) as server:
         for end in ("", "?keys=libero"):
             policy = load_policy(server.url + end, "relaxed")
@@ -114,7 +120,7 @@ def test_without_its_sentence_encoder_a_server_refuses_new_wordings_at_once(tmp_
 
 @pytest.mark.parametrize("kind", ["smolvla", "pi0", "pi05"])
 def test_flow_requests_that_share_a_batch_each_continue_their_own_chunk(flows, kind, device):
-    policy = LoadedPolicy(flows[kind], "exact", device=device, dtype="float32")
+    policy = open_policy(flows[kind], decoding="exact", device=device, dtype="float32")
     model, robots = policy.load_model(), range(3)
     engine, sessions = Engine(model.batcher(4)), [model.session() for _ in robots]
     alone, committed = [model.session() for _ in robots], [None] * 3
@@ -125,7 +131,7 @@ def test_flow_requests_that_share_a_batch_each_continue_their_own_chunk(flows, k
             engine.add(robot, Job(sessions[robot], Request(0, *asked[robot]), seed=robot))
         engine.add("bad", Job(model.session(), Request(0, {}, "Go.", None)))
         replies = dict(engine.step())
-        assert engine.is_idle and isinstance(replies["bad"], Failure)
+        assert engine.is_idle and isinstance(replies["bad"], Error)
         for robot in robots:
             torch.manual_seed(robot)
             own = None if committed[robot] is None else earlier[robot].actions[1:3]
@@ -152,7 +158,7 @@ def test_with_a_seed_a_served_flow_policy_gives_the_local_chunks(flows):
 
 def test_a_lerobot_policy_that_remembers_has_a_memory_for_each_session(tmp_path, start, monkeypatch):
     local = load_policy(save_policy(tmp_path, "act", CAMERAS), device="cpu")
-    kind = type(local.resident().model.policy)
+    kind = type(local.session.model.policy)
     predict = kind.predict_action_chunk
 
     def remembering(self, batch):
@@ -178,14 +184,14 @@ def test_a_lerobot_token_policy_is_checked_once_for_all_its_sessions(tmp_path, m
     seen = observe(local.spec, 0)
     expected = local.predict(seen, "Go.")
     with in_thread(load_for_serving(local, None)) as server:
-        monkeypatch.delattr("vlachunk.policies.tokens.policy.require_exact")
-        monkeypatch.delattr("vlachunk.policies.tokens.policy.measure_pass_s")
+        monkeypatch.delattr("vlachunk.policies.tokens.writers.require_exact")
+        monkeypatch.delattr("vlachunk.policies.tokens.writers.measure_pass_s")
         np.testing.assert_array_equal(load_policy(server.url).predict(seen, "Go.").actions, expected.actions)
 
 
 @pytest.mark.parametrize("clock", [WallClock, VirtualClock])
 def test_a_served_policys_draft_runs_on_the_robot_and_only_audits_cross(drafted_flows, clock):
-    policy = LoadedPolicy(drafted_flows["smolvla"], "relaxed", device="cpu", dtype="float32")
+    policy = open_policy(drafted_flows["smolvla"], decoding="relaxed", device="cpu", dtype="float32")
     seen = observe(policy.spec, 0)
     expected = load_policy(drafted_flows["smolvla"], "draft", device="cpu", dtype="float32").predict(
         seen, "Go."

@@ -15,10 +15,9 @@ from websockets import ConnectionClosed, InvalidStatus
 from vlachunk import ChunkError, load_policy
 from vlachunk.cli import main
 from vlachunk.errors import InputError, PolicyError
-from vlachunk.serving.access import KEY_FILE_VARIABLE, KEY_VARIABLE, read_key, tls_context
-from vlachunk.serving.packing import pack, unpack
-from vlachunk.serving.server import Server, ServerSettings
-from vlachunk.serving.sockets import MAX_HANDSHAKES
+from vlachunk.remote.codec import pack, unpack
+from vlachunk.remote.connection import KEY_FILE_VARIABLE, KEY_VARIABLE, read_key
+from vlachunk.serving.server import MAX_HANDSHAKES, Server, ServerSettings, tls_context
 
 OURS = {"subprotocols": ["vlachunk.v1"]}
 
@@ -217,7 +216,7 @@ def test_a_key_is_needed_and_is_never_logged(monkeypatch, caplog, tmp_path):
         assert load_policy(f"{server.url}?key_file={tmp_path / 'key'}").predict(observe(), "Go.").complete
         monkeypatch.setenv(KEY_VARIABLE, "sesame")
         policy = load_policy(server.url)
-        outputs = [caplog.text, policy.hand_over(), policy.describe_weights(), get(server.url, "/metrics")]
+        outputs = [caplog.text, policy.arguments, policy.describe_weights(), get(server.url, "/metrics")]
         assert "sesame" not in str(outputs)
         for header, code in {
             "Api-Key sesame": 101,
@@ -296,7 +295,7 @@ def is_healthy(url):
 
 
 def test_a_hung_model_fails_the_health_check_until_it_answers(monkeypatch):
-    monkeypatch.setattr("vlachunk.serving.inference._HUNG_S", 0.05)
+    monkeypatch.setattr("vlachunk.serving.scheduler._HUNG_S", 0.05)
     gate = Event()
     with in_thread(counting({"wait": gate})) as server, raw(server.url) as connection:
         assert is_healthy(server.url)

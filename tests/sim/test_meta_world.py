@@ -10,9 +10,9 @@ from gymnasium.utils.env_checker import check_env
 
 from vlachunk import VlachunkError, evaluate, load_policy
 from vlachunk.files import bundled
-from vlachunk.sim import gl_backend
-from vlachunk.sim.metaworld import cameras
-from vlachunk.sim.metaworld.env import _instructions, task_groups
+from vlachunk.sim import metaworld as cameras
+from vlachunk.sim import opengl as gl_backend
+from vlachunk.sim.metaworld import _instructions, task_groups
 from vlachunk.sim.scenes import expand, find_scene
 
 pytestmark = pytest.mark.usefixtures("opengl")

@@ -9,12 +9,10 @@ import torch
 
 from vlachunk.models.pretrained import Decoder
 from vlachunk.speculation import depth as planning
-from vlachunk.speculation.costs import CostCurve, measure_costs
-from vlachunk.speculation.depth import DynamicDepth
+from vlachunk.speculation.depth import CostCurve, DynamicDepth, measure_costs
 from vlachunk.speculation.loop import decode
-from vlachunk.speculation.protocols import DecodeRequest, SequenceState
-from vlachunk.text.lookup import Lookup
-from vlachunk.text.model_draft import ModelDraft
+from vlachunk.speculation.types import DecodeRequest, SequenceState
+from vlachunk.text.drafts import Lookup, ModelDraft
 
 VOCABULARY = 50
 # Flat over a few tokens and then linear, as on a CPU; the draft is a tenth of the target.

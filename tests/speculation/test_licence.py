@@ -6,8 +6,7 @@ from itertools import cycle
 from hypothesis import given
 from hypothesis import strategies as st
 
-from vlachunk.speculation.acceptance import accepted_prefix
-from vlachunk.speculation.licence import Licence
+from vlachunk.speculation.acceptance import Licence, accepted_prefix
 
 
 def drivers(verdicts, refresh, count, audit_cost=0.1):

@@ -13,7 +13,7 @@ from vlachunk import VlachunkError
 from vlachunk.models.target import LlamaTarget
 from vlachunk.speculation.drafters import Guess, Recycling
 from vlachunk.speculation.loop import decode
-from vlachunk.speculation.protocols import DecodeRequest
+from vlachunk.speculation.types import DecodeRequest
 
 VOCABULARY = 11
 REQUEST = DecodeRequest([1, 2, 3], budget=10)

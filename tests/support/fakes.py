@@ -7,8 +7,9 @@ import os
 import numpy as np
 
 from vlachunk import Chunk, Safety
-from vlachunk.control.boundary import Blueprint
 from vlachunk.control.clocks import VirtualClock
+from vlachunk.control.runners import UserPolicy
+from vlachunk.remote.process import ProcessRunner
 
 TICK_S = 1 / 30
 UNLIMITED = Safety(max_step=math.inf)  # as numbered actions leap
@@ -61,12 +62,17 @@ class Streaming(Numbered):
             yield Chunk(actions[:rows], passes=rows, complete=rows == self.steps)
 
 
-class InWorker:
+class InWorker(UserPolicy):
     """Its action is the id of the process that it runs in."""
 
-    def hand_over(self):
-        return Blueprint("fakes:InWorker", {})
+    def __init__(self):
+        super().__init__(_ProcessId())
 
+    def make_runner(self):
+        return ProcessRunner(InWorker)
+
+
+class _ProcessId:
     def predict(self, observation, task):
         print("a stray print")
         if task == "die":

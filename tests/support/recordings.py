@@ -4,9 +4,8 @@ import numpy as np
 from lerobot.datasets import LeRobotDataset
 
 from vlachunk import Safety
-from vlachunk.control.binding import bind
-from vlachunk.control.report import Tick
-from vlachunk.control.robot_spec import RobotSpec
+from vlachunk.control.binding import RobotSpec, bind
+from vlachunk.control.trace import Tick
 from vlachunk.robots.recorder import Recorder
 from vlachunk.spec import PolicySpec
 
@@ -49,8 +48,8 @@ def read(folder):
 
 
 def cut_the_power(recorder):
-    recorder._jobs.put(None)
-    recorder._writer.join()
+    recorder._jobs.wait()
+    recorder._jobs.close()
     recorder._is_finishing = True
     recorder._process.kill()
     recorder._process.communicate()

@@ -16,10 +16,10 @@ import numpy as np
 from websockets.sync.client import connect
 
 from vlachunk import Chunk
-from vlachunk.control.engine import OneAtATime
-from vlachunk.policies.session import Session
-from vlachunk.serving.packing import unpack
-from vlachunk.serving.served import Served
+from vlachunk.control.messages import Session
+from vlachunk.policies.engine import OneAtATime
+from vlachunk.remote.codec import ServerInfo, unpack
+from vlachunk.serving.scheduler import ServedModel
 from vlachunk.serving.server import Server, ServerSettings
 from vlachunk.spec import PolicySpec
 
@@ -37,7 +37,8 @@ class Counting(Session):
     def __init__(self, gates, seen):
         self.gates, self.seen, self.asked = gates, seen, 0
 
-    def stream(self, observation, task, committed=None):
+    def answer(self, request):
+        observation, task, committed = request.arguments
         self.seen.append((observation, task, committed))
         actions = np.tile(np.float32(observation["observation.state"]) + 1000 * self.asked, (12, 1))
         self.asked += 1
@@ -49,10 +50,10 @@ class Counting(Session):
         yield Chunk(actions, passes=2)
 
 
-def counting(gates=(), seen=None, **changes):
+def counting(gates=(), seen=None, batcher=None, new_session=None, **changes):
     seen = [] if seen is None else seen
-    served = Served(SPEC, lambda: Counting(gates, seen), OneAtATime(), "counting", "It counts.", identity="a")
-    return replace(served, **changes)
+    info = replace(ServerInfo(SPEC, "counting", "It counts.", identity="a"), **changes)
+    return ServedModel(info, new_session or (lambda: Counting(gates, seen)), batcher or OneAtATime())
 
 
 @contextmanager

@@ -14,9 +14,9 @@ from lerobot.policies.pi05 import modeling_pi05
 from tokenizers import Regex, Tokenizer, models, pre_tokenizers
 from transformers import AutoConfig, AutoProcessor, PreTrainedTokenizerFast
 
-from vlachunk.policies.draft_network import DraftNetwork
-from vlachunk.policies.lerobot.flow_draft import FlowDraftConfig, StoredDraft
-from vlachunk.policies.parts import copy_without_draft, target_digest
+from vlachunk.policies.flow.draft import FlowDraftNetwork
+from vlachunk.policies.lerobot.relaxed import FlowDraftConfig, StoredDraft
+from vlachunk.policies.weights import copy_without_draft, target_digest
 
 VLM = "HuggingFaceTB/SmolVLM2-500M-Video-Instruct"
 KINDS = ("smolvla", "pi0", "pi05")
@@ -95,7 +95,7 @@ def add_draft(folder, out):
     config = FlowDraftConfig(**sizes, **audit, target_digest=target_digest(folder))
     torch.manual_seed(0)
     with copy_without_draft(folder, out) as staging:
-        StoredDraft(config, DraftNetwork(config.size)).save(staging, {})
+        StoredDraft(config, FlowDraftNetwork(config.size)).save(staging, {})
     return out
 
 

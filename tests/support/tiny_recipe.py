@@ -6,7 +6,7 @@ from transformers import BertConfig, BertModel, BertTokenizer
 
 from vlachunk.cli import main
 from vlachunk.files import bundled
-from vlachunk.sim.conveyor.instructions import BINS, COLORS
+from vlachunk.sim.conveyor.task import BINS, COLORS
 
 
 def save_recipe(work, **policy):

@@ -21,10 +21,9 @@ from transformers import (
 
 from vlachunk import VlachunkError, load_text_model
 from vlachunk.cli import main
-from vlachunk.text.loading import find_text_model
+from vlachunk.text.checkpoint import TextStream, Tokenizer, find_text_model
+from vlachunk.text.drafts import Speculator
 from vlachunk.text.model import TextModel
-from vlachunk.text.speculator import Speculator
-from vlachunk.text.tokenizer import TextStream, Tokenizer
 
 EXACT = {"device": "cpu", "dtype": "float64"}
 STOP = 7
@@ -258,7 +257,7 @@ def test_bad_input_is_refused_before_streaming_starts(chat, arguments, cause):
 
 
 def test_a_cache_that_would_not_fit_is_refused(chat, monkeypatch):
-    monkeypatch.setattr("vlachunk.text.speculator.free_memory_bytes", lambda _: 1000)
+    monkeypatch.setattr("vlachunk.text.drafts.free_memory_bytes", lambda _: 1000)
     with pytest.raises(VlachunkError, match="fewer prompts"):
         chat.generate("a")
 

@@ -15,8 +15,8 @@ from transformers import AutoModel, AutoProcessor, Idefics3Config
 import vlachunk
 from vlachunk.files import bundled
 from vlachunk.policies.native.checkpoint import load_checkpoint
-from vlachunk.training.pretrained import load_pretrained
 from vlachunk.training.recipe import load_recipe
+from vlachunk.training.stages import load_pretrained
 
 FRAMES = episode(0, 30)
 

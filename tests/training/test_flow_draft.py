@@ -16,11 +16,13 @@ from tiny_flow import CAMERAS, KINDS
 from vlachunk import load_policy
 from vlachunk.cli import main
 from vlachunk.files import bundled
-from vlachunk.training import fitting
-from vlachunk.training.flow import calibration, segments
-from vlachunk.training.flow.calibration import LEVELS
-from vlachunk.training.flow.dataset import DistillDataset
-from vlachunk.training.smolvla import stages
+from vlachunk.spec import joint_name
+from vlachunk.training import distill_flow as calibration
+from vlachunk.training import fit as fitting
+from vlachunk.training import segments
+from vlachunk.training import smolvla as stages
+from vlachunk.training.distill_flow import LEVELS
+from vlachunk.training.segments import DistillDataset
 
 
 @pytest.fixture(scope="module")
@@ -82,7 +84,7 @@ def test_one_episode_is_refused(flows, data, tmp_path, capsys):
 def test_frames_bounds_the_work_and_no_episode_is_on_both_sides(lengths, most):
     starts = np.cumsum([0, *lengths]).tolist()
     dataset = SimpleNamespace(ticks_a_frame=1, episode_starts=starts[:-1], count=starts[-1])
-    chosen = segments.from_dataset(None, dataset, most)
+    chosen = segments.dataset_segments(None, dataset, most)
     assert min(most, starts[-1] / 4) / 2 <= sum(each.most_frames for each in chosen) <= most
     learnt, held_out = ({each.episode for each in side} for side in segments.split(chosen))
     assert learnt and held_out and not learnt & held_out
@@ -157,7 +159,7 @@ def test_a_smolvla_is_collected_for_trained_and_distilled_on_its_own_episodes(tm
     torch.testing.assert_close(*seen, atol=1e-5, rtol=1e-4)
     monkeypatch.chdir(tmp_path / "data")  # the backbone's folder is found from anywhere
     policy = load_policy(tmp_path / "drafted", "draft")
-    assert (policy.rate_hz, policy.joints) == (10, ("delta_x", "grip"))
+    assert (policy.spec.rate_hz, tuple(map(joint_name, policy.spec.action_keys))) == (10, ("delta_x", "grip"))
     assert stored(tmp_path / "drafted")["held_out"]["unseen_by_policy"]
     assert list(driven) == [1, 2]  # after the policy's episode, each by the draft so far
     assert not np.array_equal(*driven.values())

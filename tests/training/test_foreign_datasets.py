@@ -11,9 +11,9 @@ from toy_dataset import episode, save_dataset
 import vlachunk
 from vlachunk import VlachunkError
 from vlachunk.cli import main
-from vlachunk.training.dataset import NO_INSTRUCTION, Dataset
-from vlachunk.training.dataset_source import DatasetSource
-from vlachunk.training.team import progress_folder
+from vlachunk.spec import joint_name
+from vlachunk.training.dataset import NO_INSTRUCTION, Dataset, DatasetSource
+from vlachunk.training.store import progress_folder
 
 OPENPI = {"action": "actions", "observation.state": "state", "observation.images.top": "wrist_images"}
 RENAMES = {"actions": "action", "state": "observation.state", "wrist_images": "wrist"}
@@ -67,7 +67,10 @@ def test_train_distill_and_bench_agree_on_it(root, tmp_path):
     )
     bench = ["bench", *flags, "1", "--policy", work / "both", "--observations", 2, "--out", work]
     assert main(list(map(str, bench))) == 0
-    assert vlachunk.load_policy(work / "both").joints == ("shoulder", "elbow")
+    assert tuple(map(joint_name, vlachunk.load_policy(work / "both").spec.action_keys)) == (
+        "shoulder",
+        "elbow",
+    )
 
 
 def test_only_our_own_files_leave_a_progress_folder(tmp_path):

@@ -15,6 +15,7 @@ from toy_dataset import JOINTS, episode, request, save_dataset
 
 import vlachunk
 from vlachunk.policies.native.checkpoint import load_checkpoint
+from vlachunk.spec import joint_name
 from vlachunk.training.dataset import Dataset
 
 STILL = JOINTS.index("roll")
@@ -47,7 +48,7 @@ def test_a_policy_and_draft_learn_an_awkward_dataset(work, tmp_path, capsys):
     assert held_out["with_draft"]["passes"] < held_out["without_draft"]["passes"]
 
     policy = vlachunk.load_policy(tmp_path / "both", device="cpu")
-    assert (policy.joints, policy.rate_hz) == (JOINTS, 10)
+    assert (tuple(map(joint_name, policy.spec.action_keys)), policy.spec.rate_hz) == (JOINTS, 10)
     frames, errors = episode(99, 63), []
     for at in range(0, 60, 6):
         frames[at]["observation.state"][STILL] = 12.5
@@ -89,7 +90,7 @@ def test_a_hub_dataset_with_unnamed_joints_and_no_camera_trains(work, tmp_path, 
     assert train(work, "someone/arm", tmp_path / "out") == 0
     assert asked == [("someone/arm", "dataset")]
     policy = vlachunk.load_policy(tmp_path / "out", device="cpu")
-    assert policy.joints is None
+    assert not policy.spec.action_keys
     assert policy.predict(*request(episode(1, 1, 2, {})[0])).actions.shape == (3, 2)
 
 
@@ -116,10 +117,10 @@ import sys
 from vlachunk.cli import main
 from vlachunk.training import distill, train
 
-def fit_then_tell(team, name, module, *arguments, fit=train.fit):
-    fit(team, name, module, *arguments)
+def fit_then_tell(group, name, module, *arguments, fit=train.fit):
+    fit(group, name, module, *arguments)
     total = sum(each.double().sum().item() for each in module.parameters())
-    (team.folder.parent / f"{name}.{team.rank}").write_text(f"{team.size} {total}")
+    (group.folder.parent / f"{name}.{group.rank}").write_text(f"{group.size} {total}")
 
 train.fit = distill.fit = fit_then_tell
 sys.exit(main(sys.argv[1:]))

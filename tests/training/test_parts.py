@@ -8,12 +8,11 @@ import torch
 
 from vlachunk.files import bundled
 from vlachunk.policies.native.checkpoint import load_checkpoint
-from vlachunk.policies.native.outliers import without_outliers
-from vlachunk.training import joints
-from vlachunk.training.decoder_stage import DecoderStage
-from vlachunk.training.encoder_stage import EncoderStage
+from vlachunk.policies.native.tokenizer import without_outliers
+from vlachunk.training import train as joints
 from vlachunk.training.recipe import load_recipe
-from vlachunk.training.team import progress_folder
+from vlachunk.training.stages import DecoderStage, EncoderStage
+from vlachunk.training.store import progress_folder
 
 
 def test_a_label_is_spread_over_as_many_bins_as_the_recipe_says():

@@ -32,7 +32,7 @@ def test_a_recipe_reads_the_same_however_it_was_saved(tmp_path, content):
     ("text", "cause"),
     [
         (TEXT.replace("chunk_steps", "chunk_step"), "'chunk_step'. Did you mean 'chunk_steps'"),
-        (TEXT.replace("  bins: 255", "  bins: 255\n  bins: 3"), "'bins' is repeated on line"),
+        (TEXT.replace("  bins: 255", "  bins: 255\n  bins: 3"), 'duplicate key "bins".* on line'),
         (TEXT.replace("0.002", "fast"), r"train\.encoder\.learning_rate.*'fast'"),
         (TEXT.replace("heads: 4", "heads: 5"), "multiple"),
         ("", "collect: Field required"),

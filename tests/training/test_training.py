@@ -9,14 +9,15 @@ from processes import die
 from tiny_recipe import command, save_recipe
 
 import vlachunk
-from vlachunk.policies.native.checkpoint import Checkpoint, load_checkpoint
-from vlachunk.policies.native.model import PROMPT, Encoded, VlaModel
-from vlachunk.sim.conveyor.instructions import COLORS
-from vlachunk.training import collect, fitting
+from vlachunk.policies.native.checkpoint import load_checkpoint
+from vlachunk.policies.native.model import PROMPT, Checkpoint, Encoded, VlaModel
+from vlachunk.sim.conveyor.task import COLORS
+from vlachunk.training import collect
+from vlachunk.training import fit as fitting
 from vlachunk.training.dataset import future_actions
-from vlachunk.training.decoder_stage import DecoderStage
-from vlachunk.training.muon import Muon
+from vlachunk.training.fit import Muon
 from vlachunk.training.recipe import load_recipe
+from vlachunk.training.stages import DecoderStage
 
 
 @pytest.fixture(scope="module")
@@ -115,7 +116,7 @@ def test_distilling_adds_a_draft_and_leaves_the_target_alone(work, start):
 
 @pytest.mark.slow
 def test_the_exported_decoder_computes_what_was_trained(work, monkeypatch):
-    monkeypatch.setattr("vlachunk.training.decoder_stage.has_fast_bfloat16", lambda device: False)
+    monkeypatch.setattr("vlachunk.training.stages.has_fast_bfloat16", lambda device: False)
     stored, cpu = load_checkpoint(work / "policy"), torch.device("cpu")
     torch.manual_seed(0)
     features, tokens = torch.randn(1, 8), torch.randint(255, (1, 18))

@@ -13,14 +13,16 @@ import psutil
 from tqdm import tqdm
 
 from vlachunk.bench.timer import interleave
-from vlachunk.control.boundary import Blueprint
 from vlachunk.control.clocks import WallClock
 from vlachunk.control.controller import Controller
 from vlachunk.control.executor import Executor
-from vlachunk.control.safety import Safety
+from vlachunk.control.limits import Safety
+from vlachunk.control.messages import Request, Session
+from vlachunk.control.runners import BasePolicy
+from vlachunk.remote.process import ProcessRunner
 from vlachunk.spec import PolicySpec
 from vlachunk.tables import format_rows
-from vlachunk.types import Chunk, Observation
+from vlachunk.types import Chunk, Features, Observation
 
 _FPS, _TURN_S, _THINKING_S, _CHUNK_STEPS = 30, 10, 0.1, 50
 _STEP_TURNS = 12  # which are enough for a 99th percentile
@@ -29,23 +31,23 @@ _CAMERAS = dict.fromkeys(("front", "wrist"), (480, 640, 3))
 _SAFETY, _TASK = Safety(max_step=5), "Wave."
 
 
-class BusyPolicy:
+class _BusySession(Session):
+    def answer(self, request: Request) -> Iterator[Chunk]:
+        done_s = time.perf_counter() + _THINKING_S
+        while time.perf_counter() < done_s:
+            request.observation["pixels"]["front"].sum()
+        phases = done_s + np.arange(_CHUNK_STEPS)[:, None] / _FPS + np.arange(len(_JOINTS))
+        yield Chunk(np.sin(phases).astype(np.float32))
+
+
+class BusyPolicy(BasePolicy):
     """It keeps a core of its worker process busy for each chunk."""
 
     spec = PolicySpec(action_keys=_JOINTS, cameras=_CAMERAS, rate_hz=_FPS)
+    session = _BusySession()
 
-    def predict(self, observation: Observation, task: str, committed: np.ndarray | None = None) -> Chunk:
-        done_s = time.perf_counter() + _THINKING_S
-        while time.perf_counter() < done_s:
-            observation["pixels"]["front"].sum()
-        phases = done_s + np.arange(_CHUNK_STEPS)[:, None] / _FPS + np.arange(len(_JOINTS))
-        return Chunk(np.sin(phases).astype(np.float32))
-
-    def reset(self) -> None:
-        """It keeps nothing."""
-
-    def hand_over(self) -> Blueprint:
-        return Blueprint(f"{__name__}:BusyPolicy", {})
+    def make_runner(self) -> ProcessRunner:
+        return ProcessRunner(BusyPolicy)
 
 
 class _NoisyRobot:
@@ -54,8 +56,8 @@ class _NoisyRobot:
     is_connected = True
 
     def __init__(self, seed: int) -> None:
-        self.action_features: dict[str, Any] = dict.fromkeys(_JOINTS, float)
-        self.observation_features: dict[str, Any] = self.action_features | _CAMERAS
+        self.action_features: Features = dict.fromkeys(_JOINTS, float)
+        self.observation_features: Features = self.action_features | _CAMERAS
         rng, self._pose = np.random.default_rng(seed), dict.fromkeys(_JOINTS, 0.0)
         views = [
             {name: rng.integers(0, 256, size, np.uint8) for name, size in _CAMERAS.items()} for _ in range(7)

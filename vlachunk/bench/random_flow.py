@@ -5,14 +5,22 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from vlachunk.models.kernels.operators import Kernels, Norm, Weights
+from vlachunk.models.kernels.operators import Kernels, LayerWeights, Norm
 from vlachunk.models.linear import Linear, linear_for_rows
-from vlachunk.policies.flow.backbone import Backbone
 from vlachunk.policies.flow.engine import FlowNetwork
-from vlachunk.policies.flow.expert import Expert, ExpertLayer
-from vlachunk.policies.flow.layers import Block, Heads, rotary_frequencies
-from vlachunk.policies.flow.timing import TimeInInput, TimeInNorms
-from vlachunk.policies.flow.vision import Letterbox, VisionLayer, VisionTower
+from vlachunk.policies.flow.network import (
+    DecoderLayer,
+    Expert,
+    ExpertLayer,
+    Heads,
+    LanguageModel,
+    Letterbox,
+    TimeInInput,
+    TimeInNorms,
+    VisionLayer,
+    VisionTower,
+    rotary_frequencies,
+)
 
 CHUNK_ROWS, ACTION_SIZE, STEPS, VOCABULARY = 50, 32, 10, 1000
 _PERIODS, _EPS = (0.004, 4.0), 1e-6
@@ -79,7 +87,7 @@ class RandomFlow:
     def network(self) -> FlowNetwork:
         sizes, text, heads = self.sizes, self.sizes.backbone, self.sizes.heads
         frequencies = rotary_frequencies(heads.size).to(self.device)
-        backbone = Backbone(
+        backbone = LanguageModel(
             self._weights(VOCABULARY, text.width),
             self._small(ACTION_SIZE, text.width) if sizes.is_smolvla else None,
             [self._block(text, is_cross=False) for _ in range(text.layers - 1)],
@@ -99,8 +107,8 @@ class RandomFlow:
         norm = Norm(_EPS, ones, ones, is_centred=True)
         places = self._weights((sizes.image // sizes.patch) ** 2, width).float()
 
-        def weights(inputs: int, outputs: int) -> Weights:
-            return Weights([self._weights(outputs, inputs)], [self._weights(1, outputs)[0]], len(places))
+        def weights(inputs: int, outputs: int) -> LayerWeights:
+            return LayerWeights([self._weights(outputs, inputs)], [self._weights(1, outputs)[0]], len(places))
 
         def matrix(inputs: int, outputs: int) -> Linear:
             return self.kernels.linear(weights(inputs, outputs))
@@ -141,10 +149,10 @@ class RandomFlow:
         action_out = self._small(width, ACTION_SIZE)
         return Expert(timing, None, layers, action_out, heads, frequencies, is_smolvla, self.kernels)
 
-    def _block(self, stack: Stack, is_cross: bool) -> Block:
+    def _block(self, stack: Stack, is_cross: bool) -> DecoderLayer:
         heads = self.sizes.heads
-        gate_up = Weights([self._weights(stack.hidden, stack.width) for _ in range(2)], None, CHUNK_ROWS)
-        return Block(
+        gate_up = LayerWeights([self._weights(stack.hidden, stack.width) for _ in range(2)], None, CHUNK_ROWS)
+        return DecoderLayer(
             self.kernels,
             heads,
             self._matrix(stack.width, heads.size * (heads.queries + (0 if is_cross else 2 * heads.keys))),
@@ -157,7 +165,7 @@ class RandomFlow:
         return [Norm(_EPS, torch.ones(stack.width, device=self.device))] * (2 * stack.layers + 1)
 
     def _matrix(self, inputs: int, outputs: int) -> Linear:
-        return self.kernels.linear(Weights([self._weights(outputs, inputs)], None, CHUNK_ROWS))
+        return self.kernels.linear(LayerWeights([self._weights(outputs, inputs)], None, CHUNK_ROWS))
 
     def _small(self, inputs: int, outputs: int) -> Linear:
         return linear_for_rows(self._weights(outputs, inputs), None, torch.float32, CHUNK_ROWS)

@@ -1,22 +1,29 @@
-"""`vlachunk bench` for actions: which benchmarks run, and bench.json. Only torch is needed to start."""
+"""`vlachunk bench` for actions: which benchmarks run, and bench.json.
+
+Imports are late, since the cost of a pass needs only torch, and the bundled policy only transformers too.
+"""
 
 from argparse import Namespace
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from importlib.util import find_spec
 from typing import Any
 
 import torch
 
-from vlachunk.bench import policies
-from vlachunk.bench.machine import describe_machine, format_machine
 from vlachunk.bench.pass_cost import DECODERS, TooLargeError, format_pass_costs, measure_pass_cost
+from vlachunk.bench.timer import describe_machine, format_machine, large_observations
 from vlachunk.errors import InputError, VlachunkError, require_choice
-from vlachunk.files import make_folder, write_json
+from vlachunk.files import Json, make_folder, write_json
 from vlachunk.models.devices import resolve_dtype, resolve_place
 from vlachunk.sim.scenes import DEFAULT_POLICY
 
 _FORMAT_VERSION = 1
 _SETTINGS = ("policy", "env", "dataset", "tolerance", "dtype", "fixed_shapes", "seed")
+NEEDS = ("numpy", "safetensors", "tqdm")  # which come with transformers
+_SCENES_NEED = ("gymnasium", "mujoco", "pydantic")
+
+type Measure = Callable[[Namespace, torch.device], Iterator[Json]]
+"""Prints its table, and yields its part of bench.json as that grows."""
 
 
 def run_benchmarks(options: Namespace) -> None:
@@ -50,11 +57,11 @@ def run_benchmarks(options: Namespace) -> None:
             raise VlachunkError(f"On {device}, {name} failed. {'; '.join(faults)}.")
 
 
-def _plan(options: Namespace, device: torch.device) -> tuple[list[policies.Measure], bool]:
+def _plan(options: Namespace, device: torch.device) -> tuple[list[Measure], bool]:
     """What to measure, and whether that is on one thread by default."""
     if options.what == "serve":
-        from vlachunk.bench.serving.run import measure_serving
-        from vlachunk.serving.process import inference_threads
+        from vlachunk.bench.serving import measure_serving
+        from vlachunk.remote.process import inference_threads
 
         options.threads = options.threads or inference_threads()
         return [measure_serving], False
@@ -62,7 +69,7 @@ def _plan(options: Namespace, device: torch.device) -> tuple[list[policies.Measu
         return [_measure_engines], True
     if options.control:
         return [_measure_control], True
-    if missing := ", ".join(name for name in policies.NEEDS if not find_spec(name)):
+    if missing := ", ".join(name for name in NEEDS if not find_spec(name)):
         if options.flow:
             raise InputError(f"--flow needs these, which are not installed: {missing}.")
         print(f"Measuring only the cost of a pass, as these are not installed: {missing}.\n")
@@ -70,7 +77,7 @@ def _plan(options: Namespace, device: torch.device) -> tuple[list[policies.Measu
         return [_measure_flow_costs], False
     if missing or options.cost_only:
         return [_measure_pass_costs], True
-    measure, decodes_tokens = policies.choose(options)
+    measure, decodes_tokens = _choose(options)
     if not decodes_tokens:
         return [measure], False
     return [measure, _measure_pass_costs, *([_measure_flow_costs] if device.type == "cuda" else [])], True
@@ -108,13 +115,13 @@ def _measure_pass_costs(options: Namespace, device: torch.device) -> Iterator[di
 
 
 def _measure_flow_costs(options: Namespace, device: torch.device) -> Iterator[dict[str, Any]]:
-    from vlachunk.bench.flow_cost import measure_flow_cost
+    from vlachunk.bench.flow import measure_flow_cost
     from vlachunk.bench.random_flow import SIZES
     from vlachunk.bench.stages import format_stage_rows
 
     dtype = resolve_dtype(options.dtype) if options.dtype else None
     costs = {}
-    count, profiles = policies.large_observations(options, device), []
+    count, profiles = large_observations(options, device), []
     for name in options.flow or SIZES:
         try:
             costs[name], profile = measure_flow_cost(name, device, dtype, count, options.seed)
@@ -126,3 +133,18 @@ def _measure_flow_costs(options: Namespace, device: torch.device) -> Iterator[di
         print(f"\nFull-size {name} with random weights:\n{format_stage_rows(costs[name])}\n")
         profiles.append(profile)
         yield {"flow_cost": costs, "flow_profiles": profiles}
+
+
+def _choose(options: Namespace) -> tuple[Measure, bool]:
+    """How to time --policy, and whether it decodes tokens."""
+    if missing := ", ".join(name for name in _SCENES_NEED if not find_spec(name)):
+        if options.policy != DEFAULT_POLICY or options.dataset:
+            raise InputError(f"Without {missing}, only the policy {DEFAULT_POLICY} can be timed.")
+        print(f"Using recorded frames, as these are not installed: {missing}.\n")
+        from vlachunk.bench.native import measure_bundled
+
+        return measure_bundled, True
+
+    from vlachunk.bench.families import choose_measure
+
+    return choose_measure(options)

@@ -23,7 +23,7 @@ type Stages = Mapping[str, tuple[object, str]]
 
 
 @dataclass(frozen=True)
-class Mode:
+class BenchMode:
     label: str
     predict: Predict
     stages: Stages = field(default_factory=dict)
@@ -34,7 +34,7 @@ class Mode:
 
 
 def benchmark_stages(
-    modes: Sequence[Mode], requests: Sequence[Query], seed: int, device: torch.device
+    modes: Sequence[BenchMode], requests: Sequence[Query], seed: int, device: torch.device
 ) -> list[dict[str, Any]]:
     """A row for each mode. Speed-ups are over the fastest baseline, and differences from the first mode."""
 
@@ -115,7 +115,7 @@ def format_stage_rows(rows: list[dict[str, Any]]) -> str:
     )
 
 
-def _stage_ms(mode: Mode, requests: Sequence[Query], device: torch.device) -> dict[str, float]:
+def _stage_ms(mode: BenchMode, requests: Sequence[Query], device: torch.device) -> dict[str, float]:
     """Apart from the timed run, as each stage must here wait for the device."""
     spent_ms: dict[str, float] = dict.fromkeys([*mode.stages, "other"], 0.0)
 

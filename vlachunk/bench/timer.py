@@ -1,12 +1,21 @@
 """The one timer. What is compared takes turns, so that all of it meets the same drift of the machine."""
 
+import os
+import platform
 import random
+import re
 import statistics
 import time
+from argparse import Namespace
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import count, starmap, takewhile
+from pathlib import Path
 from typing import Any
+
+import torch
+
+from vlachunk.models.kernels.int16 import cpu_description
 
 
 @dataclass
@@ -68,3 +77,30 @@ def median_ms[Key](
 
     timings = interleave({key: repeated(call) for key, call in work.items()}, random.Random(0))
     return {key: statistics.median(each.ms[1:]) for key, each in timings.items()}
+
+
+def large_observations(options: Namespace, device: torch.device) -> int:
+    """How many to time of a policy whose chunk may take seconds on a CPU."""
+    return options.observations or (5 if device.type == "cpu" else 30)
+
+
+def describe_machine(device: torch.device) -> dict[str, Any]:
+    return {
+        "device": torch.cuda.get_device_name(device) if device.type == "cuda" else device.type,
+        "cpu": cpu_description().get("model name") or platform.processor(),
+        "cores": os.cpu_count(),
+        "threads": torch.get_num_threads(),
+        "torch": str(torch.__version__),
+        "python": platform.python_version(),
+    }
+
+
+def format_machine(machine: dict[str, Any]) -> str:
+    return ", ".join(f"{name}: {value}" for name, value in machine.items())
+
+
+def peak_memory_bytes() -> int | None:
+    """This process's largest resident size so far. None where the system does not say."""
+    status = Path("/proc/self/status")
+    found = re.search(r"VmHWM:\s*(\d+)", status.read_text()) if status.exists() else None
+    return int(found[1]) * 1024 if found else None

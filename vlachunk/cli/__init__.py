@@ -6,12 +6,27 @@ from collections.abc import Sequence
 from importlib import import_module
 from pathlib import Path
 
-from vlachunk.errors import VlachunkError
+from vlachunk.errors import InstallError, VlachunkError
 
 _COMMANDS = "demo rollout robot serve inspect recover eval generate bench collect train distill doctor"
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    arguments = sys.argv[1:] if arguments is None else arguments
+    prefix = " ".join(["vlachunk", *arguments[:1]])
+    try:
+        _run(arguments)
+    except (VlachunkError, OSError, ModuleNotFoundError) as error:
+        said = error if isinstance(error, VlachunkError | OSError) else InstallError.of(error.name)
+        print(f"{prefix}: error: {' '.join(str(said).splitlines())}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        print(f"{prefix}: interrupted", file=sys.stderr)
+        return 130
+    return 0
+
+
+def _run(arguments: Sequence[str]) -> None:
     parser = argparse.ArgumentParser(
         prog="vlachunk", description="Run robot policies faster, with the same actions."
     )
@@ -21,19 +36,12 @@ def main(arguments: Sequence[str] | None = None) -> int:
         command = commands.add_parser(
             name, help=module.__doc__, description=module.__doc__, allow_abbrev=False
         )
-        module.add_arguments(command)
         command.set_defaults(run=module.run)
+        if name in arguments[:1]:  # another's flags may need packages that this one does not
+            module.add_arguments(command)
     options, unknown = parser.parse_known_args(arguments)
     options.robot_flags = unknown  # LeRobot's to parse
     if unknown and options.command != "robot":
         parser.error(f"unrecognized arguments: {' '.join(unknown)}")
     sys.path.append(str(Path.cwd()))  # for module:name; last, so that it shadows nothing
-    try:
-        options.run(options)
-    except (VlachunkError, OSError) as error:
-        print(f"vlachunk {options.command}: error: {' '.join(str(error).splitlines())}", file=sys.stderr)
-        return 2
-    except KeyboardInterrupt:
-        print(f"vlachunk {options.command}: interrupted", file=sys.stderr)
-        return 130
-    return 0
+    options.run(options)

@@ -6,6 +6,7 @@ import re
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from collections.abc import Callable, Iterable
 from contextlib import suppress
+from dataclasses import fields
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -13,17 +14,34 @@ from vlachunk.errors import InputError
 from vlachunk.sim.scenes import DEFAULT_POLICY, DEFAULT_SCENE, find_scene
 
 if TYPE_CHECKING:
-    from vlachunk.policies.loading import LoadedPolicy
-    from vlachunk.sim.scene import Scene
-    from vlachunk.training.dataset_source import DatasetSource
+    from vlachunk.evaluation.suite import Suite
+    from vlachunk.policies.loading import OpenedPolicy
+    from vlachunk.sim.env import Scene
+    from vlachunk.training.dataset import DatasetSource
 
 DEFAULT_TEXT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 SCENE_HELP = "a gymnasium id, module:id or metaworld/TASK"
-TOLERANCE_HELP = "for relaxed decoding (lossy): bins, or a multiple of a flow policy's threshold (default: 1)"
-REPLAN_HELP = "the usual gap between requests (default: 4, or n_action_steps for ACT and Diffusion)"
-REFRESH_HELP = "for a relaxed flow policy, drafted chunks between audits; 0 audits each first (default: 4)"
-FLOW_STEPS_HELP = "a flow policy's Euler steps, in place of its own number (lossy)"
-DTYPE_HELP = "float32, float64 or bfloat16 (default: float32; for a flow policy, as fine as its checkpoint)"
+HELP = {  # by a setting's name
+    "replan_ticks": "the usual gap between requests (default: 4, or n_action_steps for ACT and Diffusion)",
+    "tolerance": "for relaxed decoding (lossy): bins (default: 6), or times a flow policy's threshold (1)",
+    "refresh": "for a relaxed flow policy, drafted chunks between audits; 0 audits each first (default: 4)",
+    "flow_steps": "a flow policy's Euler steps, in place of its own number (lossy)",
+    "depth": "tokens to draft a round: a number, or dynamic (default)",
+    "dtype": "float32, float64 or bfloat16 (default: float32; for a flow policy, as fine as its checkpoint)",
+    "device": "cpu, cuda, cuda:N or mps (default: the best present)",
+    "trust_remote_code": "run the repository's own Python",
+}
+STORED_SETTINGS = ("policy", "decoding", "tolerance", "refresh", "flow_steps", "depth", "dtype")
+
+
+def flag(name: str) -> str:
+    return f"--{name.replace('_', '-')}"
+
+
+def given(kind: type, options: Namespace) -> dict[str, Any]:
+    """The flags that are named after this dataclass's fields, and have a value."""
+    values = {each.name: getattr(options, each.name, None) for each in fields(kind)}
+    return {name: value for name, value in values.items() if value is not None}
 
 
 def whole_number(least: int, most: int = 1_000_000) -> Callable[[str], int]:
@@ -81,13 +99,7 @@ def add_recipe(parser: ArgumentParser) -> None:
 
 def add_dataset(parser: ArgumentParser, meaning: str, required: bool = False) -> None:
     parser.add_argument("--dataset", required=required, help=meaning)
-    parser.add_argument(
-        "--rename-map",
-        "--rename_map",
-        type=names,
-        metavar="MAP",
-        help="{the dataset's column: LeRobot's key}",
-    )
+    add_rename_map(parser.add_argument, "{the dataset's column: LeRobot's key}")
     parser.add_argument(
         "--episodes",
         nargs="+",
@@ -102,7 +114,7 @@ def chosen_dataset(options: Namespace) -> "DatasetSource | None":
         if options.rename_map or options.episodes:
             raise InputError("--rename-map and --episodes describe a dataset, so they need --dataset.")
         return None
-    from vlachunk.training.dataset_source import DatasetSource
+    from vlachunk.training.dataset import DatasetSource
 
     episodes = options.episodes and [each for some in options.episodes for each in some]
     return DatasetSource(options.dataset, options.rename_map or {}, episodes)
@@ -124,17 +136,13 @@ def add_steps(parser: ArgumentParser) -> None:
 
 
 def add_device(parser: ArgumentParser) -> None:
-    parser.add_argument(
-        "--device", "--policy.device", help="cpu, cuda, cuda:N or mps (default: the best present)"
-    )
+    parser.add_argument("--device", "--policy.device", help=HELP["device"])
 
 
 def add_scene(parser: ArgumentParser) -> None:
     parser.add_argument("--env", default=DEFAULT_SCENE, help=f"{SCENE_HELP} (default: {DEFAULT_SCENE})")
     parser.add_argument("--task", help="the instruction (default: the environment's)")
-    parser.add_argument(
-        "--rename-map", "--rename_map", type=names, metavar="MAP", help="{its name: the policy's}"
-    )
+    add_rename_map(parser.add_argument, "{its name: the policy's}")
 
 
 def add_recipe_scenes(parser: ArgumentParser) -> None:
@@ -147,6 +155,14 @@ def chosen_scene(options: Namespace) -> "Scene":
         raise InputError(f"{options.env} is a group, and this takes one scene, such as {tasks[0]}.")
     scene.prepare_process()
     return scene
+
+
+def scene_suite(options: Namespace, **settings: object) -> "Suite":
+    """From the flags of `add_scene`."""
+    from vlachunk.evaluation.suite import load_suite
+
+    scene = {"env": options.env, "task": options.task, "rename_map": options.rename_map or {}}
+    return load_suite(None, scene | settings)
 
 
 def prepare_scenes(names: Iterable[str]) -> None:
@@ -170,46 +186,41 @@ def add_policy(parser: ArgumentParser, needs_files: bool = False) -> None:
         default=DEFAULT_POLICY,
         help=f"{sources} (default: {DEFAULT_POLICY})",
     )
-    parser.add_argument("--tolerance", type=_tolerance, help=TOLERANCE_HELP)
+    parser.add_argument("--tolerance", type=_tolerance, help=HELP["tolerance"])
     add_precision(parser)
     add_trust(parser)
 
 
 def add_trust(parser: ArgumentParser) -> None:
-    parser.add_argument("--trust-remote-code", action="store_true", help="run the repository's own Python")
+    parser.add_argument("--trust-remote-code", action="store_true", help=HELP["trust_remote_code"])
 
 
 def add_precision(parser: ArgumentParser) -> None:
     add_device(parser)
-    parser.add_argument("--dtype", help=DTYPE_HELP)
+    parser.add_argument("--dtype", help=HELP["dtype"])
 
 
 def add_decoding(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--decoding", default="exact", help="exact (default), plain, relaxed (lossy), draft (lossy)"
     )
-    parser.add_argument("--refresh", type=whole_number(0), help=REFRESH_HELP)
-    parser.add_argument("--flow-steps", type=whole_number(1), help=FLOW_STEPS_HELP)
+    parser.add_argument("--refresh", type=whole_number(0), help=HELP["refresh"])
+    parser.add_argument("--flow-steps", type=whole_number(1), help=HELP["flow_steps"])
     add_depth(parser)
 
 
-def chosen_policy(options: Namespace) -> "LoadedPolicy":
+def chosen_policy(options: Namespace) -> "OpenedPolicy":
     """From the flags of `add_policy` and `add_decoding`. Its weights are not read yet."""
     from vlachunk.policies.loading import open_policy
+    from vlachunk.policies.options import Options
 
-    policy = open_policy(
-        options.policy,
-        decoding=options.decoding,
-        tolerance=options.tolerance,
-        device=options.device,
-        dtype=options.dtype,
-        depth=options.depth,
-        trust_remote_code=options.trust_remote_code,
-        refresh=options.refresh,
-        flow_steps=options.flow_steps,
-    )
+    policy = open_policy(options.policy, **given(Options, options))
     options.dtype = policy.arguments["dtype"]  # for the settings that a command stores
     return policy
+
+
+def add_rename_map(add: Callable[..., object], meaning: str) -> None:
+    add("--rename-map", "--rename_map", type=names, metavar="MAP", help=meaning)
 
 
 def add_depth(parser: ArgumentParser) -> None:
@@ -217,5 +228,5 @@ def add_depth(parser: ArgumentParser) -> None:
         "--depth",
         type=lambda text: int(text) if text.isdecimal() else text,
         default="dynamic",
-        help="tokens to draft a round: a number, or dynamic (default)",
+        help=HELP["depth"],
     )

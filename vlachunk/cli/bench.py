@@ -1,20 +1,32 @@
 """Time every way to decode a chunk of actions, or text, and the cost of a pass against its tokens."""
 
 from argparse import ArgumentParser, Namespace
+from typing import Any
 
-from vlachunk.cli import bench_text
 from vlachunk.cli.arguments import (
+    DEFAULT_TEXT_MODEL,
     SCENE_HELP,
     add_dataset,
     add_out,
     add_policy,
     add_seed,
     chosen_dataset,
+    flag,
     prepare_scenes,
     whole_number,
 )
 from vlachunk.errors import InputError
 from vlachunk.sim.scenes import DEFAULT_SCENE
+
+_PARTS = ("length", "batch", "speed", "cost")
+_DEFAULTS: dict[str, Any] = {
+    "model": DEFAULT_TEXT_MODEL,
+    "draft": "HuggingFaceTB/SmolLM2-135M-Instruct",
+    "max_new_tokens": 64,
+    "prompts": 2,
+    "batches": [1, 4, 16, 32],
+    "kernel": "half",
+}
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -76,14 +88,14 @@ def add_arguments(parser: ArgumentParser) -> None:
     add = parser.add_argument_group("serve").add_argument
     add("--robots", nargs="+", type=whole_number(1, 256), metavar="N", help="(default: from 1 to 32)")
     add("--seconds", type=whole_number(1, 3600), help="for each server and number of robots (default: 10)")
-    bench_text.add_arguments(parser)
+    _add_text_arguments(parser)
 
 
 def run(options: Namespace) -> None:
     if (options.robots or options.seconds) and not options.what:
         raise InputError("--robots and --seconds are for `vlachunk bench serve`.")
-    if bench_text.is_wanted(options):
-        return bench_text.run(options)
+    if _wants_text(options):
+        return _run_text(options)
 
     from vlachunk.bench.run import run_benchmarks
 
@@ -91,3 +103,34 @@ def run(options: Namespace) -> None:
         prepare_scenes(options.env)
     options.source = chosen_dataset(options)
     run_benchmarks(options)
+
+
+def _add_text_arguments(parser: ArgumentParser) -> None:
+    group = parser.add_argument_group("text")
+    group.add_argument(
+        "--text", nargs="*", choices=_PARTS, help="time text instead of actions: these parts, or all of them"
+    )
+
+    def add(name: str, meaning: str, **settings: Any) -> None:
+        group.add_argument(flag(name), help=f"{meaning} (default: {_DEFAULTS[name]})", **settings)
+
+    add("model", "a folder or Hub id")
+    add("draft", "a smaller model")
+    add("max_new_tokens", "for each prompt", type=whole_number(1))
+    add("prompts", "of each kind, for speed", type=whole_number(1, 16))
+    add("batches", "sizes", type=whole_number(1, 1024), nargs="+", metavar="N")
+    add("kernel", "the fastest to allow: half, packed or dense")
+
+
+def _wants_text(options: Namespace) -> bool:
+    if options.text is None and (stray := [name for name in _DEFAULTS if getattr(options, name) is not None]):
+        raise InputError(f"{flag(stray[0])} is for the text benchmark, so it needs --text.")
+    return options.text is not None
+
+
+def _run_text(options: Namespace) -> None:
+    from vlachunk.bench.text import run_text_benchmarks
+
+    settings = {name: getattr(options, name) or default for name, default in _DEFAULTS.items()}
+    options.dtype = options.dtype or "float32"
+    run_text_benchmarks(options, settings, options.text or _PARTS)

@@ -4,7 +4,6 @@ import math
 from argparse import ArgumentParser, Namespace
 from collections.abc import Mapping
 from dataclasses import replace
-from functools import partial
 from typing import NamedTuple
 
 from vlachunk.cli.arguments import (
@@ -14,15 +13,17 @@ from vlachunk.cli.arguments import (
     add_seed,
     add_trust,
     chosen_scene,
+    given,
+    scene_suite,
     whole_number,
 )
-from vlachunk.sim.scenes import DEFAULT_POLICY, DEFAULT_SCENE
+from vlachunk.sim.scenes import DEFAULT_POLICY, DEFAULT_SCENE, find_scene
 
 
 class _Staging(NamedTuple):
     decodings: tuple[str, ...] = ("plain", "exact", "relaxed")
     env: str = DEFAULT_SCENE
-    env_options: Mapping[str, object] | None = None
+    env_options: Mapping[str, object] = {}
     priced_as: str | None = None  # a cost profile, for simulated time. None is real time
     most_ticks: float = math.inf
     story: str = ""
@@ -56,44 +57,44 @@ def add_arguments(parser: ArgumentParser) -> None:
 def run(options: Namespace) -> None:
     from tqdm import tqdm
 
-    from vlachunk.control.clocks import Clock, MeasuredCost, VirtualClock, WallClock
-    from vlachunk.evaluation.demo_video import write_video
-    from vlachunk.evaluation.profiles import read_profile
-    from vlachunk.evaluation.rollouts import Rollouts, format_summaries, summarize
+    from vlachunk.control.clocks import MeasuredCost, PassCost
+    from vlachunk.evaluation.demo_video import record_episode, write_video
+    from vlachunk.evaluation.rollouts import format_summaries, open_rollouts, summarize
+    from vlachunk.evaluation.suite import read_profile
     from vlachunk.files import bundled, make_folder
-    from vlachunk.policies.finding import find_policy
+    from vlachunk.policies.folders import DRAFT_FOLDER
     from vlachunk.policies.loading import LoadedPolicy
+    from vlachunk.policies.options import Options
     from vlachunk.types import LOSSY_DECODINGS, decoding_label
 
     make_folder(options.out)
     staging = _STAGINGS.get(options.policy, _Staging())
     if options.env == DEFAULT_SCENE:
         options.env = staging.env
-    env_options = staging.env_options if options.env.startswith(staging.env.partition("/")[0]) else None
-    scene = chosen_scene(options)
+    is_staged = chosen_scene(options).robot_type == find_scene(staging.env).robot_type
+    clock = "virtual" if staging.priced_as else "wall"
+    suite = scene_suite(options, clock=clock, env_options=staging.env_options if is_staged else {})
     seeds = range(options.seed, options.seed + options.episodes)
-    clock: Clock = WallClock()
+    cost: PassCost | MeasuredCost = PassCost()
     if staging.priced_as:
         prices = MeasuredCost(**read_profile(staging.priced_as))
-        clock = VirtualClock(replace(prices, scale=_PASS_MS / prices.ms[0]))
-    source = options.policy or bundled("policies", DEFAULT_POLICY)
-    load = partial(LoadedPolicy, source, device=options.device, trust_remote_code=options.trust_remote_code)
-    recordings, summaries = {}, {}
-    family = load("exact").family
-    lacks_draft = family.needs_draft and not (find_policy(source) / "draft").is_dir()
-    offered = set(family.decodings or ["exact"]) - set(LOSSY_DECODINGS * lacks_draft)
-    for decoding in [each for each in staging.decodings if each in offered]:
-        episodes, policy = tqdm(seeds, decoding_label(decoding).ljust(15), unit="episode"), load(decoding)
-        with Rollouts(
-            policy, scene, clock, options.task, options.rename_map, env_options=env_options
-        ) as rollouts:
-            recordings[decoding] = [
-                rollouts.run(seed, draws=True, most_ticks=staging.most_ticks) for seed in episodes
-            ]
-        summaries[decoding] = summarize([each.result for each in recordings[decoding]], policy.chunk_steps)
+        cost = replace(prices, scale=_PASS_MS / prices.ms[0])
+    loading = Options(**given(Options, options))
+    policy = LoadedPolicy(options.policy or bundled("policies", DEFAULT_POLICY), loading)
+    lacks_draft = policy.family.audits and not (policy.folder / DRAFT_FOLDER).is_dir()
+    offered = set(policy.family.decodings or ["exact"]) - set(LOSSY_DECODINGS * lacks_draft)
+    recordings = {}
+    summaries = {}
+    for decoding in filter(offered.__contains__, staging.decodings):
+        episodes = tqdm(seeds, decoding_label(decoding).ljust(15), unit="episode")
+        with open_rollouts(
+            LoadedPolicy(policy.folder, replace(loading, decoding=decoding)), suite, cost
+        ) as trial:
+            recordings[decoding] = [record_episode(trial, seed, staging.most_ticks) for seed in episodes]
+        summaries[decoding] = summarize([each.result for each in recordings[decoding]], policy.spec)
 
     timing = "Simulated, with simulated latency" if staging.priced_as else "Simulated in real time"
-    print(f"\n{timing} at {rollouts.fps:g} Hz, seeds {seeds[0]} to {seeds[-1]}. {staging.story}".rstrip())
+    print(f"\n{timing} at {trial.robot.fps:g} Hz, seeds {seeds[0]} to {seeds[-1]}. {staging.story}".rstrip())
     print(format_summaries(summaries))
     print("A chunk that a newer request cut short counts pro rata.")
     print("Starved ticks include the wait for each episode's first action.\n", flush=True)

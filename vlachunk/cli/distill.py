@@ -1,7 +1,6 @@
 """Train a draft on a policy's answers, and write the two together. Repeat the command to resume."""
 
 from argparse import ArgumentParser, Namespace
-from pkgutil import resolve_name
 
 from vlachunk.cli.arguments import (
     add_dataset,
@@ -15,7 +14,6 @@ from vlachunk.cli.arguments import (
     prepare_scenes,
     whole_number,
 )
-from vlachunk.errors import InputError
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -41,16 +39,14 @@ def run(options: Namespace) -> None:
     prepare_scenes(() if options.dataset and not options.env else recipe.collect.env)
 
     from vlachunk.models.devices import resolve_device
-    from vlachunk.policies.families import FAMILIES, find_family
-    from vlachunk.policies.finding import find_policy
-    from vlachunk.training.distill_job import DistillJob
+    from vlachunk.policies.loading import LoadedPolicy
+    from vlachunk.policies.options import Options
+    from vlachunk.training.distill import DistillJob, distill
 
-    folder = find_policy(options.policy, None, options.trust_remote_code)
     device = resolve_device(options.device)
-    kind, family = find_family(folder)
-    if family.distill is None:
-        drafted = ", ".join(name for name, each in FAMILIES.items() if each.distill)
-        raise InputError(f"A LeRobot {kind} policy cannot verify a draft. These can: {drafted}.")
-    source, trusted = chosen_dataset(options), options.trust_remote_code
-    job = DistillJob(folder, recipe, options.out, device, source, trusted, options.frames, bool(options.env))
-    resolve_name(family.distill)(job)
+    target = LoadedPolicy(options.policy, Options(trust_remote_code=options.trust_remote_code))
+    distill(
+        DistillJob(
+            target, recipe, options.out, device, chosen_dataset(options), options.frames, bool(options.env)
+        )
+    )

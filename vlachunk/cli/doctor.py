@@ -2,8 +2,10 @@
 
 import platform
 from argparse import ArgumentParser, Namespace
+from importlib.util import find_spec
 
 from vlachunk.cli.arguments import add_decoding, add_policy, chosen_policy
+from vlachunk.sim.scenes import DEFAULT_SCENE, find_scene
 
 _PACKAGES = ("vlachunk", "torch", "transformers", "lerobot", "mujoco", "gymnasium", "numpy")
 
@@ -16,27 +18,29 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(options: Namespace) -> None:
-    from vlachunk.bench.machine import describe_machine
-    from vlachunk.control.clocks import WallClock
     from vlachunk.control.executor import Executor
-    from vlachunk.models.devices import resolve_device
-    from vlachunk.robots.gym_robot import SCENE_SAFETY, GymRobot
-    from vlachunk.sim.scenes import DEFAULT_SCENE, find_scene
-    from vlachunk.sim.viewer import display_problem
+    from vlachunk.control.limits import Safety
 
     print(f"Versions: python {platform.python_version()}, {', '.join(map(_version, _PACKAGES))}")
-    machine = describe_machine(resolve_device(options.device))
-    print(f"Device: {machine['device']}, with {machine['cores']} cores of {machine['cpu']}")
-    env, problem = find_scene(DEFAULT_SCENE).make(), display_problem()
-    cameras = ", ".join(env.reset()[0]["pixels"])
-    print(f"Rendering: the simulator's cameras work ({cameras}), and need no OpenGL")
-    print(f"Viewer: not available, as {problem}" if problem else "Viewer: available")
-
+    if find_spec("torch"):  # which the robot's light install lacks
+        _describe_machine(options.device)
     policy = chosen_policy(options)
     print(f"Policy: {policy.description}", flush=True)
-    arm = GymRobot(env, policy.spec, WallClock())  # never read or moved
-    with Executor(policy, arm, options.fps, safety=SCENE_SAFETY) as executor:
+    with Executor(policy, None, options.fps, safety=Safety(refuse_untrained_rate=False)) as executor:
         print(executor.describe_speed(options.task))
+
+
+def _describe_machine(device: str | None) -> None:
+    from vlachunk.bench.timer import describe_machine
+    from vlachunk.models.devices import resolve_device
+    from vlachunk.sim.opengl import display_problem
+
+    machine = describe_machine(resolve_device(device))
+    print(f"Device: {machine['device']}, with {machine['cores']} cores of {machine['cpu']}")
+    cameras = ", ".join(find_scene(DEFAULT_SCENE).make().reset()[0]["pixels"])
+    print(f"Rendering: the simulator's cameras work ({cameras}), and need no OpenGL")
+    problem = display_problem()
+    print(f"Viewer: not available, as {problem}" if problem else "Viewer: available")
 
 
 def _version(package: str) -> str:

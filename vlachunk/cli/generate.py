@@ -47,8 +47,7 @@ def run(options: Namespace) -> None:
     if not all(texts):
         raise InputError("A prompt is empty.")
 
-    from vlachunk.text.loading import load_text_model
-    from vlachunk.text.model import sampling_request
+    from vlachunk.text.model import load_text_model, sampling_request
 
     # Checked before the model takes its time to load.
     sampling_request(options.max_new_tokens, options.temperature, options.top_k, options.top_p)

@@ -6,9 +6,9 @@ from pathlib import Path
 from vlachunk.cli.arguments import (
     add_decoding,
     add_precision,
+    add_rename_map,
     add_trust,
     chosen_policy,
-    names,
     user_path,
     whole_number,
 )
@@ -44,7 +44,7 @@ def add_arguments(parser: ArgumentParser) -> None:
         metavar="N",
         help="the most chunks to ask for (default: 500)",
     )
-    add("--rename-map", "--rename_map", type=names, metavar="MAP", help="{robot's name: policy's name}")
+    add_rename_map(add, "{robot's name: policy's name}")
     add_decoding(parser)
     add_precision(parser)
     add_trust(parser)
@@ -52,9 +52,9 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(options: Namespace) -> None:
-    from vlachunk.evaluation.inspection.jumps import worst_jumps
-    from vlachunk.evaluation.inspection.page import jumps_table, write_page
-    from vlachunk.evaluation.inspection.traces import find_trace, read_trace
+    from vlachunk.inspection.jumps import worst_jumps
+    from vlachunk.inspection.page import jumps_table, write_page
+    from vlachunk.inspection.trace import find_trace, read_trace
     from vlachunk.tables import format_table
     from vlachunk.types import decoding_label
 
@@ -65,7 +65,7 @@ def run(options: Namespace) -> None:
             raise InputError(
                 "--policy needs the run's frames. Record them with `vlachunk robot --dataset.root`."
             )
-        from vlachunk.evaluation.inspection.overlay import replay
+        from vlachunk.inspection.replay import replay
 
         other = replay(
             trace, policy := chosen_policy(options), Path(dataset), options.requests, options.rename_map

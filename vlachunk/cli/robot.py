@@ -2,37 +2,122 @@
 
 import logging
 import sys
-from argparse import Namespace
+from argparse import Action, ArgumentError, ArgumentParser, ArgumentTypeError, Namespace
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
-from vlachunk.cli.arguments import chosen_policy
-from vlachunk.cli.robot_flags import add_arguments as add_arguments
-from vlachunk.cli.robot_flags import chosen_safety
+from vlachunk.cli.arguments import (
+    HELP,
+    STORED_SETTINGS,
+    add_decoding,
+    add_out,
+    add_policy,
+    add_rename_map,
+    chosen_policy,
+    flag,
+    given,
+    user_path,
+    values,
+    whole_number,
+)
 from vlachunk.errors import InputError, RobotError, VlachunkError
 
 if TYPE_CHECKING:
     from vlachunk.control.binding import Binding
-    from vlachunk.evaluation.robot_report import RobotReport
-    from vlachunk.evaluation.robot_session import SessionPlan
-    from vlachunk.policies.loading import LoadedPolicy
+    from vlachunk.control.limits import Safety
+    from vlachunk.policies.loading import OpenedPolicy
     from vlachunk.robots.recorder import Recorder
+    from vlachunk.robots.trials import RobotReport, SessionPlan
 
-_SETTINGS = (
-    "policy",
-    "decoding",
-    "tolerance",
-    "refresh",
-    "flow_steps",
-    "depth",
-    "dtype",
-    "fps",
-    "replan_ticks",
-    "dry_run",
-)
+_TIMES = {
+    "max_age_s": "of the observation behind an action (default: 5, or enough for a long chunk)",
+    "policy_timeout_s": "with no action to send (default: 10)",
+    "robot_timeout_s": "for one reading or command (default: 2)",
+}
+_SETTINGS = (*STORED_SETTINGS, "fps", "replan_ticks", "dry_run")
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    """Those that `lerobot-rollout` also has keep its spelling."""
+    parser.epilog = "Every --robot.* flag is LeRobot's, as in --robot.type=so101_follower --robot.port=PORT."
+
+    def add_switch(name: str, meaning: str, default: bool = False, **others: Any) -> None:
+        add(name, type=_truth, nargs="?", const=True, default=default, metavar="BOOL", help=meaning, **others)
+
+    add_policy(parser)
+    add_decoding(parser)
+    add = parser.add_argument
+    add("--task", "--dataset.single_task", help="the instruction (default: a simulated arm's own)")
+    add("--fps", type=float, help="(default: the policy's own rate, or 30)")
+    add("--replan-ticks", type=whole_number(1), help=HELP["replan_ticks"])
+    add(
+        "--duration", "--dataset.episode_time_s", type=float, default=0, help="seconds (default: until Enter)"
+    )
+    add_rename_map(add, "{robot's name: policy's name}")
+    add("--joints", nargs="+", metavar="NAME", help="the policy's order, if its checkpoint does not say")
+    add("--dry-run", "--dry_run", action="store_true", help="read and infer, but send nothing")
+    add("--force", action="store_true", help="run at a rate or from a state unlike the policy's training")
+    add("--discover_packages_path", action="append", default=[], metavar="PACKAGE", help="a LeRobot plugin")
+    add_out(parser, "outputs/robot")
+
+    add = parser.add_argument_group("the operator").add_argument
+    meaning = "you judge each on a real robot; a simulated arm's are from --robot.seed on"
+    add("--episodes", "--dataset.num_episodes", type=whole_number(1), default=1, help=meaning)
+    add_switch("--interactive", "wait for /start, and take LeRobot's /subtask, /reset and /stop, and /pause")
+    add_switch("--resume", "go on with the latest such run of --episodes in --out, and add to the dataset")
+    add_switch("--display_data", "show the cameras, and the proposed and sent actions, in Rerun")
+    add_switch("--display_compressed_images", "send Rerun JPEG")
+    add("--display_ip", metavar="ADDRESS", help="of a Rerun viewer that is running (default: start one)")
+    add("--display_port", type=whole_number(1, 65535), metavar="PORT", help="of that viewer")
+
+    add = parser.add_argument_group("safety").add_argument
+    add("--limits", type=values, action=_Merge, default={}, metavar="MAP", help="{joint: [lowest, highest]}")
+    add("--max-step", type=values, action=_Merge, help="in one tick: a number, or {joint: number}")
+    add("--differences", nargs="*", metavar="JOINT", help="those whose actions are velocities or changes")
+    for name, meaning in _TIMES.items():
+        add(flag(name), type=float, metavar="SECONDS", help=meaning)
+    add("--max-failed-reads", type=whole_number(0), metavar="N", help="or commands, in a row (default: 5)")
+    add_switch("--hold-on-frozen-camera", "(default: true)", True)
+    add_switch("--return_to_initial_position", "(default: true)", True)
+
+    add = parser.add_argument_group("recording, which either of the first two turns on").add_argument
+    add("--dataset.repo_id", dest="repo_id", metavar="OWNER/NAME", help="nothing is uploaded")
+    add("--dataset.root", dest="root", type=user_path, metavar="DIR", help="(default: LeRobot's own)")
+    add_switch("--dataset.video", "(default: true)", True, dest="video")
+
+
+def chosen_safety(options: Namespace) -> "Safety":
+    from vlachunk.control.limits import Safety
+
+    return Safety(
+        **given(Safety, options),
+        return_to_start=options.return_to_initial_position,
+        refuse_untrained_state=not options.force,
+        refuse_untrained_rate=not options.force,
+    )
+
+
+class _Merge(Action):
+    """A second map adds to the first, as dropping one of its limits would go unseen."""
+
+    def __call__(
+        self, parser: ArgumentParser, options: Namespace, given: Any, flag: str | None = None
+    ) -> None:
+        earlier = getattr(options, self.dest)
+        if isinstance(earlier, dict) and isinstance(given, dict):
+            if repeated := earlier.keys() & given.keys():
+                raise ArgumentError(self, f"names {', '.join(sorted(repeated))} twice")
+            given = earlier | given
+        setattr(options, self.dest, given)
+
+
+def _truth(text: str) -> bool:
+    if text.lower() not in ("true", "false"):
+        raise ArgumentTypeError(f"needs true or false, not {text!r}")
+    return text.lower() == "true"
 
 
 def run(options: Namespace) -> None:
@@ -41,14 +126,13 @@ def run(options: Namespace) -> None:
 
     from vlachunk.control.binding import bind
     from vlachunk.control.executor import Executor
-    from vlachunk.control.robot_spec import describe_robot
+    from vlachunk.control.robot import describe_robot
     from vlachunk.control.trace import Trace, run_folder
     from vlachunk.evaluation.episodes import EpisodeRunner
-    from vlachunk.evaluation.robot_report import RobotReport, find_run_to_resume
-    from vlachunk.evaluation.robot_session import RobotSession, SessionPlan
     from vlachunk.robots.display import Display
-    from vlachunk.robots.lerobot_robots import make_robot, read_robot_config, simulation_of
+    from vlachunk.robots.lerobot import make_robot, read_robot_config, simulation_of
     from vlachunk.robots.recorder import Recorder
+    from vlachunk.robots.trials import RobotReport, RobotSession, SessionPlan, find_run_to_resume
 
     safety, dataset = chosen_safety(options), _dataset_folder(options)
     robot = make_robot(config := read_robot_config(options.robot_flags, options.discover_packages_path))
@@ -103,9 +187,9 @@ def run(options: Namespace) -> None:
         RobotSession(plan, executor, runner, report, recorder, watchers).run()
 
 
-def _settle(options: Namespace, policy: "LoadedPolicy", is_simulated: bool) -> None:
+def _settle(options: Namespace, policy: "OpenedPolicy", is_simulated: bool) -> None:
     """Fill in the defaults that depend on the policy, and refuse flags that do not fit it."""
-    from vlachunk.control.safety import require_positive
+    from vlachunk.control.limits import require_positive
 
     if options.duration:
         require_positive("--duration", options.duration)
@@ -116,7 +200,7 @@ def _settle(options: Namespace, policy: "LoadedPolicy", is_simulated: bool) -> N
     if options.joints:
         count = len(options.joints)
         is_whole = len(set(options.joints)) == count and policy.spec.action_size in (None, count)
-        if not is_whole or policy.family.stores_joints:
+        if not is_whole or policy.stores_joints:
             raise InputError(f"--joints needs a LeRobot policy, and its {policy.spec.action_size} joints.")
         policy.spec = replace(policy.spec, action_keys=options.joints, state_keys=None)
 
@@ -133,7 +217,7 @@ def _dataset_folder(options: Namespace) -> Path | None:
     return (options.root or HF_LEROBOT_HOME / options.repo_id).resolve()
 
 
-def _describe(policy: "LoadedPolicy", binding: "Binding", fps: float) -> str:
+def _describe(policy: "OpenedPolicy", binding: "Binding", fps: float) -> str:
     order = (
         "by name"
         if policy.spec.action_keys
@@ -145,7 +229,7 @@ def _describe(policy: "LoadedPolicy", binding: "Binding", fps: float) -> str:
         f"Joints, {order}: {', '.join(binding.action_keys)}",
         f"Cameras: {', '.join(cameras)}",
     ]
-    if policy.rate_hz is None:
+    if policy.spec.rate_hz is None:
         lines.append(f"The checkpoint does not state its rate. Check that it was trained at {fps:g} Hz.")
     if policy.spec.state_range is None:
         lines.append("The checkpoint does not state a range of states, so the robot's units go unchecked.")
@@ -153,7 +237,7 @@ def _describe(policy: "LoadedPolicy", binding: "Binding", fps: float) -> str:
 
 
 def _describe_controls(plan: "SessionPlan", is_dry_run: bool) -> str:
-    from vlachunk.evaluation.robot_session import HELP
+    from vlachunk.robots.trials import COMMANDS
 
     lines = ["Dry run: nothing is sent." if is_dry_run else "Keep the robot's power switch within reach."]
     if plan.is_judged:
@@ -163,11 +247,11 @@ def _describe_controls(plan: "SessionPlan", is_dry_run: bool) -> str:
     else:
         lines.append("Enter finishes.")
     lines.append("Ctrl-C finishes too. A second Ctrl-C skips the way home.")
-    return "\n".join([*lines, HELP if plan.is_interactive else "/help lists the other commands."])
+    return "\n".join([*lines, COMMANDS if plan.is_interactive else "/help lists the other commands."])
 
 
 def _print_summary(report: "RobotReport") -> None:
-    from vlachunk.control.notices import flush_notices
+    from vlachunk.control.background import flush_notices
 
     flush_notices()
     if success := report.describe_success():

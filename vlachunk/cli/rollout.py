@@ -5,6 +5,7 @@ from contextlib import ExitStack
 from itertools import islice
 
 from vlachunk.cli.arguments import (
+    STORED_SETTINGS,
     add_decoding,
     add_out,
     add_policy,
@@ -12,25 +13,13 @@ from vlachunk.cli.arguments import (
     add_seed,
     chosen_policy,
     chosen_scene,
+    flag,
+    scene_suite,
     whole_number,
 )
 from vlachunk.errors import InputError
 
-_SETTINGS = (
-    "policy",
-    "env",
-    "decoding",
-    "tolerance",
-    "refresh",
-    "flow_steps",
-    "depth",
-    "dtype",
-    "clock",
-    "pass_ms",
-    "seed",
-    "wording",
-    "other_cube",
-)
+_SETTINGS = (*STORED_SETTINGS, "env", "clock", "pass_ms", "seed", "wording", "other_cube")
 _RESET_OPTIONS = {"wording": "scene", "other_cube": False}  # with their defaults
 
 
@@ -60,24 +49,24 @@ def add_arguments(parser: ArgumentParser) -> None:
 def run(options: Namespace) -> None:
     from tqdm import tqdm
 
-    from vlachunk.control.clocks import PassCost, VirtualClock, WallClock
-    from vlachunk.control.trace import FORMAT_VERSION, TRACE_FILE, Trace, run_folder
-    from vlachunk.evaluation.rollouts import Rollouts, format_summaries, summarize
+    from vlachunk.control.clocks import PassCost
+    from vlachunk.control.trace import TRACE_FILE, TRACE_VERSION, Trace, run_folder
+    from vlachunk.evaluation.rollouts import format_summaries, open_rollouts, summarize
     from vlachunk.files import atomic_file, write_json
-    from vlachunk.sim.viewer import live_view, require_display
+    from vlachunk.sim.opengl import live_view, require_display
 
     simulated = options.clock == "virtual"
     if options.pass_ms is not None and not simulated:
         raise InputError("--pass-ms is a simulated cost, so it needs --clock virtual.")
     if options.view:
         require_display()
-    clock = VirtualClock(PassCost(options.pass_ms or 0.0)) if simulated else WallClock()
+    cost = PassCost(options.pass_ms or 0.0)
     scene, policy = chosen_scene(options), chosen_policy(options)
     changes = {
         name: value for name, usual in _RESET_OPTIONS.items() if (value := getattr(options, name)) != usual
     }
     for name in changes.keys() - scene.reset_options:
-        raise InputError(f"{options.env} has no use for --{name.replace('_', '-')}.")
+        raise InputError(f"{options.env} has no use for {flag(name)}.")
     settings = {name: getattr(options, name) for name in _SETTINGS}
     settings |= {"simulated": simulated, "lossy": policy.is_lossy}
 
@@ -85,20 +74,20 @@ def run(options: Namespace) -> None:
     stopped_by: BaseException | None = None
     with ExitStack() as stack:
         trace = Trace(folder := stack.enter_context(run_folder(options.out)), settings)
-        rollouts = stack.enter_context(
-            Rollouts(policy, scene, clock, options.task, options.rename_map, trace)
-        )
-        refresh = stack.enter_context(live_view(*rollouts.robot.physics())) if options.view else None
+        suite = scene_suite(options, clock=options.clock)
+        trial = stack.enter_context(open_rollouts(policy, suite, cost, trace))
+        refresh = stack.enter_context(live_view(*trial.simulation.physics())) if options.view else bool
         try:
             for seed in tqdm(range(options.seed, options.seed + options.episodes), "rollout", unit="episode"):
-                results.append(rollouts.run(seed, changes, refresh).result)
+                trace.labels = {"seed": seed}
+                results.append(trial.run(seed, changes, on_tick=lambda _: refresh()))
         except (Exception, KeyboardInterrupt) as error:
             if not results:
                 raise
             stopped_by = error  # raised again once the finished episodes are saved
 
-    summary = summarize(results, policy.chunk_steps)
-    header = {"format": "vlachunk.rollout", "format_version": FORMAT_VERSION, "settings": settings}
+    summary = summarize(results, policy.spec)
+    header = {"format": "vlachunk.rollout", "format_version": TRACE_VERSION, "settings": settings}
     for place in (folder, options.out):
         write_json(place / "summary.json", header | summary)
     # Beside the summary, the latest run's finished episodes.

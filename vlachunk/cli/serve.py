@@ -6,7 +6,7 @@ import signal
 from argparse import ArgumentParser, Namespace
 from contextlib import closing
 
-from vlachunk.cli.arguments import add_decoding, add_policy, chosen_policy, names, user_path, whole_number
+from vlachunk.cli.arguments import add_decoding, add_policy, add_rename_map, given, user_path, whole_number
 from vlachunk.errors import InputError
 
 _LIMITS = {
@@ -26,7 +26,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("--threads", type=whole_number(1, 1024), help="torch's CPU threads (default: every core but one)")
     add("--seed", type=whole_number(0, 2**32), help="an episode's nth request draws from this plus n")
     add = parser.add_argument_group("for openpi's clients").add_argument
-    add("--rename-map", "--rename_map", type=names, metavar="MAP", help="{the client's key: the policy's}")
+    add_rename_map(add, "{the client's key: the policy's}")
     add("--task", help="the instruction, where a client sends no prompt")
     add = parser.add_argument_group("access").add_argument
     add("--api-key-file", type=user_path, metavar="FILE", help="(default: the key in VLACHUNK_API_KEY)")
@@ -39,31 +39,25 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(options: Namespace) -> None:
-    from vlachunk.policies.finding import find_policy
-    from vlachunk.serving.access import read_key, tls_context
-    from vlachunk.serving.openpi import OpenpiReader
-    from vlachunk.serving.served import load_for_serving
-    from vlachunk.serving.server import Server, ServerSettings
+    from vlachunk.policies.loading import LoadedPolicy
+    from vlachunk.policies.options import Options
+    from vlachunk.remote.connection import read_key
+    from vlachunk.remote.openpi import OpenpiReader
+    from vlachunk.serving.scheduler import load_for_serving
+    from vlachunk.serving.server import Server, ServerSettings, tls_context
 
     logging.basicConfig(format="%(message)s")
     if options.no_api_key and options.api_key_file:
         raise InputError("Give --api-key-file or --no-api-key, not both.")
     settings = ServerSettings(
-        options.host,
-        options.port,
-        None if options.no_api_key else read_key(options.api_key_file),
-        options.no_api_key,
-        tls_context(options.tls_cert, options.tls_key),
-        options.rename_map or {},
-        options.task,
-        options.seed,
-        options.max_connections,
-        options.max_queue,
-        options.max_message_mb * 2**20,
+        **given(ServerSettings, options),
+        key=None if options.no_api_key else read_key(options.api_key_file),
+        allows_no_key=options.no_api_key,
+        tls=tls_context(options.tls_cert, options.tls_key),
+        max_message_bytes=options.max_message_mb * 2**20,
     )
     with closing(Server(settings)) as server:
-        options.policy = find_policy(options.policy, None, options.trust_remote_code)
-        policy = chosen_policy(options)
+        policy = LoadedPolicy(options.policy, Options(**given(Options, options)))
         OpenpiReader(policy.spec, settings.rename_map, settings.task)  # a mistake shows before the long load
         print(policy.description, flush=True)
         _set_threads(options.threads)
@@ -83,7 +77,7 @@ def run(options: Namespace) -> None:
 def _set_threads(count: int | None) -> None:
     import torch
 
-    from vlachunk.serving.process import inference_threads
+    from vlachunk.remote.process import inference_threads
 
     if count or "OMP_NUM_THREADS" not in os.environ:
         torch.set_num_threads(count or inference_threads())

@@ -1,7 +1,6 @@
 """Train a VLA on a LeRobotDataset. Repeat the command to resume."""
 
 from argparse import ArgumentParser, Namespace
-from pkgutil import resolve_name
 
 from vlachunk.cli.arguments import add_dataset, add_device, add_out, add_recipe, add_steps, chosen_dataset
 from vlachunk.errors import InputError
@@ -16,7 +15,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(options: Namespace) -> None:
-    from vlachunk.training.recipe import load_recipe
+    from vlachunk.training.recipe import SmolVlaRecipe, TokenRecipe, load_recipe
 
     recipe = load_recipe(options.recipe).with_steps(options.steps)
     if (source := chosen_dataset(options)) is None:
@@ -24,4 +23,11 @@ def run(options: Namespace) -> None:
 
     from vlachunk.models.devices import resolve_device
 
-    resolve_name(recipe.trainer)(recipe, source, options.out, resolve_device(options.device))
+    if isinstance(recipe, TokenRecipe):
+        from vlachunk.training.train import train
+
+        train(recipe, source, options.out, resolve_device(options.device))
+    elif isinstance(recipe, SmolVlaRecipe):
+        from vlachunk.training.smolvla import train_smolvla
+
+        train_smolvla(recipe, source, options.out, resolve_device(options.device))

@@ -1,10 +1,18 @@
-"""Threads that work for a tick without getting in its way."""
+"""Threads that work for a tick without getting in its way. Even a log blocks, if nobody reads it."""
 
+import gc
+import logging
 import os
-from collections.abc import Callable
-from contextlib import suppress
-from threading import Thread
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from functools import cache, partial
+from queue import SimpleQueue
+from threading import Event, Thread, current_thread
 from typing import Any
+
+from vlachunk.errors import logger
+
+_FLUSH_TIMEOUT_S = 1.0
 
 
 def start_thread(work: Callable[..., object], *arguments: Any) -> Thread:
@@ -22,3 +30,60 @@ def never_preempt() -> None:
     if hasattr(os, "SCHED_BATCH"):
         with suppress(OSError):
             os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+
+
+class JobThread:
+    """Does jobs in the order in which they are put."""
+
+    def __init__(self) -> None:
+        self._jobs: SimpleQueue[Callable[[], object] | None] = SimpleQueue()
+        self._thread = start_thread(self._do_jobs)
+
+    @property
+    def backlog(self) -> int:
+        return self._jobs.qsize()
+
+    def put(self, job: Callable[..., object], *arguments: object) -> None:
+        self._jobs.put(partial(job, *arguments))
+
+    def wait(self, timeout_s: float | None = None) -> bool:
+        """Whether all the jobs so far were done in time."""
+        done = Event()
+        self.put(done.set)
+        return self._thread is not current_thread() and done.wait(timeout_s)
+
+    def close(self) -> None:
+        self._jobs.put(None)
+
+    def _do_jobs(self) -> None:
+        while job := self._jobs.get():
+            job()
+
+
+_log_thread = cache(JobThread)
+
+
+def notify(message: str) -> None:
+    """Log a warning, from a thread."""
+    if logger.isEnabledFor(logging.WARNING):
+        _log_thread().put(_log, message)
+
+
+def flush_notices() -> None:
+    """Wait a little for all that was said so far to be logged."""
+    _log_thread().wait(_FLUSH_TIMEOUT_S)
+
+
+def _log(message: str) -> None:
+    with suppress(Exception):  # a closed stream may be open again for the next
+        logger.warning(message)
+
+
+@contextmanager
+def short_garbage_collections() -> Iterator[None]:
+    """Hide existing objects from the collector: with torch imported, a full pass outlasts a tick."""
+    gc.freeze()
+    try:
+        yield
+    finally:
+        gc.unfreeze()

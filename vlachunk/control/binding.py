@@ -3,16 +3,15 @@
 import math
 import statistics
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from types import MappingProxyType
 
 import numpy as np
 
-from vlachunk.control.robot_spec import RobotSpec, Unit
-from vlachunk.control.safety import Safety
+from vlachunk.control.limits import Joint, Safety, Unit
 from vlachunk.errors import InputError, describe_unknown
-from vlachunk.observations import is_joint_key
+from vlachunk.observations import is_joint_key, renamed_cameras
 from vlachunk.spec import PolicySpec, joint_name, states_a_move, states_a_position
 from vlachunk.types import IMAGE_PREFIX
 
@@ -25,18 +24,19 @@ _MOST_TURNS = 5  # that a trained range spans, with its margins, if its angle wr
 
 
 @dataclass(frozen=True)
-class Joint:
-    """One of the policy's actions. Values are in the robot's unit, and no limit is an infinite one."""
+class RobotSpec:
+    """Everything is by the robot's own keys."""
 
-    key: str  # by which the robot takes it
-    measured_by: str | None  # the key of its reading
-    is_move: bool  # a velocity or a difference, which is zero at rest, and not a position
-    unit: Unit | None
-    low: float = -math.inf
-    high: float = math.inf
-    max_step: float = math.inf  # in a tick. For a move, it is the size of the command
-    has_given_range: bool = False  # by the user
-    crawls: bool = False  # as nothing says how fast it may go
+    action_keys: Sequence[str]
+    state_keys: Sequence[str]
+    shapes: Mapping[str, tuple[int, ...]]  # of its cameras
+    differences: Collection[str] | None = None  # all of its moves, if a control mode states them
+    units: Mapping[str, Unit] = field(default_factory=dict)
+    ranges: Mapping[str, tuple[float, float]] = field(default_factory=dict)
+    holds_positions: bool = False  # it says that repeating a command keeps it still
+    holds_itself: bool = False  # it has a `hold()`
+    is_lerobots: bool = False
+    is_simulated: bool = False
 
 
 @dataclass(frozen=True, eq=False)
@@ -157,7 +157,7 @@ def _sized(verb: str, keys: Sequence[str], size: int | None) -> list[str]:
 
 
 def _match_cameras(policy: PolicySpec, robot: RobotSpec, names: Mapping[str, str]) -> dict[str, str]:
-    cameras = policy.renamed_cameras({names[key]: key for key in robot.shapes})
+    cameras = renamed_cameras({names[key]: key for key in robot.shapes}, policy)
     for name, shape in policy.cameras.items():
         if name not in cameras:
             raise InputError(

@@ -38,6 +38,13 @@ class MonotonicClock(WallClock):
         return time.monotonic()
 
 
+def work_of(chunk: Chunk) -> tuple[Work, ...]:
+    """All that was done for its request so far."""
+    sizes = [each.scored for each in chunk.rounds] + [0] * (chunk.passes - len(chunk.rounds))
+    passes = (Work("pass", size) for size in sizes)
+    return chunk.listed_work or (Work("encode"), *[Work("draft")] * chunk.drafts, *passes)
+
+
 @dataclass(frozen=True)
 class PassCost:
     """Inference time as on a memory-bound GPU, in units of `pass_ms`.
@@ -54,7 +61,9 @@ class PassCost:
     def __call__(self, chunk: Chunk) -> float:
         fixed = {"encode": 1.0, "draft": 0.1}
         return (
-            self.pass_ms / 1000 * sum(fixed.get(each.stage, self.relative(each.size)) for each in chunk.work)
+            self.pass_ms
+            / 1000
+            * sum(fixed.get(each.stage, self.relative(each.size)) for each in work_of(chunk))
         )
 
     def relative(self, tokens: int) -> float:
@@ -75,8 +84,8 @@ class MeasuredCost:
     scale: float = 1.0  # of every time
 
     def __call__(self, chunk: Chunk) -> float:
-        cameras = max((each.size for each in chunk.work if each.stage == "encode"), default=0)
-        return self.scale * sum(self._work_ms(each, cameras) for each in chunk.work) / 1000
+        cameras = max((each.size for each in work_of(chunk) if each.stage == "encode"), default=0)
+        return self.scale * sum(self._work_ms(each, cameras) for each in work_of(chunk)) / 1000
 
     def relative(self, tokens: int) -> float:
         return self._pass_ms(tokens) / self.ms[0] if self.scale else 1.0

@@ -1,28 +1,161 @@
-"""The tick, for a loop that has its own clock: a ROS 2 timer, asyncio or a simulator."""
+"""The tick with its policy and its operator, for a loop that has its own clock, such as a ROS 2 timer."""
 
+import itertools
 import math
-from collections.abc import Mapping, Sequence
-from contextlib import ExitStack
+import os
+import weakref
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from numbers import Real
-from typing import Any, NoReturn
+from pathlib import Path
+from typing import Any, NoReturn, Self
 
 import numpy as np
 
-from vlachunk.control.base import BaseController, TraceTarget, short_garbage_collections
-from vlachunk.control.binding import renamed
-from vlachunk.control.clocks import Clock, MonotonicClock
-from vlachunk.control.limits import Limiter
-from vlachunk.control.robot_spec import RobotSpec
-from vlachunk.control.safety import Safety
-from vlachunk.control.tick import TickLoop
-from vlachunk.errors import CheckpointError, InputError, PolicyError
-from vlachunk.observations import is_joint_key, split_observation
+from vlachunk.control.background import flush_notices, notify, short_garbage_collections
+from vlachunk.control.binding import Binding, RobotSpec, bind, renamed
+from vlachunk.control.clocks import Clock, MonotonicClock, VirtualClock
+from vlachunk.control.drafting import DraftingRunner, DraftingScheduler
+from vlachunk.control.limits import Limiter, Safety, require_positive
+from vlachunk.control.messages import Reset
+from vlachunk.control.runners import InlineRunner, Runner, as_policy, await_reply
+from vlachunk.control.scheduler import MODES, ChunkScheduler, ReplanRules
+from vlachunk.control.tick import Mode, OperatorState, TickLoop
+from vlachunk.control.trace import RunReport, Trace, new_run_folder
+from vlachunk.errors import CheckpointError, InputError, PolicyError, require_choice
+from vlachunk.observations import is_joint_key, require_task, split_observation
 from vlachunk.spec import PolicySpec, joint_name
-from vlachunk.types import Observation, Policy
+from vlachunk.types import Observation, Policy, Reading
 
+type TraceTarget = str | os.PathLike[str] | Trace | None
+"""A folder, in which a new trace is made, or a trace that a command has set up."""
 type Command = dict[str, float]
 
 _STAMP_SLACK_S = 0.1
+
+
+class BaseController:
+    def __init__(
+        self,
+        policy: Policy,
+        fps: float | None,
+        clock: Clock,
+        mode: str,
+        replan_ticks: int | None,
+        safety: Safety | None,
+        rename_map: Mapping[str, str] | None,
+        trace: TraceTarget,
+    ) -> None:
+        self._policy = as_policy(policy)
+        self._clock = clock
+        self._safety = safety or Safety()
+        self._rename_map = rename_map
+        spec = self._policy.spec
+        self.fps = self._safety.choose_rate(fps, spec)
+        replan_ticks = spec.replan_ticks if replan_ticks is None else replan_ticks
+        require_positive("replan_ticks", replan_ticks)
+        require_choice("executor mode", mode, MODES)
+        max_age_s = self._safety.choose_max_age_s(self.fps, spec)
+        self._schedule = ReplanRules(replan_ticks, max_age_s, stops_to_think=mode == "sync")
+        self.report: RunReport | None = None  # of the latest run, even one that ended in an error
+        self._operator = OperatorState()
+        self._ids = itertools.count()
+        self._runner: Runner | None = None
+        self._close_runner: Callable[[], object] = lambda: None
+        self._trace = trace if isinstance(trace, Trace | None) else Trace(new_run_folder(Path(trace)), {})
+        self._identity = self._policy.describe_weights() if self._trace else {}
+        self._announced: str | None = None
+
+    @property
+    def trace_path(self) -> Path | None:
+        return self._trace.path if self._trace else None
+
+    @property
+    def paused(self) -> bool:
+        orders = self._operator.orders
+        return orders.mode is Mode.PAUSED or (orders.mode is Mode.HOMING and not orders.resumes_at_home)
+
+    def pause(self) -> None:
+        """Hold until `resume`, even into the next episode. The plan is dropped. From any thread."""
+        self._operator.pause()
+
+    def resume(self) -> None:
+        """Go on from a new observation, once the robot is home if it is on its way. From any thread."""
+        self._operator.resume()
+
+    def go_home(self) -> None:
+        """Ease back to the start pose, and pause there. From any thread."""
+        self._operator.go_home()
+
+    def close(self) -> None:
+        self._drop_worker()
+        flush_notices()
+        if self._trace:
+            self._trace.flush()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _prepare(self, task: str | None) -> Runner:
+        """Wait until the policy is loaded, and warm for the instruction if there is one."""
+        if self._runner is None:
+            clock = self._clock
+            if isinstance(clock, VirtualClock):
+                self._runner = InlineRunner(self._policy, clock)
+            else:
+                self._runner = self._policy.make_runner()
+            if self._policy.spec.is_audited and not self._schedule.stops_to_think:
+                self._runner = DraftingRunner(self._runner, self._policy.spec, self._clock)
+            self._close_runner = weakref.finalize(self, self._runner.close)
+        self._runner.send(message := Reset(next(self._ids), task))
+        with self._dropping_a_failed_worker():
+            await_reply(self._runner, message.id, lambda: self._operator.orders.is_stopped)
+        return self._runner
+
+    @contextmanager
+    def _dropping_a_failed_worker(self) -> Iterator[None]:
+        try:
+            yield
+        except (PolicyError, CheckpointError):
+            self._drop_worker()  # it may be dead, so the next run starts another
+            raise
+
+    def _drop_worker(self) -> None:
+        self._close_runner()
+        self._runner = None
+
+    def _bind(self, robot: RobotSpec) -> Binding:
+        binding = bind(self._policy.spec, robot, self.fps, self._safety, self._rename_map)
+        if binding.order_notice not in (None, self._announced):
+            notify(str(binding.order_notice))
+        self._announced = binding.order_notice
+        return binding
+
+    def _new_loop(
+        self, binding: Binding, task: str, runner: Runner, is_warm: bool, home: Sequence[float] | None = None
+    ) -> TickLoop:
+        clock = self._clock
+        self.report = RunReport(simulated=isinstance(clock, VirtualClock))
+        settings = self._ids, self._schedule, clock, binding.action_keys, self.report
+        scheduler = (
+            DraftingScheduler(runner, *settings)
+            if isinstance(runner, DraftingRunner)
+            else ChunkScheduler(runner, *settings)
+        )
+        if not is_warm:
+            scheduler.restart(task)
+        if self._trace:
+            self._trace.begin_episode(binding, self._safety, self._identity)
+        return TickLoop(binding, self._safety, task, scheduler, self._operator, clock, self.report, home)
+
+    def _record_fault(self, error: BaseException) -> None:
+        if self.report:
+            self.report.fault = f"{type(error).__name__}: {error}".removesuffix(": ")
+            if self._trace:
+                self._trace.add_fault(self.report.fault)
 
 
 class Controller(BaseController):
@@ -123,7 +256,7 @@ class Controller(BaseController):
                 f"stamp must be a time.monotonic() that has passed, unlike {stamp!r}; it is {now_s:.1f}."
             )
         if self._loop is None or task != self._loop.task:
-            self._policy.spec.require_task(task)
+            require_task(task, self._policy.spec)
         if self._trace:
             self._trace.require_working()
         reading = self._adapter.read(observation)
@@ -196,7 +329,7 @@ class ObservationAdapter:
         self._state_keys = keys
         return dict(zip(keys, state.tolist(), strict=True)) | pixels
 
-    def describe(self, reading: Mapping[str, Any]) -> RobotSpec:
+    def describe(self, reading: Reading) -> RobotSpec:
         arrays = {key: np.asarray(value) for key, value in reading.items()}
         numbers = {key: each for key, each in arrays.items() if each.dtype.kind in "buif"}
         state_keys = [key for key, each in numbers.items() if each.ndim == 0]

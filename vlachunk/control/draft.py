@@ -18,7 +18,7 @@ CONVOLUTIONS = ((4, 4, 0), (3, 2, 1), (3, 2, 1))  # each one's size, stride and 
 BLOCKS = 4
 _NORM_EPSILON = 1e-5
 
-type Weights = Mapping[str, np.ndarray]
+type DraftWeights = Mapping[str, np.ndarray]
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,7 +51,7 @@ def views_of(frames: Sequence[np.ndarray]) -> np.ndarray:
     return np.array(views, np.uint8).reshape(-1, *size, 3)
 
 
-def run_draft(weights: Weights, views: np.ndarray, state: np.ndarray, words: np.ndarray) -> np.ndarray:
+def run_draft(weights: DraftWeights, views: np.ndarray, state: np.ndarray, words: np.ndarray) -> np.ndarray:
     """float32 [rows, joints]. Like `state`, it is in the policy's own units."""
     state = _standardised(weights, "state", state)
     x = _linear(weights, "read_state", state)
@@ -64,17 +64,17 @@ def run_draft(weights: Weights, views: np.ndarray, state: np.ndarray, words: np.
     return (scaled + state @ weights["skip"]) * weights["actions.std"] + weights["actions.mean"]
 
 
-def _linear(weights: Weights, name: str, x: np.ndarray) -> np.ndarray:
+def _linear(weights: DraftWeights, name: str, x: np.ndarray) -> np.ndarray:
     """Row by row, since BLAS would spread a whole product over threads, which then spin against the tick."""
     matrix = weights[f"{name}.weight"]
     return np.vecdot(x[..., None, :], matrix.reshape(len(matrix), -1)) + weights[f"{name}.bias"]
 
 
-def _standardised(weights: Weights, name: str, x: np.ndarray) -> np.ndarray:
+def _standardised(weights: DraftWeights, name: str, x: np.ndarray) -> np.ndarray:
     return ((x - weights[f"{name}.mean"]) / weights[f"{name}.std"]).clip(-MOST_DEVIATIONS, MOST_DEVIATIONS)
 
 
-def _see(weights: Weights, name: str, x: np.ndarray) -> np.ndarray:
+def _see(weights: DraftWeights, name: str, x: np.ndarray) -> np.ndarray:
     """From [H, W, 3] to [hidden]."""
     for layer, (size, stride, padding) in enumerate(CONVOLUTIONS):
         padded = np.pad(x, ((padding, padding), (padding, padding), (0, 0)))
@@ -85,7 +85,7 @@ def _see(weights: Weights, name: str, x: np.ndarray) -> np.ndarray:
     return _linear(weights, f"{name}.{2 * len(CONVOLUTIONS) + 1}", x.transpose(2, 0, 1).ravel())
 
 
-def _residual(weights: Weights, name: str, x: np.ndarray) -> np.ndarray:
+def _residual(weights: DraftWeights, name: str, x: np.ndarray) -> np.ndarray:
     normed = (x - x.mean()) / np.sqrt(x.var() + _NORM_EPSILON)
     x = _linear(
         weights, f"{name}.inner", normed * weights[f"{name}.norm.weight"] + weights[f"{name}.norm.bias"]

@@ -1,37 +1,25 @@
 """A draft on the robot's side. It drives while its licence holds, and the policy audits it meanwhile."""
 
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
-from queue import SimpleQueue
 
 import numpy as np
 
-from vlachunk.control.background import start_thread
+from vlachunk.control.background import JobThread
 from vlachunk.control.clocks import Clock, VirtualClock
 from vlachunk.control.draft import Draft
-from vlachunk.control.messages import (
-    Delivery,
-    Failure,
-    Message,
-    Prepare,
-    Proposal,
-    Reply,
-    Request,
-    as_vlachunk_error,
-)
-from vlachunk.control.report import RunReport
+from vlachunk.control.messages import ChunkUpdate, Error, Message, Proposal, Ready, Reply, Request, Reset
 from vlachunk.control.runners import Runner
-from vlachunk.control.scheduler import ChunkScheduler, RequestStamp, Schedule
+from vlachunk.control.scheduler import ChunkScheduler, RequestStamp
 from vlachunk.observations import read_inputs
 from vlachunk.spec import PolicySpec
-from vlachunk.speculation.licence import Licence
+from vlachunk.speculation.acceptance import Licence
 from vlachunk.types import Chunk, Observation, Work
 
 _LEAST_PATIENCE_S = 0.5  # for a verdict
 _PATIENCE_MARGIN = 3  # times the last one's latency
-_NEVER_ENOUGH = 2**31 - 1  # rows
 
 
 class DraftingRunner:
@@ -43,17 +31,16 @@ class DraftingRunner:
         self._spec = spec
         self._clock = clock
         self._weights: dict[str, np.ndarray] = {}
-        self._guesses: deque[tuple[float, Delivery | Failure]] = deque()  # each after the time that it is due
+        self._guesses: deque[tuple[float, ChunkUpdate | Error]] = (
+            deque()
+        )  # each after the time that it is due
         # Every message takes this way, so that none overtakes a request that waits for its draft.
-        self._jobs: SimpleQueue[Callable[[], None] | None] | None = None
-        if not isinstance(clock, VirtualClock):
-            self._jobs = SimpleQueue()
-            start_thread(_do_all, self._jobs)
+        self._jobs = None if isinstance(clock, VirtualClock) else JobThread()
 
     def send(self, message: Message) -> None:
-        if isinstance(message, Prepare):
+        if isinstance(message, Reset):
             self.draft = None
-            message = replace(message, wants_draft=message.task is not None, has_weights=bool(self._weights))
+            message = replace(message, draft_for=message.task, has_weights=bool(self._weights))
         self._do(partial(self._runner.send, message))
 
     def guess(self, request: Request, audit: Request | None, drives: bool) -> None:
@@ -65,14 +52,14 @@ class DraftingRunner:
         if self._guesses and self._guesses[0][0] <= self._clock.now():
             return self._guesses.popleft()[1]
         reply = self._runner.receive(timeout_s)
-        if isinstance(reply, Prepare) and reply.draft:
+        if isinstance(reply, Ready) and reply.draft:
             self._weights = reply.draft.weights or self._weights
             self.draft = replace(reply.draft, weights=self._weights)
         return reply
 
     def close(self) -> None:
         if self._jobs:
-            self._jobs.put(None)
+            self._jobs.close()
         self._runner.close()
 
     def _do(self, job: Callable[[], None]) -> None:
@@ -88,41 +75,25 @@ class DraftingRunner:
             frames, state = read_inputs(request.observation, self._spec, copies=False)
             own, actions = draft.guess(list(frames.values()), state)
         except Exception as error:
-            self._guesses.append((started_s, Failure(request.id, as_vlachunk_error(error))))
+            self._guesses.append((started_s, Error.of(request.id, error)))
             return
         if drives:
             chunk = Chunk(actions, passes=0, drafts=1, lossy=True, listed_work=(Work("draft"),), drafted=True)
             took_s = clock.cost_s(chunk) if isinstance(clock, VirtualClock) else clock.now() - started_s
-            self._guesses.append((started_s + took_s, Delivery(request.id, chunk, took_s)))
+            self._guesses.append((started_s + took_s, ChunkUpdate(request.id, chunk, took_s)))
         if audit and audit.proposal:
             self._runner.send(replace(audit, proposal=replace(audit.proposal, actions=own)))
-
-
-def _do_all(jobs: SimpleQueue[Callable[[], None] | None]) -> None:
-    while job := jobs.get():
-        job()
 
 
 class DraftingScheduler(ChunkScheduler):
     """While the draft has no licence, the policy's chunks are asked for as usual, each with an audit."""
 
     _runner: DraftingRunner
-
-    def __init__(
-        self,
-        runner: DraftingRunner,
-        ids: Iterator[int],
-        schedule: Schedule,
-        clock: Clock,
-        joints: Sequence[str],
-        report: RunReport,
-    ) -> None:
-        super().__init__(runner, ids, schedule, clock, joints, report)
-        self._licence: Licence | None = None  # from the first request on
-        self._guessed: RequestStamp | None = None  # the newest of the draft's requests
-        self._is_guessing = False
-        self._awaits_verdict = False
-        self._patience_s = _LEAST_PATIENCE_S
+    _licence: Licence | None = None  # from the first request on
+    _guessed: RequestStamp | None = None  # the newest of the draft's requests
+    _is_guessing = False
+    _awaits_verdict = False
+    _patience_s = _LEAST_PATIENCE_S
 
     @property
     def is_due(self) -> bool:
@@ -151,7 +122,7 @@ class DraftingScheduler(ChunkScheduler):
             self._awaits_verdict = turn.is_audited
         # With no licence to follow, the accepted rows must last until the next answer comes.
         waited = 0 if request.committed is None else len(request.committed)
-        least_rows = _NEVER_ENOUGH if turn.needs_exact else 1 if draft.refresh else 2 * waited + 1
+        least_rows = self._licence.least_rows(turn, 2 * waited + 1)
         asked = replace(request, proposal=Proposal(None, least_rows, turn.draft_drives))
         if turn.draft_drives and self._guessed:
             self._runner.guess(
@@ -170,16 +141,16 @@ class DraftingScheduler(ChunkScheduler):
     def _draft_drives(self) -> bool:
         return bool(self._licence and self._licence.is_valid)
 
-    def _hear(self, reply: Delivery | Failure) -> Delivery | None:
+    def _hear(self, reply: ChunkUpdate | Error) -> ChunkUpdate | None:
         if not (self._guessed and reply.id == self._guessed.request_id):
             return super()._hear(reply)
         self._is_guessing = False
-        if (actions := self._vetted(self._guessed, reply)) is None or isinstance(reply, Failure):
+        if (actions := self._vetted(self._guessed, reply)) is None or isinstance(reply, Error):
             return None
         self._timeline.splice(self._guessed, actions, reply.chunk)
         return reply
 
-    def _use(self, stamp: RequestStamp, delivery: Delivery, actions: np.ndarray) -> None:
+    def _use(self, stamp: RequestStamp, delivery: ChunkUpdate, actions: np.ndarray) -> None:
         drove = self._draft_drives
         if self._licence and self._awaits_verdict:
             self._awaits_verdict = False

@@ -9,22 +9,19 @@ from typing import Any
 
 import numpy as np
 
-from vlachunk.control.base import BaseController, TraceTarget, short_garbage_collections
+from vlachunk.control.background import flush_notices, notify, short_garbage_collections
 from vlachunk.control.binding import Binding
 from vlachunk.control.clocks import Clock, VirtualClock, WallClock
-from vlachunk.control.keeping_up import describe_keeping_up, time_request
+from vlachunk.control.controller import BaseController, TraceTarget
+from vlachunk.control.interrupts import SignalMode, Signals
+from vlachunk.control.limits import Safety, read_pose, require_positive
 from vlachunk.control.messages import Cancel
-from vlachunk.control.notices import flush_notices, notify
-from vlachunk.control.operator import Mode, OperatorState
-from vlachunk.control.readings import read_pose
-from vlachunk.control.report import Hold, RunReport, Tick
-from vlachunk.control.robot import PASSING_ERRORS, GuardedRobot, Robot
-from vlachunk.control.robot_spec import describe_robot, require_robot
-from vlachunk.control.safety import Safety, require_positive
-from vlachunk.control.signals import Signals, Takes
-from vlachunk.control.tick import Decision, TickLoop
-from vlachunk.control.trace import Trace
+from vlachunk.control.robot import PASSING_ERRORS, GuardedRobot, Robot, describe_robot, require_robot
+from vlachunk.control.runners import describe_keeping_up, time_request
+from vlachunk.control.tick import Decision, Mode, OperatorState, TickLoop
+from vlachunk.control.trace import Hold, RunReport, Tick, Trace
 from vlachunk.errors import ChunkError, InputError
+from vlachunk.observations import require_task
 from vlachunk.types import Policy
 
 _ROUNDING_S = 1e-9
@@ -48,7 +45,7 @@ class Executor(BaseController):
     def __init__(
         self,
         policy: Policy,
-        robot: Robot,
+        robot: Robot | None,
         fps: float | None = None,
         *,
         clock: Clock | None = None,
@@ -82,7 +79,7 @@ class Executor(BaseController):
         seconds: float | None = None,
         *,
         until: Callable[[], bool] | None = None,
-        on_tick: Callable[[Tick], None] | None = None,
+        on_tick: Callable[[Tick], object] | None = None,
         read_every_tick: bool = False,
     ) -> RunReport:
         """Follow an instruction for `seconds`, or until `until()` is true at a tick's start, or until `stop`.
@@ -90,7 +87,7 @@ class Executor(BaseController):
         The policy is reset and warmed up before the robot is connected. `on_tick` runs after each command,
         in the tick's spare time. A simulated robot is read only for a request, unless `read_every_tick`.
         """
-        self._policy.spec.require_task(task)
+        require_task(task, self._policy.spec)
         if seconds is not None:
             require_positive("seconds", seconds)
         with self._one_run(), self._dropping_a_failed_worker():
@@ -104,7 +101,7 @@ class Executor(BaseController):
                 reads = read_every_tick or bool(self._trace and self._trace.needs_readings)
                 ticker = _Ticker(loop, connection.robot, self._operator, self._clock, self._trace, reads)
                 with (
-                    connection.signals.taking(Takes.NONE),
+                    connection.signals.taking(SignalMode.NONE),
                     _ending_with(lambda: self._wind_down(loop, ticker, connection)),
                 ):
                     try:
@@ -116,12 +113,12 @@ class Executor(BaseController):
     @contextmanager
     def connected(self) -> Iterator[None]:
         """Stay connected over several runs. Home is where the first began, and the stop is at the end."""
-        with self._connected(self._bind_robot()) as connection, connection.signals.taking(Takes.ANY):
+        with self._connected(self._bind_robot()) as connection, connection.signals.taking(SignalMode.ANY):
             yield
 
     def set_task(self, task: str) -> None:
         """Follow another instruction. The robot holds until its first actions come. From any thread."""
-        self._policy.spec.require_task(task)
+        require_task(task, self._policy.spec)
         self._operator.set_task(task)
 
     def stop(self) -> None:
@@ -130,7 +127,7 @@ class Executor(BaseController):
 
     def describe_speed(self, task: str) -> str:
         """Load the policy where it will run, time it on a stand-in observation, and say if it keeps up."""
-        self._policy.spec.require_task(task)
+        require_task(task, self._policy.spec)
         with self._dropping_a_failed_worker():
             try:
                 deliveries = time_request(self._prepare(task), self._ids, self._policy.spec, task)
@@ -189,9 +186,10 @@ class Executor(BaseController):
             self._connection.signals.forget()
             yield self._connection
             return
+        assert self._robot is not None
         robot = GuardedRobot(self._robot, binding, self._safety, self._clock, self._dry_run)
         with Signals() as signals, _ending_with(flush_notices), _ending_with(robot.stop):
-            with signals.taking(Takes.ANY):
+            with signals.taking(SignalMode.ANY):
                 robot.connect()
             self._connection = _Connection(
                 robot, signals, self._bind_robot()
@@ -208,17 +206,17 @@ class Executor(BaseController):
         task: str,
         seconds: float | None,
         until: Callable[[], bool] | None,
-        on_tick: Callable[[Tick], None] | None,
+        on_tick: Callable[[Tick], object] | None,
     ) -> None:
         while seconds is None or ticker.next_tick_s < seconds - _ROUNDING_S:
-            with signals.taking(Takes.ANY):
+            with signals.taking(SignalMode.ANY):
                 ticker.wait()
                 if (until and until()) or self._operator.orders.is_stopped:
                     break
-            with signals.taking(Takes.SECOND):
+            with signals.taking(SignalMode.SECOND):
                 tick = ticker.tick(task)
             if on_tick:
-                with signals.taking(Takes.ANY):
+                with signals.taking(SignalMode.ANY):
                     on_tick(tick)
         ticker.require_a_reading()
 
@@ -295,7 +293,7 @@ class _Ticker:
             self.wait()
             if self._robot.gives_readings and not self._loop.binding.robot.is_simulated:
                 with suppress(*PASSING_ERRORS, InputError):
-                    limiter.measure(read_pose(self._robot.read(), self._loop.binding))
+                    limiter.measure(read_pose(self._robot.read(), self._loop.binding.joints))
             self._clock.sleep_until(self._deadline_s)
             with self._operator.sending:
                 if self._operator.orders.mode is Mode.PAUSED:

@@ -1,22 +1,42 @@
-"""The executor's side of inference: inline on the virtual clock, else in a thread or elsewhere."""
+"""Where a policy answers its messages: inline on the virtual clock, in a thread, or wherever it chooses.
 
-from collections.abc import Callable, Iterator
+Only here is a user's own policy asked what else it has.
+"""
+
+import inspect
+import math
+import time
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from pkgutil import resolve_name
+from functools import cached_property
 from queue import Empty, SimpleQueue
-from typing import Protocol, TypeGuard
+from typing import Any, Protocol
 
-from vlachunk.control.answering import answer, serve
+import numpy as np
+
 from vlachunk.control.background import start_thread
-from vlachunk.control.boundary import WrappedPolicy
-from vlachunk.control.clocks import Clock, VirtualClock
-from vlachunk.control.messages import Delivery, Failure, Message, Prepare, Reply
-from vlachunk.errors import ChunkError, PolicyError
+from vlachunk.control.clocks import VirtualClock
+from vlachunk.control.messages import (
+    Cancel,
+    ChunkUpdate,
+    Error,
+    Message,
+    RelativeCost,
+    Reply,
+    Request,
+    Reset,
+    Session,
+)
+from vlachunk.errors import InputError, PolicyError
+from vlachunk.files import Json
+from vlachunk.spec import PolicySpec
+from vlachunk.types import Chunk, Observation, Policy
 
 _ROUNDING_S = 1e-9
 _POLL_S = 0.1
 READY_TIMEOUT_S = 600.0  # long enough to download and load a model
-_NOT_READY = f"The policy was not ready after {READY_TIMEOUT_S:g} s."
+_MOST_REQUESTS = 7
+_TIMING_S = 2.0
 
 
 class Runner(Protocol):
@@ -29,33 +49,162 @@ class Runner(Protocol):
     def close(self) -> None: ...
 
 
-def start_runner(policy: WrappedPolicy, clock: Clock) -> Runner:
-    if isinstance(clock, VirtualClock):
-        return InlineRunner(policy, clock)
-    blueprint = policy.hand_over()
-    return resolve_name(blueprint.runner)(blueprint) if blueprint else ThreadRunner(policy)
+class BasePolicy:
+    """A whole policy: a session, what it was trained on, and where it runs in real time."""
+
+    spec: PolicySpec
+    batches = False  # whether it has `predict_batch`
+
+    @cached_property
+    def session(self) -> Session:
+        """In this process. Its first use loads the weights."""
+        return self._open_session()
+
+    def predict(self, observation: Observation, task: str = "", committed: np.ndarray | None = None) -> Chunk:
+        return self.session.predict(observation, task, committed)
+
+    def stream(
+        self, observation: Observation, task: str = "", committed: np.ndarray | None = None
+    ) -> Iterator[Chunk]:
+        return self.session.stream(observation, task, committed)
+
+    def predict_batch(self, observations: Sequence[Observation], tasks: Sequence[str]) -> list[Chunk]:
+        if not self.batches:
+            raise InputError("This policy, as it decodes here, takes one request at a time.")
+        if len(observations) != len(tasks):
+            raise InputError(f"There are {len(observations)} observations, but {len(tasks)} tasks.")
+        return self.session.predict_batch(observations, tasks) if len(tasks) else []
+
+    def reset(self) -> None:
+        if "session" in vars(self):
+            self.session.reset()
+
+    def assume_cost(self, pass_cost: RelativeCost | None) -> None:
+        if pass_cost or "session" in vars(self):
+            self.session.assume_cost(pass_cost)
+
+    def warm_up(self, task: str) -> None:
+        """Pay the first call's costs before the clock runs."""
+
+    def describe_weights(self) -> Json:
+        """For a trace: which weights these are, and how they decode."""
+        return {"policy": type(self).__qualname__}
+
+    def make_runner(self) -> Runner:
+        return ThreadRunner(self)
+
+    def _open_session(self) -> Session:
+        raise NotImplementedError
 
 
-def await_reply(runner: Runner, message_id: int) -> Prepare | Delivery:
-    """The next reply to this message, outside a run."""
-    while (reply := runner.receive(READY_TIMEOUT_S)) is not None:
-        if _answers(reply, message_id):
-            return reply
-    raise PolicyError(_NOT_READY)
+class UserPolicy(BasePolicy):
+    """Any object with `predict` and `reset`. It may declare `joints`, `cameras` and `rate_hz`."""
+
+    def __init__(self, policy: Policy) -> None:
+        self._policy = policy
+        self.session = _UserSession(policy)
+        self.batches = hasattr(policy, "predict_batch") and getattr(policy, "batches", True)
+        spec = getattr(policy, "spec", None)
+        declared = PolicySpec(
+            action_keys=list(getattr(policy, "joints", None) or ()) or None,
+            cameras=getattr(policy, "cameras", None) or {},
+            rate_hz=getattr(policy, "rate_hz", None),
+        )
+        self.spec = spec if isinstance(spec, PolicySpec) else declared
+
+    def warm_up(self, task: str) -> None:
+        getattr(self._policy, "warm_up", bool)(task)
+
+    def describe_weights(self) -> Json:
+        return {"policy": type(self._policy).__qualname__}
 
 
-def await_ready(runner: Runner, message: Prepare, is_stopped: Callable[[], bool]) -> None:
-    runner.send(message)
-    for _ in range(round(READY_TIMEOUT_S / _POLL_S)):
-        if is_stopped() or ((reply := runner.receive(_POLL_S)) and _answers(reply, message.id)):
+class _UserSession(Session):
+    def __init__(self, policy: Any) -> None:
+        self._policy = policy
+
+    def answer(self, request: Request) -> Iterator[Chunk]:
+        observation, task, committed = request.arguments
+        stream = getattr(self._policy, "stream", None)
+        method = stream or self._policy.predict
+        parameters = inspect.signature(method).parameters.values()
+        is_taken = any(each.name == "committed" or each.kind is each.VAR_KEYWORD for each in parameters)
+        result = method(observation, task, **({"committed": committed} if is_taken else {}))
+        chunk = None
+        for chunk in map(_as_chunk, result if stream else [result]):
+            yield chunk
+        if chunk is None:
+            raise PolicyError("The policy's `stream` yielded no chunk.")
+        if not chunk.complete:
+            yield replace(chunk, complete=True)
+
+    def predict_batch(self, observations: Sequence[Observation], tasks: Sequence[str]) -> list[Chunk]:
+        chunks = self._policy.predict_batch(observations, tasks)
+        return [replace(_as_chunk(each), complete=True) for each in chunks]
+
+    def reset(self) -> None:
+        self._policy.reset()
+
+    def assume_cost(self, pass_cost: RelativeCost | None) -> None:
+        getattr(self._policy, "assume_cost", bool)(pass_cost)
+
+
+def _as_chunk(given: object) -> Chunk:
+    if not hasattr(given, "actions"):
+        raise PolicyError(f"The policy returned {type(given).__name__}, not a vlachunk.Chunk with `actions`.")
+    return given if isinstance(given, Chunk) else Chunk(given.actions, getattr(given, "passes", 1))
+
+
+def as_policy(given: Policy) -> BasePolicy:
+    if not all(callable(getattr(given, name, None)) for name in ("predict", "reset")):
+        raise InputError(
+            f"A policy needs `predict` and `reset`, as one from load_policy has, unlike {given!r}."
+        )
+    return given if isinstance(given, BasePolicy) else UserPolicy(given)
+
+
+def respond(policy: BasePolicy, message: Message) -> Iterator[Reply]:
+    if isinstance(message, Cancel):
+        return
+    started_s = time.perf_counter()
+    try:
+        session = policy.session
+        if isinstance(message, Request):
+            for chunk in session.answer(message):
+                yield ChunkUpdate(message.id, chunk, time.perf_counter() - started_s)
             return
-    raise PolicyError(_NOT_READY)
+        if message.task is not None:
+            policy.warm_up(message.task)
+            session.reset()
+        yield session.ready(message)
+    except (KeyboardInterrupt, GeneratorExit):
+        raise
+    except BaseException as error:  # even an exit, as a user's policy may call for
+        yield Error.of(message.id, error)
 
 
-def _answers(reply: Reply, message_id: int) -> TypeGuard[Prepare | Delivery]:
-    if isinstance(reply, Failure) and reply.id in (None, message_id):
-        raise reply.error
-    return reply.id == message_id
+def serve(policy: BasePolicy, messages: SimpleQueue[Message | None], reply: Callable[[Reply], None]) -> None:
+    """Answer messages until None arrives. A newer message cuts a streaming answer short."""
+    while (message := messages.get()) is not None:
+        if isinstance(message, Request) and not messages.empty():
+            continue
+        for each in respond(policy, message):
+            reply(each)
+            if not messages.empty():
+                break
+
+
+def await_reply(runner: Runner, message_id: int, is_stopped: Callable[[], bool] = bool) -> Reply | None:
+    """The next reply to this message, outside a run. An error is raised."""
+    for _ in range(round(READY_TIMEOUT_S / _POLL_S)):
+        if is_stopped():
+            return None
+        reply = runner.receive(_POLL_S)
+        if isinstance(reply, Error) and reply.id in (None, message_id):
+            raise reply.error
+        if reply and reply.id == message_id:
+            return reply
+    raise PolicyError(f"The policy was not ready after {READY_TIMEOUT_S:g} s.")
 
 
 class InlineRunner:
@@ -64,29 +213,27 @@ class InlineRunner:
     Like a real worker, it sees a new message only between deliveries, and never computes the rest of the old.
     """
 
-    def __init__(self, policy: WrappedPolicy, clock: VirtualClock) -> None:
+    def __init__(self, policy: BasePolicy, clock: VirtualClock) -> None:
         self._policy, self._clock = policy, clock
         self._replies: Iterator[Reply] = iter(())
         self._next: Reply | None = None
         self._started_s = self._busy_until_s = clock.now()
 
     def send(self, message: Message) -> None:
-        if isinstance(message, Prepare):
+        if isinstance(message, Reset):
             self._started_s = self._clock.now()
         elif self._started_s <= self._clock.now():  # otherwise the last message had yet to begin
             self._started_s = max(self._clock.now(), self._busy_until_s)
-        self._busy_until_s, self._replies = self._started_s, answer(self._policy, message)
+        self._busy_until_s, self._replies = self._started_s, respond(self._policy, message)
         self._restart_depth(message)
         self._compute_next()
         self._restart_depth(message)  # again, since a warm-up teaches it, and only some episodes have one
 
     def receive(self, timeout_s: float = 0.0) -> Reply | None:
         reply = self._next
-        # A crash is never held back, or a newer message could hide it.
-        is_timed = isinstance(reply, Delivery) or (
-            isinstance(reply, Failure) and isinstance(reply.error, ChunkError)
-        )
-        if is_timed and self._busy_until_s > self._clock.now() + timeout_s + _ROUNDING_S:
+        # A crash is never held back, or a newer message could hide it. Nor is a reply outside a run.
+        is_timed = isinstance(reply, ChunkUpdate) or (isinstance(reply, Error) and reply.is_passing)
+        if is_timed and not timeout_s and self._busy_until_s > self._clock.now() + _ROUNDING_S:
             return None
         self._compute_next()
         return reply
@@ -97,15 +244,15 @@ class InlineRunner:
 
     def _restart_depth(self, message: Message) -> None:
         """So that an episode repeats on any machine, and after any other."""
-        if isinstance(message, Prepare):
+        if isinstance(message, Reset):
             self._policy.assume_cost(self._clock.relative_pass_cost)
 
     def _compute_next(self) -> None:
         self._next = next(self._replies, None)
-        if isinstance(self._next, Delivery):
+        if isinstance(self._next, ChunkUpdate):
             self._next = replace(self._next, inference_s=self._clock.cost_s(self._next.chunk))
             self._busy_until_s = self._started_s + self._next.inference_s
-        elif isinstance(self._next, Failure) and (spent := getattr(self._next.error, "spent", None)):
+        elif isinstance(self._next, Error) and (spent := getattr(self._next.error, "spent", None)):
             self._busy_until_s = self._started_s + self._clock.cost_s(spent)
 
 
@@ -130,6 +277,39 @@ class QueueRunner:
 
 
 class ThreadRunner(QueueRunner):
-    def __init__(self, policy: WrappedPolicy) -> None:
+    def __init__(self, policy: BasePolicy) -> None:
         super().__init__()
         start_thread(serve, policy, self._messages, self._replies.put)
+
+
+def time_request(runner: Runner, ids: Iterator[int], spec: PolicySpec, task: str) -> list[ChunkUpdate]:
+    """The deliveries of the median request among a few. It may raise a ChunkError."""
+    answers: list[list[ChunkUpdate]] = []
+    while len(answers) < _MOST_REQUESTS and sum(each[-1].inference_s for each in answers) < _TIMING_S:
+        runner.send(request := Request(next(ids), spec.stand_in_observation(), task, None))
+        deliveries: list[ChunkUpdate] = []
+        answers.append(deliveries)
+        while not deliveries or not deliveries[-1].chunk.complete:
+            if isinstance(reply := await_reply(runner, request.id), ChunkUpdate):
+                deliveries.append(reply)
+    # A robot must also outlast the chunks that are not drafted.
+    answers = [each for each in answers if not each[-1].chunk.drafted] or answers
+    return sorted(answers, key=lambda each: each[-1].inference_s)[len(answers) // 2]
+
+
+def describe_keeping_up(deliveries: Sequence[ChunkUpdate], fps: float, max_age_s: float) -> str:
+    """From one request's deliveries. Rows must cover their own latency, and then the next request's."""
+    seconds, steps = deliveries[-1].inference_s, len(deliveries[-1].chunk.actions)
+    facts = f"a chunk of {steps} steps takes {1000 * seconds:.0f} ms, and lasts {1000 * steps / fps:.0f} ms"
+    if any(
+        2 * math.ceil(each.inference_s * fps) <= min(len(each.chunk.actions), max_age_s * fps)
+        for each in deliveries
+    ):
+        return f"This machine keeps up at {fps:g} Hz: {facts}."
+    expires = deliveries[0].inference_s >= max_age_s
+    result = (
+        f"Every action would expire, at {max_age_s:g} s (`robot --max-age-s`)"
+        if expires
+        else "The robot will hold between chunks"
+    )
+    return f"This machine cannot keep up at {fps:g} Hz: {facts}. {result}."

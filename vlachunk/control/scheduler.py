@@ -10,11 +10,12 @@ from typing import NamedTuple
 import numpy as np
 
 from vlachunk.control.clocks import Clock
-from vlachunk.control.messages import Cancel, Delivery, Failure, Prepare, Request
-from vlachunk.control.report import RunReport, Seam
+from vlachunk.control.messages import Cancel, ChunkUpdate, Error, Ready, Request, Reset
 from vlachunk.control.runners import Runner
-from vlachunk.errors import ChunkError, InputError, VlachunkError
-from vlachunk.types import Chunk, ChunkRow, Observation, finite_array, read_only
+from vlachunk.control.trace import RunReport, Seam
+from vlachunk.errors import InputError, VlachunkError
+from vlachunk.observations import finite_array, read_only
+from vlachunk.types import Chunk, ChunkRow, Observation
 
 MODES = ("async", "sync")
 _LATENCY_SAMPLES = 3
@@ -22,7 +23,7 @@ _MOST_TICKS_BEHIND = 256  # that an observation's stamp is lined up over
 
 
 @dataclass(frozen=True)
-class Schedule:
+class ReplanRules:
     replan_ticks: int
     max_age_s: float
     stops_to_think: bool = False  # the robot runs a whole chunk, then holds until all of the next has come
@@ -104,7 +105,7 @@ class ChunkScheduler:
         self,
         runner: Runner,
         ids: Iterator[int],
-        schedule: Schedule,
+        schedule: ReplanRules,
         clock: Clock,
         joints: Sequence[str],
         report: RunReport,
@@ -123,7 +124,7 @@ class ChunkScheduler:
         self._is_listening = False  # to the newest request, like the next two
         self._is_in_flight = False
         self._is_timed = False
-        self._latest: Delivery | None = None
+        self._latest: ChunkUpdate | None = None
         self._latencies: deque[int] = deque(maxlen=_LATENCY_SAMPLES)
         self._latency_ticks = 0
         self._chunk_steps = 0  # known once a chunk is complete
@@ -180,17 +181,17 @@ class ChunkScheduler:
         """Drop everything, and have the policy reset and warm up. No request is due until it has."""
         self.drop()
         self._preparing = next(self._ids)
-        self._runner.send(Prepare(self._preparing, task))
+        self._runner.send(Reset(self._preparing, task))
 
-    def receive(self) -> Iterator[Delivery]:
+    def receive(self) -> Iterator[ChunkUpdate]:
         """Vet and splice what has arrived for the newest request, and yield what passed."""
         self._expire()
         while (reply := self._runner.receive()) is not None:
-            if isinstance(reply, Failure) and not isinstance(reply.error, ChunkError):
+            if isinstance(reply, Error) and not reply.is_passing:
                 raise reply.error
             if reply.id == self._preparing:
                 self._preparing = None
-            elif not isinstance(reply, Prepare) and (delivery := self._hear(reply)):
+            elif not isinstance(reply, Ready) and (delivery := self._hear(reply)):
                 yield delivery
 
     @property
@@ -219,21 +220,21 @@ class ChunkScheduler:
         self._is_listening = self._is_in_flight = True
         self._is_timed = False
 
-    def _hear(self, reply: Delivery | Failure) -> Delivery | None:
+    def _hear(self, reply: ChunkUpdate | Error) -> ChunkUpdate | None:
         """The reply, if it was awaited and is sound."""
         stamp = self._newest if self._is_listening else None
         if stamp is None or reply.id != stamp.request_id:
             return None
-        if (actions := self._vetted(stamp, reply)) is None or isinstance(reply, Failure):
+        if (actions := self._vetted(stamp, reply)) is None or isinstance(reply, Error):
             return None
         if self._schedule.stops_to_think and not reply.chunk.complete:
             return None
         self._use(stamp, reply, actions)
         return reply
 
-    def _vetted(self, stamp: RequestStamp, reply: Delivery | Failure) -> np.ndarray | None:
+    def _vetted(self, stamp: RequestStamp, reply: ChunkUpdate | Error) -> np.ndarray | None:
         """Its actions, or None if it is rejected."""
-        if isinstance(reply, Failure):
+        if isinstance(reply, Error):
             self._reject(stamp, reply.error)
             return None
         try:
@@ -242,11 +243,11 @@ class ChunkScheduler:
             self._reject(stamp, error)
             return None
 
-    def _use(self, stamp: RequestStamp, delivery: Delivery, actions: np.ndarray) -> None:
+    def _use(self, stamp: RequestStamp, delivery: ChunkUpdate, actions: np.ndarray) -> None:
         self._timeline.splice(stamp, actions, delivery.chunk)
         self._time(stamp, delivery, len(actions))
 
-    def _time(self, stamp: RequestStamp, delivery: Delivery, rows: int) -> None:
+    def _time(self, stamp: RequestStamp, delivery: ChunkUpdate, rows: int) -> None:
         """Follow how many ticks recent requests took to give a usable action."""
         chunk = delivery.chunk
         self._latest = delivery

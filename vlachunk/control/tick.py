@@ -1,34 +1,128 @@
 """The one tick, under both `Controller` and `Executor`. It neither sleeps nor touches a robot.
 
-Its caller takes it through `begin`, `observe` if there is a reading, `decide` and `end`.
+Its caller takes it through `begin`, `observe` if there is a reading, `decide` and `end`. Any thread gives
+orders, and the tick follows them:
+
+    RUNNING --pause--> PAUSED --resume--> RUNNING
+    RUNNING or PAUSED --go_home--> HOMING --arrival--> PAUSED, or RUNNING if `resume` came on the way
+
+A stop lies over whichever mode it finds, and lasts to the end of the episode. A pause outlasts the episode.
 """
 
 import math
 import time
 from collections import deque
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from enum import Enum
+from threading import RLock
 from types import MappingProxyType
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from vlachunk.control.binding import CRAWL, Binding
 from vlachunk.control.clocks import Clock
-from vlachunk.control.limits import Limiter, describe_untrained_state
-from vlachunk.control.messages import Delivery
-from vlachunk.control.operator import Mode, OperatorState
-from vlachunk.control.readings import FROZEN_S, CameraWatch, Observer, read_pose, read_state
-from vlachunk.control.report import Hold, RunReport, Tick
+from vlachunk.control.limits import Limiter, Safety, describe_untrained_state, read_pose
+from vlachunk.control.messages import ChunkUpdate
 from vlachunk.control.runners import READY_TIMEOUT_S
-from vlachunk.control.safety import Safety
 from vlachunk.control.scheduler import ChunkScheduler, Step
+from vlachunk.control.trace import Hold, RunReport, Tick
 from vlachunk.errors import InputError, PolicyError, RobotError
-from vlachunk.types import Observation, read_only
+from vlachunk.observations import FROZEN_S, CameraWatch, FrameCopier, read_only, read_state
+from vlachunk.types import Observation, Reading
 
+_SENDING_TIMEOUT_S = 0.5  # the driver may be stuck
 STALL_S = 0.5  # a tick that is this late ends the plan, and any speed
 _FIRST_ACTION_TIMEOUTS = 3  # a policy's first call may compile, and nothing is moving yet
 _DOUBT_S = 0.25  # for which a joint's sudden new pose may be a wrong reading
 _WATCH_S = 0.09  # between two looks for a frozen camera
+
+
+class Mode(Enum):
+    RUNNING = "running"
+    PAUSED = "paused"
+    HOMING = "going home"
+
+
+@dataclass(frozen=True)
+class Orders:
+    mode: Mode = Mode.RUNNING
+    is_stopped: bool = False
+    resumes_at_home: bool = False
+    task: str | None = None  # in place of the run's own
+    interruptions: int = 0  # counted, so that a pause between two ticks is not missed
+
+    @property
+    def lets_the_policy_drive(self) -> bool:
+        return self.mode is Mode.RUNNING and not self.is_stopped
+
+    def interrupted(self, mode: Mode) -> "Orders":
+        return replace(self, mode=mode, resumes_at_home=False, interruptions=self.interruptions + 1)
+
+
+class OperatorState:
+    def __init__(self) -> None:
+        self.orders = Orders()
+        self._lock = RLock()  # a signal's handler may give an order in the midst of another
+        # A tick holds this from reading the orders until its command has left.
+        self.sending = RLock()
+
+    def pause(self) -> None:
+        self._interrupt(lambda now: now.interrupted(Mode.PAUSED))
+
+    def go_home(self) -> None:
+        self._interrupt(lambda now: now if now.is_stopped else now.interrupted(Mode.HOMING))
+
+    def stop(self) -> None:
+        self._interrupt(lambda now: replace(now.interrupted(now.mode), is_stopped=True))
+
+    def resume(self) -> None:
+        def resumed(now: Orders) -> Orders:
+            if now.is_stopped:
+                return now
+            return (
+                replace(now, resumes_at_home=True)
+                if now.mode is Mode.HOMING
+                else replace(now, mode=Mode.RUNNING)
+            )
+
+        self._change(resumed)
+
+    def set_task(self, task: str) -> None:
+        self._change(lambda now: replace(now, task=task))
+
+    def arrive_home(self, followed: Orders) -> None:
+        """From the tick, which was following these orders."""
+
+        def arrived(now: Orders) -> Orders:
+            if now.interruptions != followed.interruptions:
+                return now
+            return replace(now, mode=Mode.RUNNING if now.resumes_at_home else Mode.PAUSED)
+
+        self._change(arrived)
+
+    def end_episode(self) -> None:
+        def ended(now: Orders) -> Orders:
+            is_running = now.mode is Mode.RUNNING or (now.mode is Mode.HOMING and now.resumes_at_home)
+            return Orders(Mode.RUNNING if is_running else Mode.PAUSED, interruptions=now.interruptions)
+
+        self._change(ended)
+
+    def _interrupt(self, change: Callable[[Orders], Orders]) -> None:
+        """Once this returns, no command that was decided before it is still to be sent."""
+        self._change(change)
+        if self.sending.acquire(timeout=_SENDING_TIMEOUT_S):
+            self.sending.release()
+
+    def _change(self, change: Callable[[Orders], Orders]) -> None:
+        with self._lock:
+            while True:
+                before = self.orders
+                after = change(before)
+                if self.orders is before:  # or a signal's handler came between
+                    self.orders = after
+                    return
 
 
 class Decision(NamedTuple):
@@ -71,7 +165,7 @@ class TickLoop:
         self._is_new_task = not scheduler.is_ready
 
         spec = binding.policy
-        self._observer = Observer(binding)
+        self._frames = FrameCopier(binding.cameras)
         self._recent: deque[Observation] = deque(maxlen=1 + (spec.history - 1) * spec.history_stride)
         self._watches = [] if binding.robot.is_simulated else list(map(CameraWatch, binding.cameras.values()))
         self._watched_s = -math.inf
@@ -79,7 +173,7 @@ class TickLoop:
         self._strayed_s: float | None = None  # since when a joint is not where it was sent
 
         self._wants_chunk = False
-        self._deliveries: list[Delivery] = []
+        self._deliveries: list[ChunkUpdate] = []
         self._state: np.ndarray | None = None
         self._failed_reads = 0  # in a row, like the next two
         self._lost_commands = 0
@@ -103,10 +197,10 @@ class TickLoop:
             is_blind or self._is_due or self.binding.policy.history > 1 or not self.binding.robot.is_simulated
         )
 
-    def observe(self, reading: Mapping[str, Any], observed_s: float) -> None:
+    def observe(self, reading: Reading, observed_s: float) -> None:
         spec = self.binding.policy
-        state = read_only(read_state(reading, self.binding))
-        pose = read_pose(reading, self.binding)
+        state = read_only(read_state(reading, self.binding.state_keys, self.binding.cameras.values()))
+        pose = read_pose(reading, self.binding.joints)
         self.limiter = self.limiter or self._start(state, pose)
         self.limiter.measure(pose)
         self._state = state
@@ -116,7 +210,7 @@ class TickLoop:
         if self._frozen or self._clock.now() - self._watched_s >= _WATCH_S * (1 + self._is_due):
             self._watch_cameras(reading, state)
         if self._is_due or spec.history > 1:
-            self._recent.append(self._observer.observe(reading, state))
+            self._recent.append(self._frames.observe(reading, state))
         if self._is_due:
             *earlier, observation = reversed(list(self._recent)[:: -spec.history_stride])
             observation = observation | {"history": earlier} if earlier else observation
@@ -288,7 +382,7 @@ class TickLoop:
                     f"{problem} To run it so, pass --force, or `Safety(refuse_untrained_state=False)`."
                 )
             self.report.warn(problem)
-        return Limiter(binding, pose, self._home)
+        return Limiter(binding.joints, binding.fps, pose, self._home)
 
     def _warn_of_limits(self, tick: Tick) -> None:
         if any(joint.crawls and joint.key in tick.limited_by for joint in self.binding.joints):
@@ -312,7 +406,7 @@ class TickLoop:
             self._way_home = None
             self._break_off()
 
-    def _watch_cameras(self, reading: Mapping[str, Any], state: np.ndarray) -> None:
+    def _watch_cameras(self, reading: Reading, state: np.ndarray) -> None:
         self._watched_s = self._clock.now()
         frozen = [each.key for each in self._watches if each.is_frozen(reading, state, self._watched_s)]
         for key in frozen:

@@ -1,4 +1,4 @@
-"""A run's trace: a line of JSON for each tick, written as it goes. docs/formats.md describes it."""
+"""What a run did: tick by tick, in total, and as a trace on the disk, which docs/formats.md describes."""
 
 import itertools
 import json
@@ -6,32 +6,174 @@ import math
 import os
 import time
 import weakref
+from array import array
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
-from dataclasses import asdict, replace
+from dataclasses import asdict, dataclass, field, replace
 from datetime import datetime
-from functools import partial
+from enum import StrEnum
 from pathlib import Path
-from queue import SimpleQueue
-from threading import Event, Thread, current_thread
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 
 import numpy as np
 
-from vlachunk.control.background import start_thread
-from vlachunk.control.binding import Binding, Joint
-from vlachunk.control.report import Tick
-from vlachunk.control.safety import Safety
+from vlachunk.control.background import JobThread, notify
+from vlachunk.control.binding import Binding
+from vlachunk.control.limits import Joint, Safety
+from vlachunk.control.messages import ChunkUpdate
 from vlachunk.errors import WriteError
 from vlachunk.files import make_folder
 from vlachunk.spec import joint_name
 
-FORMAT, FORMAT_VERSION = "vlachunk.trace", 1
+LAST_TICKS = 60
+MOST_SAMPLES = 2**20  # ticks. Past that, the older half goes, so that a day's run fits in memory
+_MOST_WARNINGS = 100
+TRACE_FORMAT, TRACE_VERSION = "vlachunk.trace", 1
 TRACE_FILE, RUNS_FOLDER = "trace.jsonl", "runs"
 _SYNC_S = 1.0
 _FLUSH_TIMEOUT_S = 60.0
 _PATIENCE_S = 5.0  # with a disk that refuses
 _MOST_WAITING = 100_000  # ticks, should the disk stall
+
+
+class Hold(StrEnum):
+    """Why a tick sent none of the policy's actions."""
+
+    STARVED = "starved"
+    WARMING_UP = "new instruction"
+    FAILED_READING = "failed reading"
+    FROZEN_CAMERA = "frozen camera"
+    PAUSED = "paused"
+    HOMING = "going home"
+    STALLED = "stalled"
+    STRAYED = "strayed joint"
+    LOST_COMMAND = "lost command"
+
+
+class Seam(NamedTuple):
+    """Where a new chunk takes over. Each is an action [joints], if its chunk has one there."""
+
+    before: np.ndarray | None  # the new chunk's, for the tick before
+    replaced: np.ndarray | None  # the old chunk's, for this tick
+
+
+@dataclass(eq=False, slots=True)
+class Tick:
+    """Its arrays are read-only."""
+
+    index: int
+    time_s: float  # since the run's first deadline
+    lateness_s: float  # from the deadline until the robot had taken the command
+    action: np.ndarray | None  # as executed; None until the first action is verified
+    request_id: int | None  # None on a starved tick, like the next two
+    row: int | None
+    observation_age_s: float | None
+    lead: int  # verified actions left
+    overrun: bool
+    deliveries: tuple[ChunkUpdate, ...]
+    limited: bool = False  # whether a limit changed the policy's action
+    reading: dict[str, Any] | None = None  # the robot's own observation, if this tick took one
+    task: str = ""
+    state: np.ndarray | None = None  # the policy's part of that observation
+    proposed: np.ndarray | None = None  # the policy's action, before any limit
+    sent: np.ndarray | None = None  # the command, before the robot's driver had its say
+    limited_by: Mapping[str, str] = field(default_factory=dict)  # a joint's key: "position" or "step"
+    hold: Hold | None = None
+    wall_time_s: float | None = None  # since 1970; None on the virtual clock
+    limits: tuple[Joint, ...] | None = None  # None until the first observation
+    seam: Seam | None = None
+    drafted: bool = False  # whether the action is a draft's, and not the policy's own
+
+    @property
+    def paused(self) -> bool:
+        return self.hold in (Hold.PAUSED, Hold.HOMING)
+
+    @property
+    def starved(self) -> bool:
+        return self.request_id is None and not self.paused
+
+
+def _samples() -> array[float]:
+    return array("d")
+
+
+@dataclass
+class RunReport:
+    simulated: bool  # run on the virtual clock
+    lossy: bool = False
+    ticks: int = 0
+    starved_ticks: int = 0  # with those before the first action
+    startup_ticks: int = 0  # before the first action
+    overruns: int = 0
+    rejected_deliveries: int = 0
+    warnings: list[str] = field(default_factory=list)
+    lateness_s: array[float] = field(default_factory=_samples, repr=False)  # for each tick
+    observation_age_s: array[float] = field(default_factory=_samples, repr=False)  # for each action
+    # For each chunk, as far as it got: a newer request cuts a streaming one short.
+    chunk_s: array[float] = field(default_factory=_samples, repr=False)
+    chunk_passes: array[float] = field(default_factory=_samples, repr=False)
+    chunk_rows: array[float] = field(default_factory=_samples, repr=False)
+    limited_ticks: int = 0
+    expired_requests: int = 0
+    drafted: int = 0  # tokens, over all chunks
+    accepted: int = 0
+    fault: str | None = None  # what ended the run, unless it finished
+    last_ticks: deque[Tick] = field(default_factory=lambda: deque(maxlen=LAST_TICKS), repr=False)
+    paused_ticks: int = 0  # with those on the way home
+    failed_reads: int = 0
+    stalls: int = 0
+    drafted_ticks: int = 0  # that a flow policy's draft drove
+    audits: int = 0
+    refusals: int = 0
+    _warned_of: set[str] = field(default_factory=set, repr=False)
+    _rounds_counted: int = field(default=0, repr=False)  # of the newest chunk
+    _newest_id: int | None = field(default=None, repr=False)
+
+    @property
+    def counts(self) -> dict[str, int]:
+        """Every field that counts something."""
+        return {name: value for name, value in vars(self).items() if type(value) is int and name[0] != "_"}
+
+    def warn(self, message: str, topic: str | None = None) -> None:
+        """Once for each topic, which is the message itself unless that has a number in it."""
+        if (topic := topic or message) not in self._warned_of and len(self.warnings) < _MOST_WARNINGS:
+            self._warned_of.add(topic)
+            self.warnings.append(message)
+            notify(message)
+
+    def add(self, tick: Tick) -> None:
+        self.ticks += 1
+        self.starved_ticks += tick.starved
+        self.paused_ticks += tick.paused
+        self.startup_ticks += tick.starved and tick.action is None
+        self.failed_reads += tick.hold is Hold.FAILED_READING
+        self.overruns += tick.overrun
+        self.drafted_ticks += tick.drafted
+        self.limited_ticks += tick.limited
+        self.last_ticks.append(tick)
+        self.lateness_s.append(tick.lateness_s)
+        if tick.observation_age_s is not None:
+            self.observation_age_s.append(tick.observation_age_s)
+        for delivery in tick.deliveries:
+            self.lossy |= delivery.chunk.lossy
+            if delivery.id != self._newest_id:
+                self._newest_id, self._rounds_counted = delivery.id, 0
+                for samples in (self.chunk_s, self.chunk_passes, self.chunk_rows):
+                    samples.append(0)
+            self.chunk_s[-1] = delivery.inference_s
+            self.chunk_passes[-1] = delivery.chunk.passes
+            self.chunk_rows[-1] = len(delivery.chunk.actions)
+            for each in delivery.chunk.rounds[self._rounds_counted :]:
+                self.drafted += each.drafted
+                self.accepted += each.accepted
+                self._rounds_counted += 1
+                if delivery.chunk.verdict:
+                    self.audits += 1
+                    self.refusals += not each.accepted
+        if len(self.lateness_s) > MOST_SAMPLES:
+            for samples in (each for each in vars(self).values() if isinstance(each, array)):
+                del samples[: len(samples) // 2]
 
 
 def new_run_folder(out: Path) -> Path:
@@ -75,9 +217,8 @@ class Trace:
         self._settings = settings
         self._episodes = itertools.count(first_episode)
         self._file = _TraceFile(self.path)
-        self._jobs: SimpleQueue[Callable[[], object] | None] = SimpleQueue()
-        writer = start_thread(self._file.write_trace, self._jobs)
-        weakref.finalize(self, _finish, self._jobs, writer)
+        self._jobs = JobThread()
+        weakref.finalize(self, _finish, self._jobs, self._file)
 
     @property
     def needs_readings(self) -> bool:
@@ -86,8 +227,8 @@ class Trace:
     def begin_episode(self, binding: Binding, safety: Safety, identity: Mapping[str, Any]) -> None:
         state_keys = list(self.measure()) if self.measure else binding.state_keys
         header = {
-            "format": FORMAT,
-            "format_version": FORMAT_VERSION,
+            "format": TRACE_FORMAT,
+            "format_version": TRACE_VERSION,
             "joints": list(map(joint_name, binding.action_keys)),
             "settings": self._settings,
             "state_joints": list(map(joint_name, state_keys)),
@@ -96,19 +237,19 @@ class Trace:
             "weights": identity,
             "safety": vars(safety),
         }
-        self._jobs.put(partial(self._file.begin, header, {"episode": next(self._episodes)} | self.labels))
+        self._jobs.put(self._file.begin, header, {"episode": next(self._episodes)} | self.labels)
 
     def add(self, tick: Tick) -> None:
         if self.measure:
             tick = replace(tick, state=np.array(list(self.measure().values())))
-        self._jobs.put(partial(self._file.add, tick))
+        self._jobs.put(self._file.add, tick)
 
     def add_fault(self, fault: str) -> None:
-        self._jobs.put(partial(self._file.add_fault, fault))
+        self._jobs.put(self._file.add_fault, fault)
 
     def require_working(self) -> None:
         """Lines wait in memory while the disk stalls or is full, but not for ever."""
-        if self._jobs.qsize() > _MOST_WAITING:
+        if self._jobs.backlog > _MOST_WAITING:
             raise WriteError(f"Cannot write the trace {self.path}: the disk has stalled.")
         if time.monotonic() - self._file.failing_since_s > _PATIENCE_S:
             raise WriteError(f"Cannot write the trace {self.path}: {self._file.failure}.")
@@ -116,16 +257,9 @@ class Trace:
     def flush(self) -> None:
         """Wait for all that was added to be on the disk."""
         self._jobs.put(self._file.close)
-        self._jobs.put((done := Event()).set)
-        cause = self._file.failure if done.wait(_FLUSH_TIMEOUT_S) else "the disk has stalled"
+        cause = self._file.failure if self._jobs.wait(_FLUSH_TIMEOUT_S) else "the disk has stalled"
         if cause:
             raise WriteError(f"The trace {self.path} lacks its end: {cause}.")
-
-
-def _finish(jobs: SimpleQueue[Callable[[], object] | None], writer: Thread) -> None:
-    jobs.put(None)
-    if jobs.qsize() > 1 and writer is not current_thread():  # as when a program ends without `close`
-        writer.join(_FLUSH_TIMEOUT_S)
 
 
 class _TraceFile:
@@ -138,11 +272,6 @@ class _TraceFile:
         self._first: dict[str, Any] | None = None  # line, which dates the header
         self._synced_s = time.monotonic()
         self.begin({}, {})
-
-    def write_trace(self, jobs: SimpleQueue[Callable[[], object] | None]) -> None:
-        while (job := jobs.get()) is not None:
-            job()
-        self.close()
 
     def begin(self, header: dict[str, Any], labels: dict[str, Any]) -> None:
         self._header = header
@@ -206,6 +335,14 @@ class _TraceFile:
         header = self._header | {"date": date, "limits": self._first.get("limits")}
         self._unwritten[:0] = json.dumps(_plain(header)).encode() + b"\n"
         return file
+
+
+def _finish(jobs: JobThread, file: _TraceFile) -> None:
+    is_behind = jobs.backlog > 0  # as when a program ends without `close`
+    jobs.put(file.close)
+    if is_behind:
+        jobs.wait(_FLUSH_TIMEOUT_S)
+    jobs.close()
 
 
 def _describe_tick(tick: Tick) -> dict[str, Any]:

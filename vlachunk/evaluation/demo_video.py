@@ -3,15 +3,17 @@
 import textwrap
 from bisect import bisect_right
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 from PIL import Image, ImageDraw, ImageFont
 from tqdm import tqdm
 
-from vlachunk.control.messages import Delivery
-from vlachunk.control.report import Tick
-from vlachunk.evaluation.rollouts import Recording
+from vlachunk.control.messages import ChunkUpdate
+from vlachunk.control.trace import Tick
+from vlachunk.evaluation.episodes import Episode, Trial
 from vlachunk.files import atomic_file
+from vlachunk.sim.robot import Picture
 from vlachunk.types import Chunk, decoding_label
 
 _FRAME_MS = 70
@@ -37,7 +39,26 @@ _DRIVERS = {
 _LARGE, _MEDIUM, _SMALL = (ImageFont.load_default(size) for size in (21, 16, 13))
 
 
-def write_video(recordings: Mapping[str, Sequence[Recording]], path: Path) -> None:
+@dataclass(frozen=True)
+class RecordedEpisode:
+    result: Episode
+    ticks: list[Tick]
+    pictures: list[Picture]  # at each tick, then at the end
+
+
+def record_episode(trial: Trial, seed: int, most_ticks: float) -> RecordedEpisode:
+    ticks: list[Tick] = []
+    pictures = []
+
+    def keep(tick: Tick) -> None:
+        ticks.append(tick)
+        pictures.append(trial.simulation.picture())
+
+    result = trial.run(seed, until=lambda: len(ticks) >= most_ticks, on_tick=keep)
+    return RecordedEpisode(result, ticks, [*pictures, trial.simulation.picture()])
+
+
+def write_video(recordings: Mapping[str, Sequence[RecordedEpisode]], path: Path) -> None:
     """A panel for each decoding, at the speed of the run. Each must hold the same seeds, in order."""
     frames: list[Image.Image] = []
     durations_ms: list[int] = []
@@ -65,7 +86,7 @@ def token_colors(chunk: Chunk) -> list[str]:
     return colors
 
 
-def _episode_frames(episode: Mapping[str, Recording]) -> Iterator[Image.Image]:
+def _episode_frames(episode: Mapping[str, RecordedEpisode]) -> Iterator[Image.Image]:
     width = max(_LEAST_WIDTH, len(episode) * (_VIEW_WIDTH + _GAP) + _GAP)
     reports = [each.result.report for each in episode.values()]
     has_drivers = any(each.drafted_ticks or each.audits for each in reports)
@@ -95,7 +116,7 @@ def _episode_frames(episode: Mapping[str, Recording]) -> Iterator[Image.Image]:
 
 
 def _panel(
-    decoding: str, recording: Recording, time_s: float, finished: bool, has_drivers: bool
+    decoding: str, recording: RecordedEpisode, time_s: float, finished: bool, has_drivers: bool
 ) -> Image.Image:
     ticks = recording.ticks[: bisect_right(recording.ticks, time_s, key=lambda tick: tick.time_s)]
     panel = Image.new("RGB", (_VIEW_WIDTH, _CAPTION + _VIEW_HEIGHT + _STRIP), _BACKGROUND)
@@ -127,7 +148,7 @@ def _draw_drivers(draw: ImageDraw.ImageDraw, ticks: Sequence[Tick], top: int) ->
         draw.rectangle(box, _REJECTED if is_refusal else color)
 
 
-def _draw_tokens(draw: ImageDraw.ImageDraw, delivery: Delivery, top: int) -> None:
+def _draw_tokens(draw: ImageDraw.ImageDraw, delivery: ChunkUpdate, top: int) -> None:
     chunk = delivery.chunk
     colors = token_colors(chunk)
     pitch = min(_TOKEN_WIDTH, _VIEW_WIDTH / max(1, len(colors)))

@@ -1,19 +1,43 @@
-"""The one episode runner, under `demo`, `rollout`, `eval` and `robot`."""
+"""The one episode runner, under `demo`, `rollout`, `eval` and `robot`, and its set-up in a scene."""
 
+import base64
+import hashlib
+import math
 import random
 import sys
+import traceback
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
+import gymnasium as gym
 import numpy as np
 
+from vlachunk.control.clocks import Clock, MeasuredCost, PassCost, VirtualClock, WallClock
 from vlachunk.control.executor import Executor
-from vlachunk.control.report import RunReport, Tick
-from vlachunk.errors import InputError
-from vlachunk.sim.simulated_robot import SUCCESS, SimulatedRobot
+from vlachunk.control.limits import Safety
+from vlachunk.control.messages import Ready, Request, Reset, Session
+from vlachunk.control.runners import BasePolicy, Runner, as_policy
+from vlachunk.control.trace import RunReport, Tick, Trace
+from vlachunk.errors import InputError, PolicyError, VlachunkError
+from vlachunk.evaluation.statistics import TickTally, roughness
+from vlachunk.evaluation.suite import Suite
+from vlachunk.files import Json
+from vlachunk.observations import require_task
+from vlachunk.policies.loading import OpenedPolicy, open_policy
+from vlachunk.policies.native.config import require_trained_views
+from vlachunk.remote.process import ProcessRunner
+from vlachunk.sim.robot import SCENE_SAFETY, SUCCESS, GymRobot, SimulatedRobot
 from vlachunk.spec import PolicySpec
+from vlachunk.types import Chunk, Policy
+
+type Record = dict[str, Any]
+"""An episode, as the journal stores it."""
+
+# Slowness is what is being measured, so it must show as a failure, and not end the episode as a fault.
+_PATIENT = replace(SCENE_SAFETY, max_age_s=math.inf, policy_timeout_s=math.inf, robot_timeout_s=math.inf)
+_MAX_ERROR_CHARS = 2000
 
 
 @dataclass(frozen=True)
@@ -46,7 +70,7 @@ class EpisodeRunner:
             task = task or self._simulation.task_description
         if task is None and self._spec.reads_task:
             raise InputError("The environment gives no instruction as info['task'], so give one as --task.")
-        self._spec.require_task(task := "" if task is None else task)
+        require_task(task := "" if task is None else task, self._spec)
         self.task = task
         return task
 
@@ -57,7 +81,7 @@ class EpisodeRunner:
         *,
         ends_with_outcome: bool = True,
         until: Callable[[], bool] = bool,
-        on_tick: Callable[[Tick], None] | None = None,
+        on_tick: Callable[[Tick], object] | None = None,
     ) -> Episode:
         """It also ends when `until()` is true."""
         self.latest, outcome, has_started = None, None, False
@@ -98,3 +122,134 @@ def globals_restored() -> Iterator[None]:
         np.random.set_state(states[1])
         if torch:
             torch.set_rng_state(states[2])
+
+
+class Trial(EpisodeRunner):
+    """A policy in a scene. On the virtual clock, `eval` makes one an episode, so that none has a past."""
+
+    def __init__(
+        self,
+        policy: Policy,
+        env: gym.Env,
+        suite: Suite,
+        cost: PassCost | MeasuredCost,
+        *,
+        safety: Safety = _PATIENT,
+        own_robot: Callable[[Clock], SimulatedRobot | None] = lambda _: None,
+        trace: Trace | None = None,
+    ) -> None:
+        """Of the `suite`'s executors, it takes the first. `own_robot` may stand in for the environment."""
+        policy = as_policy(policy)
+        clock: Clock = VirtualClock(cost) if suite.clock == "virtual" else WallClock()
+        safety = replace(safety, differences=suite.differences)
+        self.robot = GymRobot(
+            env, policy.spec, clock, suite.fps, suite.max_ticks, suite.action_names, suite.rename_map, safety
+        )
+        self.simulation = robot = own_robot(clock) or self.robot
+        is_slowed = cost.pass_ms if isinstance(cost, PassCost) else cost.scale
+        executor = Executor(
+            Delayed(policy, cost) if suite.clock == "wall" and is_slowed else policy,
+            robot,
+            self.robot.fps,
+            clock=clock,
+            mode=suite.executor[0],
+            replan_ticks=suite.replan_ticks,
+            safety=safety,
+            rename_map=suite.rename_map,
+            trace=trace,
+        )
+        super().__init__(executor, policy.spec, robot, suite.task)
+
+    def require_trained_views(self) -> None:
+        """At an episode's start."""
+        seen = self.robot.simulation.observe()["pixels"]
+        pixels = {name: seen[key] for name, key in self.robot.binding.cameras.items()}
+        require_trained_views(pixels, self._spec.first_views)
+
+    def record(self, seed: int, prices: MeasuredCost | None) -> Record:
+        """Run an episode for `eval`. `prices` count its compute."""
+        robot = self.robot
+        tally = TickTally(prices)
+        episode = self.run(seed, on_tick=tally.add)
+        report = episode.report
+        if report.rejected_deliveries and report.starved_ticks == report.ticks:
+            raise PolicyError(f"The policy gave no usable action. {report.warnings[-1]}")
+        actions = np.array(robot.actions, "<f4").tobytes()
+        notice = robot.binding.order_notice
+        by_order = [notice] if notice and robot.names_its_actions else []
+        return {
+            "seed": seed,
+            "task": episode.task,
+            "success": episode.success,
+            "error": None,
+            "ticks": report.ticks,
+            "starved_ticks": report.starved_ticks,
+            "seconds": len(robot.actions) / robot.fps,
+            "actions_sha256": hashlib.sha256(actions).hexdigest()[:16],
+            "roughness": roughness(np.array(robot.actions), list(robot.action_features), robot.is_move),
+            "lossy": report.lossy,
+            "warnings": report.warnings + by_order,
+            "tallies": tally.finish(report),
+            "actions": base64.b64encode(actions).decode(),
+        }
+
+    def close(self) -> None:
+        self._executor.close()
+
+
+def crashed(seed: int, error: BaseException | str) -> Record:
+    """Neither a success nor a failure."""
+    if isinstance(error, BaseException):
+        places = [] if isinstance(error, VlachunkError) else traceback.extract_tb(error.__traceback__)[-1:]
+        error = f"{type(error).__name__}: {error}" + "".join(
+            f" ({at.filename}, line {at.lineno})" for at in places
+        )
+    blank = dict.fromkeys(("task", "success", "seconds", "actions_sha256"))
+    return {"seed": seed, **blank, "error": error[:_MAX_ERROR_CHARS], "ticks": 0, "starved_ticks": 0}
+
+
+class Delayed(BasePolicy):
+    """A policy made as slow as a stated cost, to check the virtual clock against the real one."""
+
+    def __init__(self, policy: BasePolicy, cost: PassCost | MeasuredCost) -> None:
+        self.spec = policy.spec
+        self._policy = policy
+        self._cost = cost
+
+    def warm_up(self, task: str) -> None:
+        self._policy.warm_up(task)
+
+    def make_runner(self) -> Runner:
+        if not isinstance(self._policy, OpenedPolicy):
+            return super().make_runner()
+        self._policy.close()
+        return ProcessRunner(_open_delayed, cost=asdict(self._cost), arguments=self._policy.arguments)
+
+    def _open_session(self) -> Session:
+        return _DelayedSession(self._policy.session, self._cost)
+
+
+@dataclass
+class _DelayedSession(Session):
+    """No chunk comes before its cost has passed. If the real work takes longer, it comes late."""
+
+    session: Session
+    cost: PassCost | MeasuredCost
+
+    def answer(self, request: Request) -> Iterator[Chunk]:
+        clock = WallClock()
+        started_s = clock.now()
+        for chunk in self.session.answer(request):
+            clock.sleep_until(started_s + self.cost(chunk))
+            yield chunk
+
+    def ready(self, message: Reset) -> Ready:
+        return self.session.ready(message)
+
+    def reset(self) -> None:
+        self.session.reset()
+        self.session.assume_cost(self.cost.relative)
+
+
+def _open_delayed(arguments: Json, cost: Json) -> Delayed:
+    return Delayed(open_policy(**arguments), (PassCost if "pass_ms" in cost else MeasuredCost)(**cost))

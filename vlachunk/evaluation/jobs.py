@@ -1,34 +1,56 @@
 """A worker's side of an evaluation: it does jobs, and keeps the last policy and environment for the next."""
 
-import logging
+import base64
+import io
+import math
 import platform
+import threading
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from fractions import Fraction
 from functools import partial
 from importlib.metadata import version
-from typing import Any
+from typing import Any, Literal, NotRequired, TypedDict, cast
 
 import gymnasium as gym
+import numpy as np
+from PIL import Image
 
-from vlachunk.control.boundary import wrap
-from vlachunk.errors import InputError, RobotError, VlachunkError
-from vlachunk.evaluation.batching import SharedCall
-from vlachunk.evaluation.clips import film
-from vlachunk.evaluation.episodes import globals_restored
-from vlachunk.evaluation.plan import Condition, Plan
-from vlachunk.evaluation.subjects import build_env, build_policy
-from vlachunk.evaluation.trial import Record, Trial, crashed
-from vlachunk.serving.children import connect_to_parent
+from vlachunk.control.interrupts import time_limit
+from vlachunk.control.messages import Error
+from vlachunk.control.runners import BasePolicy, as_policy
+from vlachunk.errors import InputError, RobotError, VlachunkError, logger
+from vlachunk.evaluation.episodes import Record, Trial, crashed, globals_restored, seed_globals
+from vlachunk.evaluation.plan import Condition, Plan, build_env, build_policy
+from vlachunk.remote.process import connect_to_parent, write_pipe
+from vlachunk.sim.env import Simulation
 from vlachunk.sim.scenes import find_scene
-from vlachunk.sim.simulation import Simulation
-from vlachunk.watchdog import time_limit
-
-type Job = dict[str, Any]
-"""`kind` ("check", "run" or "film"), `condition` (an index), `env`, `seeds`, and to film, `episode`."""
+from vlachunk.spec import PolicySpec
+from vlachunk.types import Chunk, Observation, Policy, Query
 
 _BUILD_TIMEOUT_S = 600
 _PACKAGES = ("vlachunk", "torch", "mujoco", "gymnasium", "numpy", "lerobot")
+_FRAMES_A_SECOND, _MAX_FRAMES = 10, 150
+_WIDTH, _MAX_HEIGHT = 320, 480
+
+
+class EvalJob(TypedDict):
+    kind: Literal["check", "run", "film"]
+    condition: int  # an index
+    env: str
+    seeds: list[int]
+    episode: NotRequired[Record]  # to film
+
+
+class JobResult(TypedDict, total=False):
+    """One key, for the kind of job. If the run cannot go on, the job raises a VlachunkError instead."""
+
+    versions: dict[str, str]
+    records: list[Record]
+    video: bytes | None
+    died: str  # how the worker did
 
 
 class _Last[Value]:
@@ -51,31 +73,91 @@ class _Last[Value]:
                 self._close(held[1])
 
 
+class SharedCall:
+    """One policy call for many episodes, each of which runs its own executor in its own thread.
+
+    It answers when every episode still running has asked, so a batch does not depend on timing.
+    """
+
+    def __init__(self, policy: BasePolicy, members: int) -> None:
+        self._policy = policy
+        self._running = members
+        self._changed = threading.Condition()
+        self._asked: dict[int, Query] = {}
+        self._answers: dict[int, Chunk | BaseException] = {}
+
+    @contextmanager
+    def member(self, index: int) -> Iterator[Policy]:
+        """The policy as one episode sees it."""
+        try:
+            yield _BatchMember(partial(self._ask, index), self._policy.spec)
+        finally:
+            with self._changed:
+                self._running -= 1
+                self._answer_if_all_asked()
+
+    def _ask(self, index: int, query: Query) -> Chunk:
+        with self._changed:
+            self._asked[index] = query
+            self._answer_if_all_asked()
+            self._changed.wait_for(lambda: index in self._answers)
+            answer = self._answers.pop(index)
+        if isinstance(answer, BaseException):
+            raise answer
+        return answer
+
+    def _answer_if_all_asked(self) -> None:
+        if 0 < len(self._asked) == self._running:
+            self._answer(sorted(self._asked))
+            self._asked.clear()
+            self._changed.notify_all()
+
+    def _answer(self, members: list[int]) -> None:
+        observations = [self._asked[each][0] for each in members]
+        tasks = [self._asked[each][1] for each in members]
+        try:
+            self._answers.update(zip(members, self._policy.predict_batch(observations, tasks), strict=True))
+        except BaseException as error:  # even an exit, or the other episodes would wait for ever
+            if len(members) == 1:
+                self._answers[members[0]] = Error.of(None, error).error
+                return
+            for each in members:  # one by one, so that only the episode at fault ends
+                self._answer([each])
+
+
+@dataclass
+class _BatchMember:
+    ask: Callable[[Query], Chunk]
+    spec: PolicySpec
+
+    def predict(self, observation: Observation, task: str, committed: object = None) -> Chunk:
+        return self.ask((observation, task))
+
+    def reset(self) -> None:
+        """A policy that answers batches keeps no state for an episode."""
+
+
 class JobRunner:
     def __init__(
         self, plan: Plan, policies: Mapping[str, Any] | None = None, envs: Mapping[str, Any] | None = None
     ) -> None:
         """The mappings hold the caller's own objects, by label."""
         self._plan, self._policies, self._envs = plan, policies or {}, envs or {}
-        self._policy: _Last[Any] = _Last()
+        self._policy: _Last[BasePolicy] = _Last()
         self._env: _Last[gym.Env] = _Last(self._close_env)
         self._wall_trial: _Last[Trial] = _Last(Trial.close)
         # An OpenGL context belongs to one thread, so each member of a batch keeps its own.
         self._members: list[tuple[ThreadPoolExecutor, _Last[gym.Env]]] = []
 
-    def do(self, job: Job) -> dict[str, Any]:
-        """The reply has "refusal" if the run cannot go on."""
+    def do(self, job: EvalJob) -> JobResult:
         condition = self._plan.conditions[job["condition"]]
-        try:
-            with globals_restored():
-                if job["kind"] == "check":
-                    return {"versions": self._check(condition, job["env"], job["seeds"][0])}
-                if job["kind"] == "film":
-                    return {"video": self._film(job["env"], job["episode"])}
-                with _warnings_unlogged():
-                    return {"records": self._run(condition, job["env"], job["seeds"])}
-        except VlachunkError as error:
-            return {"refusal": error}
+        with globals_restored():
+            if job["kind"] == "check":
+                return {"versions": self._check(condition, job["env"], job["seeds"][0])}
+            if job["kind"] == "film":
+                return {"video": self._film(job["env"], job["episode"])}
+            with _warnings_unlogged():
+                return {"records": self._run(condition, job["env"], job["seeds"])}
 
     def close(self) -> None:
         self._wall_trial.drop()
@@ -86,12 +168,14 @@ class JobRunner:
 
     def _check(self, condition: Condition, label: str, seed: int) -> dict[str, str]:
         policy = self._policy_for(condition)
-        wrap(policy).load()
-        if self._plan.suite.batch > 1 and not wrap(policy).batches:
+        policy.session  # noqa: B018 (so that a bad checkpoint fails here)
+        if self._plan.suite.batch > 1 and not policy.batches:
             raise InputError(f"The policy {condition.policy} has no `predict_batch`, so leave batch at 1.")
         env = self._env_for(label, self._env)
         try:
-            Trial(self._plan, condition, policy, env).check(seed)
+            (trial := self._trial(condition, policy, env)).begin(seed)
+            if not self._plan.suite.any_view:
+                trial.require_trained_views()
         except RobotError:  # this seed's reset hung, which its episode will record
             self._env.drop()
         except VlachunkError as error:
@@ -105,9 +189,9 @@ class JobRunner:
         policy = self._policy_for(condition)
         if self._plan.suite.batch == 1:
             return [self._episode(condition, policy, label, self._env, seed) for seed in seeds]
-        wrap(policy).assume_cost(self._plan.cost(condition).relative)
+        policy.assume_cost(self._plan.cost(condition).relative)
         policy.reset()
-        shared = SharedCall(wrap(policy), len(seeds))
+        shared = SharedCall(policy, len(seeds))
         while len(self._members) < len(seeds):
             self._members.append((ThreadPoolExecutor(1), _Last(self._close_env)))
 
@@ -119,13 +203,14 @@ class JobRunner:
         return [each.result() for each in running]
 
     def _episode(
-        self, condition: Condition, policy: Any, label: str, envs: _Last[gym.Env], seed: int
+        self, condition: Condition, policy: Policy, label: str, envs: _Last[gym.Env], seed: int
     ) -> Record:
         is_wall = self._plan.suite.clock == "wall"
         trials = self._wall_trial if is_wall else _Last(Trial.close)
         try:
             env = self._env_for(label, envs)
-            return trials.get((condition, env), lambda: Trial(self._plan, condition, policy, env)).run(seed)
+            trial = trials.get((condition, env), partial(self._trial, condition, policy, env))
+            return trial.record(seed, self._plan.prices(condition))
         except Exception as error:
             envs.drop()  # a crash may have left it in any state
             return crashed(seed, error)
@@ -133,17 +218,22 @@ class JobRunner:
             if not is_wall:
                 trials.drop()
 
-    def _film(self, label: str, episode: Record) -> str | None:
+    def _trial(self, condition: Condition, policy: Policy, env: gym.Env) -> Trial:
+        suite = self._plan.suite
+        own = {"executor": [condition.executor], "replan_ticks": condition.replan_ticks or suite.replan_ticks}
+        return Trial(policy, env, suite.model_copy(update=own), self._plan.cost(condition))
+
+    def _film(self, label: str, episode: Record) -> bytes | None:
         try:
             return film(self._env_for(label, self._env, renders=True), episode)
         except Exception as error:  # a missing video must not cost the report
-            logging.getLogger("vlachunk").warning(f"No video of {label}, seed {episode['seed']}: {error}")
+            logger.warning(f"No video of {label}, seed {episode['seed']}: {error}")
             return None
 
-    def _policy_for(self, condition: Condition) -> Any:
+    def _policy_for(self, condition: Condition) -> BasePolicy:
         description = self._plan.policies[condition.policy]
         if "object" in description:
-            return self._policies[condition.policy]
+            return as_policy(self._policies[condition.policy])
         build = partial(build_policy, description, condition.decoding, condition.own_settings)
         return self._policy.get(condition.decoder, build)
 
@@ -160,7 +250,6 @@ class JobRunner:
 @contextmanager
 def _warnings_unlogged() -> Iterator[None]:
     """Each episode records its own, and the results count them."""
-    logger = logging.getLogger("vlachunk")
     was_disabled, logger.disabled = logger.disabled, True
     try:
         yield
@@ -176,13 +265,57 @@ def start_job_runner(plan_json: str) -> JobRunner:
     return JobRunner(plan)
 
 
-def main() -> None:
+def _work() -> None:
     """As a child process. The first message is the plan."""
-    jobs, reply = connect_to_parent()
+    jobs, replies = connect_to_parent(dict)
     runner = start_job_runner(jobs.get()["plan"])
     while True:
-        reply(runner.do(jobs.get()))
+        try:
+            write_pipe(replies, runner.do(cast(EvalJob, jobs.get())))
+        except VlachunkError as error:
+            write_pipe(replies, {"refusal": error})
+
+
+def film(env: gym.Env, episode: Record) -> bytes:
+    """WebM at the episode's own speed."""
+    import av
+
+    actions = np.frombuffer(base64.b64decode(episode["actions"]), "<f4").reshape(
+        -1, *env.action_space.shape or ()
+    )
+    frames = min(_MAX_FRAMES, episode["seconds"] * _FRAMES_A_SECOND)
+    every = math.ceil(len(actions) / frames)
+    rate = Fraction(len(actions) / episode["seconds"] / every).limit_denominator(1000)
+    file = io.BytesIO()
+    with av.open(file, "w", format="webm") as container:
+        stream = container.add_stream(
+            "libvpx-vp9", rate, {"crf": "34", "deadline": "realtime", "cpu-used": "8"}
+        )
+        assert isinstance(stream, av.VideoStream)
+        for index, pixels in enumerate(_replay(env, episode, actions, every)):
+            if index == 0:
+                height = min(_MAX_HEIGHT, 2 * math.ceil(_WIDTH / 2 * pixels.shape[0] / pixels.shape[1]))
+                stream.width, stream.height, stream.bit_rate = _WIDTH, height, 0
+            image = Image.fromarray(pixels).resize((stream.width, stream.height))
+            container.mux(stream.encode(av.VideoFrame.from_image(image)))
+        container.mux(stream.encode())
+    return file.getvalue()
+
+
+def _replay(env: gym.Env, episode: Record, actions: np.ndarray, every: int) -> Iterator[np.ndarray]:
+    simulation = Simulation(env, max_ticks=len(actions))
+    seed_globals(episode["seed"])
+    simulation.reset(episode["seed"])
+    seed_globals(episode["seed"])  # as in the episode, when its first tick came
+    for index, action in enumerate(actions):
+        if index % every == 0:
+            yield simulation.view()
+        if simulation.step(action):
+            break
+    if (bool(simulation.success), index + 1) != (episode["success"], len(actions)):
+        raise VlachunkError("the same seed and actions gave another outcome.")
+    yield simulation.view()
 
 
 if __name__ == "__main__":
-    main()
+    _work()

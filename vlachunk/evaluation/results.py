@@ -7,15 +7,20 @@ from typing import Any
 
 import numpy as np
 
+from vlachunk.evaluation.episodes import Record
 from vlachunk.evaluation.journal import Journal
-from vlachunk.evaluation.plan import Condition, Plan
-from vlachunk.evaluation.statistics import first_fall, mcnemar_p, paired_interval, wilson_interval
-from vlachunk.evaluation.subjects import POLICY_SETTINGS
-from vlachunk.evaluation.tallies import Tallies, percentiles
-from vlachunk.evaluation.trial import Record
+from vlachunk.evaluation.plan import POLICY_SETTINGS, Condition, Plan
+from vlachunk.evaluation.statistics import (
+    Tallies,
+    first_fall,
+    mcnemar_p,
+    paired_interval,
+    percentiles,
+    wilson_interval,
+)
 from vlachunk.types import LOSSY_DECODINGS, decoding_label
 
-FORMAT_VERSION = 1
+_FORMAT_VERSION = 1
 SUCCESS_LEVEL = 0.8
 _EPISODE_KEYS = (
     "condition",
@@ -30,6 +35,7 @@ _EPISODE_KEYS = (
     "actions_sha256",
 )
 _EXECUTOR_LABELS = {"sync": "stop-and-think", "async": "asynchronous"}
+type Results = dict[str, Any]
 
 
 class _Pool:
@@ -101,7 +107,7 @@ def gather_results(plan: Plan, journal: Journal, versions: dict[str, str]) -> di
     ]
     return {
         "format": "vlachunk.eval",
-        "format_version": FORMAT_VERSION,
+        "format_version": _FORMAT_VERSION,
         "complete": len(everything.episodes) == plan.episodes,
         "simulated": suite.clock == "virtual",
         "lossy": any(each["lossy"] for each in conditions),

@@ -1,106 +1,46 @@
-"""Episodes in one scene, kept tick by tick for `demo` and `rollout`, and their statistics."""
+"""`rollout` and `demo`: a preset of `eval`'s trial, which keeps a real robot's time-outs, and its summary."""
 
-import math
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack
-from dataclasses import dataclass
-from typing import Any, Self
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager
+from functools import partial
+from typing import Any
 
 import numpy as np
 
-from vlachunk.control.boundary import wrap
-from vlachunk.control.clocks import Clock
-from vlachunk.control.executor import Executor
-from vlachunk.control.report import Tick
+from vlachunk.control.clocks import MeasuredCost, PassCost
+from vlachunk.control.runners import BasePolicy
 from vlachunk.control.trace import Trace
-from vlachunk.evaluation.episodes import Episode, EpisodeRunner
-from vlachunk.robots.gym_robot import SCENE_SAFETY, GymRobot
-from vlachunk.sim.scene import Scene
-from vlachunk.sim.simulated_robot import Picture
-from vlachunk.sim.simulation import Simulation
-from vlachunk.tables import format_number, format_table
-from vlachunk.types import Policy, decoding_label
+from vlachunk.evaluation.episodes import Episode, Trial
+from vlachunk.evaluation.suite import Suite
+from vlachunk.files import Json
+from vlachunk.sim.robot import SCENE_SAFETY
+from vlachunk.sim.scenes import find_scene
+from vlachunk.spec import PolicySpec
+from vlachunk.tables import Table, format_number, format_table
+from vlachunk.types import decoding_label
 
 
-@dataclass(frozen=True)
-class Recording:
-    result: Episode
-    ticks: list[Tick]
-    pictures: list[Picture]  # if asked for: at each tick, then at the end
+@contextmanager
+def open_rollouts(
+    policy: BasePolicy, suite: Suite, cost: PassCost | MeasuredCost, trace: Trace | None = None
+) -> Iterator[Trial]:
+    """In the suite's one scene, on its own robot if it has one."""
+    scene = find_scene(suite.env[0])
+    make_trial = partial(Trial, safety=SCENE_SAFETY, own_robot=scene.own_robot, trace=trace)
+    with scene.make(suite.env_options) as env, closing(make_trial(policy, env, suite, cost)) as trial:
+        trial.begin(0)  # so that the robot's joints are known
+        if trace:
+            robot = trial.simulation
+            keys = [key for key, kind in robot.observation_features.items() if kind is float]
+            trace.measure = lambda: dict(zip(keys, robot.state().tolist(), strict=True))
+        yield trial
 
 
-class Rollouts:
-    """One policy, its worker and a simulated robot, for any number of episodes."""
-
-    def __init__(
-        self,
-        policy: Policy,
-        scene: Scene,
-        clock: Clock,
-        task: str | None = None,
-        rename_map: Mapping[str, str] | None = None,
-        trace: Trace | None = None,
-        env_options: Mapping[str, Any] | None = None,
-    ) -> None:
-        spec, self._trace = wrap(policy).spec, trace
-        with ExitStack() as stack:
-            env = stack.enter_context(scene.make(env_options))
-            self.fps = Simulation(env).require_rate_hz()
-            robot: Any = scene.own_robot(clock) or GymRobot(env, spec, clock, rename_map=rename_map)
-            self.robot = robot
-            executor = stack.enter_context(
-                Executor(
-                    policy,
-                    robot,
-                    self.fps,
-                    clock=clock,
-                    safety=SCENE_SAFETY,
-                    rename_map=rename_map,
-                    trace=trace,
-                )
-            )
-            self._runner = EpisodeRunner(executor, spec, self.robot, task)
-            self._runner.begin(0)  # so that the robot's joints are known
-            if trace:
-                keys = [key for key, kind in robot.observation_features.items() if kind is float]
-                trace.measure = lambda: dict(zip(keys, robot.state().tolist(), strict=True))
-            self._stack = stack.pop_all()
-
-    def run(
-        self,
-        seed: int,
-        options: Mapping[str, Any] | None = None,
-        on_tick: Callable[[], None] | None = None,
-        draws: bool = False,
-        most_ticks: float = math.inf,
-    ) -> Recording:
-        ticks: list[Tick] = []
-        pictures = []
-        if self._trace:
-            self._trace.labels = {"seed": seed}
-
-        def record(tick: Tick) -> None:
-            ticks.append(tick)
-            if draws:
-                pictures.append(self.robot.picture())
-            if on_tick:
-                on_tick()
-
-        result = self._runner.run(seed, options, until=lambda: len(ticks) >= most_ticks, on_tick=record)
-        return Recording(result, ticks, [*pictures, self.robot.picture()] if draws else [])
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self._stack.close()
-
-
-def summarize(results: Sequence[Episode], chunk_steps: int) -> dict[str, Any]:
-    """Costs are for each `chunk_steps` verified rows, so a chunk that was cut short counts pro rata."""
+def summarize(results: Sequence[Episode], spec: PolicySpec) -> dict[str, Any]:
+    """Costs are for each whole chunk's worth of rows, so a chunk that was cut short counts pro rata."""
     reports = [result.report for result in results]
     lateness_s = np.concatenate([report.lateness_s for report in reports])
-    chunks = sum(sum(report.chunk_rows) for report in reports) / chunk_steps
+    chunks = sum(sum(report.chunk_rows) for report in reports) / (spec.chunk_steps or 1)
     ages_s = np.concatenate([report.observation_age_s for report in reports])
     successes = sum(result.success for result in results)
     return {
@@ -128,29 +68,20 @@ def summarize(results: Sequence[Episode], chunk_steps: int) -> dict[str, Any]:
     }
 
 
-def format_summaries(summaries: Mapping[str, Mapping[str, Any]]) -> str:
+def format_summaries(summaries: Mapping[str, Json]) -> str:
     """A row for each decoding."""
-    header = [
-        "decoding",
-        "success",
-        "ms/chunk",
-        "passes/chunk",
-        "obs. age ms",
-        "starved ticks",
-        "p99 late ms",
-    ]
-    rows = [
-        [
-            decoding_label(decoding),
-            f"{summary['successes']}/{len(summary['episodes'])}",
-            *(format_number(summary[name]) for name in ("chunk_ms", "chunk_passes", "observation_age_ms")),
-            f"{summary['starved_ticks']}/{summary['ticks']}",
-            format_number(summary["lateness_p99_ms"]),
-        ]
+    has_draft = any(each["drafted_ticks"] for each in summaries.values())
+    table = Table.of(
+        {
+            "decoding": decoding_label(decoding),
+            "success": f"{summary['successes']}/{len(summary['episodes'])}",
+            "ms/chunk": format_number(summary["chunk_ms"]),
+            "passes/chunk": format_number(summary["chunk_passes"]),
+            "obs. age ms": format_number(summary["observation_age_ms"]),
+            "starved ticks": f"{summary['starved_ticks']}/{summary['ticks']}",
+            "p99 late ms": format_number(summary["lateness_p99_ms"]),
+        }
+        | ({"the draft drove": f"{summary['drafted_ticks'] / summary['ticks']:.0%}"} if has_draft else {})
         for decoding, summary in summaries.items()
-    ]
-    if any(each["drafted_ticks"] for each in summaries.values()):
-        header.append("the draft drove")
-        for row, summary in zip(rows, summaries.values(), strict=True):
-            row.append(f"{summary['drafted_ticks'] / summary['ticks']:.0%}")
-    return format_table(header, rows)
+    )
+    return format_table(*table)

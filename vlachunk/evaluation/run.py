@@ -1,8 +1,8 @@
 """An evaluation from start to finish."""
 
-import logging
 import os
 import tempfile
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing
 from itertools import batched, groupby, product
@@ -12,28 +12,26 @@ from typing import Any
 import gymnasium as gym
 from tqdm import tqdm
 
-from vlachunk.errors import InputError, VlachunkError
-from vlachunk.evaluation.cluster import ray_workers
-from vlachunk.evaluation.identity import identity_of
-from vlachunk.evaluation.jobs import Job, JobRunner
-from vlachunk.evaluation.journal import REMEDY, REPORT, RESULTS, Journal, open_journal, require_resumable
+from vlachunk.errors import InputError, VlachunkError, logger
+from vlachunk.evaluation.episodes import Record, crashed
+from vlachunk.evaluation.jobs import EvalJob, JobResult, JobRunner
+from vlachunk.evaluation.journal import (
+    REMEDY,
+    REPORT,
+    RESULTS,
+    Journal,
+    identity_of,
+    open_journal,
+    require_resumable,
+    video_name,
+)
 from vlachunk.evaluation.plan import Plan, by_label, make_plan
 from vlachunk.evaluation.results import gather_results
 from vlachunk.evaluation.suite import load_suite
-from vlachunk.evaluation.trial import crashed
-from vlachunk.evaluation.videos import make_videos
-from vlachunk.evaluation.workers import ChildWorker, Reply, Worker, distribute
-from vlachunk.files import write_json
+from vlachunk.evaluation.workers import ChildWorker, Worker, distribute, ray_workers
+from vlachunk.files import atomic_file, write_json
 
-_MAY_CHANGE = (
-    "python",
-    "torch",
-    "gymnasium",
-    "numpy",
-    "lerobot",
-    "opengl",
-)  # between a run and its resumption
-_log = logging.getLogger("vlachunk")
+_MAY_CHANGE = ("python", "torch", "gymnasium", "numpy", "lerobot", "opengl")  # before a run resumes
 
 
 def evaluate(
@@ -81,7 +79,7 @@ def evaluate(
         finally:
             write_json(folder / RESULTS, results := gather_results(plan, journal, versions))
         if out is not None:
-            from vlachunk.evaluation.report.page import write_report
+            from vlachunk.evaluation.report import write_report
 
             results["videos"] = make_videos(results, plan.suite.videos, workers, journal, folder)
             write_json(folder / RESULTS, results)
@@ -114,7 +112,7 @@ def _start_workers(
     if suite.ray:
         raise InputError(problem)
     if suite.workers > 1:
-        _log.warning(f"Running with one worker. {problem}")
+        logger.warning(f"Running with one worker. {problem}")
     if suite.batch > 1 and any(isinstance(each, gym.Env) for each in envs.values()):
         raise InputError("A batch needs many environments, so give a name or a function that makes one.")
     return [stack.enter_context(closing(JobRunner(plan, policies, envs)))]
@@ -122,7 +120,7 @@ def _start_workers(
 
 def _check(plan: Plan, workers: Sequence[Worker]) -> dict[str, str]:
     """Try each decoding once, and each policy in each environment, before anything is written."""
-    jobs: list[Job] = []
+    jobs: list[EvalJob] = []
     checked: set[tuple[Any, ...]] = set()
     for (index, condition), env in product(enumerate(plan.conditions), plan.envs):
         if not (news := {condition.decoder, (condition.policy, env)}) <= checked:
@@ -130,11 +128,9 @@ def _check(plan: Plan, workers: Sequence[Worker]) -> dict[str, str]:
             jobs.append({"kind": "check", "condition": index, "env": env, "seeds": [plan.suite.seed]})
     versions: dict[str, str] = {}
 
-    def take(job: Job, reply: Reply) -> None:
+    def take(job: EvalJob, reply: JobResult) -> None:
         if "versions" not in reply:
-            raise reply.get("refusal") or VlachunkError(
-                f"Loading the policy or {job['env']} failed. {reply['died']}"
-            )
+            raise VlachunkError(f"Loading the policy or {job['env']} failed. {reply['died']}")
         versions.update(reply["versions"])
 
     distribute(workers, jobs, take)
@@ -144,12 +140,10 @@ def _check(plan: Plan, workers: Sequence[Worker]) -> dict[str, str]:
 def _run_episodes(plan: Plan, workers: Sequence[Worker], journal: Journal, finished: int) -> None:
     total = plan.episodes
     if finished:
-        _log.warning(f"Resuming: {finished} of the {total} episodes are already finished.")
+        logger.warning(f"Resuming: {finished} of the {total} episodes are already finished.")
     with tqdm(total=total, initial=finished, desc="eval", unit="episode", mininterval=1) as bar:
 
-        def take(job: Job, reply: Reply) -> None:
-            if "refusal" in reply:
-                raise reply["refusal"]
+        def take(job: EvalJob, reply: JobResult) -> None:
             for record in reply.get("records") or [crashed(seed, reply["died"]) for seed in job["seeds"]]:
                 journal.add({"condition": job["condition"], "env": job["env"]} | record)
                 bar.update()
@@ -157,10 +151,77 @@ def _run_episodes(plan: Plan, workers: Sequence[Worker], journal: Journal, finis
         distribute(workers, _episode_jobs(plan, journal), take)
 
 
-def _episode_jobs(plan: Plan, journal: Journal) -> Iterator[Job]:
+def _episode_jobs(plan: Plan, journal: Journal) -> Iterator[EvalJob]:
     """In an order in which a worker seldom has to change its policy or environment."""
     for _, alike in groupby(enumerate(plan.conditions), lambda each: each[1].decoder):
         for env, (index, _condition) in product(plan.envs, list(alike)):
             for block in batched(plan.suite.seeds, plan.suite.batch):
                 if seeds := [seed for seed in block if (index, env, seed) not in journal.finished]:
                     yield {"kind": "run", "condition": index, "env": env, "seeds": seeds}
+
+
+def make_videos(
+    results: Mapping[str, Any], count: int, workers: Sequence[Worker], journal: Journal, folder: Path
+) -> list[Record]:
+    """The episodes that have a video, each with its `file`."""
+    videos = []
+    jobs: list[EvalJob] = []
+    for episode in _worth_filming(results, count):
+        condition, env, seed = key = episode["condition"], episode["env"], episode["seed"]
+        videos.append(episode | {"file": (name := video_name(journal.places[condition], env, seed))})
+        if not (folder / name).exists() and (record := journal.read(key)):
+            jobs.append(
+                {"kind": "film", "condition": condition, "env": env, "seeds": [seed], "episode": record}
+            )
+
+    def take(job: EvalJob, reply: JobResult) -> None:
+        if video := reply.get("video"):
+            name = video_name(journal.places[job["condition"]], job["env"], job["seeds"][0])
+            with atomic_file(folder / name) as staging:
+                staging.write_bytes(video)
+
+    distribute(workers, jobs, take)
+    return [video for video in videos if (folder / video["file"]).exists()]
+
+
+def _worth_filming(results: Mapping[str, Any], count: int) -> list[Record]:
+    """Groups that show the compared modes on one seed, at one latency. With one mode, latencies are compared.
+
+    Groups whose outcomes differ come first. Otherwise failures and successes take turns, from where each is
+    rarest: near the edge of what works. A group is cut short only if not even one fits.
+    """
+    conditions = results["conditions"]
+    compares_modes = len({each["pass_ms"] for each in conditions}) < len(conditions)
+    groups: dict[tuple[Any, ...], list[Record]] = defaultdict(list)
+    for each in results["episodes"]:
+        if each["error"] is None:
+            latency = conditions[each["condition"]]["pass_ms"] if compares_modes else None
+            groups[each["env"], latency, each["seed"]].append(each)
+    outcomes = {key: frozenset(each["success"] for each in group) for key, group in groups.items()}
+    alike = Counter((*key[:2], outcome) for key, outcome in outcomes.items())
+    shown: Counter[object] = Counter()
+    chosen: list[Record] = []
+    while fitting := [
+        key for key, group in groups.items() if len(chosen) + len(group) <= count or not chosen
+    ]:
+        best = min(
+            fitting,
+            key=lambda key: (
+                -len(outcomes[key]),
+                -len(groups[key]),
+                shown[outcomes[key]],
+                all(outcomes[key]),
+                shown[key[0]] + shown[key[1]],
+                alike[*key[:2], outcomes[key]],
+            ),
+        )
+        shown.update((outcomes[best], *best[:2]))
+        chosen += _both_outcomes(groups.pop(best), max(count, 1))
+    return chosen[:count]
+
+
+def _both_outcomes(group: list[Record], count: int) -> list[Record]:
+    """Up to `count` of them, in their order, among which is the first of each outcome."""
+    firsts = list({each["success"]: each for each in reversed(group)}.values())
+    kept = sorted(group, key=lambda each: each not in firsts)[:count]
+    return [each for each in group if each in kept]

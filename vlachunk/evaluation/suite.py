@@ -1,19 +1,43 @@
 """What to evaluate: the keys of a suite file, which are also the flags and the arguments of `evaluate`."""
 
+import json
+from itertools import pairwise
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, BeforeValidator, Field, JsonValue, TypeAdapter, model_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    JsonValue,
+    NonNegativeFloat,
+    PositiveFloat,
+    PositiveInt,
+    TypeAdapter,
+    ValidationError,
+    model_validator,
+)
 
-from vlachunk.control.safety import MAX_FPS
+from vlachunk.control.limits import MAX_FPS
 from vlachunk.control.scheduler import MODES
 from vlachunk.errors import InputError, require_choice
-from vlachunk.settings import Count, Many, Settings, read_yaml, typed, validated
-from vlachunk.sim.scenes import DEFAULT_POLICY, DEFAULT_SCENE
-from vlachunk.sim.simulation import MAX_TICKS
-from vlachunk.types import DECODINGS, require_instruction
+from vlachunk.files import bundled
+from vlachunk.observations import require_instruction
+from vlachunk.settings import Count, Many, Settings, describe_invalid, read_yaml, typed, validated
+from vlachunk.sim.env import MAX_TICKS
+from vlachunk.sim.scenes import DEFAULT_POLICY, DEFAULT_SCENE, SCENE_NAMES
+from vlachunk.types import DECODINGS
 
 MAX_EPISODES = 200_000  # in a whole suite
+POLICY = "policy"  # the benchmarked policy's own curve, beside those of random decoders
+_BUNDLED = ("smolvla-cpu",)
+_MAX_BYTES = 10_000_000
+
+
+def _key(default: object, meaning: str) -> Any:
+    return Field(default, description=meaning)
 
 
 def _one_of(kind: str, choices: Any) -> AfterValidator:
@@ -38,7 +62,9 @@ def _as_tolerance(given: Any) -> int | float:
 
 _NOT_NEGATIVE = TypeAdapter[float](Annotated[float, Field(ge=0, allow_inf_nan=False)])
 Decoding = Annotated[str, _one_of("decoding", DECODINGS)]
-Mode = Annotated[str, _one_of("executor mode", MODES)]
+ExecutorMode = Annotated[str, _one_of("executor mode", MODES)]
+ClockName = Annotated[str, _one_of("clock", ("virtual", "wall"))]
+Instruction = Annotated[str, BeforeValidator(_as_instruction)]
 PassMs = Annotated[float, Field(ge=0, le=60_000)]
 Refresh = Annotated[int, Field(ge=0)]
 Tolerance = Annotated[int | float, BeforeValidator(_as_tolerance)]
@@ -49,7 +75,7 @@ class Exclusion(Settings):
 
     policy: Many[str] | None = None
     decoding: Many[Decoding] | None = None
-    executor: Many[Mode] | None = None
+    executor: Many[ExecutorMode] | None = None
     pass_ms: Many[PassMs] | None = None
 
 
@@ -73,42 +99,49 @@ OWN_SETTINGS = ("tolerance", "refresh", "flow_steps", "replan_ticks")
 
 
 class Suite(Settings):
-    # Crossed with one another.
-    policy: Many[str] = (DEFAULT_POLICY,)
-    decoding: Many[Decoding] = ("exact",)
-    variants: Many[Variant] | None = None  # in place of `decoding`
-    executor: Many[Mode] = ("async",)
-    pass_ms: Many[PassMs] | None = None  # None is 0, unless there is a cost profile
-    cost_profile: Many[str] | None = None
-    exclude: Many[Exclusion] | None = None
+    """A key's description is its flag's help."""
 
-    env: Many[str] = (DEFAULT_SCENE,)
-    episodes: Count = 20  # for each condition and environment
-    seed: int = Field(0, ge=0, le=2**32)
-    clock: Annotated[str, _one_of("clock", ("virtual", "wall"))] = "virtual"
-    env_options: dict[str, JsonValue] = Field(default_factory=dict)
-    task: Annotated[str, BeforeValidator(_as_instruction)] | None = None
-    fps: float | None = Field(None, gt=0, le=MAX_FPS)
-    max_ticks: Count = MAX_TICKS
-    action_names: Many[str] | None = None
-    differences: tuple[str, ...] | None = None
-    rename_map: dict[str, str] = Field(default_factory=dict)
-    any_view: bool = False
+    policy: Many[str] = _key((DEFAULT_POLICY,), "a name, folder, Hub id, ws://HOST:PORT or module:function")
+    decoding: Many[Decoding] = _key(("exact",), "exact, plain, relaxed (lossy) or draft (lossy)")
+    variants: Many[Variant] | None = None  # in place of `decoding`
+    executor: Many[ExecutorMode] = _key(("async",), "async, or sync, which stops to think")
+    pass_ms: Many[PassMs] | None = _key(None, "a pass's cost (default: 0, no latency)")
+    cost_profile: Many[str] | None = _key(None, "a bench.json, or PATH:DECODER, in place of --pass-ms")
+    exclude: Many[Exclusion] | None = None
+    env: Many[str] = _key((DEFAULT_SCENE,), SCENE_NAMES)
+
+    episodes: Count = _key(20, "for each condition and task")
+    seed: Annotated[int, Field(ge=0, le=2**32)] = _key(0, "the first episode's")
+    clock: ClockName = _key("virtual", "virtual, or wall, where a cost is really waited for")
+    env_options: dict[str, JsonValue] = _key({}, "arguments for the environment, as a JSON object")
+    task: Instruction | None = _key(None, "the instruction (default: the environment's)")
+    fps: Annotated[float, Field(gt=0, le=MAX_FPS)] | None = _key(
+        None, "(default: the environment's render_fps)"
+    )
+    max_ticks: Count = _key(MAX_TICKS, "after which an episode has failed")
+    action_names: Many[str] | None = _key(None, "the environment's")
+    differences: tuple[str, ...] | None = _key(
+        None, "its velocities and changes, if it states no control mode"
+    )
+    rename_map: dict[str, str] = _key({}, "from the environment's names to the policy's, as a JSON object")
+    any_view: bool = _key(False, "run even if a camera looks turned or swapped")
+    priced_as: str | None = _key(None, "a cost profile that prices compute, and whose times --pass-ms scales")
+
+    # As the other commands have them.
     replan_ticks: Count | None = None  # None is each policy's own
     tolerance: Tolerance | None = None
     refresh: Refresh | None = None
     flow_steps: Count | None = None
-    priced_as: str | None = None  # a cost profile that prices compute, and whose shape `pass_ms` scales
     depth: Annotated[int, Field(ge=0)] | Literal["dynamic"] = "dynamic"
     dtype: str | None = None
     device: str | None = None
     trust_remote_code: bool = False
 
     # These say how to run, and not which episodes.
-    workers: int = Field(1, ge=1, le=1024)
-    ray: str | None = None
-    batch: int = Field(1, ge=1, le=256)
-    videos: int = Field(4, ge=0, le=50)
+    workers: Annotated[int, Field(ge=1, le=1024)] = _key(1, "processes, or actors on Ray")
+    ray: str | None = _key(None, "the HOST:PORT of a running Ray cluster, or auto")
+    batch: Annotated[int, Field(ge=1, le=256)] = _key(1, "environments that share each call, without latency")
+    videos: Annotated[int, Field(ge=0, le=50)] = _key(4, "in the report")
 
     @model_validator(mode="after")
     def _batches_have_no_latency(self) -> Self:
@@ -155,3 +188,74 @@ def load_suite(source: str | Path | None, overrides: dict[str, Any]) -> Suite:
     if {"decoding", "variants"} & overrides.keys():
         values = {key: value for key, value in values.items() if key not in ("decoding", "variants")}
     return validated(Suite, values | overrides, f"The suite {path}")
+
+
+class _Curve(BaseModel):
+    model_config = ConfigDict(allow_inf_nan=False)
+
+    decoder: str
+    tokens: list[PositiveInt]
+    ms: list[PositiveFloat]
+    encode_ms: float | None = None
+    draft_ms: float | None = None
+    prefill_ms: NonNegativeFloat | None = None
+    state_ms: NonNegativeFloat = 0.0
+
+
+def read_profile(source: str) -> dict[str, Any]:
+    """`MeasuredCost`'s arguments, from "PATH" or "PATH:DECODER". The path is a bench.json, or its folder."""
+    if source in _BUNDLED and not Path(source).exists():
+        source = str(bundled("configs", "bench", f"{source}.json"))
+    name, _, decoder = (source, "", "") if Path(source).expanduser().exists() else source.rpartition(":")
+    path = Path(name or source).expanduser()
+    path = path / "bench.json" if path.is_dir() else path
+    curves = {curve.decoder: curve for curve in _read_curves(path)}
+    if not decoder and POLICY not in curves and len(curves) > 1:
+        raise InputError(
+            f"{path} has costs for {', '.join(curves)}. Choose one, as in {path}:{[*curves][-1]}."
+        )
+    decoder = decoder or (POLICY if POLICY in curves else next(iter(curves)))
+    require_choice(f"decoder in {path}", decoder, curves)
+    curve = curves[decoder]
+    rises = curve.tokens[:1] == [1] and all(first < second for first, second in pairwise(curve.tokens))
+    if not rises or len(curve.ms) != len(curve.tokens) or min(curve.encode_ms or 0, curve.draft_ms or 0) < 0:
+        raise InputError(f"{path} is not a cost profile: each count of tokens, rising from 1, needs a time.")
+    return {
+        "tokens": curve.tokens,
+        "ms": curve.ms,
+        # A random decoder has neither part, so they cost what they do in the simple model.
+        "encode_ms": curve.ms[0] if curve.encode_ms is None else curve.encode_ms,
+        "draft_ms": curve.ms[0] / 10 if curve.draft_ms is None else curve.draft_ms,
+    } | ({} if curve.prefill_ms is None else {"prefill_ms": curve.prefill_ms, "state_ms": curve.state_ms})
+
+
+def _read_curves(path: Path) -> list[_Curve]:
+    try:
+        if path.stat().st_size > _MAX_BYTES:
+            raise InputError(f"the limit is {_MAX_BYTES} bytes.")
+        bench = json.loads(path.read_bytes())
+    except (OSError, ValueError, RecursionError) as error:
+        raise InputError(f"Cannot read the cost profile {path}: {error}") from error
+    if not isinstance(bench, dict) or (bench.get("format"), bench.get("format_version")) != (
+        "vlachunk.bench",
+        1,
+    ):
+        raise InputError(f"{path} is not a bench.json of format version 1. `vlachunk bench` writes one.")
+    try:
+        stored = [
+            *filter(None, [bench.get("policy_cost")]),
+            *bench.get("pass_cost", ()),
+            *bench.get("flow_profiles", ()),
+        ]
+        curves = [_Curve.model_validate(each) for each in stored]
+    except ValidationError as error:
+        raise InputError(f"The cost profile {path} is not valid. {describe_invalid(error)}") from error
+    except TypeError as error:
+        raise InputError(f"The cost profile {path} is not valid: {error}") from error
+    if not curves:
+        raise InputError(
+            f"{path} holds no cost of a pass. `vlachunk bench` measures one for a policy that writes tokens "
+            "or has a draft, or with --cost-only or --flow. For any other policy, "
+            "give --pass-ms or --clock wall."
+        )
+    return curves

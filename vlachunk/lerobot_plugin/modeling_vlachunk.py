@@ -2,6 +2,7 @@
 
 import shutil
 from collections import deque
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NoReturn, Self
 
@@ -11,11 +12,12 @@ from lerobot.configs import PreTrainedConfig
 from lerobot.policies import ChunkPolicySpec, ExecutionMode, PreTrainedPolicy
 from torch import Tensor
 
+from vlachunk.errors import InputError
 from vlachunk.lerobot_plugin.configuration_vlachunk import VlachunkConfig, refuse_training
-from vlachunk.policies.finding import find_policy
-from vlachunk.policies.lerobot.batch import split_batch
+from vlachunk.policies.folders import find_policy
 from vlachunk.policies.loading import load_policy
 from vlachunk.spec import REPLAN_TICKS
+from vlachunk.types import IMAGE_PREFIX, STATE, Observation
 
 
 class VlachunkPolicy(PreTrainedPolicy):
@@ -81,3 +83,27 @@ class VlachunkPolicy(PreTrainedPolicy):
 
     def get_optim_params(self) -> NoReturn:
         refuse_training()
+
+
+def split_batch(batch: dict[str, Any]) -> Iterator[tuple[Observation, str]]:
+    """Each row's observation and instruction."""
+    if STATE not in batch:
+        raise InputError(f"The batch lacks {STATE!r}; it has {list(batch)}.")
+    states, tasks = batch[STATE].float().cpu().numpy(), batch.get("task") or ""
+    cameras = {
+        key.removeprefix(IMAGE_PREFIX): _frames(key, images)
+        for key, images in batch.items()
+        if key.startswith(IMAGE_PREFIX) and images.ndim == 4
+    }
+    for row, state in enumerate(states):
+        observation = {"pixels": {name: frames[row] for name, frames in cameras.items()}, "agent_pos": state}
+        yield observation, tasks if isinstance(tasks, str) else tasks[row]
+
+
+def _frames(key: str, images: Tensor) -> np.ndarray:
+    """From [batch, 3, H, W] back to the camera's own bytes, [batch, H, W, 3]."""
+    if images.dtype != torch.uint8:
+        if not ((images >= 0) & (images <= 1)).all():
+            raise InputError(f"{key} must be uint8, or floats from 0 to 1, but reaches {images.max():g}.")
+        images = (images.float() * 255).round().to(torch.uint8)
+    return images.permute(0, 2, 3, 1).cpu().numpy()

@@ -1,19 +1,23 @@
-"""Where a model runs, and in what precision."""
+"""Where a model runs, and in what precision. On CUDA, launches are recorded once and replayed as a graph."""
 
 import gc
-import logging
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
+from typing import Any
 
 import torch
+from torch import Tensor
+from torch.utils._pytree import tree_flatten, tree_unflatten
 
-from vlachunk.errors import InputError, require_choice
+from vlachunk.errors import InputError, logger, require_choice
 
 DTYPES = {"float32": torch.float32, "float64": torch.float64, "bfloat16": torch.bfloat16}
 _FIRST_WITH_BFLOAT16 = 8  # of NVIDIA's compute capabilities
+_WARM_UP_CALLS = 2
+_MOST_GRAPHS = 32  # of one function; past that, all of them are dropped
 
 
 def resolve_device(name: str | torch.device | None) -> torch.device:
@@ -31,7 +35,7 @@ def resolve_device(name: str | torch.device | None) -> torch.device:
         return device
     if name is not None:
         raise InputError(f"This build of torch cannot run on {device}: {failure}")
-    logging.getLogger("vlachunk").warning(f"Using the CPU, as torch cannot run on {device}: {failure}")
+    logger.warning(f"Using the CPU, as torch cannot run on {device}: {failure}")
     return torch.device("cpu")
 
 
@@ -121,3 +125,90 @@ def release_memory(device: torch.device) -> None:
     gc.collect()
     if device.type == "cuda":
         torch.cuda.empty_cache()
+
+
+class Pool:
+    """Memory that graphs share. They only do so if they are captured on one stream."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.handle = torch.cuda.graph_pool_handle()
+        self.stream = torch.cuda.Stream(device)
+
+
+def capture[Result](work: Callable[[], Result], device: torch.device, pool: Pool) -> Callable[[], Result]:
+    """A function that replays `work`. Its result lasts until a graph in the same `pool` is replayed."""
+    with torch.cuda.device(device):
+        current = torch.cuda.current_stream()
+        graph = torch.cuda.CUDAGraph()
+        generator = torch.cuda.default_generators[torch.cuda.current_device()]
+        untouched = generator.clone_state()
+        pool.stream.wait_stream(current)
+        try:
+            # Also around the capture, which leaves its own stream current if it fails.
+            with torch.cuda.stream(pool.stream):
+                for _ in range(_WARM_UP_CALLS):  # kernels are compiled here, as a capture cannot do it
+                    work()
+                with torch.cuda.graph(graph, pool.handle, pool.stream, capture_error_mode="thread_local"):
+                    result = work()
+        except RuntimeError:
+            # Before torch 2.12 the generator is left capturing, and the next noise that is drawn raises.
+            generator.graphsafe_set_state(untouched)
+            raise
+        finally:
+            current.wait_stream(pool.stream)
+
+    def replay() -> Result:
+        graph.replay()
+        return result
+
+    return replay
+
+
+def warn_of_ordinary_passes(error: Exception) -> None:
+    cause = str(error).strip().partition("\n")[0]
+    logger.warning(f"A CUDA graph was not captured, so ordinary passes run: {cause}")
+
+
+class Graphs:
+    """Functions on one device, which all return to ordinary passes if one cannot be captured."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        self.failed = False
+
+    def of[**Given, Result](self, function: Callable[Given, Result]) -> Callable[Given, Result]:
+        """With a graph for each set of shapes. Its result lasts until its next call."""
+        graphs: dict[Any, tuple[list[Tensor], Callable[[], Result]]] = {}
+        pool = Pool(self.device)
+
+        def replayed(*arguments: Given.args, **named: Given.kwargs) -> Result:
+            nonlocal pool
+            if self.failed:
+                return function(*arguments, **named)
+            leaves, layout = tree_flatten((arguments, named))
+            key = layout, *((each.shape, each.dtype) if isinstance(each, Tensor) else each for each in leaves)
+            if (found := graphs.get(key)) is None:
+                if len(graphs) >= _MOST_GRAPHS:
+                    # Destroying one graph can free memory that the others in its pool still use.
+                    graphs.clear()
+                    pool = Pool(self.device)
+                fixed = [each.clone() if isinstance(each, Tensor) else each for each in leaves]
+                in_order, by_name = tree_unflatten(fixed, layout)
+                try:
+                    found = (
+                        _tensors(fixed),
+                        capture(lambda: function(*in_order, **by_name), self.device, pool),
+                    )
+                except RuntimeError as error:
+                    self.failed = True
+                    warn_of_ordinary_passes(error)
+                    return function(*arguments, **named)
+            inputs, replay = graphs[key] = found
+            torch._foreach_copy_(inputs, _tensors(leaves))
+            return replay()
+
+        return replayed
+
+
+def _tensors(leaves: list[Any]) -> list[Tensor]:
+    return [each for each in leaves if isinstance(each, Tensor)]

@@ -96,7 +96,7 @@ class KvCache:
         self.sin = torch.cat([-angles.sin(), angles.sin()], dim=-1).to(like)
 
 
-class Block(NamedTuple):
+class RowBlock(NamedTuple):
     """Adjacent rows of a cache that each read as many tokens, so that one call attends for them all."""
 
     first_row: int
@@ -164,9 +164,9 @@ class Llama:
 
         No shape depends on a value and nothing is read back to the host, so a CUDA graph can capture it.
         """
-        return self.forward_blocks(inputs.flatten(0, 1), [Block(0, positions)], cache).view(inputs.shape)
+        return self.forward_blocks(inputs.flatten(0, 1), [RowBlock(0, positions)], cache).view(inputs.shape)
 
-    def forward_blocks(self, x: Tensor, blocks: Sequence[Block], cache: KvCache) -> Tensor:
+    def forward_blocks(self, x: Tensor, blocks: Sequence[RowBlock], cache: KvCache) -> Tensor:
         """Features [n, width] of the embeddings [n, width] of the blocks' tokens, with no padding."""
         shape = self.shape
         heads, key_heads, size = shape.num_attention_heads, shape.num_key_value_heads, shape.head_size
@@ -202,7 +202,7 @@ class Llama:
 class _BlockView:
     """A block's part of the cache and of a pass's queries, neither of which is copied."""
 
-    def __init__(self, block: Block, first_token: int, shape: LlamaShape, cache: KvCache) -> None:
+    def __init__(self, block: RowBlock, first_token: int, shape: LlamaShape, cache: KvCache) -> None:
         rows, count = block.positions.shape
         chosen = slice(block.first_row, block.first_row + rows)
         self.slots = (cache.row_starts[chosen] + block.positions).view(-1)

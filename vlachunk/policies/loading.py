@@ -1,30 +1,211 @@
-"""From a bundled name, a folder, a Hub id or a server's address to a policy."""
+"""From a bundled name, a folder, a Hub id or a server's address to a policy, by the table of families.
 
-import logging
+A checkpoint is described without torch or LeRobot. Those are imported only as its weights are read.
+"""
+
 import os
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import asdict, replace
+from dataclasses import asdict, dataclass, replace
 from importlib import import_module
-from pkgutil import resolve_name
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from vlachunk.control.boundary import Blueprint
-from vlachunk.control.draft import Draft
-from vlachunk.control.messages import Request
-from vlachunk.errors import ChunkError, InputError
-from vlachunk.policies.configs import CONFIG_FILE, read_json
-from vlachunk.policies.families import find_family
-from vlachunk.policies.finding import find_policy, fingerprint, is_address
-from vlachunk.policies.session import Model, Options, RelativeCost
-from vlachunk.spec import joint_name
-from vlachunk.types import LOSSY_DECODINGS, Chunk, Observation
+from vlachunk.control.messages import Session
+from vlachunk.control.runners import BasePolicy
+from vlachunk.errors import ChunkError, InputError, logger, require_choice
+from vlachunk.files import Json, read_json
+from vlachunk.policies.engine import Model
+from vlachunk.policies.folders import CONFIG_FILE, find_policy, fingerprint, is_address
+from vlachunk.policies.lerobot.folder import policy_type, read_lerobot_spec
+from vlachunk.policies.native.config import read_native_spec
+from vlachunk.policies.options import Options
+from vlachunk.remote.policy import RemotePolicy
+from vlachunk.remote.process import ProcessRunner
+from vlachunk.spec import PolicySpec
+from vlachunk.types import DECODINGS, LOSSY_DECODINGS, decoding_label
 
 if TYPE_CHECKING:
     import torch
+
+
+@dataclass(frozen=True)
+class Family:
+    """One kind of checkpoint."""
+
+    name: str  # by which `bench` and `distill` find their own code for it
+    describe: Callable[[Path], PolicySpec]
+    load: Callable[[Path, Options], Model]
+    decodings: tuple[str, ...] = ()  # none if it runs in one way only, which "exact" and "plain" both name
+    dtypes: tuple[str, ...] = ("float32",)
+    default_dtype: str | None = "float32"  # None leaves it to the checkpoint and the device
+    batches: tuple[str, ...] = ()  # the decodings that can
+    require_options: Callable[[Options], None] = Options.require_those_of_tokens
+    audits: bool = False  # whether its lossy decodings need a draft, which it audits
+    stores_joints: bool = False  # whether their names and order are the checkpoint's own, and so are fixed
+    why_not_lossy: str = "has no draft"
+    title: str = "A LeRobot {kind} policy"
+
+    def settle(self, kind: str, options: Options) -> Options:
+        """With the defaults filled in. What this family cannot do is refused."""
+        title = self.title.format(kind=kind)
+        require_choice("decoding", options.decoding, DECODINGS)
+        is_known = options.decoding in (self.decodings or ("exact", "plain"))
+        if not is_known or (options.tolerance is not None and "relaxed" not in self.decodings):
+            raise InputError(f"{title} {self.why_not_lossy}, so it cannot decode relaxed or draft.")
+        self.require_options(options)
+        if options.dtype is None:
+            return replace(options, dtype=self.default_dtype)
+        if (name := options.dtype.removeprefix("torch.")) not in self.dtypes and not self.decodings:
+            raise InputError(f"{title} runs in its checkpoint's own precision. Leave dtype out.")
+        require_choice(f"dtype for {title[0].lower()}{title[1:]}:", name, self.dtypes)
+        return options
+
+    def description(self, kind: str, options: Options) -> str:
+        title = self.title.format(kind=kind)
+        if not self.decodings:
+            return f"{title}. It runs asynchronously, without speculation."
+        steps = f", in {options.flow_steps} steps (lossy)" if options.flow_steps else ""
+        return f"{title}, with {decoding_label(options.decoding)} decoding{steps}."
+
+
+def _load_native(folder: Path, options: Options) -> Model:
+    from vlachunk.policies.native.policy import load_native
+
+    return load_native(folder, options)
+
+
+def _load_lerobot(folder: Path, options: Options) -> Model:
+    from vlachunk.policies.lerobot.families import load_lerobot
+
+    return load_lerobot(folder, options)
+
+
+_AS_IT_IS = Family("lerobot", read_lerobot_spec, _load_lerobot)
+_TOKENS = replace(
+    _AS_IT_IS,
+    name="tokens",
+    decodings=("exact", "plain"),
+    dtypes=("float32", "bfloat16"),
+    why_not_lossy="has tokens whose neighbours are not nearby actions",
+)
+_FLOW = replace(
+    _AS_IT_IS,
+    name="flow",
+    decodings=DECODINGS,
+    dtypes=("float32", "bfloat16"),
+    default_dtype=None,
+    batches=("exact", "plain"),  # a draft's licence is its own episode's
+    audits=True,
+    require_options=Options.require_those_of_flow,
+)
+_NATIVE = Family(
+    "native",
+    read_native_spec,
+    _load_native,
+    decodings=DECODINGS,
+    dtypes=("float32", "float64", "bfloat16"),
+    batches=DECODINGS,
+    stores_joints=True,
+    title="A vlachunk policy",
+)
+FAMILIES = {
+    "vlachunk": _NATIVE,
+    "pi0_fast": _TOKENS,
+    "nat_vla": _TOKENS,
+    "smolvla": _FLOW,
+    "pi0": _FLOW,
+    "pi05": _FLOW,
+}
+"""By the type in a checkpoint's config.json. A LeRobot policy that has no entry runs as it is."""
+
+
+class LoadedPolicy(BasePolicy):
+    """A checkpoint. Its weights are read on first use, so a process that hands it over needs no torch."""
+
+    def __init__(self, source: str | os.PathLike[str], options: Options, plugin: str | None = None) -> None:
+        """`plugin` is the module that registers a third party's policy type with LeRobot."""
+        self.folder = find_policy(source, None, options.trust_remote_code)
+        config = read_json(self.folder / CONFIG_FILE)
+        kind = str(config.get("type")) if isinstance(config, dict) else ""
+        if kind not in FAMILIES:  # a folder that is not LeRobot's either is refused as one of ours
+            kind = policy_type(self.folder) or "vlachunk"
+        self.kind = kind
+        self.family = family = FAMILIES.get(kind, _AS_IT_IS)
+        self.options = options = family.settle(kind, options)
+        is_audited = family.audits and options.decoding == "relaxed" and options.tolerance != 0
+        self.spec = replace(family.describe(self.folder), is_audited=is_audited)
+        self.description = family.description(kind, options)
+        self.batches = options.decoding in family.batches
+        self.stores_joints = family.stores_joints
+        self.is_lossy = options.decoding in LOSSY_DECODINGS or options.is_lossy
+        steps = f" in {options.flow_steps} steps (lossy)" if options.flow_steps else ""
+        self.decoding_name = options.decoding + steps  # for `decoding_label`
+        self.arguments: Json = {"source": str(self.folder), **asdict(options)}  # of `open_policy`
+        # A stored evaluation resumes only on the same arguments.
+        for name in ("refresh", "flow_steps"):
+            if self.arguments[name] is None:
+                del self.arguments[name]
+        if family is _NATIVE:
+            del self.arguments["trust_remote_code"]
+        else:
+            self.arguments["plugin"] = plugin or _registering_module(kind)
+        self._warmed_for: str | None = None
+
+    @property
+    def fingerprint(self) -> str:
+        return fingerprint(self.folder)
+
+    def warm_up(self, task: str) -> None:
+        if task != self._warmed_for:
+            with suppress(ChunkError):  # grey frames may well get nonsense for an answer
+                self.predict(self.spec.stand_in_observation(), task)
+            self.reset()  # or those frames would count as the episode's first
+            self._warmed_for = task
+
+    def describe_weights(self) -> Json:
+        stated = read_json(self.folder / CONFIG_FILE).get("weights_sha256")
+        named = {"policy": str(self.folder), "decoding": self.options.decoding, "lossy": self.is_lossy}
+        return named | {"hash": stated or self.fingerprint}
+
+    def make_runner(self) -> ProcessRunner:
+        self.close()
+        return ProcessRunner(open_policy, **self.arguments)
+
+    def close(self) -> None:
+        """Free this process's copy of the weights. A later request reads them again."""
+        vars(self).pop("session", None)
+        self._warmed_for = None
+
+    def load_model(self) -> Model:
+        if plugin := self.arguments.get("plugin"):
+            import_module(plugin)
+        return self.family.load(self.folder, self.options)
+
+    def _open_session(self) -> Session:
+        return self.load_model().session()
+
+
+OpenedPolicy = LoadedPolicy | RemotePolicy
+
+
+def open_policy(source: str | os.PathLike[str], plugin: str | None = None, **settings: Any) -> OpenedPolicy:
+    """`settings` are those of `Options`. No weights are read yet."""
+    options = Options(**settings)
+    if not is_address(source):
+        return LoadedPolicy(source, options, plugin)
+    policy = RemotePolicy(str(source))
+    allowed = Options(trust_remote_code=options.trust_remote_code)
+    for name, value in asdict(options).items():
+        if value != getattr(allowed, name) and (name, value) != ("decoding", policy.info.decoding):
+            policy.close()
+            raise InputError(
+                f"The server at {policy.url} chooses the {name}, so give that to `vlachunk serve`."
+            )
+    return policy
 
 
 def load_policy(
@@ -39,7 +220,7 @@ def load_policy(
     revision: str | None = None,
     refresh: int | None = None,
     flow_steps: int | None = None,
-) -> "LoadedPolicy":
+) -> OpenedPolicy:
     """Load and check a policy from a bundled name, a folder or a Hub id. It may be one of LeRobot's own.
 
     An address such as "ws://host:8000" gives the policy on that server, which then chooses all the rest.
@@ -55,161 +236,26 @@ def load_policy(
     "dynamic". `trust_remote_code` lets a checkpoint's own Python run, as pi0_fast's tokenizer needs.
     `revision` is a branch, tag or commit of a Hub id.
     """
-    is_served = is_address(source)
-    if revision and is_served:
+    if not is_address(source):
+        source = find_policy(source, revision, trust_remote_code)
+    elif revision:
         raise InputError("A server chooses the revision, so give `vlachunk serve` a folder that holds it.")
     policy = open_policy(
-        source if is_served else find_policy(source, revision, trust_remote_code),
+        source,
         decoding=decoding,
-        tolerance=tolerance,
-        device=device,
-        dtype=dtype,
+        tolerance=_builtin(tolerance),
+        device=device and str(device),
+        dtype=dtype and str(dtype),
         depth=depth,
         trust_remote_code=trust_remote_code,
-        refresh=refresh,
-        flow_steps=flow_steps,
+        refresh=_builtin(refresh),
+        flow_steps=_builtin(flow_steps),
     )
-    policy.resident()
-    may_surprise = policy.is_lossy if is_served else not policy.family.decodings
+    policy.session  # noqa: B018 (which loads it)
+    may_surprise = not policy.family.decodings if isinstance(policy, LoadedPolicy) else policy.is_lossy
     if may_surprise:
-        logging.getLogger("vlachunk").warning(policy.description)
+        logger.warning(policy.description)
     return policy
-
-
-def open_policy(source: str | os.PathLike[str], **options: Any) -> "LoadedPolicy":
-    """With `LoadedPolicy`'s arguments. No weights are read yet."""
-    kind = resolve_name("vlachunk.serving.remote:RemotePolicy") if is_address(source) else LoadedPolicy
-    return kind(source, **options)
-
-
-class LoadedPolicy:
-    """A checkpoint's model with one session, which an executor can rebuild in a worker process.
-
-    Its weights are read on first use, so a process that only hands it over never imports torch.
-    """
-
-    def __init__(
-        self,
-        source: str | os.PathLike[str],
-        decoding: str,
-        tolerance: float | None = None,
-        device: "str | torch.device | None" = None,
-        dtype: "str | torch.dtype | None" = None,
-        depth: int | str = "dynamic",
-        plugin: str | None = None,
-        trust_remote_code: bool = False,
-        refresh: int | None = None,
-        flow_steps: int | None = None,
-    ) -> None:
-        """`plugin` is the module that registers a third party's policy type with LeRobot."""
-        self._folder = find_policy(source, None, trust_remote_code)
-        kind, self.family = find_family(self._folder)
-        given = Options(
-            decoding,
-            _builtin(tolerance),
-            None if device is None else str(device),
-            None if dtype is None else str(dtype),
-            depth,
-            trust_remote_code,
-            _builtin(refresh),
-            _builtin(flow_steps),
-        )
-        self._options = self.family.settle(kind, given)
-        is_audited = self.family.needs_draft and decoding == "relaxed" and given.tolerance != 0
-        self.spec = replace(self.family.describe(self._folder), is_audited=is_audited)
-        self.description = self.family.description(kind, given)
-        self.from_lerobot = kind != "vlachunk"
-        self.arguments: dict[str, Any] = {"source": str(self._folder), **asdict(self._options)}
-        # A stored evaluation resumes only on the same arguments.
-        for name in ("refresh", "flow_steps"):
-            if self.arguments[name] is None:
-                del self.arguments[name]
-        if self.from_lerobot:
-            self.arguments["plugin"] = plugin or _registering_module(kind)
-        else:
-            del self.arguments["trust_remote_code"]
-        self._resident: Any = None
-        self._warmed_for: str | None = None
-
-    training = property(lambda self: self.spec)
-    cameras = property(lambda self: self.spec.cameras)
-    rate_hz = property(lambda self: self.spec.rate_hz)
-    chunk_steps = property(lambda self: self.spec.chunk_steps)
-    batches = property(lambda self: self._options.decoding in self.family.batches)
-    is_lossy = property(lambda self: self._options.decoding in LOSSY_DECODINGS or self._options.is_lossy)
-    fingerprint = property(lambda self: fingerprint(self._folder))
-    speculates = property(lambda self: self.family.distill is not None)
-
-    @property
-    def joints(self) -> tuple[str, ...] | None:
-        return tuple(map(joint_name, self.spec.action_keys or ())) or None
-
-    @property
-    def decoding_name(self) -> str:
-        """For `decoding_label`."""
-        steps = self._options.flow_steps
-        return self._options.decoding + (f" in {steps} steps (lossy)" if steps else "")
-
-    def predict(self, observation: Observation, task: str = "", committed: np.ndarray | None = None) -> Chunk:
-        return self.resident().predict(observation, task, committed)
-
-    def stream(
-        self, observation: Observation, task: str = "", committed: np.ndarray | None = None
-    ) -> Iterator[Chunk]:
-        return self.resident().stream(observation, task, committed)
-
-    def predict_batch(self, observations: Sequence[Observation], tasks: Sequence[str]) -> list[Chunk]:
-        if not self.batches:
-            raise InputError(f"{self.description} It takes one request at a time.")
-        if len(observations) != len(tasks):
-            raise InputError(f"There are {len(observations)} observations, but {len(tasks)} tasks.")
-        return self.resident().predict_batch(observations, tasks) if len(tasks) else []
-
-    def draft_for(self, task: str, with_weights: bool) -> Draft | None:
-        return self.resident().draft_for(task, with_weights)
-
-    def audit(self, request: Request) -> Iterator[Chunk]:
-        return self.resident().audit(request)
-
-    def reset(self) -> None:
-        if self._resident:
-            self._resident.reset()
-
-    def assume_cost(self, pass_cost: RelativeCost | None) -> None:
-        if pass_cost or self._resident:
-            self.resident().assume_cost(pass_cost)
-
-    def warm_up(self, task: str) -> None:
-        """Pay the first call's costs, embedding the instruction among them, before the clock runs."""
-        if task != self._warmed_for:
-            with suppress(ChunkError):  # grey frames may well get nonsense for an answer
-                self.predict(self.spec.stand_in_observation(), task)
-            self.reset()  # or those frames would count as the episode's first
-            self._warmed_for = task
-
-    def describe_weights(self) -> dict[str, Any]:
-        stated = read_json(self._folder / CONFIG_FILE).get("weights_sha256")
-        named = {"policy": str(self._folder), "decoding": self._options.decoding, "lossy": self.is_lossy}
-        return named | {"hash": stated or self.fingerprint}
-
-    def hand_over(self) -> Blueprint:
-        self._resident = self._warmed_for = None
-        return Blueprint(f"{__name__}:LoadedPolicy", self.arguments)
-
-    def resident(self) -> Any:
-        """The session, with its model in this process."""
-        if self._resident is None:
-            self._resident = self.load_model().session()
-        return self._resident
-
-    def load_model(self) -> Model:
-        if plugin := self.arguments.get("plugin"):
-            import_module(plugin)
-        return self.family.load(self._folder, self._options)
-
-
-def _builtin(number: Any) -> Any:
-    return number.item() if isinstance(number, np.generic) else number
 
 
 def _registering_module(kind: str) -> str | None:
@@ -217,3 +263,7 @@ def _registering_module(kind: str) -> str | None:
     configs = sys.modules.get("lerobot.configs.policies")
     registered = configs and configs.PreTrainedConfig.get_known_choices().get(kind)
     return registered.__module__ if registered and registered.__module__ != "__main__" else None
+
+
+def _builtin(number: float | None) -> float | None:
+    return number.item() if isinstance(number, np.generic) else number

@@ -8,9 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from vlachunk.control.background import start_thread
-from vlachunk.control.notices import notify
-from vlachunk.control.report import Tick
+from vlachunk.control.background import notify, start_thread
+from vlachunk.control.trace import Tick
 from vlachunk.errors import VlachunkError
 
 _CLOSE_TIMEOUT_S = 2.0

@@ -1,32 +1,37 @@
-"""Records a run as a LeRobotDataset. A thread saves its frames and a process encodes them, off the tick."""
+"""Records a run as a LeRobotDataset. A thread saves its frames and a process encodes them, off the tick.
+
+As a program, this is that process. It finishes its dataset when its input ends, even if the run was killed.
+"""
 
 import json
 import math
 import os
 import shlex
+import signal
+import sys
 from collections.abc import Callable
-from functools import partial
+from contextlib import suppress
 from pathlib import Path
-from queue import SimpleQueue
 from subprocess import Popen
+from threading import Thread
 from typing import Any
 
 import numpy as np
 
-from vlachunk.control.background import start_thread
+from vlachunk.control.background import JobThread, notify, start_thread
 from vlachunk.control.binding import Binding
-from vlachunk.control.notices import notify
-from vlachunk.control.report import Tick
+from vlachunk.control.trace import Tick
 from vlachunk.errors import InputError, VlachunkError, WriteError
 from vlachunk.files import require_vacant, write_json
+from vlachunk.remote.process import start_child
 from vlachunk.robots import spool
-from vlachunk.serving.children import start_child
 from vlachunk.types import ACTION, IMAGE_PREFIX, REAL_TIMES, STATE
 
 MAX_BACKLOG_BYTES = 2**31
 _LEAST_VIDEO_SIDE = 64  # the encoder's
 _GAP_PERIODS = 3  # between two frames, from which the dataset's even timestamps mislead
 _ANOTHER = "Choose another --dataset.root or --dataset.repo_id"
+_LEAST_PRIORITY = 19
 
 
 class Recorder:
@@ -62,8 +67,8 @@ class Recorder:
         self._spool = spool.SpoolWriter(
             work, [key for key, each in features.items() if each["dtype"] == "video"]
         )
-        self._jobs: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
-        self._writer = start_thread(self._write)
+        self._jobs = JobThread()
+        self._is_broken = False  # whether a write has failed
         self._process = self._start_process()
 
     def await_ready(self) -> None:
@@ -74,7 +79,7 @@ class Recorder:
 
     def add(self, tick: Tick) -> None:
         """It raises once frames can no longer be saved, and so ends the run."""
-        if self._jobs.qsize() > self._most_waiting:
+        if self._jobs.backlog > self._most_waiting:
             self._cut("the disk fell too far behind")
         if self._cut_short:
             raise WriteError(f"The run ends, since its recording has: {self._cut_short}.")
@@ -93,23 +98,21 @@ class Recorder:
             spool.WALL_TIME: tick.wall_time_s,
             spool.DRAFTED: tick.drafted,
         }
-        self._jobs.put(partial(self._spool.add, frame))
-        self._last_s, self.frames, self._episode_frames = (
-            tick.time_s,
-            self.frames + 1,
-            self._episode_frames + 1,
-        )
+        self._jobs.put(self._save, self._spool.add, frame)
+        self._last_s = tick.time_s
+        self.frames += 1
+        self._episode_frames += 1
 
     def end_episode(self, keep: bool = True) -> None:
-        self._jobs.put(partial(self._spool.end_episode, spool.KEEP if keep else spool.DISCARD))
+        self._jobs.put(self._save, self._spool.end_episode, spool.KEEP if keep else spool.DISCARD)
         self.frames -= 0 if keep else self._episode_frames
         self._last_s, self._episode_frames = None, 0
 
     def finish(self) -> str:
         """Wait for the dataset to be whole, and say what became of it."""
         self.end_episode()
-        self._jobs.put(None)
-        self._writer.join()
+        self._jobs.wait()
+        self._jobs.close()
         self._is_finishing = True
         if _finish(self._process) and _finish(self._start_process()):
             raise VlachunkError(f"The recorder failed. Its frames are kept, and {self._recover} tries again.")
@@ -155,7 +158,7 @@ class Recorder:
         }
 
     def _start_process(self) -> Popen[bytes]:
-        return start_child("vlachunk.robots.recorder_process", os.fspath(self._folder), threads=1)
+        return start_child(__name__, os.fspath(self._folder), threads=1)
 
     def _watch(self, process: Popen[bytes]) -> None:
         code = process.wait()
@@ -165,11 +168,12 @@ class Recorder:
                 "and the dataset will be written from them after the run."
             )
 
-    def _write(self) -> None:
+    def _save[Value](self, write: Callable[[Value], None], value: Value) -> None:
         try:
-            while (job := self._jobs.get()) is not None:
-                job()
+            if not self._is_broken:
+                write(value)
         except Exception as error:  # a full disk, or a frame that is no image
+            self._is_broken = True
             self._cut(f"a frame could not be saved: {error}")
 
     def _cut(self, cause: str) -> None:
@@ -188,3 +192,40 @@ def _layout(features: dict[str, Any]) -> dict[str, Any]:
         for key, each in features.items()
         if key.startswith((ACTION, "observation."))
     }
+
+
+def main(folder: str) -> int:
+    for name in ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT", "SIGTSTP"):
+        if hasattr(signal, name):
+            signal.signal(getattr(signal, name), signal.SIG_IGN)
+    ready = os.fdopen(os.dup(1), "wb")
+    os.dup2(2, 1)
+    spool.quieten_libraries()
+
+    from vlachunk.robots.recording import NoRecordingError, locked, write_dataset
+
+    (parent := Thread(target=os.read, args=(0, 1), daemon=True)).start()
+    try:
+        with locked(work := spool.work_folder(Path(folder)), waits=True) as settings:
+            with suppress(BrokenPipeError), ready:
+                ready.write(b"ready\n")
+            _give_way()  # not before the imports, which the run waits for
+            write_dataset(work, Path(folder), settings, parent.is_alive)
+    except NoRecordingError:  # the process that it waited for has finished it
+        pass
+    except (VlachunkError, OSError) as error:
+        print(f"The recorder stopped: {error}", file=sys.stderr)
+        return 2
+    return 0
+
+
+def _give_way() -> None:
+    if hasattr(os, "nice"):
+        os.nice(_LEAST_PRIORITY)
+    if hasattr(os, "SCHED_IDLE"):
+        with suppress(OSError):
+            os.sched_setscheduler(0, os.SCHED_IDLE, os.sched_param(0))
+
+
+if __name__ == "__main__":
+    sys.exit(main(*sys.argv[1:]))

@@ -5,8 +5,10 @@ docs/formats.md describes the folder that holds them.
 
 import io
 import json
+import math
 import mmap
 import os
+import struct
 import time
 from collections.abc import Callable, Collection, Iterator, Mapping
 from pathlib import Path
@@ -15,8 +17,8 @@ from typing import IO, Any
 import numpy as np
 from PIL import Image
 
+from vlachunk.files import Json
 from vlachunk.hub import hide_dataset_bars
-from vlachunk.serving.wire import SIZES, read_messages, write_message
 
 FORMAT = {"format": "vlachunk.recording", "format_version": 1}
 SETTINGS_FILE = "recording.json"
@@ -25,6 +27,7 @@ WALL_TIME = "wall_time_s"
 DRAFTED = "drafted"
 _SYNC_S, _POLL_S = 1.0, 0.1
 _JPEG: dict[str, Any] = {"quality": 95, "subsampling": 0}  # far finer than the video that is made of it
+_SIZES = struct.Struct("<II")  # of a message's JSON, and of the arrays after it
 
 
 def quieten_libraries() -> None:
@@ -50,7 +53,7 @@ class SpoolWriter:
 
     def add(self, frame: dict[str, Any]) -> None:
         self._file = self._file or spool_path(self._work, self._episodes).open("xb")
-        write_message(self._file, frame | {key: _as_jpeg(frame[key]) for key in self._video_keys})
+        _write_message(self._file, frame | {key: _as_jpeg(frame[key]) for key in self._video_keys})
         if time.monotonic() - self._synced_s >= _SYNC_S:
             os.fsync(self._file.fileno())
             self._synced_s = time.monotonic()
@@ -59,7 +62,7 @@ class SpoolWriter:
         file, self._file = self._file, None
         if file:
             with file:
-                write_message(file, verdict)
+                _write_message(file, verdict)
                 os.fsync(file.fileno())
             self._episodes += 1
 
@@ -80,11 +83,10 @@ class SpoolReader:
             while following.has(1):
                 start = file.tell()
                 try:
-                    message = next(read_messages(following))
+                    message = _read_message(following)
                     if message in (KEEP, DISCARD):
                         self.verdict = message
                         continue
-                    _require_whole(message, file, start)
                     frame = self._checked(message)
                 except Exception:  # damaged bytes can raise anything
                     self.unread_bytes += file.seek(_next_frame(file, start)) - start
@@ -141,21 +143,45 @@ class _Following:
         return self._file.read(size) if self.has(size) else b""
 
 
-def _require_whole(message: dict[str, Any], file: IO[bytes], start: int) -> None:
-    """Its arrays must fill it, or a changed size could hide the frames that follow."""
-    end = file.tell()
-    file.seek(start)
-    _, data_size = SIZES.unpack(file.read(SIZES.size))
-    file.seek(end)
-    if data_size != sum(each.nbytes for each in message.values() if isinstance(each, np.ndarray)):
+def _write_message(file: IO[bytes], message: Json | str) -> None:
+    data = bytearray()
+
+    def place(array: np.ndarray) -> Json:
+        start = len(data)
+        data.extend(array.tobytes())
+        return {"@array": start, "dtype": array.dtype.str, "shape": array.shape}
+
+    text = json.dumps(message, default=place).encode()
+    file.write(_SIZES.pack(len(text), len(data)) + text + data)
+    file.flush()
+
+
+def _read_message(file: _Following) -> Any:
+    text_size, data_size = _SIZES.unpack(file.read(_SIZES.size))
+    text = file.read(text_size)
+    data = file.read(data_size)
+    arrays: list[np.ndarray] = []
+
+    def restore(fields: Json) -> object:
+        if "@array" not in fields:
+            return fields
+        values = np.frombuffer(data, fields["dtype"], math.prod(fields["shape"]), fields["@array"])
+        arrays.append(values.reshape(fields["shape"]).copy())
+        return arrays[-1]
+
+    message = json.loads(text, object_hook=restore)
+    if data_size != sum(
+        each.nbytes for each in arrays
+    ):  # or a changed size could hide the frames that follow
         raise ValueError
+    return message
 
 
 def _next_frame(file: IO[bytes], after: int) -> int:
     """Where one may start, or else the file's end."""
     with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
-        found = data.find(b'{"', after + SIZES.size + 1)
-        return len(data) if found < 0 else found - SIZES.size
+        found = data.find(b'{"', after + _SIZES.size + 1)
+        return len(data) if found < 0 else found - _SIZES.size
 
 
 def _as_jpeg(image: np.ndarray) -> np.ndarray:

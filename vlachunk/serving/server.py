@@ -1,6 +1,8 @@
-"""The WebSocket server. The calling thread runs the model, and another has the network."""
+"""The WebSocket server, and who may connect. The calling thread runs the model, and another the network."""
 
 import asyncio
+import gc
+import hmac
 import ipaddress
 import os
 import socket
@@ -8,31 +10,118 @@ import ssl
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, replace
 from functools import partial
 from http import HTTPStatus
+from pathlib import Path
 from threading import Thread
 from typing import Any
+from urllib.parse import urlsplit
 
-from websockets import Request, Response, Subprotocol
+from websockets import Request as HttpRequest
+from websockets import Response, Subprotocol
 from websockets.asyncio.server import ServerConnection, serve
+from websockets.datastructures import Headers
 
-from vlachunk.control import messages
-from vlachunk.control.base import short_garbage_collections
+from vlachunk.control.background import short_garbage_collections
+from vlachunk.control.messages import Request
 from vlachunk.errors import InputError
-from vlachunk.serving.access import KEY_VARIABLE, has_key, is_cross_origin, silent_logger
-from vlachunk.serving.conversations import Conversation, OpenpiConversation, OwnConversation, Shared
-from vlachunk.serving.dispatch import Client, Dispatcher
-from vlachunk.serving.inference import Inference
-from vlachunk.serving.metrics import Metrics
-from vlachunk.serving.openpi import OpenpiReader
-from vlachunk.serving.packing import pack
-from vlachunk.serving.protocol import METADATA_KEY, SUBPROTOCOL, Hello
-from vlachunk.serving.served import Served
-from vlachunk.serving.sockets import MAX_HANDSHAKES, Sockets
+from vlachunk.remote.codec import METADATA_KEY, SUBPROTOCOL, pack
+from vlachunk.remote.connection import KEY_VARIABLE, silent_logger
+from vlachunk.remote.openpi import OpenpiReader
+from vlachunk.serving.handlers import Handler, OpenpiHandler, OwnHandler, ServerState
+from vlachunk.serving.scheduler import Dispatcher, Inference, Metrics, ServedModel
 
+MAX_HANDSHAKES = 256  # under way at once
+_COLLECT_AFTER_S = 0.25
 FINISH_TIMEOUT_S = 30.0
 _HANDSHAKE_TIMEOUT_S, _CLOSE_TIMEOUT_S = 5.0, 2.0
+
+
+def has_key(headers: Headers, key: str) -> bool:
+    given = headers.get_all("Authorization")
+    scheme, _, value = given[0].partition(" ") if len(given) == 1 else ("", "", "")
+    is_equal = hmac.compare_digest(value.strip().encode(errors="replace"), key.encode())
+    return is_equal and scheme.lower() in ("api-key", "bearer")
+
+
+def is_cross_origin(headers: Headers, is_keyed: bool) -> bool:
+    """Browsers always send an origin, and so do some libraries, which name the server itself."""
+    origins, hosts = headers.get_all("Origin"), headers.get_all("Host")
+    if not origins:
+        return False
+    try:
+        origin = urlsplit(origins[0])
+        if not is_keyed and origin.hostname != "localhost":
+            # A site can point its own name at this machine, but cannot take its address, or send the key.
+            ipaddress.ip_address(origin.hostname or "")
+    except ValueError:
+        return True
+    return len(origins) > 1 or [origin.netloc] != hosts
+
+
+def tls_context(certificate: Path | None, key: Path | None) -> ssl.SSLContext | None:
+    if not (certificate or key):
+        return None
+    if not (certificate and key):
+        raise InputError("Give --tls-cert and --tls-key together.")
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    try:
+        context.load_cert_chain(certificate, key, password=b"")  # or an encrypted key would ask for one
+    except OSError as error:
+        raise InputError(
+            f"Cannot use the certificate {certificate} with the key {key}. Both must be PEM files that "
+            f"belong together, with no password: {error}"
+        ) from error
+    return context
+
+
+class Sockets:
+    def __init__(self) -> None:
+        self.admitted: set[ServerConnection] = set()
+        self._shaking_hands: dict[ServerConnection, None] = {}  # oldest first
+        self._will_collect = False
+
+    def admit(self, connection: ServerConnection) -> None:
+        if connection in self._shaking_hands:  # unless it has gone already
+            del self._shaking_hands[connection]
+            self.admitted.add(connection)
+
+    def abort_all(self) -> None:
+        for connection in [*self._shaking_hands, *self.admitted]:
+            connection.transport.abort()
+
+    def connection_class(self) -> type[ServerConnection]:
+        opened, closed = self._opened, self._closed
+
+        class Tracked(ServerConnection):
+            def connection_made(self, transport: asyncio.BaseTransport) -> None:
+                super().connection_made(transport)
+                opened(self)
+
+            def connection_lost(self, exc: Exception | None) -> None:
+                closed(self)
+                super().connection_lost(exc)
+
+        return Tracked
+
+    def _opened(self, connection: ServerConnection) -> None:
+        self._shaking_hands[connection] = None
+        if len(self._shaking_hands) > MAX_HANDSHAKES:  # so that silent sockets cannot keep a robot out
+            del self._shaking_hands[oldest := next(iter(self._shaking_hands))]
+            oldest.transport.abort()
+
+    def _closed(self, connection: ServerConnection) -> None:
+        self._shaking_hands.pop(connection, None)
+        self.admitted.discard(connection)
+        if not self._will_collect:
+            self._will_collect = True
+            asyncio.get_running_loop().call_later(_COLLECT_AFTER_S, self._collect)
+
+    def _collect(self) -> None:
+        """A closed connection is a cycle that holds its buffers, and Python would seldom get round to it."""
+        self._will_collect = False
+        gc.collect()
 
 
 @dataclass(frozen=True)
@@ -57,20 +146,21 @@ class Server:
         host, port = self._socket.getsockname()[:2]
         self.url = f"{'wss' if settings.tls else 'ws'}://{f'[{host}]' if ':' in host else host}:{port}"
         self._metrics = Metrics()
-        self._conversations: set[Conversation] = set()
+        self._handlers: set[Handler] = set()
         self._sockets = Sockets()
-        self._metrics.connections.set_function(self._conversations.__len__)
+        self._metrics.connections.set_function(self._handlers.__len__)
         self._loop, self._stopping = asyncio.new_event_loop(), asyncio.Event()
 
-    def run(self, served: Served, on_listening: Callable[[], object] = bool) -> None:
+    def run(self, served: ServedModel, on_listening: Callable[[], object] = bool) -> None:
         """Until `stop`, and then until the requests in flight are answered."""
         settings, metrics = self._settings, self._metrics
-        inference: Inference[Client] = Inference(served, metrics)
+        inference = Inference(served, metrics)
         most = served.batcher.room + settings.max_queue
-        dispatcher = Dispatcher(inference, metrics, most, served.spec.rate_hz, settings.seed)
-        reader = OpenpiReader(served.spec, settings.rename_map, settings.task)
-        shared = Shared(self._metadata(served), dispatcher, reader, metrics, settings.max_message_bytes)
-        probe = messages.Request(0, served.spec.stand_in_observation(), served.task, None, streams=False)
+        dispatcher = Dispatcher(inference, metrics, most, served.info.spec.rate_hz, settings.seed)
+        reader = OpenpiReader(served.info.spec, settings.rename_map, settings.task)
+        metadata = pack({METADATA_KEY: replace(served.info, max_message_bytes=settings.max_message_bytes)})
+        shared = ServerState(metadata, dispatcher, reader, metrics, settings.max_message_bytes)
+        probe = Request(0, served.info.spec.stand_in_observation(), served.task, None, streams=False)
         ended: Future[None] = Future()
 
         def network() -> None:
@@ -94,19 +184,9 @@ class Server:
         if not self._loop.is_running():
             self._loop.close()
 
-    def _metadata(self, served: Served) -> bytes:
-        known = {
-            each.name: getattr(served, each.name)
-            for each in fields(served)
-            if each.name in Hello.model_fields
-        }
-        return pack({METADATA_KEY: dict(Hello(**known, max_message_bytes=self._settings.max_message_bytes))})
-
-    async def _listen(
-        self, shared: Shared, probe: messages.Request, on_listening: Callable[[], object]
-    ) -> None:
+    async def _listen(self, shared: ServerState, probe: Request, on_listening: Callable[[], object]) -> None:
         listener = await serve(
-            partial(self._converse, shared),
+            partial(self._handle, shared),
             sock=self._socket,
             ssl=self._settings.tls,
             backlog=MAX_HANDSHAKES,
@@ -128,20 +208,20 @@ class Server:
         listener.close(close_connections=False)
         with suppress(TimeoutError):
             async with asyncio.timeout(FINISH_TIMEOUT_S):
-                await asyncio.gather(*(each.finish() for each in self._conversations))
+                await asyncio.gather(*(each.finish() for each in self._handlers))
         self._sockets.abort_all()
         await listener.wait_closed()
 
-    async def _converse(self, shared: Shared, connection: ServerConnection) -> None:
-        conversation = (OwnConversation if connection.subprotocol else OpenpiConversation)(connection, shared)
-        self._conversations.add(conversation)
+    async def _handle(self, shared: ServerState, connection: ServerConnection) -> None:
+        handler = (OwnHandler if connection.subprotocol else OpenpiHandler)(connection, shared)
+        self._handlers.add(handler)
         try:
-            await conversation.run()
+            await handler.run()
         finally:
-            self._conversations.remove(conversation)
+            self._handlers.remove(handler)
 
     def _screen(
-        self, dispatcher: Dispatcher, connection: ServerConnection, request: Request
+        self, dispatcher: Dispatcher, connection: ServerConnection, request: HttpRequest
     ) -> Response | None:
         """None lets the handshake go on."""
         settings, path = self._settings, request.path.partition("?")[0]

@@ -1,54 +1,40 @@
 """The table of scenes. Reading it imports no simulator."""
 
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
-from importlib import import_module
-from pkgutil import resolve_name
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING
 
 from vlachunk.errors import InputError
 
 if TYPE_CHECKING:
-    from vlachunk.sim.scene import Scene
+    from vlachunk.sim.env import Scene
 
 DEFAULT_SCENE = "vlachunk/ConveyorSort-v0"
 DEFAULT_POLICY = "conveyor"  # the bundled one that was trained on it
+EXAMPLE_SCENES = (DEFAULT_SCENE, "metaworld/mt10", "metaworld/mt50")
+SCENE_NAMES = "a gymnasium id, module:id, metaworld/TASK or metaworld/mt10"
 
 
-@dataclass(frozen=True)
-class SceneEntry:
-    scene: str  # its `Scene`, as "module:class"
-    gym_ids: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)  # arguments of `gym.register`
-    lerobot_modules: tuple[str, ...] = ()  # importing these registers its robots and environments
-    examples: tuple[str, ...] = ()  # names to suggest, if its key is not one
+def _conveyor(name: str) -> "Scene":
+    from vlachunk.sim.conveyor.expert import ConveyorScene
+
+    return ConveyorScene(name)
 
 
-_CONVEYOR_ENV = {"entry_point": "vlachunk.sim.conveyor.env:ConveyorSortEnv"}
+def _metaworld(name: str) -> "Scene":
+    from vlachunk.sim.metaworld import MetaWorldScene
+
+    return MetaWorldScene(name)
+
+
 # A key that ends in "/" stands for every name that starts so.
-SCENES = {
-    DEFAULT_SCENE: SceneEntry(
-        "vlachunk.sim.conveyor.scene:ConveyorScene",
-        {
-            DEFAULT_SCENE: _CONVEYOR_ENV,
-            # For lerobot-eval, which cannot read the instruction through a wrapper.
-            "vlachunk/UnwrappedConveyorSort-v0": _CONVEYOR_ENV
-            | {"order_enforce": False, "disable_env_checker": True},
-        },
-        tuple(f"vlachunk.sim.conveyor.{name}" for name in ("lerobot_robot", "lerobot_env", "so101")),
-    ),
-    "metaworld/": SceneEntry(
-        "vlachunk.sim.metaworld.scene:MetaWorldScene",
-        {"vlachunk/MetaWorld-v0": {"entry_point": "vlachunk.sim.metaworld.env:MetaWorldEnv"}},
-        examples=("metaworld/mt10", "metaworld/mt50"),
-    ),
-}
-_ANY_OTHER = SceneEntry("vlachunk.sim.scene:Scene")
+SCENES: dict[str, Callable[[str], "Scene"]] = {DEFAULT_SCENE: _conveyor, "metaworld/": _metaworld}
 
 
 def find_scene(name: str) -> "Scene":
     """`name` is in the table, or else a gymnasium id, after "module:" if that module registers it."""
-    entry = SCENES.get(name) or SCENES.get(name[: name.find("/") + 1], _ANY_OTHER)
-    return resolve_name(entry.scene)(name)
+    from vlachunk.sim.env import Scene
+
+    return (SCENES.get(name) or SCENES.get(name[: name.find("/") + 1], Scene))(name)
 
 
 def expand(names: Iterable[str]) -> list[str]:
@@ -64,17 +50,15 @@ def expand_for_one_robot(names: Iterable[str]) -> list[str]:
     return tasks
 
 
-def known_names() -> list[str]:
-    return [name for key, entry in SCENES.items() for name in entry.examples or (key,)]
-
-
 def register_with_gymnasium() -> None:
-    for entry in SCENES.values():
-        for gym_id, arguments in entry.gym_ids.items():
-            import_module("gymnasium").register(gym_id, **arguments)
+    from gymnasium import register
+
+    conveyor = "vlachunk.sim.conveyor.env:ConveyorSortEnv"
+    register(DEFAULT_SCENE, conveyor)
+    # For lerobot-eval, which cannot read the instruction through a wrapper.
+    register("vlachunk/UnwrappedConveyorSort-v0", conveyor, order_enforce=False, disable_env_checker=True)
+    register("vlachunk/MetaWorld-v0", "vlachunk.sim.metaworld:MetaWorldEnv")
 
 
 def register_with_lerobot() -> None:
-    for entry in SCENES.values():
-        for module in entry.lerobot_modules:
-            import_module(module)
+    from vlachunk.sim.conveyor import lerobot  # noqa: F401

@@ -1,13 +1,19 @@
-"""How much of a draft stands, and the running rates at which guesses do, for text, tokens and flow alike."""
+"""What text, tokens and flow share: how much of a draft stands, how often, and whether drafting pays.
+
+For continuous actions, those decide who drives: the draft while its audits pass, and otherwise the policy.
+"""
 
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import takewhile
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 _SHARED_MEMORY, _OWN_MEMORY = 0.97, 0.93  # the weight that each round with news leaves to the past
+_LEAST_GAIN = 1.03  # for the overheads that an estimate of cost leaves out
+_PROBE_SHARE = 0.03  # of plain decoding's cost
+_NEVER_ENOUGH = 2**31 - 1  # rows
 
 
 def accepted_prefix(distances: Iterable[float], tolerances: Iterable[float]) -> int:
@@ -17,14 +23,14 @@ def accepted_prefix(distances: Iterable[float], tolerances: Iterable[float]) -> 
 
 
 @dataclass(frozen=True, eq=False)
-class Kind:
-    """Guesses that are about equally likely to be right. There is a rate for each kind."""
+class DraftSource:
+    """Guesses that are about equally likely to be right. There is a rate for each source."""
 
     name: str
     prior: float  # the chance that one is right if those before it are, until some have been seen
-    part_of: "Kind | None" = None  # a wider kind, whose rate these count towards as well
-    # The kind that a pass leaves in place of these. Where that is likelier, even wrong ones are worth a pass.
-    replaced_by: "Kind | None" = None
+    part_of: "DraftSource | None" = None  # a wider source, whose rate these count towards as well
+    # What a pass leaves in place of these. Where that is likelier, even wrong ones are worth a pass.
+    replaced_by: "DraftSource | None" = None
     tries: int = 1  # the chances that a pass buys such a guess: its own, and those of what it leaves behind
 
 
@@ -35,7 +41,7 @@ class Drafted(Protocol):
     def row(self) -> int: ...
 
 
-type News = tuple[Drafted, Iterable[tuple[Kind, bool]]]
+type News = tuple[Drafted, Iterable[tuple[DraftSource, bool]]]
 """Some guesses, and whether each was right."""
 
 
@@ -53,45 +59,139 @@ class Acceptance:
     """It keeps a rate over all sequences, and one for each."""
 
     def __init__(self) -> None:
-        self._shared: dict[Kind, _Tally] = {}
-        self._own: dict[int, tuple[Drafted, defaultdict[Kind, _Tally]]] = {}
+        self._shared: dict[DraftSource, _Tally] = {}
+        self._own: dict[int, tuple[Drafted, defaultdict[DraftSource, _Tally]]] = {}
 
-    def rate(self, sequence: Drafted, kind: Kind) -> float:
+    def rate(self, sequence: Drafted, source: DraftSource) -> float:
         """The chance that such a guess is right, if those before it are."""
-        shared, own, weight = self._shared_tally(kind), self._own_tallies(sequence)[kind], _weight(kind)
+        shared, own, weight = self._shared_tally(source), self._own_tallies(sequence)[source], _weight(source)
         return (own.hits + weight * shared.hits / shared.trials) / (own.trials + weight)
 
-    def hopeful_rate(self, sequence: Drafted, kind: Kind) -> float:
+    def hopeful_rate(self, sequence: Drafted, source: DraftSource) -> float:
         """`rate` plus its standard error, so that a few early misses do not end the trying."""
-        rate = self.rate(sequence, kind)
-        return min(1.0, rate + math.sqrt(max(0.0, rate * (1 - rate)) / self._shared_tally(kind).trials))
+        rate = self.rate(sequence, source)
+        return min(1.0, rate + math.sqrt(max(0.0, rate * (1 - rate)) / self._shared_tally(source).trials))
 
     def record(self, news: Iterable[News]) -> None:
         """Add one round's."""
-        shared: defaultdict[Kind, list[bool]] = defaultdict(list)
+        shared: defaultdict[DraftSource, list[bool]] = defaultdict(list)
         for sequence, outcomes in news:
-            own: defaultdict[Kind, list[bool]] = defaultdict(list)
-            for kind, hit in outcomes:
-                own[kind].append(hit)
-                if kind.part_of:
-                    own[kind.part_of].append(hit)
-            for kind, hits in own.items():
-                self._own_tallies(sequence)[kind].add(hits, _OWN_MEMORY)
-                shared[kind] += hits
-        for kind, hits in shared.items():
-            self._shared_tally(kind).add(hits, _SHARED_MEMORY)
+            own: defaultdict[DraftSource, list[bool]] = defaultdict(list)
+            for source, hit in outcomes:
+                own[source].append(hit)
+                if source.part_of:
+                    own[source.part_of].append(hit)
+            for source, hits in own.items():
+                self._own_tallies(sequence)[source].add(hits, _OWN_MEMORY)
+                shared[source] += hits
+        for source, hits in shared.items():
+            self._shared_tally(source).add(hits, _SHARED_MEMORY)
 
-    def _shared_tally(self, kind: Kind) -> _Tally:
-        if kind not in self._shared:
-            self._shared[kind] = _Tally(kind.prior * _weight(kind), _weight(kind))
-        return self._shared[kind]
+    def _shared_tally(self, source: DraftSource) -> _Tally:
+        if source not in self._shared:
+            self._shared[source] = _Tally(source.prior * _weight(source), _weight(source))
+        return self._shared[source]
 
-    def _own_tallies(self, sequence: Drafted) -> defaultdict[Kind, _Tally]:
+    def _own_tallies(self, sequence: Drafted) -> defaultdict[DraftSource, _Tally]:
         if sequence.row not in self._own or self._own[sequence.row][0] is not sequence:
             self._own[sequence.row] = (sequence, defaultdict(_Tally))
         return self._own[sequence.row][1]
 
 
-def _weight(kind: Kind) -> float:
+def _weight(source: DraftSource) -> float:
     """The trials that a prior counts for: enough to hold one of its rarer outcome."""
-    return 1 / min(kind.prior, 1 - kind.prior)
+    return 1 / min(source.prior, 1 - source.prior)
+
+
+def rate_to_beat(plain_yield: float, plain_cost: float) -> float:
+    """Drafting pays if it promises more tokens or chunks than this for each unit of cost."""
+    return _LEAST_GAIN * plain_yield / plain_cost
+
+
+class ProbeBudget:
+    """A draft that is never checked brings no news, so a small share of the time goes on checking it."""
+
+    def __init__(self) -> None:
+        self._credit = 0.0
+
+    def earn(self, plain_cost: float) -> None:
+        self._credit += _PROBE_SHARE * plain_cost
+
+    def spend(self, cost: float, on_credit: bool = False) -> bool:
+        """Whether the probe may run."""
+        if may_run := on_credit or cost <= self._credit:
+            self._credit -= cost
+        return may_run
+
+
+DEFAULT_REFRESH = 4
+_PASSES_TO_WIN_BACK = 2  # in a row, so that the draft and the policy do not flutter
+_AUDITED_CHUNK = DraftSource("audited chunk", 0.5)
+
+
+class Turn(NamedTuple):
+    """What to do with one observation."""
+
+    draft_drives: bool  # without waiting for a verdict
+    is_audited: bool
+    needs_exact: bool  # whatever the verdict
+
+
+class Licence:
+    """For one episode and instruction. Ask `next_turn` for each observation, and tell it each verdict."""
+
+    row = 0  # in its record of acceptance
+
+    def __init__(self, refresh: int, audit_cost: float) -> None:
+        """`refresh` drafted chunks lie between two audits. `audit_cost` is a share of an exact chunk's."""
+        self.is_valid = False
+        self._refresh = refresh
+        self._audit_cost = audit_cost
+        self._acceptance = Acceptance()
+        self._probes = ProbeBudget()
+        self._is_first = True
+        self._unaudited = 0  # chunks since the last audit
+        self._passes = 0  # in a row
+        self._passes_needed = 1
+        self._was_refused = False  # at the last audit
+
+    def next_turn(self, policy_is_free: bool = True) -> Turn:
+        if self.is_valid:
+            is_audited = policy_is_free and self._unaudited >= self._refresh
+            self._unaudited = 0 if is_audited else self._unaudited + 1
+            return Turn(draft_drives=True, is_audited=is_audited, needs_exact=False)
+        needs_exact = self._is_first or self._passes + 1 < self._passes_needed
+        self._is_first = False
+        self._unaudited = 0
+        return Turn(draft_drives=False, is_audited=self._is_worth_an_audit(), needs_exact=needs_exact)
+
+    def least_rows(self, turn: Turn, enough: int) -> int:
+        """That an audit must accept to stand in for the exact chunk. With no licence to follow, `enough`."""
+        if turn.needs_exact:
+            return _NEVER_ENOUGH
+        return 1 if self._refresh else enough
+
+    def hear(self, has_passed: bool) -> None:
+        self._acceptance.record([(self, [(_AUDITED_CHUNK, has_passed)])])
+        self._was_refused = not has_passed
+        if has_passed:
+            self._passes += 1
+            self.is_valid = self._refresh > 0 and self._passes >= self._passes_needed
+            return
+        if self.is_valid:
+            self._passes_needed = _PASSES_TO_WIN_BACK
+        self.expire()
+
+    def expire(self) -> None:
+        self.is_valid = False
+        self._passes = 0
+
+    def _is_worth_an_audit(self) -> bool:
+        """A pass saves this chunk's steps, and wins `refresh` more chunks."""
+        chance = self._acceptance.rate(self, _AUDITED_CHUNK)
+        chunks = 1 + chance * self._refresh
+        cost = 1 - chance + self._audit_cost
+        if not self._was_refused or chunks / cost > rate_to_beat(1, 1):
+            return True
+        self._probes.earn(1)
+        return self._probes.spend(self._audit_cost)

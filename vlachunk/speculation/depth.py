@@ -1,10 +1,12 @@
-"""Dynamic depth: each round, the drafts that promise the most tokens a second.
+"""Dynamic depth: what a pass costs, and each round, the drafts that promise the most tokens a second.
 
 A guess gains a token if it and all those before it are right. So a round ranks its rows' guesses by that
 chance, and takes as many from the top as give the best ratio of expected tokens to expected time.
 """
 
 import math
+import time
+from bisect import bisect_left
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -14,12 +16,16 @@ from operator import attrgetter, mul
 from typing import NamedTuple
 
 from vlachunk.errors import InputError
-from vlachunk.speculation.acceptance import Acceptance, Kind
-from vlachunk.speculation.costs import CostCurve
+from vlachunk.speculation.acceptance import Acceptance, DraftSource, ProbeBudget, rate_to_beat
 from vlachunk.speculation.drafters import Drafts, Prediction, StepwiseDrafter
-from vlachunk.speculation.payoff import ProbeBudget, rate_to_beat
-from vlachunk.speculation.protocols import Drafter, SequenceState
+from vlachunk.speculation.types import Drafter, SequenceState, Target
 
+# Kernels work on a few tokens at a time, so the cost rises in steps, which small counts must find.
+_COUNTS = (1, 2, 3, 4, 6, 7, 8, 12, 16, 24, 32, 48, 72, 128, 256)
+MOST_MEASURED_TOKENS = _COUNTS[-1]
+_COMPUTE_BOUND_RATIO = 3.0  # against one token; from here on the curve is taken to be a line
+_MIN_SWEEPS, _MAX_SWEEPS = 2, 7
+_MEASURING_S = 2.0
 DYNAMIC = "dynamic"
 MAX_FIXED_DEPTH = 1024
 
@@ -29,6 +35,65 @@ _CATCH_UP_ROUNDS = 24  # at most this many rounds share the cost of catching a d
 _FULL_PASS = 8  # times the cost of a pass over one token
 _LEAST_SHARE = 8
 _LEAST_GAIN_TO_PROBE = 1.15  # that a perfect draft would make
+
+
+@dataclass(frozen=True)
+class CostCurve:
+    """Straight lines between known costs, and on past the last."""
+
+    tokens: tuple[int, ...]  # rising from 1
+    seconds: tuple[float, ...]
+    pads: bool = False  # whether every row of a pass costs as much as the longest
+
+    def __call__(self, count: int) -> float:
+        index = bisect_left(self.tokens, count)
+        if index == len(self.tokens):
+            return self.seconds[-1] + (count - self.tokens[-1]) * self.token_s
+        if self.tokens[index] == count:
+            return self.seconds[index]
+        return self.seconds[index] - (self.tokens[index] - count) * self._slope(index - 1, index)
+
+    @property
+    def token_s(self) -> float:
+        """What one more token adds to a long pass. It is taken over a wide stretch, to span the steps."""
+        return self._slope(max(0, bisect_left(self.tokens, self.tokens[-1] // 2) - 1), -1)
+
+    def _slope(self, first: int, last: int) -> float:
+        span = self.tokens[last] - self.tokens[first]
+        return (self.seconds[last] - self.seconds[first]) / span if span else self.seconds[0]
+
+
+def time_pass_s(
+    target: Target, count: int, cached: int = 0, now_s: Callable[[], float] = time.perf_counter
+) -> float:
+    """A pass over `count` tokens of row 0, from their ids to the chosen tokens on the host."""
+    target.rollback(0, cached)
+    started_s = now_s()
+    if hasattr(target, "judge"):
+        target.judge([0] * count, [0] * (count - 1))
+    else:
+        target.score([0], [[0] * count], [count])[0][0].argmax(-1).tolist()
+    return now_s() - started_s
+
+
+def measure_costs(
+    target: Target, most_tokens: int, pads: bool = False, now_s: Callable[[], float] = time.perf_counter
+) -> CostCurve:
+    """Time passes of rising length, until they are compute-bound. `target` must hold `most_tokens`."""
+    stop_s = now_s() + _MEASURING_S
+    time_pass_s(target, 1, now_s=now_s)  # warms up
+    least_s: dict[int, float] = {}
+    for sweep in range(_MAX_SWEEPS):
+        if sweep >= _MIN_SWEEPS and now_s() > stop_s:
+            break
+        for count in [count for count in _COUNTS if count <= most_tokens]:
+            seconds = time_pass_s(target, count, now_s=now_s)
+            least_s[count] = min(seconds, least_s.get(count, seconds))
+            if count >= 16 and least_s[count] > _COMPUTE_BOUND_RATIO * least_s[1]:
+                break
+    # Noise only adds time, and a pass costs no more than a longer one does.
+    falling = list(accumulate(reversed(least_s.values()), min))
+    return CostCurve(tuple(least_s), tuple(reversed(falling)), pads)
 
 
 def require_depth(depth: object) -> None:
@@ -86,10 +151,12 @@ class DynamicDepth:
         depths = Counter(candidate.row for candidate in plan.candidates)
         self._probe(this_round, depths)
         self._predictions = [
-            Prediction(sequence, len(sequence.tokens), hints)
-            for sequence, hints in zip(drafts.sequences, drafts.hints, strict=True)
+            Prediction(sequence, len(sequence.tokens), guesses)
+            for sequence, guesses in zip(drafts.sequences, drafts.guesses, strict=True)
         ]
-        return [[hint.token for hint in hints[: depths[row]]] for row, hints in enumerate(drafts.hints)]
+        return [
+            [guess.token for guess in guesses[: depths[row]]] for row, guesses in enumerate(drafts.guesses)
+        ]
 
     def _probe(self, this_round: "_Round", depths: Counter[int]) -> None:
         """Spend a small share of the time on rows that would otherwise bring no news of their acceptance."""
@@ -97,8 +164,8 @@ class DynamicDepth:
         batch, stepping = len(drafts.sequences), drafts.open_rows()
         silent = [
             row
-            for row, hints in enumerate(drafts.hints)
-            if not depths[row] and (hints[0].kind.replaced_by if hints else row in stepping)
+            for row, guesses in enumerate(drafts.guesses)
+            if not depths[row] and (guesses[0].source.replaced_by if guesses else row in stepping)
         ]
         last, self._probed = self._probed, None
         if not silent or not this_round.could_pay():
@@ -108,7 +175,7 @@ class DynamicDepth:
         was_right = last and any(hit for _, hit in last.outcomes())
         again = [row for row in silent if last and was_right and drafts.sequences[row] is last.sequence]
         row = again[0] if again else silent[self._probes % len(silent)]
-        sequence, in_hand = drafts.sequences[row], bool(drafts.hints[row])
+        sequence, in_hand = drafts.sequences[row], bool(drafts.guesses[row])
         if in_hand:
             cost_s = pass_s(batch + 1) - pass_s(batch)
         else:
@@ -119,7 +186,7 @@ class DynamicDepth:
                 depths[row] = 1  # only a pass can tell what would replace it
             else:
                 drafts.step([row])
-            self._probed = Prediction(sequence, len(sequence.tokens), drafts.hints[row])
+            self._probed = Prediction(sequence, len(sequence.tokens), drafts.guesses[row])
 
 
 @dataclass(frozen=True)
@@ -173,22 +240,24 @@ class _Round:
         )
 
     def _candidates(self, row: int, can_step: bool) -> list[_Candidate]:
-        kinds = [hint.kind for hint in self.drafts.hints[row]]
-        in_hand = len(kinds)
-        if can_step and (step_kind := self.drafts.drafter.step_kind):
-            kinds += [step_kind] * self.drafts.room(row)
-        rates = {kind: self._rate(row, kind) for kind in set(kinds)}
+        sources = [guess.source for guess in self.drafts.guesses[row]]
+        in_hand = len(sources)
+        if can_step and (step_source := self.drafts.drafter.step_source):
+            sources += [step_source] * self.drafts.room(row)
+        rates = {source: self._rate(row, source) for source in set(sources)}
         return [
             _Candidate(chance, row, depth, depth - in_hand if depth > in_hand else 0)
-            for depth, chance in enumerate(accumulate(map(rates.__getitem__, kinds), mul), 1)
+            for depth, chance in enumerate(accumulate(map(rates.__getitem__, sources), mul), 1)
             if chance >= _LEAST_CHANCE
         ]
 
-    def _rate(self, row: int, kind: Kind) -> float:
-        is_step = kind is self.drafts.drafter.step_kind
+    def _rate(self, row: int, source: DraftSource) -> float:
+        is_step = source is self.drafts.drafter.step_source
         rate = self._acceptance.hopeful_rate if is_step else self._acceptance.rate
         sequence = self.drafts.sequences[row]
-        return max(1 - (1 - rate(sequence, each)) ** each.tries for each in (kind, kind.replaced_by) if each)
+        return max(
+            1 - (1 - rate(sequence, each)) ** each.tries for each in (source, source.replaced_by) if each
+        )
 
     def _best_prefix(self, candidates: list[_Candidate], catch_up_s: dict[int, float]) -> _Plan:
         tokens, other_s, deepest = float(self._batch), self._fixed_s, 0

@@ -4,13 +4,13 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from vlachunk.speculation.acceptance import Kind, News
-from vlachunk.speculation.protocols import Drafter, SequenceState
+from vlachunk.speculation.acceptance import DraftSource, News
+from vlachunk.speculation.types import Drafter, SequenceState
 
 
-class Hint(NamedTuple):
+class DraftToken(NamedTuple):
     token: int
-    kind: Kind
+    source: DraftSource
 
 
 class Prediction(NamedTuple):
@@ -18,33 +18,39 @@ class Prediction(NamedTuple):
 
     sequence: SequenceState
     position: int
-    hints: Sequence[Hint]
+    guesses: Sequence[DraftToken]
 
     def news(self) -> News:
         return self.sequence, self.outcomes()
 
-    def outcomes(self) -> Iterator[tuple[Kind, bool]]:
-        for hint, token in zip(self.hints, self.sequence.tokens[self.position :], strict=False):
-            yield hint.kind, hint.token == token
-            if hint.token != token:
+    def outcomes(self) -> Iterator[tuple[DraftSource, bool]]:
+        for guess, token in zip(self.guesses, self.sequence.tokens[self.position :], strict=False):
+            yield guess.source, guess.token == token
+            if guess.token != token:
                 break
 
 
 class StepwiseDrafter:
     """Drafts a little at a time, so that dynamic depth can stop it. Each method extends a draft so far."""
 
-    step_kind: Kind | None = None  # what to expect of a step before it is taken; None if there are no steps
+    step_source: DraftSource | None = (
+        None  # what to expect of a step before it is taken; None if there are no steps
+    )
 
-    def free_hints(self, sequence: SequenceState, draft: Sequence[Hint], most: int) -> list[Hint]:
+    def free_guesses(
+        self, sequence: SequenceState, draft: Sequence[DraftToken], most: int
+    ) -> list[DraftToken]:
         """Up to `most` guesses that take next to no time."""
         return []
 
-    def step(self, sequences: Sequence[SequenceState], drafts: Sequence[Sequence[Hint]]) -> list[Hint]:
+    def step(
+        self, sequences: Sequence[SequenceState], drafts: Sequence[Sequence[DraftToken]]
+    ) -> list[DraftToken]:
         """One guess for each sequence, for `step_s` and their `catch_up_s`."""
         raise NotImplementedError
 
     def can_step(self, sequence: SequenceState, drafted: int) -> bool:
-        return self.step_kind is not None
+        return self.step_source is not None
 
     def step_s(self, rows: int) -> float:
         return 0.0
@@ -57,7 +63,7 @@ class StepwiseDrafter:
         drafts = Drafts(self, sequences, depths)
         while rows := drafts.open_rows():
             drafts.step(rows)
-        return [[hint.token for hint in hints] for hints in drafts.hints]
+        return [[guess.token for guess in guesses] for guesses in drafts.guesses]
 
 
 class Drafts:
@@ -67,31 +73,33 @@ class Drafts:
         self, drafter: StepwiseDrafter, sequences: Sequence[SequenceState], limits: Sequence[int]
     ) -> None:
         self.drafter, self.sequences, self.limits = drafter, sequences, limits
-        self.hints: list[list[Hint]] = [[] for _ in sequences]
+        self.guesses: list[list[DraftToken]] = [[] for _ in sequences]
         for row in range(len(sequences)):
             self._take_free(row)
 
     def room(self, row: int) -> int:
-        hints = self.hints[row]
-        stopped = hints and hints[-1].token in self.sequences[row].request.stop_tokens
-        return 0 if stopped else self.limits[row] - len(hints)
+        guesses = self.guesses[row]
+        stopped = guesses and guesses[-1].token in self.sequences[row].request.stop_tokens
+        return 0 if stopped else self.limits[row] - len(guesses)
 
     def open_rows(self) -> list[int]:
         return [
             row
             for row, sequence in enumerate(self.sequences)
-            if self.room(row) > 0 and self.drafter.can_step(sequence, len(self.hints[row]))
+            if self.room(row) > 0 and self.drafter.can_step(sequence, len(self.guesses[row]))
         ]
 
     def step(self, rows: Sequence[int]) -> None:
-        hints = self.drafter.step([self.sequences[row] for row in rows], [self.hints[row] for row in rows])
-        for row, hint in zip(rows, hints, strict=True):
-            self.hints[row].append(hint)
+        guesses = self.drafter.step(
+            [self.sequences[row] for row in rows], [self.guesses[row] for row in rows]
+        )
+        for row, guess in zip(rows, guesses, strict=True):
+            self.guesses[row].append(guess)
             self._take_free(row)
 
     def _take_free(self, row: int) -> None:
         if (room := self.room(row)) > 0:
-            self.hints[row] += self.drafter.free_hints(self.sequences[row], self.hints[row], room)
+            self.guesses[row] += self.drafter.free_guesses(self.sequences[row], self.guesses[row], room)
 
 
 @dataclass(frozen=True)
@@ -107,13 +115,13 @@ class Guess:
         ]
 
 
-_RECYCLED = Kind("recycled", 0.995, tries=2)
-_FRESH = Kind("fresh", 0.8, replaced_by=_RECYCLED)
+_RECYCLED = DraftSource("recycled", 0.995, tries=2)
+_FRESH = DraftSource("fresh", 0.8, replaced_by=_RECYCLED)
 
 
-def recycled_hints(sequence: SequenceState, most: int, kind: Kind = _RECYCLED) -> list[Hint]:
+def recycled_guesses(sequence: SequenceState, most: int, source: DraftSource = _RECYCLED) -> list[DraftToken]:
     """What the target predicted after its last mismatch."""
-    return [Hint(token, kind) for token in sequence.recycled[:most]]
+    return [DraftToken(token, source) for token in sequence.recycled[:most]]
 
 
 @dataclass(frozen=True)
@@ -122,9 +130,11 @@ class Recycling(StepwiseDrafter):
 
     fallback: Drafter
 
-    def free_hints(self, sequence: SequenceState, draft: Sequence[Hint], most: int) -> list[Hint]:
-        hints = recycled_hints(sequence, most)
-        if len(hints) < most:
+    def free_guesses(
+        self, sequence: SequenceState, draft: Sequence[DraftToken], most: int
+    ) -> list[DraftToken]:
+        guesses = recycled_guesses(sequence, most)
+        if len(guesses) < most:
             fresh = self.fallback.propose([sequence], [most])[0]
-            hints += [Hint(token, _FRESH) for token in fresh[len(hints) :]]
-        return hints
+            guesses += [DraftToken(token, _FRESH) for token in fresh[len(guesses) :]]
+        return guesses

@@ -1,17 +1,25 @@
 """A language model as its user sees it: prompts in, verified text out."""
 
+import os
 import secrets
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from numbers import Integral, Real
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from vlachunk.errors import InputError
 from vlachunk.speculation.loop import Verified, validate
-from vlachunk.speculation.protocols import DecodeRequest
-from vlachunk.text.checkpoint import TextCheckpoint
-from vlachunk.text.speculator import Speculator
-from vlachunk.text.tokenizer import Prompt, TextStream
+from vlachunk.speculation.types import DecodeRequest
+from vlachunk.text.checkpoint import Prompt, TextCheckpoint, TextStream, find_text_model
+from vlachunk.text.drafts import Speculator
+
+if TYPE_CHECKING:
+    import torch
+
+    from vlachunk.models.pretrained import Decoder
+    from vlachunk.text.checkpoint import TextCheckpoint
+
+    pass
 
 MAX_PROMPTS = 65_536
 
@@ -202,3 +210,36 @@ def _without_arrays(value: Any) -> Any:
 def _require_number(name: str, value: object, kind: type) -> None:
     if isinstance(value, bool) or not isinstance(value, kind):
         raise InputError(f"{name} must be {'a whole' if kind is Integral else 'a'} number, not {value!r}.")
+
+
+def load_text_model(
+    source: str | os.PathLike[str],
+    draft: str | os.PathLike[str] | None = "lookup",
+    *,
+    depth: int | str = "dynamic",
+    max_speculative_batch: int | None = None,
+    device: "str | torch.device | None" = None,
+    dtype: "str | torch.dtype" = "float32",
+    trust_remote_code: bool = False,
+) -> "TextModel":
+    """Load a causal `transformers` model from a folder or a Hub id.
+
+    `draft` is "lookup" (copy from the prompt and output), a smaller model with the same vocabulary, or None.
+    `depth` is the tokens to draft a round: a number, or "dynamic" to choose it for each sequence and round.
+    Nothing is drafted while more than `max_speculative_batch` sequences are unfinished.
+    """
+    from vlachunk.models.devices import resolve_place
+    from vlachunk.text.drafts import LOOKUP, Speculator, require_speculation
+
+    require_speculation(depth, max_speculative_batch)
+    place = resolve_place(device, dtype)
+    checkpoint = find_text_model(source, trust_remote_code)
+    checkpoint.warn_of_settings_not_applied()
+    drafter: Decoder | str | None = None if draft is None else LOOKUP
+    if draft is not None and draft != LOOKUP:
+        smaller = find_text_model(
+            draft, trust_remote_code, "draft", f"a folder, a Hub id, {LOOKUP!r} or none"
+        )
+        checkpoint.require_same_vocabulary(smaller)
+        drafter = smaller.load(*place)
+    return TextModel(checkpoint, Speculator(checkpoint.load(*place), drafter, depth, max_speculative_batch))

@@ -19,12 +19,12 @@ from tqdm import tqdm
 
 from vlachunk.errors import InputError, VlachunkError
 from vlachunk.files import atomic_folder, write_json
-from vlachunk.sim.scene import ExpertFrame, Scene
+from vlachunk.sim.env import ExpertFrame, Scene, Simulation, training_rng
 from vlachunk.sim.scenes import DEFAULT_SCENE, find_scene
-from vlachunk.sim.simulation import Simulation, training_rng
-from vlachunk.training import columns
+from vlachunk.training.dataset import LABEL_PREFIX, MOVES_FILE, PARAPHRASES_FILE, PLAN, PLAN_FILE
 from vlachunk.training.recipe import Recipe
-from vlachunk.training.team import progress_folder
+from vlachunk.training.store import progress_folder
+from vlachunk.types import ACTION, IMAGE_PREFIX, STATE
 
 _REPO_ID = "local/demonstrations"
 _SHARD_EPISODES = 50
@@ -56,9 +56,9 @@ def collect(recipe: Recipe, out: Path, workers: int = 1) -> None:
                 [_REPO_ID] * len(shards), _REPO_ID, list(shards), staging, concatenate_data=False
             )
             wordings = find_scene(scenes[0]).wordings()
-            write_json(staging / columns.PARAPHRASES_FILE, {"format_version": 1, "paraphrases": wordings})
-            write_json(staging / columns.PLAN_FILE, {"format_version": 1, "rate_hz": rate_hz})
-            write_json(staging / columns.MOVES_FILE, {"format_version": 1, "moves": moves})
+            write_json(staging / PARAPHRASES_FILE, {"format_version": 1, "paraphrases": wordings})
+            write_json(staging / PLAN_FILE, {"format_version": 1, "rate_hz": rate_hz})
+            write_json(staging / MOVES_FILE, {"format_version": 1, "moves": moves})
 
 
 def _record_shards(jobs: list[tuple[Recipe, Path, range]], workers: int) -> Iterator[int]:
@@ -123,19 +123,19 @@ def _record_shard(job: tuple[Recipe, Path, range]) -> int:
 
 def _create_dataset(folder: Path, scene: Scene, simulation: Simulation, recipe: Recipe) -> LeRobotDataset:
     actions, states = simulation.keys()
-    labels = {columns.LABEL_PREFIX + label: names for label, names in scene.labels.items()}
+    labels = {LABEL_PREFIX + label: names for label, names in scene.labels.items()}
     features: dict[str, Any] = {
-        columns.IMAGE_PREFIX + name: {
+        IMAGE_PREFIX + name: {
             "dtype": "image",
             "shape": image.shape,
             "names": ["height", "width", "channels"],
         }
         for name, image in simulation.observe()["pixels"].items()
     }
-    for key, names in {columns.STATE: states, columns.ACTION: actions, **labels}.items():
+    for key, names in {STATE: states, ACTION: actions, **labels}.items():
         features[key] = {"dtype": "float32", "shape": (len(names),), "names": names}
     plan_size = recipe.policy.chunk_steps * len(actions)
-    features[columns.PLAN] = {"dtype": "float32", "shape": (plan_size,), "names": None}
+    features[PLAN] = {"dtype": "float32", "shape": (plan_size,), "names": None}
     fps = int(simulation.require_rate_hz() // recipe.collect.frame_every)
     return LeRobotDataset.create(_REPO_ID, fps, features, folder, scene.robot_type, use_videos=False)
 
@@ -143,12 +143,9 @@ def _create_dataset(folder: Path, scene: Scene, simulation: Simulation, recipe: 
 def _as_row(frame: ExpertFrame) -> dict[str, Any]:
     """Copies, as an environment may write its next observation in the same place."""
     return {
-        **{
-            columns.IMAGE_PREFIX + name: np.array(image)
-            for name, image in frame.observation["pixels"].items()
-        },
-        **{columns.LABEL_PREFIX + label: values for label, values in frame.labels.items()},
-        columns.STATE: frame.observation["agent_pos"].astype(np.float32),
-        columns.ACTION: frame.action,
-        columns.PLAN: frame.plan.ravel(),
+        **{IMAGE_PREFIX + name: np.array(image) for name, image in frame.observation["pixels"].items()},
+        **{LABEL_PREFIX + label: values for label, values in frame.labels.items()},
+        STATE: frame.observation["agent_pos"].astype(np.float32),
+        ACTION: frame.action,
+        PLAN: frame.plan.ravel(),
     }

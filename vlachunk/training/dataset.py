@@ -1,36 +1,143 @@
-"""A LeRobotDataset, read a stretch at a time, so that its length costs no memory."""
+"""A LeRobotDataset from a folder or the Hub, read a part at a time, so that its length costs no memory."""
 
 import hashlib
 import io
 import json
-import logging
-from collections.abc import Callable, Iterator, Sequence
+import shlex
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass, field
 from itertools import accumulate, groupby, islice, pairwise
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
+from lerobot.datasets.dataset_metadata import CODEBASE_VERSION, LeRobotDatasetMetadata
 from lerobot.datasets.video_utils import decode_video_frames
 from PIL import Image
 from pyarrow import parquet
 
-from vlachunk.errors import InputError, VlachunkError
-from vlachunk.policies.native.layout import Layout, stand_in_names
+from vlachunk.errors import InputError, VlachunkError, describe_unknown, logger
+from vlachunk.hub import HUB_ID, cached_datasets, find_folder
+from vlachunk.observations import require_instruction
+from vlachunk.policies.native.tokenizer import JointLayout, stand_in_names
 from vlachunk.spec import joint_name, listed_names
-from vlachunk.training import columns
-from vlachunk.training.dataset_folder import find_dataset, read_metadata
-from vlachunk.training.dataset_source import DatasetSource
-from vlachunk.types import IMAGE_PREFIX, Observation, camera_name, require_instruction
+from vlachunk.types import ACTION, IMAGE_PREFIX, STATE, Observation, camera_name
 
+LABEL_PREFIX = "label."  # then "plan", or one of the scene's own labels
+PLAN = "label.plan"  # the expert's whole chunk from this frame, flat and time-major, whatever was executed
+PARAPHRASES_FILE = "meta/paraphrases.json"
+MOVES_FILE = "meta/moves.json"  # the actions that the scene states to be velocities or changes
+PLAN_FILE = "meta/plan.json"  # the plan's rate, which is above the dataset's if frames were skipped
+_USUAL_NAMES = {ACTION: ("actions",), STATE: ("state", "observation/state", "proprio")}
+_INFO = "meta/info.json"
+_FILES = ["meta/*", "data/*", "videos/*"]
 _SCAN_FRAMES, _IMAGES_AT_ONCE, _READ_BYTES = 4096, 16, 2**20
 _SAMPLE_FRAMES = 16_384
 NO_INSTRUCTION = "Do the task."  # since a policy takes no empty one
-_log = logging.getLogger("vlachunk")
 
 
-class Numbers(NamedTuple):
+def side_labels(features: Collection[str]) -> list[str]:
+    """The scene's labels, in a dataset that `collect` wrote."""
+    labels = [name for name in features if name.startswith(LABEL_PREFIX) and name != PLAN]
+    return labels if PLAN in features else []
+
+
+@dataclass(frozen=True)
+class DatasetSource:
+    name: str | Path  # a folder or a Hub id
+    rename_map: Mapping[str, str] = field(
+        default_factory=dict
+    )  # from the dataset's columns to LeRobot's keys
+    episodes: Sequence[range] | None = None  # None is all
+
+    def columns(self, stored: Collection[str], cameras: Collection[str]) -> dict[str, str]:
+        """The stored column behind the state, the action, and each camera's key."""
+        renames = self.rename_map
+        if not isinstance(renames, Mapping) or not all(isinstance(each, str) for each in renames.values()):
+            raise InputError(f"--rename-map must map columns to names, unlike {renames!r}.")
+        for column in renames.keys() - set(stored):
+            raise InputError(describe_unknown("column in --rename-map", column, stored))
+        found: dict[str, str] = {}
+        for column in stored:
+            key = renames.get(column, column)
+            if column in cameras:
+                key = IMAGE_PREFIX + camera_name(key)
+            elif key not in _USUAL_NAMES or (column not in renames and key in renames.values()):
+                continue
+            if found.setdefault(key, column) != column:
+                raise InputError(
+                    f"The columns {found[key]} and {column} would both be {key}. Change --rename-map."
+                )
+        if missing := [key for key in _USUAL_NAMES if key not in found]:
+            guesses = {
+                key: next((each for each in _USUAL_NAMES[key] if each in stored), "COLUMN") for key in missing
+            }
+            example = ", ".join(f'"{column}": "{key}"' for key, column in guesses.items())
+            raise InputError(
+                f"{self.name} has no {' or '.join(missing)}; it has {', '.join(stored)}. "
+                f"To use other columns, give --rename-map='{{{example}}}'."
+            )
+        return found
+
+
+def find_dataset(source: str | Path) -> Path:
+    """As in LeRobot, an id means what LeRobot has recorded or downloaded, or else the Hub's current tag."""
+    unknown = f"Unknown dataset {str(source)!r}. Give a folder or a Hub id (owner/name)."
+    cached = [] if Path(source).expanduser().exists() else cached_datasets(str(source))
+    if whole := next((folder for folder in cached if _is_whole(folder)), None):
+        return whole
+    wanted: dict[str, Any] = {"repo_type": "dataset", "allow_patterns": _FILES}
+    try:
+        return find_folder(source, HUB_ID, unknown, revision=CODEBASE_VERSION, **wanted)
+    except InputError:
+        return find_folder(source, HUB_ID, unknown, **wanted)
+
+
+def _is_whole(folder: Path) -> bool:
+    """LeRobot downloads only the episodes that it was asked for."""
+    if folder.parent.name != "snapshots":
+        return True
+    try:
+        meta = read_metadata(folder)
+        episodes = range(meta.total_episodes)
+        videos = (meta.get_video_file_path(episode, key) for episode in episodes for key in meta.video_keys)
+        return all((folder / path).is_file() for path in {*map(meta.get_data_file_path, episodes), *videos})
+    except (InputError, OSError, ValueError):
+        return False
+
+
+def read_metadata(root: Path) -> LeRobotDatasetMetadata:
+    for path in (
+        *root.glob(_INFO),
+        *root.glob("meta/stats.json"),
+        *root.glob("meta/**/*.parquet"),
+        *root.glob("data/*/*.parquet"),
+    ):
+        try:  # LeRobot's own errors do not say which file is at fault
+            parquet.read_metadata(path) if path.suffix == ".parquet" else json.loads(path.read_bytes())
+        except (OSError, ValueError) as error:
+            raise InputError(f"{path} is cut short or damaged: {error}") from error
+    version = (
+        json.loads((root / _INFO).read_bytes()).get("codebase_version") if (root / _INFO).exists() else ""
+    )
+    if str(version).startswith(("v1", "v2")):
+        raise InputError(
+            f"{root} has LeRobot's format {version}, not {CODEBASE_VERSION}. Convert it with "
+            "`python -m lerobot.scripts.convert_dataset_v21_to_v30 --repo-id=local/dataset "
+            f"--root={shlex.quote(str(root))} --push-to-hub=false`. Without that last flag, it uploads."
+        )
+    # LeRobot answers a missing file by looking on the Hub, which would hide the real cause.
+    for pattern in (_INFO, "meta/tasks.parquet", "meta/episodes/*/*.parquet", "data/*/*.parquet"):
+        if not any(root.glob(pattern)):
+            raise InputError(
+                f"{root} is not a LeRobotDataset: it has no {pattern}. `vlachunk collect` makes one."
+            )
+    return LeRobotDatasetMetadata("local/dataset", root=root)
+
+
+class FrameValues(NamedTuple):
     """Of some frames, all but their images."""
 
     states: np.ndarray  # [n, state]
@@ -50,34 +157,34 @@ class Dataset:
             sizes = (parquet.read_metadata(path).num_rows for path in self._files)
             self._file_starts = list(accumulate(sizes, initial=0))
         self._columns = source.columns(meta.features, set(meta.camera_keys) - set(meta.depth_keys))
-        self._stretches = [range(self._file_starts[-1])]  # of the stored frames
+        self._segments = [range(self._file_starts[-1])]  # of the stored frames
         if source.episodes is not None and self.count:
-            self._stretches = self._frames_of(source.episodes)
+            self._segments = self._frames_of(source.episodes)
         if not self.count:
             raise InputError(f"{self.root} has no frames.")
         self._cameras = {key: column for key, column in self._columns.items() if key.startswith(IMAGE_PREFIX)}
         if meta.depth_keys:
-            _log.warning(f"Depth maps are not used: {', '.join(meta.depth_keys)}.")
-        self.joints, self.state_names = (self._names(key) for key in (columns.ACTION, columns.STATE))
+            logger.warning(f"Depth maps are not used: {', '.join(meta.depth_keys)}.")
+        self.joints, self.state_names = (self._names(key) for key in (ACTION, STATE))
         self.tasks, self._task_numbers = self._read_tasks(keeps_unused=source.episodes is None)
         self.paraphrases: dict[str, list[str]] = _read_extra(
-            self.root / columns.PARAPHRASES_FILE, "paraphrases", dict, {}
+            self.root / PARAPHRASES_FILE, "paraphrases", dict, {}
         )
-        self.rate_hz = _read_extra(self.root / columns.PLAN_FILE, "rate_hz", float, meta.fps)
-        self.stated_moves: list[int] = _read_extra(self.root / columns.MOVES_FILE, "moves", list, [])
+        self.rate_hz = _read_extra(self.root / PLAN_FILE, "rate_hz", float, meta.fps)
+        self.stated_moves: list[int] = _read_extra(self.root / MOVES_FILE, "moves", list, [])
         self._scan()
         self.cameras = {name: image.shape for name, image in next(self.images(range(1))).items()}
 
     @property
     def count(self) -> int:
-        return sum(map(len, self._stretches))
+        return sum(map(len, self._segments))
 
     @property
     def ticks_a_frame(self) -> float:
         """More than 1 where `collect` kept only some of the frames."""
         return self.rate_hz / self._meta.fps
 
-    def require_layout(self, policy: Layout) -> None:
+    def require_layout(self, policy: JointLayout) -> None:
         for what, ours, theirs in (
             ("state", self.state_names, policy.state),
             ("action", self.joints, policy.joints),
@@ -85,10 +192,10 @@ class Dataset:
             if theirs not in (ours, stand_in_names(len(ours))):
                 raise InputError(f"The dataset's {what} is {ours}, but the policy's is {theirs}.")
 
-    def numbers(self, span: range) -> Numbers:
-        states, tasks = (self._column(name, span) for name in (columns.STATE, "task_index"))
-        if columns.PLAN in self._meta.features:
-            plans = self._column(columns.PLAN, span).reshape(len(span), -1, len(self.joints))
+    def numbers(self, span: range) -> FrameValues:
+        states, tasks = (self._column(name, span) for name in (STATE, "task_index"))
+        if PLAN in self._meta.features:
+            plans = self._column(PLAN, span).reshape(len(span), -1, len(self.joints))
             if plans.shape[1] < self._steps:
                 raise InputError(
                     f"{self.root} has plans of {plans.shape[1]} steps, but chunk_steps is {self._steps}."
@@ -96,10 +203,12 @@ class Dataset:
             chunks = plans[:, : self._steps]
         else:
             ahead = range(span.start, min(span.stop + self._steps, self.count))
-            actions, episodes = (self._column(name, ahead) for name in (columns.ACTION, "episode_index"))
+            actions, episodes = (self._column(name, ahead) for name in (ACTION, "episode_index"))
             chunks = future_actions(actions, episodes[:, 0], self._steps)[: len(span)]
-        labels = [self._column(name, span) for name in columns.side_labels(self._meta.features)]
-        return Numbers(states, chunks, np.hstack([states[:, :0], *labels]), self._task_numbers[tasks[:, 0]])
+        labels = [self._column(name, span) for name in side_labels(self._meta.features)]
+        return FrameValues(
+            states, chunks, np.hstack([states[:, :0], *labels]), self._task_numbers[tasks[:, 0]]
+        )
 
     def images(self, span: range) -> Iterator[dict[str, np.ndarray]]:
         """Each frame's, uint8 [H, W, 3] by camera."""
@@ -138,7 +247,7 @@ class Dataset:
             moves.append((numbers.states[after] - numbers.states[kept]) * ~is_first[after, None])
         self.fingerprint = digest.hexdigest()[:16]
         self.episode_starts: list[int] = sorted({0, *starts})
-        self.sample = Numbers(*map(np.concatenate, zip(*samples, strict=True)))
+        self.sample = FrameValues(*map(np.concatenate, zip(*samples, strict=True)))
         self.sample_moves = np.concatenate(moves)
 
     def _column(self, name: str, span: range) -> np.ndarray:
@@ -163,10 +272,10 @@ class Dataset:
     def _blocks(self, name: str, span: range, size: int) -> Iterator[Any]:
         """Arrow arrays that together hold a column's values for these of the chosen frames."""
         passed = 0
-        for stretch in self._stretches:
-            if part := stretch[max(0, span.start - passed) : max(0, span.stop - passed)]:
+        for segment in self._segments:
+            if part := segment[max(0, span.start - passed) : max(0, span.stop - passed)]:
                 yield from self._stored_blocks(name, part, size)
-            passed += len(stretch)
+            passed += len(segment)
 
     def _stored_blocks(self, name: str, span: range, size: int) -> Iterator[Any]:
         for path, at, end in zip(self._files, self._file_starts, self._file_starts[1:], strict=False):
@@ -210,7 +319,7 @@ class Dataset:
         if names := listed_names(stored, count):
             return tuple(map(joint_name, names))
         if stored:
-            _log.warning(
+            logger.warning(
                 f"The names of {key}, {stored}, do not fit its {count} values, so those go by their order."
             )
         return stand_in_names(count)
@@ -218,14 +327,14 @@ class Dataset:
     def _frames_of(self, wanted: Sequence[range]) -> list[range]:
         episodes = self._column("episode_index", range(self.count))[:, 0]
         starts = np.flatnonzero(np.diff(episodes, prepend=-1)).tolist()
-        stretches = {
+        segments = {
             int(episodes[start]): range(start, stop) for start, stop in pairwise([*starts, self.count])
         }
-        if absent := list(islice((each for some in wanted for each in some if each not in stretches), 1)):
+        if absent := list(islice((each for some in wanted for each in some if each not in segments), 1)):
             raise InputError(
-                f"{self.root} has no episode {absent[0]}; it has {min(stretches)} to {max(stretches)}."
+                f"{self.root} has no episode {absent[0]}; it has {min(segments)} to {max(segments)}."
             )
-        return [stretch for episode, stretch in stretches.items() if any(episode in some for some in wanted)]
+        return [segment for episode, segment in segments.items() if any(episode in some for some in wanted)]
 
     def _read_tasks(self, keeps_unused: bool) -> tuple[list[str], np.ndarray]:
         """The instructions, and for each stored task_index its place among them."""
@@ -247,7 +356,7 @@ class Dataset:
         if blank := [
             episode for number, episode in first_episodes.items() if tasks[number] != stored[number]
         ]:
-            _log.warning(f"Episodes with no instruction, such as {min(blank)}, get {NO_INSTRUCTION!r}.")
+            logger.warning(f"Episodes with no instruction, such as {min(blank)}, get {NO_INSTRUCTION!r}.")
         kept = dict.fromkeys(
             task for number, task in enumerate(tasks) if keeps_unused or number in first_episodes
         )

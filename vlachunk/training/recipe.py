@@ -1,12 +1,11 @@
 """Recipes: the YAML files that `collect`, `train` and `distill` read."""
 
-from typing import Annotated, ClassVar, Literal, Self
+from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
-from vlachunk.policies.configs import Width
 from vlachunk.policies.native.config import Architecture
-from vlachunk.settings import Count, Many, Settings, read_yaml, validated
+from vlachunk.settings import Count, Many, Settings, Width, read_yaml, validated
 from vlachunk.sim.scenes import DEFAULT_SCENE, expand_for_one_robot
 
 Seed = Annotated[int, Field(ge=0, lt=2**31)]
@@ -81,8 +80,6 @@ class SmolVlaSize(Settings):
 
 
 class Recipe(Settings):
-    trainer: ClassVar[str]  # "module:function" of (recipe, dataset, out, device)
-
     collect: CollectRecipe
     policy: Architecture | SmolVlaSize
     train: TrainRecipe
@@ -102,12 +99,10 @@ class Recipe(Settings):
 
 
 class TokenRecipe(Recipe):
-    trainer = "vlachunk.training.train:train"
     policy: Architecture
 
 
 class SmolVlaRecipe(Recipe):
-    trainer = "vlachunk.training.smolvla.train:train"
     policy: SmolVlaSize
 
 

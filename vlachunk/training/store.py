@@ -1,24 +1,118 @@
-"""Rows of arrays on disk, in shards, for training to draw from at random."""
+"""A run's unfinished work: its folder, the processes that share it, and rows of arrays to draw from."""
 
+import glob
 import hashlib
-from collections.abc import Callable, Mapping, Sequence
+import os
+import shutil
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from datetime import timedelta
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from filelock import FileLock, Timeout
+from torch import Tensor, nn
 from tqdm import tqdm
 
-from vlachunk.errors import CheckpointError
-from vlachunk.files import atomic_file
-from vlachunk.training.team import Team
+from vlachunk.errors import CheckpointError, InputError
+from vlachunk.files import LEFTOVER, atomic_file, make_folder, remove_own, require_vacant
 
-type Rows = Mapping[str, np.ndarray]
+_LONGEST_WAIT = timedelta(hours=12)  # for the others' share of a dataset
+_OWN_NAMES = "|".join(
+    (
+        "lock",
+        r"(encoder|decoder|draft(-\d)?)\.safetensors",  # each stage's progress
+        "(frames|features|answers|checks|audits)-[0-9a-f]{12}",  # stores
+        r"\d+-[\d.e-]+(-\d+){3}(-\d+-[0-9a-f]{12})?",  # the shards of `collect`
+        LEFTOVER,
+    )
+)
+type Columns = Mapping[str, np.ndarray]
 """Arrays with one length."""
 
 
+@dataclass(frozen=True)
+class ProcessGroup:
+    folder: Path  # of unfinished work, which all of them can reach
+    device: torch.device
+    accelerator: Any = None
+
+    @property
+    def rank(self) -> int:
+        return self.accelerator.process_index if self.accelerator else 0
+
+    @property
+    def size(self) -> int:
+        return self.accelerator.num_processes if self.accelerator else 1
+
+    @property
+    def leads(self) -> bool:
+        """Only one process writes and reports."""
+        return self.rank == 0
+
+    def wait(self) -> None:
+        if self.accelerator:
+            self.accelerator.wait_for_everyone()
+
+    def averaging(self, module: nn.Module) -> nn.Module:
+        """The module, with its gradients averaged over the group."""
+        return self.accelerator.prepare(module) if self.accelerator else module
+
+
+@contextmanager
+def process_group(out: Path, device: torch.device) -> Iterator[ProcessGroup]:
+    accelerator = None
+    if int(os.environ.get("WORLD_SIZE", "1")) > 1:
+        from accelerate import Accelerator, InitProcessGroupKwargs
+
+        is_cpu = device.type == "cpu"
+        patience = InitProcessGroupKwargs("gloo" if is_cpu else "nccl", timeout=_LONGEST_WAIT)
+        # Each stage chooses which of its layers run in bfloat16.
+        accelerator = Accelerator(cpu=is_cpu, mixed_precision="no", kwargs_handlers=[patience])
+        device = device if is_cpu else accelerator.device
+    group = ProcessGroup(_beside(out), device, accelerator)
+    with ExitStack() as stack:
+        if group.leads:
+            stack.enter_context(progress_folder(out))
+        group.wait()
+        yield group
+        group.wait()
+    if accelerator:
+        accelerator.end_training()
+
+
+@contextmanager
+def progress_folder(out: Path) -> Iterator[Path]:
+    """The folder beside `out` that holds a run's unfinished work, and goes when the run succeeds."""
+    require_vacant(out)
+    was_begun = _beside(out).exists()
+    folder = make_folder(_beside(out))
+    try:
+        with FileLock(folder / "lock", timeout=0):
+            if was_begun:  # a kill may have left the result half written
+                for leftover in folder.parent.glob(
+                    f".partial-{'[0-9a-f]' * 8}-{glob.escape(out.resolve().name)}"
+                ):
+                    shutil.rmtree(leftover, ignore_errors=True)
+            yield folder
+    except Timeout as error:
+        raise InputError(f"Another run is writing {out}. Wait for it, or choose another --out.") from error
+    except BaseException:
+        if not any(path.is_file() and path.name != "lock" for path in folder.rglob("*")):
+            remove_own(folder, _OWN_NAMES)
+        raise
+    remove_own(folder, _OWN_NAMES)
+
+
+def _beside(out: Path) -> Path:
+    return out.resolve().with_name(f"{out.resolve().name}.progress")
+
+
 class Store:
-    """Rows are read and not mapped, as mapped pages would stay resident."""
+    """Columns are read and not mapped, as mapped pages would stay resident."""
 
     def __init__(self, paths: Sequence[Path]) -> None:
         self._paths, self._offsets, sizes = paths, [], []
@@ -57,29 +151,29 @@ class Store:
 
 
 def build_store(
-    team: Team,
+    group: ProcessGroup,
     name: str,
     key: str,
     spans: Sequence[range],
-    compute: Callable[[range], Rows],
+    compute: Callable[[range], Columns],
     unit: str = "frame",
 ) -> Store:
-    """A shard for each span, shared out among the team. Those of an earlier try with this `key` are kept."""
-    folder = team.folder / f"{name}-{hashlib.sha256(key.encode()).hexdigest()[:12]}"
+    """A shard for each span, shared out among the group. Those of an earlier try with this `key` are kept."""
+    folder = group.folder / f"{name}-{hashlib.sha256(key.encode()).hexdigest()[:12]}"
     paths = [folder / f"{span.start}-{span.stop}.npy" for span in spans]
-    own = list(zip(spans, paths, strict=True))[team.rank :: team.size]
+    own = list(zip(spans, paths, strict=True))[group.rank :: group.size]
     total = sum(len(span) for span, _ in own)
-    with tqdm(total=total, desc=name, unit=unit, mininterval=1, disable=not team.leads) as bar:
+    with tqdm(total=total, desc=name, unit=unit, mininterval=1, disable=not group.leads) as bar:
         for span, path in own:
             if not path.exists():
                 with atomic_file(path) as staging:
                     np.save(staging, _as_records(compute(span)), allow_pickle=False)
             bar.update(len(span))
-    team.wait()
+    group.wait()
     return Store(paths)
 
 
-def _as_records(rows: Rows) -> np.ndarray:
+def _as_records(rows: Columns) -> np.ndarray:
     fields = [(name, values.dtype, values.shape[1:]) for name, values in rows.items()]
     records = np.empty(len(next(iter(rows.values()))), fields)
     for name, values in rows.items():

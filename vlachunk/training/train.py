@@ -2,72 +2,77 @@
 
 from pathlib import Path
 
+import numpy as np
 import torch
 
-from vlachunk.errors import InputError
-from vlachunk.policies.native.action_tokens import ActionTokenizer
+from vlachunk.errors import InputError, require_choice
 from vlachunk.policies.native.checkpoint import expected_shapes, save_checkpoint
-from vlachunk.policies.native.config import Architecture, PolicyConfig
-from vlachunk.policies.native.sentences import SentenceEncoder
-from vlachunk.policies.native.views import mean_view
-from vlachunk.policies.native.weights import Checkpoint, prefixed
+from vlachunk.policies.native.config import Architecture, PolicyConfig, mean_view
+from vlachunk.policies.native.model import Checkpoint, SentenceEncoder, prefixed
+from vlachunk.policies.native.tokenizer import ActionTokenizer, JointLayout, without_outliers
 from vlachunk.settings import validated
-from vlachunk.training.dataset import Dataset, spans, spread
-from vlachunk.training.dataset_source import DatasetSource
-from vlachunk.training.decoder_stage import DecoderStage, TunedStage
-from vlachunk.training.encoder_stage import EncoderStage
-from vlachunk.training.examples import Wordings, store_examples
-from vlachunk.training.fitting import fit, require_room
-from vlachunk.training.joints import describe_joint_kinds, with_joint_kinds
-from vlachunk.training.pretrained import Pretrained, load_pretrained
+from vlachunk.spec import states_a_move
+from vlachunk.training.dataset import Dataset, DatasetSource, spans, spread
+from vlachunk.training.fit import fit, require_room
 from vlachunk.training.recipe import TokenRecipe
-from vlachunk.training.store import build_store
-from vlachunk.training.team import teamwork
+from vlachunk.training.stages import (
+    DecoderStage,
+    EncoderStage,
+    Pretrained,
+    TunedStage,
+    Wordings,
+    load_pretrained,
+    store_examples,
+)
+from vlachunk.training.store import build_store, process_group
 
 _FIRST_VIEWS, _FEATURES_A_SHARD = 32, 256
+GRIPPER_WORDS = ("grip", "finger", "jaw")  # whose actions are tokenized as they are
+_LEAST_CORRELATION = 0.5
+_MOST_TRACKING_ERROR = 0.7  # of the action's own spread
 
 
 def train(recipe: TokenRecipe, source: DatasetSource, out: Path, device: torch.device) -> None:
     settings = recipe.train
-    with teamwork(out, device) as team:
+    with process_group(out, device) as group:
         dataset = Dataset(source, recipe.policy.chunk_steps)
         size, sample = with_joint_kinds(recipe.policy, dataset), dataset.sample
         if size.backbone and not dataset.cameras:
             raise InputError(f"{dataset.root} has no camera, and a backbone needs one.")
-        pretrained = load_pretrained(size, team.device) if size.backbone else None
+        pretrained = load_pretrained(size, group.device) if size.backbone else None
         frozen = pretrained.frozen if pretrained else None
         wordings = Wordings(dataset, (frozen or SentenceEncoder(str(size.text_encoder))).embed_all)
         config = _describe(size, dataset, wordings.embeddings.shape[1], pretrained)
         tokenizer = ActionTokenizer.fit(
             sample.chunks, sample.states, config.is_offset, size.bins, config.state_columns
         )
-        if team.leads:
+        if group.leads:
             print(
                 f"{dataset.count} frames in {len(dataset.episode_starts)} episodes.",
                 describe_joint_kinds(config),
             )
         run_key = f"{dataset.fingerprint} {size.model_dump_json(exclude_defaults=True)}"
-        examples = store_examples(team, dataset, config, tokenizer, frozen, run_key)
+        examples = store_examples(group, dataset, config, tokenizer, frozen, run_key)
 
         torch.manual_seed(settings.seed)
-        first = EncoderStage(config, examples, sample, wordings, team.device)
+        first = EncoderStage(config, examples, sample, wordings, group.device)
         run_key += f" {settings.seed}"
-        fit(team, "encoder", first, first.loss, settings.encoder, settings.seed, run_key)
+        fit(group, "encoder", first, first.loss, settings.encoder, settings.seed, run_key)
         run_key += settings.encoder.model_dump_json()
         features = build_store(
-            team, "features", run_key, spans(dataset.count, _FEATURES_A_SHARD), first.features
+            group, "features", run_key, spans(dataset.count, _FEATURES_A_SHARD), first.features
         )
 
         torch.manual_seed(settings.seed)
         second = (
-            TunedStage(config, settings, features, team.device, pretrained, examples, wordings)
+            TunedStage(config, settings, features, group.device, pretrained, examples, wordings)
             if pretrained
-            else DecoderStage(config, settings, features, team.device)
+            else DecoderStage(config, settings, features, group.device)
         )
         run_key += settings.model_dump_json()
-        fit(team, "decoder", second, second.loss, settings.decoder, settings.seed, run_key, second.own_rates)
+        fit(group, "decoder", second, second.loss, settings.decoder, settings.seed, run_key, second.own_rates)
 
-        if team.leads:
+        if group.leads:
             weights = {
                 **prefixed("encoder", first.encoder.state_dict()),
                 **second.export(),
@@ -103,3 +108,59 @@ def _describe(
     config = validated(PolicyConfig, values, "The recipe, for this dataset,")
     require_room(expected_shapes(config))
     return config
+
+
+def with_joint_kinds(size: Architecture, dataset: Dataset) -> Architecture:
+    for key in ("absolute_joints", "difference_joints"):
+        for joint in getattr(size, key) or ():
+            require_choice(f"joint in {key}", joint, dataset.joints)
+    if size.absolute_joints is not None:
+        return size
+    kinds = {
+        joint: "difference" if joint in size.difference_joints else _kind(joint, dataset)
+        for joint in dataset.joints
+    }
+    return size.model_copy(
+        update={
+            f"{kind}_joints": tuple(joint for joint in kinds if kinds[joint] == kind)
+            for kind in ("absolute", "difference")
+        }
+    )
+
+
+def find_moves(dataset: Dataset) -> list[bool]:
+    return [_kind(joint, dataset) == "difference" for joint in dataset.joints]
+
+
+def describe_joint_kinds(layout: JointLayout) -> str:
+    kinds = {
+        "Offsets from the measured position": layout.is_offset,
+        "Absolute": layout.is_absolute,
+        "Moves, which are zero in a hold": layout.is_difference,
+    }
+    return " ".join(
+        f"{meaning}: {', '.join(np.array(layout.joints)[chosen])}."
+        for meaning, chosen in kinds.items()
+        if any(chosen)
+    )
+
+
+def _kind(joint: str, dataset: Dataset) -> str:
+    index, names, name = dataset.joints.index(joint), dataset.state_names, joint.lower()
+    if states_a_move(joint) or index in dataset.stated_moves:
+        return "difference"
+    column = names.index(joint) if joint in names else index
+    if column >= len(names):
+        return "absolute"
+    sample = dataset.sample
+    together = np.stack(
+        [sample.chunks[:, 0, index], sample.states[:, column], dataset.sample_moves[:, column]], 1
+    )
+    action, state, move = together[~np.isnan(without_outliers(together)).any(1)].astype(np.float64).T
+    # As an offset, a joint that never moves would follow its own sag.
+    if len(np.unique(action)) <= 2:
+        return "absolute"
+    if np.sqrt(np.mean((action - state) ** 2)) < _MOST_TRACKING_ERROR * action.std():
+        return "offset" if joint in names and not any(word in name for word in GRIPPER_WORDS) else "absolute"
+    is_move = move.std() > 0 and np.corrcoef(action, move)[0, 1] > _LEAST_CORRELATION
+    return "difference" if is_move else "absolute"

@@ -1,7 +1,6 @@
 """Which kernels run on a device. Each is tried on a made-up layer first, and on a CPU the fastest wins."""
 
 import json
-import logging
 import math
 import time
 from collections.abc import Callable
@@ -10,11 +9,17 @@ from functools import cache
 import torch
 from torch import Tensor
 
-from vlachunk.cache import remembered
+from vlachunk.errors import logger
+from vlachunk.files import remembered
 from vlachunk.models.devices import has_fast_bfloat16
-from vlachunk.models.kernels.int16 import Int16Kernels
-from vlachunk.models.kernels.library import NoKernelsError, cpu_description, instruction_sets, source_digest
-from vlachunk.models.kernels.operators import Kernels, Norm, Rotation, Weights
+from vlachunk.models.kernels.int16 import (
+    Int16Kernels,
+    NoKernelsError,
+    cpu_description,
+    instruction_sets,
+    source_digest,
+)
+from vlachunk.models.kernels.operators import Kernels, LayerWeights, Norm, Rotation
 
 _WIDTH = 768
 _HEAD_SIZE = 64
@@ -40,8 +45,10 @@ def trial_layer(kernels: Kernels, device: torch.device, rows: int) -> Callable[[
     def random(*shape: int) -> Tensor:
         return torch.randn(shape, generator=generator, dtype=torch.float32, device="cpu").to(device)
 
-    def weights(outputs: int, inputs: int, count: int = 1) -> Weights:
-        return Weights([(random(outputs, inputs) / inputs**0.5).bfloat16() for _ in range(count)], None, rows)
+    def weights(outputs: int, inputs: int, count: int = 1) -> LayerWeights:
+        return LayerWeights(
+            [(random(outputs, inputs) / inputs**0.5).bfloat16() for _ in range(count)], None, rows
+        )
 
     project = kernels.linear(weights(_WIDTH, _WIDTH, 3))
     attention_out = kernels.linear(weights(_WIDTH, _WIDTH))
@@ -142,6 +149,4 @@ def _times_s(candidates: dict[str, Kernels]) -> dict[str, float]:
 
 
 def _warn(kind: str, why: str) -> None:
-    logging.getLogger("vlachunk").warning(
-        f"torch's slower operators run in place of our {kind} kernels: {why}."
-    )
+    logger.warning(f"torch's slower operators run in place of our {kind} kernels: {why}.")

@@ -1,23 +1,135 @@
-"""Kernels for x86 CPUs that multiply 16-bit integers. `int16.h` says how values are rounded."""
+"""Kernels for x86 CPUs that multiply 16-bit integers. `int16.h` says how values are rounded.
+
+Their C source is compiled on the user's machine, once.
+"""
 
 import ctypes
+import hashlib
 import math
 import mmap
+import os
+import platform
+import re
+import shlex
+import subprocess
+import sys
+import tempfile
 import threading
 from contextlib import suppress
+from functools import cache
+from pathlib import Path
 
 import torch
 from torch import Tensor
 
-from vlachunk.models.kernels.library import load_library
-from vlachunk.models.kernels.operators import Activated, Activation, Kernels, Norm, Rotation, Weights
+from vlachunk.errors import VlachunkError
+from vlachunk.files import remembered
+from vlachunk.models.kernels.operators import Activated, Activation, Kernels, LayerWeights, Norm, Rotation
 from vlachunk.models.linear import Linear
 
+_AVX2 = ("avx2", "fma")
+_AVX512 = (*_AVX2, "avx512f", "avx512bw", "avx512dq", "avx512vl")
+INSTRUCTION_SETS = {
+    "AVX2": _AVX2,
+    "AVX2 VNNI": (*_AVX2, "avx_vnni"),
+    "AVX-512": _AVX512,
+    "AVX-512 VNNI": (*_AVX512, "avx512_vnni"),
+}
+"""The CPU flags that each needs, as Linux spells them."""
+
+# The kernels share torch's threads, as torch has already loaded OpenMP's library.
+_OPTIONS = ("-O3", "-shared", "-fPIC", "-fopenmp", "-fno-math-errno", "-ffp-contract=fast", "-Wl,-Bsymbolic")
+_SOURCES = sorted(Path(__file__).parent.glob("*.[ch]"))
+_COMPILER_LIMIT_S = 120
+
+_POINTER = ctypes.c_void_p
+_SIZE = ctypes.c_int64
+_ARGUMENTS = {
+    "panel_columns": (),
+    "packed_bytes": (_SIZE, _SIZE),
+    "memory_bytes": (_SIZE, _SIZE),
+    "pack": (_POINTER, *[_SIZE] * 3, _POINTER, _SIZE),
+    "round_rows": (_POINTER, _SIZE, _SIZE, ctypes.c_double, _SIZE, *[_POINTER, _SIZE] * 3),
+    "product": (_POINTER, _SIZE, _POINTER, _POINTER, *[_SIZE] * 5, *[_POINTER, _SIZE] * 2),
+    "rotate": (*[_POINTER] * 3, *[_SIZE] * 5, *[_POINTER] * 3, _SIZE),
+    "attend": (*[_POINTER] * 4, *[_SIZE] * 5, _POINTER, _POINTER, _SIZE),
+}
 # As in the C source. An operand is int16 [blocks, rows, _ROW_BLOCK]: a block's values, and then its scale.
 _BLOCK = 256
 _ROW_BLOCK = 288
 _ACTIVATIONS = {"silu": 1, "gelu_pytorch_tanh": 2}
 _HUGE_PAGE_BYTES = 2**21
+
+
+class NoKernelsError(VlachunkError):
+    """Why this machine cannot run the int16 kernels."""
+
+
+@cache
+def cpu_description() -> dict[str, str]:
+    """Its `model name` and `flags`, where the system gives them."""
+    path = Path("/proc/cpuinfo")
+    text = path.read_text() if path.exists() else ""
+    return dict(re.findall(r"^(model name|flags)\s*: (.*)", text, re.MULTILINE))
+
+
+def instruction_sets() -> list[str]:
+    """Those that this CPU has."""
+    if (sys.platform, platform.machine()) != ("linux", "x86_64"):
+        raise NoKernelsError(
+            f"they are for Linux on x86-64, and this is {sys.platform} on {platform.machine()}"
+        )
+    flags = set(cpu_description().get("flags", "").split())
+    found = [name for name, needed in INSTRUCTION_SETS.items() if flags.issuperset(needed)]
+    if not found:
+        raise NoKernelsError("this CPU has no AVX2")
+    return found
+
+
+@cache
+def source_digest() -> str:
+    return hashlib.sha256(b"".join(path.read_bytes() for path in _SOURCES)).hexdigest()
+
+
+@cache
+def load_library(instruction_set: str) -> ctypes.CDLL:
+    key = source_digest(), _OPTIONS, INSTRUCTION_SETS[instruction_set], platform.libc_ver()
+    code = remembered("kernels", key, lambda: compile_library(instruction_set))
+    try:
+        # A private copy, so that what runs is what was verified.
+        with tempfile.TemporaryDirectory() as folder:
+            path = Path(folder, "kernels.so")
+            path.write_bytes(code)
+            library = ctypes.CDLL(str(path))
+    except OSError as error:
+        raise NoKernelsError(f"their library did not load from TMPDIR ({error})") from error
+    for name, arguments in _ARGUMENTS.items():
+        function = getattr(library, name)
+        function.argtypes = arguments
+        function.restype = _SIZE
+    return library
+
+
+def compile_library(instruction_set: str) -> bytes:
+    compiler = shlex.split(os.environ.get("CC") or "cc")
+    targets = [f"-m{flag.replace('_', '')}" for flag in INSTRUCTION_SETS[instruction_set]]
+    sources = [str(path) for path in _SOURCES if path.suffix == ".c"]
+    try:
+        with tempfile.TemporaryDirectory() as folder:
+            library = Path(folder, "kernels.so")
+            command = [*compiler, *_OPTIONS, *targets, *sources, "-o", str(library), "-lm"]
+            subprocess.run(command, check=True, capture_output=True, timeout=_COMPILER_LIMIT_S)
+            return library.read_bytes()
+    except FileNotFoundError as error:
+        raise NoKernelsError(
+            f"they need a C compiler, and `{compiler[0]}` was not found. Install gcc"
+        ) from error
+    except subprocess.CalledProcessError as error:
+        lines = error.stderr.decode(errors="replace").splitlines()
+        cause = next((line for line in lines if "error" in line), f"exit status {error.returncode}")
+        raise NoKernelsError(f"`{compiler[0]}` could not compile them ({cause.strip()})") from error
+    except (OSError, subprocess.TimeoutExpired) as error:
+        raise NoKernelsError(f"`{compiler[0]}` could not compile them ({error})") from error
 
 
 class _Heads(ctypes.Structure):
@@ -51,10 +163,10 @@ class Int16Kernels(Kernels):
         self.library = load_library(instruction_set)
         self._buffers = _Buffers()
 
-    def linear(self, weights: Weights) -> "Int16Linear":
+    def linear(self, weights: LayerWeights) -> "Int16Linear":
         return Int16Linear(self, *weights.joined())
 
-    def activated(self, weights: Weights, activation: Activation) -> Activated:
+    def activated(self, weights: LayerWeights, activation: Activation) -> Activated:
         is_gated = len(weights.matrices) == 2
         hidden = len(weights.matrices[0])
         if is_gated:

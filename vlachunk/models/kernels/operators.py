@@ -56,7 +56,7 @@ class Rotation(NamedTuple):
         return torch.addcmul(x * self.cos, swapped, self.sin).to(x.dtype)
 
 
-class Weights(NamedTuple):
+class LayerWeights(NamedTuple):
     """Of products whose outputs go side by side. The tensors may have any precision."""
 
     matrices: Sequence[Tensor]  # each [out, in]
@@ -75,7 +75,7 @@ class Kernels:
         self.precision = str(dtype).removeprefix("torch.")  # of the products' factors
         self.name = self.precision
 
-    def linear(self, weights: Weights) -> Linear:
+    def linear(self, weights: LayerWeights) -> Linear:
         """It takes an operand, or a tensor in `dtype`."""
         if not weights.shares:
             return linear_for_rows(*weights.joined(), self.dtype, weights.rows)
@@ -83,7 +83,7 @@ class Kernels:
         parts = [Stored(*pair) for pair in zip(weights.matrices, biases, strict=True)]
         return Joined(parts) if len(parts) > 1 else parts[0]
 
-    def activated(self, weights: Weights, activation: Activation) -> Activated:
+    def activated(self, weights: LayerWeights, activation: Activation) -> Activated:
         """Of two matrices, the first is a gate: its activation scales the second's output."""
         linear = self.linear(weights)
         if len(weights.matrices) == 2:

@@ -10,12 +10,18 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from vlachunk.models.devices import upload
-from vlachunk.models.graphs import Graphs
+from vlachunk.models.devices import Graphs, upload
 from vlachunk.models.kernels.operators import Kernels
-from vlachunk.policies.flow.backbone import HIDDEN, Backbone, Prompt
-from vlachunk.policies.flow.expert import Context, Earlier, Expert, Rows
-from vlachunk.policies.flow.vision import VisionTower
+from vlachunk.policies.flow.network import (
+    HIDDEN,
+    Earlier,
+    Expert,
+    LanguageModel,
+    NoisyRows,
+    PrefixCache,
+    PrefixTokens,
+    VisionTower,
+)
 
 _WORDS_STEP = 64  # fixed shapes have room for a multiple of so many words
 
@@ -23,7 +29,7 @@ _WORDS_STEP = 64  # fixed shapes have room for a multiple of so many words
 @dataclass(frozen=True)
 class FlowNetwork:
     vision: VisionTower
-    backbone: Backbone
+    backbone: LanguageModel
     expert: Expert
     word_scale: float
     most_words: int  # the tokenizer's limit
@@ -37,7 +43,7 @@ class FlowNetwork:
     def kernel_names(self) -> str:
         return " and ".join(dict.fromkeys(each.name for each in self.kernels))
 
-    def prefill(self, image_tokens: Tensor, prompt: Prompt) -> Context:
+    def prefill(self, image_tokens: Tensor, prompt: PrefixTokens) -> PrefixCache:
         return self.expert.context(self.backbone(image_tokens, prompt), prompt)
 
 
@@ -51,7 +57,7 @@ class FlowRequest(NamedTuple):
     words: Tensor  # int64 [batch, words], on the host like the next
     is_word: Tensor  # false for padding
     state: Tensor  # [batch, state size]
-    rows: Rows
+    rows: NoisyRows
 
 
 @dataclass
@@ -68,13 +74,13 @@ class FlowEngine:
         self.graphs = Graphs(self.device) if self.fixed_shapes else None
         self.encode, self.prefill = self.stage(network.vision.__call__), self.stage(network.prefill)
         self.integrate = self.stage(network.expert.integrate)
-        self._rehearsals: list[Callable[[FlowRequest, Context], object]] = []
+        self._rehearsals: list[Callable[[FlowRequest, PrefixCache], object]] = []
 
     def stage[**Given, Result](self, function: Callable[Given, Result]) -> Callable[Given, Result]:
         """As a graph, with fixed shapes. Call it only while `running`."""
         return self.graphs.of(function) if self.graphs else function
 
-    def rehearse(self, later_stages: Callable[[FlowRequest, Context], object]) -> None:
+    def rehearse(self, later_stages: Callable[[FlowRequest, PrefixCache], object]) -> None:
         """Have these captured too, for each length of prompt, with the next request."""
         self._rehearsals.append(later_stages)
         self._prepared.clear()
@@ -85,7 +91,10 @@ class FlowEngine:
         return self.network.expert.is_causal and not self.graphs
 
     def sample(
-        self, request: FlowRequest, first_rows: int = 0, needs_steps: Callable[[Context], bool] | None = None
+        self,
+        request: FlowRequest,
+        first_rows: int = 0,
+        needs_steps: Callable[[PrefixCache], bool] | None = None,
     ) -> Iterator[Tensor]:
         """Actions [batch, rows, action size]: the `first_rows` if it `streams`, then all. It never waits.
 
@@ -106,21 +115,21 @@ class FlowEngine:
         if split < count:
             yield self._rest(context, rows, actions, earlier)
 
-    def inputs(self, request: FlowRequest) -> tuple[list[Tensor], Prompt, Rows]:
+    def inputs(self, request: FlowRequest) -> tuple[list[Tensor], PrefixTokens, NoisyRows]:
         """On the device. Frames are resized outside the graphs, so that a new camera needs no new capture."""
         letterbox, rows = self.network.vision.letterbox, request.rows
         images = [letterbox(self.upload(each.frames)) for each in request.cameras if _is_seen(each)]
         held = None if rows.held is None else self.upload(rows.held)
-        rows = Rows(self.upload(rows.noise), self.upload(rows.prefix), self.upload(rows.pull), held)
+        rows = NoisyRows(self.upload(rows.noise), self.upload(rows.prefix), self.upload(rows.pull), held)
         return images, self._prompt(request, images), rows
 
-    def _rest(self, context: Context, rows: Rows, first: Tensor, earlier: Earlier) -> Tensor:
+    def _rest(self, context: PrefixCache, rows: NoisyRows, first: Tensor, earlier: Earlier) -> Tensor:
         with self.running():
             start, end = first.shape[1], rows.noise.shape[1]
             rest, _ = self.integrate(context, rows.part(start, end), earlier, start)
             return torch.cat([first, rest], dim=1)
 
-    def _prompt(self, request: FlowRequest, images: list[Tensor], room: int = 0) -> Prompt:
+    def _prompt(self, request: FlowRequest, images: list[Tensor], room: int = 0) -> PrefixTokens:
         """Only real words and cameras are read. Each token keeps the position that LeRobot gives it."""
         network, batch = self.network, len(request.words)
         sizes = map(network.vision.tokens, images)
@@ -146,11 +155,11 @@ class FlowEngine:
         scales = torch.full((words.shape[1] + padding,), network.word_scale)
         scales[: len(markers)] = 1
         in_our_order = torch.cat([positions[:, is_image], positions[:, ~is_image]], dim=1)
-        return Prompt(
+        return PrefixTokens(
             *map(self.upload, (pad(words, (0, padding)), scales, in_our_order, request.state.float()))
         )
 
-    def _prepare_every_length(self, request: FlowRequest, images: list[Tensor], rows: Rows) -> None:
+    def _prepare_every_length(self, request: FlowRequest, images: list[Tensor], rows: NoisyRows) -> None:
         """pi0.5's prompt spells out the state, so it may grow mid-run, when a capture would stall."""
         shapes = *(each.shape for each in images), len(request.cameras), rows.pull.shape, rows.held is None
         if shapes not in self._prepared:

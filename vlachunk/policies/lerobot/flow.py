@@ -1,56 +1,246 @@
-"""A LeRobot flow policy as a model and its sessions: exact on the engine, or plain on its own code."""
+"""A LeRobot flow policy: from its batch to a chunk, exact on the engine or plain on its own code."""
 
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
-from functools import partial
+from collections import defaultdict, deque
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from dataclasses import MISSING, fields, replace
 from pathlib import Path
-from types import SimpleNamespace
-from typing import Any
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 import torch
+from lerobot.configs import PreTrainedConfig
 from lerobot.inference import ChunkPolicySpec, ExecutionMode
 from lerobot.processor import DeviceProcessorStep, UnnormalizerProcessorStep
 from lerobot.utils.constants import OBS_LANGUAGE_ATTENTION_MASK, OBS_LANGUAGE_TOKENS
 from torch import Tensor
-from torch.nn.functional import pad
 from torch.nn.utils.rnn import pad_sequence
 
-from vlachunk.control.engine import Batcher
-from vlachunk.control.messages import Request
+from vlachunk.control.messages import RelativeCost, Request
 from vlachunk.errors import InputError
-from vlachunk.models.devices import release_memory
-from vlachunk.policies.flow.engine import FlowRequest
-from vlachunk.policies.lerobot.checking import checked_engine
-from vlachunk.policies.lerobot.flow_batcher import FlowBatcher
-from vlachunk.policies.lerobot.layout import FlowLayout
-from vlachunk.policies.lerobot.model import Batch, LeRobotModel, LeRobotSession, as_array
-from vlachunk.policies.lerobot.samplers import Delivery, ExactSampler, Sampler, about
-from vlachunk.policies.lerobot.weights import WeightConverter
-from vlachunk.policies.session import BatchSession, RelativeCost
-from vlachunk.types import Chunk, Observation
+from vlachunk.policies.engine import Batcher, Job, Outcome
+from vlachunk.policies.flow.engine import Camera, FlowEngine, FlowNetwork, FlowRequest
+from vlachunk.policies.flow.network import NoisyRows
+from vlachunk.policies.lerobot.model import (
+    Batch,
+    ChunkActions,
+    LeRobotModel,
+    LeRobotSession,
+    Prepared,
+    SeededTurns,
+)
+from vlachunk.policies.lerobot.weights import UnsupportedModelError, WeightConverter
+from vlachunk.types import ACTION, Chunk, Observation, Work
 
+_FOR_TRAINING = ("optimizer_", "scheduler_", "time_sampling_", "compile_", "train_", "freeze_", "gradient_")
+_READ_AT_EACH_CHUNK = ("n_action_steps", "rtc_config")
 FIRST_ROWS = 8  # past the committed ones, in a chunk's first delivery
 _GPU_BATCH = 8
 _WORTH_STREAMING = 0.75  # the most that those rows may cost, as a share of all
+type BuildEngine = Callable[[PlainFlow], FlowEngine]
 
 
-type Deliveries = Callable[..., Iterator[Delivery]]
-"""Takes a batch, and `predict_action_chunk`'s other arguments."""
+class FlowAdapter:
+    steps_setting: ClassVar[str]
+    # Those that the engine follows, or that only LeRobot's own processors and queues read.
+    settings: ClassVar[tuple[str, ...]] = (
+        *(each.name for each in fields(PreTrainedConfig)),
+        *("chunk_size", "n_action_steps", "max_state_dim", "max_action_dim", "min_period", "max_period"),
+        *("normalization_mapping", "empty_cameras", "tokenizer_max_length", "rtc_config"),
+    )
+
+    def __init__(self, policy: Any) -> None:
+        self.policy = policy
+
+    @property
+    def config(self) -> Any:
+        return self.policy.config
+
+    @property
+    def steps(self) -> int:
+        return getattr(self.config, self.steps_setting)
+
+    @steps.setter
+    def steps(self, count: int) -> None:
+        setattr(self.config, self.steps_setting, count)
+
+    @property
+    def image_tokens(self) -> int:
+        """For one camera."""
+        raise NotImplementedError
+
+    @property
+    def rtc(self) -> Any:
+        """Its settings for real-time chunking, if that is on."""
+        return self.policy.model.rtc_processor.rtc_config if self.policy._rtc_enabled() else None
+
+    def cast(self, dtype: torch.dtype) -> None:
+        """Make LeRobot's code run in this precision, where the config's `dtype` does not."""
+
+    def network(self, converter: WeightConverter) -> FlowNetwork:
+        raise NotImplementedError
+
+    def cameras(self, batch: dict[str, Any]) -> list[Camera]:
+        """The slots that LeRobot would encode, in its order."""
+        raise NotImplementedError
+
+    def takes(self, batch: dict[str, Any]) -> bool:
+        """Whether the engine reads a user's own batch as LeRobot does."""
+        frames = [batch[key] for key in self.config.image_features if key in batch]
+        is_usual = all(each.ndim == 4 and each.shape[1] == 3 and each.is_floating_point() for each in frames)
+        return bool(frames) and is_usual
+
+    def bypassed_queue(self) -> deque[Tensor] | None:
+        """`select_action`'s queue, if that fills it without calling `predict_action_chunk`."""
+        return None
+
+    def state(self, batch: dict[str, Any]) -> Tensor:
+        """[batch, max_state_dim]"""
+        return self.policy.prepare_state(batch)
+
+    def instruction(self, batch: dict[str, Any]) -> Hashable:
+        """Equal for two requests of one robot only if their instructions are."""
+        return tuple(batch[OBS_LANGUAGE_TOKENS].flatten().tolist())
+
+    def actions(self, sampled: Tensor) -> Tensor:
+        """From [batch, rows, max_action_dim] to what `predict_action_chunk` returns."""
+        return sampled[:, :, : self.config.output_features[ACTION].shape[0]]
+
+    def fixed_settings(self) -> list[tuple[str, str]]:
+        """Those that an engine is built and checked for."""
+        # The rest of LeRobot's common settings say where the policy came from.
+        common = {each.name for each in fields(PreTrainedConfig)} - {"input_features", "output_features"}
+        skipped = {*common, *_READ_AT_EACH_CHUNK, self.steps_setting}
+        names = (each.name for each in fields(self.config) if each.name not in skipped)
+        rtc = self.config.rtc_config
+        rtc = rtc and (rtc.enabled, rtc.mode, rtc.debug, bool(self.policy.model.rtc_processor))
+        return [*((name, repr(getattr(self.config, name))) for name in names), ("rtc", repr(rtc))]
+
+    def require_known_settings(self) -> None:
+        for each in fields(self.config):
+            default = each.default if each.default_factory is MISSING else each.default_factory()
+            is_known = each.name in self.settings or each.name.startswith(_FOR_TRAINING)
+            if not is_known and (value := getattr(self.config, each.name)) != default:
+                raise UnsupportedModelError(f"the engine does not know the setting {each.name}={value!r}")
+        if self.config.rtc_config and self.config.rtc_config.debug:
+            raise UnsupportedModelError("the engine does not know the setting rtc_config.debug=True")
+
+    def request(self, batch: dict[str, Any], **sampling: Any) -> FlowRequest:
+        """From the arguments of `predict_action_chunk`."""
+        # In one copy, as the host waits for each.
+        words, is_word = torch.stack(
+            [batch[OBS_LANGUAGE_TOKENS], batch[OBS_LANGUAGE_ATTENTION_MASK].long()]
+        ).cpu()
+        rows = self.rows(len(words), **sampling)
+        return FlowRequest(self.cameras(batch), words, is_word.bool(), self.state(batch), rows)
+
+    def rows(
+        self,
+        count: int,
+        noise: Tensor | None = None,
+        num_steps: int | None = None,
+        inference_delay: int | None = None,
+        prev_chunk_left_over: Tensor | None = None,
+        execution_horizon: int | None = None,
+    ) -> NoisyRows:
+        """For `count` requests. The noise is drawn as LeRobot draws it."""
+        shape, steps = (count, self.config.chunk_size, self.config.max_action_dim), num_steps or self.steps
+        noise = self.policy.model.sample_noise(shape, self.device) if noise is None else noise.float()
+        rows = NoisyRows(noise, torch.zeros(noise.shape), torch.zeros(*noise.shape[:2], steps), None)
+        return (
+            self._continuing(rows, prev_chunk_left_over, inference_delay, execution_horizon)
+            if self.rtc
+            else rows
+        )
+
+    @property
+    def device(self) -> torch.device:
+        return self.policy.model.action_in_proj.weight.device
+
+    def _continuing(
+        self, rows: NoisyRows, earlier: Tensor | None, delay: int | None, horizon: int | None
+    ) -> NoisyRows:
+        """LeRobot's guidance takes no gradient through the expert, so it is a pull on each row by itself."""
+        if earlier is None:
+            return rows
+        length, width = earlier.shape[-2:]
+        prefix = rows.prefix.to(earlier.device)
+        prefix[:, :length, :width] = earlier
+        horizon = min(self.rtc.execution_horizon if horizon is None else horizon, length)
+        by_row = self.policy.model.rtc_processor.get_prefix_weights(delay, horizon, prefix.shape[1])
+        done = torch.arange(rows.pull.shape[2]) / rows.pull.shape[2]
+        by_step = (((1 - done) ** 2 + done**2) / (done * (1 - done))).clamp(max=self.rtc.max_guidance_weight)
+        return rows._replace(prefix=prefix, pull=rows.pull + by_row[:, None] * by_step)
+
+
+class Sampled(NamedTuple):
+    actions: Tensor  # [batch, rows so far, joints], in the model's own units, on any device
+    about: Chunk  # all but its actions. Its work is that so far, for one request
+
+
+def about(work: tuple[Work, ...], **others: Any) -> Chunk:
+    passes, drafts = (sum(each.stage == stage for each in work) for stage in ("pass", "draft"))
+    return Chunk(np.empty(0), passes, drafts=drafts, listed_work=work, **others)
+
+
+class Sampler:
+    """LeRobot's own code."""
+
+    def __init__(self, adapter: FlowAdapter) -> None:
+        self.adapter = adapter
+
+    def sample(self, batch: Batch, first_rows: int = 0, **sampling: Any) -> Iterator[Sampled]:
+        """The `first_rows` may come ahead of the rest. `sampling` is as `predict_action_chunk` takes it."""
+        reading = self._reading(self.adapter.cameras(batch), batch[OBS_LANGUAGE_TOKENS].shape[1])
+        is_guided = bool(self.adapter.rtc and self.adapter.rtc.mode == "guided")  # which takes a gradient
+        with torch.inference_mode(not is_guided), torch.no_grad():
+            actions = self.adapter.policy.predict_action_chunk(batch, **sampling)
+        yield Sampled(actions, about((*reading, *self._steps(actions.shape[1]))))
+
+    def reset(self) -> None:
+        """For a new episode."""
+
+    def _reading(self, cameras: Sequence[Camera], words: int) -> tuple[Work, ...]:
+        return Work("encode", len(cameras)), Work("prefill", len(cameras) * self.adapter.image_tokens + words)
+
+    def _steps(self, rows: int) -> tuple[Work, ...]:
+        return (Work("pass", rows),) * self.adapter.steps
+
+
+class ExactSampler(Sampler):
+    def __init__(self, adapter: FlowAdapter, engine: FlowEngine) -> None:
+        super().__init__(adapter)
+        self.engine = engine
+
+    def sample(self, batch: Batch, first_rows: int = 0, **sampling: Any) -> Iterator[Sampled]:
+        request = self.adapter.request(batch, **sampling)
+        return self.described(request, self.engine.sample(request, first_rows))
+
+    def reading_work(self, request: FlowRequest) -> tuple[Work, ...]:
+        seen = [each for each in request.cameras if each.frames is not None]
+        return self._reading(seen, int(request.is_word.any(0).sum()))
+
+    def described(self, request: FlowRequest, sampled: Iterable[Tensor]) -> Iterator[Sampled]:
+        work = self.reading_work(request)
+        done = 0
+        for actions in sampled:
+            work += self._steps(actions.shape[1] - done)
+            done = actions.shape[1]
+            is_last = done == request.rows.noise.shape[1]
+            yield Sampled(self.adapter.actions(actions), about(work, complete=is_last))
 
 
 class PlainFlow(LeRobotModel):
-    def __init__(self, folder: Path, layout: FlowLayout, device: str | None = None) -> None:
-        super().__init__(folder, layout.policy, device)
-        self.layout = layout
-        self.sampler = Sampler(layout)
+    def __init__(self, folder: Path, adapter: FlowAdapter, device: str | None = None) -> None:
+        super().__init__(folder, adapter.policy, device)
+        self.adapter = adapter
+        self.sampler = Sampler(adapter)
         self.is_lossy = False
         self.streams = False  # whether a chunk's first rows can go ahead of the rest
 
     def session(self) -> "FlowSession":
         return FlowSession(self)
 
-    def _chunk_spec(self) -> Any:
+    def _chunk_spec(self) -> ChunkPolicySpec:
         if self.spec.history == 1:
             return super()._chunk_spec()
         return ChunkPolicySpec(self.config.chunk_size, self.config.n_action_steps)
@@ -59,18 +249,16 @@ class PlainFlow(LeRobotModel):
 class ExactFlow(PlainFlow):
     sampler: ExactSampler
 
-    def __init__(self, folder: Path, layout: FlowLayout, dtype: torch.dtype | None) -> None:
+    def __init__(self, folder: Path, adapter: FlowAdapter, build_engine: BuildEngine) -> None:
         """The processors work on the host, so that it need not wait for the device before the actions."""
-        super().__init__(folder, layout, "cpu")
-        cameras = {key: self.spec.cameras[name] for name, key in self.camera_keys.items()}
-        self.engine = checked_engine(layout, WeightConverter(layout.device, dtype, owns=True), cameras)
-        self.sampler = ExactSampler(layout, self.engine)
+        super().__init__(folder, adapter, "cpu")
+        self.engine = build_engine(self)
+        self.sampler = ExactSampler(adapter, self.engine)
         # Other steps may need a whole chunk.
         self.streams = all(
             type(s) in (UnnormalizerProcessorStep, DeviceProcessorStep) for s in self.after.steps
         )
         self.skips_images = self._processors_ignore_images()
-        release_memory(layout.device)
 
     def processed(self, images: dict[str, np.ndarray], state: np.ndarray, task: str) -> Batch:
         """Frames that no processor would change go to the device as bytes, a quarter of their floats."""
@@ -81,7 +269,7 @@ class ExactFlow(PlainFlow):
 
     def batcher(self, most: int | None) -> Batcher:
         """On a CPU, a batch of a large model takes as long as its requests do in turn, and all must wait."""
-        return FlowBatcher(self, most or (_GPU_BATCH if self.layout.device.type == "cuda" else 1))
+        return FlowBatcher(self, most or (_GPU_BATCH if self.adapter.device.type == "cuda" else 1))
 
     def _processors_ignore_images(self) -> bool:
         rng, state = np.random.default_rng(0), self.spec.stand_in_observation()["agent_pos"]
@@ -97,126 +285,60 @@ class ExactFlow(PlainFlow):
         return all(key in rest and torch.equal(whole[key], rest[key]) for key in tensors)
 
 
-class FlowSession(LeRobotSession, BatchSession):
+class FlowSession(LeRobotSession):
     model: PlainFlow
 
     def __init__(self, model: PlainFlow, sampler: Sampler | None = None) -> None:
         """A `sampler` of its own takes the place of the model's, except for batches."""
         super().__init__(model)
         self.sampler = sampler or model.sampler
-        self._pass_cost: RelativeCost | None = None
+        self._pass_cost: RelativeCost = float  # on a CPU, a pass costs about as much as it has rows
+
+    def answer(self, request: Request) -> Iterator[Chunk]:
+        prepared = self.prepare(request)
+        parts = self.sampler.sample(prepared.batch, self._first_rows(request), **prepared.sampling)
+        yield from self.finish(parts, prepared)
+
+    def predict_batch(self, observations: Sequence[Observation], tasks: Sequence[str]) -> list[Chunk]:
+        model = self.model
+        prepared = [model.prepare(*query, None) for query in zip(observations, tasks, strict=True)]
+        (whole,) = model.sampler.sample(stacked_batches([each.batch for each in prepared]))
+        pairs = zip(whole.actions.split(1), prepared, strict=True)
+        return [self._chunk(model.postprocess(rows, each.anchor), whole.about) for rows, each in pairs]
+
+    def finish(self, parts: Iterable[Sampled], prepared: Prepared) -> Iterator[Chunk]:
+        """One chunk as it grows, in the robot's units."""
+        chunk_id = None
+        for actions, rest in parts:
+            prediction = self.model.postprocess(actions, prepared.anchor)
+            chunk = self._chunk(prediction, rest)
+            chunk_id = self._remember(prediction, chunk_id)
+            yield replace(chunk, id=chunk_id)
 
     def reset(self) -> None:
         super().reset()
         self.sampler.reset()
 
-    def predict(self, observation: Observation, task: str, committed: np.ndarray | None = None) -> Chunk:
-        (chunk,) = self._sampled(observation, task, committed, streams=False)
-        return chunk
-
-    def stream(
-        self, observation: Observation, task: str, committed: np.ndarray | None = None
-    ) -> Iterator[Chunk]:
-        return self._sampled(observation, task, committed, streams=True)
-
-    def predict_batch(self, observations: Sequence[Observation], tasks: Sequence[str]) -> list[Chunk]:
-        model, batches, states = self.model, [], []
-        for request in zip(observations, tasks, strict=True):
-            batches.append(self._batch(*request))
-            states.append(model.relative and model.relative.get_cached_state())
-        with torch.inference_mode():
-            (whole,) = model.sampler.deliveries(stacked_batches(batches))
-        return [
-            self._chunk(self._scaled(actions, state), whole.about)
-            for actions, state in zip(whole.actions.to(model.device).split(1), states, strict=True)
-        ]
-
-    def defer(self, asked: Request) -> tuple[FlowRequest, Callable[[Delivery], Chunk]]:
-        """What the engine must sample for a request, and the way from those actions to its chunk."""
-        model, requests = self.model, []
-        observation, task, committed = asked.arguments
-        prefix = self._prefix(committed)
-        batch = self._batch(observation, task)
-        state = model.relative and model.relative.get_cached_state()
-
-        def note(batch: Batch, **sampling: Any) -> Tensor:
-            requests.append(model.layout.request(batch, **sampling))
-            return model.layout.actions(torch.zeros(requests[0].rows.noise.shape))
-
-        def finish(whole: Delivery) -> Chunk:
-            prediction = self._scaled(whole.actions, state)
-            return self._chunk(prediction, replace(whole.about, id=self._remember(prediction)))
-
-        self._predict(SimpleNamespace(predict_action_chunk=note), batch, prefix)  # LeRobot readies the prefix
-        return requests[0], finish
-
-    def _scaled(self, actions: Tensor, state: Tensor | None) -> Any:
-        """LeRobot's prediction from actions [1, rows, joints], which may be relative to `state`."""
-        if self.model.relative:
-            self.model.relative._last_state = state
-        return self._predict(SimpleNamespace(predict_action_chunk=lambda *_, **__: actions), {}, {})
-
     def assume_cost(self, pass_cost: RelativeCost | None) -> None:
-        self._pass_cost = pass_cost
+        self._pass_cost = pass_cost or float
 
-    def _sampled(
-        self, observation: Observation, task: str, committed: np.ndarray | None, streams: bool
-    ) -> Iterator[Chunk]:
-        prefix = self._prefix(committed)
-        yield from self._chunks(
-            self.sampler.deliveries, self._batch(observation, task), prefix, committed, streams
-        )
+    def _chunk(self, prediction: ChunkActions, rest: Chunk) -> Chunk:
+        return replace(rest, actions=self._checked_actions(prediction), lossy=self.model.is_lossy)
 
-    def _chunks(
-        self,
-        deliveries: Deliveries,
-        batch: Batch,
-        prefix: dict[str, Any],
-        committed: np.ndarray | None,
-        streams: bool,
-    ) -> Iterator[Chunk]:
-        wait = 0 if committed is None else len(committed)
-        is_streamed = streams and self.model.streams and self._pays_to_stream(FIRST_ROWS + wait)
-        start = partial(deliveries, first_rows=FIRST_ROWS + wait if is_streamed else 0)
-        source = _Growing(start, self.model.config.chunk_size, self.model.device)
-        chunk_id = None
-        while not source.about.complete:
-            prediction = self._predict(source, batch, prefix)
-            prediction = replace(
-                prediction,
-                model_actions=prediction.model_actions[: source.rows],
-                canonical_actions=prediction.canonical_actions[: source.rows],
-            )
-            chunk_id = self._remember(prediction, chunk_id)
-            yield self._chunk(prediction, replace(source.about, id=chunk_id))
-
-    def _chunk(self, prediction: Any, rest: Chunk) -> Chunk:
-        return replace(rest, actions=as_array(prediction.canonical_actions), lossy=self.model.is_lossy)
-
-    def _pays_to_stream(self, first_rows: int) -> bool:
-        """On a CPU a pass costs about as much as it has rows. On a GPU, rows are nearly free."""
-        cost, rows = self._pass_cost or float, self.model.config.chunk_size
-        is_all = (
-            self.model.mode is ExecutionMode.CHUNK and first_rows >= self.model.chunk_spec.execution_steps
-        )
-        return not is_all and cost(first_rows) <= _WORTH_STREAMING * cost(rows)
+    def _first_rows(self, request: Request) -> int:
+        """That go ahead of the rest, or 0 if that would not pay."""
+        model = self.model
+        rows = FIRST_ROWS + (0 if request.committed is None else len(request.committed))
+        is_all = model.mode is ExecutionMode.CHUNK and rows >= model.chunk_spec.execution_steps
+        is_cheap = self._pass_cost(rows) <= _WORTH_STREAMING * self._pass_cost(model.config.chunk_size)
+        return rows if request.streams and model.streams and is_cheap and not is_all else 0
 
 
-class _Growing:
-    """A policy for LeRobot's `predict_chunk`. Each call gives more rows of one chunk, and then zeros."""
-
-    def __init__(self, deliveries: Deliveries, all_rows: int, device: torch.device) -> None:
-        self._start = deliveries
-        self._all_rows = all_rows
-        self._device = device
-        self._deliveries: Iterator[Delivery] | None = None
-        self.rows, self.about = 0, about((), complete=False)
-
-    def predict_action_chunk(self, batch: Batch, **sampling: Any) -> Tensor:
-        self._deliveries = self._deliveries or self._start(batch, **sampling)
-        actions, self.about = next(self._deliveries)
-        self.rows = actions.shape[1]
-        return pad(actions.to(self._device), (0, 0, 0, self._all_rows - self.rows))
+class _Waiting(NamedTuple):
+    job: Job
+    session: FlowSession
+    prepared: Prepared
+    request: FlowRequest
 
 
 def stacked_batches(batches: list[Batch]) -> Batch:
@@ -224,14 +346,80 @@ def stacked_batches(batches: list[Batch]) -> Batch:
     stacked = {}
     for key in (key for key, each in batches[0].items() if isinstance(each, Tensor) and each.ndim):
         rows = [each[key][0] for each in batches]
-        if (
-            key not in (OBS_LANGUAGE_TOKENS, OBS_LANGUAGE_ATTENTION_MASK)
-            and len({each.shape for each in rows}) > 1
-        ):
-            raise InputError(
-                f"In one batch, {key} must have one size, not {[tuple(each.shape) for each in rows]}."
-            )
+        shapes = [tuple(each.shape) for each in rows]
+        if len(set(shapes)) > 1 and key not in (OBS_LANGUAGE_TOKENS, OBS_LANGUAGE_ATTENTION_MASK):
+            raise InputError(f"In one batch, {key} must have one size, not {shapes}.")
         if len({each.dtype for each in rows}) > 1:  # a camera's bytes beside a dataset's floats
             rows = [each / 255 if each.dtype == torch.uint8 else each for each in rows]
         stacked[key] = pad_sequence(rows, batch_first=True)
     return stacked
+
+
+class FlowBatcher(SeededTurns):
+    """A lone request streams. Those that wait meanwhile make the next batch."""
+
+    def __init__(self, model: ExactFlow, most: int) -> None:
+        super().__init__()
+        self._model, self._most = model, most
+
+    @property
+    def room(self) -> int:
+        return 0 if self.running else self._most
+
+    def advance(self, joining: Sequence[Job]) -> Iterable[Outcome]:
+        return self._together(joining) if len(joining) > 1 else super().advance(joining)
+
+    def _together(self, jobs: Sequence[Job]) -> Iterator[Outcome]:
+        alike: defaultdict[Hashable, list[_Waiting]] = defaultdict(list)
+        for job in jobs:
+            try:
+                assert isinstance(job.session, FlowSession)
+                self._seed(job)
+                prepared = job.session.prepare(job.request)
+                request = self._model.adapter.request(prepared.batch, **prepared.sampling)
+                alike[_frame_kinds(request)].append(_Waiting(job, job.session, prepared, request))
+            except Exception as error:
+                yield job, error
+        for group in alike.values():
+            while group:
+                # Each size of batch is a graph of its own, so only a few sizes are used.
+                size = 2 ** (len(group).bit_length() - 1) if self._model.engine.graphs else len(group)
+                yield from self._sample(group[:size])
+                del group[:size]
+
+    def _sample(self, group: list[_Waiting]) -> Iterator[Outcome]:
+        model = self._model
+        try:
+            (sampled,) = model.engine.sample(_stacked([each.request for each in group]))
+        except Exception as error:  # the group's frames are alike, so they are all at fault
+            yield from ((each.job, error) for each in group)
+            return
+        for (job, session, prepared, request), actions in zip(group, sampled.cpu().split(1), strict=True):
+            try:
+                yield job, next(session.finish(model.sampler.described(request, [actions]), prepared))
+            except Exception as error:
+                yield job, error
+
+
+def _frame_kinds(request: FlowRequest) -> Hashable:
+    return tuple(None if c.frames is None else (c.frames.shape, c.frames.dtype) for c in request.cameras)
+
+
+def _stacked(requests: list[FlowRequest]) -> FlowRequest:
+    cameras, words, is_word, states, rows = zip(*requests, strict=True)
+    noise, prefix, pull, held = zip(*rows, strict=True)
+
+    def joined(parts: Sequence[torch.Tensor]) -> torch.Tensor:
+        return torch.cat([each.to(parts[0].device) for each in parts])
+
+    def camera(slot: Sequence[Camera]) -> Camera:
+        frames = [each.frames for each in slot if each.frames is not None]
+        return Camera(joined(frames) if frames else None, joined([each.present for each in slot]))
+
+    return FlowRequest(
+        [camera(slot) for slot in zip(*cameras, strict=True)],
+        pad_sequence([each[0] for each in words], batch_first=True),
+        pad_sequence([each[0] for each in is_word], batch_first=True),
+        joined(states),
+        NoisyRows(joined(noise), joined(prefix), joined(pull), None if held[0] is None else joined(held)),
+    )

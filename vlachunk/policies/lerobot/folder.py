@@ -10,8 +10,9 @@ import numpy as np
 from safetensors import SafetensorError, safe_open
 
 from vlachunk.errors import CheckpointError
+from vlachunk.files import read_json
 from vlachunk.hub import cached_datasets
-from vlachunk.policies.configs import CONFIG_FILE, read_json
+from vlachunk.policies.folders import CONFIG_FILE
 from vlachunk.spec import REPLAN_TICKS, PolicySpec, joint_name, listed_names, with_margin
 from vlachunk.types import ACTION, STATE, camera_name
 
@@ -43,7 +44,7 @@ def policy_type(folder: Path) -> str | None:
     return str(config.get("type")) if is_theirs else None
 
 
-def read_spec(folder: Path) -> PolicySpec:
+def read_lerobot_spec(folder: Path) -> PolicySpec:
     return read_lerobot_folder(folder).spec
 
 

@@ -14,8 +14,8 @@ from safetensors import SafetensorError, safe_open
 from torch.overrides import TorchFunctionMode
 
 from vlachunk.errors import CheckpointError, InputError
-from vlachunk.policies.configs import read_json
-from vlachunk.policies.finding import find_policy
+from vlachunk.files import read_json
+from vlachunk.policies.folders import find_policy
 from vlachunk.policies.lerobot.folder import VLM_FOLDER
 
 _ADAPTER_CONFIG, _ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"

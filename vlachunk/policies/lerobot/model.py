@@ -1,42 +1,63 @@
 """Any of LeRobot's chunking policies, run by its own code."""
 
-import logging
 import secrets
 from collections.abc import Iterator
 from copy import deepcopy
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from lerobot.inference import (
-    ChunkPolicySpec,
-    ExecutionMode,
-    chunk_inference_context,
-    predict_chunk,
-    supports_rtc_inference,
-)
-from lerobot.policies import RTCConfig, prepare_observation_for_inference
+from lerobot.inference import ChunkPolicySpec, ExecutionMode, chunk_inference_context, supports_rtc_inference
+from lerobot.policies import RTCConfig, prepare_observation_for_inference, reanchor_relative_rtc_prefix
 from lerobot.processor import (
     NormalizerProcessorStep,
     RelativeActionsProcessorStep,
     RenameObservationsProcessorStep,
+    TransitionKey,
+    policy_output_to_transition,
+    transition_to_policy_action,
 )
+from torch import Tensor
+from torch.nn.functional import pad
 
-from vlachunk.control.engine import Batcher, Job, OneAtATime, stream_job
-from vlachunk.errors import CheckpointError, InputError, PolicyError
-from vlachunk.models.devices import resolve_device
-from vlachunk.observations import read_inputs
+from vlachunk.control.messages import Request, Session
+from vlachunk.errors import CheckpointError, InputError, PolicyError, logger
+from vlachunk.observations import finite_array, numbered_joints, read_inputs, require_task
+from vlachunk.policies.engine import ANY_INSTRUCTION, Batcher, Job, OneAtATime
 from vlachunk.policies.lerobot.folder import read_lerobot_folder
-from vlachunk.policies.lerobot.loading import load_processors, load_weights
-from vlachunk.policies.session import ANY_INSTRUCTION, Options, Session
-from vlachunk.spec import numbered_joints
-from vlachunk.types import STATE, Chunk, ChunkRow, Committed, Observation, finite_array
+from vlachunk.policies.lerobot.loading import load_processors
+from vlachunk.types import STATE, Chunk, ChunkRow, Observation
 
 _CHUNKS_KEPT = 8  # as the executor may have dropped the newest
 _ID_BITS = 53  # which JSON keeps. Ids are random, so that a new session takes none for its own
 
 type Batch = dict[str, Any]
+type Sampling = dict[str, Any]
+"""The other arguments of `predict_action_chunk`."""
+
+
+class ChunkActions(NamedTuple):
+    """A chunk's rows, each [rows, joints]."""
+
+    in_model_units: Tensor
+    in_robot_units: Tensor
+
+
+class Continuation(NamedTuple):
+    """What RTC joins a new chunk to."""
+
+    rest: ChunkActions  # of the running chunk
+    delay: int  # its rows that will have run
+    horizon: int  # those that steer the new chunk
+
+
+class Prepared(NamedTuple):
+    """A request, after the preprocessor."""
+
+    batch: Batch
+    sampling: Sampling
+    anchor: Tensor | None  # the state from which relative actions count
 
 
 class LeRobotModel:
@@ -72,14 +93,45 @@ class LeRobotModel:
         return session
 
     def batcher(self, most: int | None) -> Batcher:
-        return OneAtATime(seeded_stream)
+        return SeededTurns()
 
     def prepare_to_serve(self) -> str:
         return ANY_INSTRUCTION
 
+    def prepare(self, observation: Observation, task: str, continuation: Continuation | None) -> Prepared:
+        with torch.inference_mode(False), torch.no_grad():  # LeRobot's guidance needs ordinary tensors
+            batch = self.batch(observation, task)
+        anchor = self.relative.get_cached_state() if self.relative else None
+        return Prepared(batch, self.sampling(continuation, anchor), anchor)
+
+    def sampling(self, continuation: Continuation | None, anchor: Tensor | None) -> Sampling:
+        if self.mode is ExecutionMode.CHUNK:
+            return {}
+        if continuation is None:
+            return {"inference_delay": 0, "prev_chunk_left_over": None}
+        rest, in_robot_units = continuation.rest
+        if self.relative:
+            rest = reanchor_relative_rtc_prefix(
+                in_robot_units, anchor, self.relative, self.normalizer, self.device
+            )
+        rows = torch.arange(continuation.horizon).clamp(max=len(rest) - 1)  # zeros would be the mean action
+        return {"inference_delay": continuation.delay, "prev_chunk_left_over": rest.to(self.device)[rows]}
+
+    @torch.no_grad()
+    def postprocess(self, actions: Tensor, anchor: Tensor | None) -> ChunkActions:
+        """From a chunk's first rows, [1, rows, joints]."""
+        spec = self.chunk_spec
+        if self.relative:  # another request may have been prepared since
+            self.relative({TransitionKey.OBSERVATION: {STATE: anchor}})
+        actions = actions.to(self.device)
+        rows = actions.shape[1]
+        whole = pad(actions, (0, 0, 0, max(0, spec.prediction_steps - rows)))  # a copy, which a step may edit
+        rows = min(rows, spec.execution_steps) if self.mode is ExecutionMode.CHUNK else rows
+        return ChunkActions(actions[0, :rows].clone(), self.after(whole)[0, :rows])
+
     def batch(self, observation: Observation, task: str) -> Batch:
         """What the policy takes, for a batch of one."""
-        self.spec.require_task(task)
+        require_task(task, self.spec)
         count = self.spec.history
         if count == 1:
             return self._prepare(observation, task)
@@ -106,9 +158,7 @@ class LeRobotModel:
         if self.spec.history > 1:
             return ChunkPolicySpec(self.spec.chunk_steps, self.spec.chunk_steps)
         if getattr(config, "temporal_ensemble_coeff", None) is not None:
-            logging.getLogger("vlachunk").warning(
-                "Temporal ensembling is not applied; the newest chunk wins."
-            )
+            logger.warning("Temporal ensembling is not applied; the newest chunk wins.")
             return ChunkPolicySpec(config.chunk_size, config.chunk_size)
         try:
             return self.policy.chunk_inference_spec()
@@ -130,45 +180,33 @@ class LeRobotModel:
 class LeRobotSession(Session):
     def __init__(self, model: LeRobotModel) -> None:
         self.model = model
-        self._recent: dict[int, Any] = {}  # predictions, by their chunks' ids, the last used at the end
+        self._recent: dict[int, ChunkActions] = {}  # by their chunks' ids, the last used at the end
 
-    def stream(
-        self, observation: Observation, task: str, committed: np.ndarray | None = None
-    ) -> Iterator[Chunk]:
-        prefix = self._prefix(committed)
-        prediction = self._predict(self.model.policy, self._batch(observation, task), prefix)
-        yield Chunk(as_array(prediction.canonical_actions), id=self._remember(prediction))
+    def answer(self, request: Request) -> Iterator[Chunk]:
+        model = self.model
+        prepared = self.prepare(request)
+        with chunk_inference_context(model.mode):
+            output = model.policy.predict_action_chunk(prepared.batch, **prepared.sampling)
+        actions = transition_to_policy_action(policy_output_to_transition(output))
+        if actions.shape[:-1] != (1, steps := model.chunk_spec.prediction_steps):
+            raise PolicyError(f"The policy's chunk has shape {tuple(actions.shape)}, not {steps} rows.")
+        prediction = model.postprocess(actions, prepared.anchor)
+        yield Chunk(self._checked_actions(prediction), id=self._remember(prediction))
+
+    def prepare(self, request: Request) -> Prepared:
+        return self.model.prepare(request.observation, request.task, self._continuation(request))
 
     def reset(self) -> None:
         self._recent.clear()
         for part in (self.model.policy, self.model.before, self.model.after):
             part.reset()
 
-    def _batch(self, observation: Observation, task: str) -> Batch:
-        with chunk_inference_context(self.model.mode):
-            return self.model.batch(observation, task)
+    def _checked_actions(self, prediction: ChunkActions) -> np.ndarray:
+        if not all(each.isfinite().all() for each in prediction):
+            raise PolicyError(f"The {self.model.config.type} policy's chunk is not finite.")
+        return as_array(prediction.in_robot_units)
 
-    def _predict(self, policy: Any, batch: Batch, prefix: dict[str, Any]) -> Any:
-        """LeRobot readies the prefix, asks `policy` for a chunk, and checks and scales that."""
-        model = self.model
-        try:
-            return predict_chunk(
-                policy,
-                model.after,
-                batch,
-                spec=model.chunk_spec,
-                mode=model.mode,
-                canonical_action_dim=model.spec.action_size or 0,
-                model_action_dim=next((each.model_actions.shape[1] for each in self._recent.values()), None),
-                device=model.device,
-                relative_step=model.relative,
-                normalizer_step=model.normalizer,
-                **prefix,
-            )
-        except ValueError as error:
-            raise PolicyError(f"LeRobot refused the {model.config.type} policy's chunk: {error}") from error
-
-    def _remember(self, prediction: Any, chunk_id: int | None = None) -> int | None:
+    def _remember(self, prediction: ChunkActions, chunk_id: int | None = None) -> int | None:
         """Returns the chunk's id, if RTC is on. A chunk may never be finished, so each part counts."""
         if self.model.mode is ExecutionMode.CHUNK:
             return None
@@ -179,40 +217,32 @@ class LeRobotSession(Session):
             del self._recent[next(iter(self._recent))]
         return chunk_id
 
-    def _prefix(self, committed: np.ndarray | None) -> dict[str, Any]:
-        """RTC wants the rest of the running chunk, in the model's own units."""
-        if committed is None:
-            return {}
+    def _continuation(self, request: Request) -> Continuation | None:
         model = self.model
-        running = committed.continues if isinstance(committed, Committed) else None
-        committed = finite_array("`committed`", committed, numbered_joints(model.spec.action_size), rows=True)
-        if model.mode is ExecutionMode.CHUNK:
-            return {}
-        running = running or self._find(committed)
+        if request.committed is None:
+            return None
+        joints = numbered_joints(model.spec.action_size)
+        committed = finite_array("`committed`", request.committed, joints, rows=True)
+        running = request.continues or self._find(committed)
         if running is None or running.chunk_id not in self._recent:
-            return {}
+            return None
         earlier = self._recent[running.chunk_id]
         self._remember(earlier, running.chunk_id)
-        rows_left = len(earlier.model_actions) - running.row
-        if running.row < 0 or rows_left < 1:
+        rest = ChunkActions(*(each[running.row :] for each in earlier))
+        if running.row < 0 or not len(rest.in_model_units):
             raise InputError(f"The running chunk has no row {running.row}.")
         horizon = min(model.config.rtc_config.execution_horizon, model.chunk_spec.prediction_steps)
-        delay = min(len(committed), rows_left)
+        delay = min(len(committed), len(rest.in_model_units))
         if model.mode is ExecutionMode.RTC_TRAINED:
             delay = min(delay, horizon, model.chunk_spec.training_max_delay)
-        return {
-            "rtc_horizon": horizon,
-            "inference_delay": delay,
-            "model_continuation": earlier.model_actions[running.row :],
-            "canonical_continuation": earlier.canonical_actions[running.row :],
-        }
+        return Continuation(rest, delay, horizon)
 
     def _find(self, committed: np.ndarray) -> ChunkRow | None:
         """For a caller that gives only the actions: the newest place that shares the most of them."""
         best = None
         most = 0
         for chunk_id, earlier in reversed(self._recent.items()):
-            actions = as_array(earlier.canonical_actions)
+            actions = as_array(earlier.in_robot_units)
             for row in range(len(actions)):
                 own = actions[row : row + len(committed)]
                 if (shared := int((own == committed[: len(own)]).all(1).sum())) > most:
@@ -221,21 +251,17 @@ class LeRobotSession(Session):
         return best
 
 
-def build(folder: Path, options: Options) -> LeRobotModel:
-    return LeRobotModel(
-        folder, load_weights(folder, resolve_device(options.device), options.trust_remote_code)
-    )
-
-
-def seed_for(job: Job) -> None:
+class SeededTurns(OneAtATime):
     """LeRobot's policies draw from torch's own generator."""
-    if job.seed is not None:
-        torch.manual_seed(job.seed)
 
+    def _answer(self, job: Job) -> Iterator[Chunk]:
+        self._seed(job)
+        yield from super()._answer(job)
 
-def seeded_stream(job: Job) -> Iterator[Chunk]:
-    seed_for(job)
-    yield from stream_job(job)
+    @staticmethod
+    def _seed(job: Job) -> None:
+        if job.seed is not None:
+            torch.manual_seed(job.seed)
 
 
 def as_array(actions: torch.Tensor) -> np.ndarray:

@@ -1,25 +1,34 @@
-"""LeRobot's pi0, for the flow engine."""
+"""LeRobot's pi0, for the flow engine, and pi0.5, with the state in its prompt and the time in its norms."""
 
+from collections.abc import Hashable
 from typing import Any
 
 import torch
+from lerobot.utils.constants import OBS_LANGUAGE_TOKENS
+from torch import Tensor
 
 from vlachunk.models.kernels.operators import Norm
 from vlachunk.models.linear import Linear
 from vlachunk.policies.flow.engine import Camera, FlowNetwork
-from vlachunk.policies.flow.expert import Expert, ExpertLayer
-from vlachunk.policies.flow.timing import TimeInInput, TimeInNorms
-from vlachunk.policies.flow.vision import Letterbox, VisionTower
-from vlachunk.policies.lerobot.layout import FlowLayout
+from vlachunk.policies.flow.network import (
+    Expert,
+    ExpertLayer,
+    Letterbox,
+    NoisyRows,
+    TimeInInput,
+    TimeInNorms,
+    VisionTower,
+)
+from vlachunk.policies.lerobot.flow import FlowAdapter
 from vlachunk.policies.lerobot.weights import WeightConverter, heads_of, norms_of, stored_dtype
 
 _PATCHES, _TOKENS = 256, 560  # in a usual image, and a usual prompt
 
 
-class Pi0(FlowLayout):
+class Pi0(FlowAdapter):
     steps_setting = "num_inference_steps"
     settings = (
-        *FlowLayout.settings,
+        *FlowAdapter.settings,
         *("paligemma_variant", "action_expert_variant", "num_inference_steps", "image_resolution"),
         *("use_relative_actions", "relative_exclude_joints", "action_feature_names", "text_tokenizer_name"),
     )
@@ -86,3 +95,43 @@ class Pi0(FlowLayout):
 
 def _norm(module: Any) -> Norm:
     return Norm(module.eps, 1 + module.weight.detach().float())
+
+
+class Pi05(Pi0):
+    settings = (
+        *Pi0.settings,
+        "rtc_training_max_delay",
+        *("memory_frames", "memory_stride", "memory_temporal_attention_every"),  # unused while memory is off
+    )
+
+    def state(self, batch: dict[str, Any]) -> Tensor:
+        return torch.zeros(len(batch[OBS_LANGUAGE_TOKENS]), 1)
+
+    def instruction(self, batch: dict[str, Any]) -> Hashable:
+        """Its processor has rewritten the task, with the state after it."""
+        tasks = batch.get("task") or ()
+        return tuple(each.rpartition(", State:")[0] for each in tasks) or super().instruction(batch)
+
+    def _timing(self, converter: WeightConverter, norms: list[Any]) -> TimeInNorms:
+        flow, periods = self.policy.model, (self.config.min_period, self.config.max_period)
+        action_in, time_in, time_out = map(
+            converter.small, (flow.action_in_proj, flow.time_mlp_in, flow.time_mlp_out)
+        )
+        modulations = [converter.small(each.dense) for each in norms]
+        return TimeInNorms(action_in, time_in, time_out, periods, modulations, norms[0].eps)
+
+    def _state_in(self, converter: WeightConverter) -> None:
+        return None
+
+    def _continuing(
+        self, rows: NoisyRows, earlier: Tensor | None, delay: int | None, horizon: int | None
+    ) -> NoisyRows:
+        if self.rtc.mode != "trained":
+            return super()._continuing(rows, earlier, delay, horizon)
+        from lerobot.policies.pi05.modeling_pi05 import _prepare_trained_rtc_prefix
+
+        most = self.config.rtc_training_max_delay
+        prefix, held = _prepare_trained_rtc_prefix(rows.prefix, earlier, delay or 0, most)
+        if prefix is None:  # with the same shapes as for a prefix, so that one graph serves both
+            return rows._replace(held=torch.zeros(rows.noise.shape[:2], dtype=torch.bool))
+        return rows._replace(prefix=prefix, held=held[..., 0].contiguous())

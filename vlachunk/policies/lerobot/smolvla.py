@@ -8,20 +8,18 @@ from torch import Tensor
 
 from vlachunk.models.kernels.operators import Norm
 from vlachunk.policies.flow.engine import Camera, FlowNetwork
-from vlachunk.policies.flow.expert import Expert, ExpertLayer
-from vlachunk.policies.flow.layers import rotary_frequencies
-from vlachunk.policies.flow.vision import Letterbox, VisionTower
-from vlachunk.policies.lerobot.layout import FlowLayout
+from vlachunk.policies.flow.network import Expert, ExpertLayer, Letterbox, VisionTower, rotary_frequencies
+from vlachunk.policies.lerobot.flow import FlowAdapter
 from vlachunk.policies.lerobot.weights import WeightConverter, heads_of, norms_of, stored_dtype
 from vlachunk.types import ACTION, STATE
 
 _PATCHES, _TOKENS = 1024, 150  # in a usual image, and a usual prompt
 
 
-class SmolVla(FlowLayout):
+class SmolVla(FlowAdapter):
     steps_setting = "num_steps"
     settings = (
-        *FlowLayout.settings,
+        *FlowAdapter.settings,
         *(
             "vlm_model_name",
             "load_vlm_weights",

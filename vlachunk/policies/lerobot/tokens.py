@@ -1,37 +1,209 @@
-"""One of LeRobot's token policies, as the source of a `TokenPolicy`'s writers."""
+"""LeRobot's token policies, nat_vla and pi0_fast, as writers whose caches roll back."""
 
+from collections.abc import Callable
 from functools import cached_property
 from pathlib import Path
-from types import SimpleNamespace
+from typing import Any
 
 import numpy as np
 import torch
-from lerobot.inference import ExecutionMode
+from lerobot.policies import PreTrainedPolicy
+from lerobot.utils.constants import OBS_LANGUAGE_ATTENTION_MASK, OBS_LANGUAGE_TOKENS
 from torch import Tensor
+from torch.nn.functional import linear, pad
+from transformers import DynamicCache
 
+from vlachunk.control.messages import Request
 from vlachunk.errors import ChunkError
 from vlachunk.models.devices import resolve_place
 from vlachunk.policies.lerobot.loading import load_weights
-from vlachunk.policies.lerobot.model import LeRobotModel, LeRobotSession, as_array
-from vlachunk.policies.lerobot.writers import CachedWriter
-from vlachunk.policies.session import Options
-from vlachunk.policies.tokens.draft import TokenDraft, load_token_draft
-from vlachunk.policies.tokens.policy import Findings, TokenPolicy
-from vlachunk.types import Chunk, Observation
+from vlachunk.policies.lerobot.model import Batch, Continuation, LeRobotModel, LeRobotSession, as_array
+from vlachunk.policies.options import Options
+from vlachunk.policies.tokens.drafts import TokenDraft, load_token_draft
+from vlachunk.policies.tokens.writers import ProbeResults, TokenPolicy
+from vlachunk.types import ACTION, Chunk, Observation
+
+type Finish = Callable[[Tensor], np.ndarray]
+"""From the model's own units, [1, steps, joints], to the robot's."""
+
+
+class CachedWriter:
+    budget: int
+    chunk_id: int | None = None
+    features: Tensor  # [n, width], behind the last logits
+
+    def __init__(self, policy: Any, head: Tensor, batch: dict[str, Any], finish: Finish) -> None:
+        """`head` is what `output_weights` gave, in float32: bfloat16 would round logits into ties."""
+        self._policy, self._head, self._batch, self._finish = policy, head, batch, finish
+        self._cache: Any = None
+        self._held = 0
+
+    @staticmethod
+    def output_weights(policy: Any) -> Tensor:
+        raise NotImplementedError
+
+    def continue_from(self, continuation: Continuation) -> None:
+        """Join the running chunk, if this policy has real-time chunking."""
+
+    def logits(self, tokens: list[int], first: int) -> Tensor:
+        if self._cache is None:
+            features = self._prefill(self._ids(tokens))
+        else:
+            self._cache.crop(first - 1 - self._held)
+            features = self._extend(self._ids(tokens[first - 1 :]), len(tokens))
+        self._held, self.features = len(tokens), features[0, first - len(tokens) - 1 :]
+        return linear(self.features.float(), self._head)
+
+    def actions(self, tokens: list[int], done: bool) -> np.ndarray | None:
+        raise NotImplementedError
+
+    def _prefill(self, ids: Tensor) -> Tensor:
+        """Features [1, n, width] of the prompt and then ids [1, m]. It starts the cache."""
+        raise NotImplementedError
+
+    def _extend(self, ids: Tensor, written: int) -> Tensor:
+        """Features [1, m, width] of ids [1, m], which bring the output to `written` tokens."""
+        raise NotImplementedError
+
+    def _ids(self, tokens: list[int]) -> Tensor:
+        return torch.tensor([tokens], dtype=torch.long, device=self._head.device)
+
+
+class NatVlaWriter(CachedWriter):
+    """Its tokens count from the first action token, as it never writes another."""
+
+    def __init__(self, policy: PreTrainedPolicy, head: Tensor, batch: Batch, finish: Finish) -> None:
+        super().__init__(policy, head, batch, finish)
+        self._tokenizer = tokenizer = policy.action_tokenizer
+        self.budget = tokenizer.token_count(tokenizer.time_horizon, policy.action_dim)[0]
+        self.forced: list[int] = []
+        self._decoded: tuple[list[int], np.ndarray | None] = [], None
+
+    def continue_from(self, continuation: Continuation) -> None:
+        """The chunk starts with the whole latents that cover the delay."""
+        tokenizer = self._tokenizer
+        (rest, _), delay, horizon = continuation
+        covering = next((steps for steps in tokenizer.prefix_token_counts if steps >= delay), 0)
+        if delay and 0 < covering <= min(horizon, tokenizer.time_horizon - 1):
+            rows = torch.arange(covering).clamp(max=len(rest) - 1)
+            self.forced = tokenizer.tokens_starting_with(rest[rows][None])[0].tolist()
+
+    @staticmethod
+    def output_weights(policy: Any) -> Tensor:
+        return policy.vlm.lm_head.weight[policy.vocabulary.first_action_token :]
+
+    def actions(self, tokens: list[int], done: bool) -> np.ndarray | None:
+        """Wider actions are written a group of joints at a time, so they do not stream."""
+        tokenizer, joints = self._tokenizer, self._policy.action_dim
+        counts = (tokenizer.token_count(steps, joints) for steps in tokenizer.prefix_token_counts)
+        count, steps = max((each for each in counts if each[0] <= len(tokens)), default=(0, 0))
+        if steps and tokens[:count] != self._decoded[0]:
+            actions = tokenizer.decode(self._ids(tokens[:count]), joints)[:, :steps]
+            self._decoded = tokens[:count], self._finish(actions)
+        return self._decoded[1] if steps else None
+
+    def _prefill(self, ids: Tensor) -> Tensor:
+        policy = self._policy
+        self._cache = DynamicCache(config=policy.vlm.config.text_config)
+        self._cache.activate_past_recording()  # or its convolutions could not roll back
+        whole = torch.cat([self._batch["input_ids"], ids + policy.vocabulary.first_action_token], dim=1)
+        return self._forward(whole, **policy.image_inputs(self._batch))
+
+    def _extend(self, ids: Tensor, written: int) -> Tensor:
+        return self._forward(ids + self._policy.vocabulary.first_action_token)
+
+    def _forward(self, ids: Tensor, **images: Tensor) -> Tensor:
+        outputs = self._policy.vlm.model(input_ids=ids, past_key_values=self._cache, use_cache=True, **images)
+        return outputs.last_hidden_state
+
+
+class Pi0FastWriter(CachedWriter):
+    """Its tokens are compressed frequencies of the whole chunk, so nothing streams."""
+
+    def __init__(self, policy: Any, head: Tensor, batch: dict[str, Any], finish: Finish) -> None:
+        super().__init__(policy, head, batch, finish)
+        config, words = policy.config, policy._paligemma_tokenizer
+        self.budget, self.temperature = config.max_decoding_steps, config.temperature
+        self.stop_tokens = {words.convert_tokens_to_ids("|")}
+        self.guess = words.encode("Action: ", add_special_tokens=False)
+        self._tower = policy.model.paligemma_with_expert
+        self._dtype = self._tower.paligemma.model.language_model.layers[0].self_attn.q_proj.weight.dtype
+
+    @staticmethod
+    def output_weights(policy: Any) -> Tensor:
+        return policy.model.paligemma_with_expert.paligemma.lm_head.weight
+
+    def actions(self, tokens: list[int], done: bool) -> np.ndarray | None:
+        if not done:
+            return None
+        config = self._policy.config
+        shape = config.n_action_steps, config.output_features[ACTION].shape[0]
+        try:
+            actions = type(self._policy).detokenize_actions(_Strict(self._policy), self._ids(tokens), *shape)
+        except AssertionError as error:
+            raise ChunkError("The policy's tokens do not start with 'Action:'.") from error
+        return self._finish(actions)
+
+    def _prefill(self, ids: Tensor) -> Tensor:
+        policy, batch = self._policy, self._batch
+        words = pad(batch[OBS_LANGUAGE_TOKENS], (0, 1), value=policy._paligemma_tokenizer.bos_token_id)
+        is_word = pad(batch[OBS_LANGUAGE_ATTENTION_MASK].bool(), (0, 1), value=True)
+        drafted = (ids, torch.ones_like(ids, dtype=torch.bool)) if ids.numel() else ()
+        inputs, is_real, sees, *_ = policy.model.embed_prefix_fast(
+            *policy._preprocess_images(batch), words, is_word, *drafted
+        )
+        self._is_prompt = is_real[:, : is_real.shape[1] - ids.shape[1]]
+        return self._forward(inputs, sees, is_real.cumsum(1) - 1)
+
+    def _extend(self, ids: Tensor, written: int) -> Tensor:
+        is_real, count = pad(self._is_prompt, (0, written), value=True), ids.shape[1]
+        sees = is_real[:, None].expand(-1, count, -1).tril(is_real.shape[1] - count)
+        return self._forward(self._tower.embed_language_tokens(ids), sees, is_real.cumsum(1)[:, -count:] - 1)
+
+    def _forward(self, inputs: Tensor, sees: Tensor, positions: Tensor) -> Tensor:
+        from lerobot.policies.pi0_fast.modeling_pi0_fast import prepare_attention_masks_4d
+
+        mask = prepare_attention_masks_4d(sees, dtype=self._dtype)
+        (features, _), self._cache = self._tower.forward(
+            mask, positions, self._cache, [inputs.to(self._dtype), None], use_cache=True
+        )
+        return features
+
+
+class _Strict:
+    """A pi0_fast policy that refuses the tokens which LeRobot would pad, cut or turn into zeros."""
+
+    def __init__(self, policy: Any) -> None:
+        self._policy = policy
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._policy, name)
+
+    def decode_actions_with_fast(self, rows: list[Tensor], time_horizon: int, action_dim: int) -> np.ndarray:
+        try:
+            count = len(self._policy.action_tokenizer.bpe_tokenizer.decode(rows[0]))
+        except Exception as error:  # it is the checkpoint's own code
+            raise ChunkError(f"The policy's tokens are not FAST tokens: {error!r}") from error
+        if count != time_horizon * action_dim:
+            raise ChunkError(
+                f"The policy's FAST tokens expand to {count} coefficients, "
+                f"where {time_horizon * action_dim} are needed."
+            )
+        return self._policy.decode_actions_with_fast(rows, time_horizon, action_dim)
 
 
 class TokenModel(LeRobotModel):
     def __init__(self, folder: Path, options: Options, writer: type[CachedWriter]) -> None:
         device, dtype = resolve_place(options.device, options.dtype or "float32")
         super().__init__(folder, load_weights(folder, device, options.trust_remote_code, dtype))
-        self._folder, self._options, self._findings = folder, options, Findings()
+        self._folder, self._options, self._probe_results = folder, options, ProbeResults()
         self.writer, self.head = writer, writer.output_weights(self.policy).detach().float()
 
     def session(self) -> TokenPolicy:
         start = LeRobotTokens(self)
         start.draft = self._draft
         session = TokenPolicy(start, self._options.decoding, depth=self._options.depth)
-        session.findings = self._findings
+        session.probe_results = self._probe_results
         return session
 
     @cached_property
@@ -40,33 +212,33 @@ class TokenModel(LeRobotModel):
 
 
 class LeRobotTokens(LeRobotSession):
-    model: TokenModel
+    """It starts a `TokenPolicy`'s writers."""
 
-    def __init__(self, model: TokenModel) -> None:
-        super().__init__(model)
-        self.draft: TokenDraft | None = None
-        self._steps = model.chunk_spec.execution_steps if model.mode is ExecutionMode.CHUNK else None
+    model: TokenModel
+    draft: TokenDraft | None = None
 
     @torch.inference_mode()
     def own_chunk(self, observation: Observation, task: str) -> Chunk:
         """By LeRobot's decoding, to compare with."""
+        batch, _, anchor = self.model.prepare(observation, task, None)
         try:
-            actions = self.model.policy.predict_action_chunk(self.model.batch(observation, task))
+            actions = self.model.policy.predict_action_chunk(batch)
         except AssertionError as error:
             raise ChunkError(str(error)) from error
-        return Chunk(as_array(self.model.after(actions)[0, : self._steps]))
+        return Chunk(as_array(self.model.postprocess(actions, anchor).in_robot_units))
 
     @torch.inference_mode()
     def __call__(self, observation: Observation, task: str, committed: np.ndarray | None) -> CachedWriter:
         model = self.model
-        prefix = self._prefix(committed)
-        so_far = SimpleNamespace()
+        continuation = self._continuation(Request.of(observation, task, committed, streams=True))
+        batch, _, anchor = model.prepare(observation, task, None)
 
         def finish(actions: Tensor) -> np.ndarray:
-            so_far.model_actions = actions[0, : self._steps]
-            so_far.canonical_actions = model.after(actions.clone())[0, : self._steps]
-            writer.chunk_id = self._remember(so_far, writer.chunk_id)
-            return as_array(so_far.canonical_actions)
+            prediction = model.postprocess(actions, anchor)
+            writer.chunk_id = self._remember(prediction, writer.chunk_id)
+            return as_array(prediction.in_robot_units)
 
-        writer = model.writer(model.policy, model.head, model.batch(observation, task), finish, **prefix)
+        writer = model.writer(model.policy, model.head, batch, finish)
+        if continuation:
+            writer.continue_from(continuation)
         return writer

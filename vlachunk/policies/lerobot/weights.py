@@ -1,6 +1,8 @@
 """The layers of LeRobot's flow policies, converted to the engine's parts."""
 
-from collections.abc import Callable, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from copy import deepcopy
 from dataclasses import dataclass
 from functools import cache
@@ -10,14 +12,11 @@ import torch
 from torch import Tensor, nn
 
 from vlachunk.errors import VlachunkError
+from vlachunk.models.devices import float32_convolutions
 from vlachunk.models.kernels.choice import choose_kernels
-from vlachunk.models.kernels.operators import Activated, Activation, Kernels, Norm, Weights
+from vlachunk.models.kernels.operators import Activated, Activation, Kernels, LayerWeights, Norm
 from vlachunk.models.linear import Linear, Stored
-from vlachunk.policies.flow.backbone import Backbone
-from vlachunk.policies.flow.layers import Block, Heads
-from vlachunk.policies.flow.timing import TimeInInput
-from vlachunk.policies.flow.vision import VisionLayer
-from vlachunk.policies.lerobot.widening import in_float32
+from vlachunk.policies.flow.network import DecoderLayer, Heads, LanguageModel, TimeInInput, VisionLayer
 
 _LEAST_SHARED = 2**24  # weights in one product, such as those of pi0's language model
 
@@ -57,14 +56,14 @@ class WeightConverter:
         """For float32 inputs."""
         return Stored(*_affine(module))
 
-    def block(self, part: Part, heads: Heads, layer: Any, only_queries: bool = False) -> Block:
+    def block(self, part: Part, heads: Heads, layer: Any, only_queries: bool = False) -> DecoderLayer:
         attention = layer.self_attn
         mlp = layer.mlp
         weight, bias = self._take(attention.q_proj)
         queries = _Affine(heads.reordered(weight, 0), None if bias is None else heads.reordered(bias, 0))
         memory = [] if only_queries else [self._take(attention.k_proj), self._take(attention.v_proj)]
         out = self._take(attention.o_proj)
-        return Block(
+        return DecoderLayer(
             part.kernels,
             heads,
             part.kernels.linear(self._weights(part, [queries, *memory])),
@@ -81,12 +80,12 @@ class WeightConverter:
         norm: Callable[[Any], Norm],
         frequencies: Tensor,
         state_in: nn.Module | None = None,
-    ) -> Backbone:
+    ) -> LanguageModel:
         """Of a Llama's or a Gemma's first `layers`."""
         part = self.part(stored_dtype(model), rows)
         heads = heads_of(model)
         last = model.layers[layers - 1].self_attn
-        return Backbone(
+        return LanguageModel(
             model.embed_tokens.weight.detach(),
             None if state_in is None else self.small(state_in),
             [self.block(part, heads, layer) for layer in model.layers[: layers - 1]],
@@ -142,13 +141,13 @@ class WeightConverter:
             raise UnsupportedModelError(f"the engine does not know the activation {activation}")
         return part.kernels.activated(self._weights(part, list(map(self._take, modules))), activation)
 
-    def _weights(self, part: Part, layers: Sequence[_Affine]) -> Weights:
+    def _weights(self, part: Part, layers: Sequence[_Affine]) -> LayerWeights:
         matrices = [each.weight for each in layers]
         biases = [each.bias for each in layers if each.bias is not None]
         if len(biases) not in (0, len(layers)):
             raise UnsupportedModelError("only some of a layer's projections have a bias")
         shares = not self.owns and sum(each.numel() for each in matrices) >= _LEAST_SHARED
-        return Weights(matrices, biases or None, part.rows, shares)
+        return LayerWeights(matrices, biases or None, part.rows, shares)
 
     def _take(self, module: nn.Module) -> _Affine:
         affine = _affine(module)
@@ -188,3 +187,39 @@ def _affine(module: Any) -> _Affine:
         answers = module(torch.eye(module.in_features + 1, module.in_features, device=module.weight.device))
     weight = (answers[:-1] - answers[-1]).T.contiguous()
     return _Affine(weight, None if module.bias is None else answers[-1].clone())
+
+
+@contextmanager
+def in_float32(root: nn.Module) -> Iterator[None]:
+    """Each layer's weights are widened only while it runs."""
+    stored = {each: each.data for each in root.parameters() if each.dtype in (torch.bfloat16, torch.float16)}
+    # Buffers are reused. With a new one for each call, glibc's heap grew by 4 GB over one SmolVLA chunk.
+    spare: defaultdict[tuple[torch.Size, torch.device], list[Tensor]] = defaultdict(list)
+    lent: dict[nn.Parameter, Tensor] = {}
+    # LeRobot casts a layer's input to its weight's precision, so that must read float32 in between too.
+    hollows = {each: each.new_empty((), dtype=torch.float32).expand(each.shape) for each in stored}
+
+    def widen(module: nn.Module, *_: object) -> None:
+        for each in stored.keys() & module.parameters(recurse=False):
+            free = spare[each.shape, each.device]
+            buffer = free.pop() if free else torch.empty_like(stored[each], dtype=torch.float32)
+            each.data = lent[each] = buffer.copy_(stored[each])
+
+    def hollow(module: nn.Module, *_: object) -> None:
+        for each in stored.keys() & module.parameters(recurse=False):
+            each.data = hollows[each]
+            if each in lent:
+                spare[each.shape, each.device].append(lent.pop(each))
+
+    hooks = []
+    try:
+        for module in root.modules():
+            hollow(module)
+            hooks += [module.register_forward_pre_hook(widen), module.register_forward_hook(hollow)]
+        with float32_convolutions():
+            yield
+    finally:
+        for hook in hooks:
+            hook.remove()
+        for each, data in stored.items():
+            each.data = data

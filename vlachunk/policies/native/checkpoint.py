@@ -11,12 +11,16 @@ from torch import nn
 
 from vlachunk.errors import CheckpointError
 from vlachunk.files import atomic_folder, write_json
-from vlachunk.policies.configs import CONFIG_FILE, read_config
+from vlachunk.policies.folders import CONFIG_FILE, DRAFT_FOLDER, read_config
 from vlachunk.policies.native.config import DraftConfig, PolicyConfig
-from vlachunk.policies.native.network import Context, DraftNetwork, ObservationEncoder, decoder_shape
-from vlachunk.policies.native.weights import Checkpoint, Draft
-from vlachunk.policies.parts import DRAFT_FOLDER, read_weights, write_part
-from vlachunk.policies.weights import outline, shapes_of
+from vlachunk.policies.native.model import Checkpoint, CheckpointDraft
+from vlachunk.policies.native.network import (
+    ContextProjection,
+    NativeDraftNetwork,
+    ObservationEncoder,
+    decoder_shape,
+)
+from vlachunk.policies.weights import outline, read_weights, shapes_of, write_part
 
 _TOKENIZER = "tokenizer.json"
 
@@ -54,9 +58,9 @@ def load_checkpoint(folder: Path) -> Checkpoint:
         )
     if draft.target_sha256 != sha256:
         raise CheckpointError(f"The draft in {folder} was made for another target. {remedy}")
-    shapes = shapes_of(outline(DraftNetwork, config, draft.hidden_size))
+    shapes = shapes_of(outline(NativeDraftNetwork, config, draft.hidden_size))
     draft_weights = read_weights(folder / DRAFT_FOLDER, shapes, draft_sha256)
-    return Checkpoint(config, weights, Draft(draft, draft_weights), tokenizer_json)
+    return Checkpoint(config, weights, CheckpointDraft(draft, draft_weights), tokenizer_json)
 
 
 def _lerobot_features(config: PolicyConfig) -> dict[str, Any]:
@@ -79,7 +83,7 @@ def _read_tokenizer(folder: Path, sha256: str) -> str:
 
 def expected_shapes(config: PolicyConfig) -> dict[str, tuple[int, ...]]:
     front = outline(
-        lambda: nn.ModuleDict({"encoder": ObservationEncoder(config), "context": Context(config)})
+        lambda: nn.ModuleDict({"encoder": ObservationEncoder(config), "context": ContextProjection(config)})
     )
     ranges = (config.architecture.chunk_steps, len(config.joints))
     language: dict[str, tuple[int, ...]]

@@ -1,42 +1,160 @@
-"""A checkpoint's networks, on a device and ready to run."""
+"""A checkpoint's networks, on a device and ready to run, and the inputs that they take."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from functools import cached_property
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
+from pathlib import Path
 from threading import Lock
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import interpolate, normalize
 from torch.nn.utils.rnn import pad_sequence
 
+from vlachunk.errors import VlachunkError, logger
 from vlachunk.models.devices import float32_convolutions, upload
-from vlachunk.models.fixed import FixedShapeTarget
 from vlachunk.models.llama import Llama, join
-from vlachunk.models.target import NO_TOKEN, LlamaTarget
-from vlachunk.policies.native.action_tokens import ActionTokenizer
-from vlachunk.policies.native.inputs import resized
+from vlachunk.models.target import NO_TOKEN, FixedShapeTarget, LlamaTarget
+from vlachunk.observations import as_bytes, read_inputs
 from vlachunk.policies.native.network import (
     PROMPT_TOKENS,
-    Context,
-    DraftNetwork,
+    ContextProjection,
+    NativeDraftNetwork,
     ObservationEncoder,
     decoder_shape,
 )
-from vlachunk.policies.native.sentences import SentenceEncoder
-from vlachunk.policies.native.weights import Checkpoint
-from vlachunk.policies.weights import Weights, blank
-from vlachunk.speculation.costs import CostCurve, measure_costs
-from vlachunk.speculation.protocols import Target
+from vlachunk.policies.native.tokenizer import ActionTokenizer
+from vlachunk.policies.weights import Weights, blank, digest
+from vlachunk.spec import PolicySpec
+from vlachunk.speculation.depth import CostCurve, measure_costs
+from vlachunk.speculation.types import Target
+from vlachunk.types import Observation
 
 if TYPE_CHECKING:
     from vlachunk.policies.native.backbone import Backbone
+    from vlachunk.policies.native.config import Architecture, DraftConfig, PolicyConfig
 
+_BATCH = 256
+_REMEMBERED = 1024
 PROMPT = (NO_TOKEN,) * PROMPT_TOKENS
 # For choosing depth and delivering actions, which take about as long as a small decoder's pass.
 _ROUND_OVERHEAD_S = 1e-3
 _FIXED_TEXT_TOKENS = 80  # room in the fixed-shape cache for a backbone's instruction and markers
+
+
+@dataclass(frozen=True)
+class CheckpointDraft:
+    config: "DraftConfig"
+    weights: Weights
+    held_out: dict[str, Any] | None = None  # how it did, which is written for people and not read back
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    config: "PolicyConfig"
+    weights: Weights
+    draft: CheckpointDraft | None = None
+    tokenizer_json: str | None = None  # a backbone's
+
+    def part(self, name: str) -> Weights:
+        prefix = f"{name}."
+        return {
+            key.removeprefix(prefix): value for key, value in self.weights.items() if key.startswith(prefix)
+        }
+
+    def sha256(self) -> str:
+        return digest(self.weights)
+
+
+def prefixed(name: str, weights: Mapping[str, Tensor]) -> Weights:
+    return {f"{name}.{key}": value for key, value in weights.items()}
+
+
+def read_observation(
+    observation: Observation, config: "PolicyConfig"
+) -> tuple[dict[str, np.ndarray], np.ndarray]:
+    """The images, uint8 [H, W, 3] by camera, and the state, float32 [joints]."""
+    keys = list(config.state) if config.names_its_joints else None
+    spec = PolicySpec(len(config.state), state_keys=keys, cameras=config.cameras)
+    images, state = read_inputs(observation, spec, config.state)
+    return {name: as_bytes(image) for name, image in images.items()}, state
+
+
+def resized(image: np.ndarray, size: "Architecture") -> np.ndarray:
+    """uint8 [H, W, 3] as the network takes it, in training too: square for a backbone, else only shrunk."""
+    side, longest = size.image_size, max(image.shape[:2])
+    if not side or (longest <= side and not size.backbone):
+        return image
+    shape = [side if size.backbone else max(4, round(each * side / longest)) for each in image.shape[:2]]
+    pixels = torch.from_numpy(image[None]).permute(0, 3, 1, 2)
+    return (
+        interpolate(pixels, shape, mode="bilinear", antialias=True)[0].permute(1, 2, 0).contiguous().numpy()
+    )
+
+
+class SentenceEncoder:
+    """Loads its model only for an instruction whose embedding is not `stored`."""
+
+    def __init__(self, model_id: str, stored: Mapping[str, Tensor] | None = None) -> None:
+        self._model_id = str(Path(model_id).expanduser()) if model_id.startswith("~") else model_id
+        self._stored = stored or {}
+        self._loaded: tuple[Any, Any] | None = None
+        self._failure: str | None = None
+        self._embed_new = lru_cache(_REMEMBERED)(lambda sentence: self.embed_all([sentence])[0])
+
+    def embed(self, sentence: str) -> Tensor:
+        return self._stored[sentence] if sentence in self._stored else self._embed_new(sentence)
+
+    def load_now_or_never(self) -> None:
+        """For a server, where waiting for the Hub on one robot's behalf would stall the others."""
+        try:
+            self.embed_all(["Go."])
+        except VlachunkError as error:
+            self._failure = str(error)
+            logger.warning(f"Only the stored wordings will be served. {error}")
+
+    @torch.no_grad()
+    def embed_all(self, sentences: Sequence[str]) -> Tensor:
+        """float32 [n, 2 * width]: the last layer's mean over tokens, then the first layer's maximum.
+
+        The mean is the usual sentence embedding, but it barely tells near-antonyms such as "left" and
+        "right" apart. The early maximum keeps each word distinct, however long the sentence is.
+        """
+        tokenizer, model = self._loaded = self._loaded or self._load()
+        embeddings = []
+        for start in range(0, len(sentences), _BATCH):
+            batch = list(sentences[start : start + _BATCH])
+            inputs = tokenizer(batch, padding=True, truncation=True, return_tensors="pt")
+            layers = model(**inputs, output_hidden_states=True).hidden_states
+            padding = inputs["attention_mask"][..., None] == 0
+            meaning = layers[-1].masked_fill(padding, 0).sum(1)
+            words = layers[1].masked_fill(padding, -torch.inf).amax(1)
+            embeddings.append(torch.cat([normalize(meaning), normalize(words)], dim=1))
+        return torch.cat(embeddings).float()
+
+    def _load(self) -> tuple[Any, Any]:
+        if self._failure:
+            raise VlachunkError(self._failure)
+        from transformers import AutoModel, AutoTokenizer
+
+        try:
+            return (
+                AutoTokenizer.from_pretrained(self._model_id, trust_remote_code=False),
+                AutoModel.from_pretrained(
+                    self._model_id, trust_remote_code=False, use_safetensors=True
+                ).eval(),
+            )
+        except Exception as error:  # the Hub's client and transformers share no base class
+            example = (
+                f" Or use a stored wording, such as {next(iter(self._stored))!r}" if self._stored else ""
+            )
+            raise VlachunkError(
+                f"A new wording needs the sentence encoder {self._model_id}, which did not load. "
+                f"Connect to the Hugging Face Hub once.{example} The cause: {error}"
+            ) from error
 
 
 class Embedded(NamedTuple):
@@ -72,11 +190,13 @@ class VlaModel:
         self.config = config = checkpoint.config
         self._device, self._dtype = device, torch.promote_types(dtype, torch.float32)
         self._encoder = self._ready(blank(ObservationEncoder, config), checkpoint.part("encoder"))
-        self._context = self._ready(blank(Context, config), checkpoint.part("context"))
+        self._context = self._ready(blank(ContextProjection, config), checkpoint.part("context"))
         self.decoder = Llama(decoder_shape(config), checkpoint.part("decoder").__getitem__, device, dtype)
         self.draft = None
         if draft := checkpoint.draft:
-            self.draft = self._ready(blank(DraftNetwork, config, draft.config.hidden_size), draft.weights)
+            self.draft = self._ready(
+                blank(NativeDraftNetwork, config, draft.config.hidden_size), draft.weights
+            )
         low, high = (checkpoint.weights[name].numpy() for name in ("action_low", "action_high"))
         self.tokenizer = ActionTokenizer(
             low, high, config.is_offset, config.architecture.bins, config.state_columns

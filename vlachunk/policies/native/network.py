@@ -8,8 +8,7 @@ from torch import Tensor, nn
 from torch.nn.functional import relu, silu
 
 from vlachunk.models.llama import LlamaShape
-from vlachunk.models.residual import Residual
-from vlachunk.policies.native.action_tokens import bin_basis
+from vlachunk.policies.weights import Residual
 
 if TYPE_CHECKING:
     from vlachunk.policies.native.config import PolicyConfig
@@ -130,7 +129,7 @@ class ObservationEncoder(nn.Module):
         return self.trunk(torch.cat([*views, (state - self.state_mean) / self.state_std, task], dim=1))
 
 
-class Context(nn.Module):
+class ContextProjection(nn.Module):
     """The observation as the decoder sees it: a prefix, then a term added at each action token's position.
 
     Seeing the observation everywhere lets the decoder lean less on its own last tokens, so that its
@@ -152,7 +151,7 @@ class Context(nn.Module):
         return torch.cat([prefix, (steps[:, :, None] + joints[:, None]).flatten(1, 2) + self.slots], dim=1)
 
 
-class DraftNetwork(nn.Module):
+class NativeDraftNetwork(nn.Module):
     """Guesses a whole chunk's tokens from the encoded observation, in one pass.
 
     Offsets are regressed, since a near miss is useful. Absolute joints are classified, since a gripper
@@ -187,3 +186,9 @@ class DraftNetwork(nn.Module):
         return (
             places.round().clamp(0, self.bins - 1).long().masked_scatter(self.is_absolute, logits.argmax(-1))
         )
+
+
+def bin_basis(bins: int, size: int) -> Tensor:
+    """Cosines of rising frequency over the bins, [bins, size]. They make neighbouring bins alike."""
+    order = torch.arange(size)
+    return torch.cos(torch.pi * torch.linspace(0, 1, bins)[:, None] * (order + 1)) / (1 + order / 4).sqrt()

@@ -1,15 +1,18 @@
 """A large, shaded view of the scene for people. Like the policy's cameras, it needs no OpenGL."""
 
+from functools import cache
+
 import mujoco
 import numpy as np
-from PIL import Image, ImageFilter
+from PIL import Image, ImageDraw, ImageFilter, ImageFont
 
-from vlachunk.sim.conveyor.cameras import RayCamera, cast, for_rays, palette
-from vlachunk.sim.conveyor.world import Snapshot
+from vlachunk.sim.conveyor.world import ConveyorWorld, RayCamera, Snapshot, cast_rays, for_rays, palette
 
 _AMBIENT, _FILL, _DIRECT = 0.56, 0.22, 0.42
 _SHADOW_GAP_M = 0.002
 _SLAT_M = 0.04
+_BIN_LABELS_M = {"left": np.array([-0.03, 0.17, 0.06]), "right": np.array([-0.03, -0.17, 0.06])}
+_INK, _FONT_SIZE = "#14171c", 13
 
 
 class Spectator:
@@ -68,13 +71,13 @@ class Spectator:
 
     def _trace(self, model: mujoco.MjModel, rays: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """For each ray from the eye: its geom [n], the point hit [n, 3], and the light there [n]."""
-        geoms, distances = cast(model, self._data, self._eye, rays)
+        geoms, distances = cast_rays(model, self._data, self._eye, rays)
         points = self._eye + rays * distances[:, None]
         normals = self._normals(geoms, points)
         from_lamp = points - self._lamp
         lamp_m = np.linalg.norm(from_lamp, axis=1)
         from_lamp /= lamp_m[:, None]
-        lit = cast(model, self._data, self._lamp, from_lamp)[1] > lamp_m - _SHADOW_GAP_M
+        lit = cast_rays(model, self._data, self._lamp, from_lamp)[1] > lamp_m - _SHADOW_GAP_M
         # Parallel light keeps each face one colour, which a GIF's palette shows without bands.
         direct = (normals @ -model.light_dir[0]).clip(0) * lit
         light = _AMBIENT + _FILL * (normals @ self._towards_eye).clip(0) + _DIRECT * direct
@@ -97,3 +100,21 @@ class Spectator:
                 faces = np.where(on_cap, np.sign(local) * (0, 0, 1), local * (1, 1, 0) / size[0])
             normals[hit] = faces @ rotation.T
         return normals
+
+
+def draw(snapshot: Snapshot, geom_colors: np.ndarray, width: int, height: int) -> Image.Image:
+    world, spectator = _stage(width, height)
+    world.model.geom_rgba[:] = geom_colors
+    image = Image.fromarray(spectator.render(snapshot))
+    # The arm faces the viewer, so its left is on the picture's right.
+    for side, place in _BIN_LABELS_M.items():
+        ImageDraw.Draw(image).text(
+            spectator.pixel_of(place), f"arm's {side}", _INK, ImageFont.load_default(_FONT_SIZE), "mm"
+        )
+    return image
+
+
+@cache
+def _stage(width: int, height: int) -> tuple[ConveyorWorld, Spectator]:
+    world = ConveyorWorld()
+    return world, Spectator(world.model, height, width)

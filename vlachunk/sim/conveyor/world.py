@@ -1,5 +1,10 @@
-"""The conveyor's physics: an arm, a belt and three cubes, with no notion of a task."""
+"""The conveyor's physics: an arm, a belt and three cubes, with no notion of a task.
 
+Angles are degrees, and the gripper runs from 0 (closed) to 100. The cameras cast rays, and so need no OpenGL.
+"""
+
+import copy
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -7,10 +12,21 @@ import mujoco
 import numpy as np
 
 from vlachunk.files import bundled
-from vlachunk.sim.conveyor.arm import JAW_TRAVEL_M, JOINTS, OPEN
-from vlachunk.sim.conveyor.cameras import RayCamera
-from vlachunk.types import Observation, finite_array
+from vlachunk.observations import finite_array
+from vlachunk.types import Observation
 
+JOINTS = ("shoulder_pan", "shoulder_lift", "elbow_flex", "wrist_flex", "wrist_roll", "gripper")
+JOINT_KEYS = tuple(f"{joint}.pos" for joint in JOINTS)
+OPEN, CLOSED = 100.0, 0.0
+JAW_TRAVEL_M = 0.03
+
+_SHOULDER_RADIUS_M, _SHOULDER_HEIGHT_M = 0.03, 0.11
+_UPPER_ARM_M, _FOREARM_M, _HAND_M = 0.116, 0.135, 0.11
+_HIGHEST_RISE_M, _SHORTEST_RUN_M = 0.2, 0.03  # of the wrist, from the shoulder
+SKY_RGB = (214, 222, 232)
+_FAR_M = 3.0
+# Later MuJoCo releases take a required `normal` output, which 3.3 does not have.
+_NO_NORMALS = {"normal": None} if "normal" in mujoco.mj_multiRay.__doc__ else {}
 RATE_HZ = 30
 STEPS_PER_TICK = 10
 CAMERAS = {"front": (48, 64, 3), "wrist": (48, 48, 3)}
@@ -24,6 +40,80 @@ _RGB = {
     "yellow": (0.98, 0.83, 0.12),
 }
 _UNITS_TO_SI = np.array([np.pi / 180] * 5 + [JAW_TRAVEL_M / OPEN])
+
+
+def joints_for(x: float, y: float, z: float) -> list[float]:
+    """The five arm angles that put the grasp point at (x, y, z) metres, or as near as the arm reaches.
+
+    The hand points down, with its jaws closing across the belt.
+    """
+    pan = -math.atan2(y, x)
+    rise = min(max(z + _HAND_M - _SHOULDER_HEIGHT_M, 0.0), _HIGHEST_RISE_M)
+    longest_run = math.sqrt((0.99 * (_UPPER_ARM_M + _FOREARM_M)) ** 2 - rise**2)
+    run = min(max(math.hypot(x, y) - _SHOULDER_RADIUS_M, _SHORTEST_RUN_M), longest_run)
+    bend = math.acos((run**2 + rise**2 - _UPPER_ARM_M**2 - _FOREARM_M**2) / (2 * _UPPER_ARM_M * _FOREARM_M))
+    lift = math.atan2(run, rise) - math.atan2(
+        _FOREARM_M * math.sin(bend), _UPPER_ARM_M + _FOREARM_M * math.cos(bend)
+    )
+    elbow = bend - math.pi / 2
+    return [math.degrees(angle) for angle in (pan, lift, elbow, math.pi / 2 - lift - elbow, pan)]
+
+
+def for_rays(model: mujoco.MjModel) -> mujoco.MjModel:
+    """A copy for `cast`, without the bounding volumes by which MuJoCo 3.3 skips shapes that rays do hit."""
+    shapes = copy.copy(model)
+    shapes.body_bvhadr[:] = -1
+    return shapes
+
+
+def cast_rays(
+    model: mujoco.MjModel, data: mujoco.MjData, origin: np.ndarray, directions: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """For rays [n, 3] from one point: the geom hit [n] (-1 for none), and how many ray lengths away [n]."""
+    count = len(directions)
+    geoms, distances = np.empty(count, np.int32), np.empty(count)
+    mujoco.mj_multiRay(
+        model,
+        data,
+        pnt=origin,
+        vec=directions.ravel(),
+        geomgroup=None,
+        flg_static=True,
+        bodyexclude=-1,
+        geomid=geoms,
+        dist=distances,
+        nray=count,
+        cutoff=_FAR_M,
+        **_NO_NORMALS,
+    )
+    return geoms, distances
+
+
+def palette(model: mujoco.MjModel) -> np.ndarray:
+    """uint8 [geoms + 1, 3]: each geom's colour, then the sky's, which index -1 finds."""
+    return np.vstack([model.geom_rgba[:, :3] * 255, SKY_RGB]).astype(np.uint8)
+
+
+class RayCamera:
+    """One of the model's cameras, drawn in flat colour."""
+
+    def __init__(self, model: mujoco.MjModel, name: str, height: int, width: int) -> None:
+        self.shape = (height, width, 3)
+        self._model, self._shapes = model, for_rays(model)
+        self._id = model.camera(name).id
+        focal_px = height / 2 / np.tan(np.radians(model.cam_fovy[self._id]) / 2)
+        right, up = np.meshgrid(np.arange(width) - (width - 1) / 2, (height - 1) / 2 - np.arange(height))
+        rays = np.stack([right, up, np.full_like(up, -focal_px)], axis=-1).reshape(-1, 3)
+        self._rays = rays / np.linalg.norm(rays, axis=1, keepdims=True)
+
+    def rays(self, data: mujoco.MjData) -> tuple[np.ndarray, np.ndarray]:
+        """The camera's position [3] and a unit direction for each pixel [height * width, 3]."""
+        return data.cam_xpos[self._id].copy(), self._rays @ data.cam_xmat[self._id].reshape(3, 3).T
+
+    def render(self, data: mujoco.MjData) -> np.ndarray:
+        """uint8 [height, width, 3]."""
+        geoms, _ = cast_rays(self._shapes, data, *self.rays(data))
+        return palette(self._model).take(geoms, axis=0).reshape(self.shape)
 
 
 class Snapshot(NamedTuple):

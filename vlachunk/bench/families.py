@@ -1,0 +1,142 @@
+"""How `bench` times each family of policy, and on which requests."""
+
+from argparse import Namespace
+from collections.abc import Callable, Iterator, Sequence
+from copy import deepcopy
+from functools import partial
+from itertools import groupby
+from typing import Any
+
+import numpy as np
+import torch
+from tqdm import tqdm
+
+from vlachunk.bench.inputs import random_requests, require_room
+from vlachunk.bench.native import OBSERVATIONS, measure_actions
+from vlachunk.bench.stages import benchmark_stages, format_stage_rows
+from vlachunk.bench.timer import large_observations
+from vlachunk.files import Json
+from vlachunk.models.devices import resolve_dtype
+from vlachunk.policies.loading import LoadedPolicy
+from vlachunk.policies.native.checkpoint import load_checkpoint
+from vlachunk.policies.native.config import PolicyConfig
+from vlachunk.policies.native.model import VlaModel
+from vlachunk.policies.native.policy import VlaPolicy
+from vlachunk.policies.options import Options
+from vlachunk.sim.env import Simulation
+from vlachunk.sim.scenes import DEFAULT_SCENE, expand_for_one_robot, find_scene
+from vlachunk.spec import PolicySpec
+from vlachunk.training.dataset import Dataset
+from vlachunk.training.distill_tokens import dataset_requests, scene_requests
+from vlachunk.types import Query
+
+_MOST_FRAMES_APART = 4  # as the executor's requests are
+
+
+def choose_measure(options: Namespace) -> tuple[Callable[[Namespace, torch.device], Iterator[Json]], bool]:
+    """Also whether the policy decodes tokens. Then it is timed on one thread, beside the cost of a pass."""
+    policy = LoadedPolicy(options.policy, Options(trust_remote_code=options.trust_remote_code))
+    measure = _MEASURES[policy.family.name]
+    return partial(measure, policy), measure is not _measure_stages
+
+
+def _measure_native(policy: LoadedPolicy, options: Namespace, device: torch.device) -> Iterator[Json]:
+    checkpoint = load_checkpoint(policy.folder)
+    config = checkpoint.config
+    count = options.observations or OBSERVATIONS
+    model = VlaModel(checkpoint, device, resolve_dtype(options.dtype or "float32"), options.fixed_shapes)
+    if not options.dataset:
+        played = scene_requests(VlaPolicy(model), expand_for_one_robot(options.env), options.seed, count)
+        requests = list(tqdm(played, "recording", count, unit="observation", leave=False))
+        yield measure_actions(checkpoint, device, model, requests, options)[0]
+        return
+    dataset = Dataset(options.source, config.architecture.chunk_steps)
+    dataset.require_layout(config)
+    results, actions = measure_actions(checkpoint, device, model, from_dataset(dataset, count), options)
+    error = action_error(dataset, config, actions)
+    print(
+        f"Mean error against the dataset's actions: {error['policy']:.3g}. Standing still has "
+        f"{error['standing_still']:.3g}. A policy that does no better is easy to draft for.\n"
+    )
+    yield results | {"action_error": error}
+
+
+def _measure_tokens(policy: LoadedPolicy, options: Namespace, device: torch.device) -> Iterator[Json]:
+    from vlachunk.bench.lerobot import benchmark_tokens, format_token_rows
+
+    requests = requests_for(policy.spec, options, options.observations or OBSERVATIONS)
+    rows = benchmark_tokens(policy.folder, _loading(options, device), requests, options.seed)
+    print(format_token_rows(rows), end="\n\n")
+    yield {"token_policy": rows}
+
+
+def _measure_stages(policy: LoadedPolicy, options: Namespace, device: torch.device) -> Iterator[Json]:
+    from vlachunk.bench.lerobot import flow_modes, modes_as_it_is
+
+    requests = requests_for(policy.spec, options, large_observations(options, device))
+    compare = flow_modes if policy.family.audits else modes_as_it_is
+    compared = compare(policy.folder, _loading(options, device))
+    rows = benchmark_stages(compared.modes, requests, options.seed, device)
+    print(f"\n{format_stage_rows(rows)}\n")
+    yield {"lerobot_policy": rows}
+    if compared.profile:
+        yield {"policy_cost": compared.profile(requests[0])}
+
+
+_MEASURES = {
+    "native": _measure_native,
+    "tokens": _measure_tokens,
+    "flow": _measure_stages,
+    "lerobot": _measure_stages,
+}
+
+
+def _loading(options: Namespace, device: torch.device) -> Options:
+    return Options(device=str(device), dtype=options.dtype, trust_remote_code=options.trust_remote_code)
+
+
+def requests_for(spec: PolicySpec, options: Namespace, count: int) -> list[Query]:
+    if options.dataset:
+        return from_dataset(Dataset(options.source), count)
+    if options.env != [DEFAULT_SCENE]:
+        return from_first_frames(spec, options.env, options.seed, count)
+    print("Timing on random frames. Give --dataset or --env for real ones.")
+    return random_requests(spec.cameras, spec.stand_in_observation()["agent_pos"], count, options.seed)
+
+
+def from_first_frames(spec: PolicySpec, envs: Sequence[str], seed: int, count: int) -> list[Query]:
+    """The first frames of as many episodes, for a policy that is too slow to play them."""
+    require_room(count, spec.cameras)
+    scenes, requests = expand_for_one_robot(envs), []
+    for name, places in groupby(range(count), lambda at: scenes[at * len(scenes) // count]):
+        with find_scene(name).make() as env:
+            simulation = Simulation(env, list(spec.cameras))
+            for place in places:
+                simulation.reset(seed + place)
+                requests.append((deepcopy(simulation.observe()), simulation.instruction or ""))
+    return requests
+
+
+def from_dataset(dataset: Dataset, count: int) -> list[Query]:
+    frames = _frames(dataset, count)
+    require_room(len(frames), dataset.cameras)
+    return list(dataset_requests(dataset, frames))
+
+
+def action_error(dataset: Dataset, config: PolicyConfig, actions: np.ndarray) -> dict[str, Any]:
+    """Mean absolute errors in the dataset's units, of actions [n, steps, joints] for `from_dataset`."""
+    numbers = [dataset.numbers(range(frame, frame + 1)) for frame in _frames(dataset, len(actions))]
+    wanted = np.concatenate([each.chunks for each in numbers])
+    still = np.stack([config.resting_pose(each.states[0]) for each in numbers])[:, None]
+    errors = {"policy": np.abs(actions - wanted), "standing_still": np.abs(still - wanted)}
+    return {
+        **{name: float(each.mean()) for name, each in errors.items()},
+        "by_joint": {
+            joint: {name: float(each[..., index].mean()) for name, each in errors.items()}
+            for index, joint in enumerate(config.joints)
+        },
+    }
+
+
+def _frames(dataset: Dataset, count: int) -> range:
+    return range(0, dataset.count, max(1, min(_MOST_FRAMES_APART, dataset.count // count)))[:count]

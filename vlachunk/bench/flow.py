@@ -1,0 +1,284 @@
+"""What a full-size flow policy costs here, with random weights, two 640x480 cameras and a draft."""
+
+from collections.abc import Callable
+from contextlib import nullcontext
+from dataclasses import replace
+from functools import partial
+from importlib.util import find_spec
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from vlachunk.bench.inputs import random_requests
+from vlachunk.bench.pass_cost import TooLargeError
+from vlachunk.bench.random_flow import ACTION_SIZE, CHUNK_ROWS, SIZES, STEPS, VOCABULARY, RandomFlow
+from vlachunk.bench.stages import (
+    BenchMode,
+    Predict,
+    benchmark_stages,
+    engine_stages,
+    lerobot_stages,
+    with_tf32,
+)
+from vlachunk.bench.timer import median_ms
+from vlachunk.control.draft import run_draft, views_of
+from vlachunk.models.devices import free_memory_bytes, has_fast_bfloat16, release_memory, synchronize
+from vlachunk.models.kernels.choice import choose_kernels
+from vlachunk.policies.flow.draft import Auditor, DraftSize, FlowDraftNetwork
+from vlachunk.policies.flow.engine import Camera, FlowEngine, FlowNetwork, FlowRequest
+from vlachunk.policies.flow.network import NoisyRows, PrefixCache
+from vlachunk.speculation.acceptance import DEFAULT_REFRESH
+from vlachunk.types import ACTION, IMAGE_PREFIX, STATE, Chunk, Observation, Query
+
+_CAMERAS = {f"{IMAGE_PREFIX}{name}": (480, 640, 3) for name in ("front", "wrist")}
+_WEIGHTS = {"smolvla": 0.5e9, "pi05": 4.2e9}  # as LeRobot builds them
+_SLOTS = {"smolvla": 2, "pi05": 3}
+_COPIED_BYTES = 1.1  # for each of those weights, in what the engine keeps of its own
+_FLOAT32_TOLERANCE = 1e-3  # as a share of the largest action, like the next
+_ROUNDED_TOLERANCE = 0.1
+_ATTENTION = {
+    "cuDNN": SDPBackend.CUDNN_ATTENTION,
+    "efficient": SDPBackend.EFFICIENT_ATTENTION,
+    "math": SDPBackend.MATH,
+}
+
+type _Compared = tuple[list[BenchMode], FlowNetwork, Callable[[], NoisyRows]]
+"""The baseline if there is one, our network, and what draws its noise."""
+_HIDDEN = 256
+_LEVELS = (0.3, 0.5)  # the most that `distill` chooses
+_LEAST_CALLS = 3
+
+type MakeRequest = Callable[[Observation, str], FlowRequest]
+type RunDraft = Callable[[Observation, str], np.ndarray]
+
+
+def measure_flow_cost(
+    name: str, device: torch.device, dtype: torch.dtype | None, count: int, seed: int
+) -> tuple[list[dict[str, Any]], dict[str, Any]]:
+    """A row for each mode, and a cost profile. With no `dtype`, it is a bfloat16 checkpoint as it loads.
+
+    The baseline is LeRobot's code, or where that is not installed, our engine without graphs. A row has a
+    `fault` if its actions are not the baseline's, or its graphs were not captured.
+    """
+    release_memory(device)
+    lerobot_dtype = dtype or (torch.bfloat16 if has_fast_bfloat16(device) else torch.float32)
+    needed = _WEIGHTS[name] * (lerobot_dtype.itemsize + _COPIED_BYTES)
+    free = free_memory_bytes(device)
+    if free is not None and free < needed:
+        raise TooLargeError(f"{name} needs {needed / 1e9:.1f} GB, and {device} has {free / 1e9:.1f} GB free.")
+    torch.manual_seed(seed)
+    words = torch.randint(VOCABULARY, (1, SIZES[name].words))
+    if find_spec("lerobot"):
+        modes, network, rows = _beside_lerobot(name, device, dtype, lerobot_dtype, words)
+    else:
+        modes, network, rows = _engine_alone(name, device, dtype)
+    prepare = partial(_prepare, words, rows)
+    engines = {}
+    for way, backend in _ways(device, has_baseline=bool(modes)).items():
+        label = f"exact, {network.kernel_names}{way}"
+        engine = engines[label] = FlowEngine(network, device, fixed_shapes="graphs" in way)
+        predict = partial(_predict, engine, prepare, backend)
+        modes.append(BenchMode(label, predict, engine_stages(engine), is_baseline=not modes))
+    requests = random_requests(_CAMERAS, np.zeros(ACTION_SIZE, np.float32), count, seed)
+    guess, auditor = untrained_draft(engine, len(_CAMERAS), CHUNK_ROWS, ACTION_SIZE)
+    modes.append(best_case_mode(guess, auditor, prepare))
+    results = benchmark_stages(modes, requests, seed, device)
+    for row in results:
+        if row["mode"] in engines and (fault := _fault(row, engines[row["mode"]])):
+            row["fault"] = fault
+    return results, measure_profile(name, guess, engine, prepare, requests[0])
+
+
+def _ways(device: torch.device, has_baseline: bool) -> dict[str, SDPBackend | None]:
+    """The ends of labels, each with the attention that it prefers. The last is what policies run."""
+    if device.type != "cuda":
+        return {"": None}
+    eager = {} if has_baseline else {", eager": None}
+    preferring = {f", graphs, {name} attention": backend for name, backend in _ATTENTION.items()}
+    return {**eager, **preferring, ", graphs": None}
+
+
+def _fault(row: dict[str, Any], engine: FlowEngine) -> str | None:
+    if engine.graphs and engine.graphs.failed:
+        return "a graph was not captured"
+    is_exact = engine.device.type == "cpu" and {each.precision for each in engine.network.kernels} == {
+        "float32"
+    }
+    apart = row["largest_difference"] / row["largest_action"]
+    if not apart <= (_FLOAT32_TOLERANCE if is_exact else _ROUNDED_TOLERANCE):
+        return f"its actions are off by {apart:.2g} of the largest"
+    return None
+
+
+def _engine_alone(name: str, device: torch.device, dtype: torch.dtype | None) -> _Compared:
+    shape = 1, CHUNK_ROWS, ACTION_SIZE
+
+    def rows() -> NoisyRows:
+        noise = torch.randn(shape, device=device)
+        return NoisyRows(noise, torch.zeros(shape), torch.zeros(1, CHUNK_ROWS, STEPS), None)
+
+    return [], RandomFlow(SIZES[name], device, choose_kernels(device, torch.bfloat16, dtype)).network(), rows
+
+
+def _prepare(words: Tensor, rows: Callable[[], NoisyRows], observation: Observation, _: str) -> FlowRequest:
+    frames = (torch.from_numpy(each).permute(2, 0, 1)[None] for each in observation["pixels"].values())
+    cameras = [Camera(each, torch.tensor([True])) for each in frames]
+    state = torch.from_numpy(observation["agent_pos"])[None]
+    return FlowRequest(cameras, words, words >= 0, state, rows())
+
+
+def _predict(
+    engine: FlowEngine, prepare: MakeRequest, backend: SDPBackend | None, observation: Observation, task: str
+) -> Chunk:
+    with nullcontext() if backend is None else sdpa_kernel([backend, SDPBackend.MATH], set_priority=True):
+        (actions,) = engine.sample(prepare(observation, task))
+    return Chunk(actions[0].cpu().numpy())
+
+
+def _beside_lerobot(
+    name: str, device: torch.device, dtype: torch.dtype | None, lerobot_dtype: torch.dtype, words: Tensor
+) -> _Compared:
+    from lerobot.policies import prepare_observation_for_inference
+    from lerobot.utils.constants import OBS_LANGUAGE_ATTENTION_MASK, OBS_LANGUAGE_TOKENS
+
+    from vlachunk.policies.lerobot.checking import unchecked_engine
+    from vlachunk.policies.lerobot.families import FLOW_ADAPTERS
+    from vlachunk.policies.lerobot.weights import WeightConverter
+
+    stored = dtype or torch.bfloat16
+    policy = _random_policy(name, device, stored)
+    adapter = FLOW_ADAPTERS[name](policy)
+    adapter.cast(stored)
+    network = unchecked_engine(
+        adapter, WeightConverter(device, dtype, owns=False), fixed_shapes=False
+    ).network
+    if lerobot_dtype != stored:
+        policy.to(lerobot_dtype)
+    # As their processors pad: SmolVLA to the longest, and pi0.5 to its limit.
+    padded = torch.nn.functional.pad(
+        words, (0, 0 if SIZES[name].is_smolvla else SIZES[name].most_words - words.numel())
+    )
+    prompt = {
+        OBS_LANGUAGE_TOKENS: padded,
+        OBS_LANGUAGE_ATTENTION_MASK: torch.arange(padded.numel())[None] < words.numel(),
+    }
+
+    @torch.inference_mode()
+    def lerobots(observation: Observation, task: str) -> Chunk:
+        batch = prepare_observation_for_inference(
+            observation["pixels"] | {STATE: observation["agent_pos"]}, device, task
+        )
+        actions = policy.predict_action_chunk(batch | {key: each.to(device) for key, each in prompt.items()})
+        return Chunk(actions[0].cpu().numpy())
+
+    baseline = BenchMode("LeRobot", with_tf32(lerobots, device), lerobot_stages(policy), is_baseline=True)
+    return [baseline], network, partial(adapter.rows, 1)
+
+
+def _random_policy(name: str, device: torch.device, dtype: torch.dtype) -> Any:
+    from lerobot.configs import FeatureType, PolicyFeature
+    from lerobot.policies import get_policy_class, make_policy_config
+    from transformers.initialization import no_init_weights
+
+    slots = [*_CAMERAS, f"{IMAGE_PREFIX}unused"][: _SLOTS[name]]
+    inputs = dict.fromkeys(slots, PolicyFeature(FeatureType.VISUAL, (3, 480, 640)))
+    config = make_policy_config(
+        name,
+        device=str(device),
+        dtype=dtype,
+        input_features=inputs | {STATE: PolicyFeature(FeatureType.STATE, (ACTION_SIZE,))},
+        output_features={ACTION: PolicyFeature(FeatureType.ACTION, (ACTION_SIZE,))},
+    )
+    with no_init_weights():  # which would take minutes
+        policy = get_policy_class(name)(config).to(device).eval()
+    for key in [key for key, _ in policy.named_modules() if key.endswith("lm_head")]:
+        policy.set_submodule(key, torch.nn.Identity())  # never read, so it need take no memory
+    for weight in policy.parameters():
+        weight.data.normal_(std=weight[0].numel() ** -0.5 if weight.ndim > 1 else 0.5)
+        weight.data.copy_(weight.data.bfloat16())
+    return policy
+
+
+def relaxed_mode(predict: Predict, auditor: Auditor, refresh: int) -> BenchMode:
+    """Each call takes a request that runs the policy, and then the drafted ones that its verdict allows."""
+
+    def until_the_next_audit(observation: Observation, task: str) -> Chunk:
+        chunks = [predict(observation, task)]
+        if chunks[-1].verdict == "passed":
+            chunks += [predict(observation, task) for _ in range(refresh)]
+        return _as_one(chunks)
+
+    stages = {**engine_stages(auditor.engine), "audit": (auditor, "denoise")}
+    return BenchMode("relaxed (lossy)", until_the_next_audit, stages, is_lossy=True)
+
+
+def untrained_draft(engine: FlowEngine, cameras: int, rows: int, joints: int) -> tuple[RunDraft, Auditor]:
+    """They cost the most that trained ones can. The state has as many values as there are joints."""
+    words = np.zeros(engine.network.backbone.embeddings.shape[1], np.float32)
+    weights = FlowDraftNetwork(DraftSize(cameras, joints, len(words), rows, joints, _HIDDEN)).arrays()
+
+    def guess(observation: Observation, task: str) -> np.ndarray:
+        return run_draft(
+            weights, views_of(list(observation["pixels"].values())), observation["agent_pos"], words
+        )
+
+    return guess, Auditor(engine, _LEVELS, (rows, joints), torch.ones(joints))
+
+
+def best_case_mode(guess: RunDraft, auditor: Auditor, prepare: MakeRequest) -> BenchMode:
+    """For a draft that is not trained, and so has no verdicts worth counting."""
+
+    def audit_and_drive(observation: Observation, task: str) -> Chunk:
+        def audit(context: PrefixCache) -> bool:
+            auditor.moves(context, torch.from_numpy(guess(observation, task)))
+            return False
+
+        list(auditor.engine.sample(prepare(observation, task), needs_steps=audit))
+        guesses = [guess(observation, task) for _ in range(DEFAULT_REFRESH)]
+        return Chunk(guesses[-1], passes=0, drafts=1 + DEFAULT_REFRESH)
+
+    stages = {**engine_stages(auditor.engine), "audit": (auditor, "denoise")}
+    return BenchMode("relaxed (lossy), if every audit passed", audit_and_drive, stages, is_lossy=True)
+
+
+def measure_profile(
+    name: str, guess: RunDraft, engine: FlowEngine, prepare: MakeRequest, query: Query
+) -> dict[str, Any]:
+    """Median ms, interleaved. Encoding and the prefill are for each camera. The draft starts from frames."""
+    with engine.running():
+        images, prompt, rows = engine.inputs(prepare(*query))
+        tokens = engine.encode(images).clone()
+        context = engine.network.prefill(tokens, prompt)
+    _, count, steps = rows.pull.shape
+    counts = [*(2**power for power in range(count.bit_length()) if 2**power < count), count]
+    twice = rows.noise.expand(2, -1, -1), torch.zeros(2, dtype=torch.long, device=engine.device), steps
+
+    def timed(function: Callable[..., object], *arguments: object) -> None:
+        with engine.running():
+            function(*arguments)
+            synchronize(engine.device)
+
+    parts: dict[Any, Callable[[], object]] = {
+        "encode_ms": partial(timed, engine.encode, images),
+        "prefill_ms": partial(timed, engine.prefill, tokens, prompt),
+        "draft_ms": partial(guess, *query),
+        **{each: partial(timed, engine.integrate, context, rows.part(0, each), [], 0) for each in counts},
+        2 * count: partial(timed, engine.stage(engine.network.expert.velocities), context, *twice),
+    }
+    ms = median_ms(parts, _LEAST_CALLS)
+    return {
+        "decoder": name,
+        "tokens": [*counts, 2 * count],
+        "ms": [*(ms[each] / steps for each in counts), ms[2 * count]],
+        **{key: ms[key] / len(images) for key in ("encode_ms", "prefill_ms")},
+        "draft_ms": ms["draft_ms"],
+    }
+
+
+def _as_one(chunks: list[Chunk]) -> Chunk:
+    """As a lossy `BenchMode` reports them."""
+    drafted = sum(each.drafted for each in chunks)
+    return replace(chunks[-1], passes=len(chunks) - drafted, drafts=drafted)

@@ -1,0 +1,69 @@
+"""Random or recorded requests, and the bundled policy, for a machine with only torch and transformers."""
+
+import json
+from collections.abc import Mapping
+from itertools import cycle, islice
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+from safetensors.torch import load_file
+
+from vlachunk.errors import InputError
+from vlachunk.files import bundled
+from vlachunk.policies.native.model import Checkpoint, CheckpointDraft
+from vlachunk.policies.native.tokenizer import JointLayout
+from vlachunk.sim.scenes import DEFAULT_POLICY
+from vlachunk.spec import Shape
+from vlachunk.types import Query
+
+_TASK = "Pick up the red cup and put it in the box."
+_MOST_BYTES = 4 * 2**30
+
+
+def random_requests(cameras: Mapping[str, Shape], state: np.ndarray, count: int, seed: int) -> list[Query]:
+    """Noise for frames, which costs as much to see as a scene."""
+    require_room(count, cameras)
+    rng = np.random.default_rng(seed)
+    frames = (
+        {name: rng.integers(256, size=shape, dtype=np.uint8) for name, shape in cameras.items()}
+        for _ in range(count)
+    )
+    return [({"pixels": pixels, "agent_pos": state}, _TASK) for pixels in frames]
+
+
+def require_room(count: int, cameras: Mapping[str, Shape]) -> None:
+    if count * sum(map(np.prod, cameras.values())) > _MOST_BYTES:
+        raise InputError(f"{count} such frames are over the limit of 4 GiB. Lower --observations.")
+
+
+class _Unchecked(SimpleNamespace, JointLayout):
+    """Settings as stored. Checking them would need pydantic, and the tests have done so."""
+
+
+def bundled_checkpoint() -> Checkpoint:
+    folder = bundled("policies", DEFAULT_POLICY)
+    settings, draft = (
+        json.loads((each / "config.json").read_bytes())["settings"] for each in (folder, folder / "draft")
+    )
+    later_settings: dict[str, Any] = {"difference_joints": (), "image_size": None, "backbone": None}
+    settings["architecture"] = SimpleNamespace(**later_settings | settings["architecture"])
+    settings["cameras"] = {name: tuple(shape) for name, shape in settings["cameras"].items()}
+    config: Any = _Unchecked(**{"state_names": None, "backbone": None} | settings)
+    draft_config: Any = SimpleNamespace(**draft)
+    weights, draft_weights = (load_file(each / "model.safetensors") for each in (folder, folder / "draft"))
+    return Checkpoint(config, weights, CheckpointDraft(draft_config, draft_weights))
+
+
+def recorded_requests(count: int) -> list[Query]:
+    """The first 100 that `bench` records with seed 0, and then the same again."""
+    with np.load(bundled("configs", "bench", f"{DEFAULT_POLICY}_frames.npz"), allow_pickle=False) as file:
+        cameras = dict(file)
+    states, tasks = cameras.pop("agent_pos"), cameras.pop("task")
+    return [
+        (
+            {"pixels": {name: each[row] for name, each in cameras.items()}, "agent_pos": states[row]},
+            str(tasks[row]),
+        )
+        for row in islice(cycle(range(len(states))), count)
+    ]

@@ -1,0 +1,162 @@
+"""The ways to run a LeRobot checkpoint that `bench` compares, beside LeRobot's own code."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from vlachunk.bench.flow import measure_profile, relaxed_mode
+from vlachunk.bench.stages import BenchMode, Predict, engine_stages, lerobot_stages, with_tf32
+from vlachunk.bench.timer import time_calls
+from vlachunk.errors import ChunkError
+from vlachunk.models.devices import free_memory_bytes, has_fast_bfloat16
+from vlachunk.policies.flow.engine import FlowRequest
+from vlachunk.policies.folders import DRAFT_FOLDER
+from vlachunk.policies.lerobot.flow import ExactFlow, FlowSession
+from vlachunk.policies.lerobot.model import LeRobotModel
+from vlachunk.policies.lerobot.relaxed import RelaxedFlow
+from vlachunk.policies.lerobot.tokens import LeRobotTokens, TokenModel
+from vlachunk.policies.loading import LoadedPolicy
+from vlachunk.policies.options import Options
+from vlachunk.policies.tokens.drafts import load_token_draft
+from vlachunk.policies.tokens.writers import TokenPolicy
+from vlachunk.tables import format_number, format_table
+from vlachunk.types import Chunk, Observation, Query
+
+_LABELS = {
+    "lerobot": "LeRobot's own",
+    "plain": "plain",
+    "exact_untrained": "exact, no trained draft",
+    "exact": "exact, trained draft",
+}
+
+
+class Comparison(NamedTuple):
+    modes: list[BenchMode]
+    profile: Callable[[Query], dict[str, Any]] | None = None  # measures the cost of each stage
+
+
+def modes_as_it_is(folder: Path, options: Options) -> Comparison:
+    model = _load(folder, options)
+    stages = {"prepare": (model, "batch"), "model": (model.policy, "predict_action_chunk")}
+    print(f"vlachunk has no faster path for {model.config.type}, and runs LeRobot's own code.")
+    return Comparison([BenchMode("LeRobot", model.session().predict, stages, is_baseline=True)])
+
+
+def flow_modes(folder: Path, options: Options) -> Comparison:
+    """LeRobot's code in each precision that could be its faster one, float32 first, and then the engine."""
+    drafting = replace(options, decoding="relaxed")
+    exact = _load(folder, drafting if (folder / DRAFT_FOLDER).exists() else options)
+    device = torch.device(options.device or "cpu")
+    plain, baselines = replace(options, decoding="plain"), []
+    if has_fast_bfloat16(device):
+        baselines.append(_load(folder, plain))
+    else:
+        print("This device is slow in bfloat16, so LeRobot is timed in float32.")
+    if not baselines or (_precision(baselines[0]) != "float32" and _fits_in_float32(baselines[0], device)):
+        baselines.insert(0, _load(folder, replace(plain, dtype="float32")))
+    modes = [
+        BenchMode(
+            f"LeRobot, {_precision(each)}",
+            with_tf32(each.session().predict, device),
+            lerobot_stages(each.policy),
+            is_baseline=True,
+        )
+        for each in baselines
+    ]
+    if isinstance(exact, ExactFlow):
+        session, stages = FlowSession(exact), engine_stages(exact.engine)
+        modes.append(BenchMode(f"exact, {exact.engine.network.kernel_names}", session.predict, stages))
+        if exact.engine.streams:
+            modes.append(
+                BenchMode("exact, to its first rows", lambda *request: next(session.stream(*request)), stages)
+            )
+    if not isinstance(exact, RelaxedFlow):
+        return Comparison(modes)
+
+    drafted = exact.drafted
+
+    def prepare(observation: Observation, task: str) -> FlowRequest:
+        return exact.adapter.request(exact.batch(observation, task))
+
+    def guess(observation: Observation, task: str) -> np.ndarray:
+        return drafted.guess(exact.batch(observation, task))
+
+    modes.append(relaxed_mode(exact.session().predict, drafted.auditor, drafted.refresh))
+    return Comparison(modes, partial(measure_profile, "policy", guess, exact.engine, prepare))
+
+
+def _load(folder: Path, options: Options) -> LeRobotModel:
+    model = LoadedPolicy(folder, options).load_model()
+    assert isinstance(model, LeRobotModel)
+    return model
+
+
+def _fits_in_float32(model: LeRobotModel, device: torch.device) -> bool:
+    free = free_memory_bytes(device)
+    return free is None or free > 6 * sum(each.numel() for each in model.policy.parameters())
+
+
+def _precision(model: LeRobotModel) -> str:
+    is_narrow = any(each.dtype == torch.bfloat16 for each in model.policy.parameters())
+    return "bfloat16" if is_narrow else "float32"
+
+
+def benchmark_tokens(
+    folder: Path, options: Options, requests: Sequence[Query], seed: int
+) -> list[dict[str, Any]]:
+    """A row for each mode. Times are end to end, and include the chunks that did not decode."""
+    loaded = _load(folder, options)
+    assert isinstance(loaded, TokenModel)
+    model = LeRobotTokens(loaded)
+    policies = {"plain": TokenPolicy(model, "plain"), "exact_untrained": TokenPolicy(model)}
+    model.draft = load_token_draft(folder)
+    if model.draft:
+        policies["exact"] = TokenPolicy(model)
+    modes = {"lerobot": model.own_chunk, **{name: each.predict for name, each in policies.items()}}
+    timings = time_calls(
+        {name: partial(_even_if_undecodable, each) for name, each in modes.items()}, requests, seed
+    )
+    chunks = {mode: each.results for mode, each in timings.items()}
+    times_ms = {mode: np.array(each.ms) for mode, each in timings.items()}
+    return [
+        {
+            "mode": mode,
+            "chunks": len(requests),
+            "ms_per_chunk": float(times_ms[mode].mean()),
+            "speed_up": float(times_ms["plain"].mean() / times_ms[mode].mean()),
+            "passes_per_chunk": float(np.mean([each.passes for each in made])) if mode in policies else None,
+            "decoded": sum(each.actions.size > 0 for each in made),
+            "same_as_lerobot": sum(
+                ours.actions.size > 0 and np.array_equal(ours.actions, theirs.actions)
+                for ours, theirs in zip(made, chunks["lerobot"], strict=True)
+            ),
+        }
+        for mode, made in chunks.items()
+    ]
+
+
+def format_token_rows(rows: list[dict[str, Any]]) -> str:
+    cells = [
+        [
+            _LABELS[row["mode"]],
+            f"{row['ms_per_chunk']:.1f}",
+            f"{row['speed_up']:.2f}x",
+            format_number(row["passes_per_chunk"], 2),
+            f"{row['decoded']}/{row['chunks']}",
+            f"{row['same_as_lerobot']}/{row['decoded']}",
+        ]
+        for row in rows
+    ]
+    return format_table(["mode", "ms/chunk", "speed-up", "passes", "decoded", "same as LeRobot"], cells)
+
+
+def _even_if_undecodable(predict: Predict, observation: Observation, task: str) -> Chunk:
+    try:
+        return predict(observation, task)
+    except ChunkError as error:
+        return error.spent or Chunk(np.empty((0, 0), np.float32))

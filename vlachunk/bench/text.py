@@ -1,0 +1,445 @@
+"""`vlachunk bench --text`: one sequence beside `transformers`, batches, a long text, and a pass's cost."""
+
+import random
+from argparse import Namespace
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
+from itertools import chain, cycle, islice
+from pathlib import Path
+from typing import Any
+
+import torch
+from matplotlib.figure import Figure
+from matplotlib.ticker import FuncFormatter, NullFormatter
+from torch import Tensor
+from tqdm import tqdm
+
+from vlachunk.bench.pass_cost import format_pass_costs
+from vlachunk.bench.timer import describe_machine, format_machine, interleave, median_ms, peak_memory_bytes
+from vlachunk.errors import require_choice
+from vlachunk.files import atomic_file, bundled, make_folder, write_json
+from vlachunk.models.devices import resolve_device, resolve_dtype
+from vlachunk.models.linear import KERNELS
+from vlachunk.models.pretrained import (
+    Decoder,
+    TransformersTarget,
+    choose_mode,
+    load_transformers,
+    probe_logits,
+)
+from vlachunk.settings import parse_yaml
+from vlachunk.speculation.depth import DYNAMIC, time_pass_s
+from vlachunk.speculation.types import Target
+from vlachunk.tables import format_rows, format_table
+from vlachunk.text.checkpoint import TextCheckpoint, find_text_model
+from vlachunk.text.drafts import LOOKUP, Speculator
+from vlachunk.text.model import TextModel
+
+_FORMAT_VERSION = 1
+type TextRun = Iterator[tuple[int, list[int]]]
+"""A generation in progress, which yields a row and its new tokens."""
+KINDS = ("prose", "code", "edit")
+_REFERENCE = "transformers, plain"
+_PROMPT_LOOKUP_TOKENS = 10
+_PASS_TOKENS = (1, 2, 3, 4, 6, 7, 8, 12, 16, 32, 64)
+_CACHED_TOKENS = 64
+_SWEEPS = 3
+# For each kind of prompt: the drafts, and each one's fixed depths.
+_TRIALS: dict[str, dict[str, tuple[int, ...]]] = {
+    "prose and code": {"draft model": (1, 2, 5), "useless draft": (1,)},
+    "edit": {"lookup": (2, 5, 11)},
+}
+_LEAST_SEQUENCES = 4  # a smaller batch is run on several sets of prompts
+_LONG_TOKENS = 2000
+_NEW_TOKENS = 24
+
+
+def run_text_benchmarks(options: Namespace, settings: dict[str, Any], parts: Collection[str]) -> None:
+    require_choice("kernel", settings["kernel"], KERNELS)
+    device, dtype = resolve_device(options.device), resolve_dtype(options.dtype)
+    path = make_folder(options.out) / "text_bench.json"
+    torch.set_num_threads(options.threads or torch.get_num_threads())
+    target, draft = find_text_model(settings["model"]), find_text_model(settings["draft"], role="draft")
+    target.require_same_vocabulary(draft)
+    decoders = [each.load(device, dtype, settings["kernel"]) for each in (target, draft)]
+    pair = ModelPair(
+        target, decoders[0], decoders[1], settings["max_new_tokens"], random.Random(options.seed)
+    )
+
+    machine = describe_machine(device)
+    print(format_machine(machine), end="\n\n")
+    title = f"{Path(settings['model']).name}, {options.dtype}"
+    results: dict[str, Any] = {
+        "format": "vlachunk.text_bench",
+        "format_version": _FORMAT_VERSION,
+        "machine": machine,
+        "settings": settings | {"dtype": options.dtype, "seed": options.seed, "backend": pair.target.backend},
+    }
+
+    def record(part: str, result: Any, show: Any) -> None:
+        results[part] = result
+        write_json(path, results)  # a later part that fails loses nothing
+        print(show(result), end="\n\n", flush=True)
+
+    if "length" in parts:
+        record("length", benchmark_length(pair, dtype), format_length)
+    if "batch" in parts:
+        record("batch", benchmark_batches(pair, settings["batches"]), format_batches)
+        plot_batches(results["batch"], title, options.out / "batch_speed_up.png")
+    if "speed" in parts or "cost" in parts:
+        peer = load_transformers(target.folder, device, dtype)
+    if "speed" in parts:
+        peer_draft = load_transformers(draft.folder, device, dtype)
+        record("speed", benchmark_speed(pair, peer, peer_draft, settings["prompts"]), format_speed)
+    if "cost" in parts:
+        record("cost", benchmark_pass_cost(pair, peer), format_pass_costs)
+        plot_pass_cost(results["cost"], title, options.out / "pass_cost.png")
+    print(f"Wrote {path}")
+
+
+@dataclass
+class Timed:
+    seconds: float = 0.0
+    outputs: dict[int, list[int]] = field(default_factory=dict)
+
+    @property
+    def tokens(self) -> int:
+        return sum(map(len, self.outputs.values()))
+
+
+@dataclass(frozen=True)
+class ModelPair:
+    checkpoint: TextCheckpoint
+    target: Decoder
+    draft: Decoder
+    max_new_tokens: int
+    order: random.Random
+
+    def prompts(self, kind: str) -> list[list[int]]:
+        """Of the kind "prose", "code", "edit", or "prose and code"."""
+        texts = parse_yaml(bundled("configs", "bench", "text_prompts.yaml").read_bytes())
+        edit = texts["edit"]
+        texts["edit"] = [
+            f"{ask}\n\n{passage}" for ask in edit["instructions"] for passage in edit["passages"]
+        ]
+        texts["prose and code"] = [
+            t for pair in zip(texts["prose"], texts["code"], strict=True) for t in pair
+        ]
+        tokenizer = self.checkpoint.tokenizer
+        return [tokenizer.encode(text, tokenizer.has_chat_template, None) for text in texts[kind]]
+
+    def run(
+        self, prompts: Sequence[list[int]], draft: Decoder | str | None, depth: int | str = DYNAMIC
+    ) -> TextRun:
+        """Passes are timed here, as at load, but nothing is known yet of the draft's acceptance."""
+        model = TextModel(self.checkpoint, Speculator(self.target, draft, depth))
+
+        def pieces() -> TextRun:
+            for piece in model.stream(prompts, self.max_new_tokens):
+                yield piece.row, piece.tokens
+
+        return pieces()
+
+    def interleave(self, runs: Mapping[str, TextRun]) -> dict[str, Timed]:
+        """The run that has written least goes next."""
+        timed = {}
+        for name, timings in interleave(runs, self.order, size=lambda piece: len(piece[1])).items():
+            timed[name] = Timed(sum(timings.ms) / 1000)
+            for row, tokens in timings.results:
+                timed[name].outputs.setdefault(row, []).extend(tokens)
+        return timed
+
+    def compare(
+        self, groups: Sequence[Sequence[list[int]]], timings: Sequence[dict[str, Timed]], reference: str
+    ) -> list[dict[str, Any]]:
+        """A row for each mode, over batches of prompts and their timings, against the mode `reference`."""
+        rows = []
+        for mode in timings[0]:
+            differences = [
+                self._difference(prompt, timed[reference].outputs[row], timed[mode].outputs[row])
+                for prompts, timed in zip(groups, timings, strict=True)
+                for row, prompt in enumerate(prompts)
+                if timed[reference].outputs[row] != timed[mode].outputs[row]
+            ]
+            tokens = sum(timed[mode].tokens for timed in timings)
+            rows.append(
+                {
+                    "mode": mode,
+                    "sequences": sum(map(len, groups)),
+                    "tokens": tokens,
+                    "tokens_per_s": tokens / sum(timed[mode].seconds for timed in timings),
+                    "differences": differences,
+                }
+            )
+        return rows
+
+    def _difference(self, prompt: list[int], expected: list[int], found: list[int]) -> dict[str, Any]:
+        """Where two outputs part, and how far apart the target's logits for their two tokens are there."""
+        position = next((i for i, (a, b) in enumerate(zip(expected, found, strict=False)) if a != b), None)
+        if position is None:
+            return {"position": min(len(expected), len(found)), "logit_gap": None}
+        text = [*prompt, *expected[:position]]
+        logits = self.target.target(1, len(text)).score([0], [text], [1])[0][0][0]
+        return {
+            "position": position,
+            "logit_gap": abs(float(logits[expected[position]] - logits[found[position]])),
+        }
+
+
+def format_differences(rows: Sequence[dict[str, Any]], reference: str) -> str:
+    gaps = [difference["logit_gap"] for row in rows for difference in row["differences"]]
+    total = sum(row["sequences"] for row in rows)
+    if not gaps:
+        return f"All {total} outputs have the tokens of {reference}."
+    shown = ", ".join("a different length" if gap is None else f"{gap:.1e}" for gap in gaps)
+    return f"{len(gaps)} of {total} outputs leave {reference}, at these logit gaps: {shown}."
+
+
+def benchmark_speed(pair: ModelPair, peer: Any, peer_draft: Any, count: int) -> list[dict[str, Any]]:
+    """Times run from a prompt's ids to its last token, on the first `count` prompts of each kind."""
+    peer_modes = {
+        _REFERENCE: {},
+        "transformers, assisted": {"assistant_model": peer_draft},
+        "transformers, prompt lookup": {"prompt_lookup_num_tokens": _PROMPT_LOOKUP_TOKENS},
+    }
+    drafts = {"plain": None, "draft model": pair.draft, "lookup": LOOKUP}
+    for settings in peer_modes.values():
+        list(_peer_run(peer, [0] * 4, 2, settings))  # warms up
+
+    rows = []
+    for kind in KINDS:
+        groups = [[prompt] for prompt in pair.prompts(kind)[:count]]
+        timings = [
+            pair.interleave(
+                {
+                    mode: _peer_run(peer, group[0], pair.max_new_tokens, peer_modes[mode])
+                    for mode in peer_modes
+                }
+                | {mode: pair.run(group, draft) for mode, draft in drafts.items()}
+            )
+            for group in tqdm(groups, kind, unit="prompt", leave=False)
+        ]
+        compared = pair.compare(groups, timings, _REFERENCE)
+        speeds = {row["mode"]: row["tokens_per_s"] for row in compared}
+        best_peer = max(speeds[mode] for mode in peer_modes)
+        rows += [
+            {
+                "prompts": kind,
+                **row,
+                "against_plain": row["tokens_per_s"] / speeds["plain"],
+                "against_best_transformers": row["tokens_per_s"] / best_peer,
+            }
+            for row in compared
+        ]
+    return rows
+
+
+def format_speed(rows: list[dict[str, Any]]) -> str:
+    columns = {
+        "prompts, mode": "{prompts}, {mode}",
+        "tokens": "{tokens}",
+        "tokens/s": "{tokens_per_s:.2f}",
+        "against plain": "{against_plain:.2f}x",
+        "against transformers' best": "{against_best_transformers:.2f}x",
+    }
+    others = [row for row in rows if row["mode"] != _REFERENCE]
+    return f"{format_rows(rows, columns)}\n{format_differences(others, 'plain transformers')}"
+
+
+def benchmark_pass_cost(pair: ModelPair, peer: Any) -> list[dict[str, Any]]:
+    """Median ms of a pass for each token count, interleaved."""
+    targets = {
+        "vlachunk": pair.target.target(1, _CACHED_TOKENS + max(_PASS_TOKENS)),
+        "transformers": TransformersTarget(peer, 1, choose_mode(peer, probe_logits(peer)) or "uncached"),
+    }
+    for target in targets.values():
+        target.score([0], [[0] * _CACHED_TOKENS], [1])
+    passes = {
+        (name, n): partial(time_pass_s, targets[name], n, _CACHED_TOKENS)
+        for name in targets
+        for n in _PASS_TOKENS
+    }
+    ms = median_ms(passes, _SWEEPS)
+    return [
+        {
+            "decoder": name,
+            "cached_tokens": _CACHED_TOKENS,
+            "tokens": list(_PASS_TOKENS),
+            "ms": [ms[name, count] for count in _PASS_TOKENS],
+        }
+        for name in targets
+    ]
+
+
+def _peer_run(model: Any, prompt: list[int], max_new_tokens: int, settings: Any) -> TextRun:
+    ids = torch.tensor([prompt], device=model.device)
+    with torch.inference_mode():
+        output = model.generate(
+            ids,
+            attention_mask=torch.ones_like(ids),
+            max_new_tokens=max_new_tokens,
+            do_sample=False,
+            **settings,
+        )
+    yield 0, output[0, len(prompt) :][:max_new_tokens].tolist()
+
+
+def benchmark_batches(pair: ModelPair, sizes: Sequence[int]) -> list[dict[str, Any]]:
+    useless = replace(pair.draft, target=lambda rows, most: _OffByOne(pair.draft.target(rows, most)))
+    drafts: dict[str, Decoder | str] = {"draft model": pair.draft, "useless draft": useless, "lookup": LOOKUP}
+    rows = []
+    for kind, size in tqdm([(kind, size) for kind in _TRIALS for size in sizes], "batches", leave=False):
+        modes: dict[str, tuple[str, Any]] = {
+            f"{draft}, {depth}": (draft, depth)
+            for draft, depths in _TRIALS[kind].items()
+            for depth in (*depths, DYNAMIC)
+        }
+        prompts = cycle(pair.prompts(kind))
+        groups = [list(islice(prompts, size)) for _ in range(max(1, _LEAST_SEQUENCES // size))]
+        timings = [
+            pair.interleave(
+                {"plain": pair.run(group, None)}
+                | {mode: pair.run(group, drafts[draft], depth) for mode, (draft, depth) in modes.items()}
+            )
+            for group in groups
+        ]
+        plain, *others = pair.compare(groups, timings, "plain")
+        rows += [
+            {
+                "prompts": kind,
+                "batch": size,
+                "draft": draft,
+                "depth": depth,
+                **row,
+                "plain_tokens_per_s": plain["tokens_per_s"],
+                "against_plain": row["tokens_per_s"] / plain["tokens_per_s"],
+            }
+            for (draft, depth), row in zip(modes.values(), others, strict=True)
+        ]
+    return rows
+
+
+def format_batches(rows: list[dict[str, Any]]) -> str:
+    lines: dict[str, dict[int, str]] = {}
+    for row in rows:
+        lines.setdefault(f"{row['prompts']}: plain, tokens/s", {})[row["batch"]] = (
+            f"{row['plain_tokens_per_s']:.1f}"
+        )
+        lines.setdefault(f"  {row['mode']}", {})[row["batch"]] = f"{row['against_plain']:.2f}x"
+    header = ["draft, depth", *(f"batch {size}" for size in next(iter(lines.values())))]
+    table = format_table(header, [[name, *cells.values()] for name, cells in lines.items()])
+    return f"{table}\n{format_differences(rows, 'plain decoding')}"
+
+
+@dataclass(frozen=True)
+class _OffByOne:
+    """The worst of drafts: as costly and confident as the real one, with each guess moved to the next id."""
+
+    target: Target
+
+    def score(
+        self, rows: Sequence[int], tokens: Sequence[Sequence[int]], last: Sequence[int]
+    ) -> tuple[Sequence[Tensor], Sequence[Tensor]]:
+        logits, features = self.target.score(rows, tokens, last)
+        return [each.roll(1, -1) for each in logits], features
+
+    def rollback(self, row: int, length: int) -> None:
+        self.target.rollback(row, length)
+
+
+def benchmark_length(pair: ModelPair, dtype: torch.dtype) -> dict[str, Any]:
+    """Run it before anything else is loaded, as the peak is the whole process's."""
+    pair = replace(pair, max_new_tokens=_NEW_TOKENS)
+    long = min(_LONG_TOKENS, (pair.target.context or 2 * _LONG_TOKENS) - _NEW_TOKENS)
+    text = list(islice(cycle(chain(*pair.prompts("prose and code"))), long))
+    list(pair.run([text], pair.draft, depth=2))
+    peak, models = peak_memory_bytes(), (pair.target, pair.draft)
+
+    lengths = (long // 10, long)
+    targets = {length: pair.target.target(1, length + _NEW_TOKENS) for length in lengths}
+    for length, target in targets.items():
+        target.score([0], [text[:length]], [1])
+    timed = pair.interleave(
+        {
+            str(length): (
+                (0, target.score([0], [[token]], [1])[0][0].argmax(-1).tolist())
+                for target in [targets[length]]
+                for token in text[:_NEW_TOKENS]
+            )
+            for length in lengths
+        }
+    )
+    return {
+        "peak_bytes": peak,
+        "weight_bytes": sum(model.parameters for model in models) * dtype.itemsize,
+        "cache_bytes": sum(model.cache_bytes for model in models) * (long + _NEW_TOKENS),
+        "lengths": list(lengths),
+        "ms_per_token": [1000 * each.seconds / each.tokens for each in timed.values()],
+    }
+
+
+def format_length(result: dict[str, Any]) -> str:
+    (short, long), (short_ms, long_ms) = result["lengths"], result["ms_per_token"]
+    lines = [
+        f"A token takes {short_ms:.1f} ms after {short}, and {long_ms:.1f} ms after {long}: "
+        f"{long_ms / short_ms:.2f}x."
+    ]
+    if peak := result["peak_bytes"]:
+        weights, cache = result["weight_bytes"], result["cache_bytes"]
+        lines.append(
+            f"Peak resident memory is {peak / 1e9:.2f} GB, {peak / (weights + cache):.2f}x both models' "
+            f"weights in this dtype ({weights / 1e9:.2f} GB) and caches ({cache / 1e9:.2f} GB)."
+        )
+    return "\n".join(lines)
+
+
+def plot_pass_cost(costs: list[dict[str, Any]], title: str, path: Path) -> None:
+    figure = Figure((6.4, 4), layout="constrained")
+    axes = figure.subplots()
+    for cost in costs:
+        axes.plot(cost["tokens"], cost["ms"], marker="o", markersize=4, label=cost["decoder"])
+    tokens, ms = costs[0]["tokens"], costs[0]["ms"]
+    token_ms = ms[-1] / tokens[-1]
+    knee = min(max(1, ms[0] / token_ms), tokens[-1])
+    axes.plot([1, knee], [ms[0]] * 2, ":", color="grey", label="memory-bound: flat")
+    axes.plot(
+        [knee, tokens[-1]], [knee * token_ms, ms[-1]], "--", color="grey", label="compute-bound: linear"
+    )
+    axes.set(xlabel="new tokens in a pass", ylabel="ms", title=title)
+    axes.set_yscale("log", base=2)
+    axes.yaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}"))
+    _finish(axes, [count for count in tokens if count.bit_count() == 1])
+    _save(figure, path)
+
+
+def plot_batches(rows: list[dict[str, Any]], title: str, path: Path) -> None:
+    panels: dict[str, dict[int | str, dict[int, float]]] = {}
+    for row in rows:
+        lines = panels.setdefault(f"{row['draft']}, on {row['prompts']}", {})
+        lines.setdefault(row["depth"], {})[row["batch"]] = row["against_plain"]
+    figure = Figure((3.6 * len(panels), 3.8), layout="constrained")
+    figure.suptitle(title)
+    for axes, (name, lines) in zip(figure.subplots(1, len(panels)), panels.items(), strict=True):
+        axes.axhline(1, color="grey", linestyle=":")
+        for depth, points in lines.items():
+            style = {"color": "black", "linewidth": 2.5} if depth == DYNAMIC else {"linewidth": 1}
+            axes.plot(
+                list(points), list(points.values()), marker="o", markersize=4, label=f"depth {depth}", **style
+            )
+        axes.set(xlabel="batch size", ylabel="speed-up over plain decoding", title=name, ylim=(0, None))
+        _finish(axes, list(points))
+    _save(figure, path)
+
+
+def _finish(axes: Any, ticks: list[int]) -> None:
+    axes.set_xscale("log", base=2)
+    axes.set_xticks(ticks, map(str, ticks))
+    axes.xaxis.set_minor_formatter(NullFormatter())
+    axes.grid(alpha=0.3)
+    axes.legend(fontsize="small")
+
+
+def _save(figure: Figure, path: Path) -> None:
+    with atomic_file(path) as staging:
+        figure.savefig(staging, dpi=100)

@@ -1,0 +1,187 @@
+"""What may cut a robot's or a simulator's call short: a signal, where that is safe, or a time limit."""
+
+import os
+import signal
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from enum import Enum
+from typing import Any, Self
+
+from vlachunk.control.background import notify
+from vlachunk.errors import RobotError
+
+_POLL_S = 0.1
+_SUSPENDED_S = 1.0  # a poll this late means that the whole process stood still
+_GRACE_S = 0.5  # for an interrupted call to return, before another thread steps in
+_EXIT_S = 2.0
+_INTERRUPT = getattr(signal, "SIGURG", None)  # it does nothing unless it is handled
+
+
+def _present(*names: str) -> list[signal.Signals]:
+    return [getattr(signal, name) for name in names if hasattr(signal, name)]
+
+
+_ENDING = _present("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT")
+# A suspended process would leave its last velocity standing. The last two come of a job in the background.
+_SUSPENDING, _OF_BACKGROUND = _present("SIGTSTP"), _present("SIGTTIN", "SIGTTOU")
+
+
+class SignalMode(Enum):
+    """Which signals take effect at once. The others wait."""
+
+    ANY = "any"
+    SECOND = "second"  # a driver that is interrupted may leave its bus unusable, so the first waits for it
+    NONE = "none"
+
+
+class Signals:
+    """In the main thread, it stands before the program's own handlers, and calls them when it is safe."""
+
+    def __init__(self) -> None:
+        self.is_insistent = False  # whether Ctrl-C has followed another signal
+        self._takes, self._has_had_one = SignalMode.NONE, False
+        self._handlers: dict[int, Any] = {}
+        self._waiting: tuple[int, Any] | None = None
+
+    def __enter__(self) -> Self:
+        if threading.current_thread() is threading.main_thread():
+            ours: dict[int, Any] = dict.fromkeys(_ENDING, self._on_ending)
+            ours |= dict.fromkeys(_SUSPENDING, _on_suspend) | dict.fromkeys(_OF_BACKGROUND, signal.SIG_IGN)
+            for number, handler in ours.items():
+                if signal.getsignal(number) not in (None, signal.SIG_IGN):  # None: set from C
+                    self._handlers[number] = signal.signal(number, handler)
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        for number, handler in self._handlers.items():
+            signal.signal(number, handler)
+        if error is None:
+            self._pass_on()
+
+    @contextmanager
+    def taking(self, takes: SignalMode) -> Iterator[None]:
+        earlier, self._takes = self._takes, takes
+        try:
+            if takes is SignalMode.ANY:
+                self._pass_on()
+            yield
+        finally:
+            self._takes = earlier
+        if earlier is SignalMode.ANY:
+            self._pass_on()
+
+    def forget(self) -> None:
+        """The program has carried on, so the next signal is a first one again."""
+        self.is_insistent = self._has_had_one = False
+
+    def _on_ending(self, number: int, frame: Any) -> None:
+        is_second, self._has_had_one = self._has_had_one, True
+        self.is_insistent |= is_second and number == signal.SIGINT
+        self._waiting = self._waiting or (number, frame)
+        if self._takes is SignalMode.ANY or (is_second and self._takes is SignalMode.SECOND):
+            self._pass_on()
+
+    def _pass_on(self) -> None:
+        waiting, self._waiting = self._waiting, None
+        if waiting:
+            takes, self._takes = self._takes, SignalMode.NONE  # it stays so if the handler raises
+            if not callable(handler := self._handlers[waiting[0]]):
+                raise SystemExit(128 + waiting[0])
+            handler(*waiting)
+            self._takes = takes
+            self.forget()
+
+
+def _on_suspend(number: int, frame: Any) -> None:
+    notify("Ctrl-Z is ignored while a robot is connected. Ctrl-C stops it.")
+
+
+@dataclass(eq=False)
+class _Call:
+    thread: threading.Thread
+    deadline_s: float
+    message: str
+    rescue: Callable[[], None] | None
+    rescue_s: float
+    is_overdue: bool = False
+    is_interrupted: bool = False
+
+
+_calls: set[_Call] = set()
+_starting = threading.Lock()
+_watcher = threading.Thread()
+
+
+@contextmanager
+def time_limit(
+    seconds: float, message: str, rescue: Callable[[], None] | None = None, rescue_s: float = 0.0
+) -> Iterator[None]:
+    """Past `seconds`, the block raises a RobotError. It stays in its own thread, as some drivers need that.
+
+    Only the main thread can be interrupted, and not in all native code. If the block still has not returned,
+    `rescue` runs in another thread, and `rescue_s` + 2 s after the limit the process exits with status 2.
+    """
+    call = _Call(threading.current_thread(), time.monotonic() + seconds, message, rescue, rescue_s)
+    _start_watching(call.thread)
+    try:
+        _calls.add(call)
+        yield
+    finally:
+        _calls.discard(call)
+    if call.is_overdue:
+        raise RobotError(message)
+
+
+def _start_watching(thread: threading.Thread) -> None:
+    global _watcher
+    if _INTERRUPT and thread is threading.main_thread() and signal.getsignal(_INTERRUPT) == signal.SIG_DFL:
+        signal.signal(_INTERRUPT, _on_interrupt)
+    with _starting:
+        if not _watcher.is_alive():
+            _watcher = _in_background(_watch)
+
+
+def _on_interrupt(number: int, frame: Any) -> None:
+    for call in list(_calls):
+        if call.is_overdue and call.thread is threading.main_thread() and not call.is_interrupted:
+            call.is_interrupted = True
+            raise RobotError(call.message)
+
+
+def _watch() -> None:
+    while True:
+        slept_at_s = time.monotonic()
+        time.sleep(_POLL_S)
+        now_s = time.monotonic()
+        for call in list(_calls):
+            if now_s - slept_at_s > _SUSPENDED_S:
+                call.deadline_s += now_s - slept_at_s
+            elif now_s > call.deadline_s:
+                _escalate(call, now_s - call.deadline_s)
+
+
+def _escalate(call: _Call, late_s: float) -> None:
+    if not call.is_overdue:
+        call.is_overdue = True
+        if _INTERRUPT and call.thread is threading.main_thread():
+            signal.pthread_kill(call.thread.ident or 0, _INTERRUPT)
+    elif call.rescue and late_s > _GRACE_S:
+        _in_background(call.rescue)
+        call.rescue = None
+    elif late_s > call.rescue_s + _EXIT_S and not call.thread.daemon:
+        text = f"vlachunk: error: {call.message} The call cannot be interrupted, so the process ends.\n"
+        _in_background(lambda: os.write(2, text.encode())).join(_GRACE_S)  # stderr may be blocked too
+        os._exit(2)
+
+
+def _in_background(work: Callable[[], object]) -> threading.Thread:
+    def run() -> None:
+        with suppress(Exception):  # the stuck call is the error to show
+            work()
+
+    thread = threading.Thread(target=run, name="vlachunk-watchdog", daemon=True)
+    thread.start()
+    return thread

@@ -1,0 +1,250 @@
+"""The results' charts, as SVG, and the look that every chart and page shares."""
+
+import base64
+import io
+import textwrap
+import warnings
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import jinja2
+import matplotlib
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator, NullLocator, PercentFormatter
+
+from vlachunk.evaluation.results import SUCCESS_LEVEL, Results
+from vlachunk.files import atomic_file
+from vlachunk.types import printable
+
+COLORS = ("#6b7280", "#d55e00", "#0072b2", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000")
+_STYLE: Any = {
+    "text.parse_math": False,  # names are the user's, and may hold dollar signs
+    "svg.fonttype": "none",
+    "svg.hashsalt": "vlachunk",
+    "font.family": "sans-serif",
+    "font.size": 10,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.grid": True,
+    "axes.axisbelow": True,
+    "grid.color": "#e8eaed",
+    "legend.frameon": False,
+}
+type ConditionSummary = dict[str, Any]
+type Spread = tuple[float | None, float | None, float | None]
+"""A value, and the ends of the band around it."""
+
+_MARKERS = "sDo^v<>P"
+_WIDE, _NARROW = (8.6, 4.4), (5.4, 3.9)
+_MOST_TICKS = 14
+_WIDEST_LINEAR_RATIO = 20
+
+
+@contextmanager
+def drawing(size: tuple[float, float]) -> Iterator[tuple[Figure, io.StringIO]]:
+    """A figure of so many inches, and the SVG that it becomes as the block ends."""
+    svg = io.StringIO()
+    with matplotlib.rc_context(_STYLE), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph")  # the browser's fonts draw the text
+        figure = Figure(size, layout="constrained")
+        yield figure, svg
+        figure.savefig(svg, format="svg", metadata=dict.fromkeys(("Date", "Creator", "Format", "Type")))
+
+
+def render(template: str, **values: Any) -> str:
+    """`template` is a file in `vlachunk/templates`. Every value is escaped."""
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader("vlachunk"),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+    )
+    environment.filters["base64"] = lambda data: base64.b64encode(data).decode()
+    return environment.get_template(template).render(**values)
+
+
+def write_text(path: Path, text: str) -> None:
+    with atomic_file(path) as staging:
+        staging.write_text(text, "utf-8", errors="replace", newline="")
+
+
+def success_chart(results: Results) -> str:
+    with _chart(_WIDE if _latencies(results)[1:] else _fit(results, _WIDE)) as (axes, svg):
+        axis = _draw(
+            axes,
+            results,
+            "success, with 95% intervals",
+            lambda each: (each["success_rate"], *(each["success_interval"] or (None, None))),
+        )
+        axis.set_major_formatter(PercentFormatter(1))
+        if axis is axes.yaxis:
+            axes.set_ylim(-0.02, 1.02)
+            axes.axhline(SUCCESS_LEVEL, color="#9aa0a6", linewidth=0.8, linestyle=":")
+        else:
+            axes.set_xlim(-0.02, 1.02)
+        seeds = results["settings"]["episodes"] * len(results["conditions"][0]["envs"])
+        time = "Simulated latency" if results["simulated"] else "Real time"
+        axes.set_title(f"{time}, {seeds} episodes a point", loc="left", color="#5f6368", fontsize=10)
+    return svg.getvalue()
+
+
+def compute_chart(results: Results) -> str | None:
+    """Each mode at its least latency. None unless a cost profile priced the work."""
+    if not results["compute_ms_per_action"]:
+        return None
+    with _chart(_WIDE) as (axes, svg):
+        lines = {}
+        for index, (mode, conditions) in enumerate(_by_mode(results).items()):
+            each, look = conditions[0], _look(index, conditions)
+            if each["compute_ms_per_action"] and (rate := each["success_rate"]) is not None:
+                look |= {"marker": look["marker"] or "o", "linestyle": "none", "markersize": 7}
+                ends = [[abs(end - rate)] for end in each["success_interval"]]
+                lines[mode] = axes.errorbar(
+                    each["compute_ms_per_action"], rate, ends, capsize=3, **look
+                ).lines[0]
+        axes.set(xscale="log", ylim=(-0.02, 1.02), ylabel="success, with 95% intervals")
+        axes.set_xlabel("simulated compute for each executed action, ms")
+        axes.xaxis.set_major_formatter("{x:g}")
+        axes.yaxis.set_major_formatter(PercentFormatter(1))
+        _legend(axes, lines)
+    return svg.getvalue()
+
+
+def time_chart(results: Results) -> str:
+    return _band_chart(results, "seconds to success", "seconds_to_success", ("p50", "p25", "p75"))
+
+
+def age_chart(results: Results) -> str:
+    return _band_chart(results, "observation age, ms", "observation_age_ms", ("p50", "p50", "p95"))
+
+
+def roughness_chart(results: Results) -> str | None:
+    if results["roughness"]["p50"] is None:
+        return None
+    return _band_chart(results, "roughness", "roughness", ("p50", "p25", "p75"))
+
+
+def acceptance_chart(results: Results) -> str | None:
+    """Each mode's, over all its latencies. None if nothing was drafted."""
+    if not results["acceptance"]["by_step"]:
+        return None
+    with _chart((_WIDE[0], 3.4)) as (axes, svg):
+        lines = {}
+        for index, (mode, conditions) in enumerate(_by_mode(results).items()):
+            kept, judged = np.zeros((2, len(results["acceptance"]["by_step"])))
+            for acceptance in (each["acceptance"] for each in conditions):
+                for step, count in enumerate(acceptance["judged_by_step"]):
+                    judged[step] += count
+                    kept[step] += count * (acceptance["by_step"][step] or 0)
+            if len(steps := np.flatnonzero(judged)):
+                (lines[mode],) = axes.plot(steps + 1, kept[steps] / judged[steps], **_look(index, conditions))
+        axes.set(xlabel="step of the chunk", ylabel="hit rate of the draft")
+        axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+        axes.yaxis.set_major_formatter(PercentFormatter(1))
+        _legend(axes, lines)
+    return svg.getvalue()
+
+
+def _band_chart(results: Results, label: str, key: str, names: tuple[str, str, str]) -> str:
+    def spread(condition: ConditionSummary) -> Spread:
+        return tuple(condition[key][name] for name in names)
+
+    with _chart(_NARROW if _latencies(results)[1:] else _fit(results, _NARROW)) as (axes, svg):
+        axis = _draw(axes, results, label, spread, legend=False)
+        lowest, highest = axis.get_data_interval()
+        if axis is axes.yaxis and 0 < lowest * _WIDEST_LINEAR_RATIO < highest:
+            axes.set_yscale("log")
+            axis.set_major_formatter("{x:g}")
+        else:
+            (axes.set_ylim if axis is axes.yaxis else axes.set_xlim)(0, None)
+    return svg.getvalue()
+
+
+def _draw(
+    axes: Axes,
+    results: Results,
+    label: str,
+    spread: Callable[[ConditionSummary], Spread],
+    legend: bool = True,
+) -> Any:
+    """A line for each mode against the cost of a pass, or at one cost, a row. Returns the values' axis."""
+    latencies, modes, lines = _latencies(results), _by_mode(results), {}
+    for index, (mode, conditions) in enumerate(modes.items()):
+        look = _look(index, conditions)
+        values, lows, highs = np.array([spread(each) for each in conditions], float).T
+        costs = [each["pass_ms"] for each in conditions]
+        if latencies[1:] and conditions[1:]:
+            axes.fill_between(costs, lows, highs, color=look["color"], alpha=0.13, linewidth=0)
+            (lines[mode],) = axes.plot(costs, values, **look)
+            continue
+        look |= {"marker": look["marker"] or "o", "linestyle": "none", "markersize": 6}
+        ends = np.abs([values - lows, highs - values])
+        if latencies[1:]:
+            lines[mode] = axes.errorbar(costs, values, yerr=ends, capsize=3, **look).lines[0]
+        else:
+            axes.errorbar(values, [index], xerr=ends, capsize=3, **look)
+    if not latencies[1:]:
+        axes.set_yticks(range(len(modes)), [_wrapped(mode) for mode in modes])
+        axes.set(xlabel=label, ylim=(len(modes) - 0.5, -0.5))
+        return axes.xaxis
+    least = min(filter(None, latencies))
+    if latencies[0]:
+        axes.set_xscale("log")
+    else:
+        axes.set_xscale("symlog", linthresh=least, linscale=0.25)
+    ticks = latencies[:: -(-len(latencies) // _MOST_TICKS)]
+    axes.set_xticks(ticks, [f"{each:.3g}" for each in ticks])
+    axes.xaxis.set_minor_locator(NullLocator())
+    axes.set(
+        xlabel="cost of a pass, ms",
+        ylabel=label,
+        xlim=(0.9 * latencies[0] or -least / 8, 1.1 * latencies[-1]),
+    )
+    if legend:
+        _legend(axes, lines)
+    return axes.yaxis
+
+
+@contextmanager
+def _chart(size: tuple[float, float]) -> Iterator[tuple[Axes, io.StringIO]]:
+    with drawing(size) as (figure, svg):
+        yield figure.subplots(), svg
+
+
+def _legend(axes: Axes, lines: dict[str, Any]) -> None:
+    axes.legend(
+        lines.values(), map(_wrapped, lines), loc="center left", bbox_to_anchor=(1.01, 0.5), labelspacing=0.9
+    )
+
+
+def _look(index: int, conditions: list[ConditionSummary]) -> dict[str, Any]:
+    look = {
+        "color": COLORS[index % len(COLORS)],
+        "marker": _MARKERS[index % len(_MARKERS)],
+        "markersize": 4,
+    }
+    return look | ({"marker": "", "linestyle": "--"} if conditions[0]["decoding"] == "draft" else {})
+
+
+def _by_mode(results: Results) -> dict[str, list[ConditionSummary]]:
+    modes = defaultdict(list)
+    for each in results["conditions"]:
+        modes[each["mode"]].append(each)
+    return modes
+
+
+def _latencies(results: Results) -> list[float]:
+    return sorted({each["pass_ms"] for each in results["conditions"]})
+
+
+def _fit(results: Results, size: tuple[float, float]) -> tuple[float, float]:
+    return size[0], 1.0 + 0.45 * len(_by_mode(results))
+
+
+def _wrapped(name: str) -> str:
+    return textwrap.fill(printable(name), 24, max_lines=3, placeholder="...")

@@ -1,0 +1,213 @@
+"""Results for people: tables for the terminal and as CSV, and one HTML page with no script."""
+
+import csv
+import io
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from vlachunk.evaluation import charts
+from vlachunk.evaluation.charts import render, write_text
+from vlachunk.evaluation.journal import CHART_FILES, REPORT, TABLE_FILES
+from vlachunk.evaluation.results import Results
+from vlachunk.files import Json
+from vlachunk.tables import Table, format_number
+
+_MOST_ERRORS = 50
+_FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
+
+
+def write_report(results: Results, folder: Path) -> None:
+    """The page, and beside it its charts and tables as files."""
+    drawn = {
+        "success": charts.success_chart(results),
+        "compute": charts.compute_chart(results),
+        "time": charts.time_chart(results),
+        "age": charts.age_chart(results),
+        "roughness": charts.roughness_chart(results),
+        "acceptance": charts.acceptance_chart(results),
+    }
+    names = [condition_name(results, each) for each in results["conditions"]]
+    page = render(
+        "report.html.jinja",
+        results=results,
+        policies=", ".join(results["policies"]),
+        envs=", ".join(results["settings"]["env"]),
+        time=describe_time(results),
+        names=names,
+        percent=percent,
+        charts=drawn,
+        conditions=conditions_table(results),
+        compute=compute_table(results),
+        tasks=tasks_table(results),
+        slowest=slowest_pass_table(results),
+        comparisons=comparisons_table(results),
+        videos=[(video, (folder / video["file"]).read_bytes()) for video in results["videos"]],
+        errors=[each for each in results["episodes"] if each["error"]][:_MOST_ERRORS],
+        settings={
+            key: _shown(value) for key, value in results["settings"].items() if value not in (None, {})
+        },
+    )
+    files = {CHART_FILES[name]: svg for name, svg in drawn.items()}
+    files |= {TABLE_FILES[name]: text for name, text in csv_tables(results).items()}
+    for name, text in (files | {REPORT: page}).items():
+        if text:
+            write_text(folder / name, text)
+        else:
+            (folder / name).unlink(missing_ok=True)  # an earlier command's
+
+
+def _shown(value: object) -> str:
+    if isinstance(value, list):
+        return ", ".join(map(_shown, value))
+    if isinstance(value, dict):
+        return f"({'; '.join(f'{key}: {_shown(each)}' for key, each in value.items() if each is not None)})"
+    return f"{value:g}" if isinstance(value, float) else str(value)
+
+
+def describe_time(results: Results) -> str:
+    if results["simulated"]:
+        source = results["settings"].get("priced_as")
+        compute = f". Compute is simulated too: each stage is priced as in {source}" if source else ""
+        return f"Simulated time: physics runs on while each pass is charged its stated cost{compute}"
+    slowed = any(each["pass_ms"] for each in results["conditions"])
+    return "Real time, with each pass slowed to its stated cost" if slowed else "Real time"
+
+
+def conditions_table(results: Results) -> Table:
+    return Table.of(
+        _success_cells(each)
+        | {
+            "95% interval": _interval(each["success_interval"]),
+            "roughness": "-" if (rough := each["roughness"]["p50"]) is None else f"{rough:.3g}",
+            "errors": str(each["errors"]),
+            "s to success": format_number(each["seconds_to_success"]["p50"], 2),
+            "latency p50/p99 ms": "/".join(format_number(each["latency_ms"][p], 0) for p in ("p50", "p99")),
+            "obs. age ms": format_number(each["observation_age_ms"]["mean"], 0),
+            "starved": f"{each['starved_ticks'] / each['ticks']:.0%}" if each["ticks"] else "-",
+        }
+        for each in results["conditions"]
+    )
+
+
+def compute_table(results: Results) -> Table:
+    """No rows unless a cost profile priced the work."""
+    return Table.of(
+        _success_cells(each)
+        | {
+            "simulated compute, ms an action": f"{each['compute_ms_per_action']:.3g}",
+            "the draft drove": percent(each["drafted_tick_share"]),
+            "audits refused": f"{each['refusals']}/{each['audits']}" if each["audits"] else "-",
+        }
+        for each in results["conditions"]
+        if each["compute_ms_per_action"]
+    )
+
+
+def _success_cells(condition: Json) -> dict[str, str]:
+    return {"mode": condition["mode"], "pass ms": f"{condition['pass_ms']:.4g}", "success": _count(condition)}
+
+
+def tasks_table(results: Results) -> Table:
+    """No rows if there is one environment."""
+    conditions = results["conditions"]
+    envs = list(conditions[0]["envs"])
+    rows = [[env, *(_count(each["envs"][env]) for each in conditions)] for env in envs]
+    return Table(
+        ["task", *(condition_name(results, each) for each in conditions)], rows if len(envs) > 1 else []
+    )
+
+
+def slowest_pass_table(results: Results) -> Table:
+    rows = [
+        [
+            each["mode"],
+            "none" if each["measured_ms"] is None else f"{each['measured_ms']:.4g}",
+            format_number(each["crossing_ms"]),
+        ]
+        for each in results["slowest_pass"]
+    ]
+    return Table(["mode", "slowest pass tried with 80% success, ms", "crosses 80% at about, ms"], rows)
+
+
+def comparisons_table(results: Results) -> Table:
+    modes = [each["mode"] for each in results["conditions"]]
+    return Table.of(
+        {
+            "mode, against baseline": f"{modes[each['other']]}, against {modes[each['baseline']]}",
+            "pass ms": f"{results['conditions'][each['other']]['pass_ms']:.4g}",
+            "seeds": str(each["pairs"]),
+            "gained": str(each["gained"]),
+            "lost": str(each["lost"]),
+            "change": percent(each["difference"], "+"),
+            "95% interval": _interval(each["interval"], "+"),
+            "p": f"{each['p_value']:.2g}",
+            "same actions": str(each["same_actions"]),
+        }
+        for each in results["comparisons"]
+        if each["pairs"]
+    )
+
+
+def condition_name(results: Results, condition: dict[str, Any]) -> str:
+    has_latency = any(each["pass_ms"] for each in results["conditions"])
+    return f"{condition['mode']}, {condition['pass_ms']:.4g} ms a pass" if has_latency else condition["mode"]
+
+
+def _count(summary: dict[str, Any]) -> str:
+    return f"{summary['successes']}/{summary['successes'] + summary['failures']}"
+
+
+def percent(share: float, sign: str = "") -> str:
+    """With enough decimals that it reads as none or all only if it is."""
+    decimals = next((count for count in range(5) if round(abs(share), count + 2) not in (0, 1)), 0)
+    return f"{share:{sign}.{decimals}%}"
+
+
+def _interval(ends: list[float] | None, sign: str = "") -> str:
+    return " to ".join(percent(end, sign) for end in ends) if ends else "-"
+
+
+def csv_tables(results: Results) -> dict[str, str]:
+    """A table with no rows is empty text."""
+    conditions = results["conditions"]
+    named = [
+        {"condition": index, "mode": each["mode"], "pass_ms": each["pass_ms"]}
+        for index, each in enumerate(conditions)
+    ]
+    rows = {
+        "conditions": [name | each | {"envs": {}} for name, each in zip(named, conditions, strict=True)],
+        "tasks": [
+            name | {"env": env} | success
+            for name, each in zip(named, conditions, strict=True)
+            for env, success in each["envs"].items()
+        ],
+        "comparisons": [
+            {"baseline_mode": conditions[each["baseline"]]["mode"]} | named[each["other"]] | each
+            for each in results["comparisons"]
+        ],
+        "slowest_pass": results["slowest_pass"],
+        "episodes": [named[each["condition"]] | each for each in results["episodes"]],
+    }
+    return {name: _as_csv([_cells(row) for row in each]) if each else "" for name, each in rows.items()}
+
+
+def _cells(row: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    cells: dict[str, Any] = {}
+    for key, value in row.items():
+        if key.endswith("interval"):
+            value = dict(zip(("low", "high"), value or (None, None), strict=True))
+        if isinstance(value, Mapping):
+            cells |= _cells(value, f"{prefix}{key}_")
+        elif not isinstance(value, list):
+            # A spreadsheet would run a user's name or instruction as a formula.
+            is_formula = isinstance(value, str) and value.startswith(_FORMULA_STARTS)
+            cells[prefix + key] = f"'{value}" if is_formula else value
+    return cells
+
+
+def _as_csv(rows: Sequence[Mapping[str, Any]]) -> str:
+    writer = csv.DictWriter(text := io.StringIO(), list(rows[0]))
+    writer.writeheader()
+    writer.writerows(rows)
+    return text.getvalue()

@@ -1,1 +1,0 @@
-"""Results for people: tables, charts and the HTML page."""

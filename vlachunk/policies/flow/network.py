@@ -1,0 +1,430 @@
+"""A flow policy's network: the vision tower, the language model, and the expert with its Euler steps."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.functional import interpolate, pad, silu
+
+from vlachunk.models.kernels.operators import Activated, Kernels, Norm, Rotation
+from vlachunk.models.linear import Linear
+
+_BIAS_ALIGNMENT = 16  # of its rows, or CUDA's fused attention copies it at every call
+HIDDEN = -1  # the position of a token that nothing may attend to
+type Periods = tuple[float, float]
+"""The shortest and the longest of the sinusoids that encode a time."""
+
+
+@dataclass(frozen=True)
+class Heads:
+    """Query head `i` reads key head `i % keys`.
+
+    In that order, the queries that share a key head are its rows as they lie, so attention copies nothing.
+    """
+
+    queries: int
+    keys: int
+    size: int
+
+    def reordered(self, weight: Tensor, dim: int) -> Tensor:
+        """From the usual order, in which neighbours share a key head. `dim` is [queries * size]."""
+        by_key_head = weight.unflatten(dim, (self.keys, -1, self.size))
+        return by_key_head.transpose(dim, dim + 1).flatten(dim, dim + 2)
+
+    def bias(self, visible: Tensor, dtype: torch.dtype) -> Tensor:
+        """What attention adds to its scores, from bool [batch, rows or 1, keys]."""
+        batch, rows, count = visible.shape
+        group = self.queries // self.keys if rows > 1 else 1
+        padded = -(-count // _BIAS_ALIGNMENT) * _BIAS_ALIGNMENT
+        bias = visible.new_zeros((batch, rows, group, padded), dtype=dtype)
+        bias[..., :count].masked_fill_(~visible[:, :, None], torch.finfo(dtype).min / 2)
+        return bias.view(batch, 1, rows * group, padded)[..., :count]
+
+
+@dataclass(frozen=True)
+class DecoderLayer:
+    """One decoder layer."""
+
+    kernels: Kernels
+    heads: Heads
+    project: Linear  # to queries, and then keys and values if it has its own
+    attention_out: Linear
+    gate_up: Activated
+    down: Linear
+
+    def __call__(
+        self,
+        x: Tensor,
+        normed: Tensor,
+        norms: Sequence[Norm],
+        rotation: Rotation,
+        memory: Tensor,
+        bias: Tensor,
+    ) -> Tensor:
+        """Adds to x [batch * rows, width] in place, and gives the next layer's `normed`.
+
+        `norms` are its own two and the next layer's first. `memory` is the keys and values to attend to,
+        [2, batch, heads, tokens, head size]. If it has its own, it writes them over the last tokens.
+        """
+        kernels = self.kernels
+        heads = self.heads
+        first, second, following = norms
+        batch, rows = rotation.cos.shape[:2]
+        projected = kernels.project(self.project, normed).view(batch, rows, -1, heads.size)
+        own = memory[:, :, :, -rows:] if projected.shape[2] > heads.queries else None
+        queries = kernels.rotate(projected, rotation, own).reshape(batch, -1, heads.keys, heads.size)
+        attended = kernels.attend(queries.transpose(1, 2), memory[0], memory[1], bias)
+        normed = kernels.add_and_norm(x, self.attention_out, attended.reshape(len(x), -1), first, second)
+        return kernels.add_and_norm(x, self.down, self.gate_up(normed), second, following)
+
+
+def rotary_frequencies(head_size: int) -> Tensor:
+    """[head size / 2], at the usual base of 10,000."""
+    return 1 / 10_000 ** (2 / head_size * torch.arange(head_size // 2))
+
+
+class VisionLayer(NamedTuple):
+    attention_norm: Norm
+    project: Linear
+    attention_out: Linear
+    mlp_norm: Norm
+    up: Activated
+    down: Linear
+
+
+@dataclass(frozen=True)
+class Letterbox:
+    """Fits a frame to the tower without distorting it, and fills the rest with black."""
+
+    size: tuple[int, int] | None  # height and width; None leaves frames as they are
+    centred: bool  # as pi0 does, which also clips. SmolVLA fills the top and the left
+
+    def __call__(self, frames: Tensor) -> Tensor:
+        """[batch, 3, H, W], as uint8 or from 0 to 1, to float32 from -1 to 1."""
+        frames = frames.float() / 255 if frames.dtype == torch.uint8 else frames.float()
+        height, width = frames.shape[2:]
+        if self.size and self.size != (height, width):
+            shrink = max(width / self.size[1], height / self.size[0])
+            frames = interpolate(frames, (int(height / shrink), int(width / shrink)), mode="bilinear")
+            rows, columns = self.size[0] - frames.shape[2], self.size[1] - frames.shape[3]
+            top, left = (rows // 2, columns // 2) if self.centred else (rows, columns)
+            frames = pad(
+                frames.clamp(0, 1) if self.centred else frames, (left, columns - left, top, rows - top)
+            )
+        return frames * 2 - 1
+
+
+@dataclass(frozen=True)
+class VisionTower:
+    letterbox: Letterbox
+    patch: int  # pixels a side
+    embed: Linear
+    places: Callable[[int, int], Tensor]  # for an image's height and width, [patches, width] to add
+    layers: Sequence[VisionLayer]
+    heads: int
+    norm: Norm
+    merge: int  # patches a side that become one token
+    connector: Linear
+    scale: float
+    kernels: Kernels
+
+    def tokens(self, image: Tensor) -> int:
+        return (image.shape[-2] // self.patch) * (image.shape[-1] // self.patch) // self.merge**2
+
+    def __call__(self, images: Sequence[Tensor]) -> Tensor:
+        """Each camera's [batch, 3, H, W], to float32 [batch, all their tokens, width]."""
+        if images[0].is_cpu:  # one image at a time stays in the caches
+            seen = [torch.cat([self._see(one) for one in camera.split(1)]) for camera in images]
+        elif len({each.shape for each in images}) > 1:
+            seen = list(map(self._see, images))
+        else:
+            seen = list(self._see(torch.cat(list(images))).chunk(len(images)))
+        return torch.cat(seen, dim=1)
+
+    def _see(self, images: Tensor) -> Tensor:
+        count, _, height, width = images.shape
+        side = self.patch
+        dtype = self.kernels.dtype
+        # A product and not a convolution, which CUDA would round to TF32.
+        patches = images.to(dtype).unfold(2, side, side).unfold(3, side, side).permute(0, 2, 3, 1, 4, 5)
+        places = self.places(height, width)
+        embedded = self.embed(patches.reshape(count * len(places), -1))
+        x = (embedded.unflatten(0, (count, -1)) + places).flatten(0, 1)
+        self._transform(x, count)
+        across = int(len(places) ** 0.5) // self.merge
+        merged = self.norm(x).to(dtype).view(count, across, self.merge, across, -1).transpose(2, 3)
+        tokens = self.connector(merged.reshape(count * across**2, -1))
+        return tokens.float().view(count, across**2, -1) * self.scale
+
+    def _transform(self, x: Tensor, count: int) -> None:
+        """Runs the layers on the patches of `count` images, [count * patches, width], in place."""
+        kernels = self.kernels
+        norms = [*(layer.attention_norm for layer in self.layers), self.norm]
+        normed = kernels.norm(x, norms[0])
+        for layer, following in zip(self.layers, norms[1:], strict=True):
+            projected = kernels.project(layer.project, normed).view(count, len(x) // count, 3, self.heads, -1)
+            queries, keys, values = projected.permute(2, 0, 3, 1, 4)
+            mixed = kernels.attend(queries, keys, values, None).reshape(x.shape)
+            normed = kernels.add_and_norm(x, layer.attention_out, mixed, layer.attention_norm, layer.mlp_norm)
+            normed = kernels.add_and_norm(x, layer.down, layer.up(normed), layer.mlp_norm, following)
+
+
+class PrefixTokens(NamedTuple):
+    """Its tokens go in this order: images, words, and the state where the backbone reads it."""
+
+    words: Tensor  # int64 [batch, words]
+    word_scales: Tensor  # [words], for their embeddings
+    positions: Tensor  # int64 [batch, tokens]
+    state: Tensor  # [batch, state size]
+
+
+@dataclass(frozen=True)
+class LanguageModel:
+    embeddings: Tensor  # [vocabulary, width]
+    state_in: Linear | None  # SmolVLA's state is a last token, which no other attends to
+    blocks: Sequence[DecoderLayer]
+    last: Linear  # to the last layer's keys and values, as nothing reads its output
+    norms: Sequence[Norm]  # two for each block, and one for `last`
+    heads: Heads
+    frequencies: Tensor
+    kernels: Kernels
+
+    def __call__(self, image_tokens: Tensor, prompt: PrefixTokens) -> list[Tensor]:
+        """Each layer's keys and values, [2, batch, heads, tokens, head size]."""
+        words = torch.embedding(self.embeddings, prompt.words) * prompt.word_scales[:, None]
+        state = [self.state_in(prompt.state)[:, None]] if self.state_in else []
+        x = torch.cat([image_tokens, words, *state], 1)
+        batch, tokens, _ = x.shape
+        visible = prompt.positions[:, None] != HIDDEN
+        if state:
+            is_state = torch.arange(tokens, device=x.device) == tokens - 1
+            visible = visible & (is_state[:, None] | ~is_state)
+        shape = 2, batch, self.heads.keys, tokens, self.heads.size
+        memories = [x.new_empty(shape, dtype=self.kernels.dtype) for _ in range(len(self.blocks) + 1)]
+        x = x.flatten(0, 1)
+        kernels = self.kernels
+        rotation = Rotation.at(prompt.positions, self.frequencies)
+        bias = self.heads.bias(visible, kernels.dtype)
+        normed = kernels.norm(x, self.norms[0])
+        for index, block in enumerate(self.blocks):
+            normed = block(x, normed, self.norms[2 * index : 2 * index + 3], rotation, memories[index], bias)
+        projected = kernels.project(self.last, normed).view(batch, tokens, -1, self.heads.size)
+        kernels.rotate(projected, rotation, memories[-1])
+        return memories
+
+
+class TimeInInput:
+    """SmolVLA and pi0: a two-layer network mixes each action with the time."""
+
+    def __init__(
+        self, action_in: Linear, mix_in: Linear, mix_out: Linear, periods: Periods, norms: Sequence[Norm]
+    ) -> None:
+        self._action_in, self._mix_in, self._mix_out = action_in, mix_in, mix_out
+        self._periods, self.norms = periods, norms
+        self._tables: dict[int, tuple[Tensor, Tensor]] = {}
+
+    def __call__(
+        self, actions: Tensor, step: int | Tensor, steps: int, held: Tensor | None
+    ) -> tuple[Tensor, Sequence[Norm]]:
+        """For actions [n, action size], the expert's input [n, width] and its norms. `step` may be [n]."""
+        if steps not in self._tables:
+            self._tables[steps] = self._folded(actions, steps)
+        matrix, by_step = self._tables[steps]
+        return self._mix_out(silu(torch.addmm(by_step[step], actions, matrix))), self.norms
+
+    def _folded(self, like: Tensor, steps: int) -> tuple[Tensor, Tensor]:
+        """Up to the activation all is linear, so it is one small matrix, and a bias for each step."""
+        size = like.shape[1]
+        embedded = self._action_in(torch.eye(size + 1, size).to(like.device))  # the last row is zero's
+        times = _sinusoids(steps, embedded.shape[1], self._periods).to(like.device)
+        mixed = self._mix_in(torch.cat([embedded, torch.zeros_like(embedded)], dim=1))
+        by_step = self._mix_in(torch.cat([embedded[-1:].expand_as(times), times], dim=1))
+        return mixed[:-1] - mixed[-1], by_step
+
+
+class TimeInNorms:
+    """pi0.5: the time sets each norm's gain, shift and gate."""
+
+    def __init__(
+        self,
+        action_in: Linear,
+        time_in: Linear,
+        time_out: Linear,
+        periods: Periods,
+        modulations: Sequence[Linear],
+        eps: float,
+    ) -> None:
+        self._action_in, self._time_in, self._time_out = action_in, time_in, time_out
+        self._periods, self._modulations, self._eps = periods, modulations, eps
+        self._tables: dict[int, Tensor] = {}
+
+    def __call__(
+        self, actions: Tensor, step: int | Tensor, steps: int, held: Tensor | None
+    ) -> tuple[Tensor, Sequence[Norm]]:
+        """As `TimeInInput`'s. Rows that are `held`, bool [batch, rows], have a clean action's time."""
+        x = self._action_in(actions)
+        if steps not in self._tables:
+            times = _sinusoids(steps, x.shape[1], self._periods).to(x.device)
+            condition = silu(self._time_out(silu(self._time_in(times))))
+            table = torch.stack([each(condition) for each in self._modulations], dim=1).unflatten(2, (3, -1))
+            table[:, :, 0] += 1
+            self._tables[steps] = table
+        now, clean = self._tables[steps][step], self._tables[steps][-1]
+        if isinstance(step, Tensor):
+            now = now.movedim(0, 2)
+        elif held is not None:
+            now = torch.where(held.reshape(-1, 1), clean[:, :, None], now[:, :, None])
+        return x, [Norm(self._eps, gain, shift, gate) for gain, shift, gate in now]
+
+
+def _sinusoids(steps: int, width: int, periods: Periods) -> Tensor:
+    """[steps + 1, width], for each step's time from 1 down, and then for 0."""
+    times = torch.tensor([1 + step * (-1 / steps) for step in range(steps)] + [0], dtype=torch.float32)
+    shortest, longest = periods
+    period = shortest * (longest / shortest) ** torch.linspace(0, 1, width // 2, dtype=torch.float64)
+    angles = times[:, None] * (2 * torch.pi / period)
+    return torch.cat([angles.sin(), angles.cos()], dim=1).float()
+
+
+class PrefixCache(NamedTuple):
+    """All that the steps need of an observation."""
+
+    memories: list[Tensor]  # for each of the expert's layers, [2, batch, heads, tokens, head size]
+    visible: Tensor  # bool [batch, tokens]
+
+
+class NoisyRows(NamedTuple):
+    """Consecutive rows of a chunk, with RTC's prefix for them. Without a prefix, `pull` is zero."""
+
+    noise: Tensor  # [batch, rows, action size], like the next
+    prefix: Tensor
+    pull: Tensor  # [batch, rows, steps]: how hard each step is guided to the prefix
+    held: Tensor | None  # bool [batch, rows]: those that are the prefix itself, for a policy trained so
+
+    def part(self, start: int, end: int) -> "NoisyRows":
+        held = None if self.held is None else self.held[:, start:end]
+        return NoisyRows(self.noise[:, start:end], self.prefix[:, start:end], self.pull[:, start:end], held)
+
+
+class ExpertLayer(NamedTuple):
+    block: DecoderLayer
+    reads: int  # the backbone's layer whose keys and values it attends to
+    # In cross-attention it projects those again, and its rows do not see each other.
+    cross: tuple[Linear, Linear] | None = None
+
+
+class _Sight(NamedTuple):
+    """Where some rows lie and what they attend to, in self-attention and in cross-attention."""
+
+    rotation: Rotation
+    bias: Tensor
+    cross_rotation: Rotation
+    cross_bias: Tensor
+
+
+type Earlier = list[list[Tensor]]
+"""The keys and values of finished rows, at each step and in each layer that has any."""
+
+
+@dataclass(frozen=True)
+class Expert:
+    timing: TimeInInput | TimeInNorms
+    state_in: Linear | None  # pi0's state is a first row, which attends to no action
+    layers: Sequence[ExpertLayer]
+    action_out: Linear
+    heads: Heads
+    frequencies: Tensor
+    is_causal: bool  # whether a row attends only to those before it
+    kernels: Kernels
+
+    def context(self, memories: list[Tensor], prompt: PrefixTokens) -> PrefixCache:
+        """From the backbone's keys and values. What is the same at every step is done here."""
+        own = [self._projected(memories[layer.reads], layer.cross) for layer in self.layers]
+        context = PrefixCache(own, prompt.positions != HIDDEN)
+        return self._with_state(context, self.state_in(prompt.state)) if self.state_in else context
+
+    def integrate(
+        self, context: PrefixCache, rows: NoisyRows, earlier: Earlier, start: int, is_last: bool = True
+    ) -> tuple[Tensor, Earlier]:
+        """The actions [batch, rows, action size] from row `start` on, and what the rows after them need.
+
+        `earlier` is from the rows before. Nothing is kept if this `is_last`.
+        """
+        _, count, steps = rows.pull.shape
+        sight = self._sight(context, start, count)
+        memories = self._with_room(context, start + count)
+        tokens = context.visible.shape[1]
+        own = [each[:, :, :, tokens:] for each in memories if each.shape[3] > tokens]
+        held = None if rows.held is None else rows.held[..., None]
+        actions = rows.noise if held is None else torch.where(held, rows.prefix, rows.noise)
+        written: Earlier = []
+        for step in range(steps):
+            if earlier and own:
+                torch._foreach_copy_([each[:, :, :, :start] for each in own], earlier[step])
+            x, norms = self.timing(actions.flatten(0, 1), step, steps, rows.held)
+            velocity = self._velocity(x, norms, memories, sight).view(actions.shape)
+            if not is_last:
+                written.append([each.clone() for each in own])
+            ending = torch.add(actions, velocity, alpha=step / steps - 1)
+            velocity = torch.addcmul(velocity, ending - rows.prefix, rows.pull[..., step, None])
+            actions = torch.add(actions, velocity, alpha=-1 / steps)
+            actions = actions if held is None else torch.where(held, rows.prefix, actions)
+        return actions, written
+
+    def velocities(self, context: PrefixCache, noisy: Tensor, step: Tensor, steps: int) -> Tensor:
+        """For one request's chunks [n, rows, action size], each at its own `step`, int64 [n], in one pass."""
+        count, rows, _ = noisy.shape
+        memories = [each.expand(-1, count, -1, -1, -1) for each in context.memories]
+        context = PrefixCache(memories, context.visible.expand(count, -1))
+        x, norms = self.timing(noisy.flatten(0, 1), step[:, None].expand(-1, rows).flatten(), steps, None)
+        sight = self._sight(context, 0, rows)
+        return self._velocity(x, norms, self._with_room(context, rows), sight).view(noisy.shape)
+
+    def _sight(self, context: PrefixCache, start: int, count: int) -> _Sight:
+        batch, device = len(context.visible), context.visible.device
+        places = torch.arange(start, start + count, device=device).expand(batch, -1)
+        sees = torch.arange(start + count, device=device) <= (
+            places[..., None] if self.is_causal else start + count
+        )
+        shape = batch, count if self.is_causal else 1, -1
+        visible = torch.cat([context.visible[:, None].expand(shape), sees.expand(shape)], -1)
+        return _Sight(
+            Rotation.at(context.visible.sum(1, keepdim=True) + places, self.frequencies),
+            self.heads.bias(visible, self.kernels.dtype),
+            Rotation.at(places, self.frequencies),  # these queries count from the chunk's start
+            self.heads.bias(context.visible[:, None], self.kernels.dtype),
+        )
+
+    def _with_room(self, context: PrefixCache, rows: int) -> list[Tensor]:
+        """The memories, with room for so many rows' keys and values in each layer that has its own."""
+        pairs = zip(self.layers, context.memories, strict=True)
+        return [memory if layer.cross else pad(memory, (0, 0, 0, rows)) for layer, memory in pairs]
+
+    def _velocity(self, x: Tensor, norms: Sequence[Norm], memories: list[Tensor], sight: _Sight) -> Tensor:
+        """[batch * rows, action size]"""
+        self._run_layers(x, norms, memories, sight)
+        return self.action_out(norms[-1](x))
+
+    def _run_layers(self, x: Tensor, norms: Sequence[Norm], memories: list[Tensor], sight: _Sight) -> None:
+        """On x [batch * rows, width], in place."""
+        normed = self.kernels.norm(x, norms[0])
+        for index, (block, _, cross) in enumerate(self.layers):
+            rotation = sight.cross_rotation if cross else sight.rotation
+            bias = sight.cross_bias if cross else sight.bias
+            normed = block(x, normed, norms[2 * index : 2 * index + 3], rotation, memories[index], bias)
+
+    def _projected(self, memory: Tensor, cross: tuple[Linear, Linear] | None) -> Tensor:
+        if not cross:
+            return memory.to(self.kernels.dtype)
+        _, batch, heads, tokens, size = memory.shape
+        flat = memory.transpose(2, 3).reshape(2, batch * tokens, -1).float()
+        both = torch.stack([project(each) for project, each in zip(cross, flat.unbind(), strict=True)])
+        return both.view(2, batch, tokens, heads, size).transpose(2, 3).to(self.kernels.dtype).contiguous()
+
+    def _with_state(self, context: PrefixCache, x: Tensor) -> PrefixCache:
+        assert isinstance(self.timing, TimeInInput)
+        memories = self._with_room(context, 1)
+        self._run_layers(x, self.timing.norms, memories, self._sight(context, 0, 1))
+        return PrefixCache(memories, pad(context.visible, (0, 1), value=True))

@@ -1,0 +1,84 @@
+"""From a bundled name, a folder, a training run or a Hub id to a checkpoint's folder. It needs no torch."""
+
+import os
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from vlachunk.errors import CheckpointError, InputError, describe_unknown, require_installed
+from vlachunk.files import bundled, files_digest, read_json
+from vlachunk.hub import HUB_ID, SMALL_FILES, find_folder
+
+if TYPE_CHECKING:
+    from vlachunk.settings import Settings
+
+FORMAT_VERSION = 3
+CONFIG_FILE = "config.json"
+_FINGERPRINTED = (".safetensors", "config.json", "processor.json")
+DRAFT_FOLDER = "draft"
+
+
+def is_address(source: object) -> bool:
+    """Whether it names a server."""
+    return isinstance(source, str) and source.strip().lower().startswith(("ws://", "wss://"))
+
+
+def find_policy(
+    source: str | os.PathLike[str], revision: str | None = None, trust_remote_code: bool = False
+) -> Path:
+    """One in the working directory wins over a bundled policy of the same name."""
+    if is_address(source):
+        raise InputError("This needs the policy's own files, and a server's address gives only its actions.")
+    require_installed("torch")
+    names = {path.parent.name: path.parent for path in sorted(bundled("policies").glob(f"*/{CONFIG_FILE}"))}
+    unknown = (
+        f"{describe_unknown('policy', str(source), names)} A folder or a Hub id (owner/name) also works."
+    )
+    if isinstance(source, str) and source in names and not (Path(source) / CONFIG_FILE).exists():
+        return names[source]
+    wanted = {
+        "allow_patterns": ["*.safetensors", *SMALL_FILES, *(["*.py"] if trust_remote_code else [])],
+        "ignore_patterns": ["checkpoints/*"],  # every step that training saved, with its optimizer
+    }
+    at = {"revision": revision} if revision else {}
+    return _within_a_run(find_folder(source, HUB_ID, unknown, **wanted, **at))
+
+
+def fingerprint(folder: Path) -> str:
+    paths = sorted([*folder.rglob("*.json"), *folder.rglob("*.safetensors")])
+    return files_digest(path for path in paths if path.name.endswith(_FINGERPRINTED))
+
+
+def _within_a_run(folder: Path) -> Path:
+    """`lerobot-train` writes RUN/checkpoints/STEP/pretrained_model, and links `last` to the newest step."""
+    saved = folder / "checkpoints" if (folder / "checkpoints").is_dir() else folder
+    steps = sorted(
+        (each for each in saved.glob("[0-9]*") if each.name.isdecimal()), key=lambda each: -int(each.name)
+    )
+    models = [folder, *(each / "pretrained_model" for each in (folder, saved / "last", *steps))]
+    return next((each.resolve() for each in models if (each / CONFIG_FILE).is_file()), folder)
+
+
+def read_config[Config: "Settings"](
+    folder: Path, kind: str, schema: type[Config], newest: int = FORMAT_VERSION
+) -> tuple[Config, str]:
+    """A folder's settings, and the SHA-256 that its weights must have."""
+    from pydantic import ValidationError  # which `bench` of the bundled policy does without
+
+    from vlachunk.settings import describe_invalid
+
+    path = folder / CONFIG_FILE
+    stored = read_json(path)
+    found = stored.get("type") if isinstance(stored, dict) else None
+    if found != kind:
+        raise CheckpointError(f"{path} has type {found!r}; only type {kind!r} loads here.")
+    if stored.get("format_version") not in range(1, newest + 1):
+        raise CheckpointError(
+            f"{path} has format_version {stored.get('format_version')!r}, and this release reads "
+            f"1 to {newest}. Upgrade vlachunk if the checkpoint is newer."
+        )
+    try:
+        return schema.model_validate(stored["settings"]), stored["weights_sha256"]
+    except KeyError as error:
+        raise CheckpointError(f"{path} lacks the key {error}.") from error
+    except ValidationError as error:
+        raise CheckpointError(f"{path} has invalid settings. {describe_invalid(error)}") from error

@@ -1,0 +1,1 @@
+"""A policy in another process, or on a server. It needs no ML framework."""

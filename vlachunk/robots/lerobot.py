@@ -1,0 +1,66 @@
+"""Any LeRobot robot, from the flags that LeRobot's own commands take."""
+
+import pkgutil
+import re
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+import draccus
+from lerobot import cameras, robots
+from lerobot.configs.parser import load_plugin, parse_arg
+from lerobot.robots import RobotConfig, make_robot_from_config
+from lerobot.utils.import_utils import register_third_party_plugins
+
+from vlachunk.errors import InputError, RobotError, require_choice
+from vlachunk.sim.robot import SimulatedRobot
+from vlachunk.sim.scenes import register_with_lerobot
+
+
+@dataclass
+class _Flags:
+    robot: RobotConfig
+
+
+def read_robot_config(flags: Sequence[str], plugins: Sequence[str] = ()) -> Any:
+    for package in (robots, cameras):
+        for module in pkgutil.iter_modules(package.__path__, f"{package.__name__}."):
+            with suppress(ImportError):  # a driver whose extra is not installed
+                import_module(module.name)
+    # No shell expands the ~ in --robot.calibration_dir=~/arms, and neither does LeRobot.
+    flags = [re.sub("(?<==)~(?=/)", lambda _: str(Path.home()), flag) for flag in flags]
+    register_with_lerobot()
+    register_third_party_plugins()
+    try:
+        for plugin in plugins:
+            load_plugin(plugin)
+    except Exception as error:
+        raise InputError(str(error)) from error
+    if parse_arg("robot", flags) is None:
+        require_choice(
+            "--robot.type", parse_arg("robot.type", flags), sorted(RobotConfig.get_known_choices())
+        )
+    try:
+        return draccus.parse(_Flags, args=list(flags), exit_on_error=False).robot
+    except Exception as error:
+        raise InputError(
+            f"The robot's flags are not valid: {error} {error.__cause__ or ''}".strip()
+        ) from error
+
+
+def make_robot(config: RobotConfig) -> Any:
+    """It is not connected."""
+    try:
+        return make_robot_from_config(config)
+    except Exception as error:  # a driver raises what it likes
+        raise RobotError(f"LeRobot cannot set up the robot: {error}") from error
+
+
+def simulation_of(robot: Any) -> SimulatedRobot | None:
+    """The robot itself, or the `arm` behind its driver, if that is simulated."""
+    return next(
+        (each for each in (robot, getattr(robot, "arm", None)) if isinstance(each, SimulatedRobot)), None
+    )

@@ -1,0 +1,185 @@
+"""The operator's terminal: typed lines, which a tick can look for without waiting, and a live line."""
+
+import os
+import re
+import shutil
+import sys
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext, suppress
+from threading import Event, Thread
+
+from vlachunk.control.background import start_thread
+from vlachunk.control.trace import RunReport
+from vlachunk.tables import format_number, format_table
+from vlachunk.types import printable
+
+_POLL_S = 0.1
+_LONGEST_LINE = 10_000
+_ERASE = ("\x7f", "\b")
+_ERASE_LINE = "\x15"
+_END_OF_INPUT = "\x04"
+_ARROW_KEY = re.compile(r"\x1b[\[O][\d;]*[A-Za-z~]$")
+_TERMINAL_PERIOD_S, _LOG_PERIOD_S = 0.25, 5.0
+_LAST_LINE_TIMEOUT_S = 1.0
+_TICKS_SHOWN = 5
+
+
+class Console:
+    def __init__(self) -> None:
+        self.is_terminal = bool(sys.stdin) and sys.stdin.isatty()
+        self.lines: deque[str] = deque()  # stripped, and the oldest first
+        self.typed = ""  # since the last line
+        self._on_key: Callable[[], object] | None = None
+        self._arrived = Event()
+        self._reader = Thread(target=self._read, daemon=True)
+
+    @property
+    def is_listening(self) -> bool:
+        return self._reader.ident is not None
+
+    @property
+    def has_ended(self) -> bool:
+        return self.is_listening and not self._reader.is_alive() and not self.lines
+
+    def listen(self) -> None:
+        """Not before the robot is connected, since that may ask about calibration."""
+        if not self.is_listening:
+            self._reader.start()
+
+    def ask(self, question: str) -> str | None:
+        """None if the input has ended."""
+        self.listen()
+        if self.is_terminal:
+            self.lines.clear()  # or a stray Enter could start the robot while a hand is in its way
+        print(question, flush=True)
+        while not self.lines and not self.has_ended:
+            self._arrived.wait(_POLL_S)
+            self._arrived.clear()
+        return self.lines.popleft() if self.lines else None
+
+    @contextmanager
+    def echoed_by(self, on_key: Callable[[], object]) -> Iterator[None]:
+        """The terminal passes each key on and shows none, so that the caller can. Ctrl-C still signals."""
+        if sys.platform == "win32" or not self.is_terminal or _is_in_the_background():
+            yield
+            return
+        import termios
+        import tty
+
+        before = tty.setcbreak(sys.stdin, termios.TCSANOW)
+        self._on_key = on_key
+        try:
+            yield
+        finally:
+            self._on_key = None
+            self.typed = ""
+            with suppress(termios.error):  # the terminal has gone
+                termios.tcsetattr(sys.stdin, termios.TCSANOW, before)
+
+    def _read(self) -> None:
+        # A file of its own, since Python cannot exit while a thread is reading sys.stdin.
+        with (
+            suppress(OSError, AttributeError),
+            os.fdopen(os.dup(sys.stdin.fileno()), errors="replace", newline="\n") as file,
+        ):
+            while (key := file.read(1)) not in ("", _END_OF_INPUT):
+                self._take(key)
+                if on_key := self._on_key:
+                    on_key()
+        if self.typed:
+            self._take("\n")
+
+    def _take(self, key: str) -> None:
+        # Where the terminal passes each key on, it passes Enter as it is.
+        if key == "\n" or (key == "\r" and self._on_key):
+            self.lines.append(self.typed.strip())
+            self.typed = ""
+            self._arrived.set()
+        elif key in _ERASE:
+            self.typed = self.typed[:-1]
+        else:
+            self.typed = "" if key == _ERASE_LINE else _ARROW_KEY.sub("", self.typed + key)[:_LONGEST_LINE]
+
+
+def _is_in_the_background() -> bool:
+    try:
+        return os.tcgetpgrp(sys.stdin.fileno()) != os.getpgrp()
+    except OSError:  # it is not this process's controlling terminal
+        return False
+
+
+def status_line(report: RunReport) -> str:
+    ticks = report.last_ticks.copy()
+    span_s = ticks[-1].time_s - ticks[0].time_s if ticks else 0
+    parts = [
+        f"{(len(ticks) - 1) / span_s:.1f} Hz" if span_s else "- Hz",
+        f"lead {ticks[-1].lead if ticks else 0}",
+        _describe_speculation(report, bool(ticks and ticks[-1].drafted)),
+        f"starved {report.starved_ticks}/{report.ticks}",
+        f"limited {report.limited_ticks}",
+    ]
+    return " | ".join(
+        parts + ["lossy"] * report.lossy + [str(tick.hold) for tick in list(ticks)[-1:] if tick.paused]
+    )
+
+
+def _describe_speculation(report: RunReport, draft_drives: bool) -> str:
+    if report.audits or report.drafted_ticks:
+        driver = "draft" if draft_drives else "policy"
+        share = report.drafted_ticks / report.ticks
+        return f"{driver} drives | drafted {share:.0%} | refused {report.refusals}/{report.audits}"
+    return f"acceptance {report.accepted / report.drafted:.0%}" if report.drafted else "no speculation"
+
+
+@contextmanager
+def live_line(
+    current: Callable[[], RunReport | None], console: Console, only_at_the_end: bool = False
+) -> Iterator[None]:
+    """Printed from a thread, since a slow terminal must not delay a tick, or the stop.
+
+    What the operator is typing takes its place.
+    """
+    earlier = current()
+    in_place = sys.stderr.isatty()
+    changed = Event()
+    is_done = False
+
+    def show(end: str) -> None:
+        if (report := current()) and report is not earlier:
+            line = status_line(report)
+            if in_place:
+                width = shutil.get_terminal_size().columns - 1
+                line = f"> {printable(console.typed)}"[-width:] if console.typed else line[:width]
+            print(line + "\x1b[K" * in_place, end=end, file=sys.stderr, flush=True)
+
+    def follow() -> None:
+        while True:
+            changed.wait(_TERMINAL_PERIOD_S if in_place else _LOG_PERIOD_S)
+            changed.clear()
+            if is_done:
+                return show("\n")
+            if not only_at_the_end:
+                show("\r" if in_place else "\n")
+
+    thread = start_thread(follow)
+    try:
+        with console.echoed_by(changed.set) if in_place and not only_at_the_end else nullcontext():
+            yield
+    finally:
+        is_done = True
+        changed.set()
+        thread.join(_LAST_LINE_TIMEOUT_S)
+
+
+def format_last_ticks(report: RunReport) -> str:
+    rows = [
+        [
+            str(tick.index),
+            "held" if tick.starved else "limited" if tick.limited else "sent",
+            format_number(tick.observation_age_s, 2),
+            " ".join(map(format_number, [] if tick.action is None else tick.action.tolist())),
+        ]
+        for tick in list(report.last_ticks)[-_TICKS_SHOWN:]
+    ]
+    return format_table(["last ticks", "", "age s", "command"], rows)

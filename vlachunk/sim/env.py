@@ -1,0 +1,276 @@
+"""A gymnasium environment in LeRobot's observation layout, and what the commands need of its scene.
+
+Only here is an environment asked what else it has.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
+from itertools import count
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, NamedTuple
+
+import gymnasium as gym
+import numpy as np
+
+from vlachunk.control.clocks import Clock
+from vlachunk.control.interrupts import time_limit
+from vlachunk.errors import InputError, VlachunkError, describe_unknown
+from vlachunk.observations import finite_array
+from vlachunk.sim.opengl import offer_backend
+from vlachunk.sim.scenes import EXAMPLE_SCENES
+from vlachunk.spec import moves_by_control_mode, states_a_move
+from vlachunk.types import Observation
+
+if TYPE_CHECKING:
+    from vlachunk.sim.robot import SimulatedRobot
+
+MAX_TICKS = 10_000  # for an environment whose episodes never end
+TIMEOUT_S = 120  # for one call
+_SUCCESS_KEYS = ("is_success", "success")
+
+
+class LazyEnv(gym.Env[Observation, np.ndarray]):
+    """One that can step without drawing its cameras, which is most of a step's cost."""
+
+    def advance(self, action: np.ndarray) -> tuple[float, bool, bool, dict[str, Any]]:
+        """`step`, without the observation."""
+        raise NotImplementedError
+
+    def observe(self) -> Observation:
+        raise NotImplementedError
+
+    def versions(self) -> dict[str, str]:
+        """Of what its episodes depend on, besides MuJoCo."""
+        return {}
+
+    def step(self, action: np.ndarray) -> tuple[Observation, float, bool, bool, dict[str, Any]]:
+        outcome = self.advance(action)
+        return self.observe(), *outcome
+
+
+class Simulation:
+    """An episode ends at its first success, which is None for as long as the environment has not said."""
+
+    def __init__(self, env: gym.Env, cameras: Sequence[str] = (), max_ticks: int = MAX_TICKS) -> None:
+        """`cameras` are the policy's. If it has one, a lone array of pixels gets that name."""
+        space = env.action_space
+        if not isinstance(space, gym.spaces.Box) or len(space.shape) != 1:
+            raise InputError(f"The environment's actions must be a Box of one dimension, not {space}.")
+        self.env: Any = env
+        self.action_space = space
+        self._lone_camera = cameras[0] if len(cameras) == 1 else "image"
+        self.success: bool | None = None
+        self._max_ticks = max_ticks
+
+    def reset(self, seed: int | np.random.Generator | None, options: Mapping[str, Any] | None = None) -> None:
+        if isinstance(seed, np.random.Generator):
+            self.env.np_random, seed = seed, None
+        with self._watching("reset"):
+            self._observation, self._info = self.env.reset(
+                seed=seed, **({"options": options} if options else {})
+            )
+        self.success, self._ticks = None, 0
+
+    def step(self, action: np.ndarray) -> bool:
+        """Whether the episode has ended."""
+        action = action.astype(self.action_space.dtype)
+        with self._watching("step"):
+            if isinstance(self.env, LazyEnv):
+                self._observation, (_, terminated, truncated, info) = None, self.env.advance(action)
+            else:
+                self._observation, _, terminated, truncated, info = self.env.step(action)
+        self.success = next((bool(info[key]) for key in _SUCCESS_KEYS if key in info), self.success)
+        self._ticks += 1
+        return bool(terminated or truncated or self.success) or self._ticks >= self._max_ticks
+
+    def observe(self) -> Observation:
+        if self._observation is None:
+            with self._watching("observe"):
+                self._observation = self.env.observe()
+        observation = self._observation
+        if not isinstance(observation, Mapping) or not {"pixels", "agent_pos"} <= observation.keys():
+            given = list(observation) if isinstance(observation, Mapping) else type(observation).__name__
+            raise InputError(
+                f"The environment's observation must be a dict of 'pixels' and 'agent_pos', not {given}."
+            )
+        pixels = observation["pixels"]
+        return {
+            "pixels": dict(pixels) if isinstance(pixels, Mapping) else {self._lone_camera: pixels},
+            "agent_pos": np.ravel(observation["agent_pos"]),
+        }
+
+    def view(self) -> np.ndarray:
+        """The environment's own picture, or else the first camera's: uint8 [H, W, 3]."""
+        if self.env.render_mode == "rgb_array":
+            with self._watching("render"):
+                return np.asarray(self.env.render())
+        return np.array(next(iter(self.observe()["pixels"].values())))
+
+    @property
+    def instruction(self) -> str | None:
+        return self._info["task"] if "task" in self._info else self._attribute("task_description", "task")
+
+    def require_instruction(self) -> str:
+        if (instruction := self.instruction) is None:
+            raise InputError("The environment gives no instruction, as info['task'] or task_description.")
+        return instruction
+
+    def require_rate_hz(self) -> float:
+        if not (rate_hz := self.env.metadata.get("render_fps")):
+            raise InputError("The environment's metadata needs render_fps, its steps a second.")
+        return rate_hz
+
+    def keys(
+        self,
+        action_names: Sequence[str] | None = None,
+        policy_actions: Sequence[str] = (),
+        policy_states: Sequence[str] = (),
+    ) -> tuple[list[str], list[str]]:
+        """The names of the actions and of the state: given, the environment's, the policy's, or numbers."""
+        actions, states = self.action_space.shape[0], len(self.observe()["agent_pos"])
+        action_names = action_names or self.env.metadata.get("action_names")
+        action_keys = list(action_names) if action_names else _fitting(policy_actions, actions, "joint")
+        if state_names := self.env.metadata.get("state_names"):
+            state_keys = list(state_names)
+        else:
+            state_keys = _fitting(policy_states or action_keys, states, "state")
+        for kind, keys, size in (("action", action_keys, actions), ("state", state_keys, states)):
+            if len(keys) != size or len(set(keys)) != size:
+                raise InputError(f"The environment needs {size} different {kind} names, not {keys}.")
+        return action_keys, state_keys
+
+    def moves(self) -> list[bool]:
+        """Which actions are stated to be velocities or changes."""
+        keys = self.keys()[0]
+        stated = moves_by_control_mode(self.env.metadata.get("control_mode"), keys)
+        return [states_a_move(key) if stated is None else key in stated for key in keys]
+
+    def expert_plan(self, steps: int) -> np.ndarray:
+        """What the environment's expert would do from here, float32 [steps, joints]."""
+        if (expert := self._attribute("expert_plan")) is None:
+            raise InputError(
+                "The environment has no expert to record. Give it a method `expert_plan(steps)`, which "
+                "returns the next actions, [steps, joints], and leaves the world as it is."
+            )
+        plan = finite_array("The expert's plan", expert(steps), self.keys()[0], rows=True)
+        if len(plan) != steps:
+            raise InputError(f"The expert's plan has {len(plan)} steps, but {steps} were asked for.")
+        return plan
+
+    def physics(self) -> tuple[Any, Any]:
+        model, data = self._attribute("model"), self._attribute("data")
+        if type(model).__name__ != "MjModel" or data is None:
+            raise InputError("To be viewed, the environment needs MuJoCo's `model` and `data` as attributes.")
+        return model, data
+
+    def versions(self) -> dict[str, str]:
+        return self.env.unwrapped.versions() if isinstance(self.env.unwrapped, LazyEnv) else {}
+
+    def close(self) -> None:
+        with self._watching("close"):
+            self.env.close()
+
+    def _watching(self, call: str) -> AbstractContextManager[None]:
+        timeout_s = self.env.metadata.get("timeout_s", TIMEOUT_S)
+        return time_limit(
+            timeout_s, f"The environment's {call} took over {timeout_s:g} s (its metadata's timeout_s)."
+        )
+
+    def _attribute(self, *names: str) -> Any:
+        return next(
+            (self.env.get_wrapper_attr(name) for name in names if self.env.has_wrapper_attr(name)), None
+        )
+
+
+def training_rng(purpose: Literal["collect", "distill"], seed: int, episode: int) -> np.random.Generator:
+    """A stream apart from any seed's own, so that training sees none of the episodes that evaluation does."""
+    key = (("collect", "distill").index(purpose), episode)
+    return np.random.default_rng(np.random.SeedSequence(seed, spawn_key=key))
+
+
+def _fitting(names: Sequence[str], count: int, stem: str) -> list[str]:
+    return list(names) if len(names) == count else [f"{stem}_{index}" for index in range(count)]
+
+
+class ExpertFrame(NamedTuple):
+    observation: Observation
+    action: np.ndarray  # float32 [joints], as executed, which may be a mistake on purpose
+    plan: np.ndarray  # float32 [steps, joints]: what the expert would do from here
+    labels: Mapping[str, np.ndarray]  # float32, for each of the scene's `labels`
+
+
+class Scene:
+    labels: ClassVar[Mapping[str, list[str]]] = {}  # extra targets for training, and their values' names
+    reset_options: ClassVar[tuple[str, ...]] = ()  # of `rollout`'s, those that it takes
+    parallel_episodes: ClassVar[int] = 8  # the most to hold in memory at once
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+
+    @property
+    def robot_type(self) -> str:
+        """Scenes with the same one have the same joints and cameras."""
+        return self.name.rpartition(":")[2]
+
+    def tasks(self) -> list[str]:
+        """The names of its scenes, if this one names a group."""
+        return [self.name]
+
+    def prepare_process(self) -> None:
+        """Called before MuJoCo is imported, in a process that is ours."""
+        offer_backend()
+
+    def make(self, options: Mapping[str, Any] | None = None, renders: bool = False) -> gym.Env:
+        try:
+            return self._make(dict(options or {}), renders)
+        except VlachunkError:
+            raise
+        except gym.error.UnregisteredEnv as error:
+            raise InputError(
+                f"{describe_unknown('environment', self.name, EXAMPLE_SCENES)} Any registered gymnasium id "
+                "also works, as module:id if your module registers it."
+            ) from error
+        except Exception as error:  # an environment's constructor may raise anything
+            raise InputError(f"Cannot make the environment {self.name}: {error!r}") from error
+
+    def own_robot(self, clock: Clock) -> "SimulatedRobot | None":
+        """One that keeps time more finely than the environment's steps do, if the scene has it."""
+        return None
+
+    def wordings(self) -> dict[str, list[str]]:
+        """For each instruction, other ways to say it, which training draws from."""
+        return {}
+
+    def demonstrate(
+        self, simulation: Simulation, plan_steps: int, every: int, rng: np.random.Generator, disturbed: bool
+    ) -> Iterator[ExpertFrame]:
+        """One frame in `every` of the episode just begun. If `disturbed`, the expert may make mistakes."""
+        for tick in count():
+            plan = simulation.expert_plan(plan_steps)
+            if tick % every == 0:
+                yield ExpertFrame(simulation.observe(), plan[0], plan, {})
+            if simulation.step(plan[0]):
+                return
+
+    def _make(self, arguments: dict[str, Any], renders: bool) -> gym.Env:
+        env = gym.make(self.name, disable_env_checker=True, **arguments)
+        if renders and not env.render_mode and "rgb_array" in env.metadata.get("render_modes", ()):
+            env.close()
+            env = gym.make(self.name, disable_env_checker=True, render_mode="rgb_array", **arguments)
+        return env
+
+
+class BundledScene(Scene):
+    """Its environment is a `LazyEnv` that can render, ends its own episodes, and finds its own OpenGL."""
+
+    def prepare_process(self) -> None:
+        pass
+
+    def _make(self, arguments: dict[str, Any], renders: bool) -> gym.Env:
+        gym_id, own = self._registration()
+        arguments |= own | ({"render_mode": "rgb_array"} if renders else {})
+        env = gym.make(gym_id, disable_env_checker=True, **arguments)
+        return env if "max_episode_steps" in arguments else env.unwrapped
+
+    def _registration(self) -> tuple[str, dict[str, Any]]:
+        """Its gymnasium id, and the arguments that choose this task."""
+        return self.name, {}

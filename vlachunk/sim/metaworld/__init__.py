@@ -1,1 +1,0 @@
-"""Meta-World's 50 tasks."""

@@ -1,0 +1,273 @@
+"""Distil a draft for SmolVLA, pi0 or pi0.5, and calibrate its audit on held-out frames."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack, closing
+from dataclasses import asdict
+from functools import partial
+from itertools import combinations
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from vlachunk.control.draft import DraftWeights, run_draft
+from vlachunk.errors import InputError
+from vlachunk.policies.flow.draft import LEAST_ROWS, Auditor, FlowDraftNetwork, accepted_rows, distances
+from vlachunk.policies.lerobot.flow import ExactFlow
+from vlachunk.policies.lerobot.relaxed import FlowDraftConfig, StoredDraft
+from vlachunk.policies.weights import copy_without_draft, target_digest
+from vlachunk.sim.env import Simulation
+from vlachunk.sim.scenes import find_scene
+from vlachunk.training.dataset import Dataset
+from vlachunk.training.distill import MOST_FRAMES, DistillJob
+from vlachunk.training.fit import fit
+from vlachunk.training.segments import (
+    DistillDataset,
+    EpisodePlayer,
+    Segment,
+    dataset_segments,
+    shards_of,
+    split,
+    store_answers,
+)
+from vlachunk.training.store import Columns, ProcessGroup, Store, build_store, process_group
+from vlachunk.training.train import find_moves
+
+_ROUNDS = 3  # with a scene: the policy drives in the first, and the draft in the others
+_EARLY_SHARE = 0.2  # of the steps, for each round but the last
+
+type Source = Callable[[DraftWeights | None], list[Segment]]
+"""Takes the draft so far."""
+LEVELS = (0.1, 0.3, 0.5, 0.7, 0.9)  # of noise, from which calibration chooses
+KINDS = ("own", "draft", "other_scene", "flipped")
+CLEARLY_WRONG = 1.0  # standard deviations, in some joint of the first rows
+_OWN_PASSED = 0.99
+_SPOILED_PASSED = 0.035
+_SECOND_LEVEL_GAIN = 0.02  # in drafts that pass, for which it is worth its cost
+
+type Trials = Mapping[str, Tensor]
+"""Each frame's `chunks` [kinds, rows, joints], `moves` [kinds, levels, rows, joints] and its `segment`."""
+
+
+def distill_flow(job: DistillJob) -> None:
+    """Write a copy of the folder, with a draft in it, to `out`."""
+    job.require_out_elsewhere()
+    digest = target_digest(job.folder)
+    with process_group(job.out, job.device) as group, ExitStack() as scenes:
+        dataset = Dataset(job.source) if job.source else None
+        model = job.load_target(group.device)
+        if not isinstance(model, ExactFlow):
+            raise InputError(f"The policy in {job.folder} runs only plain, so it cannot audit a draft.")
+        rounds, held_out, sources = _choose_frames(job, model, dataset, scenes)
+        draft, learnt, run_key = _train(job, group, rounds, f"{digest} {sources}")
+        trials = try_audit(group, model, draft, held_out(draft.arrays()), learnt.chunks, run_key)
+        if not group.leads:
+            return
+        speeds = tuple(index for index, is_move in enumerate(_moves(job, dataset)) if is_move)
+        calibration, report = calibrate(trials, draft.actions.std.cpu(), speeds)
+        report["unseen_by_policy"] = _plays(job)
+        config = FlowDraftConfig(**asdict(draft.size), **calibration._asdict(), target_digest=digest)
+        with copy_without_draft(job.folder, job.out) as staging:
+            StoredDraft(config, draft).save(staging, report)
+        print(describe_calibration(report), f"Wrote the policy and its draft to {job.out}", sep="\n")
+
+
+def _train(
+    job: DistillJob, group: ProcessGroup, rounds: list[Source], run_key: str
+) -> tuple[FlowDraftNetwork, DistillDataset, str]:
+    """Each round adds answers, and fits the draft to all so far. The key covers all that it depends on."""
+    recipe = job.recipe.distill
+    early_steps = max(1, round(_EARLY_SHARE * recipe.draft.steps))
+    last_steps = max(1, recipe.draft.steps - early_steps * (len(rounds) - 1))
+    draft: FlowDraftNetwork | None = None
+    answers = Store([])
+    for index, source in enumerate(rounds):
+        answers += store_answers(group, source(draft.arrays() if draft else None), run_key)
+        learnt = DistillDataset(answers)
+        torch.manual_seed(recipe.seed)
+        draft = draft or learnt.new_draft(recipe.hidden_size).to(group.device)
+        steps = last_steps if index == len(rounds) - 1 else early_steps
+        schedule = recipe.draft.model_copy(update={"steps": steps})
+        run_key += f" {recipe.seed} {recipe.hidden_size} {schedule.model_dump_json()}"
+        fit(
+            group,
+            f"draft-{index + 1}",
+            draft,
+            partial(learnt.loss, draft),
+            schedule,
+            recipe.seed + index,
+            run_key,
+        )
+    assert draft
+    return draft, learnt, run_key
+
+
+def _plays(job: DistillJob) -> bool:
+    return job.names_scenes or not job.source
+
+
+def _moves(job: DistillJob, dataset: Dataset | None) -> list[bool]:
+    if dataset and not job.names_scenes:
+        return find_moves(dataset)
+    with closing(find_scene(job.recipe.collect.scenes(1)[0]).make()) as env:
+        simulation = Simulation(env)
+        simulation.reset(0)
+        return simulation.moves()
+
+
+def _choose_frames(
+    job: DistillJob, model: ExactFlow, dataset: Dataset | None, scenes: ExitStack
+) -> tuple[list[Source], Source, str]:
+    """Those of each round, those held out, and all that they depend on. Two sources share the frames."""
+    recipe = job.recipe.distill
+    frames = (job.frames or MOST_FRAMES) // (2 if _plays(job) and dataset else 1)
+    recorded = dataset_segments(model, dataset, frames) if dataset else []
+    key = f"{frames} {dataset and dataset.fingerprint}"
+    if not _plays(job):
+        learnt, held_out = split(recorded)
+        return [lambda _: learnt], lambda _: held_out, key
+
+    player = EpisodePlayer(
+        model, job.recipe.collect.scenes(max(2, recipe.episodes)), recipe.seed, frames, scenes
+    )
+    played = player.segments(player.episodes)
+    for first in (*recorded[:1], played[0]):  # one that does not suit the policy fails now, and not hours on
+        next(first.answers(1))
+    # The policy may have been fitted on the dataset, so only new episodes calibrate.
+    learnt_episodes, held_episodes = ([each.episode for each in side] for side in split(played))
+    own, *drafts = filter(None, (learnt_episodes[start::_ROUNDS] for start in range(_ROUNDS)))
+    rounds: list[Source] = [lambda _: recorded + player.segments(own)]
+    rounds += [partial(player.segments, each) for each in drafts]
+
+    def both_drive(draft: DraftWeights | None) -> list[Segment]:
+        return player.segments(held_episodes[::2]) + player.segments(held_episodes[1::2], draft)
+
+    return rounds, both_drive, f"{key} {recipe.seed} {recipe.episodes} {job.recipe.collect.env}"
+
+
+class Calibration(NamedTuple):
+    levels: tuple[float, ...]
+    threshold: float
+    speeds: tuple[int, ...]
+
+
+def try_audit(
+    group: ProcessGroup,
+    model: ExactFlow,
+    draft: FlowDraftNetwork,
+    segments: Sequence[Segment],
+    others: Tensor,
+    run_key: str,
+) -> Trials:
+    """`others` are chunks from other episodes."""
+    size = draft.size
+    weights = draft.arrays()
+    auditor = Auditor(model.engine, LEVELS, (size.rows, model.config.max_action_dim), draft.actions.std)
+
+    def try_segments(span: range) -> Columns:
+        torch.manual_seed(span.start)
+        trials = []
+        for index in span:
+            for found in segments[index].answers(1):
+                signs = torch.ones(size.joints)
+                signs[torch.randint(size.joints, ())] = -1
+                own = found.chunks[0]
+                drafted = torch.from_numpy(run_draft(weights, *found.inputs[0]))
+                chunks = [own, drafted, others[torch.randint(len(others), ())], own * signs]
+                with model.engine.running():
+                    moves = [auditor.moves(found.context, each) for each in chunks]
+                trials.append((torch.stack(chunks).numpy(), torch.stack(moves).numpy(), np.int64(index)))
+        return dict(
+            zip(("chunks", "moves", "segment"), map(np.stack, zip(*trials, strict=True)), strict=True)
+        )
+
+    store = build_store(group, "audits", run_key, shards_of(segments), try_segments, "segment")
+    return store.take(range(len(store)))
+
+
+def calibrate(trials: Trials, scale: Tensor, speeds: tuple[int, ...]) -> tuple[Calibration, dict[str, Any]]:
+    """Every other segment sets the audit, and the rest measure it. `scale` is each joint's deviation."""
+    is_second = trials["segment"] % 2 == 1
+    halves = [{name: each[half] for name, each in trials.items()} for half in (~is_second, is_second)]
+    is_split = bool(is_second.any() and not is_second.all())
+    setting, measuring = halves if is_split else (trials, trials)
+
+    def merit(each: Calibration) -> float:
+        return measure_audit(setting, scale, each)["drafts_passed"] - _SECOND_LEVEL_GAIN * len(each.levels)
+
+    choices = [*combinations(LEVELS, 1), *combinations(LEVELS, 2)]
+    best = max((_with_threshold(setting, scale, Calibration(each, 0, speeds)) for each in choices), key=merit)
+    return best, measure_audit(measuring, scale, best) | {"set_on_others": is_split}
+
+
+def measure_audit(trials: Trials, scale: Tensor, calibration: Calibration) -> dict[str, Any]:
+    distance = _distances(trials, scale, calibration)
+    accepted = torch.tensor([accepted_rows(each, calibration.threshold) for each in distance.flatten(0, 1)])
+    rows = dict(zip(KINDS, accepted.view(-1, len(KINDS)).T, strict=True))
+    is_wrong = dict(zip(KINDS, _is_clearly_wrong(trials, scale).T, strict=True))
+
+    def mean(values: Tensor) -> float | None:
+        return float(values.float().mean()) if len(values) else None
+
+    shares = {
+        "frames": len(distance),
+        "drafts_passed": mean(rows["draft"] > 0),
+        "rows_accepted": mean(rows["draft"][rows["draft"] > 0]) or 0.0,
+        "own_passed": mean(rows["own"] > 0),
+    }
+    for kind in ("other_scene", "flipped"):
+        shares[f"{kind}_refused"] = mean(rows[kind] == 0)
+        shares[f"{kind}_clearly_wrong_refused"] = mean(rows[kind][is_wrong[kind]] == 0)
+    return shares
+
+
+def describe_calibration(report: Mapping[str, Any]) -> str:
+    def percent(key: str) -> str:
+        return "-" if report[key] is None else f"{report[key]:.0%}"
+
+    lines = [
+        f"On {report['frames']} held-out frames:",
+        f"  {percent('drafts_passed')} of drafts pass, with {report['rows_accepted']:.0f} rows on average. "
+        f"Of the policy's own chunks, {percent('own_passed')} do.",
+        *(
+            f"  {percent(f'{kind}_refused')} of {name} are refused; of those that are clearly wrong, "
+            f"{percent(f'{kind}_clearly_wrong_refused')}."
+            for kind, name in (
+                ("other_scene", "other scenes' chunks"),
+                ("flipped", "chunks with a joint flipped"),
+            )
+        ),
+    ]
+    if not report["set_on_others"]:
+        lines.append("So few frames were held out that these also set the threshold. Give more episodes.")
+    if not report["unseen_by_policy"]:
+        lines.append("If the policy was trained on this dataset, fewer drafts may pass on a robot.")
+    return "\n".join(lines)
+
+
+def _distances(trials: Trials, scale: Tensor, calibration: Calibration) -> Tensor:
+    """[frames, kinds, rows]"""
+    moves = trials["moves"][:, :, [LEVELS.index(each) for each in calibration.levels]]
+    return distances(moves, trials["chunks"] / scale, calibration.speeds)
+
+
+def _is_clearly_wrong(trials: Trials, scale: Tensor) -> Tensor:
+    """[frames, kinds]. Flipping a joint that rests at its mean, say, spoils nothing."""
+    first = trials["chunks"][:, :, :LEAST_ROWS]
+    return ((first - first[:, :1]) / scale).abs().amax((2, 3)) >= CLEARLY_WRONG
+
+
+def _with_threshold(trials: Trials, scale: Tensor, calibration: Calibration) -> Calibration:
+    """Wide enough for nearly all of the policy's own chunks, unless that lets spoiled ones through."""
+    own, _, other, flipped = _distances(trials, scale, calibration)[..., :LEAST_ROWS].amax(2).unbind(1)
+    is_wrong = _is_clearly_wrong(trials, scale)[:, KINDS.index("flipped")]
+
+    def limit(spoiled: Tensor) -> float:
+        return float(spoiled.quantile(_SPOILED_PASSED, interpolation="lower")) if len(spoiled) else math.inf
+
+    # A joint that never moves is the same when flipped, and must not close the audit to everything.
+    every_flip = max(limit(flipped), float(own.median()))
+    threshold = min(float(own.quantile(_OWN_PASSED)), limit(other), limit(flipped[is_wrong]), every_flip)
+    return calibration._replace(threshold=threshold)

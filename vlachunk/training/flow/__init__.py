@@ -1,1 +1,0 @@
-"""Distilling and calibrating a draft for a flow policy."""

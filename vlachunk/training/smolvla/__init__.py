@@ -1,1 +1,0 @@
-"""Training a small SmolVLA from random weights."""
