@@ -249,13 +249,13 @@ def main() -> None:
         print(Path("/proc/self/status").read_text())
         return
 
-    from vlachunk.bench.timer import describe_machine, format_machine
+    from vlachunk.bench.timer import describe_machine
     from vlachunk.models.kernels.choice import choose_kernels
 
     compare, turns = COMPARISONS[options.what]
     lines = list(compare(options.policy, options.turns or turns))
     kernels = choose_kernels(DEVICE, torch.bfloat16, None).name
-    print(f"\n{format_machine(describe_machine(DEVICE))}, kernels: {kernels}", *lines, sep="\n")
+    print(f"\n{describe_machine(DEVICE)}, kernels: {kernels}", *lines, sep="\n")
 
 
 if __name__ == "__main__":

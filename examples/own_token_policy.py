@@ -1,4 +1,4 @@
-"""Put a token policy of your own on vlachunk's core. docs/your-model.md explains each part.
+"""Put a token policy of your own on vlachunk's core. docs/tokens.md explains each part.
 
 The model stands in for yours: it has random weights, reads only the joints, and writes a bin for each.
 """

@@ -30,7 +30,7 @@ def pytest_unconfigure():
 
 
 def pytest_runtest_setup(item):
-    if not gc.get_freeze_count():
+    if len(gc.get_objects()) > 200_000:  # which is far quicker than counting the frozen ones
         gc.freeze()  # with torch and LeRobot imported, each full collection would take most of a second
     if item.get_closest_marker("cuda") and not torch.cuda.is_available():
         pytest.skip("needs CUDA")

@@ -17,7 +17,8 @@ from filelock import FileLock
 
 from vlachunk.errors import CheckpointError, InputError, VlachunkError, WriteError
 
-_SAMPLES, _SAMPLE_BYTES = 64, 65536
+_SAMPLES = 64
+_SAMPLE_BYTES = 65536
 SAMPLED_DIGITS = 16
 LEFTOVER = r"\.partial-[0-9a-f]{8}-.+"  # the name of what a killed write leaves
 _MAX_CONFIG_BYTES = 10_000_000

@@ -40,7 +40,8 @@ def read_inputs(
     if is_frame:
         pixels, state = _from_frame(observation, spec)
     elif not _is_ours(keys) and any(is_joint_key(key) or key in map(joint_name, joints) for key in keys):
-        pixels, state = observation, _measured_state(observation, spec)
+        pixels = observation
+        state = _measured_state(observation, spec)
     else:
         pixels, state = _from_ours(observation, keys)
     pixels = renamed_cameras(pixels, spec)
@@ -55,18 +56,16 @@ def read_inputs(
     }
     if copies:
         images = {name: np.array(each, order="C") for name, each in images.items()}
-    return images, finite_array(
-        f"The state {STATE if is_frame else 'agent_pos'!r}", state, joints, rows=False
-    )
+    what = f"The state {STATE if is_frame else 'agent_pos'!r}"
+    return images, finite_array(what, state, joints, rows=False)
 
 
 def split_observation(observation: Observation) -> tuple[dict[str, Any], np.ndarray] | None:
     """The images [H, W, 3] by camera and the state, with no policy to check them by. None for a reading."""
     keys = list(observation) if isinstance(observation, dict | Mapping) else []
     if _is_frame(keys):
-        arrays = {
-            key: np.asarray(_on_host(observation[key])) for key in keys if key.startswith("observation.")
-        }
+        inputs = [key for key in keys if key.startswith("observation.")]
+        arrays = {key: np.asarray(_on_host(observation[key])) for key in inputs}
         images = {camera_name(key): each for key, each in arrays.items() if each.ndim == 3}
         for name, image in images.items():
             shape = image.shape if image.shape[2] == 3 else (*image.shape[1:], image.shape[0])
@@ -95,9 +94,8 @@ def as_bytes(image: np.ndarray) -> np.ndarray:
 def _is_frame(keys: list[str]) -> bool:
     """A LeKiwi's reading has "observation.state" too, but beside a key for each joint."""
     has_columns = any(str(key).startswith("observation.") for key in keys)
-    is_reading = any(
-        is_joint_key(key) and not str(key).startswith((f"{ACTION}.", "observation.")) for key in keys
-    )
+    of_frames = f"{ACTION}.", "observation."
+    is_reading = any(is_joint_key(key) and not str(key).startswith(of_frames) for key in keys)
     return has_columns and not is_reading and "pixels" not in keys
 
 
@@ -142,12 +140,12 @@ def is_joint_key(key: object) -> bool:
     return str(key).endswith((".pos", ".vel"))
 
 
-def _on_host(value: Any) -> Any:
+def _on_host(value: object) -> Any:
     torch = sys.modules.get("torch")  # the robot's side runs without it
     return value.numpy(force=True) if torch and isinstance(value, torch.Tensor) else value
 
 
-def _read_image(name: str, value: Any, shape: Shape, any_size: bool, is_frame: bool) -> np.ndarray:
+def _read_image(name: str, value: object, shape: Shape, any_size: bool, is_frame: bool) -> np.ndarray:
     try:
         image = np.asarray(_on_host(value))
     except (TypeError, ValueError) as error:
@@ -196,11 +194,8 @@ class FrameCopier:
         return {"pixels": pixels, "agent_pos": state.copy()}
 
     def _copy(self, frame: np.ndarray) -> np.ndarray:
-        free = (
-            at
-            for at, (memory, user) in enumerate(self._buffers)
-            if len(memory) == frame.nbytes and user() is None
-        )
+        buffers = enumerate(self._buffers)
+        free = (at for at, (memory, user) in buffers if len(memory) == frame.nbytes and user() is None)
         memory = bytearray(frame.nbytes) if (at := next(free, None)) is None else self._buffers.pop(at)[0]
         flat = np.frombuffer(memory, frame.dtype)  # every view of the copy keeps this one alive
         self._buffers.append((memory, weakref.ref(flat)))
@@ -281,7 +276,7 @@ def require_instruction(task: object) -> None:
         raise InputError(f"The instruction is not valid Unicode at character {error.start}.") from error
 
 
-def finite_array(what: str, value: Any, joints: Sequence[str], rows: bool) -> np.ndarray:
+def finite_array(what: str, value: object, joints: Sequence[str], rows: bool) -> np.ndarray:
     """A float32 copy of shape [joints], or [n, joints] with `rows`, or an error that says what is wrong."""
     try:
         if type(value) is np.ndarray and value.dtype == np.float32:

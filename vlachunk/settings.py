@@ -10,9 +10,11 @@ from ruamel.yaml.composer import MaxDepthExceededError
 from ruamel.yaml.error import MarkedYAMLError
 
 from vlachunk.errors import InputError, describe_unknown
-from vlachunk.files import bundled
+from vlachunk.files import Json, bundled
 
-_MAX_YAML_BYTES, _MAX_VALUES, _MAX_NESTING = 100_000, 10_000, 32
+_MAX_YAML_BYTES = 100_000
+_MAX_VALUES = 10_000
+_MAX_NESTING = 32
 _NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?|[-+]?\.?inf", re.ASCII)
 _TRUTHS = dict.fromkeys(("true", "yes", "on"), True) | dict.fromkeys(("false", "no", "off"), False)
 
@@ -31,7 +33,7 @@ class Settings(BaseModel):
 
     @model_validator(mode="before")
     @classmethod
-    def _refuse_unknown_keys(cls, values: Any) -> Any:
+    def _refuse_unknown_keys(cls, values: object) -> Any:
         if isinstance(values, dict):
             for key in values:
                 if key not in cls.model_fields:
@@ -40,7 +42,8 @@ class Settings(BaseModel):
 
 
 def describe_invalid(error: ValidationError) -> str:
-    problems, found = [], error.errors()
+    problems = []
+    found = error.errors()
     for problem in found:
         if problem["type"] == "too_short" and problem["input"]:
             continue  # a list whose items are all wrong is not empty as well
@@ -57,7 +60,7 @@ def validated[Schema: Settings](schema: type[Schema], values: object, what: str)
         raise InputError(f"{what} is not valid. {describe_invalid(error)}") from error
 
 
-def read_yaml(source: str | Path, kind: str, *bundled_folder: str) -> tuple[Path, dict[str, Any]]:
+def read_yaml(source: str | Path, kind: str, *bundled_folder: str) -> tuple[Path, Json]:
     """A file, or a bundled one by name, and its keys. Values are left as text, for a schema to convert."""
     names = {path.stem: path for path in sorted(bundled(*bundled_folder).glob("*.yaml"))}
     given = Path(source).expanduser()
@@ -89,7 +92,8 @@ def parse_yaml(text: str | bytes) -> Any:
         raise InputError(f"{error.problem}{line}.") from error
     except (YAMLError, TypeError) as error:  # the second is for a key that is a list
         raise InputError(str(error)) from error
-    waiting, count = [parsed], 0
+    waiting = [parsed]
+    count = 0
     while waiting:  # an alias repeats a value at no cost to the text
         if (count := count + 1) > _MAX_VALUES:
             raise InputError(f"it has too many values; the limit is {_MAX_VALUES}.")

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
 import numpy as np
 
@@ -24,12 +23,7 @@ _MOST = {
 _MOST_PIXEL_BYTES = 2**29  # in one observation
 _MOVE_SUFFIXES = (".vel", "_velocity")
 _POSITION_SUFFIXES = (".pos", ".q")
-_CONTROL_MODES = {
-    "position": False,
-    "eef_pose": False,
-    "delta": True,
-    "velocity": True,
-}  # whether it is a move
+_CONTROL_MODES = {"position": False, "eef_pose": False, "delta": True, "velocity": True}  # is it a move?
 
 
 @dataclass(frozen=True, eq=False)
@@ -102,7 +96,7 @@ def joint_name(key: str) -> str:
     return key.removesuffix(".pos")
 
 
-def listed_names(names: Any, count: int) -> tuple[str, ...] | None:
+def listed_names(names: object, count: int) -> tuple[str, ...] | None:
     """A dataset's names for a vector, however it nests them. None unless they name each value once."""
     for flat in (_flattened(names, prefixes=False), _flattened(names, prefixes=True)):
         if len({joint_name(name) for name in flat}) == len(flat) == count:
@@ -110,7 +104,7 @@ def listed_names(names: Any, count: int) -> tuple[str, ...] | None:
     return None
 
 
-def _flattened(names: Any, prefixes: bool) -> list[str]:
+def _flattened(names: object, prefixes: bool) -> list[str]:
     """`prefixes` tells apart groups that repeat one another's names, as two arms may."""
     if isinstance(names, list | tuple):
         return [name for each in names for name in _flattened(each, prefixes)]

@@ -1,7 +1,9 @@
 """Plain-text tables."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple, Self
+
+from vlachunk.files import Json
 
 
 class Table(NamedTuple):
@@ -19,15 +21,14 @@ def format_table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
     """The first column aligned left, and the others right."""
     widths = [max(map(len, column)) for column in zip(header, *rows, strict=True)]
     lines = [header, ["-" * width for width in widths], *rows]
-    return "\n".join(
-        "  ".join([line[0].ljust(widths[0]), *map(str.rjust, line[1:], widths[1:])]) for line in lines
-    )
+    padded = ([line[0].ljust(widths[0]), *map(str.rjust, line[1:], widths[1:])] for line in lines)
+    return "\n".join(map("  ".join, padded))
 
 
 def format_number(value: float | None, digits: int = 1) -> str:
     return "-" if value is None else f"{value:.{digits}f}"
 
 
-def format_rows(rows: Sequence[Mapping[str, Any]], columns: Mapping[str, str]) -> str:
+def format_rows(rows: Sequence[Json], columns: Mapping[str, str]) -> str:
     """`columns` gives each heading a template, such as "{speed_up:.2f}x", that a row fills."""
     return format_table(list(columns), [[cell.format_map(row) for cell in columns.values()] for row in rows])

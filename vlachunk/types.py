@@ -1,6 +1,5 @@
 """What passes between a policy and whatever runs it."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal, Protocol
 
@@ -9,7 +8,7 @@ import numpy as np
 type Observation = dict[str, Any]
 """{"pixels": {camera: uint8 [H, W, 3]}, "agent_pos": float32 [joints]}"""
 
-type Reading = Mapping[str, Any]
+type Reading = dict[str, Any]
 """A LeRobot robot's own observation: a number for each joint's key, and an array for each camera's."""
 type Features = dict[str, Any]
 """As a LeRobot robot lists them: `float` for each joint's key, and a shape for each camera's."""

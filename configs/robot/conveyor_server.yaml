@@ -1,4 +1,4 @@
-# For lerobot-policy-server. It has no authentication, so this listens on loopback only; see docs/lerobot.md.
+# For lerobot-policy-server. It has no authentication, so this listens on loopback only; see docs/loading.md.
 deployment: conveyor
 semantics: &units vlachunk-conveyor-v1
 model:

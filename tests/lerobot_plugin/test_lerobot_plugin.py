@@ -36,7 +36,7 @@ ARM = [
 # LeRobot's command, which then says what the arm was sent.
 WATCHED = """
 from lerobot.scripts.lerobot_rollout import main
-from vlachunk.sim.conveyor.robot import SimulatedArm as Arm
+from vlachunk.sim.conveyor.env import SimulatedArm as Arm
 sent, send = set(), Arm.send_action
 Arm.send_action = lambda arm, action: sent.add(tuple(action.values())) or send(arm, action)
 main()

@@ -97,7 +97,7 @@ def test_a_loaded_policy_gives_the_same_actions_from_its_worker():
         executor.run(
             arm.task_description, GIVE_UP_S, until=lambda: ticks and ticks[-1].row == 0, on_tick=ticks.append
         )
-    assert policy._resident is None
+    assert "session" not in vars(policy)
     observation = {"pixels": first, "agent_pos": [first[key] for key in arm.action_features]}
     np.testing.assert_array_equal(
         ticks[-1].action, policy.predict(observation, arm.task_description).actions[0]

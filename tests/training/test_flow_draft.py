@@ -143,13 +143,13 @@ def test_a_smolvla_is_collected_for_trained_and_distilled_on_its_own_episodes(tm
         seen.append(stage._both[0].embed_image(stages.signed(views)))
 
     monkeypatch.setattr(stages.SeeingStage, "absorb_mean_view", watched)
-    by_draft, driven = segments.Player._by_draft, {}
+    by_draft, driven = segments.EpisodePlayer._by_draft, {}
 
     def noting(player, draft, episode, batch):
         driven[episode] = draft["head.bias"]
         return by_draft(player, draft, episode, batch)
 
-    monkeypatch.setattr(segments.Player, "_by_draft", noting)
+    monkeypatch.setattr(segments.EpisodePlayer, "_by_draft", noting)
     for command in (
         "collect --workers 1 --out data",
         "train --dataset data --steps 3 --out target",

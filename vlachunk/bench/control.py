@@ -5,8 +5,8 @@ import tempfile
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
+from functools import partial
 from itertools import cycle, islice
-from typing import Any
 
 import numpy as np
 import psutil
@@ -19,16 +19,21 @@ from vlachunk.control.executor import Executor
 from vlachunk.control.limits import Safety
 from vlachunk.control.messages import Request, Session
 from vlachunk.control.runners import BasePolicy
+from vlachunk.files import Json
 from vlachunk.remote.process import ProcessRunner
 from vlachunk.spec import PolicySpec
 from vlachunk.tables import format_rows
-from vlachunk.types import Chunk, Features, Observation
+from vlachunk.types import Chunk, Features, Observation, Reading
 
-_FPS, _TURN_S, _THINKING_S, _CHUNK_STEPS = 30, 10, 0.1, 50
+_FPS = 30
+_TURN_S = 10
+_THINKING_S = 0.1
+_CHUNK_STEPS = 50
 _STEP_TURNS = 12  # which are enough for a 99th percentile
 _JOINTS = [f"joint_{index}.pos" for index in range(6)]
 _CAMERAS = dict.fromkeys(("front", "wrist"), (480, 640, 3))
-_SAFETY, _TASK = Safety(max_step=5), "Wave."
+_SAFETY = Safety(max_step=5)
+_TASK = "Wave."
 
 
 class _BusySession(Session):
@@ -58,13 +63,13 @@ class _NoisyRobot:
     def __init__(self, seed: int) -> None:
         self.action_features: Features = dict.fromkeys(_JOINTS, float)
         self.observation_features: Features = self.action_features | _CAMERAS
-        rng, self._pose = np.random.default_rng(seed), dict.fromkeys(_JOINTS, 0.0)
-        views = [
-            {name: rng.integers(0, 256, size, np.uint8) for name, size in _CAMERAS.items()} for _ in range(7)
-        ]
+        rng = np.random.default_rng(seed)
+        self._pose = dict.fromkeys(_JOINTS, 0.0)
+        noise = partial(rng.integers, 0, 256, dtype=np.uint8)
+        views = [{name: noise(size) for name, size in _CAMERAS.items()} for _ in range(7)]
         self._views = cycle(views)
 
-    def get_observation(self) -> dict[str, Any]:
+    def get_observation(self) -> Reading:
         return self._pose | next(self._views)
 
     def send_action(self, action: dict[str, float]) -> dict[str, float]:
@@ -77,30 +82,28 @@ class _NoisyRobot:
     disconnect = connect
 
 
-def benchmark_control(seconds: int, seed: int) -> list[dict[str, Any]]:
+def benchmark_control(seconds: int, seed: int) -> list[Json]:
     """A row for each mode. They take turns of 10 s, until each executor has run for `seconds`."""
-    turns, turn_s = -(-seconds // _TURN_S), min(seconds, _TURN_S)
+    turns = -(-seconds // _TURN_S)
+    turn_s = min(seconds, _TURN_S)
     with ExitStack() as stack:
-        folder, robot = stack.enter_context(tempfile.TemporaryDirectory()), _NoisyRobot(seed)
+        folder = stack.enter_context(tempfile.TemporaryDirectory())
+        robot = _NoisyRobot(seed)
         controller = stack.enter_context(Controller(BusyPolicy(), _FPS, safety=_SAFETY, trace=folder))
-        runs = {
-            "Controller.step takes, traced": islice(
-                _steps(controller, robot, turn_s), min(turns, _STEP_TURNS)
-            ),
-            "copying the two frames alone takes": islice(_copies(robot, turn_s), min(turns, _STEP_TURNS)),
-        }
+        step_turns = min(turns, _STEP_TURNS)
+        runs = {"Controller.step takes, traced": islice(_steps(controller, robot, turn_s), step_turns)}
+        runs["copying the two frames alone takes"] = islice(_copies(robot, turn_s), step_turns)
         for name, trace in (("a tick is late by", None), ("a tick is late by, traced", folder)):
             executor = stack.enter_context(Executor(BusyPolicy(), robot, _FPS, safety=_SAFETY, trace=trace))
             runs[name] = islice(_lateness(executor, turn_s), turns)
-        bar = stack.enter_context(
-            tqdm(desc="control", total=2 * (turns + min(turns, _STEP_TURNS)), unit="turn", leave=False)
-        )
+        progress = tqdm(desc="control", total=2 * (turns + step_turns), unit="turn", leave=False)
+        bar = stack.enter_context(progress)
         measured = {name: map(_with_memory, run) for name, run in runs.items()}
         timings = interleave(measured, random.Random(seed), on_turn=bar.update)
     return [_row(name, each.results) for name, each in timings.items()]
 
 
-def format_control(rows: list[dict[str, Any]]) -> str:
+def format_control(rows: list[Json]) -> str:
     columns = {
         "ms": "{mode}",
         "ticks": "{ticks}",
@@ -129,12 +132,16 @@ def _copies(robot: _NoisyRobot, seconds: float) -> Iterator[np.ndarray]:
         yield _time_each_tick(copy, robot, seconds)
 
 
-def _time_each_tick(step: Callable[[Observation], Any], robot: _NoisyRobot, seconds: float) -> np.ndarray:
+def _time_each_tick(
+    step: Callable[[Observation], dict[str, float] | None], robot: _NoisyRobot, seconds: float
+) -> np.ndarray:
     clock = WallClock()
-    started_s, took_s = clock.now(), np.empty(round(seconds * _FPS))
+    started_s = clock.now()
+    took_s = np.empty(round(seconds * _FPS))
     for tick in range(len(took_s)):
         clock.sleep_until(started_s + tick / _FPS)
-        observation, before_s = robot.get_observation(), clock.now()
+        observation = robot.get_observation()
+        before_s = clock.now()
         command = step(observation)
         took_s[tick] = clock.now() - before_s
         if command:
@@ -151,7 +158,7 @@ def _with_memory(samples_s: np.ndarray) -> tuple[np.ndarray, float]:
     return samples_s, psutil.Process().memory_info().rss / 1e6
 
 
-def _row(mode: str, turns: list[tuple[np.ndarray, float]]) -> dict[str, Any]:
+def _row(mode: str, turns: list[tuple[np.ndarray, float]]) -> Json:
     ms = 1000 * np.concatenate([samples_s for samples_s, _ in turns])
     ranked = dict(zip(("p50_ms", "p99_ms", "max_ms"), np.percentile(ms, (50, 99, 100)).tolist(), strict=True))
     return {"mode": mode, "ticks": len(ms), **ranked, "first_mb": turns[0][1], "last_mb": turns[-1][1]}

@@ -15,7 +15,6 @@ from itertools import groupby, pairwise
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from threading import Event
-from typing import Any
 
 import numpy as np
 import torch
@@ -31,6 +30,7 @@ from tqdm import tqdm
 from vlachunk.bench.timer import interleave
 from vlachunk.control.executor import Executor
 from vlachunk.control.limits import Safety
+from vlachunk.files import Json
 from vlachunk.policies.loading import open_policy
 from vlachunk.tables import format_rows
 from vlachunk.types import ACTION, STATE
@@ -107,7 +107,7 @@ class WaitingPolicy(PreTrainedPolicy):
     def reset(self) -> None:
         self._action_queue.clear()
 
-    def predict_action_chunk(self, batch: dict[str, Tensor], **prefix: Any) -> Tensor:
+    def predict_action_chunk(self, batch: dict[str, Tensor], **prefix: object) -> Tensor:
         time.sleep(self.config.inference_s)  # as a host waits for a GPU, without the GIL
         return torch.stack([batch[STATE][0, 0].expand_as(self.rows), self.rows], 1)[None]
 
@@ -116,7 +116,7 @@ class WaitingPolicy(PreTrainedPolicy):
             self._action_queue.extend(self.predict_action_chunk(batch).unbind(1))
         return self._action_queue.popleft()
 
-    def get_optim_params(self, *_: Any) -> None:
+    def get_optim_params(self, *_: object) -> None:
         """It is never trained."""
 
     forward = get_optim_params
@@ -135,28 +135,26 @@ def save_waiting_policy(folder: Path, inference_s: float) -> None:
         pipeline.save_pretrained(folder)
 
 
-def benchmark_engines(
-    seconds: float, seed: int, inference_ms: Sequence[int] = (50, 200, 500)
-) -> list[dict[str, Any]]:
+def benchmark_engines(seconds: float, seed: int, inference_ms: Sequence[int] = (50, 200, 500)) -> list[Json]:
     """LeRobot's engines run in `lerobot-rollout`'s own loop, with their default settings."""
     engines: dict[str, Callable[[str, float], StopwatchRobot]] = {
         "vlachunk": _run_executor,
         "LeRobot sync": partial(_run_lerobot, SyncInferenceConfig()),
         "LeRobot RTC": partial(_run_lerobot, RTCInferenceConfig()),
     }
-    order, rows = random.Random(seed), []
+    order = random.Random(seed)
+    rows = []
     for ms in tqdm(inference_ms, "engines", leave=False):
         with TemporaryDirectory() as folder:
             save_waiting_policy(Path(folder), ms / 1000)
             runs = {name: map(engine, [folder], [seconds]) for name, engine in engines.items()}
             robots = {name: each.results[0] for name, each in interleave(runs, order).items()}
-        rows += [
-            {"inference_ms": ms, "engine": name, **read_commands(robots[name].commands)} for name in engines
-        ]
+        for name in engines:
+            rows.append({"inference_ms": ms, "engine": name, **read_commands(robots[name].commands)})
     return rows
 
 
-def read_commands(commands: Sequence[tuple[float, float, float]]) -> dict[str, Any]:
+def read_commands(commands: Sequence[tuple[float, float, float]]) -> Json:
     """From the first action on. A tick is starved if its period passes with no new action, held or not."""
     fresh = [next(same) for (_, row), same in groupby(commands, lambda each: each[1:]) if row >= 0]
     starved = sum(max(0, round((after[0] - before[0]) * _FPS) - 1) for before, after in pairwise(fresh))
@@ -169,7 +167,7 @@ def read_commands(commands: Sequence[tuple[float, float, float]]) -> dict[str, A
     }
 
 
-def format_engines(rows: list[dict[str, Any]]) -> str:
+def format_engines(rows: list[Json]) -> str:
     columns = {
         "inference (a simulated wait), engine": "{inference_ms} ms, {engine}",
         "starved ticks": "{starved_ticks}/{ticks}",
@@ -180,13 +178,10 @@ def format_engines(rows: list[dict[str, Any]]) -> str:
 
 
 def _run_executor(folder: str, seconds: float) -> StopwatchRobot:
-    robot, policy = StopwatchRobot(StopwatchRobotConfig()), open_policy(folder, device="cpu")
-    safety = Safety(
-        limits={"row": (-1, WaitingConfig.chunk_size)},
-        max_step=math.inf,
-        return_to_start=False,
-        refuse_untrained_state=False,
-    )
+    robot = StopwatchRobot(StopwatchRobotConfig())
+    policy = open_policy(folder, device="cpu")
+    limits = {"row": (-1, WaitingConfig.chunk_size)}
+    safety = Safety(limits=limits, max_step=math.inf, return_to_start=False, refuse_untrained_state=False)
     with Executor(policy, robot, _FPS, safety=safety) as executor:
         executor.run(_TASK, seconds)
     return robot
@@ -204,7 +199,8 @@ def _run_lerobot(
         task=_TASK,
         return_to_initial_position=False,
     )
-    context, strategy = build_rollout_context(config, Event()), create_strategy(config.strategy)
+    context = build_rollout_context(config, Event())
+    strategy = create_strategy(config.strategy)
     try:
         strategy.setup(context)
         strategy.run(context)

@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterator, Sequence
 from copy import deepcopy
 from functools import partial
 from itertools import groupby
-from typing import Any
 
 import numpy as np
 import torch
@@ -36,7 +35,7 @@ _MOST_FRAMES_APART = 4  # as the executor's requests are
 def choose_measure(options: Namespace) -> tuple[Callable[[Namespace, torch.device], Iterator[Json]], bool]:
     """Also whether the policy decodes tokens. Then it is timed on one thread, beside the cost of a pass."""
     policy = LoadedPolicy(options.policy, Options(trust_remote_code=options.trust_remote_code))
-    measure = _MEASURES[policy.family.name]
+    measure = _MEASURES.get(policy.family.name, _measure_stages)
     return partial(measure, policy), measure is not _measure_stages
 
 
@@ -83,12 +82,7 @@ def _measure_stages(policy: LoadedPolicy, options: Namespace, device: torch.devi
         yield {"policy_cost": compared.profile(requests[0])}
 
 
-_MEASURES = {
-    "native": _measure_native,
-    "tokens": _measure_tokens,
-    "flow": _measure_stages,
-    "lerobot": _measure_stages,
-}
+_MEASURES = {"native": _measure_native, "tokens": _measure_tokens}  # any other family is timed by stages
 
 
 def _loading(options: Namespace, device: torch.device) -> Options:
@@ -107,7 +101,8 @@ def requests_for(spec: PolicySpec, options: Namespace, count: int) -> list[Query
 def from_first_frames(spec: PolicySpec, envs: Sequence[str], seed: int, count: int) -> list[Query]:
     """The first frames of as many episodes, for a policy that is too slow to play them."""
     require_room(count, spec.cameras)
-    scenes, requests = expand_for_one_robot(envs), []
+    scenes = expand_for_one_robot(envs)
+    requests = []
     for name, places in groupby(range(count), lambda at: scenes[at * len(scenes) // count]):
         with find_scene(name).make() as env:
             simulation = Simulation(env, list(spec.cameras))
@@ -123,7 +118,7 @@ def from_dataset(dataset: Dataset, count: int) -> list[Query]:
     return list(dataset_requests(dataset, frames))
 
 
-def action_error(dataset: Dataset, config: PolicyConfig, actions: np.ndarray) -> dict[str, Any]:
+def action_error(dataset: Dataset, config: PolicyConfig, actions: np.ndarray) -> Json:
     """Mean absolute errors in the dataset's units, of actions [n, steps, joints] for `from_dataset`."""
     numbers = [dataset.numbers(range(frame, frame + 1)) for frame in _frames(dataset, len(actions))]
     wanted = np.concatenate([each.chunks for each in numbers])

@@ -25,6 +25,7 @@ from vlachunk.bench.stages import (
 )
 from vlachunk.bench.timer import median_ms
 from vlachunk.control.draft import run_draft, views_of
+from vlachunk.files import Json
 from vlachunk.models.devices import free_memory_bytes, has_fast_bfloat16, release_memory, synchronize
 from vlachunk.models.kernels.choice import choose_kernels
 from vlachunk.policies.flow.draft import Auditor, DraftSize, FlowDraftNetwork
@@ -57,7 +58,7 @@ type RunDraft = Callable[[Observation, str], np.ndarray]
 
 def measure_flow_cost(
     name: str, device: torch.device, dtype: torch.dtype | None, count: int, seed: int
-) -> tuple[list[dict[str, Any]], dict[str, Any]]:
+) -> tuple[list[Json], Json]:
     """A row for each mode, and a cost profile. With no `dtype`, it is a bfloat16 checkpoint as it loads.
 
     The baseline is LeRobot's code, or where that is not installed, our engine without graphs. A row has a
@@ -101,12 +102,11 @@ def _ways(device: torch.device, has_baseline: bool) -> dict[str, SDPBackend | No
     return {**eager, **preferring, ", graphs": None}
 
 
-def _fault(row: dict[str, Any], engine: FlowEngine) -> str | None:
+def _fault(row: Json, engine: FlowEngine) -> str | None:
     if engine.graphs and engine.graphs.failed:
         return "a graph was not captured"
-    is_exact = engine.device.type == "cpu" and {each.precision for each in engine.network.kernels} == {
-        "float32"
-    }
+    precisions = {each.precision for each in engine.network.kernels} == {"float32"}
+    is_exact = engine.device.type == "cpu" and precisions
     apart = row["largest_difference"] / row["largest_action"]
     if not apart <= (_FLOAT32_TOLERANCE if is_exact else _ROUNDED_TOLERANCE):
         return f"its actions are off by {apart:.2g} of the largest"
@@ -152,25 +152,20 @@ def _beside_lerobot(
     policy = _random_policy(name, device, stored)
     adapter = FLOW_ADAPTERS[name](policy)
     adapter.cast(stored)
-    network = unchecked_engine(
-        adapter, WeightConverter(device, dtype, owns=False), fixed_shapes=False
-    ).network
+    converter = WeightConverter(device, dtype, owns=False)
+    network = unchecked_engine(adapter, converter, fixed_shapes=False).network
     if lerobot_dtype != stored:
         policy.to(lerobot_dtype)
     # As their processors pad: SmolVLA to the longest, and pi0.5 to its limit.
-    padded = torch.nn.functional.pad(
-        words, (0, 0 if SIZES[name].is_smolvla else SIZES[name].most_words - words.numel())
-    )
-    prompt = {
-        OBS_LANGUAGE_TOKENS: padded,
-        OBS_LANGUAGE_ATTENTION_MASK: torch.arange(padded.numel())[None] < words.numel(),
-    }
+    padding = 0 if SIZES[name].is_smolvla else SIZES[name].most_words - words.numel()
+    padded = torch.nn.functional.pad(words, (0, padding))
+    is_word = torch.arange(padded.numel())[None] < words.numel()
+    prompt = {OBS_LANGUAGE_TOKENS: padded, OBS_LANGUAGE_ATTENTION_MASK: is_word}
 
     @torch.inference_mode()
     def lerobots(observation: Observation, task: str) -> Chunk:
-        batch = prepare_observation_for_inference(
-            observation["pixels"] | {STATE: observation["agent_pos"]}, device, task
-        )
+        frame = observation["pixels"] | {STATE: observation["agent_pos"]}
+        batch = prepare_observation_for_inference(frame, device, task)
         actions = policy.predict_action_chunk(batch | {key: each.to(device) for key, each in prompt.items()})
         return Chunk(actions[0].cpu().numpy())
 
@@ -221,9 +216,8 @@ def untrained_draft(engine: FlowEngine, cameras: int, rows: int, joints: int) ->
     weights = FlowDraftNetwork(DraftSize(cameras, joints, len(words), rows, joints, _HIDDEN)).arrays()
 
     def guess(observation: Observation, task: str) -> np.ndarray:
-        return run_draft(
-            weights, views_of(list(observation["pixels"].values())), observation["agent_pos"], words
-        )
+        views = views_of(list(observation["pixels"].values()))
+        return run_draft(weights, views, observation["agent_pos"], words)
 
     return guess, Auditor(engine, _LEVELS, (rows, joints), torch.ones(joints))
 
@@ -246,7 +240,7 @@ def best_case_mode(guess: RunDraft, auditor: Auditor, prepare: MakeRequest) -> B
 
 def measure_profile(
     name: str, guess: RunDraft, engine: FlowEngine, prepare: MakeRequest, query: Query
-) -> dict[str, Any]:
+) -> Json:
     """Median ms, interleaved. Encoding and the prefill are for each camera. The draft starts from frames."""
     with engine.running():
         images, prompt, rows = engine.inputs(prepare(*query))

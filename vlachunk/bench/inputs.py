@@ -10,7 +10,7 @@ import numpy as np
 from safetensors.torch import load_file
 
 from vlachunk.errors import InputError
-from vlachunk.files import bundled
+from vlachunk.files import Json, bundled
 from vlachunk.policies.native.model import Checkpoint, CheckpointDraft
 from vlachunk.policies.native.tokenizer import JointLayout
 from vlachunk.sim.scenes import DEFAULT_POLICY
@@ -43,10 +43,9 @@ class _Unchecked(SimpleNamespace, JointLayout):
 
 def bundled_checkpoint() -> Checkpoint:
     folder = bundled("policies", DEFAULT_POLICY)
-    settings, draft = (
-        json.loads((each / "config.json").read_bytes())["settings"] for each in (folder, folder / "draft")
-    )
-    later_settings: dict[str, Any] = {"difference_joints": (), "image_size": None, "backbone": None}
+    paths = folder / "config.json", folder / "draft" / "config.json"
+    settings, draft = (json.loads(path.read_bytes())["settings"] for path in paths)
+    later_settings: Json = {"difference_joints": (), "image_size": None, "backbone": None}
     settings["architecture"] = SimpleNamespace(**later_settings | settings["architecture"])
     settings["cameras"] = {name: tuple(shape) for name, shape in settings["cameras"].items()}
     config: Any = _Unchecked(**{"state_names": None, "backbone": None} | settings)
@@ -59,11 +58,8 @@ def recorded_requests(count: int) -> list[Query]:
     """The first 100 that `bench` records with seed 0, and then the same again."""
     with np.load(bundled("configs", "bench", f"{DEFAULT_POLICY}_frames.npz"), allow_pickle=False) as file:
         cameras = dict(file)
-    states, tasks = cameras.pop("agent_pos"), cameras.pop("task")
-    return [
-        (
-            {"pixels": {name: each[row] for name, each in cameras.items()}, "agent_pos": states[row]},
-            str(tasks[row]),
-        )
-        for row in islice(cycle(range(len(states))), count)
-    ]
+    states = cameras.pop("agent_pos")
+    tasks = cameras.pop("task")
+    pixels = [{name: each[row] for name, each in cameras.items()} for row in range(len(states))]
+    rows = islice(cycle(range(len(states))), count)
+    return [({"pixels": pixels[row], "agent_pos": states[row]}, str(tasks[row])) for row in rows]

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -13,6 +13,7 @@ from vlachunk.bench.flow import measure_profile, relaxed_mode
 from vlachunk.bench.stages import BenchMode, Predict, engine_stages, lerobot_stages, with_tf32
 from vlachunk.bench.timer import time_calls
 from vlachunk.errors import ChunkError
+from vlachunk.files import Json
 from vlachunk.models.devices import free_memory_bytes, has_fast_bfloat16
 from vlachunk.policies.flow.engine import FlowRequest
 from vlachunk.policies.folders import DRAFT_FOLDER
@@ -37,7 +38,7 @@ _LABELS = {
 
 class Comparison(NamedTuple):
     modes: list[BenchMode]
-    profile: Callable[[Query], dict[str, Any]] | None = None  # measures the cost of each stage
+    profile: Callable[[Query], Json] | None = None  # measures the cost of each stage
 
 
 def modes_as_it_is(folder: Path, options: Options) -> Comparison:
@@ -52,29 +53,26 @@ def flow_modes(folder: Path, options: Options) -> Comparison:
     drafting = replace(options, decoding="relaxed")
     exact = _load(folder, drafting if (folder / DRAFT_FOLDER).exists() else options)
     device = torch.device(options.device or "cpu")
-    plain, baselines = replace(options, decoding="plain"), []
+    plain = replace(options, decoding="plain")
+    baselines = []
     if has_fast_bfloat16(device):
         baselines.append(_load(folder, plain))
     else:
         print("This device is slow in bfloat16, so LeRobot is timed in float32.")
     if not baselines or (_precision(baselines[0]) != "float32" and _fits_in_float32(baselines[0], device)):
         baselines.insert(0, _load(folder, replace(plain, dtype="float32")))
-    modes = [
-        BenchMode(
-            f"LeRobot, {_precision(each)}",
-            with_tf32(each.session().predict, device),
-            lerobot_stages(each.policy),
-            is_baseline=True,
-        )
-        for each in baselines
-    ]
+    modes = []
+    for each in baselines:
+        predict = with_tf32(each.session().predict, device)
+        label = f"LeRobot, {_precision(each)}"
+        modes.append(BenchMode(label, predict, lerobot_stages(each.policy), is_baseline=True))
     if isinstance(exact, ExactFlow):
-        session, stages = FlowSession(exact), engine_stages(exact.engine)
+        session = FlowSession(exact)
+        stages = engine_stages(exact.engine)
         modes.append(BenchMode(f"exact, {exact.engine.network.kernel_names}", session.predict, stages))
         if exact.engine.streams:
-            modes.append(
-                BenchMode("exact, to its first rows", lambda *request: next(session.stream(*request)), stages)
-            )
+            first = BenchMode("exact, to its first rows", lambda *asked: next(session.stream(*asked)), stages)
+            modes.append(first)
     if not isinstance(exact, RelaxedFlow):
         return Comparison(modes)
 
@@ -106,9 +104,7 @@ def _precision(model: LeRobotModel) -> str:
     return "bfloat16" if is_narrow else "float32"
 
 
-def benchmark_tokens(
-    folder: Path, options: Options, requests: Sequence[Query], seed: int
-) -> list[dict[str, Any]]:
+def benchmark_tokens(folder: Path, options: Options, requests: Sequence[Query], seed: int) -> list[Json]:
     """A row for each mode. Times are end to end, and include the chunks that did not decode."""
     loaded = _load(folder, options)
     assert isinstance(loaded, TokenModel)
@@ -118,9 +114,8 @@ def benchmark_tokens(
     if model.draft:
         policies["exact"] = TokenPolicy(model)
     modes = {"lerobot": model.own_chunk, **{name: each.predict for name, each in policies.items()}}
-    timings = time_calls(
-        {name: partial(_even_if_undecodable, each) for name, each in modes.items()}, requests, seed
-    )
+    forgiving = {name: partial(_even_if_undecodable, each) for name, each in modes.items()}
+    timings = time_calls(forgiving, requests, seed)
     chunks = {mode: each.results for mode, each in timings.items()}
     times_ms = {mode: np.array(each.ms) for mode, each in timings.items()}
     return [
@@ -140,18 +135,12 @@ def benchmark_tokens(
     ]
 
 
-def format_token_rows(rows: list[dict[str, Any]]) -> str:
-    cells = [
-        [
-            _LABELS[row["mode"]],
-            f"{row['ms_per_chunk']:.1f}",
-            f"{row['speed_up']:.2f}x",
-            format_number(row["passes_per_chunk"], 2),
-            f"{row['decoded']}/{row['chunks']}",
-            f"{row['same_as_lerobot']}/{row['decoded']}",
-        ]
-        for row in rows
-    ]
+def format_token_rows(rows: list[Json]) -> str:
+    cells = []
+    for row in rows:
+        times = f"{row['ms_per_chunk']:.1f}", f"{row['speed_up']:.2f}x"
+        counts = f"{row['decoded']}/{row['chunks']}", f"{row['same_as_lerobot']}/{row['decoded']}"
+        cells.append([_LABELS[row["mode"]], *times, format_number(row["passes_per_chunk"], 2), *counts])
     return format_table(["mode", "ms/chunk", "speed-up", "passes", "decoded", "same as LeRobot"], cells)
 
 

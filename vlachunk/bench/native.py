@@ -28,7 +28,8 @@ _LABELS = {
     "relaxed": "relaxed (lossy)",
     "draft": "draft alone (lossy)",
 }
-_LEAST_CALLS, _SECONDS = 5, 0.5
+_LEAST_CALLS = 5
+_SECONDS = 0.5
 OBSERVATIONS = 200
 
 
@@ -63,12 +64,13 @@ def benchmark_actions(
     seed: int,
     tolerance: int | None = None,
     unfixed: VlaModel | None = None,
-) -> tuple[list[dict[str, Any]], np.ndarray]:
+) -> tuple[list[Json], np.ndarray]:
     """A row for each mode, and plain decoding's actions. `unfixed` checks a model that has fixed shapes.
 
     Times cover the checks, encoding, draft and every pass of a whole chunk. Decoding is all but encoding.
     """
-    rng, count = np.random.default_rng(seed), len(requests)
+    rng = np.random.default_rng(seed)
+    count = len(requests)
     policies = _policies(model, rng, tolerance)
     if unfixed:
         policies["plain_unfixed"] = VlaPolicy(unfixed, "plain")
@@ -118,7 +120,8 @@ class _TimedEncoding:
     def __init__(self, policy: Any) -> None:
         self.ms: list[float] = []
         self._started_s = 0.0
-        self._model, policy.model = policy.model, self
+        self._model = policy.model
+        policy.model = self
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._model, name)
@@ -136,7 +139,7 @@ class _TimedEncoding:
 
 def first_difference(
     model: VlaModel, observation: Observation, task: str, plain: Chunk, other: Chunk
-) -> dict[str, Any]:
+) -> Json:
     """Where two chunks part, and how far apart the target's logits for their two tokens are there."""
     position = int(np.flatnonzero(np.array(plain.tokens) != other.tokens)[0])
     encoded = model.encode(*read_observation(observation, model.config), task)
@@ -145,7 +148,7 @@ def first_difference(
     return {"position": position, "logit_gap": abs(gap.item())}
 
 
-def format_action_rows(rows: list[dict[str, Any]]) -> str:
+def format_action_rows(rows: list[Json]) -> str:
     columns = {
         "mode": "{label}",
         "ms/chunk": "{ms_per_chunk:.1f}",
@@ -167,7 +170,8 @@ def format_action_rows(rows: list[dict[str, Any]]) -> str:
 
 
 def _policies(model: VlaModel, rng: np.random.Generator, tolerance: int | None) -> dict[str, VlaPolicy]:
-    plain, config = VlaPolicy(model, "plain"), model.config
+    plain = VlaPolicy(model, "plain")
+    config = model.config
 
     def random_tokens(*_: object) -> list[int]:
         return rng.integers(config.architecture.bins, size=config.chunk_tokens).tolist()
@@ -184,7 +188,7 @@ def _policies(model: VlaModel, rng: np.random.Generator, tolerance: int | None) 
 
 
 @torch.inference_mode()
-def measure_policy_cost(model: VlaModel) -> dict[str, Any]:
+def measure_policy_cost(model: VlaModel) -> Json:
     """Median ms, interleaved, each until its result is on the host. Encoding includes the context."""
     config = model.config
     images = {name: np.full(shape, 128, np.uint8) for name, shape in config.cameras.items()}
@@ -202,13 +206,8 @@ def measure_policy_cost(model: VlaModel) -> dict[str, Any]:
         "draft_ms": lambda: model.draft and model.draft.guess(encoded.features).tolist(),
     }
     with model.lend(encoded) as target:
-        ms = median_ms(
-            {count: partial(time_pass_s, target, count) for count in counts}, _LEAST_CALLS, _SECONDS
-        )
+        passes = {count: partial(time_pass_s, target, count) for count in counts}
+        ms = median_ms(passes, _LEAST_CALLS, _SECONDS)
     # Apart from the passes, since encoding borrows the target that they hold.
-    return {
-        "decoder": "policy",
-        "tokens": counts,
-        "ms": list(ms.values()),
-        **median_ms(parts, _LEAST_CALLS, _SECONDS),
-    }
+    costs = {"decoder": "policy", "tokens": counts, "ms": list(ms.values())}
+    return costs | median_ms(parts, _LEAST_CALLS, _SECONDS)

@@ -6,13 +6,13 @@ import warnings
 import zlib
 from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from vlachunk.bench.timer import median_ms
 from vlachunk.errors import InputError, require_choice
+from vlachunk.files import Json
 from vlachunk.models.devices import free_memory_bytes, logits_agree, synchronize
 from vlachunk.models.llama import Llama, LlamaShape
 from vlachunk.models.target import FixedShapeTarget, LlamaTarget
@@ -30,7 +30,8 @@ DECODERS = {
 TOKEN_COUNTS = (1, 2, 4, 8, 16, 32, 48, 72)
 _MIN_REPEATS = 3
 _MEMORY_MARGIN = 1.2
-_BANDWIDTH_BYTES, _BANDWIDTH_TRIES = 2**30, 10
+_BANDWIDTH_BYTES = 2**30
+_BANDWIDTH_TRIES = 10
 _KEPT_TOKENS = 2
 
 
@@ -40,19 +41,21 @@ class TooLargeError(InputError):
 
 def measure_pass_cost(
     name: str, device: torch.device, dtype: torch.dtype, seconds: float = 2.0, fixed_shapes: bool = False
-) -> dict[str, Any]:
+) -> Json:
     """Median ms for each token count, interleaved, from token ids to the chosen tokens on the host."""
     require_choice("decoder", name, DECODERS)
     shape, cached = DECODERS[name]
     parameters = sum(map(math.prod, shape.weight_shapes().values()))
-    needed, free = parameters * dtype.itemsize * _MEMORY_MARGIN, free_memory_bytes(device)
+    needed = parameters * dtype.itemsize * _MEMORY_MARGIN
+    free = free_memory_bytes(device)
     if free is not None and needed > free:
         raise TooLargeError(
             f"The {name} decoder needs {needed / 1e9:.1f} GB, and {device} has {free / 1e9:.1f} GB free."
             + (" Try --dtype bfloat16." if dtype != torch.bfloat16 else "")
         )
     bytes_per_s = read_bandwidth(device) if device.type == "cuda" else None
-    model, capacity = random_decoder(shape, device, dtype), cached + max(TOKEN_COUNTS)
+    model = random_decoder(shape, device, dtype)
+    capacity = cached + max(TOKEN_COUNTS)
     target = FixedShapeTarget(model, capacity) if fixed_shapes else LlamaTarget(model, 1, capacity)
     checks = check_fixed_shapes(target) if isinstance(target, FixedShapeTarget) else {}
     target.rollback(0, 0)
@@ -89,7 +92,7 @@ def random_decoder(shape: LlamaShape, device: torch.device, dtype: torch.dtype) 
     return Llama(shape, weight, device, dtype)
 
 
-def format_pass_costs(costs: list[dict[str, Any]]) -> str:
+def format_pass_costs(costs: list[Json]) -> str:
     rows = []
     for cost in costs:
         rows.append([f"{cost['decoder']}, ms", *(f"{ms:.2f}" for ms in cost["ms"])])
@@ -99,22 +102,22 @@ def format_pass_costs(costs: list[dict[str, Any]]) -> str:
     return "\n".join([table, *filter(None, map(describe_checks, costs))])
 
 
-def check_fixed_shapes(fixed: FixedShapeTarget) -> dict[str, Any]:
+def check_fixed_shapes(fixed: FixedShapeTarget) -> Json:
     """Every shape, each after a rollback, against the ordinary pass."""
-    model, generator = fixed.model, torch.Generator().manual_seed(0)
+    model = fixed.model
+    generator = torch.Generator().manual_seed(0)
     ordinary = LlamaTarget(model, 1, fixed.capacity)
     agreements: list[bool] = []
     for count in reversed(fixed.counts):
         kept = _KEPT_TOKENS if agreements else 0
-        tokens = torch.randint(
-            model.shape.vocab_size, (min(count, fixed.capacity - kept),), generator=generator
-        )
+        length = min(count, fixed.capacity - kept)
+        tokens = torch.randint(model.shape.vocab_size, (length,), generator=generator)
         logits = []
         for target in (fixed, ordinary):
             target.rollback(0, kept)
             logits.append(target.score([0], [tokens.tolist()], [len(tokens)])[0][0])
         agreements.append(logits_agree(logits[0], logits[1], model.embeddings.dtype))
-    checks: dict[str, Any] = {"same_logits": all(agreements)}
+    checks: Json = {"same_logits": all(agreements)}
     if model.embeddings.is_cuda:
         fixed.rollback(0, 0)
         checks["waits_a_round"] = count_host_waits(lambda: fixed.judge([0] * 8, [0] * 7))
@@ -135,7 +138,8 @@ def count_host_waits(work: Callable[[], object]) -> int:
 
 def read_bandwidth(device: torch.device) -> float:
     """Bytes a second, from the quickest sum over far more memory than any cache holds."""
-    values, times_s = torch.ones(_BANDWIDTH_BYTES // 4, device=device), []
+    values = torch.ones(_BANDWIDTH_BYTES // 4, device=device)
+    times_s = []
     for _ in range(_BANDWIDTH_TRIES):
         synchronize(device)
         started_s = time.perf_counter()
@@ -146,7 +150,7 @@ def read_bandwidth(device: torch.device) -> float:
     return _BANDWIDTH_BYTES / min(times_s)
 
 
-def describe_checks(cost: dict[str, Any]) -> str:
+def describe_checks(cost: Json) -> str:
     """For one decoder's entry in bench.json. Empty if it had no checks."""
     facts = []
     if "same_logits" in cost:
@@ -154,6 +158,7 @@ def describe_checks(cost: dict[str, Any]) -> str:
     if "waits_a_round" in cost:
         facts.append(f"host waits a round: {cost['waits_a_round']}")
     if "weights_ms" in cost:
-        ratio, speed = cost["ms"][0] / cost["weights_ms"], cost["bandwidth_gb_s"]
+        ratio = cost["ms"][0] / cost["weights_ms"]
+        speed = cost["bandwidth_gb_s"]
         facts.append(f"1 token takes {ratio:.2f}x the time to read the weights at {speed:.0f} GB/s")
     return f"{cost['decoder']} in {cost['dtype']}: {'; '.join(facts)}." if facts else ""

@@ -22,8 +22,12 @@ from vlachunk.policies.flow.network import (
     rotary_frequencies,
 )
 
-CHUNK_ROWS, ACTION_SIZE, STEPS, VOCABULARY = 50, 32, 10, 1000
-_PERIODS, _EPS = (0.004, 4.0), 1e-6
+CHUNK_ROWS = 50
+ACTION_SIZE = 32
+STEPS = 10
+VOCABULARY = 1000
+_PERIODS = (0.004, 4.0)
+_EPS = 1e-6
 
 
 @dataclass(frozen=True)
@@ -85,7 +89,9 @@ class RandomFlow:
     kernels: Kernels
 
     def network(self) -> FlowNetwork:
-        sizes, text, heads = self.sizes, self.sizes.backbone, self.sizes.heads
+        sizes = self.sizes
+        text = sizes.backbone
+        heads = sizes.heads
         frequencies = rotary_frequencies(heads.size).to(self.device)
         backbone = LanguageModel(
             self._weights(VOCABULARY, text.width),
@@ -97,9 +103,8 @@ class RandomFlow:
             frequencies,
             self.kernels,
         )
-        return FlowNetwork(
-            self._vision(), backbone, self._expert(frequencies), text.width**0.5, sizes.most_words
-        )
+        expert = self._expert(frequencies)
+        return FlowNetwork(self._vision(), backbone, expert, text.width**0.5, sizes.most_words)
 
     def _vision(self) -> VisionTower:
         sizes, (layers, width, hidden) = self.sizes, vars(self.sizes.vision).values()
@@ -133,19 +138,26 @@ class RandomFlow:
         )
 
     def _expert(self, frequencies: Tensor) -> Expert:
-        stack, heads, is_smolvla = self.sizes.expert, self.sizes.heads, self.sizes.is_smolvla
-        width, memory, layers = stack.width, heads.keys * heads.size, []
+        stack = self.sizes.expert
+        heads = self.sizes.heads
+        is_smolvla = self.sizes.is_smolvla
+        width = stack.width
+        memory = heads.keys * heads.size
+        layers = []
         for index in range(stack.layers):
             is_cross = is_smolvla and index % 2 == 1
             cross = (self._small(memory, memory), self._small(memory, memory)) if is_cross else None
             layers.append(ExpertLayer(self._block(stack, is_cross), index, cross))
-        action_in, last = self._small(ACTION_SIZE, width), self._small(width, width)
+        action_in = self._small(ACTION_SIZE, width)
+        last = self._small(width, width)
         timing: TimeInInput | TimeInNorms
         if is_smolvla:
-            timing = TimeInInput(action_in, self._small(2 * width, width), last, _PERIODS, self._norms(stack))
+            time_in = self._small(2 * width, width)
+            timing = TimeInInput(action_in, time_in, last, _PERIODS, self._norms(stack))
         else:
             modulations = [self._small(width, 3 * width) for _ in self._norms(stack)]
-            timing = TimeInNorms(action_in, self._small(width, width), last, _PERIODS, modulations, _EPS)
+            time_in = self._small(width, width)
+            timing = TimeInNorms(action_in, time_in, last, _PERIODS, modulations, _EPS)
         action_out = self._small(width, ACTION_SIZE)
         return Expert(timing, None, layers, action_out, heads, frequencies, is_smolvla, self.kernels)
 

@@ -6,18 +6,16 @@ Imports are late, since the cost of a pass needs only torch, and the bundled pol
 from argparse import Namespace
 from collections.abc import Callable, Iterator
 from importlib.util import find_spec
-from typing import Any
 
 import torch
 
 from vlachunk.bench.pass_cost import DECODERS, TooLargeError, format_pass_costs, measure_pass_cost
-from vlachunk.bench.timer import describe_machine, format_machine, large_observations
+from vlachunk.bench.timer import begin_results, large_observations
 from vlachunk.errors import InputError, VlachunkError, require_choice
 from vlachunk.files import Json, make_folder, write_json
 from vlachunk.models.devices import resolve_dtype, resolve_place
 from vlachunk.sim.scenes import DEFAULT_POLICY
 
-_FORMAT_VERSION = 1
 _SETTINGS = ("policy", "env", "dataset", "tolerance", "dtype", "fixed_shapes", "seed")
 NEEDS = ("numpy", "safetensors", "tqdm")  # which come with transformers
 _SCENES_NEED = ("gymnasium", "mujoco", "pydantic")
@@ -35,17 +33,8 @@ def run_benchmarks(options: Namespace) -> None:
     parts, on_one_thread = _plan(options, device)
     if options.threads or on_one_thread:
         torch.set_num_threads(options.threads or 1)
-    machine = describe_machine(device)
-    print(format_machine(machine), end="\n\n")
-    results: dict[str, Any] = {
-        "format": "vlachunk.bench",
-        "format_version": _FORMAT_VERSION,
-        "machine": machine,
-        "settings": {name: getattr(options, name) for name in _SETTINGS}
-        | {"dtype": options.dtype or "float32"},
-        "actions": [],
-        "pass_cost": [],
-    }
+    settings = {name: getattr(options, name) for name in _SETTINGS} | {"dtype": options.dtype or "float32"}
+    results: Json = begin_results("vlachunk.bench", device, settings) | {"actions": [], "pass_cost": []}
     for found in (found for measure in parts for found in measure(options, device)):
         results |= found
         write_json(path, results)  # a later part that fails loses nothing
@@ -83,7 +72,7 @@ def _plan(options: Namespace, device: torch.device) -> tuple[list[Measure], bool
     return [measure, _measure_pass_costs, *([_measure_flow_costs] if device.type == "cuda" else [])], True
 
 
-def _measure_engines(options: Namespace, device: torch.device) -> Iterator[dict[str, Any]]:
+def _measure_engines(options: Namespace, device: torch.device) -> Iterator[Json]:
     from vlachunk.bench.engines import benchmark_engines, format_engines
 
     engines = benchmark_engines(options.engines, options.seed)
@@ -91,7 +80,7 @@ def _measure_engines(options: Namespace, device: torch.device) -> Iterator[dict[
     yield {"engines": engines}
 
 
-def _measure_control(options: Namespace, device: torch.device) -> Iterator[dict[str, Any]]:
+def _measure_control(options: Namespace, device: torch.device) -> Iterator[Json]:
     from vlachunk.bench.control import benchmark_control, format_control
 
     rows = benchmark_control(options.control, options.seed)
@@ -99,8 +88,9 @@ def _measure_control(options: Namespace, device: torch.device) -> Iterator[dict[
     yield {"control": rows}
 
 
-def _measure_pass_costs(options: Namespace, device: torch.device) -> Iterator[dict[str, Any]]:
-    on_cuda, costs = device.type == "cuda", []
+def _measure_pass_costs(options: Namespace, device: torch.device) -> Iterator[Json]:
+    on_cuda = device.type == "cuda"
+    costs = []
     dtype = resolve_dtype(options.dtype or ("bfloat16" if on_cuda else "float32"))
     for name in options.decoders or (list(DECODERS) if on_cuda else [DEFAULT_POLICY]):
         try:
@@ -114,14 +104,15 @@ def _measure_pass_costs(options: Namespace, device: torch.device) -> Iterator[di
     print(format_pass_costs(costs), end="\n\n")
 
 
-def _measure_flow_costs(options: Namespace, device: torch.device) -> Iterator[dict[str, Any]]:
+def _measure_flow_costs(options: Namespace, device: torch.device) -> Iterator[Json]:
     from vlachunk.bench.flow import measure_flow_cost
     from vlachunk.bench.random_flow import SIZES
     from vlachunk.bench.stages import format_stage_rows
 
     dtype = resolve_dtype(options.dtype) if options.dtype else None
     costs = {}
-    count, profiles = large_observations(options, device), []
+    count = large_observations(options, device)
+    profiles = []
     for name in options.flow or SIZES:
         try:
             costs[name], profile = measure_flow_cost(name, device, dtype, count, options.seed)

@@ -21,7 +21,6 @@ from itertools import count, groupby, islice, product, starmap, takewhile
 from operator import itemgetter
 from pathlib import Path
 from statistics import median
-from typing import Any
 
 import numpy as np
 import torch
@@ -36,6 +35,7 @@ from vlachunk.control.messages import Request, Session
 from vlachunk.control.runners import BasePolicy
 from vlachunk.errors import PolicyError, logger
 from vlachunk.evaluation.charts import COLORS, drawing, write_text
+from vlachunk.files import Json
 from vlachunk.policies.engine import OneAtATime
 from vlachunk.policies.loading import LoadedPolicy
 from vlachunk.policies.options import Options
@@ -50,15 +50,21 @@ from vlachunk.spec import REPLAN_TICKS, USUAL_RATE_HZ, PolicySpec
 from vlachunk.tables import format_number, format_rows, format_table
 from vlachunk.types import Chunk, Query
 
-ROBOTS, SECONDS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32), 10
-_BASELINE, _IN_TURN, _OURS, _LOCAL = "plain, one at a time", "exact, one at a time", "exact, shared", "local"
+ROBOTS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32)
+SECONDS = 10
+_BASELINE = "plain, one at a time"
+_IN_TURN = "exact, one at a time"
+_OURS = "exact, shared"
+_LOCAL = "local"
 # The server's flags, and the client's options. The baseline gives whole chunks in order, as other servers do.
 _SERVERS = {
     _BASELINE: (("--decoding", "plain", "--max-batch", "1"), "?keys=lerobot"),
     _IN_TURN: (("--max-batch", "1"), ""),
     _OURS: ((), ""),
 }
-_TURNS, _FRAMES, _MOST_STARVED_PERCENT = 2, 100, 1.0
+_TURNS = 2
+_FRAMES = 100
+_MOST_STARVED_PERCENT = 1.0
 # An overloaded server is a result, and no fault. No robot takes these commands.
 _PATIENT = Safety(policy_timeout_s=3600, max_step=math.inf, differences=(), refuse_untrained_state=False)
 _SPEC = PolicySpec(6, 6, cameras={"front": (480, 640, 3), "wrist": (480, 640, 3)}, chunk_steps=50)
@@ -72,8 +78,9 @@ _PANELS = {
 }
 
 
-def measure_serving(options: Namespace, device: torch.device) -> Iterator[dict[str, Any]]:
-    seconds, counts = options.seconds or SECONDS, sorted(set(options.robots or ROBOTS))
+def measure_serving(options: Namespace, device: torch.device) -> Iterator[Json]:
+    seconds = options.seconds or SECONDS
+    counts = sorted(set(options.robots or ROBOTS))
     loading = Options(device=str(device), dtype=options.dtype, trust_remote_code=options.trust_remote_code)
     local = LoadedPolicy(options.policy, loading)
     is_bundled = (options.policy, options.env, options.dataset) == (DEFAULT_POLICY, [DEFAULT_SCENE], None)
@@ -84,14 +91,8 @@ def measure_serving(options: Namespace, device: torch.device) -> Iterator[dict[s
     print(format_wire(wire), end="\n\n")
     yield {"serving": {"wire": wire}}
 
-    flags = [
-        "--policy",
-        str(local.folder),
-        "--device",
-        str(device),
-        "--threads",
-        str(torch.get_num_threads()),
-    ]
+    flags = ["--policy", str(local.folder), "--device", str(device)]
+    flags += ["--threads", str(torch.get_num_threads())]
     flags += ["--port", "0", "--max-connections", str(2 * counts[-1] + 8), "--max-queue", str(counts[-1])]
     flags += ["--dtype", options.dtype] if options.dtype else []
     flags += ["--trust-remote-code"] if options.trust_remote_code else []
@@ -103,9 +104,8 @@ def measure_serving(options: Namespace, device: torch.device) -> Iterator[dict[s
         stack.callback(logger.setLevel, logger.level)
         logger.setLevel(logging.ERROR)
         order = random.Random(options.seed)
-        measured = [
-            _measure(urls, local, n, recorded, seconds, order) for n in tqdm(counts, "robots", leave=False)
-        ]
+        fleets = tqdm(counts, "robots", leave=False)
+        measured = [_measure(urls, local, n, recorded, seconds, order) for n in fleets]
     rows = [each[name] for name, each in product(_SERVERS, measured)]
     carried = {name: _carried([row for row in rows if row["server"] == name]) for name in _SERVERS}
     print(_format(rows), end="\n\n")
@@ -123,7 +123,7 @@ def _measure(
     recorded: Sequence[Query],
     seconds: float,
     order: random.Random,
-) -> dict[str, dict[str, Any]]:
+) -> dict[str, Json]:
     played: defaultdict[str, Played] = defaultdict(Played)
 
     def playing(name: str) -> Iterator[None]:
@@ -159,12 +159,12 @@ def _measure(
     }
 
 
-def _carried(rows: list[dict[str, Any]]) -> int:
+def _carried(rows: list[Json]) -> int:
     kept_up = takewhile(lambda row: row["starved_percent"] < _MOST_STARVED_PERCENT, rows)
     return max((row["robots"] for row in kept_up), default=0)
 
 
-def _format(rows: list[dict[str, Any]]) -> str:
+def _format(rows: list[Json]) -> str:
     columns = {
         "robots": ("robots", 0),
         "chunks/s": ("chunks_per_s", 1),
@@ -197,21 +197,21 @@ def play(url: str, robots: int, recorded: Sequence[Query], seconds: float, playe
     episodes = [list(frames) for _, frames in groupby(recorded, itemgetter(1))]
     with ExitStack() as stack:
         spec = stack.enter_context(closing(RemotePolicy(url))).spec
-        fps, joints = (
-            spec.rate_hz or USUAL_RATE_HZ,
-            spec.action_keys or [f"{n}.pos" for n in range(spec.action_size or 0)],
-        )
+        fps = spec.rate_hz or USUAL_RATE_HZ
+        joints = spec.action_keys or [f"{n}.pos" for n in range(spec.action_size or 0)]
         fleet = [
             stack.enter_context(Controller(RemotePolicy(url), fps, joints=joints, safety=_PATIENT))
             for _ in range(robots)
         ]
-        started_s, following = time.perf_counter(), dict.fromkeys(fleet, -1)
+        started_s = time.perf_counter()
+        following = dict.fromkeys(fleet, -1)
         for turn in range(round(seconds * fps) * robots):
             tick, index = divmod(turn, robots)
             time.sleep(max(0.0, started_s + turn / robots / fps - time.perf_counter()))
             if tick < index % REPLAN_TICKS:  # so that they do not all ask in one tick
                 continue
-            robot, episode = fleet[index], episodes[index % len(episodes)]
+            robot = fleet[index]
+            episode = episodes[index % len(episodes)]
             robot.step(*episode[((tick - index % REPLAN_TICKS) // REPLAN_TICKS + 3 * index) % len(episode)])
             assert robot.report
             last = robot.report.last_ticks[-1]
@@ -228,7 +228,8 @@ def play(url: str, robots: int, recorded: Sequence[Query], seconds: float, playe
 
 def saturate(policies: Sequence[BasePolicy], recorded: Sequence[Query], seconds: float) -> tuple[int, float]:
     """Each asks for a whole chunk as soon as it has the last. Returns the count, and the seconds."""
-    started_s, turns = time.perf_counter(), count()
+    started_s = time.perf_counter()
+    turns = count()
 
     def ask(policy: BasePolicy) -> None:
         while time.perf_counter() < started_s + seconds:
@@ -249,9 +250,8 @@ def serving(module: str, *arguments: str) -> Iterator[str]:
     command = [sys.executable, "-m", module, *arguments]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, env=env) as child:
         try:
-            found = next(
-                filter(None, (re.match(r"Serving at (\S+)", line) for line in child.stdout or ())), None
-            )
+            matches = (re.match(r"Serving at (\S+)", line) for line in child.stdout or ())
+            found = next(filter(None, matches), None)
             if not found:
                 raise PolicyError(f"The server ended as it started, with exit code {child.wait()}.")
             yield found[1]
@@ -265,7 +265,7 @@ class _Instant(Session):
         yield Chunk(np.zeros((50, 6), np.float32))
 
 
-def measure_wire(requests: int, seed: int) -> list[dict[str, Any]]:
+def measure_wire(requests: int, seed: int) -> list[Json]:
     """From the call of `predict` to its return."""
     queries = list(islice(_queries(seed), 8)) * ((requests + _WARM_UPS) // 8 + 1)
     with serving(__name__) as url, ExitStack() as stack:
@@ -274,14 +274,11 @@ def measure_wire(requests: int, seed: int) -> list[dict[str, Any]]:
         }
         runs = {name: starmap(each.predict, queries) for name, each in clients.items()}
         timings = interleave(runs, random.Random(seed))
-    return [
-        {"client": name, "median_ms": median, "p99_ms": p99}
-        for name, each in timings.items()
-        for median, p99 in [np.percentile(each.ms[_WARM_UPS:], (50, 99)).tolist()]
-    ]
+    ranks = {name: np.percentile(each.ms[_WARM_UPS:], (50, 99)).tolist() for name, each in timings.items()}
+    return [{"client": name, "median_ms": p50, "p99_ms": p99} for name, (p50, p99) in ranks.items()]
 
 
-def format_wire(rows: list[dict[str, Any]]) -> str:
+def format_wire(rows: list[Json]) -> str:
     columns = {"client": "{client}", "median ms": "{median_ms:.2f}", "p99 ms": "{p99_ms:.2f}"}
     return f"A round trip on loopback, with two 640x480 frames and no model:\n{format_rows(rows, columns)}"
 
@@ -295,15 +292,13 @@ def _queries(seed: int) -> Iterator[Query]:
         yield {"pixels": dict(zip(_SPEC.cameras, frames, strict=True)), "agent_pos": np.zeros(6)}, "Go."
 
 
-def plot_load(rows: list[dict[str, Any]], path: Path) -> None:
+def plot_load(rows: list[Json], path: Path) -> None:
     counts = sorted({row["robots"] for row in rows})
     with drawing((9, 6)) as (figure, svg):
         for axes, (key, label) in zip(figure.subplots(2, 2).flat, _PANELS.items(), strict=True):
             for color, (server, own) in zip(COLORS, groupby(rows, itemgetter("server")), strict=False):
                 points = [(row["robots"], row[key]) for row in own if row[key] is not None]
-                axes.plot(
-                    [x for x, _ in points], [y for _, y in points], "o-", ms=4, color=color, label=server
-                )
+                axes.plot(*np.reshape(points, (-1, 2)).T, "o-", ms=4, color=color, label=server)
             axes.set_xscale("log", base=2)
             axes.set_xticks(counts, map(str, counts))
             axes.set(xlabel="robots", ylabel=label, ylim=(0, None))

@@ -12,6 +12,7 @@ import numpy as np
 import torch
 
 from vlachunk.bench.timer import time_calls
+from vlachunk.files import Json
 from vlachunk.models.devices import synchronize
 from vlachunk.spec import REPLAN_TICKS
 from vlachunk.tables import format_number, format_table
@@ -35,7 +36,7 @@ class BenchMode:
 
 def benchmark_stages(
     modes: Sequence[BenchMode], requests: Sequence[Query], seed: int, device: torch.device
-) -> list[dict[str, Any]]:
+) -> list[Json]:
     """A row for each mode. Speed-ups are over the fastest baseline, and differences from the first mode."""
 
     def from_the_same_noise(predict: Predict, observation: Observation, task: str) -> Chunk:
@@ -52,20 +53,17 @@ def benchmark_stages(
     for mode in modes:
         ms = times_ms[mode.label]
         chunks = timings[mode.label].results
-        row = (
-            _lossy_figures(ms, baseline_ms, chunks)
-            if mode.is_lossy
-            else _figures(ms, baseline_ms, chunks, reference)
-        )
+        if mode.is_lossy:
+            row = _lossy_figures(ms, baseline_ms, chunks)
+        else:
+            row = _figures(ms, baseline_ms, chunks, reference)
         stage_ms = _stage_ms(mode, requests[:warm_ups], device)
         row |= {"ms_per_action": row["ms_per_chunk"] / REPLAN_TICKS, "stage_ms": stage_ms}
         rows.append({"mode": mode.label, **row, "largest_action": float(np.abs(reference).max())})
     return rows
 
 
-def _figures(
-    ms: np.ndarray, baseline_ms: np.ndarray, chunks: Sequence[Chunk], reference: np.ndarray
-) -> dict[str, Any]:
+def _figures(ms: np.ndarray, baseline_ms: np.ndarray, chunks: Sequence[Chunk], reference: np.ndarray) -> Json:
     made = np.stack([each.actions for each in chunks])
     return {
         "chunks": len(chunks),
@@ -75,7 +73,7 @@ def _figures(
     }
 
 
-def _lossy_figures(ms: np.ndarray, baseline_ms: np.ndarray, calls: Sequence[Chunk]) -> dict[str, Any]:
+def _lossy_figures(ms: np.ndarray, baseline_ms: np.ndarray, calls: Sequence[Chunk]) -> Json:
     """Means, as a median would hide the audits and the refusals."""
     count = sum(each.passes + each.drafts for each in calls)
     return {
@@ -87,19 +85,14 @@ def _lossy_figures(ms: np.ndarray, baseline_ms: np.ndarray, calls: Sequence[Chun
     }
 
 
-def format_stage_rows(rows: list[dict[str, Any]]) -> str:
+def format_stage_rows(rows: list[Json]) -> str:
     stages = sorted(dict.fromkeys(stage for row in rows for stage in row["stage_ms"]), key="other".__eq__)
-    cells = [
-        [
-            row["mode"],
-            f"{row['ms_per_chunk']:.1f}",
-            f"{row['ms_per_action']:.1f}",
-            f"{row['speed_up']:.2f}x",
-            *(format_number(row["stage_ms"].get(stage)) for stage in stages),
-            "-" if row["largest_difference"] is None else f"{row['largest_difference']:.2g}",
-        ]
-        for row in rows
-    ]
+    cells = []
+    for row in rows:
+        times = f"{row['ms_per_chunk']:.1f}", f"{row['ms_per_action']:.1f}", f"{row['speed_up']:.2f}x"
+        by_stage = [format_number(row["stage_ms"].get(stage)) for stage in stages]
+        apart = "-" if row["largest_difference"] is None else f"{row['largest_difference']:.2g}"
+        cells.append([row["mode"], *times, *by_stage, apart])
     header = ["mode", "ms/chunk", "ms/action", "speed-up", *stages, "largest difference"]
     notes = [
         f"\n{row['mode']}: the mean of {row['chunks']} chunks, with audits and refusals counted. "
@@ -122,7 +115,8 @@ def _stage_ms(mode: BenchMode, requests: Sequence[Query], device: torch.device) 
     @contextmanager
     def counted(stage: str) -> Iterator[None]:
         synchronize(device)
-        started_s, before_ms = time.perf_counter(), sum(spent_ms.values())
+        started_s = time.perf_counter()
+        before_ms = sum(spent_ms.values())
         yield
         synchronize(device)
         inner_ms = sum(spent_ms.values()) - before_ms

@@ -5,7 +5,7 @@ from argparse import Namespace
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
-from itertools import chain, cycle, islice
+from itertools import chain, cycle, islice, product
 from pathlib import Path
 from typing import Any
 
@@ -14,11 +14,12 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, NullFormatter
 from torch import Tensor
 from tqdm import tqdm
+from transformers import PreTrainedModel
 
 from vlachunk.bench.pass_cost import format_pass_costs
-from vlachunk.bench.timer import describe_machine, format_machine, interleave, median_ms, peak_memory_bytes
+from vlachunk.bench.timer import begin_results, interleave, median_ms, peak_memory_bytes
 from vlachunk.errors import require_choice
-from vlachunk.files import atomic_file, bundled, make_folder, write_json
+from vlachunk.files import Json, atomic_file, bundled, make_folder, write_json
 from vlachunk.models.devices import resolve_device, resolve_dtype
 from vlachunk.models.linear import KERNELS
 from vlachunk.models.pretrained import (
@@ -36,7 +37,6 @@ from vlachunk.text.checkpoint import TextCheckpoint, find_text_model
 from vlachunk.text.drafts import LOOKUP, Speculator
 from vlachunk.text.model import TextModel
 
-_FORMAT_VERSION = 1
 type TextRun = Iterator[tuple[int, list[int]]]
 """A generation in progress, which yields a row and its new tokens."""
 KINDS = ("prose", "code", "edit")
@@ -55,29 +55,24 @@ _LONG_TOKENS = 2000
 _NEW_TOKENS = 24
 
 
-def run_text_benchmarks(options: Namespace, settings: dict[str, Any], parts: Collection[str]) -> None:
+def run_text_benchmarks(options: Namespace, settings: Json, parts: Collection[str]) -> None:
     require_choice("kernel", settings["kernel"], KERNELS)
-    device, dtype = resolve_device(options.device), resolve_dtype(options.dtype)
+    device = resolve_device(options.device)
+    dtype = resolve_dtype(options.dtype)
     path = make_folder(options.out) / "text_bench.json"
     torch.set_num_threads(options.threads or torch.get_num_threads())
-    target, draft = find_text_model(settings["model"]), find_text_model(settings["draft"], role="draft")
+    target = find_text_model(settings["model"])
+    draft = find_text_model(settings["draft"], role="draft")
     target.require_same_vocabulary(draft)
     decoders = [each.load(device, dtype, settings["kernel"]) for each in (target, draft)]
-    pair = ModelPair(
-        target, decoders[0], decoders[1], settings["max_new_tokens"], random.Random(options.seed)
-    )
+    order = random.Random(options.seed)
+    pair = ModelPair(target, decoders[0], decoders[1], settings["max_new_tokens"], order)
 
-    machine = describe_machine(device)
-    print(format_machine(machine), end="\n\n")
     title = f"{Path(settings['model']).name}, {options.dtype}"
-    results: dict[str, Any] = {
-        "format": "vlachunk.text_bench",
-        "format_version": _FORMAT_VERSION,
-        "machine": machine,
-        "settings": settings | {"dtype": options.dtype, "seed": options.seed, "backend": pair.target.backend},
-    }
+    ran = {"dtype": options.dtype, "seed": options.seed, "backend": pair.target.backend}
+    results = begin_results("vlachunk.text_bench", device, settings | ran)
 
-    def record(part: str, result: Any, show: Any) -> None:
+    def record(part: str, result: object, show: Any) -> None:
         results[part] = result
         write_json(path, results)  # a later part that fails loses nothing
         print(show(result), end="\n\n", flush=True)
@@ -120,12 +115,9 @@ class ModelPair:
         """Of the kind "prose", "code", "edit", or "prose and code"."""
         texts = parse_yaml(bundled("configs", "bench", "text_prompts.yaml").read_bytes())
         edit = texts["edit"]
-        texts["edit"] = [
-            f"{ask}\n\n{passage}" for ask in edit["instructions"] for passage in edit["passages"]
-        ]
-        texts["prose and code"] = [
-            t for pair in zip(texts["prose"], texts["code"], strict=True) for t in pair
-        ]
+        asks = product(edit["instructions"], edit["passages"])
+        texts["edit"] = [f"{ask}\n\n{passage}" for ask, passage in asks]
+        texts["prose and code"] = list(chain.from_iterable(zip(texts["prose"], texts["code"], strict=True)))
         tokenizer = self.checkpoint.tokenizer
         return [tokenizer.encode(text, tokenizer.has_chat_template, None) for text in texts[kind]]
 
@@ -152,7 +144,7 @@ class ModelPair:
 
     def compare(
         self, groups: Sequence[Sequence[list[int]]], timings: Sequence[dict[str, Timed]], reference: str
-    ) -> list[dict[str, Any]]:
+    ) -> list[Json]:
         """A row for each mode, over batches of prompts and their timings, against the mode `reference`."""
         rows = []
         for mode in timings[0]:
@@ -163,31 +155,23 @@ class ModelPair:
                 if timed[reference].outputs[row] != timed[mode].outputs[row]
             ]
             tokens = sum(timed[mode].tokens for timed in timings)
-            rows.append(
-                {
-                    "mode": mode,
-                    "sequences": sum(map(len, groups)),
-                    "tokens": tokens,
-                    "tokens_per_s": tokens / sum(timed[mode].seconds for timed in timings),
-                    "differences": differences,
-                }
-            )
+            seconds = sum(timed[mode].seconds for timed in timings)
+            counts = {"mode": mode, "sequences": sum(map(len, groups)), "tokens": tokens}
+            rows.append(counts | {"tokens_per_s": tokens / seconds, "differences": differences})
         return rows
 
-    def _difference(self, prompt: list[int], expected: list[int], found: list[int]) -> dict[str, Any]:
+    def _difference(self, prompt: list[int], expected: list[int], found: list[int]) -> Json:
         """Where two outputs part, and how far apart the target's logits for their two tokens are there."""
         position = next((i for i, (a, b) in enumerate(zip(expected, found, strict=False)) if a != b), None)
         if position is None:
             return {"position": min(len(expected), len(found)), "logit_gap": None}
         text = [*prompt, *expected[:position]]
         logits = self.target.target(1, len(text)).score([0], [text], [1])[0][0][0]
-        return {
-            "position": position,
-            "logit_gap": abs(float(logits[expected[position]] - logits[found[position]])),
-        }
+        gap = abs(float(logits[expected[position]] - logits[found[position]]))
+        return {"position": position, "logit_gap": gap}
 
 
-def format_differences(rows: Sequence[dict[str, Any]], reference: str) -> str:
+def format_differences(rows: Sequence[Json], reference: str) -> str:
     gaps = [difference["logit_gap"] for row in rows for difference in row["differences"]]
     total = sum(row["sequences"] for row in rows)
     if not gaps:
@@ -196,7 +180,7 @@ def format_differences(rows: Sequence[dict[str, Any]], reference: str) -> str:
     return f"{len(gaps)} of {total} outputs leave {reference}, at these logit gaps: {shown}."
 
 
-def benchmark_speed(pair: ModelPair, peer: Any, peer_draft: Any, count: int) -> list[dict[str, Any]]:
+def benchmark_speed(pair: ModelPair, peer: Any, peer_draft: Any, count: int) -> list[Json]:
     """Times run from a prompt's ids to its last token, on the first `count` prompts of each kind."""
     peer_modes = {
         _REFERENCE: {},
@@ -210,32 +194,23 @@ def benchmark_speed(pair: ModelPair, peer: Any, peer_draft: Any, count: int) -> 
     rows = []
     for kind in KINDS:
         groups = [[prompt] for prompt in pair.prompts(kind)[:count]]
-        timings = [
-            pair.interleave(
-                {
-                    mode: _peer_run(peer, group[0], pair.max_new_tokens, peer_modes[mode])
-                    for mode in peer_modes
-                }
-                | {mode: pair.run(group, draft) for mode, draft in drafts.items()}
-            )
-            for group in tqdm(groups, kind, unit="prompt", leave=False)
-        ]
+        timings = []
+        for group in tqdm(groups, kind, unit="prompt", leave=False):
+            run_peer = partial(_peer_run, peer, group[0], pair.max_new_tokens)
+            theirs = {mode: run_peer(each) for mode, each in peer_modes.items()}
+            ours = {mode: pair.run(group, draft) for mode, draft in drafts.items()}
+            timings.append(pair.interleave(theirs | ours))
         compared = pair.compare(groups, timings, _REFERENCE)
         speeds = {row["mode"]: row["tokens_per_s"] for row in compared}
         best_peer = max(speeds[mode] for mode in peer_modes)
-        rows += [
-            {
-                "prompts": kind,
-                **row,
-                "against_plain": row["tokens_per_s"] / speeds["plain"],
-                "against_best_transformers": row["tokens_per_s"] / best_peer,
-            }
-            for row in compared
-        ]
+        for row in compared:
+            row["against_plain"] = row["tokens_per_s"] / speeds["plain"]
+            row["against_best_transformers"] = row["tokens_per_s"] / best_peer
+            rows.append({"prompts": kind, **row})
     return rows
 
 
-def format_speed(rows: list[dict[str, Any]]) -> str:
+def format_speed(rows: list[Json]) -> str:
     columns = {
         "prompts, mode": "{prompts}, {mode}",
         "tokens": "{tokens}",
@@ -247,7 +222,7 @@ def format_speed(rows: list[dict[str, Any]]) -> str:
     return f"{format_rows(rows, columns)}\n{format_differences(others, 'plain transformers')}"
 
 
-def benchmark_pass_cost(pair: ModelPair, peer: Any) -> list[dict[str, Any]]:
+def benchmark_pass_cost(pair: ModelPair, peer: Any) -> list[Json]:
     """Median ms of a pass for each token count, interleaved."""
     targets = {
         "vlachunk": pair.target.target(1, _CACHED_TOKENS + max(_PASS_TOKENS)),
@@ -255,37 +230,22 @@ def benchmark_pass_cost(pair: ModelPair, peer: Any) -> list[dict[str, Any]]:
     }
     for target in targets.values():
         target.score([0], [[0] * _CACHED_TOKENS], [1])
-    passes = {
-        (name, n): partial(time_pass_s, targets[name], n, _CACHED_TOKENS)
-        for name in targets
-        for n in _PASS_TOKENS
-    }
+    keys = product(targets, _PASS_TOKENS)
+    passes = {(name, n): partial(time_pass_s, targets[name], n, _CACHED_TOKENS) for name, n in keys}
     ms = median_ms(passes, _SWEEPS)
-    return [
-        {
-            "decoder": name,
-            "cached_tokens": _CACHED_TOKENS,
-            "tokens": list(_PASS_TOKENS),
-            "ms": [ms[name, count] for count in _PASS_TOKENS],
-        }
-        for name in targets
-    ]
+    shared = {"cached_tokens": _CACHED_TOKENS, "tokens": list(_PASS_TOKENS)}
+    return [{"decoder": name, **shared, "ms": [ms[name, n] for n in _PASS_TOKENS]} for name in targets]
 
 
-def _peer_run(model: Any, prompt: list[int], max_new_tokens: int, settings: Any) -> TextRun:
+def _peer_run(model: PreTrainedModel, prompt: list[int], max_new_tokens: int, settings: Any) -> TextRun:
     ids = torch.tensor([prompt], device=model.device)
     with torch.inference_mode():
-        output = model.generate(
-            ids,
-            attention_mask=torch.ones_like(ids),
-            max_new_tokens=max_new_tokens,
-            do_sample=False,
-            **settings,
-        )
+        greedy = {"max_new_tokens": max_new_tokens, "do_sample": False}
+        output = model.generate(ids, attention_mask=torch.ones_like(ids), **greedy, **settings)
     yield 0, output[0, len(prompt) :][:max_new_tokens].tolist()
 
 
-def benchmark_batches(pair: ModelPair, sizes: Sequence[int]) -> list[dict[str, Any]]:
+def benchmark_batches(pair: ModelPair, sizes: Sequence[int]) -> list[Json]:
     useless = replace(pair.draft, target=lambda rows, most: _OffByOne(pair.draft.target(rows, most)))
     drafts: dict[str, Decoder | str] = {"draft model": pair.draft, "useless draft": useless, "lookup": LOOKUP}
     rows = []
@@ -297,35 +257,23 @@ def benchmark_batches(pair: ModelPair, sizes: Sequence[int]) -> list[dict[str, A
         }
         prompts = cycle(pair.prompts(kind))
         groups = [list(islice(prompts, size)) for _ in range(max(1, _LEAST_SEQUENCES // size))]
-        timings = [
-            pair.interleave(
-                {"plain": pair.run(group, None)}
-                | {mode: pair.run(group, drafts[draft], depth) for mode, (draft, depth) in modes.items()}
-            )
-            for group in groups
-        ]
+        timings = []
+        for group in groups:
+            runs = {mode: pair.run(group, drafts[draft], depth) for mode, (draft, depth) in modes.items()}
+            timings.append(pair.interleave({"plain": pair.run(group, None)} | runs))
         plain, *others = pair.compare(groups, timings, "plain")
-        rows += [
-            {
-                "prompts": kind,
-                "batch": size,
-                "draft": draft,
-                "depth": depth,
-                **row,
-                "plain_tokens_per_s": plain["tokens_per_s"],
-                "against_plain": row["tokens_per_s"] / plain["tokens_per_s"],
-            }
-            for (draft, depth), row in zip(modes.values(), others, strict=True)
-        ]
+        for (draft, depth), row in zip(modes.values(), others, strict=True):
+            row["plain_tokens_per_s"] = plain["tokens_per_s"]
+            row["against_plain"] = row["tokens_per_s"] / plain["tokens_per_s"]
+            rows.append({"prompts": kind, "batch": size, "draft": draft, "depth": depth, **row})
     return rows
 
 
-def format_batches(rows: list[dict[str, Any]]) -> str:
+def format_batches(rows: list[Json]) -> str:
     lines: dict[str, dict[int, str]] = {}
     for row in rows:
-        lines.setdefault(f"{row['prompts']}: plain, tokens/s", {})[row["batch"]] = (
-            f"{row['plain_tokens_per_s']:.1f}"
-        )
+        plain = lines.setdefault(f"{row['prompts']}: plain, tokens/s", {})
+        plain[row["batch"]] = f"{row['plain_tokens_per_s']:.1f}"
         lines.setdefault(f"  {row['mode']}", {})[row["batch"]] = f"{row['against_plain']:.2f}x"
     header = ["draft, depth", *(f"batch {size}" for size in next(iter(lines.values())))]
     table = format_table(header, [[name, *cells.values()] for name, cells in lines.items()])
@@ -348,28 +296,25 @@ class _OffByOne:
         self.target.rollback(row, length)
 
 
-def benchmark_length(pair: ModelPair, dtype: torch.dtype) -> dict[str, Any]:
+def benchmark_length(pair: ModelPair, dtype: torch.dtype) -> Json:
     """Run it before anything else is loaded, as the peak is the whole process's."""
     pair = replace(pair, max_new_tokens=_NEW_TOKENS)
     long = min(_LONG_TOKENS, (pair.target.context or 2 * _LONG_TOKENS) - _NEW_TOKENS)
     text = list(islice(cycle(chain(*pair.prompts("prose and code"))), long))
     list(pair.run([text], pair.draft, depth=2))
-    peak, models = peak_memory_bytes(), (pair.target, pair.draft)
+    peak = peak_memory_bytes()
+    models = (pair.target, pair.draft)
 
     lengths = (long // 10, long)
     targets = {length: pair.target.target(1, length + _NEW_TOKENS) for length in lengths}
     for length, target in targets.items():
         target.score([0], [text[:length]], [1])
-    timed = pair.interleave(
-        {
-            str(length): (
-                (0, target.score([0], [[token]], [1])[0][0].argmax(-1).tolist())
-                for target in [targets[length]]
-                for token in text[:_NEW_TOKENS]
-            )
-            for length in lengths
-        }
-    )
+
+    def writing(target: Target) -> TextRun:
+        for token in text[:_NEW_TOKENS]:
+            yield 0, target.score([0], [[token]], [1])[0][0].argmax(-1).tolist()
+
+    timed = pair.interleave({str(length): writing(each) for length, each in targets.items()})
     return {
         "peak_bytes": peak,
         "weight_bytes": sum(model.parameters for model in models) * dtype.itemsize,
@@ -379,14 +324,15 @@ def benchmark_length(pair: ModelPair, dtype: torch.dtype) -> dict[str, Any]:
     }
 
 
-def format_length(result: dict[str, Any]) -> str:
+def format_length(result: Json) -> str:
     (short, long), (short_ms, long_ms) = result["lengths"], result["ms_per_token"]
     lines = [
         f"A token takes {short_ms:.1f} ms after {short}, and {long_ms:.1f} ms after {long}: "
         f"{long_ms / short_ms:.2f}x."
     ]
     if peak := result["peak_bytes"]:
-        weights, cache = result["weight_bytes"], result["cache_bytes"]
+        weights = result["weight_bytes"]
+        cache = result["cache_bytes"]
         lines.append(
             f"Peak resident memory is {peak / 1e9:.2f} GB, {peak / (weights + cache):.2f}x both models' "
             f"weights in this dtype ({weights / 1e9:.2f} GB) and caches ({cache / 1e9:.2f} GB)."
@@ -394,18 +340,18 @@ def format_length(result: dict[str, Any]) -> str:
     return "\n".join(lines)
 
 
-def plot_pass_cost(costs: list[dict[str, Any]], title: str, path: Path) -> None:
+def plot_pass_cost(costs: list[Json], title: str, path: Path) -> None:
     figure = Figure((6.4, 4), layout="constrained")
     axes = figure.subplots()
     for cost in costs:
         axes.plot(cost["tokens"], cost["ms"], marker="o", markersize=4, label=cost["decoder"])
-    tokens, ms = costs[0]["tokens"], costs[0]["ms"]
+    tokens = costs[0]["tokens"]
+    ms = costs[0]["ms"]
     token_ms = ms[-1] / tokens[-1]
     knee = min(max(1, ms[0] / token_ms), tokens[-1])
     axes.plot([1, knee], [ms[0]] * 2, ":", color="grey", label="memory-bound: flat")
-    axes.plot(
-        [knee, tokens[-1]], [knee * token_ms, ms[-1]], "--", color="grey", label="compute-bound: linear"
-    )
+    line = [knee * token_ms, ms[-1]]
+    axes.plot([knee, tokens[-1]], line, "--", color="grey", label="compute-bound: linear")
     axes.set(xlabel="new tokens in a pass", ylabel="ms", title=title)
     axes.set_yscale("log", base=2)
     axes.yaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}"))
@@ -413,7 +359,7 @@ def plot_pass_cost(costs: list[dict[str, Any]], title: str, path: Path) -> None:
     _save(figure, path)
 
 
-def plot_batches(rows: list[dict[str, Any]], title: str, path: Path) -> None:
+def plot_batches(rows: list[Json], title: str, path: Path) -> None:
     panels: dict[str, dict[int | str, dict[int, float]]] = {}
     for row in rows:
         lines = panels.setdefault(f"{row['draft']}, on {row['prompts']}", {})
@@ -424,9 +370,7 @@ def plot_batches(rows: list[dict[str, Any]], title: str, path: Path) -> None:
         axes.axhline(1, color="grey", linestyle=":")
         for depth, points in lines.items():
             style = {"color": "black", "linewidth": 2.5} if depth == DYNAMIC else {"linewidth": 1}
-            axes.plot(
-                list(points), list(points.values()), marker="o", markersize=4, label=f"depth {depth}", **style
-            )
+            axes.plot(list(points), list(points.values()), "o-", ms=4, label=f"depth {depth}", **style)
         axes.set(xlabel="batch size", ylabel="speed-up over plain decoding", title=name, ylim=(0, None))
         _finish(axes, list(points))
     _save(figure, path)

@@ -11,10 +11,10 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import count, starmap, takewhile
 from pathlib import Path
-from typing import Any
 
 import torch
 
+from vlachunk.files import Json
 from vlachunk.models.kernels.int16 import cpu_description
 
 
@@ -51,7 +51,10 @@ def interleave[Key, Result](
 
 
 def time_calls[Result](
-    modes: Mapping[str, Callable[..., Result]], calls: Sequence[tuple[Any, ...]], seed: int, warm_ups: int = 3
+    modes: Mapping[str, Callable[..., Result]],
+    calls: Sequence[tuple[object, ...]],
+    seed: int,
+    warm_ups: int = 3,
 ) -> dict[str, Timings[Result]]:
     """Each mode on each of `calls`, which are its arguments."""
     from tqdm import tqdm
@@ -71,9 +74,8 @@ def median_ms[Key](
     stop_s = time.perf_counter() + seconds
 
     def repeated(call: Callable[[], object]) -> Iterator[object]:
-        return (
-            call() for _ in takewhile(lambda turn: turn <= least or time.perf_counter() < stop_s, count())
-        )
+        turns = takewhile(lambda turn: turn <= least or time.perf_counter() < stop_s, count())
+        return (call() for _ in turns)
 
     timings = interleave({key: repeated(call) for key, call in work.items()}, random.Random(0))
     return {key: statistics.median(each.ms[1:]) for key, each in timings.items()}
@@ -84,7 +86,7 @@ def large_observations(options: Namespace, device: torch.device) -> int:
     return options.observations or (5 if device.type == "cpu" else 30)
 
 
-def describe_machine(device: torch.device) -> dict[str, Any]:
+def describe_machine(device: torch.device) -> Json:
     return {
         "device": torch.cuda.get_device_name(device) if device.type == "cuda" else device.type,
         "cpu": cpu_description().get("model name") or platform.processor(),
@@ -95,8 +97,11 @@ def describe_machine(device: torch.device) -> dict[str, Any]:
     }
 
 
-def format_machine(machine: dict[str, Any]) -> str:
-    return ", ".join(f"{name}: {value}" for name, value in machine.items())
+def begin_results(kind: str, device: torch.device, settings: Json) -> Json:
+    """The start of a benchmark's file. It prints the machine."""
+    machine = describe_machine(device)
+    print(", ".join(f"{name}: {value}" for name, value in machine.items()), end="\n\n")
+    return {"format": kind, "format_version": 1, "machine": machine, "settings": settings}
 
 
 def peak_memory_bytes() -> int | None:

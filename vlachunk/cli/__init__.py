@@ -27,15 +27,13 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 
 def _run(arguments: Sequence[str]) -> None:
-    parser = argparse.ArgumentParser(
-        prog="vlachunk", description="Run robot policies faster, with the same actions."
-    )
+    description = "Run robot policies faster, with the same actions."
+    parser = argparse.ArgumentParser(prog="vlachunk", description=description)
     commands = parser.add_subparsers(title="commands", dest="command", required=True)
     for name in _COMMANDS.split():
         module = import_module(f"{__name__}.{name}")
-        command = commands.add_parser(
-            name, help=module.__doc__, description=module.__doc__, allow_abbrev=False
-        )
+        summary = module.__doc__
+        command = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
         command.set_defaults(run=module.run)
         if name in arguments[:1]:  # another's flags may need packages that this one does not
             module.add_arguments(command)

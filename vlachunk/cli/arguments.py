@@ -21,7 +21,10 @@ if TYPE_CHECKING:
 
 DEFAULT_TEXT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 SCENE_HELP = "a gymnasium id, module:id or metaworld/TASK"
+FOLDER_HELP = f"a bundled name, folder or Hub id (default: {DEFAULT_POLICY})"
 HELP = {  # by a setting's name
+    "policy": f"ws://HOST:PORT, or {FOLDER_HELP}",
+    "decoding": "exact (default), plain, relaxed (lossy), draft (lossy)",
     "replan_ticks": "the usual gap between requests (default: 4, or n_action_steps for ACT and Diffusion)",
     "tolerance": "for relaxed decoding (lossy): bins (default: 6), or times a flow policy's threshold (1)",
     "refresh": "for a relaxed flow policy, drafted chunks between audits; 0 audits each first (default: 4)",
@@ -30,6 +33,21 @@ HELP = {  # by a setting's name
     "dtype": "float32, float64 or bfloat16 (default: float32; for a flow policy, as fine as its checkpoint)",
     "device": "cpu, cuda, cuda:N or mps (default: the best present)",
     "trust_remote_code": "run the repository's own Python",
+    "env": f"{SCENE_HELP} (default: {DEFAULT_SCENE})",
+    "task": "the instruction (default: the environment's)",
+    "rename_map": "{the robot's or the scene's name: the policy's}",
+    "seed": "the first episode's seed (default: 0)",
+    "recipe": "a YAML file or a bundled name (default: conveyor)",
+    "steps": "of optimisation, in each stage (default: the recipe's)",
+}
+MODEL_FLAGS = ("device", "dtype", "trust_remote_code")
+POLICY_FLAGS = ("policy", "decoding", "tolerance", "refresh", "flow_steps", "depth", *MODEL_FLAGS)
+SCENE_FLAGS = ("env", "task", "rename_map", "seed")
+RECIPE_SCENES_HELP = f"{SCENE_HELP}, or a group (default: the recipe's)"
+_LEROBOT_SPELLINGS = {
+    "policy": ["--policy.path"],
+    "device": ["--policy.device"],
+    "rename_map": ["--rename_map"],
 }
 STORED_SETTINGS = ("policy", "decoding", "tolerance", "refresh", "flow_steps", "depth", "dtype")
 
@@ -78,35 +96,58 @@ def values(text: str) -> Any:
     return typed(names(text))
 
 
-def add_out(parser: ArgumentParser, default: str | None = None) -> None:
-    meaning = f"folder to write to (default: {default})" if default else "new or empty folder to write to"
-    parser.add_argument(
-        "--out", type=user_path, default=default, required=default is None, metavar="DIR", help=meaning
-    )
+def _tolerance(text: str) -> int | float:
+    """A whole number stays one, as bins must be."""
+    with suppress(ValueError):
+        if 0 <= (number := float(text)) < math.inf:
+            return int(number) if number.is_integer() else number
+    raise ArgumentTypeError(f"needs a number, 0 or more, unlike {text[:50]!r}")
 
 
-def add_seed(parser: ArgumentParser) -> None:
-    parser.add_argument(
-        "--seed", type=whole_number(0, 2**32), default=0, help="the first episode's seed (default: 0)"
-    )
+def _episodes(text: str) -> list[range]:
+    """A number, a range with both ends included, or a list as LeRobot takes it."""
+    parts = [re.fullmatch(r"(\d{1,9})(?:-(\d{1,9}))?", each) for each in re.findall(r"[^][,\s]+", text)]
+    chosen = [range(int(each[1]), int(each[2] or each[1]) + 1) if each else range(0) for each in parts]
+    if not chosen or not all(chosen):
+        raise ArgumentTypeError(f"needs numbers such as 3, 0-9 or [1,4], not {text!r}")
+    return chosen
 
 
-def add_recipe(parser: ArgumentParser) -> None:
-    parser.add_argument(
-        "--recipe", default="conveyor", help="a YAML file or a bundled name (default: conveyor)"
-    )
+_PARSING: dict[str, dict[str, Any]] = {
+    "policy": {"default": DEFAULT_POLICY},
+    "decoding": {"default": "exact"},
+    "tolerance": {"type": _tolerance},
+    "refresh": {"type": whole_number(0)},
+    "flow_steps": {"type": whole_number(1)},
+    "replan_ticks": {"type": whole_number(1)},
+    "depth": {"type": lambda text: int(text) if text.isdecimal() else text, "default": "dynamic"},
+    "trust_remote_code": {"action": "store_true"},
+    "env": {"default": DEFAULT_SCENE},
+    "rename_map": {"type": names, "metavar": "MAP"},
+    "seed": {"type": whole_number(0, 2**32), "default": 0},
+    "recipe": {"default": "conveyor"},
+    "steps": {"type": whole_number(1, 10**9)},
+}
+
+
+def add_flags(parser: ArgumentParser, *settings: str, **meanings: str) -> None:
+    """A flag for each setting. Those among `meanings` get that for their help."""
+    for name in dict.fromkeys([*settings, *meanings]):
+        spellings = flag(name), *_LEROBOT_SPELLINGS.get(name, ())
+        parser.add_argument(*spellings, help=meanings.get(name) or HELP[name], **_PARSING.get(name, {}))
 
 
 def add_dataset(parser: ArgumentParser, meaning: str, required: bool = False) -> None:
-    parser.add_argument("--dataset", required=required, help=meaning)
-    add_rename_map(parser.add_argument, "{the dataset's column: LeRobot's key}")
-    parser.add_argument(
-        "--episodes",
-        nargs="+",
-        type=_episodes,
-        metavar="N",
-        help="of the dataset, as in 0-9 12 (default: all)",
-    )
+    add = parser.add_argument
+    add("--dataset", required=required, help=meaning)
+    add("--episodes", nargs="+", type=_episodes, metavar="N", help="of it, as in 0-9 12 (default: all)")
+    add_flags(parser, rename_map="{the dataset's column: LeRobot's key}")
+
+
+def add_out(parser: ArgumentParser, default: str | None = None) -> None:
+    meaning = f"folder to write to (default: {default})" if default else "new or empty folder to write to"
+    add = parser.add_argument
+    add("--out", type=user_path, default=default, required=not default, metavar="DIR", help=meaning)
 
 
 def chosen_dataset(options: Namespace) -> "DatasetSource | None":
@@ -120,35 +161,6 @@ def chosen_dataset(options: Namespace) -> "DatasetSource | None":
     return DatasetSource(options.dataset, options.rename_map or {}, episodes)
 
 
-def _episodes(text: str) -> list[range]:
-    """A number, a range with both ends included, or a list as LeRobot takes it."""
-    parts = [re.fullmatch(r"(\d{1,9})(?:-(\d{1,9}))?", each) for each in re.findall(r"[^][,\s]+", text)]
-    chosen = [range(int(each[1]), int(each[2] or each[1]) + 1) if each else range(0) for each in parts]
-    if not chosen or not all(chosen):
-        raise ArgumentTypeError(f"needs numbers such as 3, 0-9 or [1,4], not {text!r}")
-    return chosen
-
-
-def add_steps(parser: ArgumentParser) -> None:
-    parser.add_argument(
-        "--steps", type=whole_number(1, 10**9), help="of optimisation, in each stage (default: the recipe's)"
-    )
-
-
-def add_device(parser: ArgumentParser) -> None:
-    parser.add_argument("--device", "--policy.device", help=HELP["device"])
-
-
-def add_scene(parser: ArgumentParser) -> None:
-    parser.add_argument("--env", default=DEFAULT_SCENE, help=f"{SCENE_HELP} (default: {DEFAULT_SCENE})")
-    parser.add_argument("--task", help="the instruction (default: the environment's)")
-    add_rename_map(parser.add_argument, "{its name: the policy's}")
-
-
-def add_recipe_scenes(parser: ArgumentParser) -> None:
-    parser.add_argument("--env", nargs="+", help=f"{SCENE_HELP}, or a group (default: the recipe's)")
-
-
 def chosen_scene(options: Namespace) -> "Scene":
     scene = find_scene(options.env)
     if len(tasks := scene.tasks()) > 1:
@@ -158,7 +170,7 @@ def chosen_scene(options: Namespace) -> "Scene":
 
 
 def scene_suite(options: Namespace, **settings: object) -> "Suite":
-    """From the flags of `add_scene`."""
+    """From `SCENE_FLAGS`."""
     from vlachunk.evaluation.suite import load_suite
 
     scene = {"env": options.env, "task": options.task, "rename_map": options.rename_map or {}}
@@ -170,63 +182,11 @@ def prepare_scenes(names: Iterable[str]) -> None:
         find_scene(name).prepare_process()
 
 
-def _tolerance(text: str) -> int | float:
-    """A whole number stays one, as bins must be."""
-    with suppress(ValueError):
-        if 0 <= (number := float(text)) < math.inf:
-            return int(number) if number.is_integer() else number
-    raise ArgumentTypeError(f"needs a number, 0 or more, unlike {text[:50]!r}")
-
-
-def add_policy(parser: ArgumentParser, needs_files: bool = False) -> None:
-    sources = "a bundled name, folder or Hub id" + ("" if needs_files else ", or ws://HOST:PORT")
-    parser.add_argument(
-        "--policy",
-        "--policy.path",
-        default=DEFAULT_POLICY,
-        help=f"{sources} (default: {DEFAULT_POLICY})",
-    )
-    parser.add_argument("--tolerance", type=_tolerance, help=HELP["tolerance"])
-    add_precision(parser)
-    add_trust(parser)
-
-
-def add_trust(parser: ArgumentParser) -> None:
-    parser.add_argument("--trust-remote-code", action="store_true", help=HELP["trust_remote_code"])
-
-
-def add_precision(parser: ArgumentParser) -> None:
-    add_device(parser)
-    parser.add_argument("--dtype", help=HELP["dtype"])
-
-
-def add_decoding(parser: ArgumentParser) -> None:
-    parser.add_argument(
-        "--decoding", default="exact", help="exact (default), plain, relaxed (lossy), draft (lossy)"
-    )
-    parser.add_argument("--refresh", type=whole_number(0), help=HELP["refresh"])
-    parser.add_argument("--flow-steps", type=whole_number(1), help=HELP["flow_steps"])
-    add_depth(parser)
-
-
 def chosen_policy(options: Namespace) -> "OpenedPolicy":
-    """From the flags of `add_policy` and `add_decoding`. Its weights are not read yet."""
+    """From `POLICY_FLAGS`. Its weights are not read yet."""
     from vlachunk.policies.loading import open_policy
     from vlachunk.policies.options import Options
 
     policy = open_policy(options.policy, **given(Options, options))
     options.dtype = policy.arguments["dtype"]  # for the settings that a command stores
     return policy
-
-
-def add_rename_map(add: Callable[..., object], meaning: str) -> None:
-    add("--rename-map", "--rename_map", type=names, metavar="MAP", help=meaning)
-
-
-def add_depth(parser: ArgumentParser) -> None:
-    parser.add_argument(
-        "--depth",
-        type=lambda text: int(text) if text.isdecimal() else text,
-        default="dynamic",
-        help=HELP["depth"],
-    )

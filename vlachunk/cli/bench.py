@@ -5,11 +5,12 @@ from typing import Any
 
 from vlachunk.cli.arguments import (
     DEFAULT_TEXT_MODEL,
+    FOLDER_HELP,
+    MODEL_FLAGS,
     SCENE_HELP,
     add_dataset,
+    add_flags,
     add_out,
-    add_policy,
-    add_seed,
     chosen_dataset,
     flag,
     prepare_scenes,
@@ -30,61 +31,28 @@ _DEFAULTS: dict[str, Any] = {
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    parser.add_argument("what", nargs="?", choices=("serve",), help="serve: how many robots a server carries")
-    add_policy(parser, needs_files=True)
-    parser.add_argument(
-        "--observations",
-        type=whole_number(1, 20_000),
-        help="(default: 200; for a flow policy 5, or 30 on a GPU)",
-    )
-    parser.add_argument(
-        "--env",
-        nargs="+",
-        default=[DEFAULT_SCENE],
-        help=f"{SCENE_HELP} to observe (default: the conveyor; random frames for LeRobot's policies)",
-    )
+    add = parser.add_argument
+    add("what", nargs="?", choices=("serve",), help="serve: how many robots a server carries")
+    add_flags(parser, "tolerance", *MODEL_FLAGS, "seed", policy=FOLDER_HELP)
+    add("--observations", type=whole_number(1, 20_000), help="(default: 200; flow: 5, or 30 on a GPU)")
+    meaning = f"{SCENE_HELP} to observe (default: the conveyor; random frames for LeRobot's policies)"
+    add("--env", nargs="+", default=[DEFAULT_SCENE], help=meaning)
     add_dataset(parser, "a folder or Hub id whose frames stand in for --env's")
-    add_seed(parser)
-    parser.add_argument(
-        "--fixed-shapes", action="store_true", help="run the GPU's fixed-shape rounds (always so on cuda)"
-    )
-    parser.add_argument(
-        "--threads",
-        type=whole_number(1, 1024),
-        help="torch's CPU threads (default: 1 for a token policy, else all)",
-    )
-    parser.add_argument(
-        "--cost-only", action="store_true", help="only the cost of a pass, which needs only torch"
-    )
-    parser.add_argument(
-        "--decoders",
-        nargs="+",
-        metavar="NAME",
-        help="to cost: conveyor, 0.5b, 3b, 7b (default: conveyor; on cuda all that fit, in bfloat16)",
-    )
-    parser.add_argument(
-        "--flow",
-        nargs="+",
-        choices=("smolvla", "pi05"),
-        help="only the cost of these at full size, with random weights (on cuda, both are timed by default)",
-    )
-    parser.add_argument(
-        "--engines",
-        type=whole_number(2, 3600),
-        nargs="?",
-        const=15,
-        metavar="SECONDS",
-        help="only the executor beside LeRobot's sync and RTC engines, for this long each (default: 15)",
-    )
-    parser.add_argument(
-        "--control",
-        type=whole_number(1, 86_400),
-        nargs="?",
-        const=30,
-        metavar="SECONDS",
-        help="only the control loop's own cost, with and without a trace, for this long each (default: 30)",
-    )
+    add("--fixed-shapes", action="store_true", help="run the GPU's fixed-shape rounds (always so on cuda)")
+    add("--threads", type=whole_number(1, 1024), help="torch's (default: 1 for a token policy, else all)")
+    meaning = "to cost: conveyor, 0.5b, 3b, 7b (default: conveyor; on cuda all that fit, in bfloat16)"
+    add("--decoders", nargs="+", metavar="NAME", help=meaning)
     add_out(parser, "outputs/bench")
+
+    add = parser.add_argument_group("measure only").add_argument
+    add("--cost-only", action="store_true", help="the cost of a pass, which needs only torch")
+    meaning = "the cost of these at full size, with random weights (on cuda, both are timed by default)"
+    add("--flow", nargs="+", choices=("smolvla", "pi05"), help=meaning)
+    meaning = "the executor beside LeRobot's sync and RTC engines, for this long each (default: 15)"
+    add("--engines", type=whole_number(2, 3600), nargs="?", const=15, metavar="SECONDS", help=meaning)
+    meaning = "the control loop's own cost, with and without a trace, for this long each (default: 30)"
+    add("--control", type=whole_number(1, 86_400), nargs="?", const=30, metavar="SECONDS", help=meaning)
+
     add = parser.add_argument_group("serve").add_argument
     add("--robots", nargs="+", type=whole_number(1, 256), metavar="N", help="(default: from 1 to 32)")
     add("--seconds", type=whole_number(1, 3600), help="for each server and number of robots (default: 10)")
@@ -107,9 +75,7 @@ def run(options: Namespace) -> None:
 
 def _add_text_arguments(parser: ArgumentParser) -> None:
     group = parser.add_argument_group("text")
-    group.add_argument(
-        "--text", nargs="*", choices=_PARTS, help="time text instead of actions: these parts, or all of them"
-    )
+    group.add_argument("--text", nargs="*", choices=_PARTS, help="time these parts, or all, and no actions")
 
     def add(name: str, meaning: str, **settings: Any) -> None:
         group.add_argument(flag(name), help=f"{meaning} (default: {_DEFAULTS[name]})", **settings)

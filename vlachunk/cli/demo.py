@@ -6,17 +6,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
-from vlachunk.cli.arguments import (
-    add_device,
-    add_out,
-    add_scene,
-    add_seed,
-    add_trust,
-    chosen_scene,
-    given,
-    scene_suite,
-    whole_number,
-)
+from vlachunk.cli import arguments
 from vlachunk.sim.scenes import DEFAULT_POLICY, DEFAULT_SCENE, find_scene
 
 
@@ -43,15 +33,11 @@ _STAGINGS = {  # for the bundled policies that are not the conveyor's
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    parser.add_argument(
-        "--episodes", type=whole_number(1, 20), default=2, help="for each decoding (default: 2)"
-    )
-    parser.add_argument("--policy", help=f"a bundled name, folder or Hub id (default: {DEFAULT_POLICY})")
-    add_scene(parser)
-    add_seed(parser)
-    add_device(parser)
-    add_trust(parser)
-    add_out(parser, "outputs/demo")
+    add = parser.add_argument
+    add("--episodes", type=arguments.whole_number(1, 20), default=2, help="for each decoding (default: 2)")
+    add("--policy", help=arguments.FOLDER_HELP)
+    arguments.add_flags(parser, *arguments.SCENE_FLAGS, "device", "trust_remote_code")
+    arguments.add_out(parser, "outputs/demo")
 
 
 def run(options: Namespace) -> None:
@@ -71,15 +57,15 @@ def run(options: Namespace) -> None:
     staging = _STAGINGS.get(options.policy, _Staging())
     if options.env == DEFAULT_SCENE:
         options.env = staging.env
-    is_staged = chosen_scene(options).robot_type == find_scene(staging.env).robot_type
+    is_staged = arguments.chosen_scene(options).robot_type == find_scene(staging.env).robot_type
     clock = "virtual" if staging.priced_as else "wall"
-    suite = scene_suite(options, clock=clock, env_options=staging.env_options if is_staged else {})
+    suite = arguments.scene_suite(options, clock=clock, env_options=staging.env_options if is_staged else {})
     seeds = range(options.seed, options.seed + options.episodes)
     cost: PassCost | MeasuredCost = PassCost()
     if staging.priced_as:
         prices = MeasuredCost(**read_profile(staging.priced_as))
         cost = replace(prices, scale=_PASS_MS / prices.ms[0])
-    loading = Options(**given(Options, options))
+    loading = Options(**arguments.given(Options, options))
     policy = LoadedPolicy(options.policy or bundled("policies", DEFAULT_POLICY), loading)
     lacks_draft = policy.family.audits and not (policy.folder / DRAFT_FOLDER).is_dir()
     offered = set(policy.family.decodings or ["exact"]) - set(LOSSY_DECODINGS * lacks_draft)
@@ -87,9 +73,8 @@ def run(options: Namespace) -> None:
     summaries = {}
     for decoding in filter(offered.__contains__, staging.decodings):
         episodes = tqdm(seeds, decoding_label(decoding).ljust(15), unit="episode")
-        with open_rollouts(
-            LoadedPolicy(policy.folder, replace(loading, decoding=decoding)), suite, cost
-        ) as trial:
+        decoder = LoadedPolicy(policy.folder, replace(loading, decoding=decoding))
+        with open_rollouts(decoder, suite, cost) as trial:
             recordings[decoding] = [record_episode(trial, seed, staging.most_ticks) for seed in episodes]
         summaries[decoding] = summarize([each.result for each in recordings[decoding]], policy.spec)
 

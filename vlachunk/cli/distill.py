@@ -3,13 +3,10 @@
 from argparse import ArgumentParser, Namespace
 
 from vlachunk.cli.arguments import (
+    RECIPE_SCENES_HELP,
     add_dataset,
-    add_device,
+    add_flags,
     add_out,
-    add_recipe,
-    add_recipe_scenes,
-    add_steps,
-    add_trust,
     chosen_dataset,
     prepare_scenes,
     whole_number,
@@ -17,18 +14,12 @@ from vlachunk.cli.arguments import (
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    add_recipe(parser)
-    parser.add_argument("--policy", required=True, help="the target: a bundled name, folder or Hub id")
+    add = parser.add_argument
+    add("--policy", required=True, help="the target: a bundled name, folder or Hub id")
     add_dataset(parser, "a folder or Hub id whose frames it answers (default: the target's own rollouts)")
-    add_recipe_scenes(parser)
-    add_steps(parser)
-    parser.add_argument(
-        "--frames",
-        type=whole_number(8, 10**7),
-        help="the most that one of LeRobot's policies answers (default: 20000)",
-    )
-    add_device(parser)
-    add_trust(parser)
+    add("--env", nargs="+", help=RECIPE_SCENES_HELP)
+    add("--frames", type=whole_number(8, 10**7), help="the most for a LeRobot policy (default: 20000)")
+    add_flags(parser, "recipe", "steps", "device", "trust_remote_code")
     add_out(parser)
 
 
@@ -45,8 +36,5 @@ def run(options: Namespace) -> None:
 
     device = resolve_device(options.device)
     target = LoadedPolicy(options.policy, Options(trust_remote_code=options.trust_remote_code))
-    distill(
-        DistillJob(
-            target, recipe, options.out, device, chosen_dataset(options), options.frames, bool(options.env)
-        )
-    )
+    source = chosen_dataset(options)
+    distill(DistillJob(target, recipe, options.out, device, source, options.frames, bool(options.env)))

@@ -2,17 +2,17 @@
 
 import platform
 from argparse import ArgumentParser, Namespace
+from importlib.metadata import distributions
 from importlib.util import find_spec
 
-from vlachunk.cli.arguments import add_decoding, add_policy, chosen_policy
+from vlachunk.cli.arguments import POLICY_FLAGS, add_flags, chosen_policy
 from vlachunk.sim.scenes import DEFAULT_SCENE, find_scene
 
-_PACKAGES = ("vlachunk", "torch", "transformers", "lerobot", "mujoco", "gymnasium", "numpy")
+_PACKAGES = ("vlachunk", "vlachunk-light", "torch", "transformers", "lerobot", "mujoco", "gymnasium", "numpy")
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    add_policy(parser)
-    add_decoding(parser)
+    add_flags(parser, *POLICY_FLAGS)
     parser.add_argument("--fps", type=float, help="(default: the policy's own rate, or 30)")
     parser.add_argument("--task", default="Put the red cube in the left bin.", help="the instruction to time")
 
@@ -21,7 +21,8 @@ def run(options: Namespace) -> None:
     from vlachunk.control.executor import Executor
     from vlachunk.control.limits import Safety
 
-    print(f"Versions: python {platform.python_version()}, {', '.join(map(_version, _PACKAGES))}")
+    versions = (f"{each.name} {each.version}" for name in _PACKAGES for each in distributions(name=name))
+    print(f"Versions: python {platform.python_version()}, {', '.join(dict.fromkeys(versions))}")
     if find_spec("torch"):  # which the robot's light install lacks
         _describe_machine(options.device)
     policy = chosen_policy(options)
@@ -41,12 +42,3 @@ def _describe_machine(device: str | None) -> None:
     print(f"Rendering: the simulator's cameras work ({cameras}), and need no OpenGL")
     problem = display_problem()
     print(f"Viewer: not available, as {problem}" if problem else "Viewer: available")
-
-
-def _version(package: str) -> str:
-    from importlib.metadata import PackageNotFoundError, version
-
-    try:
-        return f"{package} {version(package)}"
-    except PackageNotFoundError:
-        return f"{package} not installed"

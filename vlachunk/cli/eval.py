@@ -43,12 +43,8 @@ def run(options: Namespace) -> None:
     settings = {key: getattr(options, key, None) for key in Suite.model_fields}
     results = evaluate(out=options.out, suite=options.suite, overwrite=options.overwrite, **settings)
     print(report.describe_time(results))
-    for build in (
-        report.conditions_table,
-        report.compute_table,
-        report.tasks_table,
-        report.slowest_pass_table,
-    ):
+    tables = report.conditions_table, report.compute_table, report.tasks_table, report.slowest_pass_table
+    for build in tables:
         if (table := build(results)).rows:
             print(format_table(*table), end="\n\n")
     for warning, count in results["warnings"].items():

@@ -7,7 +7,7 @@ from argparse import ArgumentParser, Namespace
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
-from vlachunk.cli.arguments import DEFAULT_TEXT_MODEL, add_depth, add_precision, add_trust, whole_number
+from vlachunk.cli.arguments import DEFAULT_TEXT_MODEL, MODEL_FLAGS, add_flags, whole_number
 from vlachunk.errors import InputError
 
 if TYPE_CHECKING:
@@ -18,28 +18,21 @@ _MAX_STDIN_BYTES = 2**26
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    parser.add_argument("prompts", nargs="+", metavar="PROMPT", help="several make a batch; - reads stdin")
-    parser.add_argument(
-        "--model", default=DEFAULT_TEXT_MODEL, help="a folder or Hub id (default: %(default)s)"
-    )
-    parser.add_argument("--draft", default="lookup", help="a smaller model, lookup (default) or none")
-    add_depth(parser)
-    parser.add_argument(
-        "--max-speculative-batch", type=whole_number(0), metavar="N", help="draft nothing while more rows run"
-    )
-    parser.add_argument("--max-new-tokens", type=whole_number(0), default=256, help="(default: 256)")
-    parser.add_argument("--temperature", type=float, default=0.0, help="(default: 0, which is greedy)")
-    parser.add_argument("--top-k", type=whole_number(1))
-    parser.add_argument("--top-p", type=float)
-    parser.add_argument("--seed", type=whole_number(0, 2**64), help="for sampling (default: a random one)")
+    add = parser.add_argument
+    add("prompts", nargs="+", metavar="PROMPT", help="several make a batch; - reads stdin")
+    add("--model", default=DEFAULT_TEXT_MODEL, help="a folder or Hub id (default: %(default)s)")
+    add("--draft", default="lookup", help="a smaller model, lookup (default) or none")
+    add("--max-speculative-batch", type=whole_number(0), metavar="N", help="no drafts while more rows run")
+    add("--max-new-tokens", type=whole_number(0), default=256, help="(default: 256)")
+    add("--temperature", type=float, default=0.0, help="(default: 0, which is greedy)")
+    add("--top-k", type=whole_number(1))
+    add("--top-p", type=float)
+    add("--seed", type=whole_number(0, 2**64), help="for sampling (default: a random one)")
+    add("--color", "--colour", action="store_true", help="accepted tokens in green, corrected ones in red")
+    add_flags(parser, "depth", *MODEL_FLAGS)
     form = parser.add_mutually_exclusive_group()
     form.add_argument("--raw", action="store_true", help="continue the text, without the chat template")
     form.add_argument("--system", metavar="TEXT", help="a system message for the chat template")
-    parser.add_argument(
-        "--color", "--colour", action="store_true", help="accepted tokens in green, and corrected ones in red"
-    )
-    add_precision(parser)
-    add_trust(parser)
 
 
 def run(options: Namespace) -> None:
@@ -51,29 +44,18 @@ def run(options: Namespace) -> None:
 
     # Checked before the model takes its time to load.
     sampling_request(options.max_new_tokens, options.temperature, options.top_k, options.top_p)
-    model = load_text_model(
-        options.model,
-        None if options.draft == "none" else options.draft,
-        depth=options.depth,
-        max_speculative_batch=options.max_speculative_batch,
-        device=options.device,
-        dtype=options.dtype or "float32",
-        trust_remote_code=options.trust_remote_code,
-    )
+    draft = None if options.draft == "none" else options.draft
+    settings = {name: getattr(options, name) for name in ("depth", "max_speculative_batch", *MODEL_FLAGS)}
+    settings["dtype"] = options.dtype or "float32"
+    model = load_text_model(options.model, draft, **settings)
     prompts: list[Any] = texts
     if options.system is not None:
         system = {"role": "system", "content": options.system}
         prompts = [[system, {"role": "user", "content": text}] for text in texts]
     started_s = time.perf_counter()
-    pieces = model.stream(
-        prompts,
-        options.max_new_tokens,
-        options.temperature,
-        options.seed,
-        top_k=options.top_k,
-        top_p=options.top_p,
-        chat=model.has_chat_template and not options.raw,
-    )
+    chat = model.has_chat_template and not options.raw
+    sampling = {name: getattr(options, name) for name in ("temperature", "seed", "top_k", "top_p")}
+    pieces = model.stream(prompts, options.max_new_tokens, chat=chat, **sampling)
     try:
         results = _print_in_order(pieces, len(prompts), options.color)
     except BrokenPipeError:  # the reader, such as `head`, has had enough
@@ -113,15 +95,16 @@ def _print_in_order(pieces: Iterable["Piece"], rows: int, color: bool) -> list["
 
 
 def _summary(results: list["Generation"], seconds: float, options: Namespace) -> str:
-    tokens, passes = sum(len(each.tokens) for each in results), max(each.passes for each in results)
-    accepted, drafted = sum(each.accepted for each in results), sum(each.drafted for each in results)
+    tokens = sum(len(each.tokens) for each in results)
+    passes = max(each.passes for each in results)
+    accepted = sum(each.accepted for each in results)
+    drafted = sum(each.drafted for each in results)
     parts = [f"{tokens} tokens in {passes} passes and {seconds:.1f} s ({tokens / seconds:.1f} tokens/s)"]
     if drafted:
         parts.append(f"{accepted} of {drafted} drafted tokens accepted")
     if options.temperature > 0 and options.seed is None:
         parts.append(f"seed {', '.join(str(each.seed) for each in results)}")
     limits = {"length": "--max-new-tokens", "context": "the model's context"}
-    parts += [
-        f"cut at {limit}" for finish, limit in limits.items() if any(r.finish == finish for r in results)
-    ]
+    finishes = {each.finish for each in results}
+    parts += [f"cut at {limit}" for finish, limit in limits.items() if finish in finishes]
     return "; ".join(parts)

@@ -3,15 +3,7 @@
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
-from vlachunk.cli.arguments import (
-    add_decoding,
-    add_precision,
-    add_rename_map,
-    add_trust,
-    chosen_policy,
-    user_path,
-    whole_number,
-)
+from vlachunk.cli.arguments import POLICY_FLAGS, add_flags, chosen_policy, user_path, whole_number
 from vlachunk.errors import InputError
 
 _PAGE = "inspect.html"
@@ -20,35 +12,14 @@ _JUMPS = 10
 
 def add_arguments(parser: ArgumentParser) -> None:
     add = parser.add_argument
-    add(
-        "source",
-        type=user_path,
-        metavar="RUN",
-        help="a trace, a run's folder, or an --out for its latest run",
-    )
+    add("source", type=user_path, metavar="RUN", help="a trace, a run's folder, or an --out for its latest")
     add("--episode", type=whole_number(0), metavar="N", help="only this one, counted from 0 (default: all)")
-    add(
-        "--part",
-        type=whole_number(1),
-        metavar="N",
-        help="of a long trace, counted from 1 (default: the last)",
-    )
+    add("--part", type=whole_number(1), metavar="N", help="of a long trace, from 1 (default: the last)")
     add("--out", type=user_path, help=f"an .html file or a folder (default: {_PAGE} beside the trace)")
-    add = parser.add_argument_group("what another policy would have done").add_argument
-    add("--policy", "--policy.path", help="a bundled name, folder or Hub id")
     add("--dataset", "--dataset.root", type=user_path, metavar="DIR", help="(default: what the run recorded)")
-    add(
-        "--requests",
-        type=whole_number(1),
-        default=500,
-        metavar="N",
-        help="the most chunks to ask for (default: 500)",
-    )
-    add_rename_map(add, "{robot's name: policy's name}")
-    add_decoding(parser)
-    add_precision(parser)
-    add_trust(parser)
-    parser.set_defaults(tolerance=None)
+    add("--requests", type=whole_number(1), default=500, metavar="N", help="the most to ask (default: 500)")
+    add_flags(parser, *POLICY_FLAGS, "rename_map", policy="another one, to ask what it would have done")
+    parser.set_defaults(policy=None)
 
 
 def run(options: Namespace) -> None:
@@ -59,7 +30,8 @@ def run(options: Namespace) -> None:
     from vlachunk.types import decoding_label
 
     trace = read_trace(find_trace(options.source), options.episode, options.part)
-    other, other_name = None, ""
+    other = None
+    other_name = ""
     if options.policy:
         if not (dataset := options.dataset or trace.header.get("settings", {}).get("dataset")):
             raise InputError(
@@ -67,11 +39,11 @@ def run(options: Namespace) -> None:
             )
         from vlachunk.inspection.replay import replay
 
-        other = replay(
-            trace, policy := chosen_policy(options), Path(dataset), options.requests, options.rename_map
-        )
+        policy = chosen_policy(options)
+        other = replay(trace, policy, Path(dataset), options.requests, options.rename_map)
         other_name = f"{options.policy}, decoding {decoding_label(policy.decoding_name)}"
-    jumps, out = worst_jumps(trace, _JUMPS), options.out or trace.path.parent
+    jumps = worst_jumps(trace, _JUMPS)
+    out = options.out or trace.path.parent
     write_page(path := out if out.suffix == ".html" else out / _PAGE, trace, jumps, other, other_name)
 
     header, rows = jumps_table(trace, jumps)

@@ -7,9 +7,8 @@ from vlachunk.cli.arguments import user_path
 
 def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("dataset", help="the run's --dataset.root or --dataset.repo_id")
-    parser.add_argument(
-        "--out", type=user_path, metavar="DIR", help="a new folder, in place of adding to that dataset"
-    )
+    meaning = "a new folder, in place of adding to that dataset"
+    parser.add_argument("--out", type=user_path, metavar="DIR", help=meaning)
 
 
 def run(options: Namespace) -> None:

@@ -10,12 +10,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from vlachunk.cli.arguments import (
-    HELP,
+    POLICY_FLAGS,
     STORED_SETTINGS,
-    add_decoding,
+    add_flags,
     add_out,
-    add_policy,
-    add_rename_map,
     chosen_policy,
     flag,
     given,
@@ -47,16 +45,11 @@ def add_arguments(parser: ArgumentParser) -> None:
     def add_switch(name: str, meaning: str, default: bool = False, **others: Any) -> None:
         add(name, type=_truth, nargs="?", const=True, default=default, metavar="BOOL", help=meaning, **others)
 
-    add_policy(parser)
-    add_decoding(parser)
+    add_flags(parser, *POLICY_FLAGS, "replan_ticks", "rename_map")
     add = parser.add_argument
     add("--task", "--dataset.single_task", help="the instruction (default: a simulated arm's own)")
     add("--fps", type=float, help="(default: the policy's own rate, or 30)")
-    add("--replan-ticks", type=whole_number(1), help=HELP["replan_ticks"])
-    add(
-        "--duration", "--dataset.episode_time_s", type=float, default=0, help="seconds (default: until Enter)"
-    )
-    add_rename_map(add, "{robot's name: policy's name}")
+    add("--duration", "--dataset.episode_time_s", type=float, default=0, help="in s (default: until Enter)")
     add("--joints", nargs="+", metavar="NAME", help="the policy's order, if its checkpoint does not say")
     add("--dry-run", "--dry_run", action="store_true", help="read and infer, but send nothing")
     add("--force", action="store_true", help="run at a rate or from a state unlike the policy's training")
@@ -134,20 +127,19 @@ def run(options: Namespace) -> None:
     from vlachunk.robots.recorder import Recorder
     from vlachunk.robots.trials import RobotReport, RobotSession, SessionPlan, find_run_to_resume
 
-    safety, dataset = chosen_safety(options), _dataset_folder(options)
+    safety = chosen_safety(options)
+    dataset = _dataset_folder(options)
     robot = make_robot(config := read_robot_config(options.robot_flags, options.discover_packages_path))
-    policy, arm = chosen_policy(options), simulation_of(robot)
+    policy = chosen_policy(options)
+    arm = simulation_of(robot)
     _settle(options, policy, is_simulated=arm is not None)
     options.fps = safety.choose_rate(options.fps, policy.spec)
     binding = bind(policy.spec, describe_robot(robot), options.fps, safety, options.rename_map)
     weights = policy.describe_weights()
     settings = {name: getattr(options, name) for name in _SETTINGS}
     settings |= {"robot": config.type, "joints": binding.action_keys, "simulated": arm is not None}
-    settings |= {
-        "lossy": weights["lossy"],
-        "weights_hash": weights["hash"],
-        "dataset": dataset and str(dataset),
-    }
+    settings |= {"lossy": weights["lossy"], "weights_hash": weights["hash"]}
+    settings["dataset"] = dataset and str(dataset)
     first_seed = getattr(config, "seed", 0) if arm else None
     plan = SessionPlan(options.episodes, options.duration, options.fps, first_seed, options.interactive)
 
@@ -169,9 +161,11 @@ def run(options: Namespace) -> None:
         )
         stack.enter_context(executor)
         print(_describe(policy, binding, options.fps), flush=True)
-        recorder, watchers = None, []
+        recorder = None
+        watchers = []
         if dataset:
-            repo_id, robot_type = options.repo_id or "local/rollout", getattr(robot, "name", config.type)
+            repo_id = options.repo_id or "local/rollout"
+            robot_type = getattr(robot, "name", config.type)
             recorder = Recorder(dataset, repo_id, binding, robot_type, options.video, options.resume)
             stack.enter_context(_finishing(recorder)).await_ready()
         if options.display_data:
@@ -218,17 +212,11 @@ def _dataset_folder(options: Namespace) -> Path | None:
 
 
 def _describe(policy: "OpenedPolicy", binding: "Binding", fps: float) -> str:
-    order = (
-        "by name"
-        if policy.spec.action_keys
-        else "in the robot's order, as the policy names none (see --joints)"
-    )
+    by_order = "in the robot's order, as the policy names none (see --joints)"
+    order = "by name" if policy.spec.action_keys else by_order
     cameras = [name if name == own else f"{own} as {name}" for name, own in binding.cameras.items()]
-    lines = [
-        policy.description,
-        f"Joints, {order}: {', '.join(binding.action_keys)}",
-        f"Cameras: {', '.join(cameras)}",
-    ]
+    lines = [policy.description, f"Joints, {order}: {', '.join(binding.action_keys)}"]
+    lines.append(f"Cameras: {', '.join(cameras)}")
     if policy.spec.rate_hz is None:
         lines.append(f"The checkpoint does not state its rate. Check that it was trained at {fps:g} Hz.")
     if policy.spec.state_range is None:

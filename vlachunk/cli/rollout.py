@@ -4,46 +4,23 @@ from argparse import ArgumentParser, Namespace
 from contextlib import ExitStack
 from itertools import islice
 
-from vlachunk.cli.arguments import (
-    STORED_SETTINGS,
-    add_decoding,
-    add_out,
-    add_policy,
-    add_scene,
-    add_seed,
-    chosen_policy,
-    chosen_scene,
-    flag,
-    scene_suite,
-    whole_number,
-)
+from vlachunk.cli import arguments
 from vlachunk.errors import InputError
 
-_SETTINGS = (*STORED_SETTINGS, "env", "clock", "pass_ms", "seed", "wording", "other_cube")
+_SETTINGS = (*arguments.STORED_SETTINGS, "env", "clock", "pass_ms", "seed", "wording", "other_cube")
 _RESET_OPTIONS = {"wording": "scene", "other_cube": False}  # with their defaults
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    add_policy(parser)
-    add_decoding(parser)
-    add_scene(parser)
-    parser.add_argument("--episodes", type=whole_number(1), default=5, help="(default: 5)")
-    add_seed(parser)
-    parser.add_argument("--clock", choices=("wall", "virtual"), default="wall", help="(default: wall)")
-    parser.add_argument(
-        "--pass-ms", type=float, help="a pass's cost on the virtual clock (default: 0, no latency)"
-    )
-    parser.add_argument(
-        "--wording",
-        choices=("scene", "unseen"),
-        default="scene",
-        help="unseen downloads the sentence encoder",
-    )
-    parser.add_argument(
-        "--other-cube", action="store_true", help="keep each scene, but name another of its cubes"
-    )
-    parser.add_argument("--view", action="store_true", help="watch in MuJoCo's viewer; needs a display")
-    add_out(parser, "outputs/rollout")
+    arguments.add_flags(parser, *arguments.POLICY_FLAGS, *arguments.SCENE_FLAGS)
+    add = parser.add_argument
+    add("--episodes", type=arguments.whole_number(1), default=5, help="(default: 5)")
+    add("--clock", choices=("wall", "virtual"), default="wall", help="(default: wall)")
+    add("--pass-ms", type=float, help="a pass's cost on the virtual clock (default: 0, no latency)")
+    add("--wording", choices=("scene", "unseen"), default="scene", help="unseen downloads an encoder")
+    add("--other-cube", action="store_true", help="keep each scene, but name another of its cubes")
+    add("--view", action="store_true", help="watch in MuJoCo's viewer; needs a display")
+    arguments.add_out(parser, "outputs/rollout")
 
 
 def run(options: Namespace) -> None:
@@ -61,12 +38,12 @@ def run(options: Namespace) -> None:
     if options.view:
         require_display()
     cost = PassCost(options.pass_ms or 0.0)
-    scene, policy = chosen_scene(options), chosen_policy(options)
-    changes = {
-        name: value for name, usual in _RESET_OPTIONS.items() if (value := getattr(options, name)) != usual
-    }
+    scene = arguments.chosen_scene(options)
+    policy = arguments.chosen_policy(options)
+    asked = {name: getattr(options, name) for name in _RESET_OPTIONS}
+    changes = {name: value for name, value in asked.items() if value != _RESET_OPTIONS[name]}
     for name in changes.keys() - scene.reset_options:
-        raise InputError(f"{options.env} has no use for {flag(name)}.")
+        raise InputError(f"{options.env} has no use for {arguments.flag(name)}.")
     settings = {name: getattr(options, name) for name in _SETTINGS}
     settings |= {"simulated": simulated, "lossy": policy.is_lossy}
 
@@ -74,7 +51,7 @@ def run(options: Namespace) -> None:
     stopped_by: BaseException | None = None
     with ExitStack() as stack:
         trace = Trace(folder := stack.enter_context(run_folder(options.out)), settings)
-        suite = scene_suite(options, clock=options.clock)
+        suite = arguments.scene_suite(options, clock=options.clock)
         trial = stack.enter_context(open_rollouts(policy, suite, cost, trace))
         refresh = stack.enter_context(live_view(*trial.simulation.physics())) if options.view else bool
         try:

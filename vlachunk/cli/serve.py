@@ -6,7 +6,7 @@ import signal
 from argparse import ArgumentParser, Namespace
 from contextlib import closing
 
-from vlachunk.cli.arguments import add_decoding, add_policy, add_rename_map, given, user_path, whole_number
+from vlachunk.cli.arguments import FOLDER_HELP, POLICY_FLAGS, add_flags, given, user_path, whole_number
 from vlachunk.errors import InputError
 
 _LIMITS = {
@@ -18,16 +18,13 @@ _LIMITS = {
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    add_policy(parser, needs_files=True)
-    add_decoding(parser)
+    add_flags(parser, *POLICY_FLAGS, policy=FOLDER_HELP)
     add = parser.add_argument
     add("--host", default="127.0.0.1", help="0.0.0.0 lets other machines in, with a key (default: 127.0.0.1)")
     add("--port", type=whole_number(0, 65_535), default=8000, help="0 takes any that is free (default: 8000)")
     add("--threads", type=whole_number(1, 1024), help="torch's CPU threads (default: every core but one)")
     add("--seed", type=whole_number(0, 2**32), help="an episode's nth request draws from this plus n")
-    add = parser.add_argument_group("for openpi's clients").add_argument
-    add_rename_map(add, "{the client's key: the policy's}")
-    add("--task", help="the instruction, where a client sends no prompt")
+    add_flags(parser, rename_map="{an openpi client's key: the policy's}", task="if one sends no prompt")
     add = parser.add_argument_group("access").add_argument
     add("--api-key-file", type=user_path, metavar="FILE", help="(default: the key in VLACHUNK_API_KEY)")
     add("--no-api-key", action="store_true", help="let anyone in who can reach the port")

@@ -2,15 +2,13 @@
 
 from argparse import ArgumentParser, Namespace
 
-from vlachunk.cli.arguments import add_dataset, add_device, add_out, add_recipe, add_steps, chosen_dataset
+from vlachunk.cli.arguments import add_dataset, add_flags, add_out, chosen_dataset
 from vlachunk.errors import InputError
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    add_recipe(parser)
     add_dataset(parser, "its folder or Hub id", required=True)
-    add_steps(parser)
-    add_device(parser)
+    add_flags(parser, "recipe", "steps", "device")
     add_out(parser)
 
 

@@ -8,14 +8,13 @@ from contextlib import contextmanager, suppress
 from functools import cache, partial
 from queue import SimpleQueue
 from threading import Event, Thread, current_thread
-from typing import Any
 
 from vlachunk.errors import logger
 
 _FLUSH_TIMEOUT_S = 1.0
 
 
-def start_thread(work: Callable[..., object], *arguments: Any) -> Thread:
+def start_thread(work: Callable[..., object], *arguments: object) -> Thread:
     def run() -> None:
         never_preempt()
         work(*arguments)

@@ -75,15 +75,10 @@ def bind(
     cameras = _match_cameras(policy, robot, names)
     moves = _find_moves(policy, robot, action_keys, safety)
     readings = {joint_name(names[key]): key for key in robot.state_keys}
-    joints = [
-        Joint(
-            key,
-            key if key in robot.state_keys else readings.get(joint_name(names[key])),
-            key in moves,
-            robot.units.get(key),
-        )
-        for key in action_keys
-    ]
+    joints = []
+    for key in action_keys:
+        measured_by = key if key in robot.state_keys else readings.get(joint_name(names[key]))
+        joints.append(Joint(key, measured_by, key in moves, robot.units.get(key)))
     joints = list(_with_ranges(joints, policy, robot, safety))
     joints = list(_with_steps(joints, policy, robot, safety, fps, state_keys))
     return Binding(policy, robot, fps, tuple(joints), tuple(state_keys), MappingProxyType(cameras))
@@ -102,9 +97,8 @@ def renamed(keys: Sequence[str], rename_map: Mapping[str, str]) -> dict[str, str
 
 
 def require_rename_map(rename_map: object) -> None:
-    if not isinstance(rename_map, Mapping) or not all(
-        isinstance(name, str) for pair in rename_map.items() for name in pair
-    ):
+    pairs = rename_map.items() if isinstance(rename_map, Mapping) else [(None,)]
+    if not all(isinstance(name, str) for pair in pairs for name in pair):
         raise InputError(f"The rename map must map names to names, unlike {rename_map!r}.")
 
 
@@ -142,10 +136,9 @@ def _match_joints(
             f"{listed} The policy drives {actions}; the robot takes {list(takes)} "
             f"and reports {list(reports)}. {_HOW_TO_RENAME}"
         )
-    return (
-        [takes[name] for name in actions] or _sized("takes", robot.action_keys, policy.action_size),
-        [reports[name] for name in states] or _sized("reports", robot.state_keys, policy.state_size),
-    )
+    action_keys = [takes[name] for name in actions] or _sized("takes", robot.action_keys, policy.action_size)
+    state_keys = [reports[name] for name in states] or _sized("reports", robot.state_keys, policy.state_size)
+    return action_keys, state_keys
 
 
 def _sized(verb: str, keys: Sequence[str], size: int | None) -> list[str]:

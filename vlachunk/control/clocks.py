@@ -60,11 +60,8 @@ class PassCost:
 
     def __call__(self, chunk: Chunk) -> float:
         fixed = {"encode": 1.0, "draft": 0.1}
-        return (
-            self.pass_ms
-            / 1000
-            * sum(fixed.get(each.stage, self.relative(each.size)) for each in work_of(chunk))
-        )
+        passes = sum(fixed.get(each.stage, self.relative(each.size)) for each in work_of(chunk))
+        return self.pass_ms / 1000 * passes
 
     def relative(self, tokens: int) -> float:
         return 1 + tokens / _TOKENS_A_PASS_COST

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from numbers import Real
 from pathlib import Path
-from typing import Any, NoReturn, Self
+from typing import NoReturn, Self
 
 import numpy as np
 
@@ -139,12 +139,8 @@ class BaseController:
     ) -> TickLoop:
         clock = self._clock
         self.report = RunReport(simulated=isinstance(clock, VirtualClock))
-        settings = self._ids, self._schedule, clock, binding.action_keys, self.report
-        scheduler = (
-            DraftingScheduler(runner, *settings)
-            if isinstance(runner, DraftingRunner)
-            else ChunkScheduler(runner, *settings)
-        )
+        kind = DraftingScheduler if isinstance(runner, DraftingRunner) else ChunkScheduler
+        scheduler = kind(runner, self._ids, self._schedule, clock, binding.action_keys, self.report)
         if not is_warm:
             scheduler.restart(task)
         if self._trace:
@@ -174,9 +170,8 @@ class Controller(BaseController):
         clock: Clock | None = None,
     ) -> None:
         """`joints` are the keys of the commands, and default to the policy's. See `Executor` too."""
-        super().__init__(
-            policy, fps, clock or MonotonicClock(), "async", replan_ticks, safety, rename_map, trace
-        )
+        clock = clock or MonotonicClock()
+        super().__init__(policy, fps, clock, "async", replan_ticks, safety, rename_map, trace)
         self._adapter = ObservationAdapter(self._policy.spec, joints, rename_map or {})
         self._loop: TickLoop | None = None
         self._limiter: Limiter | None = None  # of the last command, which stands even across a reset
@@ -249,9 +244,8 @@ class Controller(BaseController):
 
     def _tick(self, observation: Observation, task: str, stamp: float | None) -> np.ndarray | None:
         now_s = self._clock.now()
-        if stamp is not None and not (
-            isinstance(stamp, float | Real) and -math.inf < stamp <= now_s + _STAMP_SLACK_S
-        ):
+        has_passed = isinstance(stamp, float | Real) and -math.inf < stamp <= now_s + _STAMP_SLACK_S
+        if stamp is not None and not has_passed:
             raise InputError(
                 f"stamp must be a time.monotonic() that has passed, unlike {stamp!r}; it is {now_s:.1f}."
             )
@@ -262,9 +256,8 @@ class Controller(BaseController):
         reading = self._adapter.read(observation)
         if self._loop is None:
             assert self._runner
-            self._loop = self._new_loop(
-                self._bind(self._adapter.describe(reading)), task, self._runner, False
-            )
+            binding = self._bind(self._adapter.describe(reading))
+            self._loop = self._new_loop(binding, task, self._runner, False)
         loop = self._loop
         loop.begin(task)
         loop.observe(reading, now_s if stamp is None else min(float(stamp), now_s))
@@ -315,7 +308,7 @@ class ObservationAdapter:
         if size not in (None, len(names)):
             raise InputError(f"The policy drives {size} joints, but joints has {len(names)}: {self._joints}.")
 
-    def read(self, observation: Observation) -> dict[str, Any]:
+    def read(self, observation: Observation) -> Reading:
         """As a LeRobot robot would give it."""
         if isinstance(observation, dict) and self._reading_key in observation:
             return observation

@@ -1,6 +1,6 @@
 """A draft as it runs: a small network from fresh frames, joints and the instruction to a chunk.
 
-It is in NumPy, so that a robot needs no ML framework. `policies/draft_network.py` is its twin for training.
+It is in NumPy, so that a robot needs no ML framework. `policies/flow/draft.py` is its twin for training.
 """
 
 from collections.abc import Mapping, Sequence
@@ -87,7 +87,6 @@ def _see(weights: DraftWeights, name: str, x: np.ndarray) -> np.ndarray:
 
 def _residual(weights: DraftWeights, name: str, x: np.ndarray) -> np.ndarray:
     normed = (x - x.mean()) / np.sqrt(x.var() + _NORM_EPSILON)
-    x = _linear(
-        weights, f"{name}.inner", normed * weights[f"{name}.norm.weight"] + weights[f"{name}.norm.bias"]
-    )
+    scaled = normed * weights[f"{name}.norm.weight"] + weights[f"{name}.norm.bias"]
+    x = _linear(weights, f"{name}.inner", scaled)
     return _linear(weights, f"{name}.outer", x * (1 + np.tanh(x / 2)) / 2)  # SiLU, which cannot overflow so

@@ -31,9 +31,7 @@ class DraftingRunner:
         self._spec = spec
         self._clock = clock
         self._weights: dict[str, np.ndarray] = {}
-        self._guesses: deque[tuple[float, ChunkUpdate | Error]] = (
-            deque()
-        )  # each after the time that it is due
+        self._guesses: deque[tuple[float, ChunkUpdate | Error]] = deque()  # each after its due time
         # Every message takes this way, so that none overtakes a request that waits for its draft.
         self._jobs = None if isinstance(clock, VirtualClock) else JobThread()
 
@@ -101,10 +99,8 @@ class DraftingScheduler(ChunkScheduler):
             return super().is_due
         if self._guessed is None:  # the chunk that won the licence has its turn first
             assert self._newest
-            return (
-                self._timeline.executed - self._newest.executed >= self._schedule.replan_ticks
-                or self.lead <= 1
-            )
+            executed = self._timeline.executed - self._newest.executed
+            return executed >= self._schedule.replan_ticks or self.lead <= 1
         is_stale = self._report.ticks - self._guessed.tick >= self._schedule.replan_ticks
         return not self._is_guessing and (is_stale or self.lead <= 1)
 
@@ -125,9 +121,8 @@ class DraftingScheduler(ChunkScheduler):
         least_rows = self._licence.least_rows(turn, 2 * waited + 1)
         asked = replace(request, proposal=Proposal(None, least_rows, turn.draft_drives))
         if turn.draft_drives and self._guessed:
-            self._runner.guess(
-                replace(request, id=self._guessed.request_id), asked if turn.is_audited else None, True
-            )
+            guessed = replace(request, id=self._guessed.request_id)
+            self._runner.guess(guessed, asked if turn.is_audited else None, True)
         elif turn.is_audited:
             self._runner.guess(request, asked, False)
         else:

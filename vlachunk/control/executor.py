@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from threading import RLock, current_thread
-from typing import Any
 
 import numpy as np
 
@@ -22,7 +21,7 @@ from vlachunk.control.tick import Decision, Mode, OperatorState, TickLoop
 from vlachunk.control.trace import Hold, RunReport, Tick, Trace
 from vlachunk.errors import ChunkError, InputError
 from vlachunk.observations import require_task
-from vlachunk.types import Policy
+from vlachunk.types import Policy, Reading
 
 _ROUNDING_S = 1e-9
 _HEAD_START_MARGIN = 2.0  # times the last reading's cost
@@ -191,9 +190,7 @@ class Executor(BaseController):
         with Signals() as signals, _ending_with(flush_notices), _ending_with(robot.stop):
             with signals.taking(SignalMode.ANY):
                 robot.connect()
-            self._connection = _Connection(
-                robot, signals, self._bind_robot()
-            )  # again, now with its calibration
+            self._connection = _Connection(robot, signals, self._bind_robot())  # now with its calibration
             try:
                 yield self._connection
             finally:
@@ -230,27 +227,21 @@ class Executor(BaseController):
                 robot.is_away = not ticker.go_home(lambda: connection.signals.is_insistent)
 
 
+@dataclass(eq=False)
 class _Ticker:
     """The executor's side of a tick: its deadline, the reading before it, and the command at it."""
 
-    def __init__(
-        self,
-        loop: TickLoop,
-        robot: GuardedRobot,
-        operator: OperatorState,
-        clock: Clock,
-        trace: Trace | None,
-        reads_every_tick: bool,
-    ) -> None:
-        self._loop = loop
-        self._robot = robot
-        self._operator = operator
-        self._clock = clock
-        self._trace = trace
-        self._reads_every_tick = reads_every_tick
-        self._period_s = 1 / loop.binding.fps
+    _loop: TickLoop
+    _robot: GuardedRobot
+    _operator: OperatorState
+    _clock: Clock
+    _trace: Trace | None
+    _reads_every_tick: bool
+
+    def __post_init__(self) -> None:
+        self._period_s = 1 / self._loop.binding.fps
         self._head_start_s = 0.0
-        self._started_s = self._deadline_s = clock.now()
+        self._started_s = self._deadline_s = self._clock.now()
         self._read_error: Exception | None = None
 
     @property
@@ -318,7 +309,7 @@ class _Ticker:
         command = next(way, None)
         return None if command is None else Decision(command, hold=Hold.HOMING)
 
-    def _read(self) -> dict[str, Any] | None:
+    def _read(self) -> Reading | None:
         started_s = self._clock.now()
         try:
             reading = self._robot.read()

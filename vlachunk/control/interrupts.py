@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from enum import Enum
+from types import FrameType
 from typing import Any, Self
 
 from vlachunk.control.background import notify
@@ -20,13 +21,14 @@ _EXIT_S = 2.0
 _INTERRUPT = getattr(signal, "SIGURG", None)  # it does nothing unless it is handled
 
 
-def _present(*names: str) -> list[signal.Signals]:
+def present_signals(*names: str) -> list[signal.Signals]:
     return [getattr(signal, name) for name in names if hasattr(signal, name)]
 
 
-_ENDING = _present("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT")
+_ENDING = present_signals("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT")
 # A suspended process would leave its last velocity standing. The last two come of a job in the background.
-_SUSPENDING, _OF_BACKGROUND = _present("SIGTSTP"), _present("SIGTTIN", "SIGTTOU")
+_SUSPENDING = present_signals("SIGTSTP")
+_OF_BACKGROUND = present_signals("SIGTTIN", "SIGTTOU")
 
 
 class SignalMode(Enum):
@@ -42,7 +44,8 @@ class Signals:
 
     def __init__(self) -> None:
         self.is_insistent = False  # whether Ctrl-C has followed another signal
-        self._takes, self._has_had_one = SignalMode.NONE, False
+        self._takes = SignalMode.NONE
+        self._has_had_one = False
         self._handlers: dict[int, Any] = {}
         self._waiting: tuple[int, Any] | None = None
 
@@ -63,7 +66,8 @@ class Signals:
 
     @contextmanager
     def taking(self, takes: SignalMode) -> Iterator[None]:
-        earlier, self._takes = self._takes, takes
+        earlier = self._takes
+        self._takes = takes
         try:
             if takes is SignalMode.ANY:
                 self._pass_on()
@@ -77,15 +81,17 @@ class Signals:
         """The program has carried on, so the next signal is a first one again."""
         self.is_insistent = self._has_had_one = False
 
-    def _on_ending(self, number: int, frame: Any) -> None:
-        is_second, self._has_had_one = self._has_had_one, True
+    def _on_ending(self, number: int, frame: FrameType | None) -> None:
+        is_second = self._has_had_one
+        self._has_had_one = True
         self.is_insistent |= is_second and number == signal.SIGINT
         self._waiting = self._waiting or (number, frame)
         if self._takes is SignalMode.ANY or (is_second and self._takes is SignalMode.SECOND):
             self._pass_on()
 
     def _pass_on(self) -> None:
-        waiting, self._waiting = self._waiting, None
+        waiting = self._waiting
+        self._waiting = None
         if waiting:
             takes, self._takes = self._takes, SignalMode.NONE  # it stays so if the handler raises
             if not callable(handler := self._handlers[waiting[0]]):
@@ -95,7 +101,7 @@ class Signals:
             self.forget()
 
 
-def _on_suspend(number: int, frame: Any) -> None:
+def _on_suspend(number: int, frame: FrameType | None) -> None:
     notify("Ctrl-Z is ignored while a robot is connected. Ctrl-C stops it.")
 
 
@@ -144,7 +150,7 @@ def _start_watching(thread: threading.Thread) -> None:
             _watcher = _in_background(_watch)
 
 
-def _on_interrupt(number: int, frame: Any) -> None:
+def _on_interrupt(number: int, frame: FrameType | None) -> None:
     for call in list(_calls):
         if call.is_overdue and call.thread is threading.main_thread() and not call.is_interrupted:
             call.is_interrupted = True

@@ -204,9 +204,8 @@ class Limiter:
         way = np.nan_to_num(np.where([joint.is_move for joint in self.joints], 0, self.home - start))
         if not way.any():
             return
-        least_ticks = max(
-            abs(far) / joint.max_step for far, joint in zip(way, self.joints, strict=True) if far
-        )
+        ways = zip(way, self.joints, strict=True)
+        least_ticks = max(abs(far) / joint.max_step for far, joint in ways if far)
         ticks = math.ceil(max(_LEAST_HOMING_S * self._fps, least_ticks * _EASED_PEAK_SPEED / _HOMING_SHARE))
         for tick in range(1, ticks + 1):
             target = start + way * (1 - math.cos(math.pi * tick / ticks)) / 2

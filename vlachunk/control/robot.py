@@ -19,7 +19,7 @@ from vlachunk.control.tick import STALL_S, Decision
 from vlachunk.errors import InputError, RobotError
 from vlachunk.observations import finite_array
 from vlachunk.spec import moves_by_control_mode
-from vlachunk.types import Features
+from vlachunk.types import Features, Reading
 
 PASSING_ERRORS = (OSError, RuntimeError)  # what LeRobot's buses and cameras raise when one call fails
 _SLOW_CALL_TIMEOUTS = 5  # cameras take a while to start and to stop
@@ -44,7 +44,7 @@ class Robot(Protocol):
     def is_connected(self) -> bool: ...
     def connect(self) -> None: ...
     def disconnect(self) -> None: ...
-    def get_observation(self) -> dict[str, Any]: ...
+    def get_observation(self) -> Reading: ...
     def send_action(self, action: dict[str, float]) -> dict[str, float]: ...
 
 
@@ -91,7 +91,7 @@ class GuardedRobot:
             finally:
                 self.will_disconnect = self.will_disconnect or self._robot.is_connected
 
-    def read(self) -> dict[str, Any]:
+    def read(self) -> Reading:
         self.gives_readings = False
         with self._watching("get_observation", 1 if self._has_read else _SLOW_CALL_TIMEOUTS):
             reading = dict(self._robot.get_observation())
@@ -205,12 +205,9 @@ class GuardedRobot:
         timeout_s = timeouts * one_s
         message = f"The robot's {call} took over {timeout_s:g} s, so a camera or motor may be stuck."
         started_s = self._clock.now()
-        with (
-            _NOTHING
-            if self._is_virtual
-            else time_limit(timeout_s, message, self._rescue, _RESCUE_TIMEOUTS * one_s),
-            _NOTHING if self._rescued else self._calling,  # a rescue's whole point is that a call is stuck
-        ):
+        limit = time_limit(timeout_s, message, self._rescue, _RESCUE_TIMEOUTS * one_s)
+        turn = _NOTHING if self._rescued else self._calling  # a rescue's whole point is that a call is stuck
+        with _NOTHING if self._is_virtual else limit, turn:
             yield
         if self._clock.now() - started_s > timeout_s:
             raise RobotError(message)

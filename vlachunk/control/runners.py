@@ -105,11 +105,8 @@ class UserPolicy(BasePolicy):
         self.session = _UserSession(policy)
         self.batches = hasattr(policy, "predict_batch") and getattr(policy, "batches", True)
         spec = getattr(policy, "spec", None)
-        declared = PolicySpec(
-            action_keys=list(getattr(policy, "joints", None) or ()) or None,
-            cameras=getattr(policy, "cameras", None) or {},
-            rate_hz=getattr(policy, "rate_hz", None),
-        )
+        joints, cameras, rate_hz = (getattr(policy, name, None) for name in ("joints", "cameras", "rate_hz"))
+        declared = PolicySpec(action_keys=list(joints or ()) or None, cameras=cameras or {}, rate_hz=rate_hz)
         self.spec = spec if isinstance(spec, PolicySpec) else declared
 
     def warm_up(self, task: str) -> None:
@@ -214,7 +211,8 @@ class InlineRunner:
     """
 
     def __init__(self, policy: BasePolicy, clock: VirtualClock) -> None:
-        self._policy, self._clock = policy, clock
+        self._policy = policy
+        self._clock = clock
         self._replies: Iterator[Reply] = iter(())
         self._next: Reply | None = None
         self._started_s = self._busy_until_s = clock.now()
@@ -224,7 +222,8 @@ class InlineRunner:
             self._started_s = self._clock.now()
         elif self._started_s <= self._clock.now():  # otherwise the last message had yet to begin
             self._started_s = max(self._clock.now(), self._busy_until_s)
-        self._busy_until_s, self._replies = self._started_s, respond(self._policy, message)
+        self._busy_until_s = self._started_s
+        self._replies = respond(self._policy, message)
         self._restart_depth(message)
         self._compute_next()
         self._restart_depth(message)  # again, since a warm-up teaches it, and only some episodes have one
@@ -239,7 +238,8 @@ class InlineRunner:
         return reply
 
     def close(self) -> None:
-        self._replies, self._next = iter(()), None
+        self._replies = iter(())
+        self._next = None
         self._policy.assume_cost(None)
 
     def _restart_depth(self, message: Message) -> None:
@@ -299,17 +299,14 @@ def time_request(runner: Runner, ids: Iterator[int], spec: PolicySpec, task: str
 
 def describe_keeping_up(deliveries: Sequence[ChunkUpdate], fps: float, max_age_s: float) -> str:
     """From one request's deliveries. Rows must cover their own latency, and then the next request's."""
-    seconds, steps = deliveries[-1].inference_s, len(deliveries[-1].chunk.actions)
+    seconds = deliveries[-1].inference_s
+    steps = len(deliveries[-1].chunk.actions)
     facts = f"a chunk of {steps} steps takes {1000 * seconds:.0f} ms, and lasts {1000 * steps / fps:.0f} ms"
-    if any(
-        2 * math.ceil(each.inference_s * fps) <= min(len(each.chunk.actions), max_age_s * fps)
-        for each in deliveries
-    ):
+    usable_rows = [min(len(each.chunk.actions), max_age_s * fps) for each in deliveries]
+    waited_ticks = [math.ceil(each.inference_s * fps) for each in deliveries]
+    if any(2 * ticks <= rows for ticks, rows in zip(waited_ticks, usable_rows, strict=True)):
         return f"This machine keeps up at {fps:g} Hz: {facts}."
     expires = deliveries[0].inference_s >= max_age_s
-    result = (
-        f"Every action would expire, at {max_age_s:g} s (`robot --max-age-s`)"
-        if expires
-        else "The robot will hold between chunks"
-    )
+    expiring = f"Every action would expire, at {max_age_s:g} s (`robot --max-age-s`)"
+    result = expiring if expires else "The robot will hold between chunks"
     return f"This machine cannot keep up at {fps:g} Hz: {facts}. {result}."

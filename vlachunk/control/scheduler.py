@@ -98,24 +98,18 @@ class Timeline:
         self._chunks = {stamp: each for stamp, each in self._chunks.items() if self.lead_of(stamp)}
 
 
+@dataclass(eq=False)
 class ChunkScheduler:
     """For one run. Everything queued lives here, so nothing can outlast its episode."""
 
-    def __init__(
-        self,
-        runner: Runner,
-        ids: Iterator[int],
-        schedule: ReplanRules,
-        clock: Clock,
-        joints: Sequence[str],
-        report: RunReport,
-    ) -> None:
-        self._runner = runner
-        self._ids = ids
-        self._schedule = schedule
-        self._clock = clock
-        self._joints = joints
-        self._report = report
+    _runner: Runner
+    _ids: Iterator[int]
+    _schedule: ReplanRules
+    _clock: Clock
+    _joints: Sequence[str]
+    _report: RunReport
+
+    def __post_init__(self) -> None:
         self._timeline = Timeline()
         self._taken: deque[tuple[float, np.ndarray]] = deque(maxlen=_MOST_TICKS_BEHIND)  # when, and what
         self._preparing: int | None = None  # the id of the message

@@ -81,11 +81,9 @@ class OperatorState:
         def resumed(now: Orders) -> Orders:
             if now.is_stopped:
                 return now
-            return (
-                replace(now, resumes_at_home=True)
-                if now.mode is Mode.HOMING
-                else replace(now, mode=Mode.RUNNING)
-            )
+            if now.mode is Mode.HOMING:
+                return replace(now, resumes_at_home=True)
+            return replace(now, mode=Mode.RUNNING)
 
         self._change(resumed)
 
@@ -138,32 +136,23 @@ class Decision(NamedTuple):
         return self.hold in (None, Hold.HOMING)
 
 
+@dataclass(eq=False)
 class TickLoop:
-    def __init__(
-        self,
-        binding: Binding,
-        safety: Safety,
-        task: str,
-        scheduler: ChunkScheduler,
-        operator: OperatorState,
-        clock: Clock,
-        report: RunReport,
-        home: Sequence[float] | None = None,
-    ) -> None:
-        """`home` is a pose [joints], and defaults to the first one."""
-        self.binding = binding
-        self.task = task
-        self.report = report
-        self.limiter: Limiter | None = None  # from the first observation on
-        self._safety = safety
-        self._scheduler = scheduler
-        self._operator = operator
-        self._clock = clock
-        self._home = home
-        self._orders = operator.orders  # as last followed
-        self._way_home: Iterator[np.ndarray] | None = None
-        self._is_new_task = not scheduler.is_ready
+    binding: Binding
+    _safety: Safety
+    task: str
+    _scheduler: ChunkScheduler
+    _operator: OperatorState
+    _clock: Clock
+    report: RunReport
+    _home: Sequence[float] | None = None  # a pose [joints], by default the first one
 
+    def __post_init__(self) -> None:
+        self.limiter: Limiter | None = None  # from the first observation on
+        self._orders = self._operator.orders  # as last followed
+        self._way_home: Iterator[np.ndarray] | None = None
+        self._is_new_task = not self._scheduler.is_ready
+        binding = self.binding
         spec = binding.policy
         self._frames = FrameCopier(binding.cameras)
         self._recent: deque[Observation] = deque(maxlen=1 + (spec.history - 1) * spec.history_stride)
@@ -178,7 +167,7 @@ class TickLoop:
         self._failed_reads = 0  # in a row, like the next two
         self._lost_commands = 0
         self._starved_ticks = 0
-        self._fed_s = self._started_s = clock.now()
+        self._fed_s = self._started_s = self._clock.now()
         self._alive_s = math.inf  # when the loop was last seen to run
 
     @property
@@ -193,9 +182,8 @@ class TickLoop:
         self._deliveries += self._scheduler.receive()
         self._wants_chunk = self._scheduler.is_due
         is_blind = self.limiter is None or self._failed_reads > 0 or self._strayed_s is not None
-        return (
-            is_blind or self._is_due or self.binding.policy.history > 1 or not self.binding.robot.is_simulated
-        )
+        always_reads = self.binding.policy.history > 1 or not self.binding.robot.is_simulated
+        return is_blind or self._is_due or always_reads
 
     def observe(self, reading: Reading, observed_s: float) -> None:
         spec = self.binding.policy

@@ -23,14 +23,17 @@ from vlachunk.control.binding import Binding
 from vlachunk.control.limits import Joint, Safety
 from vlachunk.control.messages import ChunkUpdate
 from vlachunk.errors import WriteError
-from vlachunk.files import make_folder
+from vlachunk.files import Json, make_folder
 from vlachunk.spec import joint_name
+from vlachunk.types import Reading
 
 LAST_TICKS = 60
 MOST_SAMPLES = 2**20  # ticks. Past that, the older half goes, so that a day's run fits in memory
 _MOST_WARNINGS = 100
-TRACE_FORMAT, TRACE_VERSION = "vlachunk.trace", 1
-TRACE_FILE, RUNS_FOLDER = "trace.jsonl", "runs"
+TRACE_FORMAT = "vlachunk.trace"
+TRACE_VERSION = 1
+TRACE_FILE = "trace.jsonl"
+RUNS_FOLDER = "runs"
 _SYNC_S = 1.0
 _FLUSH_TIMEOUT_S = 60.0
 _PATIENCE_S = 5.0  # with a disk that refuses
@@ -73,7 +76,7 @@ class Tick:
     overrun: bool
     deliveries: tuple[ChunkUpdate, ...]
     limited: bool = False  # whether a limit changed the policy's action
-    reading: dict[str, Any] | None = None  # the robot's own observation, if this tick took one
+    reading: Reading | None = None  # the robot's own observation, if this tick took one
     task: str = ""
     state: np.ndarray | None = None  # the policy's part of that observation
     proposed: np.ndarray | None = None  # the policy's action, before any limit
@@ -158,7 +161,8 @@ class RunReport:
         for delivery in tick.deliveries:
             self.lossy |= delivery.chunk.lossy
             if delivery.id != self._newest_id:
-                self._newest_id, self._rounds_counted = delivery.id, 0
+                self._newest_id = delivery.id
+                self._rounds_counted = 0
                 for samples in (self.chunk_s, self.chunk_passes, self.chunk_rows):
                     samples.append(0)
             self.chunk_s[-1] = delivery.inference_s
@@ -178,7 +182,8 @@ class RunReport:
 
 def new_run_folder(out: Path) -> Path:
     """Named for the present time, and never an earlier run's."""
-    runs, name = make_folder(out.expanduser() / RUNS_FOLDER), time.strftime("%Y-%m-%d_%H-%M-%S")
+    runs = make_folder(out.expanduser() / RUNS_FOLDER)
+    name = time.strftime("%Y-%m-%d_%H-%M-%S")
     for count in itertools.count(1):
         try:
             (folder := runs / (name if count == 1 else f"{name}_{count:03}")).mkdir()
@@ -209,9 +214,9 @@ def latest_run_folder(out: Path) -> Path | None:
 class Trace:
     """A thread does the work, so that no tick waits for the disk. A trace that is there is added to."""
 
-    def __init__(self, folder: Path, settings: Mapping[str, Any], first_episode: int = 0) -> None:
+    def __init__(self, folder: Path, settings: Json, first_episode: int = 0) -> None:
         self.path = folder / TRACE_FILE
-        self.labels: dict[str, Any] = {}  # for each line of the episodes that begin from now on
+        self.labels: Json = {}  # for each line of the episodes that begin from now on
         # A simulator's way to give its joints at less cost than a reading.
         self.measure: Callable[[], Mapping[str, float]] | None = None
         self._settings = settings
@@ -224,7 +229,7 @@ class Trace:
     def needs_readings(self) -> bool:
         return self.measure is None
 
-    def begin_episode(self, binding: Binding, safety: Safety, identity: Mapping[str, Any]) -> None:
+    def begin_episode(self, binding: Binding, safety: Safety, identity: Json) -> None:
         state_keys = list(self.measure()) if self.measure else binding.state_keys
         header = {
             "format": TRACE_FORMAT,
@@ -269,15 +274,15 @@ class _TraceFile:
         self._path = path
         self._file: IO[bytes] | None = None
         self._unwritten = bytearray()
-        self._first: dict[str, Any] | None = None  # line, which dates the header
+        self._first: Json | None = None  # line, which dates the header
         self._synced_s = time.monotonic()
         self.begin({}, {})
 
-    def begin(self, header: dict[str, Any], labels: dict[str, Any]) -> None:
+    def begin(self, header: Json, labels: Json) -> None:
         self._header = header
         self._labels = labels
         self._ticks = 0
-        self._said: dict[str, Any] = {}
+        self._said: Json = {}
 
     def add(self, tick: Tick) -> None:
         line = self._labels | {"tick": self._ticks} | _describe_tick(tick)
@@ -300,7 +305,7 @@ class _TraceFile:
             self._file.close()
             self._file = None
 
-    def _add_line(self, line: dict[str, Any]) -> None:
+    def _add_line(self, line: Json) -> None:
         self._first = self._first or line
         self._unwritten += json.dumps(line).encode() + b"\n"
         self._write(syncs=time.monotonic() - self._synced_s >= _SYNC_S)
@@ -345,7 +350,7 @@ def _finish(jobs: JobThread, file: _TraceFile) -> None:
     jobs.close()
 
 
-def _describe_tick(tick: Tick) -> dict[str, Any]:
+def _describe_tick(tick: Tick) -> Json:
     arrays = {name: getattr(tick, name) for name in ("state", "proposed", "sent", "action")}
     return {
         **{
@@ -377,12 +382,12 @@ def _describe_tick(tick: Tick) -> dict[str, Any]:
     }
 
 
-def _describe_limits(joints: Iterable[Joint]) -> dict[str, Any]:
+def _describe_limits(joints: Iterable[Joint]) -> Json:
     names = ("low", "high", "max_step")
     return {joint_name(each.key): {name: _plain(getattr(each, name)) for name in names} for each in joints}
 
 
-def _plain(value: Any) -> Any:
+def _plain(value: object) -> Any:
     """As strict JSON has it, with null for no limit."""
     value = value.tolist() if isinstance(value, np.ndarray | np.generic) else value
     if isinstance(value, Mapping):

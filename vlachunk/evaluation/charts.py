@@ -18,7 +18,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, NullLocator, PercentFormatter
 
 from vlachunk.evaluation.results import SUCCESS_LEVEL, Results
-from vlachunk.files import atomic_file
+from vlachunk.files import Json, atomic_file
 from vlachunk.types import printable
 
 COLORS = ("#6b7280", "#d55e00", "#0072b2", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000")
@@ -35,12 +35,13 @@ _STYLE: Any = {
     "grid.color": "#e8eaed",
     "legend.frameon": False,
 }
-type ConditionSummary = dict[str, Any]
+type ConditionSummary = Json
 type Spread = tuple[float | None, float | None, float | None]
 """A value, and the ends of the band around it."""
 
 _MARKERS = "sDo^v<>P"
-_WIDE, _NARROW = (8.6, 4.4), (5.4, 3.9)
+_WIDE = (8.6, 4.4)
+_NARROW = (5.4, 3.9)
 _MOST_TICKS = 14
 _WIDEST_LINEAR_RATIO = 20
 
@@ -56,14 +57,11 @@ def drawing(size: tuple[float, float]) -> Iterator[tuple[Figure, io.StringIO]]:
         figure.savefig(svg, format="svg", metadata=dict.fromkeys(("Date", "Creator", "Format", "Type")))
 
 
-def render(template: str, **values: Any) -> str:
+def render(template: str, **values: object) -> str:
     """`template` is a file in `vlachunk/templates`. Every value is escaped."""
-    environment = jinja2.Environment(
-        loader=jinja2.PackageLoader("vlachunk"),
-        autoescape=True,
-        undefined=jinja2.StrictUndefined,
-        trim_blocks=True,
-    )
+    loader = jinja2.PackageLoader("vlachunk")
+    strict = jinja2.StrictUndefined
+    environment = jinja2.Environment(loader=loader, autoescape=True, undefined=strict, trim_blocks=True)
     environment.filters["base64"] = lambda data: base64.b64encode(data).decode()
     return environment.get_template(template).render(**values)
 
@@ -75,12 +73,7 @@ def write_text(path: Path, text: str) -> None:
 
 def success_chart(results: Results) -> str:
     with _chart(_WIDE if _latencies(results)[1:] else _fit(results, _WIDE)) as (axes, svg):
-        axis = _draw(
-            axes,
-            results,
-            "success, with 95% intervals",
-            lambda each: (each["success_rate"], *(each["success_interval"] or (None, None))),
-        )
+        axis = _draw(axes, results, "success, with 95% intervals", _success_spread)
         axis.set_major_formatter(PercentFormatter(1))
         if axis is axes.yaxis:
             axes.set_ylim(-0.02, 1.02)
@@ -93,6 +86,10 @@ def success_chart(results: Results) -> str:
     return svg.getvalue()
 
 
+def _success_spread(condition: ConditionSummary) -> Spread:
+    return condition["success_rate"], *(condition["success_interval"] or (None, None))
+
+
 def compute_chart(results: Results) -> str | None:
     """Each mode at its least latency. None unless a cost profile priced the work."""
     if not results["compute_ms_per_action"]:
@@ -100,33 +97,19 @@ def compute_chart(results: Results) -> str | None:
     with _chart(_WIDE) as (axes, svg):
         lines = {}
         for index, (mode, conditions) in enumerate(_by_mode(results).items()):
-            each, look = conditions[0], _look(index, conditions)
+            each = conditions[0]
+            look = _look(index, conditions)
             if each["compute_ms_per_action"] and (rate := each["success_rate"]) is not None:
                 look |= {"marker": look["marker"] or "o", "linestyle": "none", "markersize": 7}
                 ends = [[abs(end - rate)] for end in each["success_interval"]]
-                lines[mode] = axes.errorbar(
-                    each["compute_ms_per_action"], rate, ends, capsize=3, **look
-                ).lines[0]
+                bars = axes.errorbar(each["compute_ms_per_action"], rate, ends, capsize=3, **look)
+                lines[mode] = bars.lines[0]
         axes.set(xscale="log", ylim=(-0.02, 1.02), ylabel="success, with 95% intervals")
         axes.set_xlabel("simulated compute for each executed action, ms")
         axes.xaxis.set_major_formatter("{x:g}")
         axes.yaxis.set_major_formatter(PercentFormatter(1))
         _legend(axes, lines)
     return svg.getvalue()
-
-
-def time_chart(results: Results) -> str:
-    return _band_chart(results, "seconds to success", "seconds_to_success", ("p50", "p25", "p75"))
-
-
-def age_chart(results: Results) -> str:
-    return _band_chart(results, "observation age, ms", "observation_age_ms", ("p50", "p50", "p95"))
-
-
-def roughness_chart(results: Results) -> str | None:
-    if results["roughness"]["p50"] is None:
-        return None
-    return _band_chart(results, "roughness", "roughness", ("p50", "p25", "p75"))
 
 
 def acceptance_chart(results: Results) -> str | None:
@@ -150,7 +133,9 @@ def acceptance_chart(results: Results) -> str | None:
     return svg.getvalue()
 
 
-def _band_chart(results: Results, label: str, key: str, names: tuple[str, str, str]) -> str:
+def band_chart(results: Results, label: str, key: str, names: tuple[str, ...] = ("p50", "p25", "p75")) -> str:
+    """`names` are those of the value and of its band's ends, under a summary's `key`."""
+
     def spread(condition: ConditionSummary) -> Spread:
         return tuple(condition[key][name] for name in names)
 
@@ -173,7 +158,9 @@ def _draw(
     legend: bool = True,
 ) -> Any:
     """A line for each mode against the cost of a pass, or at one cost, a row. Returns the values' axis."""
-    latencies, modes, lines = _latencies(results), _by_mode(results), {}
+    latencies = _latencies(results)
+    modes = _by_mode(results)
+    lines = {}
     for index, (mode, conditions) in enumerate(modes.items()):
         look = _look(index, conditions)
         values, lows, highs = np.array([spread(each) for each in conditions], float).T
@@ -200,11 +187,8 @@ def _draw(
     ticks = latencies[:: -(-len(latencies) // _MOST_TICKS)]
     axes.set_xticks(ticks, [f"{each:.3g}" for each in ticks])
     axes.xaxis.set_minor_locator(NullLocator())
-    axes.set(
-        xlabel="cost of a pass, ms",
-        ylabel=label,
-        xlim=(0.9 * latencies[0] or -least / 8, 1.1 * latencies[-1]),
-    )
+    limits = (0.9 * latencies[0] or -least / 8, 1.1 * latencies[-1])
+    axes.set(xlabel="cost of a pass, ms", ylabel=label, xlim=limits)
     if legend:
         _legend(axes, lines)
     return axes.yaxis
@@ -216,18 +200,13 @@ def _chart(size: tuple[float, float]) -> Iterator[tuple[Axes, io.StringIO]]:
         yield figure.subplots(), svg
 
 
-def _legend(axes: Axes, lines: dict[str, Any]) -> None:
-    axes.legend(
-        lines.values(), map(_wrapped, lines), loc="center left", bbox_to_anchor=(1.01, 0.5), labelspacing=0.9
-    )
+def _legend(axes: Axes, lines: Json) -> None:
+    names = map(_wrapped, lines)
+    axes.legend(lines.values(), names, loc="center left", bbox_to_anchor=(1.01, 0.5), labelspacing=0.9)
 
 
-def _look(index: int, conditions: list[ConditionSummary]) -> dict[str, Any]:
-    look = {
-        "color": COLORS[index % len(COLORS)],
-        "marker": _MARKERS[index % len(_MARKERS)],
-        "markersize": 4,
-    }
+def _look(index: int, conditions: list[ConditionSummary]) -> Json:
+    look = {"color": COLORS[index % len(COLORS)], "marker": _MARKERS[index % len(_MARKERS)], "markersize": 4}
     return look | ({"marker": "", "linestyle": "--"} if conditions[0]["decoding"] == "draft" else {})
 
 

@@ -18,10 +18,16 @@ from vlachunk.types import Chunk, decoding_label
 
 _FRAME_MS = 70
 _LAST_FRAME_MS = 900
-_VIEW_WIDTH, _VIEW_HEIGHT = 372, 288
-_GAP, _TOP, _CAPTION, _STRIP, _BOTTOM = 12, 76, 28, 54, 88
+_VIEW_WIDTH = 372
+_VIEW_HEIGHT = 288
+_GAP = 12
+_TOP = 76
+_CAPTION = 28
+_STRIP = 54
+_BOTTOM = 88
 _TICK_WIDTH = 1.5
-_TOKEN_WIDTH, _LEAST_WIDTH = 5, 900
+_TOKEN_WIDTH = 5
+_LEAST_WIDTH = 900
 _BACKGROUND, _TEXT, _DIM = "#14171c", "#f2f4f7", "#9aa3b0"
 _DRAFTED, _RECYCLED, _REJECTED, _UNAIDED = "#3ecf7a", "#3aa7d9", "#ff5a4f", "#6b7482"
 _LEGEND = {
@@ -67,14 +73,9 @@ def write_video(recordings: Mapping[str, Sequence[RecordedEpisode]], path: Path)
         frames += _share_palette(drawn)
         durations_ms += [_FRAME_MS] * (len(drawn) - 1) + [_LAST_FRAME_MS]
     with atomic_file(path) as staging:
-        frames[0].save(
-            staging,
-            "GIF",
-            save_all=True,
-            append_images=frames[1:],
-            duration=durations_ms,
-            loop=0,
-            optimize=False,
+        first, *rest = frames
+        first.save(
+            staging, "GIF", save_all=True, append_images=rest, duration=durations_ms, loop=0, optimize=False
         )
 
 
@@ -103,7 +104,8 @@ def _episode_frames(episode: Mapping[str, RecordedEpisode]) -> Iterator[Image.Im
     timing = "Simulated, with simulated latency" if reports[0].simulated else "Simulated, in real time"
     draw.text((width - _GAP, frame.height - 16), timing, _DIM, _SMALL, "rm")
 
-    running, time_s = dict(enumerate(episode.items())), 0.0
+    running = dict(enumerate(episode.items()))
+    time_s = 0.0
     while running:
         for column, (decoding, recording) in list(running.items()):
             finished = not recording.ticks or time_s > recording.ticks[-1].time_s
@@ -124,7 +126,8 @@ def _panel(
     panel.paste(picture(_VIEW_WIDTH, _VIEW_HEIGHT), (0, _CAPTION))
     draw = ImageDraw.Draw(panel)
     draw.text((0, 13), decoding_label(decoding), _TEXT, _MEDIUM, "lm")
-    status, color = f"{time_s:.1f} s", _DIM
+    status = f"{time_s:.1f} s"
+    color = _DIM
     if finished:
         result = recording.result
         status = f"{(result.outcome or 'out of time').replace('_', ' ')}, {status}"

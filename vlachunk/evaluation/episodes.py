@@ -6,10 +6,9 @@ import math
 import random
 import sys
 import traceback
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, replace
-from typing import Any
 
 import gymnasium as gym
 import numpy as np
@@ -28,11 +27,12 @@ from vlachunk.observations import require_task
 from vlachunk.policies.loading import OpenedPolicy, open_policy
 from vlachunk.policies.native.config import require_trained_views
 from vlachunk.remote.process import ProcessRunner
+from vlachunk.sim.env import EnvOptions
 from vlachunk.sim.robot import SCENE_SAFETY, SUCCESS, GymRobot, SimulatedRobot
 from vlachunk.spec import PolicySpec
 from vlachunk.types import Chunk, Policy
 
-type Record = dict[str, Any]
+type Record = Json
 """An episode, as the journal stores it."""
 
 # Slowness is what is being measured, so it must show as a failure, and not end the episode as a fault.
@@ -57,11 +57,14 @@ class EpisodeRunner:
         self, executor: Executor, spec: PolicySpec, simulation: SimulatedRobot | None, task: str | None = None
     ) -> None:
         """`simulation` is the executor's robot, or None for a real one. `task` overrides its instruction."""
-        self._executor, self._spec, self._simulation, self.given_task = executor, spec, simulation, task
+        self._executor = executor
+        self._spec = spec
+        self._simulation = simulation
+        self.given_task = task
         self.task = ""  # of the episode that was begun last
         self.latest: Episode | None = None  # even if it ended in an error
 
-    def begin(self, seed: int | None, options: Mapping[str, Any] | None = None) -> str:
+    def begin(self, seed: int | None, options: EnvOptions | None = None) -> str:
         """Reset the scene, and return the instruction."""
         task = self.given_task or None
         if self._simulation:
@@ -77,21 +80,24 @@ class EpisodeRunner:
     def run(
         self,
         seed: int | None,
-        options: Mapping[str, Any] | None = None,
+        options: EnvOptions | None = None,
         *,
         ends_with_outcome: bool = True,
         until: Callable[[], bool] = bool,
         on_tick: Callable[[Tick], object] | None = None,
     ) -> Episode:
         """It also ends when `until()` is true."""
-        self.latest, outcome, has_started = None, None, False
+        self.latest = None
+        outcome = None
+        has_started = False
         task = self.begin(seed, options)
 
         def is_over() -> bool:
             nonlocal outcome, has_started
             if not has_started:  # by now the policy has warmed up, which only some episodes need
                 seed_globals(seed)
-            outcome, has_started = self._simulation.outcome if self._simulation else None, True
+            outcome = self._simulation.outcome if self._simulation else None
+            has_started = True
             return until() or (outcome is not None and ends_with_outcome)
 
         try:
@@ -142,9 +148,8 @@ class Trial(EpisodeRunner):
         policy = as_policy(policy)
         clock: Clock = VirtualClock(cost) if suite.clock == "virtual" else WallClock()
         safety = replace(safety, differences=suite.differences)
-        self.robot = GymRobot(
-            env, policy.spec, clock, suite.fps, suite.max_ticks, suite.action_names, suite.rename_map, safety
-        )
+        naming = suite.action_names, suite.rename_map
+        self.robot = GymRobot(env, policy.spec, clock, suite.fps, suite.max_ticks, *naming, safety)
         self.simulation = robot = own_robot(clock) or self.robot
         is_slowed = cost.pass_ms if isinstance(cost, PassCost) else cost.scale
         executor = Executor(
@@ -201,9 +206,8 @@ def crashed(seed: int, error: BaseException | str) -> Record:
     """Neither a success nor a failure."""
     if isinstance(error, BaseException):
         places = [] if isinstance(error, VlachunkError) else traceback.extract_tb(error.__traceback__)[-1:]
-        error = f"{type(error).__name__}: {error}" + "".join(
-            f" ({at.filename}, line {at.lineno})" for at in places
-        )
+        where = "".join(f" ({at.filename}, line {at.lineno})" for at in places)
+        error = f"{type(error).__name__}: {error}" + where
     blank = dict.fromkeys(("task", "success", "seconds", "actions_sha256"))
     return {"seed": seed, **blank, "error": error[:_MAX_ERROR_CHARS], "ticks": 0, "starved_ticks": 0}
 

@@ -32,8 +32,10 @@ from vlachunk.types import Chunk, Observation, Policy, Query
 
 _BUILD_TIMEOUT_S = 600
 _PACKAGES = ("vlachunk", "torch", "mujoco", "gymnasium", "numpy", "lerobot")
-_FRAMES_A_SECOND, _MAX_FRAMES = 10, 150
-_WIDTH, _MAX_HEIGHT = 320, 480
+_FRAMES_A_SECOND = 10
+_MAX_FRAMES = 150
+_WIDTH = 320
+_MAX_HEIGHT = 480
 
 
 class EvalJob(TypedDict):
@@ -67,7 +69,8 @@ class _Last[Value]:
         return self._held[1]
 
     def drop(self) -> None:
-        held, self._held = self._held, None
+        held = self._held
+        self._held = None
         if held:
             with suppress(Exception):  # it may be what crashed
                 self._close(held[1])
@@ -142,7 +145,9 @@ class JobRunner:
         self, plan: Plan, policies: Mapping[str, Any] | None = None, envs: Mapping[str, Any] | None = None
     ) -> None:
         """The mappings hold the caller's own objects, by label."""
-        self._plan, self._policies, self._envs = plan, policies or {}, envs or {}
+        self._plan = plan
+        self._policies = policies or {}
+        self._envs = envs or {}
         self._policy: _Last[BasePolicy] = _Last()
         self._env: _Last[gym.Env] = _Last(self._close_env)
         self._wall_trial: _Last[Trial] = _Last(Trial.close)
@@ -250,7 +255,8 @@ class JobRunner:
 @contextmanager
 def _warnings_unlogged() -> Iterator[None]:
     """Each episode records its own, and the results count them."""
-    was_disabled, logger.disabled = logger.disabled, True
+    was_disabled = logger.disabled
+    logger.disabled = True
     try:
         yield
     finally:
@@ -280,22 +286,22 @@ def film(env: gym.Env, episode: Record) -> bytes:
     """WebM at the episode's own speed."""
     import av
 
-    actions = np.frombuffer(base64.b64decode(episode["actions"]), "<f4").reshape(
-        -1, *env.action_space.shape or ()
-    )
+    values = np.frombuffer(base64.b64decode(episode["actions"]), "<f4")
+    actions = values.reshape(-1, *env.action_space.shape or ())
     frames = min(_MAX_FRAMES, episode["seconds"] * _FRAMES_A_SECOND)
     every = math.ceil(len(actions) / frames)
     rate = Fraction(len(actions) / episode["seconds"] / every).limit_denominator(1000)
     file = io.BytesIO()
     with av.open(file, "w", format="webm") as container:
-        stream = container.add_stream(
-            "libvpx-vp9", rate, {"crf": "34", "deadline": "realtime", "cpu-used": "8"}
-        )
+        quality = {"crf": "34", "deadline": "realtime", "cpu-used": "8"}
+        stream = container.add_stream("libvpx-vp9", rate, quality)
         assert isinstance(stream, av.VideoStream)
         for index, pixels in enumerate(_replay(env, episode, actions, every)):
             if index == 0:
                 height = min(_MAX_HEIGHT, 2 * math.ceil(_WIDTH / 2 * pixels.shape[0] / pixels.shape[1]))
-                stream.width, stream.height, stream.bit_rate = _WIDTH, height, 0
+                stream.width = _WIDTH
+                stream.height = height
+                stream.bit_rate = 0
             image = Image.fromarray(pixels).resize((stream.width, stream.height))
             container.mux(stream.encode(av.VideoFrame.from_image(image)))
         container.mux(stream.encode())

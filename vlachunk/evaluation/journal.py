@@ -7,7 +7,7 @@ import shutil
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import IO, Any
+from typing import IO
 
 from filelock import FileLock, Timeout
 
@@ -15,22 +15,18 @@ from vlachunk.errors import InputError
 from vlachunk.evaluation.episodes import Record
 from vlachunk.evaluation.plan import Plan
 from vlachunk.evaluation.suite import HOW_TO_RUN
-from vlachunk.files import LEFTOVER, atomic_file, is_same_digest, make_folder, remove_own, writing
+from vlachunk.files import LEFTOVER, Json, atomic_file, is_same_digest, make_folder, remove_own, writing
 from vlachunk.spec import REPLAN_TICKS
 
-JOURNAL, RESULTS, REPORT, FIGURE, VIDEOS = (
-    "episodes.jsonl",
-    "results.json",
-    "report.html",
-    "success.svg",
-    "videos",
-)
-CHART_FILES = {"success": FIGURE} | {
-    name: f"chart_{name}.svg" for name in ("compute", "time", "age", "roughness", "acceptance")
-}
-TABLE_FILES = {
-    name: f"table_{name}.csv" for name in ("conditions", "tasks", "comparisons", "slowest_pass", "episodes")
-}
+JOURNAL = "episodes.jsonl"
+RESULTS = "results.json"
+REPORT = "report.html"
+FIGURE = "success.svg"
+VIDEOS = "videos"
+_CHARTS = "compute", "time", "age", "roughness", "acceptance"
+CHART_FILES = {"success": FIGURE} | {name: f"chart_{name}.svg" for name in _CHARTS}
+_TABLES = ("conditions", "tasks", "comparisons", "slowest_pass", "episodes")
+TABLE_FILES = {name: f"table_{name}.csv" for name in _TABLES}
 _OUTPUTS = (RESULTS, REPORT, *CHART_FILES.values(), *TABLE_FILES.values())
 _LOCK = ".lock"
 _HEADER = {"format": "vlachunk.eval.episodes", "format_version": 1}
@@ -38,22 +34,12 @@ REMEDY = "Choose another --out, or give --overwrite to replace it."
 
 type Key = tuple[int, str, int]
 """An episode's condition, environment and seed."""
-type Identity = dict[str, Any]
+type Identity = Json
 """JSON values, as the journal's header stores them."""
 
 # These choose which episodes there are, and change none of them.
-_MAY_GROW = (
-    "policy",
-    "decoding",
-    "variants",
-    "executor",
-    "pass_ms",
-    "cost_profile",
-    "exclude",
-    "env",
-    "episodes",
-    "conditions",
-)
+_CROSSED = "policy", "decoding", "variants", "executor", "pass_ms", "cost_profile", "env"
+_MAY_GROW = (*_CROSSED, "exclude", "episodes", "conditions")
 _AUDITS = "audits"  # which an older release's relaxed flow policy did without
 _BY_LABEL = ("weights", "policy options", "environments", "costs")
 
@@ -63,7 +49,8 @@ class Journal:
 
     def __init__(self, file: IO[bytes], places: Sequence[int]) -> None:
         """`places` has, for each of the plan's conditions, its index in the file, which may hold more."""
-        self._file, self.places = file, places
+        self._file = file
+        self.places = places
         self._indices = {place: index for index, place in enumerate(places)}
         self._offsets: dict[Key, int] = {}
         self.finished: set[Key] = set()  # without a crash
@@ -112,9 +99,8 @@ def require_resumable(out: Path, identity: Identity, overwrite: bool) -> Identit
     if not out.exists():
         return identity
     if not (out / JOURNAL).exists():
-        if not overwrite and any(
-            path.name != _LOCK and not re.fullmatch(LEFTOVER, path.name) for path in out.iterdir()
-        ):
+        names = (path.name for path in out.iterdir())
+        if not overwrite and any(name != _LOCK and not re.fullmatch(LEFTOVER, name) for name in names):
             raise InputError(f"{out} is not empty, and holds no evaluation to resume. {REMEDY}")
         _require_nothing_in_the_way(out)
     if overwrite or not (out / JOURNAL).exists():
@@ -133,7 +119,8 @@ def require_resumable(out: Path, identity: Identity, overwrite: bool) -> Identit
 
 @contextmanager
 def open_journal(out: Path, identity: Identity, overwrite: bool) -> Iterator[Journal]:
-    lock, path = FileLock(make_folder(out) / _LOCK, timeout=0), out / JOURNAL
+    lock = FileLock(make_folder(out) / _LOCK, timeout=0)
+    path = out / JOURNAL
     try:
         lock.acquire()
     except Timeout as error:
@@ -144,9 +131,8 @@ def open_journal(out: Path, identity: Identity, overwrite: bool) -> Iterator[Jou
             remove_own(folder, LEFTOVER)
         if overwrite:
             _clear(out)
-        _write_header(
-            path, json.dumps(_HEADER | {"run": whole}).encode() + b"\n", keeps_episodes=not overwrite
-        )
+        header = json.dumps(_HEADER | {"run": whole}).encode() + b"\n"
+        _write_header(path, header, keeps_episodes=not overwrite)
         with path.open("rb+") as file:
             file.readline()
             yield Journal(file, [whole["conditions"].index(each) for each in identity["conditions"]])
@@ -231,16 +217,14 @@ def grown(stored: Identity, asked: Identity) -> Identity:
 
 
 def _with_tolerance_of(source: Identity, identity: Identity) -> Identity:
-    options = {
-        label: each | {"tolerance": source["policy options"].get(label, each).get("tolerance")}
-        if each
-        else each
-        for label, each in identity["policy options"].items()
-    }
+    options = dict(identity["policy options"])
+    for label, each in options.items():
+        if each:
+            options[label] = each | {"tolerance": source["policy options"].get(label, each).get("tolerance")}
     return identity | {"tolerance": source["tolerance"], "policy options": options}
 
 
-def _require_same(what: str, stored: Any, asked: Any) -> None:
+def _require_same(what: str, stored: object, asked: object) -> None:
     if stored != asked:
         was, now = (json.dumps(each)[:200] for each in (stored, asked))
         raise InputError(f"its {what} is {was}, not {now}.")

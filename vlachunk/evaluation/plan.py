@@ -17,14 +17,14 @@ from vlachunk.control.clocks import MeasuredCost, PassCost
 from vlachunk.control.runners import BasePolicy, as_policy
 from vlachunk.errors import CheckpointError, InputError, require_choice
 from vlachunk.evaluation.suite import MAX_EPISODES, OWN_SETTINGS, Exclusion, Suite, Tolerance, read_profile
-from vlachunk.files import bundled
+from vlachunk.files import Json, bundled
 from vlachunk.policies.loading import LoadedPolicy, OpenedPolicy, open_policy
 from vlachunk.settings import Settings
 from vlachunk.sim.scenes import expand, find_scene
 from vlachunk.types import LOSSY_DECODINGS
 
 _MAX_CONDITIONS = 500
-type Description = dict[str, Any]
+type Description = Json
 """JSON values. One with "object" stands for something that exists only in the caller's process."""
 
 _FACTORY = re.compile(r"\w[\w.]+:\w[\w.]*")
@@ -49,7 +49,7 @@ class Condition(Settings):
         return {name: value for name in OWN_SETTINGS if (value := getattr(self, name)) is not None}
 
     @property
-    def decoder(self) -> tuple[Any, ...]:
+    def decoder(self) -> tuple[object, ...]:
         """Conditions with the same one can share a loaded policy."""
         return self.policy, self.decoding, self.tolerance, self.refresh, self.flow_steps
 
@@ -60,9 +60,9 @@ class Condition(Settings):
 class Plan(Settings):
     suite: Suite
     conditions: tuple[Condition, ...]
-    policies: dict[str, dict[str, Any]]  # descriptions by label, like the next
-    envs: dict[str, dict[str, Any]]
-    profiles: dict[str, dict[str, Any]]
+    policies: dict[str, Json]  # descriptions by label, like the next
+    envs: dict[str, Json]
+    profiles: dict[str, Json]
 
     @property
     def episodes(self) -> int:
@@ -88,13 +88,13 @@ class Plan(Settings):
         return [label for label, each in (*self.policies.items(), *self.envs.items()) if key in each]
 
 
-def by_label(given: Any) -> dict[str, Any]:
+def by_label(given: Any) -> Json:
     """From one policy or environment, a list of them, or a dict that names them."""
     if given is None:
         return {}
     if isinstance(given, Mapping):
         return dict(given)
-    labelled: dict[str, Any] = {}
+    labelled: Json = {}
     for each in given if isinstance(given, list | tuple) else [given]:
         label = label_of(each)
         labelled[f"{label} {len(labelled) + 1}" if label in labelled and not is_name(each) else label] = each
@@ -112,13 +112,13 @@ def make_plan(suite: Suite, policies: Mapping[str, Any], envs: Mapping[str, Any]
         *((profile["ms"][0], source) for source, profile in profiles.items()),
     ]
     profiles |= {suite.priced_as: read_profile(suite.priced_as)} if suite.priced_as else {}
-    crossed = [
-        Condition(policy=label, **variant, executor=mode, pass_ms=ms, cost_profile=profile)
-        for label, description in described.items()
-        for variant, mode, (ms, profile) in product(
-            _variants(suite, description), dict.fromkeys(suite.executor), latencies
-        )
-    ]
+    crossed = []
+    for label, description in described.items():
+        variants = _variants(suite, description)
+        for variant, mode, (ms, profile) in product(variants, dict.fromkeys(suite.executor), latencies):
+            crossed.append(
+                Condition(policy=label, **variant, executor=mode, pass_ms=ms, cost_profile=profile)
+            )
     for exclusion in suite.exclude or ():
         for label in exclusion.policy or ():
             require_choice("policy in exclude", label, described)
@@ -131,13 +131,13 @@ def make_plan(suite: Suite, policies: Mapping[str, Any], envs: Mapping[str, Any]
     return plan
 
 
-def _variants(suite: Suite, policy: dict[str, Any]) -> list[dict[str, Any]]:
+def _variants(suite: Suite, policy: Json) -> list[Json]:
     if suite.variants and "decodings" in policy:
         return [each.model_dump() for each in dict.fromkeys(suite.variants)]
     return [{"decoding": each} for each in policy.get("decodings", [None])]
 
 
-def _require_decodings(suite: Suite, policies: Sequence[dict[str, Any]]) -> None:
+def _require_decodings(suite: Suite, policies: Sequence[Json]) -> None:
     decodings = {decoding for policy in policies for decoding in policy.get("decodings", ())}
     if lossy := [name for name in suite.decodings if name in LOSSY_DECODINGS and name not in decodings]:
         raise InputError(
@@ -179,16 +179,13 @@ def describe_policy(given: Any, suite: Suite) -> Description:
     arguments = policy.arguments | {name: getattr(suite, name) for name in POLICY_SETTINGS if name in chosen}
     arguments |= {name: value for name in FLOW_SETTINGS if (value := getattr(suite, name)) is not None}
     arguments["dtype"] = arguments["dtype"] or (family and family.default_dtype)
-    folder, own_decoding = Path(arguments["source"]), arguments.pop("decoding")
-    if isinstance(given, str) and (
-        folder == bundled("policies", given) or not Path(given).expanduser().exists()
-    ):
+    folder = Path(arguments["source"])
+    own_decoding = arguments.pop("decoding")
+    is_local = isinstance(given, str) and Path(given).expanduser().exists()
+    if isinstance(given, str) and (not is_local or folder == bundled("policies", given)):
         arguments["source"] = given  # a bundled name or a Hub id, which another machine can find too
-    description = {
-        "arguments": arguments,
-        "fingerprint": policy.fingerprint,
-        "replan_ticks": policy.spec.replan_ticks,
-    }
+    description = {"arguments": arguments, "fingerprint": policy.fingerprint}
+    description["replan_ticks"] = policy.spec.replan_ticks
     decodings = suite.decodings if {"decoding", "variants"} & chosen else [own_decoding]
     if family and family.audits:
         description["audits"] = True
@@ -245,9 +242,7 @@ def describe_env(label: str, given: Any, suite: Suite) -> Description:
     return {"object": given}
 
 
-def build_env(
-    label: str, description: Description, given: Any, options: dict[str, Any], renders: bool
-) -> gym.Env:
+def build_env(label: str, description: Description, given: Any, options: Json, renders: bool) -> gym.Env:
     """`given` is the caller's own Env or function, if there is one."""
     if given is not None and not is_name(given):
         return given if isinstance(given, gym.Env) else given(**options)

@@ -19,12 +19,13 @@ _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 
 def write_report(results: Results, folder: Path) -> None:
     """The page, and beside it its charts and tables as files."""
+    is_rough = results["roughness"]["p50"] is not None
     drawn = {
         "success": charts.success_chart(results),
         "compute": charts.compute_chart(results),
-        "time": charts.time_chart(results),
-        "age": charts.age_chart(results),
-        "roughness": charts.roughness_chart(results),
+        "time": charts.band_chart(results, "seconds to success", "seconds_to_success"),
+        "age": charts.band_chart(results, "observation age, ms", "observation_age_ms", ("p50", "p50", "p95")),
+        "roughness": charts.band_chart(results, "roughness", "roughness") if is_rough else None,
         "acceptance": charts.acceptance_chart(results),
     }
     names = [condition_name(results, each) for each in results["conditions"]]
@@ -113,20 +114,15 @@ def tasks_table(results: Results) -> Table:
     conditions = results["conditions"]
     envs = list(conditions[0]["envs"])
     rows = [[env, *(_count(each["envs"][env]) for each in conditions)] for env in envs]
-    return Table(
-        ["task", *(condition_name(results, each) for each in conditions)], rows if len(envs) > 1 else []
-    )
+    header = ["task", *(condition_name(results, each) for each in conditions)]
+    return Table(header, rows if len(envs) > 1 else [])
 
 
 def slowest_pass_table(results: Results) -> Table:
-    rows = [
-        [
-            each["mode"],
-            "none" if each["measured_ms"] is None else f"{each['measured_ms']:.4g}",
-            format_number(each["crossing_ms"]),
-        ]
-        for each in results["slowest_pass"]
-    ]
+    rows = []
+    for each in results["slowest_pass"]:
+        measured = "none" if each["measured_ms"] is None else f"{each['measured_ms']:.4g}"
+        rows.append([each["mode"], measured, format_number(each["crossing_ms"])])
     return Table(["mode", "slowest pass tried with 80% success, ms", "crosses 80% at about, ms"], rows)
 
 
@@ -149,12 +145,12 @@ def comparisons_table(results: Results) -> Table:
     )
 
 
-def condition_name(results: Results, condition: dict[str, Any]) -> str:
+def condition_name(results: Results, condition: Json) -> str:
     has_latency = any(each["pass_ms"] for each in results["conditions"])
     return f"{condition['mode']}, {condition['pass_ms']:.4g} ms a pass" if has_latency else condition["mode"]
 
 
-def _count(summary: dict[str, Any]) -> str:
+def _count(summary: Json) -> str:
     return f"{summary['successes']}/{summary['successes'] + summary['failures']}"
 
 
@@ -192,8 +188,8 @@ def csv_tables(results: Results) -> dict[str, str]:
     return {name: _as_csv([_cells(row) for row in each]) if each else "" for name, each in rows.items()}
 
 
-def _cells(row: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    cells: dict[str, Any] = {}
+def _cells(row: Mapping[str, Any], prefix: str = "") -> Json:
+    cells: Json = {}
     for key, value in row.items():
         if key.endswith("interval"):
             value = dict(zip(("low", "high"), value or (None, None), strict=True))
@@ -206,7 +202,7 @@ def _cells(row: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     return cells
 
 
-def _as_csv(rows: Sequence[Mapping[str, Any]]) -> str:
+def _as_csv(rows: Sequence[Json]) -> str:
     writer = csv.DictWriter(text := io.StringIO(), list(rows[0]))
     writer.writeheader()
     writer.writerows(rows)

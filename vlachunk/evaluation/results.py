@@ -3,39 +3,22 @@
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from itertools import combinations
-from typing import Any
 
 import numpy as np
 
+from vlachunk.evaluation import statistics
 from vlachunk.evaluation.episodes import Record
 from vlachunk.evaluation.journal import Journal
 from vlachunk.evaluation.plan import POLICY_SETTINGS, Condition, Plan
-from vlachunk.evaluation.statistics import (
-    Tallies,
-    first_fall,
-    mcnemar_p,
-    paired_interval,
-    percentiles,
-    wilson_interval,
-)
+from vlachunk.files import Json
 from vlachunk.types import LOSSY_DECODINGS, decoding_label
 
 _FORMAT_VERSION = 1
 SUCCESS_LEVEL = 0.8
-_EPISODE_KEYS = (
-    "condition",
-    "env",
-    "seed",
-    "task",
-    "success",
-    "error",
-    "ticks",
-    "starved_ticks",
-    "seconds",
-    "actions_sha256",
-)
+_OUTCOME_KEYS = "success", "error", "ticks", "starved_ticks", "seconds", "actions_sha256"
+_EPISODE_KEYS = ("condition", "env", "seed", "task", *_OUTCOME_KEYS)
 _EXECUTOR_LABELS = {"sync": "stop-and-think", "async": "asynchronous"}
-type Results = dict[str, Any]
+type Results = Json
 
 
 class _Pool:
@@ -45,7 +28,7 @@ class _Pool:
         self.episodes: list[Record] = []
         self.warnings: Counter[str] = Counter()
         self.lossy = False
-        self._tallies: Tallies = defaultdict(Counter)
+        self._tallies: statistics.Tallies = defaultdict(Counter)
 
     def add(self, episode: Record, record: Record) -> None:
         self.episodes.append(episode)
@@ -54,8 +37,9 @@ class _Pool:
         for name, counts in record.get("tallies", {}).items():
             self._tallies[name].update(counts)
 
-    def summary(self) -> dict[str, Any]:
-        tallies, totals = self._tallies, self._tallies["totals"]
+    def summary(self) -> Json:
+        tallies = self._tallies
+        totals = tallies["totals"]
         steps = [str(step) for step in range(1 + max(map(int, tallies["reached"]), default=-1))]
         executed = sum(each["ticks"] - each["starved_ticks"] for each in self.episodes)
         return {
@@ -67,7 +51,7 @@ class _Pool:
             **{name: sum(each[name] for each in self.episodes) for name in ("ticks", "starved_ticks")},
             **{name: totals[name] for name in ("overruns", "limited_ticks")},
             **{
-                name: percentiles(tallies[name])
+                name: statistics.percentiles(tallies[name])
                 for name in ("latency_ms", "first_action_ms", "observation_age_ms")
             },
             "passes_per_chunk": _share(totals["passes"], totals["chunks"]),
@@ -85,8 +69,8 @@ class _Pool:
         }
 
 
-def gather_results(plan: Plan, journal: Journal, versions: dict[str, str]) -> dict[str, Any]:
-    suite, everything = plan.suite, _Pool()
+def gather_results(plan: Plan, journal: Journal, versions: dict[str, str]) -> Json:
+    everything = _Pool()
     pools = [_Pool() for _ in plan.conditions]
     for key in plan.episode_keys():
         if record := journal.read(key):
@@ -109,7 +93,7 @@ def gather_results(plan: Plan, journal: Journal, versions: dict[str, str]) -> di
         "format": "vlachunk.eval",
         "format_version": _FORMAT_VERSION,
         "complete": len(everything.episodes) == plan.episodes,
-        "simulated": suite.clock == "virtual",
+        "simulated": plan.suite.clock == "virtual",
         "lossy": any(each["lossy"] for each in conditions),
         **everything.summary(),
         "conditions": conditions,
@@ -129,7 +113,7 @@ def gather_results(plan: Plan, journal: Journal, versions: dict[str, str]) -> di
     }
 
 
-def _settings(plan: Plan) -> dict[str, Any]:
+def _settings(plan: Plan) -> Json:
     """As they applied, since a policy that was already loaded brings its own."""
     settings = plan.suite.model_dump(mode="json")
     for key in POLICY_SETTINGS:
@@ -142,41 +126,35 @@ def _settings(plan: Plan) -> dict[str, Any]:
 def _mode(plan: Plan, condition: Condition, lossy: bool) -> str:
     """A name that conditions share if they differ only in `pass_ms`."""
     decoding = {None: "", "draft": "draft alone (lossy)"}.get(condition.decoding)
-    parts = [
-        f"{condition.policy}:" if len(plan.policies) > 1 else "",
-        _EXECUTOR_LABELS[condition.executor]
-        if len(plan.suite.executor) > 1 or condition.executor == "sync"
-        else "",
-        decoding_label(str(condition.decoding)) if decoding is None else decoding,
-    ]
+    names_executor = len(plan.suite.executor) > 1 or condition.executor == "sync"
+    policy = f"{condition.policy}:" if len(plan.policies) > 1 else ""
+    executor = _EXECUTOR_LABELS[condition.executor] if names_executor else ""
+    parts = [policy, executor, decoding_label(str(condition.decoding)) if decoding is None else decoding]
     name = " ".join(filter(None, parts)).removesuffix(":") or condition.policy
     name += "".join(f", {key.replace('_', ' ')} {value:g}" for key, value in condition.own_settings.items())
-    name += (
-        " (lossy)" if (lossy or condition.flow_steps) and condition.decoding not in LOSSY_DECODINGS else ""
-    )
+    if (lossy or condition.flow_steps) and condition.decoding not in LOSSY_DECODINGS:
+        name += " (lossy)"
     return f"{name}, costs of {condition.cost_profile}" if condition.cost_profile else name
 
 
-def _success(episodes: Sequence[Record]) -> dict[str, Any]:
+def _success(episodes: Sequence[Record]) -> Json:
     errors = sum(each["error"] is not None for each in episodes)
-    successes, finished = sum(each["success"] is True for each in episodes), len(episodes) - errors
+    successes = sum(each["success"] is True for each in episodes)
+    finished = len(episodes) - errors
     return {
         "success_rate": _share(successes, finished),
-        "success_interval": wilson_interval(successes, finished) if finished else None,
+        "success_interval": statistics.wilson_interval(successes, finished) if finished else None,
         "successes": successes,
         "failures": finished - successes,
         "errors": errors,
     }
 
 
-def _compare(baseline: Sequence[Record], other: Sequence[Record]) -> dict[str, Any]:
+def _compare(baseline: Sequence[Record], other: Sequence[Record]) -> Json:
     """On the seeds that both finished."""
     firsts = {(each["env"], each["seed"]): each for each in baseline if each["error"] is None}
-    pairs = [
-        (firsts[key], each)
-        for each in other
-        if each["error"] is None and (key := (each["env"], each["seed"])) in firsts
-    ]
+    seconds = {(each["env"], each["seed"]): each for each in other if each["error"] is None}
+    pairs = [(firsts[key], each) for key, each in seconds.items() if key in firsts]
     gained = sum(second["success"] > first["success"] for first, second in pairs)
     lost = sum(second["success"] < first["success"] for first, second in pairs)
     return {
@@ -184,18 +162,19 @@ def _compare(baseline: Sequence[Record], other: Sequence[Record]) -> dict[str, A
         "gained": gained,
         "lost": lost,
         "difference": _share(gained - lost, len(pairs)),
-        "interval": paired_interval(gained, lost, len(pairs)) if pairs else None,
-        "p_value": mcnemar_p(gained, lost),
+        "interval": statistics.paired_interval(gained, lost, len(pairs)) if pairs else None,
+        "p_value": statistics.mcnemar_p(gained, lost),
         "same_actions": sum(first["actions_sha256"] == second["actions_sha256"] for first, second in pairs),
     }
 
 
-def _slowest_passes(conditions: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
+def _slowest_passes(conditions: Sequence[Json]) -> list[Json]:
     curves = defaultdict(list)
     for each in conditions:
         if each["success_rate"] is not None:
             curves[each["mode"]].append((each["pass_ms"], each["success_rate"]))
-    falls = {mode: first_fall(curve, SUCCESS_LEVEL) for mode, curve in curves.items() if len(curve) > 1}
+    lines = {mode: curve for mode, curve in curves.items() if len(curve) > 1}
+    falls = {mode: statistics.first_fall(curve, SUCCESS_LEVEL) for mode, curve in lines.items()}
     return [
         {"mode": mode, "level": SUCCESS_LEVEL, "measured_ms": measured, "crossing_ms": crossing}
         for mode, (measured, crossing) in falls.items()

@@ -3,7 +3,6 @@
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from functools import partial
-from typing import Any
 
 import numpy as np
 
@@ -36,7 +35,7 @@ def open_rollouts(
         yield trial
 
 
-def summarize(results: Sequence[Episode], spec: PolicySpec) -> dict[str, Any]:
+def summarize(results: Sequence[Episode], spec: PolicySpec) -> Json:
     """Costs are for each whole chunk's worth of rows, so a chunk that was cut short counts pro rata."""
     reports = [result.report for result in results]
     lateness_s = np.concatenate([report.lateness_s for report in reports])

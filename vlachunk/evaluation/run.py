@@ -29,7 +29,7 @@ from vlachunk.evaluation.plan import Plan, by_label, make_plan
 from vlachunk.evaluation.results import gather_results
 from vlachunk.evaluation.suite import load_suite
 from vlachunk.evaluation.workers import ChildWorker, Worker, distribute, ray_workers
-from vlachunk.files import atomic_file, write_json
+from vlachunk.files import Json, atomic_file, write_json
 
 _MAY_CHANGE = ("python", "torch", "gymnasium", "numpy", "lerobot", "opengl")  # before a run resumes
 
@@ -42,7 +42,7 @@ def evaluate(
     suite: str | os.PathLike[str] | None = None,
     overwrite: bool = False,
     **settings: Any,
-) -> dict[str, Any]:
+) -> Json:
     """Run episodes through the executor, and return what results.json holds.
 
     `policy` is a name that `load_policy` takes, "module:function", or an object with `predict` and `reset`.
@@ -53,13 +53,11 @@ def evaluate(
     given = {"policy": by_label(policy), "env": by_label(env)}
     overrides = {key: list(labels) for key, labels in given.items() if labels}
     overrides |= {key: _plain(value) for key, value in settings.items() if value is not None}
-    plan = make_plan(
-        load_suite(None if suite is None else Path(suite), overrides), given["policy"], given["env"]
-    )
+    loaded = load_suite(None if suite is None else Path(suite), overrides)
+    plan = make_plan(loaded, given["policy"], given["env"])
     with ExitStack() as stack:
-        folder = Path(
-            out if out is not None else stack.enter_context(tempfile.TemporaryDirectory())
-        ).expanduser()
+        place = out if out is not None else stack.enter_context(tempfile.TemporaryDirectory())
+        folder = Path(place).expanduser()
         identity = identity_of(plan)
         require_resumable(folder, identity, overwrite)
         workers = _start_workers(plan, given["policy"], given["env"], stack)
@@ -87,7 +85,7 @@ def evaluate(
     return results
 
 
-def _plain(value: Any) -> Any:
+def _plain(value: object) -> Any:
     """Paths, ranges, NumPy's values and torch's devices and dtypes, as a suite file would have them."""
     if isinstance(value, list | tuple | range):
         return [_plain(each) for each in value]
@@ -121,7 +119,7 @@ def _start_workers(
 def _check(plan: Plan, workers: Sequence[Worker]) -> dict[str, str]:
     """Try each decoding once, and each policy in each environment, before anything is written."""
     jobs: list[EvalJob] = []
-    checked: set[tuple[Any, ...]] = set()
+    checked: set[tuple[object, ...]] = set()
     for (index, condition), env in product(enumerate(plan.conditions), plan.envs):
         if not (news := {condition.decoder, (condition.policy, env)}) <= checked:
             checked |= news
@@ -161,7 +159,7 @@ def _episode_jobs(plan: Plan, journal: Journal) -> Iterator[EvalJob]:
 
 
 def make_videos(
-    results: Mapping[str, Any], count: int, workers: Sequence[Worker], journal: Journal, folder: Path
+    results: Json, count: int, workers: Sequence[Worker], journal: Journal, folder: Path
 ) -> list[Record]:
     """The episodes that have a video, each with its `file`."""
     videos = []
@@ -170,9 +168,7 @@ def make_videos(
         condition, env, seed = key = episode["condition"], episode["env"], episode["seed"]
         videos.append(episode | {"file": (name := video_name(journal.places[condition], env, seed))})
         if not (folder / name).exists() and (record := journal.read(key)):
-            jobs.append(
-                {"kind": "film", "condition": condition, "env": env, "seeds": [seed], "episode": record}
-            )
+            jobs.append(EvalJob(kind="film", condition=condition, env=env, seeds=[seed], episode=record))
 
     def take(job: EvalJob, reply: JobResult) -> None:
         if video := reply.get("video"):
@@ -184,7 +180,7 @@ def make_videos(
     return [video for video in videos if (folder / video["file"]).exists()]
 
 
-def _worth_filming(results: Mapping[str, Any], count: int) -> list[Record]:
+def _worth_filming(results: Json, count: int) -> list[Record]:
     """Groups that show the compared modes on one seed, at one latency. With one mode, latencies are compared.
 
     Groups whose outcomes differ come first. Otherwise failures and successes take turns, from where each is
@@ -192,7 +188,7 @@ def _worth_filming(results: Mapping[str, Any], count: int) -> list[Record]:
     """
     conditions = results["conditions"]
     compares_modes = len({each["pass_ms"] for each in conditions}) < len(conditions)
-    groups: dict[tuple[Any, ...], list[Record]] = defaultdict(list)
+    groups: dict[tuple[object, ...], list[Record]] = defaultdict(list)
     for each in results["episodes"]:
         if each["error"] is None:
             latency = conditions[each["condition"]]["pass_ms"] if compares_modes else None

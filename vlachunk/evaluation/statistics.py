@@ -3,11 +3,11 @@
 import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any
 
 import numpy as np
 
 from vlachunk.control.trace import RunReport, Tick
+from vlachunk.files import Json
 from vlachunk.spec import is_gripper
 from vlachunk.types import Chunk
 
@@ -26,7 +26,9 @@ def wilson_interval(successes: int, trials: int) -> list[float]:
 
 def paired_interval(gained: int, lost: int, pairs: int) -> list[float]:
     """Agresti and Min's, for the change in success from the pairs that only one side solved."""
-    count, changed, net = pairs + 2, gained + lost + 1, gained - lost
+    count = pairs + 2
+    changed = gained + lost + 1
+    net = gained - lost
     half = _Z * math.sqrt(changed - net**2 / count) / count
     return [max(-1.0, net / count - half), min(1.0, net / count + half)]
 
@@ -72,7 +74,8 @@ class TickTally:
 
     def __init__(self, prices: Callable[[Chunk], float] | None = None) -> None:
         """`prices` gives a chunk's compute in seconds."""
-        self._prices, self._work = prices, Counter[str]()
+        self._prices = prices
+        self._work = Counter[str]()
         self._first_s: list[float] = []
         self._chunks: dict[int, Chunk] = {}  # the newest request's, as far as it has got
         self._reached: Counter[str] = Counter()
@@ -122,13 +125,12 @@ def _histogram(seconds: Iterable[float]) -> Counter[str]:
     return Counter(f"{round(each * 1000, 6):.3g}" for each in seconds)
 
 
-def percentiles(histogram: Mapping[str, int]) -> dict[str, Any]:
+def percentiles(histogram: Mapping[str, int]) -> Json:
     """The mean and `PERCENTILES`, each None if there are no samples."""
     names = ["mean", *(f"p{each}" for each in PERCENTILES)]
     if not histogram:
         return dict.fromkeys(names)
     values, counts = np.array(sorted((float(value), count) for value, count in histogram.items())).T
     ranked = np.percentile(values, PERCENTILES, weights=counts, method="inverted_cdf")
-    return dict(
-        zip(names, [round(float(np.average(values, weights=counts)), 3), *ranked.tolist()], strict=True)
-    )
+    mean = round(float(np.average(values, weights=counts)), 3)
+    return dict(zip(names, [mean, *ranked.tolist()], strict=True))

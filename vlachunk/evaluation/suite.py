@@ -1,29 +1,17 @@
 """What to evaluate: the keys of a suite file, which are also the flags and the arguments of `evaluate`."""
 
 import json
+from collections.abc import Collection
 from itertools import pairwise
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import (
-    AfterValidator,
-    BaseModel,
-    BeforeValidator,
-    ConfigDict,
-    Field,
-    JsonValue,
-    NonNegativeFloat,
-    PositiveFloat,
-    PositiveInt,
-    TypeAdapter,
-    ValidationError,
-    model_validator,
-)
+import pydantic
 
 from vlachunk.control.limits import MAX_FPS
 from vlachunk.control.scheduler import MODES
 from vlachunk.errors import InputError, require_choice
-from vlachunk.files import bundled
+from vlachunk.files import Json, bundled
 from vlachunk.observations import require_instruction
 from vlachunk.settings import Count, Many, Settings, describe_invalid, read_yaml, typed, validated
 from vlachunk.sim.env import MAX_TICKS
@@ -37,18 +25,18 @@ _MAX_BYTES = 10_000_000
 
 
 def _key(default: object, meaning: str) -> Any:
-    return Field(default, description=meaning)
+    return pydantic.Field(default, description=meaning)
 
 
-def _one_of(kind: str, choices: Any) -> AfterValidator:
+def _one_of(kind: str, choices: Collection[str]) -> pydantic.AfterValidator:
     def check(value: str) -> str:
         require_choice(kind, value, choices)
         return value
 
-    return AfterValidator(check)
+    return pydantic.AfterValidator(check)
 
 
-def _as_instruction(task: Any) -> Any:
+def _as_instruction(task: object) -> Any:
     if isinstance(task, str) and task.strip():
         require_instruction(task)
     return task
@@ -60,14 +48,16 @@ def _as_tolerance(given: Any) -> int | float:
     return int(number) if number.is_integer() else number
 
 
-_NOT_NEGATIVE = TypeAdapter[float](Annotated[float, Field(ge=0, allow_inf_nan=False)])
+_NOT_NEGATIVE = pydantic.TypeAdapter[float](Annotated[float, pydantic.Field(ge=0, allow_inf_nan=False)])
 Decoding = Annotated[str, _one_of("decoding", DECODINGS)]
 ExecutorMode = Annotated[str, _one_of("executor mode", MODES)]
 ClockName = Annotated[str, _one_of("clock", ("virtual", "wall"))]
-Instruction = Annotated[str, BeforeValidator(_as_instruction)]
-PassMs = Annotated[float, Field(ge=0, le=60_000)]
-Refresh = Annotated[int, Field(ge=0)]
-Tolerance = Annotated[int | float, BeforeValidator(_as_tolerance)]
+Instruction = Annotated[str, pydantic.BeforeValidator(_as_instruction)]
+PassMs = Annotated[float, pydantic.Field(ge=0, le=60_000)]
+Rate = Annotated[float, pydantic.Field(gt=0, le=MAX_FPS)]
+BatchSize = Annotated[int, pydantic.Field(ge=1, le=256)]
+Refresh = Annotated[int, pydantic.Field(ge=0)]
+Tolerance = Annotated[int | float, pydantic.BeforeValidator(_as_tolerance)]
 
 
 class Exclusion(Settings):
@@ -88,7 +78,7 @@ class Variant(Settings):
     flow_steps: Count | None = None
     replan_ticks: Count | None = None
 
-    @model_validator(mode="after")
+    @pydantic.model_validator(mode="after")
     def _suits_its_decoding(self) -> Self:
         if self.decoding != "relaxed" and (self.tolerance is not None or self.refresh is not None):
             raise ValueError(f"tolerance and refresh apply to relaxed decoding only, not to {self.decoding}")
@@ -111,18 +101,14 @@ class Suite(Settings):
     env: Many[str] = _key((DEFAULT_SCENE,), SCENE_NAMES)
 
     episodes: Count = _key(20, "for each condition and task")
-    seed: Annotated[int, Field(ge=0, le=2**32)] = _key(0, "the first episode's")
+    seed: Annotated[int, pydantic.Field(ge=0, le=2**32)] = _key(0, "the first episode's")
     clock: ClockName = _key("virtual", "virtual, or wall, where a cost is really waited for")
-    env_options: dict[str, JsonValue] = _key({}, "arguments for the environment, as a JSON object")
+    env_options: dict[str, pydantic.JsonValue] = _key({}, "arguments for the environment, as a JSON object")
     task: Instruction | None = _key(None, "the instruction (default: the environment's)")
-    fps: Annotated[float, Field(gt=0, le=MAX_FPS)] | None = _key(
-        None, "(default: the environment's render_fps)"
-    )
+    fps: Rate | None = _key(None, "(default: the environment's render_fps)")
     max_ticks: Count = _key(MAX_TICKS, "after which an episode has failed")
     action_names: Many[str] | None = _key(None, "the environment's")
-    differences: tuple[str, ...] | None = _key(
-        None, "its velocities and changes, if it states no control mode"
-    )
+    differences: tuple[str, ...] | None = _key(None, "its velocities and changes, if it does not state them")
     rename_map: dict[str, str] = _key({}, "from the environment's names to the policy's, as a JSON object")
     any_view: bool = _key(False, "run even if a camera looks turned or swapped")
     priced_as: str | None = _key(None, "a cost profile that prices compute, and whose times --pass-ms scales")
@@ -132,24 +118,24 @@ class Suite(Settings):
     tolerance: Tolerance | None = None
     refresh: Refresh | None = None
     flow_steps: Count | None = None
-    depth: Annotated[int, Field(ge=0)] | Literal["dynamic"] = "dynamic"
+    depth: Annotated[int, pydantic.Field(ge=0)] | Literal["dynamic"] = "dynamic"
     dtype: str | None = None
     device: str | None = None
     trust_remote_code: bool = False
 
     # These say how to run, and not which episodes.
-    workers: Annotated[int, Field(ge=1, le=1024)] = _key(1, "processes, or actors on Ray")
+    workers: Annotated[int, pydantic.Field(ge=1, le=1024)] = _key(1, "processes, or actors on Ray")
     ray: str | None = _key(None, "the HOST:PORT of a running Ray cluster, or auto")
-    batch: Annotated[int, Field(ge=1, le=256)] = _key(1, "environments that share each call, without latency")
-    videos: Annotated[int, Field(ge=0, le=50)] = _key(4, "in the report")
+    batch: BatchSize = _key(1, "environments that share each call, without latency")
+    videos: Annotated[int, pydantic.Field(ge=0, le=50)] = _key(4, "in the report")
 
-    @model_validator(mode="after")
+    @pydantic.model_validator(mode="after")
     def _batches_have_no_latency(self) -> Self:
         if self.batch > 1 and (self.clock == "wall" or self.cost_profile or any(self.pass_ms or ())):
             raise ValueError("a batch has no latency, so it needs the virtual clock and a pass_ms of 0")
         return self
 
-    @model_validator(mode="after")
+    @pydantic.model_validator(mode="after")
     def _has_one_of_each(self) -> Self:
         if self.variants and "decoding" in self.model_fields_set and self.decoding != ("exact",):
             raise ValueError("give decoding or variants, and not both")
@@ -169,16 +155,15 @@ class Suite(Settings):
 HOW_TO_RUN = ("workers", "ray", "batch", "videos")
 
 
-def load_suite(source: str | Path | None, overrides: dict[str, Any]) -> Suite:
+def load_suite(source: str | Path | None, overrides: Json) -> Suite:
     """A YAML file's or a bundled suite's keys, if there is one, under the overrides."""
     if source is None:
         return validated(Suite, overrides, "The evaluation")
     path, values = read_yaml(source, "suite", "configs", "eval")
     if not values:
         raise InputError(f"The suite {path} is empty.")
-    values = {
-        key: value for key, value in values.items() if value is not None or key not in Suite.model_fields
-    }
+    blank = {key for key, value in values.items() if value is None and key in Suite.model_fields}
+    values = {key: value for key, value in values.items() if key not in blank}
     if "env_options" in values:
         values["env_options"] = typed(values["env_options"])
     if {"pass_ms", "cost_profile"} & overrides.keys():  # either flag stands for all of the file's latencies
@@ -190,19 +175,19 @@ def load_suite(source: str | Path | None, overrides: dict[str, Any]) -> Suite:
     return validated(Suite, values | overrides, f"The suite {path}")
 
 
-class _Curve(BaseModel):
-    model_config = ConfigDict(allow_inf_nan=False)
+class _Curve(pydantic.BaseModel):
+    model_config = pydantic.ConfigDict(allow_inf_nan=False)
 
     decoder: str
-    tokens: list[PositiveInt]
-    ms: list[PositiveFloat]
+    tokens: list[pydantic.PositiveInt]
+    ms: list[pydantic.PositiveFloat]
     encode_ms: float | None = None
     draft_ms: float | None = None
-    prefill_ms: NonNegativeFloat | None = None
-    state_ms: NonNegativeFloat = 0.0
+    prefill_ms: pydantic.NonNegativeFloat | None = None
+    state_ms: pydantic.NonNegativeFloat = 0.0
 
 
-def read_profile(source: str) -> dict[str, Any]:
+def read_profile(source: str) -> Json:
     """`MeasuredCost`'s arguments, from "PATH" or "PATH:DECODER". The path is a bench.json, or its folder."""
     if source in _BUNDLED and not Path(source).exists():
         source = str(bundled("configs", "bench", f"{source}.json"))
@@ -236,19 +221,14 @@ def _read_curves(path: Path) -> list[_Curve]:
         bench = json.loads(path.read_bytes())
     except (OSError, ValueError, RecursionError) as error:
         raise InputError(f"Cannot read the cost profile {path}: {error}") from error
-    if not isinstance(bench, dict) or (bench.get("format"), bench.get("format_version")) != (
-        "vlachunk.bench",
-        1,
-    ):
+    stated = (bench.get("format"), bench.get("format_version")) if isinstance(bench, dict) else None
+    if stated != ("vlachunk.bench", 1):
         raise InputError(f"{path} is not a bench.json of format version 1. `vlachunk bench` writes one.")
     try:
-        stored = [
-            *filter(None, [bench.get("policy_cost")]),
-            *bench.get("pass_cost", ()),
-            *bench.get("flow_profiles", ()),
-        ]
+        own = filter(None, [bench.get("policy_cost")])
+        stored = [*own, *bench.get("pass_cost", ()), *bench.get("flow_profiles", ())]
         curves = [_Curve.model_validate(each) for each in stored]
-    except ValidationError as error:
+    except pydantic.ValidationError as error:
         raise InputError(f"The cost profile {path} is not valid. {describe_invalid(error)}") from error
     except TypeError as error:
         raise InputError(f"The cost profile {path} is not valid: {error}") from error

@@ -14,6 +14,7 @@ from typing import IO, Any, Protocol, cast
 from vlachunk.errors import InputError, VlachunkError
 from vlachunk.evaluation.jobs import EvalJob, JobResult, JobRunner, start_job_runner
 from vlachunk.evaluation.plan import Plan
+from vlachunk.files import Json
 from vlachunk.remote.codec import read_error, read_pipe
 from vlachunk.remote.process import await_exit, start_child, write_pipe
 
@@ -32,7 +33,8 @@ class ChildWorker:
     """If its process dies, as a simulator's can, the next job starts another."""
 
     def __init__(self, plan: Plan) -> None:
-        self._plan, self._is_closed = plan, False
+        self._plan = plan
+        self._is_closed = False
         self._start()
 
     def do(self, job: EvalJob) -> JobResult:
@@ -72,7 +74,8 @@ def distribute(
         for job in jobs:
             take(job, workers[0].do(job))
         return
-    waiting, idle = iter(jobs), list(reversed(workers))
+    waiting = iter(jobs)
+    idle = list(reversed(workers))
     running: dict[Future[JobResult], tuple[Worker, EvalJob]] = {}
     threads = ThreadPoolExecutor(len(workers))
     try:
@@ -94,7 +97,8 @@ class RayWorker:
     """An actor, replaced if it dies."""
 
     def __init__(self, ray: ModuleType, plan: Plan) -> None:
-        self._ray, self._plan = ray, on_rays_gpu(plan)
+        self._ray = ray
+        self._plan = on_rays_gpu(plan)
         self._actor = self._start()
 
     def do(self, job: EvalJob) -> JobResult:
@@ -107,7 +111,8 @@ class RayWorker:
             return {"died": f"The Ray worker ended: {error}"}
 
     def close(self) -> None:
-        actor, self._actor = self._actor, None
+        actor = self._actor
+        self._actor = None
         self._ray.kill(actor)
 
     def _start(self) -> Any:
@@ -167,7 +172,7 @@ def on_rays_gpu(plan: Plan) -> Plan:
     return plan.model_copy(update={"policies": policies})
 
 
-def _wants_cuda(description: dict[str, Any]) -> bool:
+def _wants_cuda(description: Json) -> bool:
     return _is_cuda(description.get("arguments", {}).get("device"))
 
 

@@ -10,11 +10,13 @@ from vlachunk.control.trace import Hold
 from vlachunk.inspection.trace import HOLDS, LIMITS, RunTrace
 from vlachunk.spec import is_gripper
 
-READING, COMMAND = "reading", "command"
+READING = "reading"
+COMMAND = "command"
 _CANDIDATES = 40  # for each joint and episode
 _NEIGHBOURS = 3  # steps, whose median is the motion to expect
 _NOISE_MARGIN = 8  # times a reading's usual surprise
-_LEAST_SCORE, _LEAST_READING_SCORE = 1e-3, 0.03
+_LEAST_SCORE = 1e-3
+_LEAST_READING_SCORE = 0.03
 _FOLLOWING_S = 0.3  # in which a joint answers a command
 _LONGEST_GLITCH_S = 1.0
 _MOST_GAIN = 3  # a reading is not blamed for a command's jump that is this many times its own
@@ -34,7 +36,8 @@ class Jump:
 
 
 def worst_jumps(trace: RunTrace, count: int) -> list[Jump]:
-    scales, found = _scales(trace), []
+    scales = _scales(trace)
+    found = []
     for episode in trace.episodes():
         readings = list(_reading_jumps(trace, episode, scales))
         found += _with_consequences(trace, readings, list(_command_jumps(trace, episode, scales)))
@@ -85,20 +88,20 @@ def _reading_jumps(trace: RunTrace, episode: slice, scales: dict[str, float]) ->
         ticks, surprises = _surprises(column, episode, looks_ahead=True)
         if not len(ticks) or trace.is_move(joint):
             continue
-        least = max(
-            _NOISE_MARGIN * float(np.percentile(np.abs(surprises), 75)), _LEAST_READING_SCORE * scales[joint]
-        )
-        places, returns = _largest(surprises, least), set()
+        noise = float(np.percentile(np.abs(surprises), 75))
+        least = max(_NOISE_MARGIN * noise, _LEAST_READING_SCORE * scales[joint])
+        places = _largest(surprises, least)
+        returns = set()
         for place in places:
-            tick, size = int(ticks[place]), float(surprises[place])
+            tick = int(ticks[place])
+            size = float(surprises[place])
             if place in returns or _was_commanded(trace, episode, joint, tick, size):
                 continue
             jump = Jump(tick, joint, READING, size, abs(size) / scales[joint], last_tick=tick)
             soon = (each for each in places if 0 < times_s[ticks[each]] - times_s[tick] <= _LONGEST_GLITCH_S)
             if (back := next((each for each in soon if -surprises[each] / size > 0.5), None)) is None:
-                yield replace(
-                    jump, cause="The reading jumped with no command behind it: a push, a slip or the sensor."
-                )
+                unexplained = "The reading jumped with no command behind it: a push, a slip or the sensor."
+                yield replace(jump, cause=unexplained)
                 continue
             returns.add(back)
             lasted_ms = 1000 * (times_s[ticks[back]] - times_s[tick])
@@ -154,29 +157,27 @@ def _is_one_event(trace: RunTrace, jump: Jump, other: Jump) -> bool:
 
 
 def _command_cause(trace: RunTrace, jump: Jump) -> str:
-    tick, holds, times_s = jump.tick, trace["hold"], trace["run_s"]
-    before, now = HOLDS[int(holds[tick - 1])], HOLDS[int(holds[tick])]
+    tick = jump.tick
+    holds = trace["hold"]
+    times_s = trace["run_s"]
+    before = HOLDS[int(holds[tick - 1])]
+    now = HOLDS[int(holds[tick])]
     if now is Hold.HOMING:
         cause = "The robot left the policy's path, to go home."
     elif now:
         cause = f"The robot stopped short, for a hold ({now})."
     elif before:
         began = tick - int(np.argmax(np.append(holds[:tick][::-1], 0) == 0))
-        held_ms, mostly = (
-            1000 * (times_s[tick] - times_s[began]),
-            np.bincount(holds[began:tick].astype(int)).argmax(),
-        )
+        held_ms = 1000 * (times_s[tick] - times_s[began])
+        mostly = np.bincount(holds[began:tick].astype(int)).argmax()
         cause = f"The robot moved on after a hold of {held_ms:.0f} ms ({HOLDS[mostly]})."
     elif (
         trace["limited"][tick - 1, (joint := trace.joints.index(jump.joint))] > trace["limited"][tick, joint]
     ):
         cause = "The command caught up with the policy's, after a limit had held it back."
     elif trace.is_drafted[tick] != trace.is_drafted[tick - 1]:
-        cause = (
-            "The draft took over from the policy."
-            if trace.is_drafted[tick]
-            else "The policy took over from the draft."
-        )
+        new, old = ("draft", "policy") if trace.is_drafted[tick] else ("policy", "draft")
+        cause = f"The {new} took over from the {old}."
     elif trace["request"][tick] != trace["request"][tick - 1] and not _is_within_a_chunk(trace, jump):
         age_ms = 1000 * trace["observation_age_s"][tick]
         cause = f"A new chunk, from an observation {age_ms:.0f} ms old, disagreed with the one before."

@@ -10,6 +10,7 @@ from matplotlib.axes import Axes
 
 from vlachunk.control.trace import Hold
 from vlachunk.evaluation.charts import COLORS, drawing, render, write_text
+from vlachunk.files import Json
 from vlachunk.inspection.jumps import Jump
 from vlachunk.inspection.trace import HOLDS, RunTrace
 from vlachunk.tables import Table, format_number
@@ -18,7 +19,8 @@ from vlachunk.types import printable
 _CLOSE_UPS = 4
 _MOST_JOINTS = 64
 _GREY, _RED, _BLUE, _GREEN, _, _AMBER = COLORS[:6]
-_WIDE, _NARROW = (9.6, 2.1), (4.8, 2.4)
+_WIDE = (9.6, 2.1)
+_NARROW = (4.8, 2.4)
 _CLOSE_UP_S = 1.0  # on each side
 _LABEL_SHARE = 0.03  # of a plot's width
 _MOST_BOUNDARIES = 120
@@ -30,7 +32,8 @@ def write_page(
     path: Path, trace: RunTrace, jumps: Sequence[Jump], other: np.ndarray | None, other_name: str
 ) -> None:
     """`other` is another policy's actions [ticks, joints], if it was asked."""
-    header, joints = trace.header, list(dict.fromkeys([*trace.joints, *trace.state_joints]))
+    header = trace.header
+    joints = list(dict.fromkeys([*trace.joints, *trace.state_joints]))
     settings = {**header.get("settings", {}), **header.get("weights", {})}
     page = render(
         "inspect.html.jinja",
@@ -52,18 +55,11 @@ def write_page(
 
 
 def jumps_table(trace: RunTrace, jumps: Sequence[Jump]) -> Table:
-    rows = [
-        [
-            str(rank),
-            jump.joint,
-            f"{trace['episode'][jump.tick]:.0f}",
-            f"{trace['time_s'][jump.tick]:.2f}",
-            _time_of_day(trace["wall_time_s"][jump.tick]),
-            f"{jump.source} {jump.size:+.3g}",
-            jump.cause,
-        ]
-        for rank, jump in enumerate(jumps, 1)
-    ]
+    rows = []
+    for rank, jump in enumerate(jumps, 1):
+        place = f"{trace['episode'][jump.tick]:.0f}", f"{trace['time_s'][jump.tick]:.2f}"
+        when = _time_of_day(trace["wall_time_s"][jump.tick])
+        rows.append([str(rank), jump.joint, *place, when, f"{jump.source} {jump.size:+.3g}", jump.cause])
     return Table(["", "joint", "episode", "s", "time of day", "jump", "cause"], rows)
 
 
@@ -86,7 +82,8 @@ def _episodes_table(trace: RunTrace) -> Table:
 
 
 def _limits_table(trace: RunTrace, other: np.ndarray | None) -> Table:
-    header, rows = ["joint", "lowest", "highest", "largest step", "ticks cut"], []
+    header = ["joint", "lowest", "highest", "largest step", "ticks cut"]
+    rows = []
     for index, joint in enumerate(trace.joints):
         limits = (trace.header.get("limits") or {}).get(joint, {})
         ends = [format_number(limits.get(name), 2) for name in ("low", "high", "max_step")]
@@ -117,9 +114,8 @@ def joint_plot(trace: RunTrace, joint: str, jumps: Sequence[Jump], other: np.nda
         for rank, jump in apart(trace, jumps, _LABEL_SHARE * trace["run_s"][-1]):
             if jump.joint == joint:
                 place = trace["run_s"][jump.tick], 1
-                axes.annotate(
-                    str(rank), place, xycoords=("data", "axes fraction"), ha="center", va="bottom", color=_RED
-                )
+                along = ("data", "axes fraction")
+                axes.annotate(str(rank), place, xycoords=along, ha="center", va="bottom", color=_RED)
         axes.legend(loc="center left", bbox_to_anchor=(1.01, 0.5))
     return svg.getvalue()
 
@@ -180,23 +176,22 @@ def _shade(axes: Axes, times_s: np.ndarray, is_shaded: np.ndarray, label: str, c
     is_shaded = np.logical_or.reduceat(is_shaded, starts)
     where = is_shaded | np.append(False, is_shaded[:-1])
     along = axes.get_xaxis_transform()
-    axes.fill_between(
-        times_s[starts], 0, 1, where, transform=along, color=color, linewidth=0, label=label, zorder=0
-    )
+    style: Json = {"color": color, "linewidth": 0, "label": label, "zorder": 0}
+    axes.fill_between(times_s[starts], 0, 1, where, transform=along, **style)
 
 
 def _mark_time(axes: Axes, trace: RunTrace, ticks: slice, clock: str) -> None:
     """Holds, the draft's turns, and where chunks and episodes begin."""
-    times_s, requests, along = trace[clock][ticks], trace["request"][ticks], axes.get_xaxis_transform()
+    times_s = trace[clock][ticks]
+    requests = trace["request"][ticks]
+    along = axes.get_xaxis_transform()
     _shade(axes, times_s, trace["hold"][ticks] > 0, "hold", "#fdecc8")
     _shade(axes, times_s, trace.is_drafted[ticks], "the draft drove", "#dff3e6")
     boundaries_s = times_s[1:][(np.diff(requests) != 0) & np.isfinite(requests[1:])]
     if 0 < len(boundaries_s) <= _MOST_BOUNDARIES:
         axes.vlines(boundaries_s, 0, 0.07, _GREY, transform=along, linewidth=0.8, label="new chunk")
-    axes.vlines(
-        times_s[1:][np.diff(trace["episode"][ticks]) != 0], 0, 1, "black", ":", transform=along, linewidth=0.8
-    )
-    axes.set_xlabel(
-        "s" if clock == "time_s" or len(set(trace["episode"][[0, -1]])) == 1 else "s, episodes end to end"
-    )
+    new_episodes_s = times_s[1:][np.diff(trace["episode"][ticks]) != 0]
+    axes.vlines(new_episodes_s, 0, 1, "black", ":", transform=along, linewidth=0.8)
+    is_one_episode = clock == "time_s" or len(set(trace["episode"][[0, -1]])) == 1
+    axes.set_xlabel("s" if is_one_episode else "s, episodes end to end")
     axes.margins(x=0)

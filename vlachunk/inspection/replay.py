@@ -32,25 +32,22 @@ def replay(
     ticks = dict(_ticks_of_frames(trace, dataset))
     if not ticks:
         raise InputError(f"{dataset.root} holds no frame of this run. Give the dataset that it recorded.")
-    recorded = RobotSpec(
-        trace.joints, dataset.state_names, dataset.cameras, differences=(), is_simulated=True
-    )
+    parts = trace.joints, dataset.state_names, dataset.cameras
+    recorded = RobotSpec(*parts, differences=(), is_simulated=True)
     binding = bind(policy.spec, recorded, dataset.rate_hz, Safety(), rename_map)
     if binding.order_notice:
         logger.warning(binding.order_notice)
     columns = [trace.joints.index(key) for key in binding.action_keys]
-    actions, observer = np.full_like(trace["action"], np.nan), FrameCopier(binding.cameras)
-    for frame in tqdm(
-        spread(list(ticks)[::REPLAN_TICKS], most_requests), "replay", unit="chunk", mininterval=1
-    ):
+    actions = np.full_like(trace["action"], np.nan)
+    observer = FrameCopier(binding.cameras)
+    frames = spread(list(ticks)[::REPLAN_TICKS], most_requests)
+    for frame in tqdm(frames, "replay", unit="chunk", mininterval=1):
         seen, task = next(dataset.requests(range(frame, frame + 1)))
         reading = dict(zip(dataset.state_names, seen["agent_pos"].tolist(), strict=True)) | seen["pixels"]
         policy.reset()
         with suppress(ChunkError):
-            rows = policy.predict(
-                observer.observe(reading, read_state(reading, binding.state_keys, binding.cameras.values())),
-                task,
-            ).actions
+            state = read_state(reading, binding.state_keys, binding.cameras.values())
+            rows = policy.predict(observer.observe(reading, state), task).actions
             tick = ticks[frame]
             count = int((trace["episode"][tick : tick + len(rows)] == trace["episode"][tick]).sum())
             actions[tick : tick + count, columns] = rows[:count]

@@ -14,6 +14,7 @@ import numpy as np
 
 from vlachunk.control.trace import TRACE_FILE, TRACE_FORMAT, TRACE_VERSION, Hold, latest_run_folder
 from vlachunk.errors import InputError
+from vlachunk.files import Json
 from vlachunk.robots.trials import REPORT_FILE, read_report
 from vlachunk.spec import joint_name, states_a_move
 
@@ -23,22 +24,14 @@ _EPISODE = re.compile(rb'\{"episode": (\d+)')
 HOLDS = (None, *Hold)
 LIMITS = (None, "position", "step")
 _LONGEST_LINE = 2**22
-_NUMBERS = (
-    "time_s",
-    "wall_time_s",
-    "lateness_s",
-    "observation_age_s",
-    "request",
-    "overrun",
-    "lead",
-    "drafted",
-)
+_TIMES = "time_s", "wall_time_s", "lateness_s", "observation_age_s"
+_NUMBERS = (*_TIMES, "request", "overrun", "lead", "drafted")
 
 
 @dataclass
 class RunTrace:
     path: Path
-    header: dict[str, Any]
+    header: Json
     joints: list[str]
     state_joints: list[str]
     # By the trace's own keys, with NaN for null: [ticks], or [ticks, joints] for `state`, `proposed`, `sent`,
@@ -115,7 +108,7 @@ def read_trace(path: Path, episode: int | None = None, part: int | None = None) 
     return trace
 
 
-def _fill(trace: RunTrace, lines: Iterable[dict[str, Any] | None], wanted: int | None) -> None:
+def _fill(trace: RunTrace, lines: Iterable[Json | None], wanted: int | None) -> None:
     values: dict[str, array[float]] = defaultdict(lambda: array("d"))
     by_seed: dict[Any, int] = {}  # a trace that does not number its episodes has their seeds
     count = 0
@@ -130,7 +123,7 @@ def _fill(trace: RunTrace, lines: Iterable[dict[str, Any] | None], wanted: int |
                 trace.faults[episode] = str(line["fault"])
                 continue
             row = _row(trace, line) | {"episode": array("d", [episode])}
-            deliveries = line.get("deliveries", line.get("chunks", ()))
+            deliveries = line["deliveries"] if "deliveries" in line else line.get("chunks", ())
             latencies = [(count, float(each["inference_s"])) for each in deliveries]
             verdicts = {each["request"]: (count, each["verdict"]) for each in deliveries if "verdict" in each}
         except (ValueError, KeyError, TypeError, AttributeError):
@@ -139,11 +132,8 @@ def _fill(trace: RunTrace, lines: Iterable[dict[str, Any] | None], wanted: int |
         for key, each in row.items():
             values[key].extend(each)
         trace.latencies += latencies
-        trace.verdicts |= {
-            (episode, request): each
-            for request, each in verdicts.items()
-            if (episode, request) not in trace.verdicts
-        }
+        for request, verdict in verdicts.items():
+            trace.verdicts.setdefault((episode, request), verdict)
         if isinstance(seam := line.get("seam"), dict):
             trace.seams[count] = seam
         if "task" in line:
@@ -154,21 +144,15 @@ def _fill(trace: RunTrace, lines: Iterable[dict[str, Any] | None], wanted: int |
         trace.columns[key] = column if key in (*_NUMBERS, "episode", "hold") else column.reshape(count, -1)
 
 
-def _row(trace: RunTrace, line: dict[str, Any]) -> dict[str, array[float]]:
-    if (
-        "state_joints" not in trace.header
-        and not trace.state_joints
-        and (size := len(line.get("state") or ()))
-    ):
-        trace.state_joints = (
-            trace.joints if size == len(trace.joints) else [f"state_{at}" for at in range(size)]
-        )
-    row = {key: [np.nan if line.get(key) is None else line[key]] for key in _NUMBERS} | {
-        "time_s": [line["time_s"]]
-    }
-    sizes = {"state": len(trace.state_joints)} | dict.fromkeys(
-        ("proposed", "sent", "action"), len(trace.joints)
-    )
+def _row(trace: RunTrace, line: Json) -> dict[str, array[float]]:
+    is_unnamed = "state_joints" not in trace.header and not trace.state_joints
+    if is_unnamed and (size := len(line.get("state") or ())):
+        numbered = [f"state_{at}" for at in range(size)]
+        trace.state_joints = trace.joints if size == len(trace.joints) else numbered
+    row = {key: [np.nan if line.get(key) is None else line[key]] for key in _NUMBERS}
+    row["time_s"] = [line["time_s"]]
+    action_sizes = dict.fromkeys(("proposed", "sent", "action"), len(trace.joints))
+    sizes = {"state": len(trace.state_joints)} | action_sizes
     for key, size in sizes.items():
         row[key] = line.get(key) or [np.nan] * size
         if len(row[key]) != size:
@@ -178,7 +162,7 @@ def _row(trace: RunTrace, line: dict[str, Any]) -> dict[str, array[float]]:
     return {key: array("d", each) for key, each in row.items()}
 
 
-def _lines_of_part(trace: RunTrace, episode: int | None, part: int | None) -> Iterator[dict[str, Any] | None]:
+def _lines_of_part(trace: RunTrace, episode: int | None, part: int | None) -> Iterator[Json | None]:
     """The others are only counted, which takes no parsing."""
 
     def texts() -> Iterator[bytes]:
@@ -203,7 +187,7 @@ def _texts(path: Path) -> Iterator[bytes]:
                 yield text
 
 
-def _parsed(text: bytes) -> dict[str, Any] | None:
+def _parsed(text: bytes) -> Json | None:
     """None for a line that is damaged."""
     try:
         line = json.loads(text)
@@ -212,18 +196,14 @@ def _parsed(text: bytes) -> dict[str, Any] | None:
     return line if isinstance(line, dict) else None
 
 
-def _lines_of_report(path: Path) -> Iterator[dict[str, Any] | None]:
+def _lines_of_report(path: Path) -> Iterator[Json | None]:
     """A report with no trace beside it has only the last ticks before each fault."""
     report = read_report(path)
     if not any(episode.get("last_ticks") for episode in report["episodes"]):
         raise InputError(f"{path} has no trace beside it, and its run had no fault, so it holds no ticks.")
     joints = list(map(joint_name, report["settings"]["joints"]))
-    yield {
-        "format": TRACE_FORMAT,
-        "format_version": TRACE_VERSION,
-        "joints": joints,
-        "settings": report["settings"],
-    }
+    stated = {"format": TRACE_FORMAT, "format_version": TRACE_VERSION}
+    yield stated | {"joints": joints, "settings": report["settings"]}
     for number, episode in enumerate(report["episodes"]):
         for tick in episode["last_ticks"]:
             yield tick | {"episode": number, "request": tick["request_id"], "limited": {}}

@@ -4,7 +4,7 @@ import shutil
 from collections import deque
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, NoReturn, Self
+from typing import NoReturn, Self
 
 import numpy as np
 import torch
@@ -15,6 +15,7 @@ from torch import Tensor
 from vlachunk.errors import InputError
 from vlachunk.lerobot_plugin.configuration_vlachunk import VlachunkConfig, refuse_training
 from vlachunk.policies.folders import find_policy
+from vlachunk.policies.lerobot.model import Batch
 from vlachunk.policies.loading import load_policy
 from vlachunk.spec import REPLAN_TICKS
 from vlachunk.types import IMAGE_PREFIX, STATE, Observation
@@ -24,7 +25,7 @@ class VlachunkPolicy(PreTrainedPolicy):
     config_class = VlachunkConfig
     name = "vlachunk"
 
-    def __init__(self, config: VlachunkConfig, folder: Path | None = None, **_: Any) -> None:
+    def __init__(self, config: VlachunkConfig, folder: Path | None = None, **_: object) -> None:
         super().__init__(config)
         self._folder = folder or refuse_training()
         self._policy = load_policy(
@@ -41,7 +42,12 @@ class VlachunkPolicy(PreTrainedPolicy):
 
     @classmethod
     def from_pretrained(
-        cls, pretrained_name_or_path: str | Path, *, config: Any = None, revision: str | None = None, **_: Any
+        cls,
+        pretrained_name_or_path: str | Path,
+        *,
+        config: VlachunkConfig | None = None,
+        revision: str | None = None,
+        **_: object,
     ) -> Self:
         folder = find_policy(str(pretrained_name_or_path), revision)
         return cls(config or PreTrainedConfig.from_pretrained(folder), folder).eval()
@@ -63,7 +69,7 @@ class VlachunkPolicy(PreTrainedPolicy):
         return ChunkPolicySpec(steps, self.config.n_action_steps or steps, modes)
 
     def predict_action_chunk(
-        self, batch: dict[str, Any], inference_delay: int = 0, prev_chunk_left_over: Tensor | None = None
+        self, batch: Batch, inference_delay: int = 0, prev_chunk_left_over: Tensor | None = None
     ) -> Tensor:
         """[batch, steps, joints]"""
         committed = None
@@ -72,29 +78,27 @@ class VlachunkPolicy(PreTrainedPolicy):
         chunks = [self._policy.predict(*request, committed).actions for request in split_batch(batch)]
         return torch.from_numpy(np.stack(chunks))
 
-    def select_action(self, batch: dict[str, Any]) -> Tensor:
+    def select_action(self, batch: Batch) -> Tensor:
         if not self._action_queue:
             steps = self.config.n_action_steps or REPLAN_TICKS
             self._action_queue.extend(self.predict_action_chunk(batch)[:, :steps].unbind(1))
         return self._action_queue.popleft()
 
-    def forward(self, batch: dict[str, Any]) -> NoReturn:
+    def forward(self, batch: Batch) -> NoReturn:
         refuse_training()
 
     def get_optim_params(self) -> NoReturn:
         refuse_training()
 
 
-def split_batch(batch: dict[str, Any]) -> Iterator[tuple[Observation, str]]:
+def split_batch(batch: Batch) -> Iterator[tuple[Observation, str]]:
     """Each row's observation and instruction."""
     if STATE not in batch:
         raise InputError(f"The batch lacks {STATE!r}; it has {list(batch)}.")
-    states, tasks = batch[STATE].float().cpu().numpy(), batch.get("task") or ""
-    cameras = {
-        key.removeprefix(IMAGE_PREFIX): _frames(key, images)
-        for key, images in batch.items()
-        if key.startswith(IMAGE_PREFIX) and images.ndim == 4
-    }
+    states = batch[STATE].float().cpu().numpy()
+    tasks = batch.get("task") or ""
+    keys = [key for key in batch if key.startswith(IMAGE_PREFIX) and batch[key].ndim == 4]
+    cameras = {key.removeprefix(IMAGE_PREFIX): _frames(key, batch[key]) for key in keys}
     for row, state in enumerate(states):
         observation = {"pixels": {name: frames[row] for name, frames in cameras.items()}, "agent_pos": state}
         yield observation, tasks if isinstance(tasks, str) else tasks[row]

@@ -6,20 +6,19 @@ Only --discover_packages_path imports this module. A plain import of the plugin 
 from contextlib import suppress
 from functools import wraps
 from pathlib import Path
-from typing import Any
 
-from lerobot.policies import get_policy_class
+from lerobot.policies import PreTrainedPolicy, get_policy_class
 
 from vlachunk.files import bundled
 from vlachunk.policies.lerobot.accelerate import accelerate
 from vlachunk.policies.lerobot.families import FLOW_ADAPTERS
 
 
-def _accelerate_when_loaded(policy_class: Any) -> None:
+def _accelerate_when_loaded(policy_class: type[PreTrainedPolicy]) -> None:
     load = policy_class.from_pretrained.__func__
 
     @wraps(load)
-    def from_pretrained(cls: type, *arguments: Any, **settings: Any) -> Any:
+    def from_pretrained(cls: type, *arguments: object, **settings: object) -> PreTrainedPolicy:
         policy = load(cls, *arguments, **settings)
         # A subclass is another policy, or `load_policy`'s own, which needs LeRobot's code as it is.
         return accelerate(policy) if cls is policy_class else policy

@@ -43,7 +43,8 @@ def resolve_place(
     device: str | torch.device | None, dtype: str | torch.dtype
 ) -> tuple[torch.device, torch.dtype]:
     """A device and a precision that go together."""
-    place, precision = resolve_device(device), resolve_dtype(dtype)
+    place = resolve_device(device)
+    precision = resolve_dtype(dtype)
     if place.type != "mps" or precision != torch.float64:
         return place, precision
     if device is not None:
@@ -77,7 +78,8 @@ def rounds_float32_products() -> bool:
 def float32_convolutions() -> Iterator[None]:
     """By default, CUDA rounds a float32 convolution's inputs to TF32, which has ten bits."""
     convolutions = torch.backends.cudnn.conv  # type: ignore[attr-defined]
-    before, convolutions.fp32_precision = convolutions.fp32_precision, "ieee"
+    before = convolutions.fp32_precision
+    convolutions.fp32_precision = "ieee"
     try:
         yield
     finally:
@@ -94,7 +96,8 @@ def logits_agree(logits: torch.Tensor, expected: torch.Tensor, dtype: torch.dtyp
     """To within the rounding of a model in `dtype`. A token that is ruled out must be so in both."""
     if logits.shape != expected.shape or not torch.equal(logits.isneginf(), expected.isneginf()):
         return False
-    allowed, tolerance = ~expected.isneginf(), 0.1 if dtype.itemsize == 2 else 1e-4
+    allowed = ~expected.isneginf()
+    tolerance = 0.1 if dtype.itemsize == 2 else 1e-4
     return bool((logits - expected)[allowed].abs().max() <= tolerance * expected[allowed].abs().max())
 
 
@@ -195,10 +198,8 @@ class Graphs:
                 fixed = [each.clone() if isinstance(each, Tensor) else each for each in leaves]
                 in_order, by_name = tree_unflatten(fixed, layout)
                 try:
-                    found = (
-                        _tensors(fixed),
-                        capture(lambda: function(*in_order, **by_name), self.device, pool),
-                    )
+                    replay = capture(lambda: function(*in_order, **by_name), self.device, pool)
+                    found = _tensors(fixed), replay
                 except RuntimeError as error:
                     self.failed = True
                     warn_of_ordinary_passes(error)

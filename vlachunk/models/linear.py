@@ -81,17 +81,16 @@ class Half(Linear):
     @staticmethod
     def fits(weight: Tensor) -> bool:
         scale = _half_scale(weight)
-        return all(
-            (part.half().float() - part).abs_().max() <= _HALF_UNDERFLOW
-            for part in (rows * scale for rows in weight.split(256))
-        )
+        parts = (rows * scale for rows in weight.split(256))
+        return all((part.half().float() - part).abs_().max() <= _HALF_UNDERFLOW for part in parts)
 
 
 class Stored(Linear):
     """A weight as torch's own layer holds it, so that it can be shared. It takes its input's precision."""
 
     def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
-        self._weight, self._bias = weight, bias
+        self._weight = weight
+        self._bias = bias
         self._by_onednn = packs(weight, torch.float32) and _works(Packed)
 
     def __call__(self, x: Tensor) -> Tensor:
@@ -120,7 +119,8 @@ class Joined(Linear):
 
 def linear_for_rows(weight: Tensor, bias: Tensor | None, dtype: torch.dtype, rows: int) -> Linear:
     """The kernel for inputs of about so many rows. The tensors may have any precision."""
-    weight, bias = weight.to(dtype), None if bias is None else bias.to(dtype)
+    weight = weight.to(dtype)
+    bias = None if bias is None else bias.to(dtype)
     if packs(weight, dtype) and rows < _COMPUTE_BOUND_ROWS and _works(Half) and Half.fits(weight):
         return Half(weight, None, bias)
     has_kernel = dtype == torch.float32 or has_fast_bfloat16(weight.device)
@@ -148,7 +148,8 @@ def packs(weight: Tensor, dtype: torch.dtype) -> bool:
 @cache
 def _works(kind: type[Half | Packed]) -> bool:
     """These operators are private to torch and absent from some builds, so each is tried before use."""
-    weight, x = torch.arange(-256.0, 256).view(16, 32), torch.arange(64.0).view(2, 32) + 2**-3
+    weight = torch.arange(-256.0, 256).view(16, 32)
+    x = torch.arange(64.0).view(2, 32) + 2**-3
     try:
         return torch.equal(kind(weight, None, None)(x), x @ weight.T)
     except (AttributeError, RuntimeError, TypeError):

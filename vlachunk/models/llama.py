@@ -42,7 +42,8 @@ class LlamaShape:
         return (self.num_attention_heads + 2 * self.num_key_value_heads) * self.head_size
 
     def weight_shapes(self) -> dict[str, tuple[int, ...]]:
-        width, inner = self.hidden_size, self.intermediate_size
+        width = self.hidden_size
+        inner = self.intermediate_size
         query_width = self.num_attention_heads * self.head_size
         key_width = self.num_key_value_heads * self.head_size
         qkv = dict(zip(_QKV, (query_width, key_width, key_width), strict=True))
@@ -83,7 +84,8 @@ class KvCache:
         self.capacity = capacity
         self.lengths = [0] * rows
         # A head's positions are adjacent, so that attention reads them in order.
-        heads, size = shape.num_key_value_heads, shape.head_size
+        heads = shape.num_key_value_heads
+        size = shape.head_size
         store = like.new_zeros(shape.num_hidden_layers, 2 * heads, rows, capacity, size)
         self.slots = store.flatten(2, 3).unbind()  # a layer: [2 * heads, rows * capacity, size]
         by_row = store.transpose(1, 2)
@@ -169,12 +171,15 @@ class Llama:
     def forward_blocks(self, x: Tensor, blocks: Sequence[RowBlock], cache: KvCache) -> Tensor:
         """Features [n, width] of the embeddings [n, width] of the blocks' tokens, with no padding."""
         shape = self.shape
-        heads, key_heads, size = shape.num_attention_heads, shape.num_key_value_heads, shape.head_size
+        heads = shape.num_attention_heads
+        key_heads = shape.num_key_value_heads
+        size = shape.head_size
         firsts = accumulate((block.positions.numel() for block in blocks), initial=0)
         views = [_BlockView(block, first, shape, cache) for block, first in zip(blocks, firsts, strict=False)]
         slots = join([view.slots for view in views])
         positions = join([block.positions.reshape(-1) for block in blocks])
-        cos, sin = cache.cos.index_select(0, positions), cache.sin.index_select(0, positions)
+        cos = cache.cos.index_select(0, positions)
+        sin = cache.sin.index_select(0, positions)
         # One strided view stands for several, as a small model's pass is mostly the overhead of its calls.
         keys_and_values = (2 * key_heads, len(x), size), (size, shape.qkv_width, 1), heads * size
 
@@ -213,23 +218,32 @@ class _BlockView:
             ahead = cache.positions[: block.window] > block.positions[:, None, :, None]
             self._mask = cache.cos.new_zeros(ahead.shape).masked_fill_(ahead, -torch.inf)
 
-        size, width, key_heads = shape.head_size, shape.qkv_width, shape.num_key_value_heads
+        size = shape.head_size
+        width = shape.qkv_width
+        key_heads = shape.num_key_value_heads
         sharing = shape.num_attention_heads // key_heads
-        self._tokens, self._one_each, self._repeats_keys = rows * count, count == 1, count > 1 and sharing > 1
+        self._tokens = rows * count
+        self._one_each = count == 1
+        self._repeats_keys = count > 1 and sharing > 1
         # CUDA's fused attention may refuse a mask beside shared keys, so a fixed-shape pass stacks its heads.
         self._stacked = None
         if self._repeats_keys and block.window is None and self._mask is not None:
-            self._stacked, self._repeats_keys = (rows, key_heads, sharing * count, size), False
+            self._stacked = (rows, key_heads, sharing * count, size)
+            self._repeats_keys = False
             self._mask = self._mask.repeat(1, 1, sharing, 1)
         if self._one_each:  # heads that share keys go as one head's queries, so that the keys are read once
-            sizes, strides = (rows, key_heads, sharing, size), (width, sharing * size, size, 1)
+            sizes = (rows, key_heads, sharing, size)
+            strides = (width, sharing * size, size, 1)
         else:
-            sizes, strides = (rows, key_heads * sharing, count, size), (count * width, size, width, 1)
+            sizes = (rows, key_heads * sharing, count, size)
+            strides = (count * width, size, width, 1)
         self._queries = sizes, strides, first_token * width
 
     def attend(self, layer: int, qkv: Tensor) -> Tensor:
         """From the pass's contiguous [n, heads + 2 * key heads, size] to the block's [m, heads * size]."""
-        query, key, value = qkv.as_strided(*self._queries), self._keys[layer], self._values[layer]
+        query = qkv.as_strided(*self._queries)
+        key = self._keys[layer]
+        value = self._values[layer]
         if self._stacked:
             attended = scaled_dot_product_attention(query.reshape(self._stacked), key, value, self._mask)
             attended = attended.reshape(query.shape)

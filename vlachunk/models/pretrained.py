@@ -14,10 +14,11 @@ import torch
 from safetensors import safe_open
 from torch import Tensor, nn
 from torch.nn.functional import pad
-from transformers import AutoConfig, AutoModelForCausalLM, DynamicCache
+from transformers import AutoConfig, AutoModelForCausalLM, DynamicCache, PreTrainedConfig, PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from vlachunk.errors import CheckpointError, VlachunkError, logger
+from vlachunk.files import Json
 from vlachunk.models.devices import logits_agree
 from vlachunk.models.linear import KERNELS, Linear, make_linear, packs
 from vlachunk.models.llama import Llama, LlamaShape
@@ -72,7 +73,7 @@ def reading(what: str, folder: Path) -> Iterator[None]:
         raise CheckpointError(f"Cannot read the {what} in {folder}: {reason}") from error
 
 
-def read_model_config(folder: Path, trust_remote_code: bool = False) -> Any:
+def read_model_config(folder: Path, trust_remote_code: bool = False) -> PreTrainedConfig:
     if not (folder / "config.json").is_file():
         raise CheckpointError(f"{folder} has no config.json, so it is not a `transformers` model.")
     with reading("config", folder):
@@ -84,7 +85,7 @@ def read_model_config(folder: Path, trust_remote_code: bool = False) -> Any:
 
 def load_decoder(
     folder: Path,
-    config: Any,
+    config: PreTrainedConfig,
     device: torch.device,
     dtype: torch.dtype,
     trust_remote_code: bool = False,
@@ -97,18 +98,17 @@ def load_decoder(
         if shape and (weight := _weight_reader(stored, shape, config.tie_word_embeddings)):
             model = Llama(shape, weight, device, dtype, kernel)
             cache_bytes = 2 * shape.num_hidden_layers * shape.num_key_value_heads * shape.head_size
-            target, context = partial(LlamaTarget, model), _context(config)
-            return Decoder(
-                "tuned", target, shape.vocab_size, context, device, parameters, cache_bytes * dtype.itemsize
-            )
-        return _adapt(
-            partial(load_transformers, folder, device, dtype, trust_remote_code), parameters, kernel
-        )
+            target = partial(LlamaTarget, model)
+            context = _context(config)
+            token_bytes = cache_bytes * dtype.itemsize
+            return Decoder("tuned", target, shape.vocab_size, context, device, parameters, token_bytes)
+        load = partial(load_transformers, folder, device, dtype, trust_remote_code)
+        return _adapt(load, parameters, kernel)
 
 
 def load_transformers(
     folder: Path, device: torch.device, dtype: torch.dtype, trust_remote_code: bool = False
-) -> Any:
+) -> PreTrainedModel:
     model, found = AutoModelForCausalLM.from_pretrained(
         folder,
         dtype=dtype,
@@ -121,7 +121,7 @@ def load_transformers(
     return model.to(device).eval().requires_grad_(False)
 
 
-def require_every_tensor(found: Any, folder: Path) -> None:
+def require_every_tensor(found: Json, folder: Path) -> None:
     """`found` is the loading info of `from_pretrained`, which fills what it lacks at random."""
     if lacking := sorted({*found["missing_keys"], *(name for name, *_ in found["mismatched_keys"])}):
         raise CheckpointError(
@@ -129,7 +129,7 @@ def require_every_tensor(found: Any, folder: Path) -> None:
         )
 
 
-def tuned_shape(config: Any) -> LlamaShape | None:
+def tuned_shape(config: PreTrainedConfig) -> LlamaShape | None:
     """None unless the tuned decoder computes just what this config describes."""
     if (
         config.model_type not in _TUNED_TYPES
@@ -159,7 +159,7 @@ def tuned_shape(config: Any) -> LlamaShape | None:
     )
 
 
-def _adapt(load: Callable[[], Any], parameters: int, kernel: str) -> Decoder:
+def _adapt(load: Callable[[], PreTrainedModel], parameters: int, kernel: str) -> Decoder:
     model = load()
     expected = probe_logits(model)
     mode = choose_mode(model, expected)
@@ -167,7 +167,7 @@ def _adapt(load: Callable[[], Any], parameters: int, kernel: str) -> Decoder:
         raise CheckpointError(f"{type(model).__name__} does not give the same logits twice.")
     if mode == "uncached":
         logger.warning(
-            "%s's state cannot roll back, so each pass rereads the whole text.", type(model).__name__
+            f"{type(model).__name__}'s state cannot roll back, so each pass rereads the whole text."
         )
     elif kernel != "dense":
         pack_linears(model, kernel)
@@ -185,7 +185,7 @@ def _adapt(load: Callable[[], Any], parameters: int, kernel: str) -> Decoder:
     )
 
 
-def _context(config: Any) -> int | None:
+def _context(config: PreTrainedConfig) -> int | None:
     rope = getattr(config, "rope_parameters", None) or {}
     if rope.get("rope_type") == "longrope":
         # Past this, the rotations depend on where a pass ends, so a draft would change the tokens.
@@ -196,7 +196,8 @@ def _context(config: Any) -> int | None:
 
 def _stored_tensors(folder: Path) -> dict[str, tuple[Path, tuple[int, ...]]]:
     """Each tensor's file and shape."""
-    single, index = folder / "model.safetensors", folder / "model.safetensors.index.json"
+    single = folder / "model.safetensors"
+    index = folder / "model.safetensors.index.json"
     if single.is_file():
         paths = {single}
     elif index.is_file():
@@ -214,9 +215,8 @@ def _weight_reader(
     stored: dict[str, tuple[Path, tuple[int, ...]]], shape: LlamaShape, tied: bool
 ) -> Callable[[str], Tensor] | None:
     """None unless the files hold just the tensors that the tuned decoder takes."""
-    aliases = (
-        {"lm_head.weight": "model.embed_tokens.weight"} if tied and "lm_head.weight" not in stored else {}
-    )
+    shares_head = tied and "lm_head.weight" not in stored
+    aliases = {"lm_head.weight": "model.embed_tokens.weight"} if shares_head else {}
     found = {name: size for name, (_, size) in stored.items() if not name.endswith("rotary_emb.inv_freq")}
     if found != {name: size for name, size in shape.weight_shapes().items() if name not in aliases}:
         return None
@@ -247,8 +247,9 @@ class TransformersTarget:
     The cache keeps every position even of a sliding window, whose mask is the model's, so it can roll back.
     """
 
-    def __init__(self, model: Any, rows: int, mode: str = MODES[0]) -> None:
-        self._model, self._mode = model, mode
+    def __init__(self, model: PreTrainedModel, rows: int, mode: str = MODES[0]) -> None:
+        self._model = model
+        self._mode = mode
         self._takes = set(inspect.signature(model.forward).parameters)
         self._tokens: list[list[int]] = [[] for _ in range(rows)]
         self._places: dict[int, _Place] = {}
@@ -278,9 +279,12 @@ class TransformersTarget:
     def _cached(
         self, rows: Sequence[int], tokens: Sequence[Sequence[int]], last: Sequence[int]
     ) -> list[Tensor]:
-        lengths, counts = [len(self._tokens[row]) for row in rows], [len(feed) for feed in tokens]
-        past, width = max(lengths), max(counts)
-        starts, sizes = self._tensor(lengths)[:, None], self._tensor(counts)[:, None]
+        lengths = [len(self._tokens[row]) for row in rows]
+        counts = [len(feed) for feed in tokens]
+        past = max(lengths)
+        width = max(counts)
+        starts = self._tensor(lengths)[:, None]
+        sizes = self._tensor(counts)[:, None]
         columns = torch.arange(-past, width, device=starts.device)
         optional = {
             "position_ids": starts + columns[past:].minimum(sizes - 1),
@@ -301,7 +305,8 @@ class TransformersTarget:
         return [logits[line, end - n : end] for line, (end, n) in enumerate(zip(ends, last, strict=True))]
 
     def _line_up(self, rows: Sequence[int], lengths: list[int]) -> Any:
-        cache, past = DynamicCache(), max(lengths)
+        cache = DynamicCache()
+        past = max(lengths)
         if not past:
             return cache
         filled = self._places[rows[lengths.index(past)]]
@@ -314,24 +319,24 @@ class TransformersTarget:
         def gather(layer: int, part: int) -> Tensor:
             if in_line:
                 return filled.layers[layer][part][:, :, :past]
-            return torch.stack(
-                [
-                    pad(layers[layer][part][line].narrow(1, first, length), (0, 0, past - length, 0))
-                    for (layers, line, first), length in zip(places, lengths, strict=True)
-                ]
-            )
+            parts = [layers[layer][part][line] for layers, line, _ in places]
+            spans = zip(parts, (place.first_column for place in places), lengths, strict=True)
+            padded = [pad(each.narrow(1, at, count), (0, 0, past - count, 0)) for each, at, count in spans]
+            return torch.stack(padded)
 
         for layer in range(len(filled.layers)):
-            keys, values = gather(layer, 0), gather(layer, 1)
+            keys = gather(layer, 0)
+            values = gather(layer, 1)
             cache.update(keys[:, :, :0], values[:, :, :0], layer)  # given them whole, it would copy them
-            cache.layers[layer].keys, cache.layers[layer].values = keys, values
+            cache.layers[layer].keys = keys
+            cache.layers[layer].values = values
         return cache
 
-    def _tensor(self, values: Sequence[Any]) -> Tensor:
+    def _tensor(self, values: Sequence[object]) -> Tensor:
         return torch.tensor(values, device=self._model.device)
 
 
-def probe_logits(model: Any) -> Tensor:
+def probe_logits(model: PreTrainedModel) -> Tensor:
     """The model's own logits [tokens, vocabulary] for a short text, to check faster paths against."""
     tokens = _probe_tokens(model)
     with torch.inference_mode():
@@ -346,7 +351,7 @@ def probe_logits(model: Any) -> Tensor:
     return logits
 
 
-def choose_mode(model: Any, expected: Tensor) -> str | None:
+def choose_mode(model: PreTrainedModel, expected: Tensor) -> str | None:
     """The fastest mode that gives `expected` through uneven rows and a rollback, if any does."""
     tokens = _probe_tokens(model)
     for mode in MODES:
@@ -369,7 +374,8 @@ def pack_linears(model: nn.Module, kernel: str) -> None:
     for parent in list(model.modules()):
         for name, child in parent.named_children():
             if type(child) in (nn.Linear, Conv1D):
-                weight, bias = child.get_parameter("weight").detach(), getattr(child, "bias", None)
+                weight = child.get_parameter("weight").detach()
+                bias = getattr(child, "bias", None)
                 if packs(weight, weight.dtype):
                     matrix = weight if isinstance(child, nn.Linear) else weight.T
                     bias = None if bias is None else bias.detach()
@@ -388,6 +394,6 @@ class _PackedModule(nn.Module):
         return self._linear(x.reshape(-1, x.shape[-1])).unflatten(0, x.shape[:-1])
 
 
-def _probe_tokens(model: Any) -> list[int]:
+def _probe_tokens(model: PreTrainedModel) -> list[int]:
     vocabulary = model.config.get_text_config().vocab_size
     return torch.randint(vocabulary, (_PROBE_TOKENS,), generator=torch.Generator().manual_seed(0)).tolist()

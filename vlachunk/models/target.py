@@ -20,7 +20,8 @@ NO_TOKEN = -1
 
 MAX_PIECE_TOKENS = 512
 """A longer pass goes through the layers in pieces, which bounds the memory of its activations."""
-_SHORT_COUNTS, _LONG_STEP = (1, 8, 16, 32, 48, 64, 80, 96), 64
+_SHORT_COUNTS = (1, 8, 16, 32, 48, 64, 80, 96)
+_LONG_STEP = 64
 _ALIGNMENT = 16  # of the mask's rows, for CUDA's fused attention
 _ALWAYS, _NEVER = 2**62, -1  # tolerances, for a token that is no guess and for the end
 
@@ -54,20 +55,17 @@ class LlamaTarget:
         for piece in _pieces(spans):
             features = self._features(piece)
             if any(span.start < first_wanted[span.row] for span in piece):
-                wanted = [
-                    start + at >= first_wanted[row] for row, start, feed in piece for at in range(len(feed))
-                ]
+                places = [(row, start + at) for row, start, feed in piece for at in range(len(feed))]
+                wanted = [place >= first_wanted[row] for row, place in places]
                 features = features[torch.tensor(wanted)]
             kept.append(features)
         for row, end in ends.items():
             cache.lengths[row] = end
         features = join(kept)
         logits = self.model.logits(features)
-        return (
-            ([logits], [features])
-            if len(rows) == 1
-            else (logits.split(list(last)), features.split(list(last)))
-        )
+        if len(rows) == 1:
+            return [logits], [features]
+        return logits.split(list(last)), features.split(list(last))
 
     def rollback(self, row: int, length: int) -> None:
         self.cache.lengths[row] = length
@@ -76,18 +74,18 @@ class LlamaTarget:
     def reuse(self, row: int, context: Tensor) -> None:
         """Give a row to a new sequence with this context [positions, width], and grow if need be."""
         assert self.context is not None
-        old, rows = self.cache, len(self.cache.lengths)
+        old = self.cache
+        rows = len(self.cache.lengths)
         if row >= rows or len(context) > old.capacity:
             size = (rows if row < rows else 2 * row), max(old.capacity, len(context))
             self.cache = new = self.model.new_cache(*size)
             new.lengths[:rows] = old.lengths
-            new.keys[:, :rows, :, : old.capacity], new.values[:, :rows, :, : old.capacity] = (
-                old.keys,
-                old.values,
-            )
+            new.keys[:, :rows, :, : old.capacity] = old.keys
+            new.values[:, :rows, :, : old.capacity] = old.values
             self.context = pad(self.context, (0, 0, 0, size[1] - old.capacity, 0, size[0] - rows))
         # A mask hides the last sequence's numbers, but would not hide a NaN.
-        self.cache.keys[:, row], self.cache.values[:, row] = 0, 0
+        self.cache.keys[:, row] = 0
+        self.cache.values[:, row] = 0
         self.context[row, : len(context)] = context
 
     def _features(self, spans: list[_Span]) -> Tensor:
@@ -103,8 +101,10 @@ class LlamaTarget:
         return self.model.forward_blocks(inputs, [self._block(run) for run in _runs(spans)], self.cache)
 
     def _block(self, run: list[_Span]) -> RowBlock:
-        starts, count = [span.start for span in run], len(run[0].tokens)
-        aligned, steps = min(starts) == max(starts), self.cache.positions
+        starts = [span.start for span in run]
+        count = len(run[0].tokens)
+        aligned = min(starts) == max(starts)
+        steps = self.cache.positions
         if aligned:
             positions = steps.narrow(0, starts[0], count).expand(len(run), -1)
         else:
@@ -119,10 +119,13 @@ def _pieces(spans: list[_Span]) -> Iterator[list[_Span]]:
         while tokens:
             if not room:
                 yield piece
-                piece, room = [], MAX_PIECE_TOKENS
-            part, tokens = tokens[:room], tokens[room:]
+                piece = []
+                room = MAX_PIECE_TOKENS
+            part = tokens[:room]
+            tokens = tokens[room:]
             piece.append(_Span(row, start, part))
-            start, room = start + len(part), room - len(part)
+            start += len(part)
+            room -= len(part)
     yield piece
 
 
@@ -139,9 +142,8 @@ def _runs(spans: list[_Span]) -> list[list[_Span]]:
 
 def _joins(run: list[_Span], span: _Span) -> bool:
     shorter, longer = sorted((run[0].start, span.start))
-    return (
-        span.row == run[-1].row + 1 and len(span.tokens) == len(run[0].tokens) and longer <= 2 * shorter + 64
-    )
+    is_alike = len(span.tokens) == len(run[0].tokens) and longer <= 2 * shorter + 64
+    return span.row == run[-1].row + 1 and is_alike
 
 
 class _Outputs(NamedTuple):
@@ -157,7 +159,9 @@ class FixedShapeTarget:
     """
 
     def __init__(self, model: Llama, capacity: int) -> None:
-        self.model, self.capacity, self._length = model, capacity, 0
+        self.model = model
+        self.capacity = capacity
+        self._length = 0
         counts = (*_SHORT_COUNTS, *range(2 * _LONG_STEP, capacity + 2 * _LONG_STEP + 1, _LONG_STEP))
         self.counts = counts[: bisect_left(counts, capacity) + 1]
         padding = max(longer - shorter for shorter, longer in pairwise((0, *self.counts)))
@@ -198,7 +202,8 @@ class FixedShapeTarget:
         self, rows: Sequence[int], tokens: Sequence[Sequence[int]], last: Sequence[int]
     ) -> tuple[Sequence[Tensor], Sequence[Tensor]]:
         (feed,), (count,) = tokens, last
-        outputs, wanted = self._run(feed, []), slice(len(feed) - count, len(feed))
+        outputs = self._run(feed, [])
+        wanted = slice(len(feed) - count, len(feed))
         return [outputs.logits[wanted].clone()], [outputs.features[wanted].clone()]
 
     def rollback(self, row: int, length: int) -> None:
@@ -219,10 +224,8 @@ class FixedShapeTarget:
         """All at once, so that no round of a run pauses for it. The longest first, whose memory all share."""
         pool = Pool(self._device)
         try:
-            return {
-                count: capture(partial(self.round, order), self._device, pool)
-                for count, order in reversed(self._orders.items())
-            }
+            orders = reversed(self._orders.items())
+            return {count: capture(partial(self.round, order), self._device, pool) for count, order in orders}
         except RuntimeError as error:
             warn_of_ordinary_passes(error)
             return None

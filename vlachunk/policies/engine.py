@@ -89,10 +89,12 @@ class Engine[Robot: Hashable]:
 
     def step(self) -> list[tuple[Robot, ChunkUpdate | Error]]:
         """Let in those that will run out of actions first, and run one pass or stage."""
-        batcher, replies = self._batcher, []
+        batcher = self._batcher
+        replies = []
         joining = sorted(self._waiting, key=attrgetter("runs_out_s"))[: batcher.room]
         for job in joining:
-            job.started_s, self._running[job] = time.perf_counter(), self._waiting.pop(job)
+            job.started_s = time.perf_counter()
+            self._running[job] = self._waiting.pop(job)
         for job, outcome in self._advance(joining):
             if not isinstance(outcome, Chunk) or outcome.complete or job.request.streams:
                 replies.append((self._running[job], _reply(job, outcome)))

@@ -30,9 +30,8 @@ def find_policy(
         raise InputError("This needs the policy's own files, and a server's address gives only its actions.")
     require_installed("torch")
     names = {path.parent.name: path.parent for path in sorted(bundled("policies").glob(f"*/{CONFIG_FILE}"))}
-    unknown = (
-        f"{describe_unknown('policy', str(source), names)} A folder or a Hub id (owner/name) also works."
-    )
+    advice = "A folder or a Hub id (owner/name) also works."
+    unknown = f"{describe_unknown('policy', str(source), names)} {advice}"
     if isinstance(source, str) and source in names and not (Path(source) / CONFIG_FILE).exists():
         return names[source]
     wanted = {
@@ -51,9 +50,8 @@ def fingerprint(folder: Path) -> str:
 def _within_a_run(folder: Path) -> Path:
     """`lerobot-train` writes RUN/checkpoints/STEP/pretrained_model, and links `last` to the newest step."""
     saved = folder / "checkpoints" if (folder / "checkpoints").is_dir() else folder
-    steps = sorted(
-        (each for each in saved.glob("[0-9]*") if each.name.isdecimal()), key=lambda each: -int(each.name)
-    )
+    numbered = (each for each in saved.glob("[0-9]*") if each.name.isdecimal())
+    steps = sorted(numbered, key=lambda each: -int(each.name))
     models = [folder, *(each / "pretrained_model" for each in (folder, saved / "last", *steps))]
     return next((each.resolve() for each in models if (each / CONFIG_FILE).is_file()), folder)
 

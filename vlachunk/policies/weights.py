@@ -15,7 +15,7 @@ from torch.nn.functional import silu
 from torch.overrides import TorchFunctionMode
 
 from vlachunk.errors import CheckpointError
-from vlachunk.files import atomic_folder, files_digest, write_json
+from vlachunk.files import Json, atomic_folder, files_digest, write_json
 from vlachunk.policies.folders import CONFIG_FILE, DRAFT_FOLDER, FORMAT_VERSION
 
 if TYPE_CHECKING:
@@ -67,7 +67,7 @@ def digest(weights: Weights) -> str:
     return total.hexdigest()
 
 
-def write_part(folder: Path, kind: str, config: "Settings", weights: Weights, extra: dict[str, Any]) -> None:
+def write_part(folder: Path, kind: str, config: "Settings", weights: Weights, extra: Json) -> None:
     header = {"type": kind, "format_version": FORMAT_VERSION, "weights_sha256": digest(weights)}
     write_json(folder / CONFIG_FILE, header | extra | {"settings": config.model_dump()})
     (folder / _WEIGHTS).write_bytes(save({name: value.cpu().contiguous() for name, value in weights.items()}))
@@ -97,9 +97,8 @@ def read_weights(folder: Path, shapes: Mapping[str, tuple[int, ...]], sha256: st
 
 def target_digest(folder: Path) -> str:
     """Of the weights of one of LeRobot's policies, by which its draft knows it."""
-    return files_digest(
-        sorted([*folder.glob("model*.safetensors"), *folder.glob("adapter_model.safetensors")])
-    )
+    paths = [*folder.glob("model*.safetensors"), *folder.glob("adapter_model.safetensors")]
+    return files_digest(sorted(paths))
 
 
 @contextmanager
@@ -114,7 +113,9 @@ def copy_without_draft(folder: Path, out: Path) -> Iterator[Path]:
 class Residual(nn.Module):
     def __init__(self, size: int) -> None:
         super().__init__()
-        self.norm, self.inner, self.outer = nn.LayerNorm(size), nn.Linear(size, size), nn.Linear(size, size)
+        self.norm = nn.LayerNorm(size)
+        self.inner = nn.Linear(size, size)
+        self.outer = nn.Linear(size, size)
 
     def forward(self, x: Tensor) -> Tensor:
         return x + self.outer(silu(self.inner(self.norm(x))))

@@ -28,7 +28,9 @@ MAX_DEPTH = 8  # of maps and lists
 MAX_ITEMS = 50_000  # in all of a message's maps and lists
 MAX_LENGTH = 8192  # of one map or list
 MAX_TEXT_BYTES = 65_536
-MAX_AXES, MAX_AXIS, MAX_ELEMENTS = 6, 65_536, 2**25
+MAX_AXES = 6
+MAX_AXIS = 65_536
+MAX_ELEMENTS = 2**25
 _DTYPE = re.compile(r"[<>|=]?(b1|[iu][1248]|f[248]|[US][1-9][0-9]{0,3})")
 SUBPROTOCOL = "vlachunk.v1"
 METADATA_KEY = "vlachunk"
@@ -126,7 +128,7 @@ def pack(message: object) -> bytes:
     return msgpack.packb(message, default=_plain, strict_types=True, unicode_errors="surrogatepass")
 
 
-def unpack(data: bytes | str) -> dict[str, Any]:
+def unpack(data: bytes | str) -> Json:
     """A map whose keys are text. Its arrays are read-only."""
     if isinstance(data, str):
         raise InputError("The message is text, but must be binary MessagePack.")
@@ -161,7 +163,7 @@ def unpack(data: bytes | str) -> dict[str, Any]:
     return message
 
 
-def _plain(value: Any) -> Any:
+def _plain(value: object) -> Any:
     if isinstance(value, Jpeg):
         return {b"__jpeg__": True, b"data": value.data}
     if isinstance(value, np.ndarray) and not value.dtype.hasobject:
@@ -183,7 +185,7 @@ def _plain(value: Any) -> Any:
     raise InputError(f"A value of type {type(value).__name__} cannot be sent to a server.")
 
 
-def _restored(value: Any, depth: int) -> Any:
+def _restored(value: object, depth: int) -> Any:
     if isinstance(value, msgpack.ExtType):
         raise InputError("The message holds a MessagePack extension, and none is allowed.")
     if isinstance(value, bytes):
@@ -264,16 +266,16 @@ def compress(image: np.ndarray, quality: int) -> Jpeg:
     return Jpeg(file.getvalue())
 
 
-def has_jpeg(value: Any) -> bool:
+def has_jpeg(value: object) -> bool:
     inner = value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
     return isinstance(value, Jpeg) or any(map(has_jpeg, inner))
 
 
-def expanded(message: dict[str, Any], most_bytes: int) -> dict[str, Any]:
+def expanded(message: Json, most_bytes: int) -> Json:
     """With each JPEG as uint8 [H, W, 3]. Their sizes are checked before any pixel is decoded."""
     room = most_bytes
 
-    def expand(value: Any) -> Any:
+    def expand(value: object) -> Any:
         nonlocal room
         if isinstance(value, dict):
             return {key: expand(each) for key, each in value.items()}

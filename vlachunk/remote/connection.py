@@ -10,10 +10,10 @@ import ssl
 import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from http import HTTPStatus
 from pathlib import Path
-from typing import Annotated, Any, Literal, NamedTuple, Self
+from typing import Annotated, Literal, NamedTuple, Self
 from urllib.parse import parse_qsl, urlsplit
 
 import numpy as np
@@ -51,10 +51,13 @@ from vlachunk.settings import Settings, validated
 from vlachunk.spec import PolicySpec
 from vlachunk.types import Chunk, Observation
 
-KEY_VARIABLE, KEY_FILE_VARIABLE = "VLACHUNK_API_KEY", "VLACHUNK_API_KEY_FILE"
+KEY_VARIABLE = "VLACHUNK_API_KEY"
+KEY_FILE_VARIABLE = "VLACHUNK_API_KEY_FILE"
 _MOST_KEY_CHARS = 512
 MAX_REPLY_BYTES = 64 * 2**20
-_OPEN_TIMEOUT_S, _CLOSE_TIMEOUT_S, _PING_S = 5.0, 0.5, 2.0
+_OPEN_TIMEOUT_S = 5.0
+_CLOSE_TIMEOUT_S = 0.5
+_PING_S = 2.0
 
 
 class ClientOptions(Settings):
@@ -94,7 +97,8 @@ def read_address(source: str) -> Address:
 
 def read_key(file: str | Path | None = None) -> str | None:
     """From the file if one is named, or else from the environment. No message repeats it."""
-    source, key = KEY_VARIABLE, os.environ.get(KEY_VARIABLE) or None
+    source = KEY_VARIABLE
+    key = os.environ.get(KEY_VARIABLE) or None
     if file := file or (None if key else os.environ.get(KEY_FILE_VARIABLE)):
         source = f"the file {file}"
         try:
@@ -159,10 +163,11 @@ class OpenpiCodec:
     takes_turns = True
     patience_s = 300.0  # openpi's server answers no ping while it computes, and its first call compiles
 
-    def __init__(self, metadata: dict[str, Any], options: ClientOptions) -> None:
+    def __init__(self, metadata: Json, options: ClientOptions) -> None:
         if options.jpeg:
             raise InputError("openpi's protocol has no JPEG, so leave that option out.")
-        self._layout, self._asked = LAYOUTS[options.keys or "libero"], 0
+        self._layout = LAYOUTS[options.keys or "libero"]
+        self._asked = 0
         if METADATA_KEY in metadata:
             self.info = checked(ServerInfo, metadata[METADATA_KEY])
             return
@@ -171,7 +176,7 @@ class OpenpiCodec:
         description = "An openpi server's policy, which does not state its joints, cameras or rate."
         self.info = ServerInfo(spec, "openpi", description, "plain", weights_hash=digest, identity=digest)
 
-    def encode(self, message: Message) -> dict[str, Any] | None:
+    def encode(self, message: Message) -> Json | None:
         """None for what the protocol cannot say."""
         if not isinstance(message, Request):
             return None
@@ -183,9 +188,8 @@ class OpenpiCodec:
             raise ChunkError("The observation has neither a camera nor a joint.")
         state = finite_array("The state", state, numbered_joints(state.size), rows=False)
         self._asked = message.id
-        return to_openpi(
-            self._layout, {n: np.asarray(each) for n, each in images.items()}, state, message.task
-        )
+        arrays = {n: np.asarray(each) for n, each in images.items()}
+        return to_openpi(self._layout, arrays, state, message.task)
 
     def decode(self, data: bytes | str) -> Reply:
         reply = _unpacked(data)
@@ -196,7 +200,7 @@ class OpenpiCodec:
         return ChunkUpdate(self._asked, Chunk(np.atleast_2d(actions), lossy=reply.get("lossy") is True), 0.0)
 
 
-def _unpacked(data: bytes | str) -> dict[str, Any]:
+def _unpacked(data: bytes | str) -> Json:
     if isinstance(data, str):
         raise PolicyError(f"The server answered with an error: {data.strip()[-2000:]}")
     return unpack(data)
@@ -211,16 +215,16 @@ class _WithoutRedirects(connect):
         return exc  # the frames go only where the user said
 
 
+@dataclass(eq=False)
 class Connection:
-    def __init__(
-        self,
-        address: Address,
-        socket: ClientConnection,
-        codec: OwnCodec | OpenpiCodec,
-        reply: Callable[[Reply], object],
-    ) -> None:
-        self.info, self.is_open = codec.info, True
-        self._address, self._socket, self._codec, self._reply = address, socket, codec, reply
+    _address: Address
+    _socket: ClientConnection
+    _codec: OwnCodec | OpenpiCodec
+    _reply: Callable[[Reply], object]
+
+    def __post_init__(self) -> None:
+        self.info = self._codec.info
+        self.is_open = True
         self._awaited: Reset | Request | None = None  # the message whose answers are still wanted
         self._sent_s = 0.0
         self._is_free = asyncio.Event()
@@ -263,7 +267,8 @@ class Connection:
         """What is wrong with the message is raised. A lost connection comes as a reply."""
         if isinstance(message, Cancel) and not isinstance(self._awaited, Request):
             return  # a reset must still be answered
-        self._awaited, started_s = None, time.perf_counter()
+        self._awaited = None
+        started_s = time.perf_counter()
         if (fields := self._codec.encode(message)) is None:
             if isinstance(message, Reset):
                 self._reply(Ready(message.id))

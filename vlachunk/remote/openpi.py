@@ -8,12 +8,14 @@ import numpy as np
 
 from vlachunk.control.binding import require_rename_map
 from vlachunk.errors import InputError, describe_unknown
+from vlachunk.files import Json
 from vlachunk.observations import require_task
 from vlachunk.spec import PolicySpec
 from vlachunk.types import IMAGE_PREFIX, STATE, Observation, Query
 
 _PREFIXES = re.compile(r"(observation[/.])?(images[/.]|pixels/)?")
-_STATE, _PROMPT = "state", "prompt"
+_STATE = "state"
+_PROMPT = "prompt"
 _SYNONYMS = {"agent_pos": _STATE, "task": _PROMPT}
 _DROID_STATE = ("joint_position", "gripper_position")
 _SECOND_VIEWS = ("cam_low", "exterior_image_2_left")  # openpi's own policies leave these out too
@@ -24,19 +26,19 @@ type Images = Mapping[str, Any]
 
 class KeyLayout(NamedTuple):
     cameras: tuple[str, ...]
-    arrange: Callable[[Images, np.ndarray, str], dict[str, Any]]
+    arrange: Callable[[Images, np.ndarray, str], Json]
 
 
-def _libero(images: Images, state: np.ndarray, task: str) -> dict[str, Any]:
+def _libero(images: Images, state: np.ndarray, task: str) -> Json:
     return {f"observation/{name}": each for name, each in {**images, _STATE: state}.items()} | {_PROMPT: task}
 
 
-def _droid(images: Images, state: np.ndarray, task: str) -> dict[str, Any]:
+def _droid(images: Images, state: np.ndarray, task: str) -> Json:
     parts = {**images, **dict(zip(_DROID_STATE, (state[:-1], state[-1:]), strict=True))}
     return {f"observation/{name}": each for name, each in parts.items()} | {_PROMPT: task}
 
 
-def _aloha(images: Images, state: np.ndarray, task: str) -> dict[str, Any]:
+def _aloha(images: Images, state: np.ndarray, task: str) -> Json:
     turned = {name: np.moveaxis(each, 2, 0) for name, each in images.items()}
     return {"images": turned, _STATE: state, _PROMPT: task}
 
@@ -53,7 +55,7 @@ LAYOUTS = {
 }
 
 
-def to_openpi(layout: KeyLayout, images: Images, state: np.ndarray, task: str) -> dict[str, Any]:
+def to_openpi(layout: KeyLayout, images: Images, state: np.ndarray, task: str) -> Json:
     """A camera that has no clear place in the layout keeps its own name."""
     places = {own: place for place, own in match_cameras(layout.cameras, images).items()}
     return layout.arrange({places.get(name, name): each for name, each in images.items()}, state, task)
@@ -88,7 +90,8 @@ class OpenpiReader:
 
     def __init__(self, spec: PolicySpec, rename_map: Mapping[str, str], task: str | None) -> None:
         """`rename_map` goes from the client's keys to the policy's. `task` stands in for a missing prompt."""
-        self._spec, self._task = spec, task
+        self._spec = spec
+        self._task = task
         if task is not None:
             require_task(task, spec)
         self._renames = {_bare(source): _bare(target) for source, target in spec.renames.items()}
@@ -100,7 +103,7 @@ class OpenpiReader:
             if self._given[source] not in known:
                 raise InputError(describe_unknown("target in the rename map", target, known))
 
-    def read(self, message: dict[str, Any]) -> tuple[Query, dict[str, str]]:
+    def read(self, message: Json) -> tuple[Query, dict[str, str]]:
         """Also, for each camera that was matched by where it is mounted, the client's name for it."""
         parts = self._renamed(message)
         offered = [name for name, each in parts.items() if isinstance(each, np.ndarray) and each.ndim == 3]
@@ -114,8 +117,8 @@ class OpenpiReader:
         frame = as_frame({name: parts[own] for name, own in cameras.items()}, self._state(parts))
         return (frame, self._prompt(parts)), {name: own for name, own in cameras.items() if name != own}
 
-    def _renamed(self, message: dict[str, Any]) -> dict[str, Any]:
-        parts: dict[str, Any] = {}
+    def _renamed(self, message: Json) -> Json:
+        parts: Json = {}
         for key, value in _flattened(message).items():
             if (name := _bare(key)) in parts and name in (*self._spec.cameras, _STATE):
                 raise InputError(f"The observation has {name!r} twice, the second time as {key!r}.")
@@ -125,7 +128,7 @@ class OpenpiReader:
         own = {new: parts[old] for old, new in self._renames.items() if old in parts and new not in parts}
         return {name: each for name, each in parts.items() if self._renames.get(name) not in own} | own
 
-    def _state(self, parts: dict[str, Any]) -> np.ndarray:
+    def _state(self, parts: Json) -> np.ndarray:
         names = [_STATE] if _STATE in parts else [name for name in _DROID_STATE if name in parts]
         if not names and self._spec.state_size:
             raise InputError(
@@ -137,7 +140,7 @@ class OpenpiReader:
         except (TypeError, ValueError) as error:
             raise InputError(f"The state must be numbers: {error}") from None
 
-    def _prompt(self, parts: dict[str, Any]) -> str:
+    def _prompt(self, parts: Json) -> str:
         prompt = parts.get(_PROMPT, self._task)
         if prompt is None and self._spec.reads_task:
             raise InputError("The observation has no 'prompt'. Send one, or start the server with --task.")
@@ -145,8 +148,8 @@ class OpenpiReader:
         return prompt
 
 
-def _flattened(message: dict[str, Any], prefix: str = "") -> dict[str, Any]:
-    flat: dict[str, Any] = {}
+def _flattened(message: Json, prefix: str = "") -> Json:
+    flat: Json = {}
     for key, value in message.items():
         flat |= _flattened(value, f"{prefix}{key}/") if isinstance(value, dict) else {prefix + key: value}
     return flat

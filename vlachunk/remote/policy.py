@@ -34,7 +34,8 @@ from vlachunk.remote.connection import Address, Connection, LostError, read_addr
 from vlachunk.types import Chunk, Observation, decoding_label
 
 RECONNECT_S = 10.0  # for a caller that waits, as an executor does before a run
-_FIRST_PAUSE_S, _LONGEST_PAUSE_S = 0.05, 0.5
+_FIRST_PAUSE_S = 0.05
+_LONGEST_PAUSE_S = 0.5
 _GOODBYE_S = 1.0
 
 
@@ -47,7 +48,8 @@ class RemoteRunner(QueueRunner):
         self.address = address
         self.identity = identity
         self._connection: Connection | None = None
-        self._pause_s, self._jitter = _FIRST_PAUSE_S, random.Random()
+        self._pause_s = _FIRST_PAUSE_S
+        self._jitter = random.Random()
         self._unsent: deque[Message] = deque()
         self._has_unsent = asyncio.Event()
         self._loop = asyncio.new_event_loop()
@@ -130,7 +132,9 @@ class RemoteRunner(QueueRunner):
                 f"that change its actions. It now has {connection.info.name!r}. "
                 "Load the policy again to use it."
             )
-        self._connection, self.identity, self._pause_s = connection, connection.info.identity, _FIRST_PAUSE_S
+        self._connection = connection
+        self.identity = connection.info.identity
+        self._pause_s = _FIRST_PAUSE_S
         return connection
 
 

@@ -12,9 +12,10 @@ from pathlib import Path
 from pkgutil import resolve_name
 from queue import SimpleQueue
 from threading import Thread
-from typing import IO, Any
+from typing import IO
 
 from vlachunk.control.background import never_preempt, start_thread
+from vlachunk.control.interrupts import present_signals
 from vlachunk.control.messages import Error, Message, Reply
 from vlachunk.control.runners import QueueRunner, as_policy, serve
 from vlachunk.errors import PolicyError
@@ -36,7 +37,7 @@ def start_child(module: str, *arguments: str, threads: int) -> subprocess.Popen[
     )
 
 
-def await_exit(child: subprocess.Popen[Any]) -> int:
+def await_exit(child: subprocess.Popen) -> int:
     try:
         return child.wait(_EXIT_TIMEOUT_S)
     except subprocess.TimeoutExpired:
@@ -49,13 +50,18 @@ def write_pipe(pipe: IO[bytes], message: Mapping[str, object]) -> None:
     pipe.flush()
 
 
+def become_child(*ignored_signals: str) -> IO[bytes]:
+    """Returns the pipe for replies, which a stray print then cannot corrupt."""
+    for number in present_signals(*ignored_signals):
+        signal.signal(number, signal.SIG_IGN)
+    replies = os.fdopen(os.dup(1), "wb")
+    os.dup2(2, 1)
+    return replies
+
+
 def connect_to_parent[Parsed](parse: Callable[[Json], Parsed]) -> tuple[SimpleQueue[Parsed], IO[bytes]]:
     """In a child: the messages that arrive, and the pipe for replies. The child ends when its parent does."""
-    for name in ("SIGINT", "SIGTSTP"):  # Ctrl-C and Ctrl-Z are the parent's to handle
-        if hasattr(signal, name):
-            signal.signal(getattr(signal, name), signal.SIG_IGN)
-    replies = os.fdopen(os.dup(1), "wb")
-    os.dup2(2, 1)  # so that a stray print cannot corrupt the replies
+    replies = become_child("SIGINT", "SIGTSTP")  # Ctrl-C and Ctrl-Z are the parent's to handle
     # On Windows, loading a library that looks at descriptor 0 hangs while a thread reads that pipe.
     pipe = os.fdopen(os.dup(0), "rb")
     with Path(os.devnull).open("rb") as nothing:

@@ -4,13 +4,13 @@ from collections import deque
 from collections.abc import Sequence
 from importlib.util import find_spec
 from threading import Event
-from typing import Any
 
 import numpy as np
 
 from vlachunk.control.background import notify, start_thread
 from vlachunk.control.trace import Tick
 from vlachunk.errors import VlachunkError
+from vlachunk.types import Reading
 
 _CLOSE_TIMEOUT_S = 2.0
 
@@ -23,13 +23,16 @@ class Display:
             raise VlachunkError("--display_data needs Rerun. Install vlachunk with its `viz` extra.")
         from lerobot.utils import rerun_visualization
 
-        self._rerun, self._keys, self._compresses = rerun_visualization, keys, compresses
+        self._rerun = rerun_visualization
+        self._keys = keys
+        self._compresses = compresses
         try:
             self._rerun.init_rerun("vlachunk", ip, port)
         except RuntimeError as error:
             raise VlachunkError(f"Rerun did not start: {error}") from error
-        self._latest: deque[tuple[dict[str, Any], Tick]] = deque(maxlen=1)
-        self._changed, self._is_closed = Event(), False
+        self._latest: deque[tuple[Reading, Tick]] = deque(maxlen=1)
+        self._changed = Event()
+        self._is_closed = False
         self._thread = start_thread(self._show)
 
     def add(self, tick: Tick) -> None:
@@ -52,7 +55,7 @@ class Display:
         except Exception as error:  # a picture must not end a run
             notify(f"The display has stopped: {error!r}")
 
-    def _log(self, reading: dict[str, Any], tick: Tick) -> None:
+    def _log(self, reading: Reading, tick: Tick) -> None:
         actions = {
             f"{prefix}{key}": value
             for prefix, values in (("", tick.action), ("proposed.", tick.proposed))

@@ -25,7 +25,7 @@ class _Flags:
     robot: RobotConfig
 
 
-def read_robot_config(flags: Sequence[str], plugins: Sequence[str] = ()) -> Any:
+def read_robot_config(flags: Sequence[str], plugins: Sequence[str] = ()) -> RobotConfig:
     for package in (robots, cameras):
         for module in pkgutil.iter_modules(package.__path__, f"{package.__name__}."):
             with suppress(ImportError):  # a driver whose extra is not installed
@@ -40,9 +40,8 @@ def read_robot_config(flags: Sequence[str], plugins: Sequence[str] = ()) -> Any:
     except Exception as error:
         raise InputError(str(error)) from error
     if parse_arg("robot", flags) is None:
-        require_choice(
-            "--robot.type", parse_arg("robot.type", flags), sorted(RobotConfig.get_known_choices())
-        )
+        known = sorted(RobotConfig.get_known_choices())
+        require_choice("--robot.type", parse_arg("robot.type", flags), known)
     try:
         return draccus.parse(_Flags, args=list(flags), exit_on_error=False).robot
     except Exception as error:
@@ -61,6 +60,5 @@ def make_robot(config: RobotConfig) -> Any:
 
 def simulation_of(robot: Any) -> SimulatedRobot | None:
     """The robot itself, or the `arm` behind its driver, if that is simulated."""
-    return next(
-        (each for each in (robot, getattr(robot, "arm", None)) if isinstance(each, SimulatedRobot)), None
-    )
+    parts = (robot, getattr(robot, "arm", None))
+    return next((each for each in parts if isinstance(each, SimulatedRobot)), None)

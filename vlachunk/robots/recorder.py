@@ -7,14 +7,12 @@ import json
 import math
 import os
 import shlex
-import signal
 import sys
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from subprocess import Popen
 from threading import Thread
-from typing import Any
 
 import numpy as np
 
@@ -22,8 +20,8 @@ from vlachunk.control.background import JobThread, notify, start_thread
 from vlachunk.control.binding import Binding
 from vlachunk.control.trace import Tick
 from vlachunk.errors import InputError, VlachunkError, WriteError
-from vlachunk.files import require_vacant, write_json
-from vlachunk.remote.process import start_child
+from vlachunk.files import Json, require_vacant, write_json
+from vlachunk.remote.process import become_child, start_child
 from vlachunk.robots import spool
 from vlachunk.types import ACTION, IMAGE_PREFIX, REAL_TIMES, STATE
 
@@ -49,7 +47,9 @@ class Recorder:
         fps = binding.fps
         if fps != int(fps):
             raise InputError(f"A LeRobotDataset needs a whole number of frames a second, not {fps:g}.")
-        self._binding, self._folder, self._fps = binding, folder.resolve(), fps
+        self._binding = binding
+        self._folder = folder.resolve()
+        self._fps = fps
         self._recover = f"`vlachunk recover {shlex.quote(str(folder))}`"
         self._cameras = {name: shape for name, shape in binding.robot.shapes.items() if shape[2:] == (3,)}
         self._most_waiting = MAX_BACKLOG_BYTES // max(1, sum(map(math.prod, self._cameras.values())))
@@ -64,9 +64,8 @@ class Recorder:
         self._last_s: float | None = None
         self._cut_short = ""  # why, if it was
         self._is_finishing = False
-        self._spool = spool.SpoolWriter(
-            work, [key for key, each in features.items() if each["dtype"] == "video"]
-        )
+        video_keys = [key for key, each in features.items() if each["dtype"] == "video"]
+        self._spool = spool.SpoolWriter(work, video_keys)
         self._jobs = JobThread()
         self._is_broken = False  # whether a write has failed
         self._process = self._start_process()
@@ -106,7 +105,8 @@ class Recorder:
     def end_episode(self, keep: bool = True) -> None:
         self._jobs.put(self._save, self._spool.end_episode, spool.KEEP if keep else spool.DISCARD)
         self.frames -= 0 if keep else self._episode_frames
-        self._last_s, self._episode_frames = None, 0
+        self._last_s = None
+        self._episode_frames = 0
 
     def finish(self) -> str:
         """Wait for the dataset to be whole, and say what became of it."""
@@ -127,7 +127,7 @@ class Recorder:
     def _real_times(self) -> str:
         return f"LeRobot's timestamps are even; the real times are in {(self._folder / REAL_TIMES).parent}."
 
-    def _make_room(self, work: Path, settings: dict[str, Any], resume: bool) -> None:
+    def _make_room(self, work: Path, settings: Json, resume: bool) -> None:
         if spool.is_unfinished(work) and (not resume or _finish(self._start_process())):
             raise InputError(f"{work} holds an unfinished recording. Finish it with {self._recover}.")
         info_path = self._folder / "meta" / "info.json"
@@ -146,16 +146,16 @@ class Recorder:
                     f"The {key} of {self._folder} is {stored.get(key)}, not {ours.get(key)}. {_ANOTHER}."
                 )
 
-    def _features(self, video: bool) -> dict[str, Any]:
-        kind, axes = "video" if video else "image", ["height", "width", "channels"]
+    def _features(self, video: bool) -> Json:
+        kind = "video" if video else "image"
+        axes = ["height", "width", "channels"]
         joints = {STATE: self._binding.state_keys, ACTION: self._binding.action_keys}
-        return {
-            IMAGE_PREFIX + name: {"dtype": kind, "shape": shape, "names": axes}
-            for name, shape in self._cameras.items()
-        } | {
-            key: {"dtype": "float32", "shape": [len(keys)], "names": list(keys)}
-            for key, keys in joints.items()
-        }
+        features: Json = {}
+        for name, shape in self._cameras.items():
+            features[IMAGE_PREFIX + name] = {"dtype": kind, "shape": shape, "names": axes}
+        for key, keys in joints.items():
+            features[key] = {"dtype": "float32", "shape": [len(keys)], "names": list(keys)}
+        return features
 
     def _start_process(self) -> Popen[bytes]:
         return start_child(__name__, os.fspath(self._folder), threads=1)
@@ -186,7 +186,7 @@ def _finish(process: Popen[bytes]) -> int:
     return process.returncode
 
 
-def _layout(features: dict[str, Any]) -> dict[str, Any]:
+def _layout(features: Json) -> Json:
     return {
         key: [each["dtype"], list(each["shape"]), list(each["names"] or ())]
         for key, each in features.items()
@@ -195,11 +195,7 @@ def _layout(features: dict[str, Any]) -> dict[str, Any]:
 
 
 def main(folder: str) -> int:
-    for name in ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT", "SIGTSTP"):
-        if hasattr(signal, name):
-            signal.signal(getattr(signal, name), signal.SIG_IGN)
-    ready = os.fdopen(os.dup(1), "wb")
-    os.dup2(2, 1)
+    ready = become_child("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT", "SIGTSTP")
     spool.quieten_libraries()
 
     from vlachunk.robots.recording import NoRecordingError, locked, write_dataset

@@ -13,7 +13,6 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
 
 import av
 import xxhash
@@ -22,16 +21,8 @@ from lerobot.datasets import LeRobotDataset
 from lerobot.datasets.aggregate import aggregate_datasets
 from pyarrow import ArrowException, parquet
 
+from vlachunk import files
 from vlachunk.errors import InputError, VlachunkError
-from vlachunk.files import (
-    LEFTOVER,
-    atomic_folder,
-    content_digest,
-    make_folder,
-    remove_folder,
-    remove_own,
-    write_json,
-)
 from vlachunk.robots import spool
 from vlachunk.types import REAL_TIMES
 
@@ -59,7 +50,7 @@ class _NoEpisodeError(Exception):
 
 
 @contextmanager
-def locked(work: Path, waits: bool) -> Iterator[dict[str, Any]]:
+def locked(work: Path, waits: bool) -> Iterator[files.Json]:
     """Yields the arguments of `LeRobotDataset.create`. If the block succeeds, the recording is finished."""
     lock = FileLock(work / _LOCK)
     try:
@@ -72,10 +63,10 @@ def locked(work: Path, waits: bool) -> Iterator[dict[str, Any]]:
     finally:
         lock.release()
         if not spool.is_unfinished(work):
-            remove_own(work, f"{_LOCK}|{LEFTOVER}")
+            files.remove_own(work, f"{_LOCK}|{files.LEFTOVER}")
 
 
-def write_dataset(work: Path, folder: Path, settings: dict[str, Any], is_live: Callable[[], bool]) -> int:
+def write_dataset(work: Path, folder: Path, settings: files.Json, is_live: Callable[[], bool]) -> int:
     """Add the episodes in `work` to the dataset, and count its frames. More come while it `is_live()`."""
     merged = work / _MERGED
     replaced = work / _REPLACED
@@ -89,16 +80,16 @@ def write_dataset(work: Path, folder: Path, settings: dict[str, Any], is_live: C
             _merge(folder, parts, merged, settings["repo_id"])
     if merged.exists():
         for part in _parts(work):
-            part.rename(make_folder(work / _ADDED) / part.name)
+            part.rename(files.make_folder(work / _ADDED) / part.name)
         if folder.exists():
             _retire(work, replaced, folder)
             folder.rename(replaced)
         shutil.move(merged, folder)
     for source in (*(work / _ADDED).glob("*"), replaced):
         _retire(work, source, folder)
-    remove_own(work / _ADDED, "")
+    files.remove_own(work / _ADDED, "")
     for path in list(work.iterdir()):
-        if re.fullmatch(LEFTOVER, path.name) and adds_frames(path, folder):
+        if re.fullmatch(files.LEFTOVER, path.name) and adds_frames(path, folder):
             _set_aside(work, path, "it has frames that the dataset lacks")
     for path in spool.spools_in(work):
         if path.stat().st_size:
@@ -122,7 +113,7 @@ def _acquire(lock: FileLock, work: Path, waits: bool) -> None:
         lock.acquire()
 
 
-def _read_settings(work: Path) -> dict[str, Any]:
+def _read_settings(work: Path) -> files.Json:
     path = work / spool.SETTINGS_FILE
     if not spool.is_unfinished(work):
         raise NoRecordingError(f"There is no unfinished recording in {work}.")
@@ -135,9 +126,8 @@ def _read_settings(work: Path) -> dict[str, Any]:
             key: {"dtype": each["dtype"], "shape": tuple(each["shape"]), "names": each["names"]}
             for key, each in settings["features"].items()
         }
-        return {key: settings[key] for key in ("repo_id", "fps", "robot_type", "use_videos")} | {
-            "features": features
-        }
+        kept = {key: settings[key] for key in ("repo_id", "fps", "robot_type", "use_videos")}
+        return kept | {"features": features}
     except (FileNotFoundError, ValueError, KeyError, TypeError, AttributeError) as error:
         raise InputError(
             f"{path} is missing, damaged, or from a newer release. Nothing was changed."
@@ -149,7 +139,7 @@ def _parts(work: Path) -> list[Path]:
     return sorted(path for path in work.iterdir() if path.name.isdecimal() and path.is_dir())
 
 
-def _write_episodes(work: Path, settings: dict[str, Any], is_live: Callable[[], bool]) -> None:
+def _write_episodes(work: Path, settings: files.Json, is_live: Callable[[], bool]) -> None:
     done: set[Path] = set()
     while path := spool.await_spool(work, done, is_live):
         done.add(path)
@@ -166,12 +156,11 @@ def _write_episodes(work: Path, settings: dict[str, Any], is_live: Callable[[], 
             path.write_bytes(b"")
 
 
-def _write_episode(reader: spool.SpoolReader, part: Path, settings: dict[str, Any]) -> None:
+def _write_episode(reader: spool.SpoolReader, part: Path, settings: files.Json) -> None:
     notes: dict[str, list[object]] = {spool.WALL_TIME: [], spool.DRAFTED: []}
-    with suppress(_NoEpisodeError), atomic_folder(part) as staging:
-        dataset = LeRobotDataset.create(
-            root=staging, streaming_encoding=True, encoder_drop_on_full=False, **settings
-        )
+    with suppress(_NoEpisodeError), files.atomic_folder(part) as staging:
+        encoding = {"streaming_encoding": True, "encoder_drop_on_full": False}
+        dataset = LeRobotDataset.create(root=staging, **encoding, **settings)
         try:
             for frame in reader.frames():
                 for key, values in notes.items():
@@ -183,7 +172,7 @@ def _write_episode(reader: spool.SpoolReader, part: Path, settings: dict[str, An
             dataset.save_episode()
         finally:
             dataset.finalize()
-        write_json(staging / REAL_TIMES.format(0), {"format_version": 1, **notes})
+        files.write_json(staging / REAL_TIMES.format(0), {"format_version": 1, **notes})
         if damage := find_damage(staging, decodes=True):
             raise VlachunkError(
                 f"The episode in {reader.path} did not read back: {damage}. Its frames are kept."
@@ -205,22 +194,16 @@ def _merge(folder: Path, parts: list[Path], merged: Path, repo_id: str) -> None:
     if len(roots) == 1:
         roots[0].rename(merged)
         return
-    with atomic_folder(merged) as staging:
+    with files.atomic_folder(merged) as staging:
         try:
-            aggregate_datasets(
-                [repo_id] * len(roots),
-                repo_id,
-                roots,
-                staging,
-                concatenate_videos=False,
-                concatenate_data=False,
-            )
+            apart = {"concatenate_videos": False, "concatenate_data": False}
+            aggregate_datasets([repo_id] * len(roots), repo_id, roots, staging, **apart)
         except (ValueError, LookupError, TypeError) as error:
             raise InputError(f"The new episodes do not fit {folder}: {error} {_APART}") from error
         for episode, part in enumerate(parts, sum(count(each, "episodes") for each in earlier)):
             with suppress(FileNotFoundError):
                 target = staging / REAL_TIMES.format(episode)
-                shutil.copyfile(part / REAL_TIMES.format(0), make_folder(target.parent) / target.name)
+                shutil.copyfile(part / REAL_TIMES.format(0), files.make_folder(target.parent) / target.name)
         _carry_over(folder, staging)
         is_short = count(staging, "frames") != sum(count(each, "frames") for each in roots)
         if damage := find_damage(staging, decodes=False) or "it lacks frames" * is_short:
@@ -231,7 +214,7 @@ def _carry_over(folder: Path, staging: Path) -> None:
     """All that LeRobot did not write again, such as the user's own notes."""
     for name in files_in(folder):
         if not (is_rewritten(name) or _VIDEO.fullmatch(name.as_posix()) or (staging / name).exists()):
-            make_folder((staging / name).parent)
+            files.make_folder((staging / name).parent)
             shutil.copy2(folder / name, staging / name, follow_symlinks=False)
 
 
@@ -239,13 +222,13 @@ def _retire(work: Path, source: Path, copy: Path) -> None:
     if not source.exists():
         return
     if holds(copy, source) and not find_damage(copy, decodes=False):
-        remove_folder(source, through=work)
+        files.remove_folder(source, through=work)
     else:
         _set_aside(work, source, f"{copy} does not hold all of it")
 
 
 def _set_aside(work: Path, path: Path, why: str) -> None:
-    kept = make_folder(work.with_suffix(".unread"))
+    kept = files.make_folder(work.with_suffix(".unread"))
     shown = path.name.lstrip(".")
     names = (kept / (shown if number == 1 else f"{number}-{shown}") for number in itertools.count(1))
     target = path.rename(next(name for name in names if not name.exists()))
@@ -263,19 +246,13 @@ def find_damage(dataset: Path, decodes: bool) -> str | None:
         frames = info["total_frames"]
         json.loads((dataset / "meta/stats.json").read_bytes())
         parquet.read_table(dataset / "meta/tasks.parquet").to_pylist()
-        episodes = [
-            episode
-            for path in dataset.glob("meta/episodes/*/*.parquet")
-            for episode in parquet.read_table(path).to_pylist()
-        ]
-        counts = {
-            "its episodes": sum(each["length"] for each in episodes),
-            "its tables": _rows(dataset).total(),
-        }
+        tables = map(parquet.read_table, dataset.glob("meta/episodes/*/*.parquet"))
+        episodes = [episode for table in tables for episode in table.to_pylist()]
+        listed = sum(each["length"] for each in episodes)
+        counts = {"its episodes": listed, "its tables": _rows(dataset).total()}
         for key in (key for key, feature in info["features"].items() if feature["dtype"] == "video"):
-            places = {
-                (each[f"videos/{key}/chunk_index"], each[f"videos/{key}/file_index"]) for each in episodes
-            }
+            columns = f"videos/{key}/chunk_index", f"videos/{key}/file_index"
+            places = {(each[columns[0]], each[columns[1]]) for each in episodes}
             paths = [
                 dataset / info["video_path"].format(video_key=key, chunk_index=chunk, file_index=file)
                 for chunk, file in places
@@ -348,7 +325,9 @@ def _row_digest(row: dict[str, object]) -> bytes:
 
 def _other_files(dataset: Path) -> Counter[bytes]:
     paths = (dataset / name for name in files_in(dataset) if not is_rewritten(name))
-    return Counter(bytes(path.readlink()) if path.is_symlink() else content_digest(path) for path in paths)
+    return Counter(
+        bytes(path.readlink()) if path.is_symlink() else files.content_digest(path) for path in paths
+    )
 
 
 def _decoded_frames(path: Path) -> int:

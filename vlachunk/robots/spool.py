@@ -25,9 +25,12 @@ SETTINGS_FILE = "recording.json"
 KEEP, DISCARD = "keep", "discard"  # an episode's last message
 WALL_TIME = "wall_time_s"
 DRAFTED = "drafted"
-_SYNC_S, _POLL_S = 1.0, 0.1
+_SYNC_S = 1.0
+_POLL_S = 0.1
 _JPEG: dict[str, Any] = {"quality": 95, "subsampling": 0}  # far finer than the video that is made of it
 _SIZES = struct.Struct("<II")  # of a message's JSON, and of the arrays after it
+type DatasetFrame = dict[str, Any]
+"""As `LeRobotDataset.add_frame` takes it, with `WALL_TIME` and `DRAFTED`."""
 
 
 def quieten_libraries() -> None:
@@ -47,11 +50,13 @@ def spool_path(work: Path, episode: int) -> Path:
 
 class SpoolWriter:
     def __init__(self, work: Path, video_keys: Collection[str]) -> None:
-        self._work, self._video_keys = work, video_keys
-        self._episodes, self._synced_s = 0, 0.0
+        self._work = work
+        self._video_keys = video_keys
+        self._episodes = 0
+        self._synced_s = 0.0
         self._file: IO[bytes] | None = None
 
-    def add(self, frame: dict[str, Any]) -> None:
+    def add(self, frame: DatasetFrame) -> None:
         self._file = self._file or spool_path(self._work, self._episodes).open("xb")
         _write_message(self._file, frame | {key: _as_jpeg(frame[key]) for key in self._video_keys})
         if time.monotonic() - self._synced_s >= _SYNC_S:
@@ -59,7 +64,8 @@ class SpoolWriter:
             self._synced_s = time.monotonic()
 
     def end_episode(self, verdict: str) -> None:
-        file, self._file = self._file, None
+        file = self._file
+        self._file = None
         if file:
             with file:
                 _write_message(file, verdict)
@@ -77,7 +83,7 @@ class SpoolReader:
         self._features = features
         self._may_grow = may_grow
 
-    def frames(self) -> Iterator[dict[str, Any]]:
+    def frames(self) -> Iterator[DatasetFrame]:
         with self.path.open("rb") as file:
             following = _Following(file, lambda: self.verdict is None and self._may_grow())
             while following.has(1):
@@ -93,12 +99,9 @@ class SpoolReader:
                 else:
                     yield frame
 
-    def _checked(self, message: dict[str, Any]) -> dict[str, Any]:
-        frame = {
-            "task": message["task"],
-            WALL_TIME: message[WALL_TIME],
-            DRAFTED: message.get(DRAFTED) is True,
-        }
+    def _checked(self, message: DatasetFrame) -> DatasetFrame:
+        frame = {"task": message["task"], WALL_TIME: message[WALL_TIME]}
+        frame[DRAFTED] = message.get(DRAFTED) is True
         frame["task"].encode()
         json.dumps(frame[WALL_TIME], allow_nan=False)
         for key, feature in self._features.items():
@@ -170,9 +173,7 @@ def _read_message(file: _Following) -> Any:
         return arrays[-1]
 
     message = json.loads(text, object_hook=restore)
-    if data_size != sum(
-        each.nbytes for each in arrays
-    ):  # or a changed size could hide the frames that follow
+    if data_size != sum(each.nbytes for each in arrays):  # or a changed size could hide the next frames
         raise ValueError
     return message
 

@@ -20,7 +20,8 @@ _ERASE = ("\x7f", "\b")
 _ERASE_LINE = "\x15"
 _END_OF_INPUT = "\x04"
 _ARROW_KEY = re.compile(r"\x1b[\[O][\d;]*[A-Za-z~]$")
-_TERMINAL_PERIOD_S, _LOG_PERIOD_S = 0.25, 5.0
+_TERMINAL_PERIOD_S = 0.25
+_LOG_PERIOD_S = 5.0
 _LAST_LINE_TIMEOUT_S = 1.0
 _TICKS_SHOWN = 5
 
@@ -119,9 +120,8 @@ def status_line(report: RunReport) -> str:
         f"starved {report.starved_ticks}/{report.ticks}",
         f"limited {report.limited_ticks}",
     ]
-    return " | ".join(
-        parts + ["lossy"] * report.lossy + [str(tick.hold) for tick in list(ticks)[-1:] if tick.paused]
-    )
+    pauses = [str(tick.hold) for tick in list(ticks)[-1:] if tick.paused]
+    return " | ".join(parts + ["lossy"] * report.lossy + pauses)
 
 
 def _describe_speculation(report: RunReport, draft_drives: bool) -> str:
@@ -173,13 +173,9 @@ def live_line(
 
 
 def format_last_ticks(report: RunReport) -> str:
-    rows = [
-        [
-            str(tick.index),
-            "held" if tick.starved else "limited" if tick.limited else "sent",
-            format_number(tick.observation_age_s, 2),
-            " ".join(map(format_number, [] if tick.action is None else tick.action.tolist())),
-        ]
-        for tick in list(report.last_ticks)[-_TICKS_SHOWN:]
-    ]
+    rows = []
+    for tick in list(report.last_ticks)[-_TICKS_SHOWN:]:
+        fate = "held" if tick.starved else "limited" if tick.limited else "sent"
+        action = " ".join(map(format_number, [] if tick.action is None else tick.action.tolist()))
+        rows.append([str(tick.index), fate, format_number(tick.observation_age_s, 2), action])
     return format_table(["last ticks", "", "age s", "command"], rows)

@@ -4,7 +4,6 @@ import json
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -14,7 +13,7 @@ from vlachunk.control.trace import RUNS_FOLDER, RunReport, Tick
 from vlachunk.errors import InputError
 from vlachunk.evaluation.episodes import EpisodeRunner
 from vlachunk.evaluation.statistics import wilson_interval
-from vlachunk.files import is_same_digest, write_json
+from vlachunk.files import Json, is_same_digest, write_json
 from vlachunk.robots.recorder import Recorder
 from vlachunk.robots.terminal import Console, format_last_ticks, live_line
 
@@ -34,22 +33,21 @@ _TICK_FIELDS = ("index", "time_s", "request_id", "row", "observation_age_s", "le
 
 
 class RobotReport:
-    def __init__(self, out: Path, folder: Path, settings: dict[str, Any]) -> None:
+    def __init__(self, out: Path, folder: Path, settings: Json) -> None:
         """It carries on from what `folder` holds. `out` gets a copy, as the latest report."""
-        self.path, self._copy, self._settings = folder / REPORT_FILE, out / REPORT_FILE, settings
+        self.path = folder / REPORT_FILE
+        self._copy = out / REPORT_FILE
+        self._settings = settings
         earlier = read_report(self.path) if self.path.exists() else {}
-        self.episodes: list[dict[str, Any]] = earlier.get("episodes", [])
-        self.discarded: list[dict[str, Any]] = earlier.get("discarded", [])
+        self.episodes: list[Json] = earlier.get("episodes", [])
+        self.discarded: list[Json] = earlier.get("discarded", [])
         self.begun: int = earlier.get("episodes_begun", 0)
 
     @property
     def verdicts(self) -> list[bool]:
         """An episode that a fault or the operator cut short, or that nobody judged, has none."""
-        return [
-            each["success"]
-            for each in self.episodes
-            if each["success"] is not None and not (each["fault"] or each["stopped"])
-        ]
+        whole = [each for each in self.episodes if not (each["fault"] or each["stopped"])]
+        return [each["success"] for each in whole if each["success"] is not None]
 
     def begin_episode(self) -> None:
         """So that a run that is killed in its first episode can be resumed."""
@@ -71,7 +69,7 @@ class RobotReport:
             f"(95% interval {low:.0%} to {high:.0%}).{discarded}"
         )
 
-    def _contents(self) -> dict[str, Any]:
+    def _contents(self) -> Json:
         verdicts = self.verdicts
         return _FORMAT | {
             "settings": self._settings,
@@ -83,33 +81,31 @@ class RobotReport:
         }
 
 
-def read_report(path: Path) -> dict[str, Any]:
+def read_report(path: Path) -> Json:
     try:
         report = json.loads(path.read_bytes())
-        if (
-            all(report[key] == value for key, value in _FORMAT.items())
-            and {"settings", "episodes"} <= report.keys()
-        ):
+        is_ours = all(report[key] == value for key, value in _FORMAT.items())
+        if is_ours and {"settings", "episodes"} <= report.keys():
             return report
     except (ValueError, KeyError, TypeError, RecursionError):
         pass
     raise InputError(f"{path} is damaged, from a newer release, or not a robot's report.")
 
 
-def find_run_to_resume(out: Path, settings: dict[str, Any]) -> Path:
+def find_run_to_resume(out: Path, settings: Json) -> Path:
     """The folder of the latest run with these settings."""
     problem = f"{out} holds no run to resume. Give that run's --out, or leave --resume out."
     for index, path in enumerate(sorted((out / RUNS_FOLDER).glob(f"*/{REPORT_FILE}"), reverse=True)):
         stored = read_report(path)["settings"]
         if is_same_digest(stored.get("weights_hash"), settings["weights_hash"]):
             stored["weights_hash"] = settings["weights_hash"]
-        changed = [
-            key for key, value in settings.items() if key not in _MAY_CHANGE and stored.get(key) != value
-        ]
+        fixed = {key: value for key, value in settings.items() if key not in _MAY_CHANGE}
+        changed = [key for key, value in fixed.items() if stored.get(key) != value]
         if not changed:
             return path.parent
         if index == 0:
-            was, now = stored.get(changed[0]), settings[changed[0]]
+            was = stored.get(changed[0])
+            now = settings[changed[0]]
             problem = f"Cannot resume the latest run in {out}: its {changed[0]} was {was}, not {now}."
     raise InputError(problem)
 
@@ -133,19 +129,18 @@ class SessionPlan:
         return self.is_interactive and self.episodes == 1
 
 
+@dataclass(eq=False)
 class RobotSession:
-    def __init__(
-        self,
-        plan: SessionPlan,
-        executor: Executor,
-        runner: EpisodeRunner,
-        report: RobotReport,
-        recorder: Recorder | None,
-        watchers: Sequence[Callable[[Tick], None]],
-    ) -> None:
-        self._plan, self._executor, self._runner, self._report = plan, executor, runner, report
-        self._recorder, self._watchers, self._console = recorder, watchers, Console()
-        self._first_task = runner.given_task
+    _plan: SessionPlan
+    _executor: Executor
+    _runner: EpisodeRunner
+    _report: RobotReport
+    _recorder: Recorder | None
+    _watchers: Sequence[Callable[[Tick], None]]
+
+    def __post_init__(self) -> None:
+        self._console = Console()
+        self._first_task = self._runner.given_task
         self._is_stopped = self._is_episode_over = False
         self._verdict: str | None = None
         self._active_s = self._last_tick_s = 0.0
@@ -170,8 +165,13 @@ class RobotSession:
         return line is not None
 
     def _run_episode(self, seed: int | None) -> None:
-        plan, report, runner = self._plan, self._report, self._runner
-        self._is_episode_over, self._verdict, self._active_s, self._last_tick_s = False, None, 0.0, 0.0
+        plan = self._plan
+        report = self._report
+        runner = self._runner
+        self._is_episode_over = False
+        self._verdict = None
+        self._active_s = 0.0
+        self._last_tick_s = 0.0
         if plan.is_interactive and not plan.is_judged and not self._console.is_listening:
             self._executor.pause()
         report.begin_episode()
@@ -203,10 +203,8 @@ class RobotSession:
         report.save()
 
     def _ask_verdict(self) -> str | None:
-        while (line := self._console.ask("Was that a [s]uccess, a [f]ailure, or one to [d]iscard?")) not in (
-            None,
-            "/stop",
-        ):
+        question = "Was that a [s]uccess, a [f]ailure, or one to [d]iscard?"
+        while (line := self._console.ask(question)) not in (None, "/stop"):
             if verdict := _as_verdict(line or ""):
                 return verdict
         self._is_stopped = True
@@ -220,11 +218,8 @@ class RobotSession:
         plan = self._plan
         self._active_s += 0 if tick.paused else tick.time_s - self._last_tick_s
         self._last_tick_s = tick.time_s
-        if (
-            plan.duration_s
-            and not tick.paused
-            and self._active_s + 1 / plan.fps >= plan.duration_s - _ROUNDING_S
-        ):
+        is_time_up = plan.duration_s and self._active_s + 1 / plan.fps >= plan.duration_s - _ROUNDING_S
+        if is_time_up and not tick.paused:
             if plan.is_open_ended:
                 self._active_s = 0.0
                 self._executor.pause()
@@ -236,16 +231,14 @@ class RobotSession:
             self._read_a_line()
 
     def _read_a_line(self) -> None:
-        console, plan = self._console, self._plan
+        console = self._console
+        plan = self._plan
         # A script's answers may come early, so where the time ends an episode, they wait for their question.
         is_scripted = plan.is_judged and plan.duration_s and not console.is_terminal
         if console.has_ended and not is_scripted and (plan.is_interactive or plan.is_judged):
             self._is_stopped = True  # nobody is left who could stop the robot
-        if (
-            not console.lines
-            or self._is_episode_over
-            or (is_scripted and not console.lines[0].startswith("/"))
-        ):
+        is_waiting = bool(console.lines) and not self._is_episode_over
+        if not is_waiting or (is_scripted and not console.lines[0].startswith("/")):
             return
         line = console.lines.popleft()
         if plan.is_judged and (not line or _as_verdict(line)):
@@ -296,7 +289,7 @@ def _as_verdict(line: str) -> str | None:
     return next((each for each in _VERDICTS if line.lower() in (each, each[0])), None)
 
 
-def describe_run(report: RunReport) -> dict[str, Any]:
+def describe_run(report: RunReport) -> Json:
     """An episode of report.json."""
     last_ticks = [
         {name: getattr(tick, name) for name in _TICK_FIELDS}

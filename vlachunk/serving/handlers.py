@@ -4,7 +4,6 @@ import asyncio
 import time
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any
 
 from websockets import CloseCode, ConnectionClosed
 from websockets.asyncio.server import ServerConnection
@@ -12,16 +11,7 @@ from websockets.asyncio.server import ServerConnection
 from vlachunk.control.messages import ChunkUpdate, Error, Ready, Reply, Request, Reset
 from vlachunk.errors import InputError, VlachunkError
 from vlachunk.files import Json
-from vlachunk.remote.codec import (
-    MAX_ERROR_CHARS,
-    MESSAGES,
-    expanded,
-    from_wire,
-    has_jpeg,
-    pack,
-    to_wire,
-    unpack,
-)
+from vlachunk.remote import codec
 from vlachunk.remote.openpi import OpenpiReader
 from vlachunk.serving.scheduler import Client, Dispatcher, Metrics, SessionSlot
 
@@ -43,10 +33,14 @@ class Handler:
     """It listens and speaks in two tasks, so that neither a slow reader nor a slow model stops the other."""
 
     def __init__(self, connection: ServerConnection, shared: ServerState) -> None:
-        self._connection, self._shared, self._client = connection, shared, Client()
-        self._is_answered, self._is_ending = asyncio.Event(), False
+        self._connection = connection
+        self._shared = shared
+        self._client = Client()
+        self._is_answered = asyncio.Event()
+        self._is_ending = False
         self._is_answered.set()
-        self._second_began_s, self._messages_this_second = 0.0, 0
+        self._second_began_s = 0.0
+        self._messages_this_second = 0
 
     async def run(self) -> None:
         """Until the connection closes."""
@@ -75,16 +69,17 @@ class Handler:
             await self._take(await self._receive())
             await self._pace()
 
-    async def _receive(self) -> dict[str, Any]:
-        message = unpack(await self._connection.recv())
-        if has_jpeg(message):
-            return await asyncio.to_thread(expanded, message, self._shared.max_message_bytes)
+    async def _receive(self) -> Json:
+        message = codec.unpack(await self._connection.recv())
+        if codec.has_jpeg(message):
+            return await asyncio.to_thread(codec.expanded, message, self._shared.max_message_bytes)
         return message
 
     async def _pace(self) -> None:
         """A client that floods is read more slowly, and fills its own socket."""
         if (now_s := time.monotonic()) - self._second_began_s >= 1:
-            self._second_began_s, self._messages_this_second = now_s, 0
+            self._second_began_s = now_s
+            self._messages_this_second = 0
         self._messages_this_second += 1
         if self._messages_this_second >= MAX_MESSAGES_A_SECOND:
             await asyncio.sleep(self._second_began_s + 1 - now_s)
@@ -92,7 +87,7 @@ class Handler:
     async def _send_replies(self) -> None:
         while True:
             reply = await self._client.next_reply()
-            await self._connection.send(pack(self._encode(reply)))
+            await self._connection.send(codec.pack(self._encode(reply)))
             if not (self._shared.dispatcher.is_in_flight(self._client) or self._client.has_reply):
                 self._is_answered.set()
 
@@ -115,39 +110,36 @@ class Handler:
             await self._connection.send(_text_of(error))
             await self._connection.close(CloseCode.INTERNAL_ERROR, "The previous frame has the cause.")
 
-    async def _take(self, message: dict[str, Any]) -> None:
+    async def _take(self, message: Json) -> None:
         raise NotImplementedError
 
-    def _encode(self, reply: Reply) -> dict[str, Any]:
+    def _encode(self, reply: Reply) -> Json:
         raise NotImplementedError
 
 
 class OpenpiHandler(Handler):
     """Each observation gets one reply, in order. Its robot has no actions left while it waits."""
 
-    async def _take(self, message: dict[str, Any]) -> None:
+    async def _take(self, message: Json) -> None:
         (observation, task), guessed = self._shared.reader.read(message)
         for name, own in guessed.items():
             self._shared.dispatcher.report(f"A client's camera {own!r} is taken for the policy's {name!r}.")
         self._ask(Request(0, observation, task, None, streams=False))
         await self._is_answered.wait()
 
-    def _encode(self, reply: Reply) -> dict[str, Any]:
+    def _encode(self, reply: Reply) -> Json:
         if isinstance(reply, Error):
             raise reply.error
         assert isinstance(reply, ChunkUpdate)
-        timing, chunk = {"infer_ms": 1000 * reply.inference_s}, reply.chunk
-        return {
-            "actions": chunk.actions,
-            "lossy": chunk.lossy,
-            "server_timing": timing,
-            "policy_timing": timing,
-        }
+        timing = {"infer_ms": 1000 * reply.inference_s}
+        chunk = reply.chunk
+        timings = {"server_timing": timing, "policy_timing": timing}
+        return {"actions": chunk.actions, "lossy": chunk.lossy, **timings}
 
 
 class OwnHandler(Handler):
     async def _take(self, message: Json) -> None:
-        sent = from_wire(message, MESSAGES)
+        sent = codec.from_wire(message, codec.MESSAGES)
         if isinstance(sent, Request):
             return self._ask(sent)
         self._shared.dispatcher.cancel(self._client)
@@ -155,14 +147,14 @@ class OwnHandler(Handler):
         if isinstance(sent, Reset):
             self._client.slot = SessionSlot()
             if sent.draft_for is None:
-                await self._connection.send(pack(to_wire(Ready(sent.id))))
+                await self._connection.send(codec.pack(codec.to_wire(Ready(sent.id))))
             else:
                 self._ask(sent)
 
     def _encode(self, reply: Reply) -> Json:
-        return to_wire(reply)
+        return codec.to_wire(reply)
 
 
 def _text_of(error: BaseException) -> str:
     text = str(error) if isinstance(error, VlachunkError) else f"The server failed: {error!r}"
-    return text[:MAX_ERROR_CHARS].encode(errors="replace").decode()
+    return text[: codec.MAX_ERROR_CHARS].encode(errors="replace").decode()

@@ -8,6 +8,7 @@ import math
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from threading import Condition
 from typing import NamedTuple
 
@@ -43,7 +44,8 @@ class ServedModel:
 
 def load_for_serving(policy: LoadedPolicy, max_batch: int | None) -> ServedModel:
     """On the thread that will run it, since torch is slower on any other."""
-    model, weights = policy.load_model(), policy.describe_weights()
+    model = policy.load_model()
+    weights = policy.describe_weights()
     batcher = model.batcher(max_batch)
     task = model.prepare_to_serve()
     _warm_up(batcher, model.session(), policy.spec, task)
@@ -96,15 +98,9 @@ class Metrics:
         self.queued = Gauge("vlachunk_requests_queued", "Requests that wait for a pass.", registry=own)
         self.requests = Counter("vlachunk_requests", "Requests that have ended.", ["outcome"], registry=own)
         self.refusals = Counter("vlachunk_refusals", "What was turned away.", ["reason"], registry=own)
-        self.first_rows = Histogram(
-            "vlachunk_first_rows_seconds",
-            "From a request to its first new rows.",
-            buckets=_SECONDS,
-            registry=own,
-        )
-        self.chunk = Histogram(
-            "vlachunk_chunk_seconds", "From a request to its whole chunk.", buckets=_SECONDS, registry=own
-        )
+        times = partial(Histogram, buckets=_SECONDS, registry=own)
+        self.first_rows = times("vlachunk_first_rows_seconds", "From a request to its first new rows.")
+        self.chunk = times("vlachunk_chunk_seconds", "From a request to its whole chunk.")
         self.busy = Counter("vlachunk_busy_seconds", "Time spent on inference.", registry=own)
         self.rounds = Counter("vlachunk_rounds", "Checks of a draft, over all requests.", registry=own)
         self.drafted = Counter("vlachunk_drafted", "Tokens or rows that were drafted.", registry=own)
@@ -156,9 +152,11 @@ type Replies = list[tuple[Client, Reply]]
 
 class Inference:
     def __init__(self, served: ServedModel, metrics: Metrics) -> None:
-        self._served, self._metrics = served, metrics
+        self._served = served
+        self._metrics = metrics
         self._engine: Engine[Client] = Engine(served.batcher)
-        self._changed, self._is_stopped = Condition(), False
+        self._changed = Condition()
+        self._is_stopped = False
         self._posts: dict[Client, Posted | None] = {}
         self._busy_since_s = math.inf
         self._longest_s = 0.0
@@ -198,7 +196,8 @@ class Inference:
             self._changed.wait_for(
                 lambda: self._posts or self._is_stopped or not self._engine.is_idle, _WAKE_S
             )
-            posts, self._posts = self._posts, {}
+            posts = self._posts
+            self._posts = {}
         replies: Replies = []
         for robot, posted in posts.items():
             self._engine.cancel(robot)
@@ -236,7 +235,10 @@ class Dispatcher:
         seed: int | None,
     ) -> None:
         """`most` is how many requests may be in flight."""
-        self._inference, self._metrics, self._most, self._seed = inference, metrics, most, seed
+        self._inference = inference
+        self._metrics = metrics
+        self._most = most
+        self._seed = seed
         self._rate_hz = rate_hz or USUAL_RATE_HZ
         self._flights: dict[Client, _InFlight] = {}
         self._tickets = itertools.count()
@@ -277,9 +279,8 @@ class Dispatcher:
             runs_out_s += request.lead / self._rate_hz
             seed = None if self._seed is None else self._seed + client.slot.asked
             client.slot.asked += 1
-        self._inference.post(
-            client, Posted(client.slot, replace(request, id=flight.ticket), runs_out_s, seed)
-        )
+        posted = Posted(client.slot, replace(request, id=flight.ticket), runs_out_s, seed)
+        self._inference.post(client, posted)
 
     def cancel(self, client: Client) -> None:
         if client in self._flights:
@@ -311,11 +312,14 @@ class Dispatcher:
             notify(printable(message))
 
     def _count(self, client: Client, flight: _InFlight, delivery: ChunkUpdate) -> None:
-        metrics, chunk, seconds = self._metrics, delivery.chunk, time.perf_counter() - flight.asked_s
+        metrics = self._metrics
+        chunk = delivery.chunk
+        seconds = time.perf_counter() - flight.asked_s
         if not flight.has_rows and (chunk.complete or len(chunk.actions) > flight.committed):
             flight.has_rows = True
             metrics.first_rows.observe(seconds)
-        rounds, flight.rounds = chunk.rounds[flight.rounds :], len(chunk.rounds)
+        rounds = chunk.rounds[flight.rounds :]
+        flight.rounds = len(chunk.rounds)
         metrics.rounds.inc(len(rounds))
         metrics.drafted.inc(sum(each.drafted for each in rounds))
         metrics.accepted.inc(sum(each.accepted for each in rounds))

@@ -15,7 +15,6 @@ from functools import partial
 from http import HTTPStatus
 from pathlib import Path
 from threading import Thread
-from typing import Any
 from urllib.parse import urlsplit
 
 from websockets import Request as HttpRequest
@@ -35,7 +34,8 @@ from vlachunk.serving.scheduler import Dispatcher, Inference, Metrics, ServedMod
 MAX_HANDSHAKES = 256  # under way at once
 _COLLECT_AFTER_S = 0.25
 FINISH_TIMEOUT_S = 30.0
-_HANDSHAKE_TIMEOUT_S, _CLOSE_TIMEOUT_S = 5.0, 2.0
+_HANDSHAKE_TIMEOUT_S = 5.0
+_CLOSE_TIMEOUT_S = 2.0
 
 
 def has_key(headers: Headers, key: str) -> bool:
@@ -47,7 +47,8 @@ def has_key(headers: Headers, key: str) -> bool:
 
 def is_cross_origin(headers: Headers, is_keyed: bool) -> bool:
     """Browsers always send an origin, and so do some libraries, which name the server itself."""
-    origins, hosts = headers.get_all("Origin"), headers.get_all("Host")
+    origins = headers.get_all("Origin")
+    hosts = headers.get_all("Host")
     if not origins:
         return False
     try:
@@ -92,7 +93,8 @@ class Sockets:
             connection.transport.abort()
 
     def connection_class(self) -> type[ServerConnection]:
-        opened, closed = self._opened, self._closed
+        opened = self._opened
+        closed = self._closed
 
         class Tracked(ServerConnection):
             def connection_made(self, transport: asyncio.BaseTransport) -> None:
@@ -142,18 +144,21 @@ class ServerSettings:
 class Server:
     def __init__(self, settings: ServerSettings) -> None:
         """It takes its port at once, but refuses connections until `run`, as openpi's client expects."""
-        self._settings, self._socket = settings, _bind(settings)
+        self._settings = settings
+        self._socket = _bind(settings)
         host, port = self._socket.getsockname()[:2]
         self.url = f"{'wss' if settings.tls else 'ws'}://{f'[{host}]' if ':' in host else host}:{port}"
         self._metrics = Metrics()
         self._handlers: set[Handler] = set()
         self._sockets = Sockets()
         self._metrics.connections.set_function(self._handlers.__len__)
-        self._loop, self._stopping = asyncio.new_event_loop(), asyncio.Event()
+        self._loop = asyncio.new_event_loop()
+        self._stopping = asyncio.Event()
 
     def run(self, served: ServedModel, on_listening: Callable[[], object] = bool) -> None:
         """Until `stop`, and then until the requests in flight are answered."""
-        settings, metrics = self._settings, self._metrics
+        settings = self._settings
+        metrics = self._metrics
         inference = Inference(served, metrics)
         most = served.batcher.room + settings.max_queue
         dispatcher = Dispatcher(inference, metrics, most, served.info.spec.rate_hz, settings.seed)
@@ -224,7 +229,8 @@ class Server:
         self, dispatcher: Dispatcher, connection: ServerConnection, request: HttpRequest
     ) -> Response | None:
         """None lets the handshake go on."""
-        settings, path = self._settings, request.path.partition("?")[0]
+        settings = self._settings
+        path = request.path.partition("?")[0]
 
         def refuse(reason: str, status: HTTPStatus, text: str) -> Response:
             self._metrics.refusals.labels(reason).inc()
@@ -234,9 +240,8 @@ class Server:
             return refuse("origin", HTTPStatus.FORBIDDEN, "Web pages may not connect to this server.")
         if path == "/healthz":
             fault = dispatcher.fault
-            return connection.respond(
-                HTTPStatus.SERVICE_UNAVAILABLE if fault else HTTPStatus.OK, f"{fault or 'OK'}\n"
-            )
+            health = HTTPStatus.SERVICE_UNAVAILABLE if fault else HTTPStatus.OK
+            return connection.respond(health, f"{fault or 'OK'}\n")
         if path == "/metrics":
             response = connection.respond(HTTPStatus.OK, self._metrics.text())
             del response.headers["Content-Type"]
@@ -251,16 +256,15 @@ class Server:
         return None
 
 
-def _choose_subprotocol(connection: Any, offered: Sequence[Subprotocol]) -> Subprotocol | None:
+def _choose_subprotocol(connection: ServerConnection, offered: Sequence[Subprotocol]) -> Subprotocol | None:
     return Subprotocol(SUBPROTOCOL) if SUBPROTOCOL in offered else None
 
 
 def _bind(settings: ServerSettings) -> socket.socket:
     place = f"{settings.host}, port {settings.port}"
     try:
-        found = socket.getaddrinfo(
-            settings.host or None, settings.port, 0, socket.SOCK_STREAM, 0, socket.AI_PASSIVE
-        )
+        host = settings.host or None
+        found = socket.getaddrinfo(host, settings.port, 0, socket.SOCK_STREAM, 0, socket.AI_PASSIVE)
     except (OSError, UnicodeError) as error:
         raise InputError(f"Cannot listen on {place}: {error}.") from error
     family, kind, protocol, _, address = min(found, key=lambda each: each[0] != socket.AF_INET)

@@ -21,17 +21,23 @@ from vlachunk.spec import moves_by_control_mode, states_a_move
 from vlachunk.types import Observation
 
 if TYPE_CHECKING:
+    from mujoco import MjData, MjModel
+
     from vlachunk.sim.robot import SimulatedRobot
 
 MAX_TICKS = 10_000  # for an environment whose episodes never end
 TIMEOUT_S = 120  # for one call
 _SUCCESS_KEYS = ("is_success", "success")
+type Info = dict[str, Any]
+"""What gymnasium's `reset` and `step` give beside the observation."""
+type EnvOptions = dict[str, Any]
+"""For an environment's constructor, or for its `reset`."""
 
 
 class LazyEnv(gym.Env[Observation, np.ndarray]):
     """One that can step without drawing its cameras, which is most of a step's cost."""
 
-    def advance(self, action: np.ndarray) -> tuple[float, bool, bool, dict[str, Any]]:
+    def advance(self, action: np.ndarray) -> tuple[float, bool, bool, Info]:
         """`step`, without the observation."""
         raise NotImplementedError
 
@@ -42,7 +48,7 @@ class LazyEnv(gym.Env[Observation, np.ndarray]):
         """Of what its episodes depend on, besides MuJoCo."""
         return {}
 
-    def step(self, action: np.ndarray) -> tuple[Observation, float, bool, bool, dict[str, Any]]:
+    def step(self, action: np.ndarray) -> tuple[Observation, float, bool, bool, Info]:
         outcome = self.advance(action)
         return self.observe(), *outcome
 
@@ -61,14 +67,15 @@ class Simulation:
         self.success: bool | None = None
         self._max_ticks = max_ticks
 
-    def reset(self, seed: int | np.random.Generator | None, options: Mapping[str, Any] | None = None) -> None:
+    def reset(self, seed: int | np.random.Generator | None, options: EnvOptions | None = None) -> None:
         if isinstance(seed, np.random.Generator):
-            self.env.np_random, seed = seed, None
+            self.env.np_random = seed
+            seed = None
         with self._watching("reset"):
-            self._observation, self._info = self.env.reset(
-                seed=seed, **({"options": options} if options else {})
-            )
-        self.success, self._ticks = None, 0
+            given = {"options": options} if options else {}
+            self._observation, self._info = self.env.reset(seed=seed, **(given))
+        self.success = None
+        self._ticks = 0
 
     def step(self, action: np.ndarray) -> bool:
         """Whether the episode has ended."""
@@ -126,7 +133,8 @@ class Simulation:
         policy_states: Sequence[str] = (),
     ) -> tuple[list[str], list[str]]:
         """The names of the actions and of the state: given, the environment's, the policy's, or numbers."""
-        actions, states = self.action_space.shape[0], len(self.observe()["agent_pos"])
+        actions = self.action_space.shape[0]
+        states = len(self.observe()["agent_pos"])
         action_names = action_names or self.env.metadata.get("action_names")
         action_keys = list(action_names) if action_names else _fitting(policy_actions, actions, "joint")
         if state_names := self.env.metadata.get("state_names"):
@@ -156,8 +164,9 @@ class Simulation:
             raise InputError(f"The expert's plan has {len(plan)} steps, but {steps} were asked for.")
         return plan
 
-    def physics(self) -> tuple[Any, Any]:
-        model, data = self._attribute("model"), self._attribute("data")
+    def physics(self) -> "tuple[MjModel, MjData]":
+        model = self._attribute("model")
+        data = self._attribute("data")
         if type(model).__name__ != "MjModel" or data is None:
             raise InputError("To be viewed, the environment needs MuJoCo's `model` and `data` as attributes.")
         return model, data
@@ -171,14 +180,12 @@ class Simulation:
 
     def _watching(self, call: str) -> AbstractContextManager[None]:
         timeout_s = self.env.metadata.get("timeout_s", TIMEOUT_S)
-        return time_limit(
-            timeout_s, f"The environment's {call} took over {timeout_s:g} s (its metadata's timeout_s)."
-        )
+        message = f"The environment's {call} took over {timeout_s:g} s (its metadata's timeout_s)."
+        return time_limit(timeout_s, message)
 
     def _attribute(self, *names: str) -> Any:
-        return next(
-            (self.env.get_wrapper_attr(name) for name in names if self.env.has_wrapper_attr(name)), None
-        )
+        present = (self.env.get_wrapper_attr(name) for name in names if self.env.has_wrapper_attr(name))
+        return next(present, None)
 
 
 def training_rng(purpose: Literal["collect", "distill"], seed: int, episode: int) -> np.random.Generator:
@@ -219,7 +226,7 @@ class Scene:
         """Called before MuJoCo is imported, in a process that is ours."""
         offer_backend()
 
-    def make(self, options: Mapping[str, Any] | None = None, renders: bool = False) -> gym.Env:
+    def make(self, options: EnvOptions | None = None, renders: bool = False) -> gym.Env:
         try:
             return self._make(dict(options or {}), renders)
         except VlachunkError:
@@ -251,7 +258,7 @@ class Scene:
             if simulation.step(plan[0]):
                 return
 
-    def _make(self, arguments: dict[str, Any], renders: bool) -> gym.Env:
+    def _make(self, arguments: EnvOptions, renders: bool) -> gym.Env:
         env = gym.make(self.name, disable_env_checker=True, **arguments)
         if renders and not env.render_mode and "rgb_array" in env.metadata.get("render_modes", ()):
             env.close()
@@ -265,12 +272,12 @@ class BundledScene(Scene):
     def prepare_process(self) -> None:
         pass
 
-    def _make(self, arguments: dict[str, Any], renders: bool) -> gym.Env:
+    def _make(self, arguments: EnvOptions, renders: bool) -> gym.Env:
         gym_id, own = self._registration()
         arguments |= own | ({"render_mode": "rgb_array"} if renders else {})
         env = gym.make(gym_id, disable_env_checker=True, **arguments)
         return env if "max_episode_steps" in arguments else env.unwrapped
 
-    def _registration(self) -> tuple[str, dict[str, Any]]:
+    def _registration(self) -> tuple[str, EnvOptions]:
         """Its gymnasium id, and the arguments that choose this task."""
         return self.name, {}

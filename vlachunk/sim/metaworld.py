@@ -23,7 +23,7 @@ import numpy as np
 from gymnasium import spaces
 
 from vlachunk.errors import InputError, VlachunkError, require_choice
-from vlachunk.sim.env import BundledScene, ExpertFrame, LazyEnv, Simulation
+from vlachunk.sim.env import BundledScene, EnvOptions, ExpertFrame, Info, LazyEnv, Simulation
 from vlachunk.sim.opengl import backend
 from vlachunk.types import Observation
 
@@ -35,8 +35,10 @@ RATE_HZ = 80
 CAMERAS = {"corner2": 96, "gripperPOV": 64}  # name: pixels a side
 ACTION_NAMES = ("delta_x", "delta_y", "delta_z", "gripper")
 STATE_NAMES = ("hand_x.pos", "hand_y.pos", "hand_z.pos", "gripper_opening.pos")
-_LEROBOT_CAMERA, _LEROBOT_CAMERA_POSITION = "corner2", (0.75, 0.075, 0.7)
-_VIDEO_SIZE, _MAX_SIZE = 240, 2048
+_LEROBOT_CAMERA = "corner2"
+_LEROBOT_CAMERA_POSITION = (0.75, 0.075, 0.7)
+_VIDEO_SIZE = 240
+_MAX_SIZE = 2048
 _HAND, _OBJECT, _GOAL = slice(0, 3), slice(4, 7), slice(36, 39)  # in Meta-World's own observation
 _OFFSETS = "offsets"  # metres from the hand to the object, then to the goal
 _MAX_DISTURBED_TICKS = 180  # by then a mistake has usually left the expert stuck
@@ -52,18 +54,15 @@ class GlCameras:
     def __init__(self, model: mujoco.MjModel, max_size: int) -> None:
         model.vis.quality.offsamples = model.vis.quality.shadowsize = 0
         model.vis.global_.offwidth = model.vis.global_.offheight = max_size
-        self._model, self._scene, self._options = (
-            model,
-            mujoco.MjvScene(model, _MAX_GEOMS),
-            mujoco.MjvOption(),
-        )
+        self._model = model
+        self._scene = mujoco.MjvScene(model, _MAX_GEOMS)
+        self._options = mujoco.MjvOption()
         for flag in (mujoco.mjtRndFlag.mjRND_SHADOW, mujoco.mjtRndFlag.mjRND_REFLECTION):
             self._scene.flags[flag] = 0
         name = backend()
         _free_abandoned()
-        self._gl: Any = import_module(f"mujoco.{'glfw' if name == 'glx' else name}").GLContext(
-            max_size, max_size
-        )
+        module = import_module(f"mujoco.{'glfw' if name == 'glx' else name}")
+        self._gl: Any = module.GLContext(max_size, max_size)
         self._gl.make_current()
         self._context = mujoco.MjrContext(model, mujoco.mjtFontScale.mjFONTSCALE_50)
         mujoco.mjr_setBuffer(mujoco.mjtFramebuffer.mjFB_OFFSCREEN, self._context)
@@ -72,11 +71,13 @@ class GlCameras:
     def render(self, data: mujoco.MjData, name: str, size: int) -> np.ndarray:
         """uint8 [size, size, 3]."""
         camera = mujoco.MjvCamera()
-        camera.type, camera.fixedcamid = mujoco.mjtCamera.mjCAMERA_FIXED, self._model.camera(name).id
+        camera.type = mujoco.mjtCamera.mjCAMERA_FIXED
+        camera.fixedcamid = self._model.camera(name).id
         self._gl.make_current()  # another scene may have drawn since
         everything = mujoco.mjtCatBit.mjCAT_ALL
         mujoco.mjv_updateScene(self._model, data, self._options, None, camera, everything, self._scene)
-        image, viewport = np.empty((size, size, 3), np.uint8), mujoco.MjrRect(0, 0, size, size)
+        image = np.empty((size, size, 3), np.uint8)
+        viewport = mujoco.MjrRect(0, 0, size, size)
         mujoco.mjr_render(viewport, self._scene, self._context)
         mujoco.mjr_readPixels(image, None, viewport, self._context)
         return image[::-1].copy()
@@ -141,16 +142,20 @@ class MetaWorldEnv(LazyEnv):
             raise InputError(f"move_at must be a whole number of steps, from 1, not {move_at!r}.")
         if not isinstance(blank, bool):
             raise InputError(f"blank must be true or false, not {blank!r}.")
-        self._move_at, self._is_blank = move_at, blank
+        self._move_at = move_at
+        self._is_blank = blank
         require_choice("Meta-World task", task, task_groups()["mt50"])
         from metaworld.env_dict import ALL_V3_ENVIRONMENTS
         from metaworld.policies import ENV_POLICY_MAP
 
-        self.render_mode, self.task_description = render_mode, _instructions()[task]
+        self.render_mode = render_mode
+        self.task_description = _instructions()[task]
         self._expert = ENV_POLICY_MAP[task]()
         self._world = world = ALL_V3_ENVIRONMENTS[task]()
         # Meta-World's own way to set a task loads a pickle, and fixes the objects' places whatever the seed.
-        world._set_task_called, world._freeze_rand_vec, world.seeded_rand_vec = True, False, True
+        world._set_task_called = True
+        world._freeze_rand_vec = False
+        world.seeded_rand_vec = True
         world._partially_observable = False  # for the expert; the goal is not in `agent_pos`
         del world.sawyer_observation_space
         world.model.camera(_LEROBOT_CAMERA).pos = _LEROBOT_CAMERA_POSITION
@@ -160,17 +165,15 @@ class MetaWorldEnv(LazyEnv):
         self._first_model = [(array, array.copy()) for array in (world.model.body_pos, world.model.site_pos)]
         self._full_state = np.zeros(39)
 
-        pixels: dict[str, gym.Space] = {
-            name: spaces.Box(0, 255, (size, size, 3), np.uint8) for name, size in self._sizes.items()
-        }
+        shapes = {name: (size, size, 3) for name, size in self._sizes.items()}
+        pixels: dict[str, gym.Space] = {key: spaces.Box(0, 255, shapes[key], np.uint8) for key in shapes}
         self.action_space = spaces.Box(-1, 1, (len(ACTION_NAMES),))
-        self.observation_space = spaces.Dict(
-            {"pixels": spaces.Dict(pixels), "agent_pos": spaces.Box(-2, 2, (len(STATE_NAMES),))}
-        )
+        state = spaces.Box(-2, 2, (len(STATE_NAMES),))
+        self.observation_space = spaces.Dict({"pixels": spaces.Dict(pixels), "agent_pos": state})
 
     def reset(
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
-    ) -> tuple[Observation, dict[str, Any]]:
+    ) -> tuple[Observation, Info]:
         super().reset(seed=seed)
         if self._move_at:  # from a stream of its own, so that the episode begins as it would undisturbed
             self._place(self.np_random.spawn(1)[0])
@@ -179,7 +182,7 @@ class MetaWorldEnv(LazyEnv):
         self._place(self.np_random)
         return self.observe(), {"task": self.task_description, "is_success": False}
 
-    def advance(self, action: np.ndarray) -> tuple[float, bool, bool, dict[str, Any]]:
+    def advance(self, action: np.ndarray) -> tuple[float, bool, bool, Info]:
         if self._world.curr_path_length == self._move_at:
             for (array, _), later in zip(self._first_model, self._later_model, strict=True):
                 array[:] = later
@@ -190,10 +193,8 @@ class MetaWorldEnv(LazyEnv):
 
     def observe(self) -> Observation:
         draw = (lambda _, size: np.zeros((size, size, 3), np.uint8)) if self._is_blank else self._draw
-        return {
-            "pixels": {name: draw(name, size) for name, size in self._sizes.items()},
-            "agent_pos": self._full_state[: len(STATE_NAMES)].astype(np.float32),
-        }
+        pixels = {name: draw(name, size) for name, size in self._sizes.items()}
+        return {"pixels": pixels, "agent_pos": self._full_state[: len(STATE_NAMES)].astype(np.float32)}
 
     def render(self) -> Any:
         return self._draw(_LEROBOT_CAMERA, _VIDEO_SIZE) if self.render_mode else None
@@ -211,10 +212,12 @@ class MetaWorldEnv(LazyEnv):
 
     def expert_plan(self, steps: int) -> np.ndarray:
         """What Meta-World's scripted expert would do from here, float32 [steps, 4]. The world is put back."""
-        world, actions = self._world, [self._expert_action(self._full_state)]
+        world = self._world
+        actions = [self._expert_action(self._full_state)]
         if steps > 1:
             everything = mujoco.mjtState.mjSTATE_INTEGRATION
-            saved, previous = np.empty(mujoco.mj_stateSize(world.model, everything)), world._prev_obs
+            saved = np.empty(mujoco.mj_stateSize(world.model, everything))
+            previous = world._prev_obs
             mujoco.mj_getState(world.model, world.data, saved, everything)
             while len(actions) < steps:
                 *move, grip = actions[-1]
@@ -287,13 +290,14 @@ class MetaWorldScene(BundledScene):
             if simulation.step(action):
                 return
 
-    def _registration(self) -> tuple[str, dict[str, Any]]:
+    def _registration(self) -> tuple[str, EnvOptions]:
         return "vlachunk/MetaWorld-v0", {"task": self.name.partition("/")[2]}
 
 
 def _disturb(env: MetaWorldEnv, rng: np.random.Generator) -> Iterator[np.ndarray]:
     """The actions of one mistake that a learner might make, so that the dataset shows the way back."""
-    push, wrong_grip = rng.normal(size=3) * _PUSH, rng.random() < _WRONG_GRIP_SHARE
+    push = rng.normal(size=3) * _PUSH
+    wrong_grip = rng.random() < _WRONG_GRIP_SHARE
     for _ in range(rng.integers(*_DISTURBANCE_TICKS)):
         action = env.expert_plan(1)[0]
         action[:3] = (action[:3] + push).clip(-1, 1)

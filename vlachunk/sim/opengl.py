@@ -9,9 +9,12 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import cache
 from importlib import import_module
-from typing import Any
+from typing import TYPE_CHECKING
 
 from vlachunk.errors import InputError, VlachunkError
+
+if TYPE_CHECKING:
+    from mujoco import MjData, MjModel
 
 _HEADLESS_BACKENDS = ("egl", "osmesa")
 _PROBE = "import mujoco; mujoco.Renderer(mujoco.MjModel.from_xml_string('<mujoco/>'), 8, 8).close()"
@@ -53,9 +56,8 @@ def _works(name: str) -> bool:
     try:
         environment = os.environ | {"MUJOCO_GL": name}
         probe = [sys.executable, "-c", _PROBE]
-        return not subprocess.run(
-            probe, env=environment, capture_output=True, timeout=_PROBE_TIMEOUT_S
-        ).returncode
+        result = subprocess.run(probe, env=environment, capture_output=True, timeout=_PROBE_TIMEOUT_S)
+        return not result.returncode
     except subprocess.TimeoutExpired:
         return False
 
@@ -83,7 +85,7 @@ def require_display() -> None:
 
 
 @contextmanager
-def live_view(live_model: Any, live_data: Any) -> Iterator[Callable[[], None]]:
+def live_view(live_model: "MjModel", live_data: "MjData") -> Iterator[Callable[[], None]]:
     """Yield a function that refreshes the window. It shows a copy, so the mouse cannot disturb an episode."""
     import mujoco
     from mujoco.viewer import launch_passive
@@ -102,9 +104,12 @@ def live_view(live_model: Any, live_data: Any) -> Iterator[Callable[[], None]]:
     def refresh() -> None:
         if viewer.is_running():
             with viewer.lock():
-                model.geom_rgba[:], data.qpos[:] = live_model.geom_rgba, live_data.qpos
-                model.body_pos[:], model.site_pos[:] = live_model.body_pos, live_model.site_pos
-                data.mocap_pos[:], data.mocap_quat[:] = live_data.mocap_pos, live_data.mocap_quat
+                model.geom_rgba[:] = live_model.geom_rgba
+                data.qpos[:] = live_data.qpos
+                model.body_pos[:] = live_model.body_pos
+                model.site_pos[:] = live_model.site_pos
+                data.mocap_pos[:] = live_data.mocap_pos
+                data.mocap_quat[:] = live_data.mocap_quat
                 mujoco.mj_forward(model, data)
             viewer.sync()
 

@@ -2,7 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import gymnasium as gym
 import numpy as np
@@ -13,9 +13,12 @@ from vlachunk.control.clocks import Clock
 from vlachunk.control.limits import Safety
 from vlachunk.control.robot import Robot, describe_robot
 from vlachunk.errors import InputError
-from vlachunk.sim.env import MAX_TICKS, Simulation
+from vlachunk.sim.env import MAX_TICKS, EnvOptions, Simulation
 from vlachunk.spec import PolicySpec, joint_name
-from vlachunk.types import Features
+from vlachunk.types import Features, Reading
+
+if TYPE_CHECKING:
+    from mujoco import MjData, MjModel
 
 SUCCESS = "success"
 
@@ -31,7 +34,7 @@ class SimulatedRobot(Robot):
     is_simulated = True
 
     @abstractmethod
-    def reset(self, seed: int | None = None, options: Mapping[str, Any] | None = None) -> None:
+    def reset(self, seed: int | None = None, options: EnvOptions | None = None) -> None:
         """Start the episode that the gymnasium environment has for this seed and these options."""
 
     @property
@@ -52,7 +55,7 @@ class SimulatedRobot(Robot):
         """Of that same moment."""
 
     @abstractmethod
-    def physics(self) -> tuple[Any, Any]:
+    def physics(self) -> "tuple[MjModel, MjData]":
         """MuJoCo's model and data, for its viewer."""
 
 
@@ -79,8 +82,10 @@ class GymRobot(SimulatedRobot):
         self.fps = fps or env.metadata.get("render_fps") or spec.rate_hz or 0
         if not self.fps:
             raise InputError("The environment's metadata has no render_fps, so give its rate as --fps.")
-        self._spec, self._clock = spec, clock
-        self._action_names, self._rename_map = action_names, rename_map
+        self._spec = spec
+        self._clock = clock
+        self._action_names = action_names
+        self._rename_map = rename_map
         self._safety = safety
         self.control_mode = env.metadata.get("control_mode")
         self.names_its_actions = bool(action_names or env.metadata.get("action_names"))
@@ -93,8 +98,9 @@ class GymRobot(SimulatedRobot):
     def observation_features(self) -> Features:
         return self._observation_features
 
-    def reset(self, seed: int | None = None, options: Mapping[str, Any] | None = None) -> None:
-        simulation, spec = self.simulation, self._spec
+    def reset(self, seed: int | None = None, options: EnvOptions | None = None) -> None:
+        simulation = self.simulation
+        spec = self._spec
         simulation.reset(seed, options)
         self.actions: list[np.ndarray] = []  # one for each step
         self._is_over = False
@@ -102,7 +108,8 @@ class GymRobot(SimulatedRobot):
         self._command: np.ndarray | None = None  # given, and not yet stepped
 
         actions, states = simulation.keys(self._action_names, spec.action_keys or (), spec.state_keys or ())
-        self._action_keys, self._state_keys = actions, states
+        self._action_keys = actions
+        self._state_keys = states
         shapes = {name: np.shape(image) for name, image in simulation.observe()["pixels"].items()}
         self._observation_features = dict.fromkeys(states, float) | shapes
         measured = dict(zip(map(joint_name, states), self.state().tolist(), strict=True))
@@ -131,10 +138,10 @@ class GymRobot(SimulatedRobot):
         image = Image.fromarray(self.simulation.view())
         return lambda width, height: ImageOps.pad(image, (width, height))
 
-    def physics(self) -> tuple[Any, Any]:
+    def physics(self) -> "tuple[MjModel, MjData]":
         return self.simulation.physics()
 
-    def get_observation(self) -> dict[str, Any]:
+    def get_observation(self) -> Reading:
         self._catch_up()
         seen = self.simulation.observe()
         if self._origin_s is None:
@@ -163,7 +170,8 @@ class GymRobot(SimulatedRobot):
         return self._is_over
 
     def _step(self) -> None:
-        action, self._command = self._command, None
+        action = self._command
+        self._command = None
         if action is None:
             action = self._bounded(np.where(self.is_move, 0, self._standing))
         self._standing = action

@@ -64,7 +64,9 @@ class Acceptance:
 
     def rate(self, sequence: Drafted, source: DraftSource) -> float:
         """The chance that such a guess is right, if those before it are."""
-        shared, own, weight = self._shared_tally(source), self._own_tallies(sequence)[source], _weight(source)
+        shared = self._shared_tally(source)
+        own = self._own_tallies(sequence)[source]
+        weight = _weight(source)
         return (own.hits + weight * shared.hits / shared.trials) / (own.trials + weight)
 
     def hopeful_rate(self, sequence: Drafted, source: DraftSource) -> float:

@@ -24,7 +24,8 @@ from vlachunk.speculation.types import Drafter, SequenceState, Target
 _COUNTS = (1, 2, 3, 4, 6, 7, 8, 12, 16, 24, 32, 48, 72, 128, 256)
 MOST_MEASURED_TOKENS = _COUNTS[-1]
 _COMPUTE_BOUND_RATIO = 3.0  # against one token; from here on the curve is taken to be a line
-_MIN_SWEEPS, _MAX_SWEEPS = 2, 7
+_MIN_SWEEPS = 2
+_MAX_SWEEPS = 7
 _MEASURING_S = 2.0
 DYNAMIC = "dynamic"
 MAX_FIXED_DEPTH = 1024
@@ -119,7 +120,8 @@ class DynamicDepth:
     """Holds what it has learnt of one drafter, from one call of `decode` to the next."""
 
     def __init__(self, pass_s: CostCurve) -> None:
-        self._pass_s, self._pads = cache(pass_s), pass_s.pads
+        self._pass_s = cache(pass_s)
+        self._pads = pass_s.pads
         self._full_pass_tokens = _FULL_PASS * pass_s(1) / pass_s.token_s if pass_s.token_s > 0 else math.inf
         self._acceptance = Acceptance()
         self._predictions: list[Prediction] = []
@@ -140,7 +142,8 @@ class DynamicDepth:
         return math.inf if rows == 1 else max(_LEAST_SHARE, self._full_pass_tokens / rows)
 
     def draft(self, drafts: Drafts) -> list[Sequence[int]]:
-        predictions, self._predictions = self._predictions, []
+        predictions = self._predictions
+        self._predictions = []
         self._acceptance.record(map(Prediction.news, predictions))
         this_round = _Round(drafts, self._pass_s, self._pads, self._acceptance)
         while True:
@@ -154,20 +157,22 @@ class DynamicDepth:
             Prediction(sequence, len(sequence.tokens), guesses)
             for sequence, guesses in zip(drafts.sequences, drafts.guesses, strict=True)
         ]
-        return [
-            [guess.token for guess in guesses[: depths[row]]] for row, guesses in enumerate(drafts.guesses)
-        ]
+        offered = enumerate(drafts.guesses)
+        return [[guess.token for guess in guesses[: depths[row]]] for row, guesses in offered]
 
     def _probe(self, this_round: "_Round", depths: Counter[int]) -> None:
         """Spend a small share of the time on rows that would otherwise bring no news of their acceptance."""
-        drafts, pass_s = this_round.drafts, self._pass_s
-        batch, stepping = len(drafts.sequences), drafts.open_rows()
+        drafts = this_round.drafts
+        pass_s = self._pass_s
+        batch = len(drafts.sequences)
+        stepping = drafts.open_rows()
         silent = [
             row
             for row, guesses in enumerate(drafts.guesses)
             if not depths[row] and (guesses[0].source.replaced_by if guesses else row in stepping)
         ]
-        last, self._probed = self._probed, None
+        last = self._probed
+        self._probed = None
         if not silent or not this_round.could_pay():
             return
         self._probe_budget.earn(pass_s(batch))
@@ -175,7 +180,8 @@ class DynamicDepth:
         was_right = last and any(hit for _, hit in last.outcomes())
         again = [row for row in silent if last and was_right and drafts.sequences[row] is last.sequence]
         row = again[0] if again else silent[self._probes % len(silent)]
-        sequence, in_hand = drafts.sequences[row], bool(drafts.guesses[row])
+        sequence = drafts.sequences[row]
+        in_hand = bool(drafts.guesses[row])
         if in_hand:
             cost_s = pass_s(batch + 1) - pass_s(batch)
         else:
@@ -204,7 +210,10 @@ class _Round:
     def __init__(
         self, drafts: Drafts, pass_s: Callable[[int], float], pads: bool, acceptance: Acceptance
     ) -> None:
-        self.drafts, self._pass_s, self._pads, self._acceptance = drafts, pass_s, pads, acceptance
+        self.drafts = drafts
+        self._pass_s = pass_s
+        self._pads = pads
+        self._acceptance = acceptance
         self._batch = len(drafts.sequences)
         self._unread = sum(sequence.length - sequence.cached for sequence in drafts.sequences)
         # A prompt must be read whatever the plan, so it is not held against this round.
@@ -217,22 +226,19 @@ class _Round:
 
     def best_plan(self) -> _Plan:
         open_rows = set(self.drafts.open_rows())
-        candidates = [
-            candidate for row in range(self._batch) for candidate in self._candidates(row, row in open_rows)
-        ]
+        by_row = (self._candidates(row, row in open_rows) for row in range(self._batch))
+        candidates = [candidate for own in by_row for candidate in own]
         candidates.sort(key=attrgetter("chance"), reverse=True)
         catch_up_s = {row: self._catch_up_share_s(row) for row in open_rows}
         # A step costs much the same for one row as for all, so the ranking alone would overrate deep ones.
-        plans = (
-            self._best_prefix(
-                [candidate for candidate in candidates if candidate.step <= horizon], catch_up_s
-            )
-            for horizon in _STEP_HORIZONS[: None if open_rows else 1]
-        )
+        horizons = _STEP_HORIZONS[: None if open_rows else 1]
+        within = ([each for each in candidates if each.step <= horizon] for horizon in horizons)
+        plans = (self._best_prefix(each, catch_up_s) for each in within)
         return max(plans, key=lambda plan: plan.tokens_per_s)
 
     def could_pay(self) -> bool:
-        batch, step_s = self._batch, self._step_s(self._batch)
+        batch = self._batch
+        step_s = self._step_s(self._batch)
         return any(
             (depth + 1) * self._pass_s(batch)
             > _LEAST_GAIN_TO_PROBE * (self._pass_s(batch * (depth + 1)) + depth * step_s)
@@ -255,13 +261,15 @@ class _Round:
         is_step = source is self.drafts.drafter.step_source
         rate = self._acceptance.hopeful_rate if is_step else self._acceptance.rate
         sequence = self.drafts.sequences[row]
-        return max(
-            1 - (1 - rate(sequence, each)) ** each.tries for each in (source, source.replaced_by) if each
-        )
+        known = filter(None, (source, source.replaced_by))
+        return max(1 - (1 - rate(sequence, each)) ** each.tries for each in known)
 
     def _best_prefix(self, candidates: list[_Candidate], catch_up_s: dict[int, float]) -> _Plan:
-        tokens, other_s, deepest = float(self._batch), self._fixed_s, 0
-        best, taken = rate_to_beat(tokens, other_s + self._pass_s(self._unread)), 0
+        tokens = float(self._batch)
+        other_s = self._fixed_s
+        deepest = 0
+        best = rate_to_beat(tokens, other_s + self._pass_s(self._unread))
+        taken = 0
         rows_at_step: Counter[int] = Counter()
         for count, (chance, row, depth, step) in enumerate(candidates, 1):
             tokens += chance
@@ -272,7 +280,8 @@ class _Round:
                 other_s += catch_up_s[row] if step == 1 else 0
             drafted = deepest * self._batch if self._pads else count
             if (rate := tokens / (other_s + self._pass_s(self._unread + drafted))) > best:
-                best, taken = rate, count
+                best = rate
+                taken = count
         return _Plan(best, candidates[:taken])
 
     def _catch_up_share_s(self, row: int) -> float:

@@ -33,9 +33,7 @@ class Prediction(NamedTuple):
 class StepwiseDrafter:
     """Drafts a little at a time, so that dynamic depth can stop it. Each method extends a draft so far."""
 
-    step_source: DraftSource | None = (
-        None  # what to expect of a step before it is taken; None if there are no steps
-    )
+    step_source: DraftSource | None = None  # what to expect of a step before it is taken, if it has steps
 
     def free_guesses(
         self, sequence: SequenceState, draft: Sequence[DraftToken], most: int
@@ -72,7 +70,9 @@ class Drafts:
     def __init__(
         self, drafter: StepwiseDrafter, sequences: Sequence[SequenceState], limits: Sequence[int]
     ) -> None:
-        self.drafter, self.sequences, self.limits = drafter, sequences, limits
+        self.drafter = drafter
+        self.sequences = sequences
+        self.limits = limits
         self.guesses: list[list[DraftToken]] = [[] for _ in sequences]
         for row in range(len(sequences)):
             self._take_free(row)
@@ -83,16 +83,14 @@ class Drafts:
         return 0 if stopped else self.limits[row] - len(guesses)
 
     def open_rows(self) -> list[int]:
+        open_rows = [row for row in range(len(self.sequences)) if self.room(row) > 0]
         return [
-            row
-            for row, sequence in enumerate(self.sequences)
-            if self.room(row) > 0 and self.drafter.can_step(sequence, len(self.guesses[row]))
+            row for row in open_rows if self.drafter.can_step(self.sequences[row], len(self.guesses[row]))
         ]
 
     def step(self, rows: Sequence[int]) -> None:
-        guesses = self.drafter.step(
-            [self.sequences[row] for row in rows], [self.guesses[row] for row in rows]
-        )
+        sequences = [self.sequences[row] for row in rows]
+        guesses = self.drafter.step(sequences, [self.guesses[row] for row in rows])
         for row, guess in zip(rows, guesses, strict=True):
             self.guesses[row].append(guess)
             self._take_free(row)

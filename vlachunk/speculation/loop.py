@@ -6,14 +6,14 @@ Sampling is an argmax over keyed noise, so it is verified just as greedy decodin
 import hashlib
 import math
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor
 
 from vlachunk.errors import InputError
 from vlachunk.speculation.acceptance import accepted_prefix
-from vlachunk.speculation.types import DecodeRequest, Depth, Drafter, SequenceState, Target, Verdict
+from vlachunk.speculation.types import DecodeRequest, Depth, Drafter, Judge, SequenceState, Target, Verdict
 
 _LIKELY_NUCLEUS = 256
 
@@ -82,7 +82,7 @@ def _judge(
     """One pass, and each sequence's verdict."""
     request = active[0].request
     if hasattr(target, "judge") and request.temperature == 0 and request.repetition_penalty == 1:
-        yield target.judge(feeds[0], _tolerances(active[0], drafts[0]))
+        yield cast(Judge, target).judge(feeds[0], _tolerances(active[0], drafts[0]))
         return
     logits, hidden = target.score([s.row for s in active], feeds, [len(draft) + 1 for draft in drafts])
     for index, (sequence, draft) in enumerate(zip(active, drafts, strict=True)):

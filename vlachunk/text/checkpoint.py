@@ -85,9 +85,8 @@ class Tokenizer:
         if not all(isinstance(each, Mapping) and {"role", "content"} <= each.keys() for each in messages):
             raise InputError("each message needs a 'role' and a 'content'.")
         try:
-            return self.wrapped.apply_chat_template(
-                list(messages), add_generation_prompt=True, tokenize=False
-            )
+            conversation = list(messages)
+            return self.wrapped.apply_chat_template(conversation, add_generation_prompt=True, tokenize=False)
         except Exception as error:  # a template raises what it likes
             raise InputError(f"the chat template refused it: {error}") from error
 
@@ -114,7 +113,8 @@ class TextStream:
         for count in range(1, min(len(continues), _MOST_LEAD_TOKENS) + 1):
             lead = tokenizer.decode(continues[-count:])
             if lead and _PART_OF_A_CHARACTER not in lead:
-                self._tokens, self._shown = list(continues[-count:]), len(lead)
+                self._tokens = list(continues[-count:])
+                self._shown = len(lead)
                 break
 
     def add(self, tokens: Sequence[int], last: bool) -> str:
@@ -127,7 +127,8 @@ class TextStream:
 
 class TextCheckpoint:
     def __init__(self, folder: Path, trust_remote_code: bool = False) -> None:
-        self.folder, self._trust_remote_code = folder, trust_remote_code
+        self.folder = folder
+        self._trust_remote_code = trust_remote_code
         self.config = read_model_config(folder, trust_remote_code)
         self.tokenizer = Tokenizer(folder, trust_remote_code)
         with reading("generation config", folder):
@@ -149,7 +150,8 @@ class TextCheckpoint:
 
     def require_same_vocabulary(self, draft: "TextCheckpoint") -> None:
         """Ids must mean the same tokens. The heads may differ in size, as they are often padded."""
-        ours, theirs = self.tokenizer.vocabulary(), draft.tokenizer.vocabulary()
+        ours = self.tokenizer.vocabulary()
+        theirs = draft.tokenizer.vocabulary()
         if ours is None or theirs is None:
             size, draft_size = (each.config.get_text_config().vocab_size for each in (self, draft))
             if size == draft_size:

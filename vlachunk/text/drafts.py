@@ -102,7 +102,9 @@ class ModelDraft(StepwiseDrafter):
         self, decoder: Decoder, vocabulary: int, rows: int, capacity: int, pass_s: CostCurve | None = None
     ) -> None:
         """`vocabulary` is the rows of the target's head. Only dynamic depth needs `pass_s`."""
-        self._decoder, self._vocabulary, self._pass_s = decoder, vocabulary, pass_s
+        self._decoder = decoder
+        self._vocabulary = vocabulary
+        self._pass_s = pass_s
         self._capacity = min(capacity, decoder.context or capacity)
         self._target: Target | None = None
         self._read: list[list[int]] = [[] for _ in range(rows)]  # what each row of the model's cache holds
@@ -135,12 +137,14 @@ class ModelDraft(StepwiseDrafter):
 
     def _unread(self, target: Target, sequence: SequenceState, draft: list[int]) -> list[int]:
         """Roll the row back to where it agrees with the text, and return the rest of the text."""
-        row, text = sequence.row, [*sequence.request.prompt, *sequence.tokens, *draft]
+        row = sequence.row
+        text = [*sequence.request.prompt, *sequence.tokens, *draft]
         read = self._read[row]
         most = min(len(read), len(text) - 1)
         kept = next((at for at in range(self._sure[row], most) if read[at] != text[at]), most)
         target.rollback(row, kept)
-        self._read[row], self._sure[row] = text, sequence.length
+        self._read[row] = text
+        self._sure[row] = sequence.length
         # Heads are padded to different sizes, so the target may write an id that the draft lacks.
         return [token if token < self._decoder.vocabulary else 0 for token in text[kept:]]
 
@@ -167,7 +171,9 @@ class Speculator:
         max_batch: int | None = None,
     ) -> None:
         require_speculation(depth, max_batch)
-        self.target, self._draft, self._max_batch = target, draft, max_batch
+        self.target = target
+        self._draft = draft
+        self._max_batch = max_batch
         self._model = draft if isinstance(draft, Decoder) else None
         self._depth = depth if isinstance(depth, int) else _MAX_DYNAMIC_DEPTH
         self._dynamic = DynamicDepth(target.pass_s) if draft and depth == DYNAMIC else None
@@ -176,7 +182,8 @@ class Speculator:
     def decode(self, requests: Sequence[DecodeRequest]) -> Iterator[Verified]:
         if not requests:
             return iter(())
-        rows, capacity = len(requests), max(len(each.prompt) + each.budget for each in requests)
+        rows = len(requests)
+        capacity = max(len(each.prompt) + each.budget for each in requests)
         self._require_memory(rows, capacity)
         drafter: StepwiseDrafter | None = Lookup() if self._draft else None
         if self._model:

@@ -8,6 +8,7 @@ from numbers import Integral, Real
 from typing import TYPE_CHECKING, Any, Literal
 
 from vlachunk.errors import InputError
+from vlachunk.files import Json
 from vlachunk.speculation.loop import Verified, validate
 from vlachunk.speculation.types import DecodeRequest
 from vlachunk.text.checkpoint import Prompt, TextCheckpoint, TextStream, find_text_model
@@ -50,8 +51,10 @@ class Piece:
 
 class TextModel:
     def __init__(self, checkpoint: TextCheckpoint, speculator: Speculator) -> None:
-        self._checkpoint, self._speculator = checkpoint, speculator
-        self.backend, self.context = speculator.target.backend, speculator.target.context
+        self._checkpoint = checkpoint
+        self._speculator = speculator
+        self.backend = speculator.target.backend
+        self.context = speculator.target.context
         self.has_chat_template = checkpoint.tokenizer.has_chat_template
 
     def generate(
@@ -87,7 +90,8 @@ class TextModel:
     ) -> Iterator[Piece]:
         """As `generate`, but yields each prompt's tokens as they are verified."""
         settings = sampling_request(max_new_tokens, temperature, top_k, top_p)
-        checkpoint, batch = self._checkpoint, _as_batch(prompts)
+        checkpoint = self._checkpoint
+        batch = _as_batch(prompts)
         settings = replace(
             settings, stop_tokens=checkpoint.stop_tokens, repetition_penalty=checkpoint.repetition_penalty
         )
@@ -99,9 +103,8 @@ class TextModel:
                 which = "the prompt" if len(batch) == 1 else f"the prompt at index {index}"
                 raise InputError(f"Cannot use {which}: {error}") from error
             room = self.context - len(tokens) if self.context else settings.budget
-            requests.append(
-                replace(settings, prompt=tokens, budget=min(settings.budget, room), seed=row_seed)
-            )
+            budget = min(settings.budget, room)
+            requests.append(replace(settings, prompt=tokens, budget=budget, seed=row_seed))
         outputs = [
             _Output(checkpoint, request, request.budget < settings.budget, _is_answered(prompt, chat))
             for prompt, request in zip(batch, requests, strict=True)
@@ -132,9 +135,8 @@ def sampling_request(max_new_tokens: Any, temperature: Any, top_k: Any, top_p: A
     _require_number("top_p", top_p, Real)
     if max_new_tokens < 0:
         raise InputError(f"max_new_tokens must be 0 or more, not {max_new_tokens}.")
-    request = DecodeRequest(
-        [0], int(max_new_tokens), temperature=float(temperature), top_k=top_k, top_p=float(top_p)
-    )
+    sampling: Json = {"temperature": float(temperature), "top_k": top_k, "top_p": float(top_p)}
+    request = DecodeRequest([0], int(max_new_tokens), **sampling)
     validate(request)
     return request
 
@@ -143,14 +145,17 @@ class _Output:
     def __init__(
         self, checkpoint: TextCheckpoint, request: DecodeRequest, cut_by_context: bool, is_answer: bool
     ) -> None:
-        self._request, self._cut_by_context = request, cut_by_context
+        self._request = request
+        self._cut_by_context = cut_by_context
         self._text = TextStream(checkpoint.tokenizer, () if is_answer else request.prompt)
         self._pieces: list[str] = []
         self._rounds: list[Verified] = []
 
     def add(self, verified: Verified) -> Iterator[Piece]:
         self._rounds.append(verified)
-        row, tokens, accepted = verified.row, verified.tokens, verified.accepted
+        row = verified.row
+        tokens = verified.tokens
+        accepted = verified.accepted
         parts: list[tuple[list[int], Origin]] = [(tokens[:accepted], "accepted")] if accepted else []
         if len(tokens) > accepted or not parts:
             parts.append((tokens[accepted:], "corrected" if accepted < verified.drafted else "plain"))
@@ -179,7 +184,7 @@ def _is_answered(prompt: Prompt, chat: bool) -> bool:
     return chat if isinstance(prompt, str) else isinstance(prompt[0], Mapping)
 
 
-def _as_batch(prompts: Any) -> list[Prompt]:
+def _as_batch(prompts: object) -> list[Prompt]:
     prompts = _without_arrays(prompts)
     if isinstance(prompts, str | bytes | Mapping) or not isinstance(prompts, Iterable):
         return [prompts]  # type: ignore[list-item]
@@ -191,7 +196,7 @@ def _as_batch(prompts: Any) -> list[Prompt]:
     return batch
 
 
-def _seeds(seed: Any, count: int) -> list[int]:
+def _seeds(seed: object, count: int) -> list[int]:
     if seed is None:
         return [secrets.randbits(32) for _ in range(count)]
     seed = _without_arrays(seed)
@@ -203,7 +208,7 @@ def _seeds(seed: Any, count: int) -> list[int]:
     return [int(each) for each in seeds]
 
 
-def _without_arrays(value: Any) -> Any:
+def _without_arrays(value: object) -> Any:
     return value.tolist() if hasattr(value, "tolist") else value
 
 
@@ -237,9 +242,8 @@ def load_text_model(
     checkpoint.warn_of_settings_not_applied()
     drafter: Decoder | str | None = None if draft is None else LOOKUP
     if draft is not None and draft != LOOKUP:
-        smaller = find_text_model(
-            draft, trust_remote_code, "draft", f"a folder, a Hub id, {LOOKUP!r} or none"
-        )
+        choices = f"a folder, a Hub id, {LOOKUP!r} or none"
+        smaller = find_text_model(draft, trust_remote_code, "draft", choices)
         checkpoint.require_same_vocabulary(smaller)
         drafter = smaller.load(*place)
     return TextModel(checkpoint, Speculator(checkpoint.load(*place), drafter, depth, max_speculative_batch))

@@ -18,10 +18,10 @@ from lerobot.datasets.lerobot_dataset import LeRobotDataset
 from tqdm import tqdm
 
 from vlachunk.errors import InputError, VlachunkError
-from vlachunk.files import atomic_folder, write_json
+from vlachunk.files import Json, atomic_folder, write_json
 from vlachunk.sim.env import ExpertFrame, Scene, Simulation, training_rng
 from vlachunk.sim.scenes import DEFAULT_SCENE, find_scene
-from vlachunk.training.dataset import LABEL_PREFIX, MOVES_FILE, PARAPHRASES_FILE, PLAN, PLAN_FILE
+from vlachunk.training.dataset import LABEL_PREFIX, MOVES_FILE, PARAPHRASES_FILE, PLAN, PLAN_FILE, spans
 from vlachunk.training.recipe import Recipe
 from vlachunk.training.store import progress_folder
 from vlachunk.types import ACTION, IMAGE_PREFIX, STATE
@@ -32,7 +32,8 @@ _SHARD_EPISODES = 50
 
 def collect(recipe: Recipe, out: Path, workers: int = 1) -> None:
     """Record shards in parallel, then join them. A repeated command keeps the shards that were finished."""
-    settings, count = recipe.collect, recipe.collect.episodes
+    settings = recipe.collect
+    count = settings.episodes
     scenes = settings.scenes(count)
     with find_scene(scenes[0]).make() as env:
         simulation = Simulation(env)
@@ -42,19 +43,16 @@ def collect(recipe: Recipe, out: Path, workers: int = 1) -> None:
     if rate_hz % settings.frame_every:
         raise InputError(f"frame_every must divide the scene's {rate_hz} Hz, unlike {settings.frame_every}.")
     with progress_folder(out) as progress:
-        spans = (
-            range(start, min(start + _SHARD_EPISODES, count)) for start in range(0, count, _SHARD_EPISODES)
-        )
-        shards = {progress / _shard_name(recipe, scenes, span): span for span in spans}
+        parts = spans(count, _SHARD_EPISODES)
+        shards = {progress / _shard_name(recipe, scenes, span): span for span in parts}
         jobs = [(recipe, folder, span) for folder, span in shards.items() if not folder.exists()]
         finished = count - sum(len(span) for *_, span in jobs)
         with tqdm(total=count, initial=finished, desc="collect", unit="episode") as bar:
             for episodes in _record_shards(jobs, min(workers, len(jobs))):
                 bar.update(episodes)
         with atomic_folder(out) as staging:
-            aggregate_datasets(
-                [_REPO_ID] * len(shards), _REPO_ID, list(shards), staging, concatenate_data=False
-            )
+            repo_ids = [_REPO_ID] * len(shards)
+            aggregate_datasets(repo_ids, _REPO_ID, list(shards), staging, concatenate_data=False)
             wordings = find_scene(scenes[0]).wordings()
             write_json(staging / PARAPHRASES_FILE, {"format_version": 1, "paraphrases": wordings})
             write_json(staging / PLAN_FILE, {"format_version": 1, "rate_hz": rate_hz})
@@ -98,8 +96,10 @@ def _shard_name(recipe: Recipe, scenes: list[str], span: range) -> str:
 
 def _record_shard(job: tuple[Recipe, Path, range]) -> int:
     recipe, folder, span = job
-    settings, plan_steps = recipe.collect, recipe.policy.chunk_steps
-    scenes, dataset = settings.scenes(settings.episodes), None
+    settings = recipe.collect
+    plan_steps = recipe.policy.chunk_steps
+    scenes = settings.scenes(settings.episodes)
+    dataset = None
     with atomic_folder(folder) as staging, ExitStack() as stack:
         for name, episodes in groupby(span, scenes.__getitem__):
             with (scene := find_scene(name)).make() as env:
@@ -109,13 +109,10 @@ def _record_shard(job: tuple[Recipe, Path, range]) -> int:
                     if dataset is None:
                         dataset = _create_dataset(staging, scene, simulation, recipe)
                         stack.callback(dataset.finalize)
-                    task, disturbed = (
-                        simulation.require_instruction(),
-                        rng.random() < settings.disturbed_share,
-                    )
-                    for frame in scene.demonstrate(
-                        simulation, plan_steps, settings.frame_every, rng, disturbed
-                    ):
+                    task = simulation.require_instruction()
+                    disturbed = rng.random() < settings.disturbed_share
+                    frames = scene.demonstrate(simulation, plan_steps, settings.frame_every, rng, disturbed)
+                    for frame in frames:
                         dataset.add_frame(_as_row(frame) | {"task": task})
                     dataset.save_episode()
     return len(span)
@@ -124,14 +121,10 @@ def _record_shard(job: tuple[Recipe, Path, range]) -> int:
 def _create_dataset(folder: Path, scene: Scene, simulation: Simulation, recipe: Recipe) -> LeRobotDataset:
     actions, states = simulation.keys()
     labels = {LABEL_PREFIX + label: names for label, names in scene.labels.items()}
-    features: dict[str, Any] = {
-        IMAGE_PREFIX + name: {
-            "dtype": "image",
-            "shape": image.shape,
-            "names": ["height", "width", "channels"],
-        }
-        for name, image in simulation.observe()["pixels"].items()
-    }
+    axes = ["height", "width", "channels"]
+    features: Json = {}
+    for name, image in simulation.observe()["pixels"].items():
+        features[IMAGE_PREFIX + name] = {"dtype": "image", "shape": image.shape, "names": axes}
     for key, names in {STATE: states, ACTION: actions, **labels}.items():
         features[key] = {"dtype": "float32", "shape": (len(names),), "names": names}
     plan_size = recipe.policy.chunk_steps * len(actions)

@@ -7,7 +7,7 @@ import shlex
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from itertools import accumulate, groupby, islice, pairwise
+from itertools import accumulate, chain, groupby, islice, pairwise
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -33,7 +33,9 @@ PLAN_FILE = "meta/plan.json"  # the plan's rate, which is above the dataset's if
 _USUAL_NAMES = {ACTION: ("actions",), STATE: ("state", "observation/state", "proprio")}
 _INFO = "meta/info.json"
 _FILES = ["meta/*", "data/*", "videos/*"]
-_SCAN_FRAMES, _IMAGES_AT_ONCE, _READ_BYTES = 4096, 16, 2**20
+_SCAN_FRAMES = 4096
+_IMAGES_AT_ONCE = 16
+_READ_BYTES = 2**20
 _SAMPLE_FRAMES = 16_384
 NO_INSTRUCTION = "Do the task."  # since a policy takes no empty one
 
@@ -47,9 +49,7 @@ def side_labels(features: Collection[str]) -> list[str]:
 @dataclass(frozen=True)
 class DatasetSource:
     name: str | Path  # a folder or a Hub id
-    rename_map: Mapping[str, str] = field(
-        default_factory=dict
-    )  # from the dataset's columns to LeRobot's keys
+    rename_map: Mapping[str, str] = field(default_factory=dict)  # from its columns to LeRobot's keys
     episodes: Sequence[range] | None = None  # None is all
 
     def columns(self, stored: Collection[str], cameras: Collection[str]) -> dict[str, str]:
@@ -71,9 +71,8 @@ class DatasetSource:
                     f"The columns {found[key]} and {column} would both be {key}. Change --rename-map."
                 )
         if missing := [key for key in _USUAL_NAMES if key not in found]:
-            guesses = {
-                key: next((each for each in _USUAL_NAMES[key] if each in stored), "COLUMN") for key in missing
-            }
+            present = {key: [each for each in _USUAL_NAMES[key] if each in stored] for key in missing}
+            guesses = {key: names[0] if names else "COLUMN" for key, names in present.items()}
             example = ", ".join(f'"{column}": "{key}"' for key, column in guesses.items())
             raise InputError(
                 f"{self.name} has no {' or '.join(missing)}; it has {', '.join(stored)}. "
@@ -109,19 +108,14 @@ def _is_whole(folder: Path) -> bool:
 
 
 def read_metadata(root: Path) -> LeRobotDatasetMetadata:
-    for path in (
-        *root.glob(_INFO),
-        *root.glob("meta/stats.json"),
-        *root.glob("meta/**/*.parquet"),
-        *root.glob("data/*/*.parquet"),
-    ):
+    patterns = _INFO, "meta/stats.json", "meta/**/*.parquet", "data/*/*.parquet"
+    for path in chain.from_iterable(map(root.glob, patterns)):
         try:  # LeRobot's own errors do not say which file is at fault
             parquet.read_metadata(path) if path.suffix == ".parquet" else json.loads(path.read_bytes())
         except (OSError, ValueError) as error:
             raise InputError(f"{path} is cut short or damaged: {error}") from error
-    version = (
-        json.loads((root / _INFO).read_bytes()).get("codebase_version") if (root / _INFO).exists() else ""
-    )
+    info = json.loads((root / _INFO).read_bytes()) if (root / _INFO).exists() else {}
+    version = info.get("codebase_version")
     if str(version).startswith(("v1", "v2")):
         raise InputError(
             f"{root} has LeRobot's format {version}, not {CODEBASE_VERSION}. Convert it with "
@@ -150,7 +144,8 @@ class Dataset:
     def __init__(self, source: DatasetSource | str | Path, chunk_steps: int = 1) -> None:
         """Opens a folder or a Hub id, and checks every number and instruction that will be used."""
         source = source if isinstance(source, DatasetSource) else DatasetSource(source)
-        self.root, self._steps = find_dataset(source.name), chunk_steps
+        self.root = find_dataset(source.name)
+        self._steps = chunk_steps
         with self._reading():
             self._meta = meta = read_metadata(self.root)
             self._files = sorted(self.root.glob("data/*/*.parquet"))
@@ -167,9 +162,8 @@ class Dataset:
             logger.warning(f"Depth maps are not used: {', '.join(meta.depth_keys)}.")
         self.joints, self.state_names = (self._names(key) for key in (ACTION, STATE))
         self.tasks, self._task_numbers = self._read_tasks(keeps_unused=source.episodes is None)
-        self.paraphrases: dict[str, list[str]] = _read_extra(
-            self.root / PARAPHRASES_FILE, "paraphrases", dict, {}
-        )
+        wordings_path = self.root / PARAPHRASES_FILE
+        self.paraphrases: dict[str, list[str]] = _read_extra(wordings_path, "paraphrases", dict, {})
         self.rate_hz = _read_extra(self.root / PLAN_FILE, "rate_hz", float, meta.fps)
         self.stated_moves: list[int] = _read_extra(self.root / MOVES_FILE, "moves", list, [])
         self._scan()
@@ -185,10 +179,8 @@ class Dataset:
         return self.rate_hz / self._meta.fps
 
     def require_layout(self, policy: JointLayout) -> None:
-        for what, ours, theirs in (
-            ("state", self.state_names, policy.state),
-            ("action", self.joints, policy.joints),
-        ):
+        pairs = {"state": (self.state_names, policy.state), "action": (self.joints, policy.joints)}
+        for what, (ours, theirs) in pairs.items():
             if theirs not in (ours, stand_in_names(len(ours))):
                 raise InputError(f"The dataset's {what} is {ours}, but the policy's is {theirs}.")
 
@@ -206,9 +198,8 @@ class Dataset:
             actions, episodes = (self._column(name, ahead) for name in (ACTION, "episode_index"))
             chunks = future_actions(actions, episodes[:, 0], self._steps)[: len(span)]
         labels = [self._column(name, span) for name in side_labels(self._meta.features)]
-        return FrameValues(
-            states, chunks, np.hstack([states[:, :0], *labels]), self._task_numbers[tasks[:, 0]]
-        )
+        side = np.hstack([states[:, :0], *labels])
+        return FrameValues(states, chunks, side, self._task_numbers[tasks[:, 0]])
 
     def images(self, span: range) -> Iterator[dict[str, np.ndarray]]:
         """Each frame's, uint8 [H, W, 3] by camera."""
@@ -218,9 +209,8 @@ class Dataset:
         ]
         for _ in span:
             with self._reading():
-                frame = {
-                    camera_name(key): next(each) for key, each in zip(self._cameras, streams, strict=True)
-                }
+                images = [next(each) for each in streams]
+                frame = dict(zip(map(camera_name, self._cameras), images, strict=True))
             yield frame
 
     def requests(self, span: range) -> Iterator[tuple[Observation, str]]:
@@ -231,13 +221,17 @@ class Dataset:
 
     def _scan(self) -> None:
         """Finds the episodes, and keeps an even sample for statistics, with the state after each of it."""
-        digest, stride = hashlib.sha256(), -(-self.count // _SAMPLE_FRAMES)
+        digest = hashlib.sha256()
+        stride = -(-self.count // _SAMPLE_FRAMES)
         for path in sorted([*self._files, *self.root.glob("videos/**/*.mp4")]):
             digest.update(str(path.stat().st_size).encode())
         digest.update(json.dumps([self.tasks, self.paraphrases, list(self._cameras.values())]).encode())
-        starts, samples, moves = [], [], []
+        starts = []
+        samples = []
+        moves = []
         for span in spans(self.count, _SCAN_FRAMES):
-            numbers, is_first = self.numbers(span), self._column("frame_index", span)[:, 0] == 0
+            numbers = self.numbers(span)
+            is_first = self._column("frame_index", span)[:, 0] == 0
             for values in numbers:
                 digest.update(values.tobytes())
             starts += (span.start + np.flatnonzero(is_first)).tolist()
@@ -283,7 +277,8 @@ class Dataset:
                 continue
             with parquet.ParquetFile(path, buffer_size=_READ_BYTES, pre_buffer=False) as file:
                 for group in range(file.num_row_groups):
-                    first, at = at, at + file.metadata.row_group(group).num_rows
+                    first = at
+                    at += file.metadata.row_group(group).num_rows
                     if at <= span.start:
                         continue
                     for batch in file.iter_batches(size, [group], [name], use_threads=False):
@@ -299,9 +294,8 @@ class Dataset:
                 yield np.array(Image.open(source).convert("RGB"))
 
     def _video(self, key: str, span: range) -> Iterator[np.ndarray]:
-        episodes, times_s = (
-            self._column(name, span)[:, 0].tolist() for name in ("episode_index", "timestamp")
-        )
+        episodes = self._column("episode_index", span)[:, 0].tolist()
+        times_s = self._column("timestamp", span)[:, 0].tolist()
         for episode, frames in groupby(zip(episodes, times_s, strict=True), lambda frame: frame[0]):
             path = self.root / self._meta.get_video_file_path(episode, key)
             start_s = self._meta.episodes[episode][f"videos/{key}/from_timestamp"]
@@ -312,10 +306,8 @@ class Dataset:
                 yield from decoded.permute(0, 2, 3, 1).contiguous().numpy()
 
     def _names(self, key: str) -> tuple[str, ...]:
-        count, stored = (
-            self._column(key, range(1)).shape[1],
-            self._meta.features[self._columns[key]].get("names"),
-        )
+        count = self._column(key, range(1)).shape[1]
+        stored = self._meta.features[self._columns[key]].get("names")
         if names := listed_names(stored, count):
             return tuple(map(joint_name, names))
         if stored:
@@ -327,9 +319,8 @@ class Dataset:
     def _frames_of(self, wanted: Sequence[range]) -> list[range]:
         episodes = self._column("episode_index", range(self.count))[:, 0]
         starts = np.flatnonzero(np.diff(episodes, prepend=-1)).tolist()
-        segments = {
-            int(episodes[start]): range(start, stop) for start, stop in pairwise([*starts, self.count])
-        }
+        bounds = pairwise([*starts, self.count])
+        segments = {int(episodes[start]): range(start, stop) for start, stop in bounds}
         if absent := list(islice((each for some in wanted for each in some if each not in segments), 1)):
             raise InputError(
                 f"{self.root} has no episode {absent[0]}; it has {min(segments)} to {max(segments)}."
@@ -341,9 +332,8 @@ class Dataset:
         stored = list(self._meta.tasks.sort_values("task_index").index)
         first_episodes: dict[int, int] = {}
         for span in reversed(spans(self.count, _SCAN_FRAMES)):
-            numbers, episodes = (
-                self._column(name, span)[::-1, 0].tolist() for name in ("task_index", "episode_index")
-            )
+            numbers = self._column("task_index", span)[::-1, 0].tolist()
+            episodes = self._column("episode_index", span)[::-1, 0].tolist()
             first_episodes |= dict(zip(numbers, episodes, strict=True))
         tasks = [each if isinstance(each, str) and each.strip() else NO_INSTRUCTION for each in stored]
         for number, episode in first_episodes.items():
@@ -353,13 +343,11 @@ class Dataset:
                 raise InputError(
                     f"{self.root}, episode {episode}: {error} --episodes can leave it out."
                 ) from error
-        if blank := [
-            episode for number, episode in first_episodes.items() if tasks[number] != stored[number]
-        ]:
+        blank = [episode for number, episode in first_episodes.items() if tasks[number] != stored[number]]
+        if blank:
             logger.warning(f"Episodes with no instruction, such as {min(blank)}, get {NO_INSTRUCTION!r}.")
-        kept = dict.fromkeys(
-            task for number, task in enumerate(tasks) if keeps_unused or number in first_episodes
-        )
+        used = [task for number, task in enumerate(tasks) if keeps_unused or number in first_episodes]
+        kept = dict.fromkeys(used)
         places = {task: place for place, task in enumerate(kept)}
         return list(kept), np.array([places.get(task, -1) for task in tasks], np.int64)
 

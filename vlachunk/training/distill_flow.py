@@ -6,7 +6,7 @@ from contextlib import ExitStack, closing
 from dataclasses import asdict
 from functools import partial
 from itertools import combinations
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -14,6 +14,7 @@ from torch import Tensor
 
 from vlachunk.control.draft import DraftWeights, run_draft
 from vlachunk.errors import InputError
+from vlachunk.files import Json
 from vlachunk.policies.flow.draft import LEAST_ROWS, Auditor, FlowDraftNetwork, accepted_rows, distances
 from vlachunk.policies.lerobot.flow import ExactFlow
 from vlachunk.policies.lerobot.relaxed import FlowDraftConfig, StoredDraft
@@ -91,15 +92,8 @@ def _train(
         steps = last_steps if index == len(rounds) - 1 else early_steps
         schedule = recipe.draft.model_copy(update={"steps": steps})
         run_key += f" {recipe.seed} {recipe.hidden_size} {schedule.model_dump_json()}"
-        fit(
-            group,
-            f"draft-{index + 1}",
-            draft,
-            partial(learnt.loss, draft),
-            schedule,
-            recipe.seed + index,
-            run_key,
-        )
+        loss = partial(learnt.loss, draft)
+        fit(group, f"draft-{index + 1}", draft, loss, schedule, recipe.seed + index, run_key)
     assert draft
     return draft, learnt, run_key
 
@@ -129,9 +123,8 @@ def _choose_frames(
         learnt, held_out = split(recorded)
         return [lambda _: learnt], lambda _: held_out, key
 
-    player = EpisodePlayer(
-        model, job.recipe.collect.scenes(max(2, recipe.episodes)), recipe.seed, frames, scenes
-    )
+    episode_scenes = job.recipe.collect.scenes(max(2, recipe.episodes))
+    player = EpisodePlayer(model, episode_scenes, recipe.seed, frames, scenes)
     played = player.segments(player.episodes)
     for first in (*recorded[:1], played[0]):  # one that does not suit the policy fails now, and not hours on
         next(first.answers(1))
@@ -179,15 +172,14 @@ def try_audit(
                 with model.engine.running():
                     moves = [auditor.moves(found.context, each) for each in chunks]
                 trials.append((torch.stack(chunks).numpy(), torch.stack(moves).numpy(), np.int64(index)))
-        return dict(
-            zip(("chunks", "moves", "segment"), map(np.stack, zip(*trials, strict=True)), strict=True)
-        )
+        columns = map(np.stack, zip(*trials, strict=True))
+        return dict(zip(("chunks", "moves", "segment"), columns, strict=True))
 
     store = build_store(group, "audits", run_key, shards_of(segments), try_segments, "segment")
     return store.take(range(len(store)))
 
 
-def calibrate(trials: Trials, scale: Tensor, speeds: tuple[int, ...]) -> tuple[Calibration, dict[str, Any]]:
+def calibrate(trials: Trials, scale: Tensor, speeds: tuple[int, ...]) -> tuple[Calibration, Json]:
     """Every other segment sets the audit, and the rest measure it. `scale` is each joint's deviation."""
     is_second = trials["segment"] % 2 == 1
     halves = [{name: each[half] for name, each in trials.items()} for half in (~is_second, is_second)]
@@ -202,7 +194,7 @@ def calibrate(trials: Trials, scale: Tensor, speeds: tuple[int, ...]) -> tuple[C
     return best, measure_audit(measuring, scale, best) | {"set_on_others": is_split}
 
 
-def measure_audit(trials: Trials, scale: Tensor, calibration: Calibration) -> dict[str, Any]:
+def measure_audit(trials: Trials, scale: Tensor, calibration: Calibration) -> Json:
     distance = _distances(trials, scale, calibration)
     accepted = torch.tensor([accepted_rows(each, calibration.threshold) for each in distance.flatten(0, 1)])
     rows = dict(zip(KINDS, accepted.view(-1, len(KINDS)).T, strict=True))
@@ -223,7 +215,7 @@ def measure_audit(trials: Trials, scale: Tensor, calibration: Calibration) -> di
     return shares
 
 
-def describe_calibration(report: Mapping[str, Any]) -> str:
+def describe_calibration(report: Json) -> str:
     def percent(key: str) -> str:
         return "-" if report[key] is None else f"{report[key]:.0%}"
 

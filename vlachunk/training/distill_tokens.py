@@ -6,7 +6,6 @@ from contextlib import ExitStack, suppress
 from copy import deepcopy
 from dataclasses import replace
 from itertools import batched, groupby, islice
-from typing import Any
 
 import numpy as np
 import torch
@@ -14,6 +13,7 @@ from torch import Tensor
 from torch.nn.functional import cross_entropy, pad, smooth_l1_loss
 
 from vlachunk.errors import ChunkError, InputError
+from vlachunk.files import Json
 from vlachunk.policies.lerobot.tokens import LeRobotTokens, TokenModel
 from vlachunk.policies.native.checkpoint import load_checkpoint, save_checkpoint
 from vlachunk.policies.native.config import DraftConfig
@@ -39,15 +39,19 @@ from vlachunk.training.fit import fit, require_room
 from vlachunk.training.store import Columns, ProcessGroup, Store, build_store, process_group
 from vlachunk.types import Chunk, Policy, Query
 
-_EPISODES_A_SHARD, _FRAMES_A_SHARD = 100, 512
-_BATCH, _BACKBONE_BATCH = 128, 32
+_EPISODES_A_SHARD = 100
+_FRAMES_A_SHARD = 512
+_BATCH = 128
+_BACKBONE_BATCH = 32
 _PLAYED_TICKS = (1, 2, 3)  # shorter than the executor's, for more answers from each episode
 _PLACES_A_FRAME = 32  # which bounds the disk: 2.6 GB for 20,000 frames with features 2,048 wide
-_WRITTEN_FRAMES_A_SHARD, _ROWS_AT_ONCE = 64, 2048
+_WRITTEN_FRAMES_A_SHARD = 64
+_ROWS_AT_ONCE = 2048
 _PAST_THE_END = -1
 _LATER_STEP_WEIGHT = 0.85  # a guess counts only if those before it were right
 _HELD_OUT_FRAMES = 100
-_HELD_OUT_SHARE, _MOST_EPISODES = 0.1, 50
+_HELD_OUT_SHARE = 0.1
+_MOST_EPISODES = 50
 _TICKS_A_CHUNK = 4
 
 
@@ -56,7 +60,8 @@ def distill_native(job: DistillJob) -> None:
     if job.frames:
         raise InputError("--frames is for LeRobot's policies. For this one, choose frames with --episodes.")
     checkpoint = load_checkpoint(job.folder)
-    recipe, target_sha256 = job.recipe.distill, checkpoint.sha256()
+    recipe = job.recipe.distill
+    target_sha256 = checkpoint.sha256()
     require_room(shapes_of(outline(NativeDraftNetwork, checkpoint.config, recipe.hidden_size)))
     with process_group(job.out, job.device) as group:
         model = VlaModel(checkpoint, group.device, torch.float32, fixed_shapes=False)
@@ -75,30 +80,21 @@ def distill_native(job: DistillJob) -> None:
 
         def loss(batch_size: int) -> Tensor:
             rows = answers.draw(batch_size)
-            return _native_draft_loss(
-                network, rows["features"].to(group.device), rows["tokens"].long().to(group.device)
-            )
+            features = rows["features"].to(group.device)
+            return _native_draft_loss(network, features, rows["tokens"].long().to(group.device))
 
-        fit(
-            group,
-            "draft",
-            network,
-            loss,
-            recipe.draft,
-            recipe.seed,
-            f"{run_key} {recipe.seed} {recipe.hidden_size}",
-        )
+        run_key += f" {recipe.seed} {recipe.hidden_size}"
+        fit(group, "draft", network, loss, recipe.draft, recipe.seed, run_key)
         if group.leads:
-            model.draft, depth = network, checkpoint.config.chunk_tokens
+            model.draft = network
+            depth = checkpoint.config.chunk_tokens
             drafted = VlaPolicy(model, depth=depth)
             undrafted = VlaPolicy(model, first_guess=drafted.stand_still, depth=depth)
             report = measure_acceptance({"with_draft": drafted, "without_draft": undrafted}, requests)
-            config = DraftConfig(
-                hidden_size=recipe.hidden_size, bins=network.bins, target_sha256=target_sha256
-            )
-            save_checkpoint(
-                replace(checkpoint, draft=CheckpointDraft(config, network.state_dict(), report)), job.out
-            )
+            width = recipe.hidden_size
+            config = DraftConfig(hidden_size=width, bins=network.bins, target_sha256=target_sha256)
+            draft = CheckpointDraft(config, network.state_dict(), report)
+            save_checkpoint(replace(checkpoint, draft=draft), job.out)
             print(describe_acceptance(report), f"Wrote the policy and its draft to {job.out}", sep="\n")
 
 
@@ -106,9 +102,8 @@ def _native_draft_loss(network: NativeDraftNetwork, features: Tensor, tokens: Te
     places, logits = network(features)
     absolute = network.is_absolute
     offsets = smooth_l1_loss(places[:, ~absolute], tokens[:, ~absolute].float(), reduction="sum")
-    return (
-        offsets + cross_entropy(logits.flatten(0, 1), tokens[:, absolute].flatten(), reduction="sum")
-    ) / tokens.numel()
+    positions = cross_entropy(logits.flatten(0, 1), tokens[:, absolute].flatten(), reduction="sum")
+    return (offsets + positions) / tokens.numel()
 
 
 def answer_rollouts(
@@ -118,9 +113,8 @@ def answer_rollouts(
 
     def answer(span: range) -> Columns:
         runs = groupby(span, scenes.__getitem__)
-        return _rows(
-            batch for scene, episodes in runs for batch in _roll_out(model, scene, list(episodes), seed)
-        )
+        played = (_roll_out(model, scene, list(episodes), seed) for scene, episodes in runs)
+        return _rows(itertools.chain.from_iterable(played))
 
     return build_store(group, "answers", run_key, spans(len(scenes), _EPISODES_A_SHARD), answer, "episode")
 
@@ -131,12 +125,10 @@ def answer_frames(group: ProcessGroup, model: VlaModel, dataset: Dataset, count:
     dataset.require_layout(config)
 
     def answer(span: range) -> Columns:
-        encoded = (
-            model.encode(*read_observation(seen, config), task) for seen, task in dataset.requests(span)
-        )
-        return _rows(
-            _answer(model, some) for some in batched(encoded, _BACKBONE_BATCH if config.backbone else _BATCH)
-        )
+        requests = dataset.requests(span)
+        encoded = (model.encode(*read_observation(seen, config), task) for seen, task in requests)
+        batches = batched(encoded, _BACKBONE_BATCH if config.backbone else _BATCH)
+        return _rows(_answer(model, some) for some in batches)
 
     return build_store(group, "answers", run_key, spans(count, _FRAMES_A_SHARD), answer)
 
@@ -156,12 +148,12 @@ def _answer(model: VlaModel, encoded: Sequence[Encoded]) -> tuple[Tensor, Tensor
 
 def _roll_out(model: VlaModel, name: str, waiting: list[int], seed: int) -> list[tuple[Tensor, Tensor]]:
     """Run episodes side by side, so that the target answers them in batches."""
-    scene, cameras = find_scene(name), list(model.config.cameras)
+    scene = find_scene(name)
+    cameras = list(model.config.cameras)
     answers: list[tuple[Tensor, Tensor]] = []
     with ExitStack() as stack:
-        idle = [
-            Simulation(stack.enter_context(scene.make()), cameras) for _ in waiting[: scene.parallel_episodes]
-        ]
+        envs = [stack.enter_context(scene.make()) for _ in waiting[: scene.parallel_episodes]]
+        idle = [Simulation(env, cameras) for env in envs]
         running: list[Simulation] = []
         while waiting or running:
             while waiting and idle:
@@ -169,10 +161,8 @@ def _roll_out(model: VlaModel, name: str, waiting: list[int], seed: int) -> list
                 running[-1].reset(training_rng("distill", seed, waiting.pop()))
             views = [read_observation(each.observe(), model.config) for each in running]
             ticks = _PLAYED_TICKS[len(answers) % len(_PLAYED_TICKS)]
-            encoded = [
-                model.encode(*view, each.require_instruction())
-                for view, each in zip(views, running, strict=True)
-            ]
+            tasks = [each.require_instruction() for each in running]
+            encoded = [model.encode(*view, task) for view, task in zip(views, tasks, strict=True)]
             answers.append(_answer(model, encoded))
             for each, (_, state), tokens in zip(running, views, answers[-1][1].tolist(), strict=True):
                 if any(map(each.step, model.tokenizer.decode(tokens, state)[:ticks])):
@@ -187,16 +177,17 @@ def distill_lerobot_tokens(job: DistillJob) -> None:
         raise InputError(
             "A draft for one of LeRobot's policies learns on a dataset's frames. Give --dataset."
         )
-    folder, out, recipe, most = job.folder, job.out, job.recipe.distill, job.frames or MOST_FRAMES
+    recipe = job.recipe.distill
+    most = job.frames or MOST_FRAMES
     job.require_out_elsewhere()
-    with process_group(out, job.device) as group:
+    with process_group(job.out, job.device) as group:
         dataset = Dataset(job.source)
         loaded = job.load_target(group.device)
         assert isinstance(loaded, TokenModel)
         model = LeRobotTokens(loaded)
         first = next(dataset.requests(range(1)))
         require_exact(lambda: WriterTarget(model(*first, None)), drafts=True)
-        run_key = f"{target_digest(folder)} {dataset.fingerprint}{f' {most}' if job.frames else ''}"
+        run_key = f"{target_digest(job.folder)} {dataset.fingerprint}{f' {most}' if job.frames else ''}"
         answers = _write_frames(group, model, dataset, most, run_key)
         vocabulary = _tokens_written(answers)
         config = TokenDraftConfig(
@@ -204,30 +195,26 @@ def distill_lerobot_tokens(job: DistillJob) -> None:
             feature_size=answers.take([0])["features"].shape[1],
             tokens=len(vocabulary),
             positions=model(*first, None).budget,
-            target_digest=target_digest(folder),
+            target_digest=target_digest(job.folder),
         )
         torch.manual_seed(recipe.seed)
         draft = TokenDraft(config).to(group.device)
         draft.vocabulary.copy_(vocabulary)
         run_key += f" {recipe.seed} {recipe.hidden_size}"
-        fit(
-            group,
-            "draft",
-            draft,
-            lambda n: _token_draft_loss(draft, answers.draw(n)),
-            recipe.draft,
-            recipe.seed,
-            run_key,
-        )
+
+        def loss(batch_size: int) -> Tensor:
+            return _token_draft_loss(draft, answers.draw(batch_size))
+
+        fit(group, "draft", draft, loss, recipe.draft, recipe.seed, run_key)
         if group.leads:
             policies = {"without_draft": TokenPolicy(model, depth=HORIZON)}
             model.draft = draft.cpu()
             policies["with_draft"] = TokenPolicy(model, depth=HORIZON)
             requests = dataset_requests(dataset, held_out_frames(dataset))
             report = measure_acceptance(policies, requests)
-            with copy_without_draft(folder, out) as staging:
+            with copy_without_draft(job.folder, job.out) as staging:
                 save_token_draft(draft, staging, report)
-            print(describe_acceptance(report), f"Wrote the policy and its draft to {out}", sep="\n")
+            print(describe_acceptance(report), f"Wrote the policy and its draft to {job.out}", sep="\n")
 
 
 def _write_frames(
@@ -239,14 +226,18 @@ def _write_frames(
 
     def answer(span: range) -> Columns:
         torch.manual_seed(span.start)
-        guesses, parts = ChunkDrafter(None), []
+        guesses = ChunkDrafter(None)
+        parts = []
         for request in islice(dataset.requests(span), 0, None, stride):
-            writer, tokens, features = model(*request, None), [], []
+            writer = model(*request, None)
+            tokens = []
+            features = []
             target = WriterTarget(writer)
             for verified in decode(target, [target.request()], guesses, HORIZON):
                 tokens += verified.tokens
                 features.append(writer.features[: len(verified.tokens)].half().cpu())
-            guesses.earlier, places = tokens, torch.randperm(len(tokens))[:_PLACES_A_FRAME]
+            guesses.earlier = tokens
+            places = torch.randperm(len(tokens))[:_PLACES_A_FRAME]
             ahead = pad(torch.tensor(tokens), (0, HORIZON), value=_PAST_THE_END).unfold(0, 1 + HORIZON, 1)
             parts.append((torch.cat(features)[places].nan_to_num(), places, ahead[places]))
         columns = (torch.cat(each).numpy() for each in zip(*parts, strict=True))
@@ -290,11 +281,9 @@ def scene_requests(policy: VlaPolicy, scenes: list[str], seed: int, count: int) 
     cameras = list(policy.model.config.cameras)
     for scene, places in itertools.groupby(scenes[at * len(scenes) // count] for at in range(count)):
         with find_scene(scene).make() as env:
-            simulation, seeds, is_over = (
-                Simulation(env, cameras),
-                itertools.count(seed),
-                True,
-            )
+            simulation = Simulation(env, cameras)
+            seeds = itertools.count(seed)
+            is_over = True
             for _ in places:
                 if is_over:
                     simulation.reset(next(seeds))
@@ -303,7 +292,7 @@ def scene_requests(policy: VlaPolicy, scenes: list[str], seed: int, count: int) 
                 is_over = any(map(simulation.step, policy.predict(*request).actions[:_TICKS_A_CHUNK]))
 
 
-def measure_acceptance(policies: Mapping[str, Policy], requests: Iterable[Query]) -> dict[str, Any]:
+def measure_acceptance(policies: Mapping[str, Policy], requests: Iterable[Query]) -> Json:
     """For "with_draft" and "without_draft", which must draft at a fixed depth."""
     chunks: dict[str, list[Chunk]] = {name: [] for name in policies}
     frames = 0
@@ -312,16 +301,17 @@ def measure_acceptance(policies: Mapping[str, Policy], requests: Iterable[Query]
         for name, policy in policies.items():
             with suppress(ChunkError):
                 chunks[name].append(policy.predict(*request))
-    report: dict[str, Any] = {"frames": frames, "decoded": len(chunks["with_draft"])}
+    report: Json = {"frames": frames, "decoded": len(chunks["with_draft"])}
     return report | {name: _summary(each) for name, each in chunks.items() if each}
 
 
-def describe_acceptance(report: dict[str, Any]) -> str:
+def describe_acceptance(report: Json) -> str:
     if not report["frames"]:
         return "The dataset has one episode, so none was held out to measure acceptance."
     if not {"with_draft", "without_draft"} <= report.keys():
         return f"On {report['frames']} held-out frames, the policy's tokens never decoded to actions."
-    new, old = report["with_draft"], report["without_draft"]
+    new = report["with_draft"]
+    old = report["without_draft"]
     return (
         f"On {report['decoded']} held-out frames, acceptance is {new['acceptance']:.0%} and a chunk takes "
         f"{new['passes']:.2f} passes. Without the draft, that is {old['acceptance']:.0%} and "

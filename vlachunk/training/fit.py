@@ -11,7 +11,6 @@ import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor, nn
-from tqdm import tqdm
 
 from vlachunk.errors import CheckpointError, InputError, VlachunkError
 from vlachunk.files import atomic_file
@@ -35,7 +34,8 @@ _ADAMW_RMS = 0.2
 
 def require_room(shapes: Mapping[str, tuple[int, ...]]) -> None:
     """Refuse a recipe whose weights alone would not fit in this machine's memory."""
-    needed, memory = 4 * sum(map(math.prod, shapes.values())), psutil.virtual_memory().total
+    needed = 4 * sum(map(math.prod, shapes.values()))
+    memory = psutil.virtual_memory().total
     if needed > memory:
         raise InputError(
             f"The recipe's weights take {needed >> 30} GB; the limit is this machine's {memory >> 30} GB."
@@ -79,7 +79,8 @@ def fit(
     Each step seeds torch afresh, so a resumed run draws the batches that an unbroken one would.
     `own_rates` are peak learning rates for the pretrained weights whose names start so.
     """
-    path, run_key = group.folder / f"{name}.safetensors", run_key + schedule.model_dump_json()
+    path = group.folder / f"{name}.safetensors"
+    run_key += schedule.model_dump_json()
     optimizers = _optimizers(module, schedule.learning_rate, own_rates or {})
     peaks = [optimizer.param_groups[0]["lr"] for optimizer in optimizers]
     saved = load_progress(path, run_key)
@@ -87,10 +88,10 @@ def fit(
     del saved
     group.wait()
     objective = group.averaging(_Objective(module, loss))
-    saved_at, saving_s, mean_loss = time.monotonic(), 0.0, None
-    with tqdm(
-        total=schedule.steps, initial=start, desc=name, unit="step", mininterval=1, disable=not group.leads
-    ) as bar:
+    saved_at = time.monotonic()
+    saving_s = 0.0
+    mean_loss = None
+    with group.progress(name, schedule.steps, "step", start) as bar:
         for step in range(start, schedule.steps):
             torch.manual_seed((seed * 1_000_003 + step) * group.size + group.rank)
             value = objective(-(-schedule.batch_size // group.size))
@@ -122,7 +123,8 @@ class _Objective(nn.Module):
 
     def __init__(self, module: nn.Module, loss: Callable[[int], Tensor]) -> None:
         super().__init__()
-        self.module, self._loss = module, loss
+        self.module = module
+        self._loss = loss
 
     def forward(self, batch_size: int) -> Tensor:
         return self._loss(batch_size)
@@ -199,6 +201,7 @@ def _orthogonalize(x: Tensor) -> Tensor:
         if iteration == 0:
             # This bounds the largest singular value more tightly than x's own norm, so fewer rounds do.
             bound = gram.norm().clamp(min=1e-18)
-            x, gram = x * bound.rsqrt(), gram / bound
+            x = x * bound.rsqrt()
+            gram = gram / bound
         x = torch.addmm(x, torch.addmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
     return x

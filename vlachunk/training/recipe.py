@@ -4,6 +4,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
+from vlachunk.errors import require_installed
 from vlachunk.policies.native.config import Architecture
 from vlachunk.settings import Count, Many, Settings, Width, read_yaml, validated
 from vlachunk.sim.scenes import DEFAULT_SCENE, expand_for_one_robot
@@ -108,6 +109,7 @@ class SmolVlaRecipe(Recipe):
 
 def load_recipe(source: str) -> Recipe:
     """Read a recipe from a YAML file, or by the name of a bundled one."""
+    require_installed("torch")  # or the light install would seem only to lack the recipe
     path, values = read_yaml(source, "recipe", "configs")
     policy = values.get("policy") if isinstance(values, dict) else None
     is_smolvla = isinstance(policy, dict) and "type" in policy

@@ -195,9 +195,8 @@ class DistillDataset:
 
     def __init__(self, answers: Store) -> None:
         self._answers = answers
-        parts = [
-            answers.take(span) | {"views": torch.empty(0)} for span in spans(len(answers), _ROWS_AT_ONCE)
-        ]
+        blocks = spans(len(answers), _ROWS_AT_ONCE)
+        parts = [answers.take(span) | {"views": torch.empty(0)} for span in blocks]
         self._rows = {name: torch.cat([part[name] for part in parts]) for name in parts[0]}
         tasks, self._by_task = self._rows["task"].sort()
         self._task_starts = torch.searchsorted(tasks, self._rows["task"])
@@ -214,9 +213,8 @@ class DistillDataset:
         state = self._rows["state"]
         words = self._rows["words"]
         _, rows, joints = self.chunks.shape
-        draft = FlowDraftNetwork(
-            DraftSize(views.shape[1], state.shape[1], words.shape[1], rows, joints, hidden)
-        )
+        size = DraftSize(views.shape[1], state.shape[1], words.shape[1], rows, joints, hidden)
+        draft = FlowDraftNetwork(size)
         draft.mean_views.copy_(views.float().mean(0))
         draft.state.fit(state)
         draft.words.fit(words)
@@ -236,6 +234,5 @@ class DistillDataset:
         views = rows["views"] + _VIEW_NOISE * torch.randn_like(draft.mean_views)
         errors = (draft(views, rows["state"], words) - rows["chunk"]) / draft.actions.std
         weights = torch.linspace(1, _LAST_ROW_WEIGHT, errors.shape[1], device=device)[:, None]
-        return (
-            smooth_l1_loss(errors, torch.zeros_like(errors), reduction="none", beta=0.05) * weights
-        ).mean()
+        losses = smooth_l1_loss(errors, torch.zeros_like(errors), reduction="none", beta=0.05)
+        return (losses * weights).mean()

@@ -20,7 +20,7 @@ from transformers import PreTrainedTokenizerFast, SmolVLMConfig, SmolVLMProcesso
 from transformers.models.smolvlm import SmolVLMImageProcessor, SmolVLMVideoProcessor
 
 from vlachunk.errors import InputError, require_choice
-from vlachunk.files import atomic_folder, write_json
+from vlachunk.files import Json, atomic_folder, write_json
 from vlachunk.policies.lerobot.folder import DATASET_FILE, VLM_FOLDER
 from vlachunk.training.dataset import Dataset, DatasetSource, spans, spread
 from vlachunk.training.fit import fit
@@ -29,7 +29,8 @@ from vlachunk.training.stages import MIN_STD
 from vlachunk.training.store import Columns, Store, build_store, process_group
 from vlachunk.types import ACTION, IMAGE_PREFIX, STATE
 
-_FRAMES_A_SHARD, _VIEWS_FOR_THE_MEAN = 256, 1024
+_FRAMES_A_SHARD = 256
+_VIEWS_FOR_THE_MEAN = 1024
 _SIDE_LOSS_WEIGHT = 0.5
 _CONTRAST = 4.0  # what differs from the mean view is faint
 _ROW_SHARES = (0.25, 0.5, 1.0)  # the expert is causal, so a chunk's first rows can be learnt alone
@@ -40,17 +41,17 @@ _SHORTEST_PERIOD = 0.1  # of the time's sinusoids. A small expert learns sooner 
 
 
 def train_smolvla(recipe: SmolVlaRecipe, source: DatasetSource, out: Path, device: torch.device) -> None:
-    size, settings = recipe.policy, recipe.train
+    size = recipe.policy
+    settings = recipe.train
     with process_group(out, device) as group, TemporaryDirectory() as vlm:
         dataset = Dataset(source, size.chunk_steps)
         write_vlm(Path(vlm), size, dataset)
         torch.manual_seed(settings.seed)
-        policy, sample = blank_policy(Path(vlm), size, dataset), dataset.sample
+        policy = blank_policy(Path(vlm), size, dataset)
+        sample = dataset.sample
         flow = policy.model.to(group.device)
-        scales = {
-            STATE: _statistics(sample.states),
-            ACTION: _statistics(sample.chunks.reshape(-1, len(dataset.joints))),
-        }
+        actions = sample.chunks.reshape(-1, len(dataset.joints))
+        scales = {STATE: _statistics(sample.states), ACTION: _statistics(actions)}
 
         def read(span: range) -> Columns:
             numbers = dataset.numbers(span)
@@ -62,10 +63,8 @@ def train_smolvla(recipe: SmolVlaRecipe, source: DatasetSource, out: Path, devic
                 "task": numbers.tasks,
             }
 
-        shards, run_key = (
-            spans(dataset.count, _FRAMES_A_SHARD),
-            f"{dataset.fingerprint} {size.model_dump_json()}",
-        )
+        shards = spans(dataset.count, _FRAMES_A_SHARD)
+        run_key = f"{dataset.fingerprint} {size.model_dump_json()}"
         examples = build_store(group, "frames", run_key, shards, read)
         mean_view = signed(examples.take(spread(range(len(examples)), _VIEWS_FOR_THE_MEAN))["view"]).mean(0)
         tokenizer = flow.vlm_with_expert.processor.tokenizer
@@ -101,12 +100,8 @@ def _save(
 
 
 def _statistics(values: np.ndarray) -> dict[str, Tensor]:
-    found = {
-        "mean": values.mean(0),
-        "std": values.std(0).clip(MIN_STD),
-        "min": values.min(0),
-        "max": values.max(0),
-    }
+    std = values.std(0).clip(MIN_STD)
+    found = {"mean": values.mean(0), "std": std, "min": values.min(0), "max": values.max(0)}
     return {name: torch.from_numpy(each) for name, each in found.items()}
 
 
@@ -118,7 +113,9 @@ class Prompts:
     """Each task's words, [tasks, words], and the passes that read them."""
 
     def __init__(self, flow: Any, words: Tensor, is_word: Tensor) -> None:
-        self._flow, self._words, self._is_word = flow, words, is_word
+        self._flow = flow
+        self._words = words
+        self._is_word = is_word
 
     def run(self, image_tokens: Tensor, rows: dict[str, Tensor], suffix: Tensor | None) -> list[Tensor]:
         """The outputs of the language model and of the expert, laid out as in SmolVLA's own `forward`."""
@@ -140,15 +137,17 @@ class SeeingStage(nn.Module):
     def __init__(self, flow: Any, prompts: Prompts, examples: Store, mean_view: Tensor) -> None:
         super().__init__()
         self._both = [flow.vlm_with_expert]  # in a list, so that the expert is not among the parameters
-        self._prompts, self._examples, self._mean_view = prompts, examples, mean_view
-        self.vlm, self.state_proj = flow.vlm_with_expert.get_vlm_model().requires_grad_(), flow.state_proj
+        self._prompts = prompts
+        self._examples = examples
+        self._mean_view = mean_view
+        self.vlm = flow.vlm_with_expert.get_vlm_model().requires_grad_()
+        self.state_proj = flow.state_proj
         self.head = nn.Linear(flow.state_proj.out_features, self._labels(examples.take([0])).shape[1])
         self.to(mean_view.device)
 
     def loss(self, batch_size: int) -> Tensor:
-        rows = {
-            name: each.to(self._mean_view.device) for name, each in self._examples.draw(batch_size).items()
-        }
+        drawn = self._examples.draw(batch_size)
+        rows = {name: each.to(self._mean_view.device) for name, each in drawn.items()}
         outputs, _ = self._prompts.run(self._see(rows["view"]), rows, None)
         errors = smooth_l1_loss(self.head(outputs[:, -1]), self._labels(rows), reduction="none", beta=0.05)
         chunk, side = errors.tensor_split([rows["chunk"][0].numel()], dim=1)
@@ -164,7 +163,8 @@ class SeeingStage(nn.Module):
     def absorb_mean_view(self) -> None:
         """After this, the tower takes frames as LeRobot gives them, and sees what it saw in training."""
         embeddings = self.vlm.vision_model.embeddings
-        patches, side = embeddings.patch_embedding, len(self._mean_view[0])
+        patches = embeddings.patch_embedding
+        side = len(self._mean_view[0])
         patches.weight *= _CONTRAST
         seen = conv2d(self._mean_view[None], patches.weight, stride=patches.stride).flatten(2).mT
         # The patches' places in the table, as the tower itself looks them up.
@@ -187,7 +187,9 @@ class FlowStage(nn.Module):
 
     def __init__(self, flow: Any, prompts: Prompts, features: Store) -> None:
         super().__init__()
-        self.flow, self._prompts, self._features = flow, prompts, features
+        self.flow = flow
+        self._prompts = prompts
+        self._features = features
         vlm = flow.vlm_with_expert.get_vlm_model()
         last = vlm.text_model.layers[-1]
         # The expert reads only the last layer's keys and values.
@@ -201,7 +203,8 @@ class FlowStage(nn.Module):
         rows = {name: each.to(device) for name, each in self._features.draw(batch_size).items()}
         share = _ROW_SHARES[int(torch.randint(len(_ROW_SHARES), ()))]
         actions = rows["chunk"][:, : max(1, int(share * rows["chunk"].shape[1]))]
-        noise, time = torch.randn_like(actions), self.flow.sample_time(batch_size, device)
+        noise = torch.randn_like(actions)
+        time = self.flow.sample_time(batch_size, device)
         suffix, *_ = self.flow.embed_suffix(torch.lerp(actions, noise, time[:, None, None]), time)
         _, outputs = self._prompts.run(rows["image_tokens"], rows, suffix)
         return mse_loss(self.flow.action_out_proj(outputs), noise - actions)
@@ -221,7 +224,8 @@ def write_vlm(folder: Path, size: SmolVlaSize, dataset: Dataset) -> None:
             f"The camera {size.camera} is {width}x{height}. It must be square, and a multiple of patch_size "
             f"times scale_factor, which is {size.patch_size * size.scale_factor}."
         )
-    tokenizer, heads = _tokenizer(dataset.tasks), size.text.heads
+    tokenizer = _tokenizer(dataset.tasks)
+    heads = size.text.heads
     words = {"vocab_size": len(tokenizer), "pad_token_id": tokenizer.pad_token_id}
     attention = {"num_key_value_heads": heads, "head_dim": size.text.hidden_size // heads}
     SmolVLMConfig(
@@ -258,15 +262,14 @@ def blank_policy(vlm: Path, size: SmolVlaSize, dataset: Dataset) -> Any:
     policy = get_policy_class("smolvla")(config)
     for name, weight in policy.named_parameters():
         if weight.ndim > 1:  # transformers' own scale suits a far wider model
-            torch.nn.init.normal_(
-                weight, std=(0.5 if "position" in name else 0.7 * weight[0].numel() ** -0.5)
-            )
+            std = 0.5 if "position" in name else 0.7 * weight[0].numel() ** -0.5
+            torch.nn.init.normal_(weight, std=(std))
             if "modality_projection" in name:  # SmolVLA multiplies its output by the root of the width
                 weight.data *= size.text.hidden_size**-0.5
     return policy
 
 
-def _tower(tower: Tower) -> dict[str, Any]:
+def _tower(tower: Tower) -> Json:
     return {
         "num_hidden_layers": tower.layers,
         "hidden_size": tower.hidden_size,
@@ -278,7 +281,6 @@ def _tower(tower: Tower) -> dict[str, Any]:
 def _tokenizer(instructions: Sequence[str]) -> Any:
     """Each of their words is a token, and any other text is spelt in bytes."""
     pairs = ByteLevelBPETokenizer()
-    pairs.train_from_iterator(
-        instructions, _MOST_WORDS, min_frequency=1, show_progress=False, special_tokens=[_PADDING]
-    )
+    quietly = {"show_progress": False, "special_tokens": [_PADDING]}
+    pairs.train_from_iterator(instructions, _MOST_WORDS, min_frequency=1, **quietly)
     return PreTrainedTokenizerFast(tokenizer_object=pairs, pad_token=_PADDING, extra_special_tokens=_MARKERS)

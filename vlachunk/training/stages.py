@@ -18,8 +18,10 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoModel, AutoTokenizer, LlamaConfig, LlamaModel
 
 from vlachunk.errors import CheckpointError, InputError
+from vlachunk.files import Json
 from vlachunk.models.devices import has_fast_bfloat16
 from vlachunk.models.pretrained import read_model_config, reading, require_every_tensor, tuned_shape
+from vlachunk.policies.native import network
 from vlachunk.policies.native.backbone import Backbone
 from vlachunk.policies.native.config import (
     Architecture,
@@ -29,14 +31,6 @@ from vlachunk.policies.native.config import (
     VisionConfig,
 )
 from vlachunk.policies.native.model import prefixed, read_observation, resized
-from vlachunk.policies.native.network import (
-    PROMPT_TOKENS,
-    ContextProjection,
-    ObservationEncoder,
-    TokenReader,
-    bin_basis,
-    decoder_shape,
-)
 from vlachunk.policies.native.tokenizer import ActionTokenizer, fences
 from vlachunk.policies.weights import Weights
 from vlachunk.text.checkpoint import find_text_model_folder
@@ -45,13 +39,15 @@ from vlachunk.training.recipe import TrainRecipe
 from vlachunk.training.store import Columns, ProcessGroup, Store, build_store
 
 MIN_STD = 1e-3
-_SHARD_FRAMES, _SEEN_AT_ONCE = 256, 16
+_SHARD_FRAMES = 256
+_SEEN_AT_ONCE = 16
 _OWN_WORDING_SHARE = 0.15
 _TYPES = ("idefics3", "smolvlm")
 _TEXT_NOISE = 0.8  # of the embeddings' spread; it stands in for wordings that training lacks
 _SIDE_LOSS_WEIGHT = 0.25
 _VIEWS_FOR_STATISTICS = 256
-_INPUT_BASIS, _OUTPUT_BASIS = 8, 48
+_INPUT_BASIS = 8
+_OUTPUT_BASIS = 48
 _REPLACED_SHARE = 0.2
 
 
@@ -84,7 +80,8 @@ class StateScale:
         self._low, self._high = fences(states)
         usual = np.where((self._low <= states) & (states <= self._high), states.astype(np.float64), np.nan)
         self.mean, std = (each(usual, axis=0).astype(np.float32) for each in (np.nanmean, np.nanstd))
-        self.std, self.is_still = std.clip(MIN_STD), std < MIN_STD
+        self.std = std.clip(MIN_STD)
+        self.is_still = std < MIN_STD
 
     def tamed(self, states: np.ndarray) -> np.ndarray:
         return np.where(self.is_still, self.mean, states.clip(self._low, self._high))
@@ -155,13 +152,14 @@ def load_pretrained(size: Architecture, device: torch.device) -> Pretrained:
         words=text.vocab_size,
         tokenizer_sha256=hashlib.sha256(tokenizer_json.encode()).hexdigest(),
     )
-    side, step, most = size.image_size or 0, config.token_pixels, config.vision.image_size
+    side = size.image_size or 0
+    step = config.token_pixels
+    most = config.vision.image_size
     if side % step or side > most:
         raise InputError(f"For {size.backbone}, image_size is a multiple of {step} up to {most}, not {side}.")
     with reading("weights", folder):
-        model, found = AutoModel.from_pretrained(
-            folder, dtype="auto", use_safetensors=True, output_loading_info=True, ignore_mismatched_sizes=True
-        )
+        checked = {"use_safetensors": True, "output_loading_info": True, "ignore_mismatched_sizes": True}
+        model, found = AutoModel.from_pretrained(folder, dtype="auto", **checked)
     require_every_tensor(found, folder)
     weights = {
         **prefixed("vision_model", model.vision_model.state_dict()),
@@ -173,7 +171,7 @@ def load_pretrained(size: Architecture, device: torch.device) -> Pretrained:
     return Pretrained(config, tokenizer_json, weights, frozen, model.text_model.float())
 
 
-def _settings(config: Any, tower: type[VisionConfig | TextConfig]) -> dict[str, Any]:
+def _settings(config: Any, tower: type[VisionConfig | TextConfig]) -> Json:
     return {name: getattr(config, name, None) for name in tower.model_fields}
 
 
@@ -187,12 +185,14 @@ class EncoderStage(nn.Module):
         device: torch.device,
     ) -> None:
         super().__init__()
-        self._config, self._examples, self._wordings, self._device = config, examples, wordings, device
+        self._config = config
+        self._examples = examples
+        self._wordings = wordings
+        self._device = device
         labels = sample.side_labels
-        self._label_mean, self._label_std = map(
-            torch.from_numpy, (labels.mean(0), labels.std(0).clip(MIN_STD))
-        )
-        self.encoder = ObservationEncoder(config)
+        self._label_mean = torch.from_numpy(labels.mean(0))
+        self._label_std = torch.from_numpy(labels.std(0).clip(MIN_STD))
+        self.encoder = network.ObservationEncoder(config)
         self._set_statistics(StateScale(sample.states))
         self.head = nn.Linear(config.architecture.feature_size, config.chunk_tokens + labels.shape[1])
         self.to(device)
@@ -224,7 +224,8 @@ class EncoderStage(nn.Module):
 
     @torch.no_grad()
     def _set_statistics(self, scale: StateScale) -> None:
-        encoder, embeddings = self.encoder, self._wordings.embeddings
+        encoder = self.encoder
+        embeddings = self._wordings.embeddings
         encoder.state_mean.copy_(torch.from_numpy(scale.mean))
         encoder.state_std.copy_(torch.from_numpy(scale.std))
         encoder.text_mean.copy_(embeddings.mean(0))
@@ -232,7 +233,7 @@ class EncoderStage(nn.Module):
         # These weights get no gradient. Left at random, they would turn a still joint's jitter into noise.
         encoder.state_weights[:, torch.from_numpy(scale.is_still)] = 0
         for name, reader in zip(encoder.camera_names, encoder.cameras, strict=True):
-            if isinstance(reader, TokenReader):
+            if isinstance(reader, network.TokenReader):
                 rows = self._examples.take(spread(range(len(self._examples)), _VIEWS_FOR_STATISTICS))
                 views = rows[view_key(name)].float()
                 reader.mean.copy_(views.mean(0))
@@ -251,36 +252,40 @@ class DecoderStage(nn.Module):
     ) -> None:
         """`rows` have `features` and `tokens`. Without `llama`, the decoder starts at random."""
         super().__init__()
-        bins, width = config.architecture.bins, decoder_shape(config).hidden_size
-        self._rows, self._device = rows, device
-        self._bins, self._joints, self._noise_bins = bins, len(config.joints), recipe.token_noise_bins
+        bins = config.architecture.bins
+        width = network.decoder_shape(config).hidden_size
+        self._rows = rows
+        self._device = device
+        self._bins = bins
+        self._joints = len(config.joints)
+        self._noise_bins = recipe.token_noise_bins
         self.own_rates: dict[str, float] = {}
-        self.context = ContextProjection(config)
+        self.context = network.ContextProjection(config)
         self.llama = llama or _random_llama(config)
         # sdpa's backward pass is slow on a CPU.
         self.llama.set_attn_implementation("eager" if device.type == "cpu" else "sdpa")
         self.embed = nn.Linear(_INPUT_BASIS, width, bias=False)
         self.head = nn.Linear(width, _OUTPUT_BASIS, bias=False)
-        self.register_buffer("input_basis", bin_basis(bins, _INPUT_BASIS), persistent=False)
-        self.register_buffer("output_basis", bin_basis(bins, _OUTPUT_BASIS), persistent=False)
+        self.register_buffer("input_basis", network.bin_basis(bins, _INPUT_BASIS), persistent=False)
+        self.register_buffer("output_basis", network.bin_basis(bins, _OUTPUT_BASIS), persistent=False)
         apart = (torch.arange(bins) - torch.arange(bins)[:, None]) / recipe.label_smoothing_bins
         self.register_buffer("soft_labels", (-apart.square() / 2).softmax(-1), persistent=False)
         self.to(device)
 
     def loss(self, batch_size: int) -> Tensor:
         indices = torch.randint(len(self._rows), (batch_size,))
-        rows, device = self._rows.take(indices), self._device
+        rows = self._rows.take(indices)
+        device = self._device
         tokens = rows["tokens"].long()
-        logits = self.logits(
-            rows["features"].to(device), self._corrupt(tokens).to(device), self._prefixes(indices)
-        )
+        noisy = self._corrupt(tokens).to(device)
+        logits = self.logits(rows["features"].to(device), noisy, self._prefixes(indices))
         return cross_entropy(logits.flatten(0, 1), self.soft_labels[tokens.flatten().to(device)])
 
     def logits(self, features: Tensor, tokens: Tensor, prefixes: Sequence[Tensor] = ()) -> Tensor:
         """For each of tokens [B, chunk_tokens], its logits given those before it: [B, chunk_tokens, bins]."""
-        inputs = pad(self.embed(self.input_basis[tokens[:, :-1]]), (0, 0, PROMPT_TOKENS, 0))
+        inputs = pad(self.embed(self.input_basis[tokens[:, :-1]]), (0, 0, network.PROMPT_TOKENS, 0))
         inputs = inputs + self.context(features)
-        places = torch.arange(PROMPT_TOKENS - 1, inputs.shape[1]).expand(len(inputs), -1)
+        places = torch.arange(network.PROMPT_TOKENS - 1, inputs.shape[1]).expand(len(inputs), -1)
         if prefixes:  # padding goes at the end, where no real token attends to it
             inputs = pad_sequence([torch.cat(parts) for parts in zip(prefixes, inputs, strict=True)], True)
             places = places + torch.tensor([len(prefix) for prefix in prefixes])[:, None]
@@ -326,7 +331,9 @@ class TunedStage(DecoderStage):
         wordings: Wordings,
     ) -> None:
         super().__init__(config, recipe, rows, device, pretrained.text_tower)
-        self._cameras, self._examples, self._wordings = list(config.cameras), examples, wordings
+        self._cameras = list(config.cameras)
+        self._examples = examples
+        self._wordings = wordings
         self._prefix = pretrained.frozen.prefix
         self.own_rates = {"llama.": recipe.backbone_rate}
         self._is_lora = recipe.fine_tuning == "lora"
@@ -338,11 +345,13 @@ class TunedStage(DecoderStage):
 
     def export(self) -> Weights:
         if self._is_lora:
-            self.llama, self._is_lora = self.llama.merge_and_unload(), False
+            self.llama = self.llama.merge_and_unload()
+            self._is_lora = False
         return super().export()
 
     def _prefixes(self, indices: Tensor) -> Sequence[Tensor]:
-        rows, wordings = self._examples.take(indices), self._wordings
+        rows = self._examples.take(indices)
+        wordings = self._wordings
         return [
             self._prefix([rows[view_key(name)][row] for name in self._cameras], wordings.sentences[wording])
             for row, wording in enumerate(wordings.draw(rows["task"]).tolist())
@@ -350,7 +359,7 @@ class TunedStage(DecoderStage):
 
 
 def _random_llama(config: PolicyConfig) -> LlamaModel:
-    shape = asdict(decoder_shape(config))
+    shape = asdict(network.decoder_shape(config))
     rope = {"rope_type": "default", "rope_theta": shape.pop("rope_theta")}
     llama = LlamaModel(LlamaConfig(**shape, rope_parameters=rope))
     del llama.embed_tokens

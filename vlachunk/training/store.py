@@ -57,6 +57,9 @@ class ProcessGroup:
         if self.accelerator:
             self.accelerator.wait_for_everyone()
 
+    def progress(self, name: str, total: int, unit: str, done: int = 0) -> tqdm:
+        return tqdm(desc=name, total=total, initial=done, unit=unit, mininterval=1, disable=not self.leads)
+
     def averaging(self, module: nn.Module) -> nn.Module:
         """The module, with its gradients averaged over the group."""
         return self.accelerator.prepare(module) if self.accelerator else module
@@ -93,9 +96,8 @@ def progress_folder(out: Path) -> Iterator[Path]:
     try:
         with FileLock(folder / "lock", timeout=0):
             if was_begun:  # a kill may have left the result half written
-                for leftover in folder.parent.glob(
-                    f".partial-{'[0-9a-f]' * 8}-{glob.escape(out.resolve().name)}"
-                ):
+                pattern = f".partial-{'[0-9a-f]' * 8}-{glob.escape(out.resolve().name)}"
+                for leftover in folder.parent.glob(pattern):
                     shutil.rmtree(leftover, ignore_errors=True)
             yield folder
     except Timeout as error:
@@ -115,7 +117,9 @@ class Store:
     """Columns are read and not mapped, as mapped pages would stay resident."""
 
     def __init__(self, paths: Sequence[Path]) -> None:
-        self._paths, self._offsets, sizes = paths, [], []
+        self._paths = paths
+        self._offsets = []
+        sizes = []
         for path in paths:
             try:
                 shard = np.load(path, mmap_mode="r", allow_pickle=False)
@@ -133,11 +137,10 @@ class Store:
         return Store([*self._paths, *other._paths])
 
     def take(self, indices: Tensor | Sequence[int]) -> dict[str, Tensor]:
-        wanted, size = np.asarray(indices), self._dtype.itemsize
-        raw, shards = (
-            np.empty((len(wanted), size), np.uint8),
-            np.searchsorted(self._starts, wanted, "right") - 1,
-        )
+        wanted = np.asarray(indices)
+        size = self._dtype.itemsize
+        raw = np.empty((len(wanted), size), np.uint8)
+        shards = np.searchsorted(self._starts, wanted, "right") - 1
         for shard in np.unique(shards):
             with self._paths[shard].open("rb", buffering=0) as file:
                 for place in np.flatnonzero(shards == shard):
@@ -163,7 +166,7 @@ def build_store(
     paths = [folder / f"{span.start}-{span.stop}.npy" for span in spans]
     own = list(zip(spans, paths, strict=True))[group.rank :: group.size]
     total = sum(len(span) for span, _ in own)
-    with tqdm(total=total, desc=name, unit=unit, mininterval=1, disable=not group.leads) as bar:
+    with group.progress(name, total, unit) as bar:
         for span, path in own:
             if not path.exists():
                 with atomic_file(path) as staging:

@@ -12,21 +12,14 @@ from vlachunk.policies.native.model import Checkpoint, SentenceEncoder, prefixed
 from vlachunk.policies.native.tokenizer import ActionTokenizer, JointLayout, without_outliers
 from vlachunk.settings import validated
 from vlachunk.spec import states_a_move
+from vlachunk.training import stages
 from vlachunk.training.dataset import Dataset, DatasetSource, spans, spread
 from vlachunk.training.fit import fit, require_room
 from vlachunk.training.recipe import TokenRecipe
-from vlachunk.training.stages import (
-    DecoderStage,
-    EncoderStage,
-    Pretrained,
-    TunedStage,
-    Wordings,
-    load_pretrained,
-    store_examples,
-)
 from vlachunk.training.store import build_store, process_group
 
-_FIRST_VIEWS, _FEATURES_A_SHARD = 32, 256
+_FIRST_VIEWS = 32
+_FEATURES_A_SHARD = 256
 GRIPPER_WORDS = ("grip", "finger", "jaw")  # whose actions are tokenized as they are
 _LEAST_CORRELATION = 0.5
 _MOST_TRACKING_ERROR = 0.7  # of the action's own spread
@@ -36,38 +29,35 @@ def train(recipe: TokenRecipe, source: DatasetSource, out: Path, device: torch.d
     settings = recipe.train
     with process_group(out, device) as group:
         dataset = Dataset(source, recipe.policy.chunk_steps)
-        size, sample = with_joint_kinds(recipe.policy, dataset), dataset.sample
+        size = with_joint_kinds(recipe.policy, dataset)
+        sample = dataset.sample
         if size.backbone and not dataset.cameras:
             raise InputError(f"{dataset.root} has no camera, and a backbone needs one.")
-        pretrained = load_pretrained(size, group.device) if size.backbone else None
+        pretrained = stages.load_pretrained(size, group.device) if size.backbone else None
         frozen = pretrained.frozen if pretrained else None
-        wordings = Wordings(dataset, (frozen or SentenceEncoder(str(size.text_encoder))).embed_all)
+        wordings = stages.Wordings(dataset, (frozen or SentenceEncoder(str(size.text_encoder))).embed_all)
         config = _describe(size, dataset, wordings.embeddings.shape[1], pretrained)
-        tokenizer = ActionTokenizer.fit(
-            sample.chunks, sample.states, config.is_offset, size.bins, config.state_columns
-        )
+        layout = config.is_offset, size.bins, config.state_columns
+        tokenizer = ActionTokenizer.fit(sample.chunks, sample.states, *layout)
         if group.leads:
-            print(
-                f"{dataset.count} frames in {len(dataset.episode_starts)} episodes.",
-                describe_joint_kinds(config),
-            )
+            counts = f"{dataset.count} frames in {len(dataset.episode_starts)} episodes."
+            print(counts, describe_joint_kinds(config))
         run_key = f"{dataset.fingerprint} {size.model_dump_json(exclude_defaults=True)}"
-        examples = store_examples(group, dataset, config, tokenizer, frozen, run_key)
+        examples = stages.store_examples(group, dataset, config, tokenizer, frozen, run_key)
 
         torch.manual_seed(settings.seed)
-        first = EncoderStage(config, examples, sample, wordings, group.device)
+        first = stages.EncoderStage(config, examples, sample, wordings, group.device)
         run_key += f" {settings.seed}"
         fit(group, "encoder", first, first.loss, settings.encoder, settings.seed, run_key)
         run_key += settings.encoder.model_dump_json()
-        features = build_store(
-            group, "features", run_key, spans(dataset.count, _FEATURES_A_SHARD), first.features
-        )
+        shards = spans(dataset.count, _FEATURES_A_SHARD)
+        features = build_store(group, "features", run_key, shards, first.features)
 
         torch.manual_seed(settings.seed)
         second = (
-            TunedStage(config, settings, features, group.device, pretrained, examples, wordings)
+            stages.TunedStage(config, settings, features, group.device, pretrained, examples, wordings)
             if pretrained
-            else DecoderStage(config, settings, features, group.device)
+            else stages.DecoderStage(config, settings, features, group.device)
         )
         run_key += settings.model_dump_json()
         fit(group, "decoder", second, second.loss, settings.decoder, settings.seed, run_key, second.own_rates)
@@ -83,14 +73,13 @@ def train(recipe: TokenRecipe, source: DatasetSource, out: Path, device: torch.d
                 weights |= prefixed("backbone", pretrained.frozen_weights)
             else:
                 weights["instruction_embeddings"] = wordings.embeddings[: len(dataset.tasks)]
-            save_checkpoint(
-                Checkpoint(config, weights, None, pretrained.tokenizer_json if pretrained else None), out
-            )
+            tokenizer_json = pretrained.tokenizer_json if pretrained else None
+            save_checkpoint(Checkpoint(config, weights, None, tokenizer_json), out)
             print(f"Wrote the policy to {out}. `vlachunk distill` adds a draft.")
 
 
 def _describe(
-    size: Architecture, dataset: Dataset, text_size: int, pretrained: Pretrained | None
+    size: Architecture, dataset: Dataset, text_size: int, pretrained: stages.Pretrained | None
 ) -> PolicyConfig:
     starts = spread(dataset.episode_starts, _FIRST_VIEWS)
     firsts = [frame for start in starts for frame in dataset.images(range(start, start + 1))]
@@ -120,12 +109,9 @@ def with_joint_kinds(size: Architecture, dataset: Dataset) -> Architecture:
         joint: "difference" if joint in size.difference_joints else _kind(joint, dataset)
         for joint in dataset.joints
     }
-    return size.model_copy(
-        update={
-            f"{kind}_joints": tuple(joint for joint in kinds if kinds[joint] == kind)
-            for kind in ("absolute", "difference")
-        }
-    )
+    absolute = tuple(joint for joint, kind in kinds.items() if kind == "absolute")
+    moves = tuple(joint for joint, kind in kinds.items() if kind == "difference")
+    return size.model_copy(update={"absolute_joints": absolute, "difference_joints": moves})
 
 
 def find_moves(dataset: Dataset) -> list[bool]:
@@ -138,24 +124,22 @@ def describe_joint_kinds(layout: JointLayout) -> str:
         "Absolute": layout.is_absolute,
         "Moves, which are zero in a hold": layout.is_difference,
     }
-    return " ".join(
-        f"{meaning}: {', '.join(np.array(layout.joints)[chosen])}."
-        for meaning, chosen in kinds.items()
-        if any(chosen)
-    )
+    listed = {meaning: ", ".join(np.array(layout.joints)[chosen]) for meaning, chosen in kinds.items()}
+    return " ".join(f"{meaning}: {joints}." for meaning, joints in listed.items() if joints)
 
 
 def _kind(joint: str, dataset: Dataset) -> str:
-    index, names, name = dataset.joints.index(joint), dataset.state_names, joint.lower()
+    index = dataset.joints.index(joint)
+    names = dataset.state_names
+    name = joint.lower()
     if states_a_move(joint) or index in dataset.stated_moves:
         return "difference"
     column = names.index(joint) if joint in names else index
     if column >= len(names):
         return "absolute"
     sample = dataset.sample
-    together = np.stack(
-        [sample.chunks[:, 0, index], sample.states[:, column], dataset.sample_moves[:, column]], 1
-    )
+    columns = [sample.chunks[:, 0, index], sample.states[:, column], dataset.sample_moves[:, column]]
+    together = np.stack(columns, 1)
     action, state, move = together[~np.isnan(without_outliers(together)).any(1)].astype(np.float64).T
     # As an offset, a joint that never moves would follow its own sag.
     if len(np.unique(action)) <= 2:

@@ -46,9 +46,8 @@ def trial_layer(kernels: Kernels, device: torch.device, rows: int) -> Callable[[
         return torch.randn(shape, generator=generator, dtype=torch.float32, device="cpu").to(device)
 
     def weights(outputs: int, inputs: int, count: int = 1) -> LayerWeights:
-        return LayerWeights(
-            [(random(outputs, inputs) / inputs**0.5).bfloat16() for _ in range(count)], None, rows
-        )
+        matrices = [(random(outputs, inputs) / inputs**0.5).bfloat16() for _ in range(count)]
+        return LayerWeights(matrices, None, rows)
 
     project = kernels.linear(weights(_WIDTH, _WIDTH, 3))
     attention_out = kernels.linear(weights(_WIDTH, _WIDTH))

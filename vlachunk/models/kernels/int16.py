@@ -274,9 +274,8 @@ class Int16Linear(Linear):
         weight = (weight if is_bfloat16 else weight.float()).contiguous()
         self._packed = _allocate(library.packed_bytes(self.columns, self.depth))
         threads = torch.get_num_threads()
-        library.pack(
-            weight.data_ptr(), is_bfloat16, self.columns, self.depth, self._packed.data_ptr(), threads
-        )
+        packed = self._packed.data_ptr()
+        library.pack(weight.data_ptr(), is_bfloat16, self.columns, self.depth, packed, threads)
         self._bias = weight.new_zeros(self.columns + library.panel_columns(), dtype=torch.float32)
         if bias is not None:
             self._bias[: self.columns] = bias

@@ -70,9 +70,11 @@ class FlowEngine:
     _prepared: set[object] = field(default_factory=set)
 
     def __post_init__(self) -> None:
-        network, self._turn = self.network, Lock()
+        network = self.network
+        self._turn = Lock()
         self.graphs = Graphs(self.device) if self.fixed_shapes else None
-        self.encode, self.prefill = self.stage(network.vision.__call__), self.stage(network.prefill)
+        self.encode = self.stage(network.vision.__call__)
+        self.prefill = self.stage(network.prefill)
         self.integrate = self.stage(network.expert.integrate)
         self._rehearsals: list[Callable[[FlowRequest, PrefixCache], object]] = []
 
@@ -117,7 +119,8 @@ class FlowEngine:
 
     def inputs(self, request: FlowRequest) -> tuple[list[Tensor], PrefixTokens, NoisyRows]:
         """On the device. Frames are resized outside the graphs, so that a new camera needs no new capture."""
-        letterbox, rows = self.network.vision.letterbox, request.rows
+        letterbox = self.network.vision.letterbox
+        rows = request.rows
         images = [letterbox(self.upload(each.frames)) for each in request.cameras if _is_seen(each)]
         held = None if rows.held is None else self.upload(rows.held)
         rows = NoisyRows(self.upload(rows.noise), self.upload(rows.prefix), self.upload(rows.pull), held)
@@ -125,24 +128,24 @@ class FlowEngine:
 
     def _rest(self, context: PrefixCache, rows: NoisyRows, first: Tensor, earlier: Earlier) -> Tensor:
         with self.running():
-            start, end = first.shape[1], rows.noise.shape[1]
+            start = first.shape[1]
+            end = rows.noise.shape[1]
             rest, _ = self.integrate(context, rows.part(start, end), earlier, start)
             return torch.cat([first, rest], dim=1)
 
     def _prompt(self, request: FlowRequest, images: list[Tensor], room: int = 0) -> PrefixTokens:
         """Only real words and cameras are read. Each token keeps the position that LeRobot gives it."""
-        network, batch = self.network, len(request.words)
+        network = self.network
+        batch = len(request.words)
         sizes = map(network.vision.tokens, images)
         (opening, closing), is_used = network.markers, request.is_word.any(0)
-        is_word, always = request.is_word[:, is_used], torch.ones(batch, 1, dtype=torch.bool)
+        is_word = request.is_word[:, is_used]
+        always = torch.ones(batch, 1, dtype=torch.bool)
         pieces = []  # in LeRobot's order: whether it is an image, and which of its tokens are real
         for camera in request.cameras:
             image = camera.present[:, None].expand(-1, next(sizes) if _is_seen(camera) else 0)
-            pieces += [
-                (False, always.expand(-1, len(opening))),
-                (True, image),
-                (False, always.expand(-1, len(closing))),
-            ]
+            before, after = (always.expand(-1, len(each)) for each in (opening, closing))
+            pieces += [(False, before), (True, image), (False, after)]
         markers = torch.tensor([*opening, *closing] * len(request.cameras), dtype=torch.long)
         words = torch.cat([markers.expand(batch, -1), request.words[:, is_used]], dim=1)
         if self.fixed_shapes:
@@ -155,9 +158,8 @@ class FlowEngine:
         scales = torch.full((words.shape[1] + padding,), network.word_scale)
         scales[: len(markers)] = 1
         in_our_order = torch.cat([positions[:, is_image], positions[:, ~is_image]], dim=1)
-        return PrefixTokens(
-            *map(self.upload, (pad(words, (0, padding)), scales, in_our_order, request.state.float()))
-        )
+        parts = (pad(words, (0, padding)), scales, in_our_order, request.state.float())
+        return PrefixTokens(*map(self.upload, parts))
 
     def _prepare_every_length(self, request: FlowRequest, images: list[Tensor], rows: NoisyRows) -> None:
         """pi0.5's prompt spells out the state, so it may grow mid-run, when a capture would stall."""

@@ -1,7 +1,7 @@
 """A flow policy's network: the vision tower, the language model, and the expert with its Euler steps."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import torch
@@ -108,11 +108,11 @@ class Letterbox:
         if self.size and self.size != (height, width):
             shrink = max(width / self.size[1], height / self.size[0])
             frames = interpolate(frames, (int(height / shrink), int(width / shrink)), mode="bilinear")
-            rows, columns = self.size[0] - frames.shape[2], self.size[1] - frames.shape[3]
+            rows = self.size[0] - frames.shape[2]
+            columns = self.size[1] - frames.shape[3]
             top, left = (rows // 2, columns // 2) if self.centred else (rows, columns)
-            frames = pad(
-                frames.clamp(0, 1) if self.centred else frames, (left, columns - left, top, rows - top)
-            )
+            margins = (left, columns - left, top, rows - top)
+            frames = pad(frames.clamp(0, 1) if self.centred else frames, margins)
         return frames * 2 - 1
 
 
@@ -215,15 +215,16 @@ class LanguageModel:
         return memories
 
 
+@dataclass(eq=False)
 class TimeInInput:
     """SmolVLA and pi0: a two-layer network mixes each action with the time."""
 
-    def __init__(
-        self, action_in: Linear, mix_in: Linear, mix_out: Linear, periods: Periods, norms: Sequence[Norm]
-    ) -> None:
-        self._action_in, self._mix_in, self._mix_out = action_in, mix_in, mix_out
-        self._periods, self.norms = periods, norms
-        self._tables: dict[int, tuple[Tensor, Tensor]] = {}
+    _action_in: Linear
+    _mix_in: Linear
+    _mix_out: Linear
+    _periods: Periods
+    norms: Sequence[Norm]
+    _tables: dict[int, tuple[Tensor, Tensor]] = field(default_factory=dict)
 
     def __call__(
         self, actions: Tensor, step: int | Tensor, steps: int, held: Tensor | None
@@ -244,21 +245,17 @@ class TimeInInput:
         return mixed[:-1] - mixed[-1], by_step
 
 
+@dataclass(eq=False)
 class TimeInNorms:
     """pi0.5: the time sets each norm's gain, shift and gate."""
 
-    def __init__(
-        self,
-        action_in: Linear,
-        time_in: Linear,
-        time_out: Linear,
-        periods: Periods,
-        modulations: Sequence[Linear],
-        eps: float,
-    ) -> None:
-        self._action_in, self._time_in, self._time_out = action_in, time_in, time_out
-        self._periods, self._modulations, self._eps = periods, modulations, eps
-        self._tables: dict[int, Tensor] = {}
+    _action_in: Linear
+    _time_in: Linear
+    _time_out: Linear
+    _periods: Periods
+    _modulations: Sequence[Linear]
+    _eps: float
+    _tables: dict[int, Tensor] = field(default_factory=dict)
 
     def __call__(
         self, actions: Tensor, step: int | Tensor, steps: int, held: Tensor | None
@@ -271,7 +268,8 @@ class TimeInNorms:
             table = torch.stack([each(condition) for each in self._modulations], dim=1).unflatten(2, (3, -1))
             table[:, :, 0] += 1
             self._tables[steps] = table
-        now, clean = self._tables[steps][step], self._tables[steps][-1]
+        now = self._tables[steps][step]
+        clean = self._tables[steps][-1]
         if isinstance(step, Tensor):
             now = now.movedim(0, 2)
         elif held is not None:
@@ -383,11 +381,11 @@ class Expert:
         return self._velocity(x, norms, self._with_room(context, rows), sight).view(noisy.shape)
 
     def _sight(self, context: PrefixCache, start: int, count: int) -> _Sight:
-        batch, device = len(context.visible), context.visible.device
+        batch = len(context.visible)
+        device = context.visible.device
         places = torch.arange(start, start + count, device=device).expand(batch, -1)
-        sees = torch.arange(start + count, device=device) <= (
-            places[..., None] if self.is_causal else start + count
-        )
+        last = places[..., None] if self.is_causal else start + count
+        sees = torch.arange(start + count, device=device) <= (last)
         shape = batch, count if self.is_causal else 1, -1
         visible = torch.cat([context.visible[:, None].expand(shape), sees.expand(shape)], -1)
         return _Sight(

@@ -2,7 +2,7 @@
 
 import inspect
 from threading import RLock
-from typing import Any
+from typing import Any, Unpack
 
 import torch
 from lerobot.policies import PreTrainedPolicy
@@ -12,26 +12,16 @@ from vlachunk.errors import InputError, logger, require_choice
 from vlachunk.models.devices import resolve_dtype, rounds_float32_products
 from vlachunk.policies.flow.engine import FlowEngine
 from vlachunk.policies.folders import find_policy
-from vlachunk.policies.lerobot.checking import (
-    checked_engine,
-    hooks_of,
-    owners_code,
-    places_of,
-    structure_of,
-    unchecked_engine,
-    warn_of_plain,
-    weights_digest,
-)
+from vlachunk.policies.lerobot import checking
 from vlachunk.policies.lerobot.families import FLOW_ADAPTERS
 from vlachunk.policies.lerobot.flow import ExactSampler, FlowAdapter, Sampler
-from vlachunk.policies.lerobot.model import Batch
+from vlachunk.policies.lerobot.model import Batch, Sampling
 from vlachunk.policies.lerobot.relaxed import DraftedEngine, StoredDraft, load_flow_draft
 from vlachunk.policies.lerobot.weights import UnsupportedModelError, WeightConverter
 from vlachunk.policies.options import Options
 from vlachunk.types import DECODINGS, LOSSY_DECODINGS, STATE, decoding_label
 
 _METHODS = ("predict_action_chunk", "select_action", "reset")
-_SAMPLING = {"noise", "num_steps", "inference_delay", "prev_chunk_left_over", "execution_horizon"}
 
 
 def accelerate[Policy](
@@ -75,7 +65,7 @@ def _install(adapter: FlowAdapter, dtype: torch.dtype | None, options: Options) 
     kind = policy.config.type
     for name in vars(policy).keys() & _METHODS:
         if not isinstance(inspect.unwrap(vars(policy)[name]), _Method):
-            warn_of_plain(kind, f"its {name} was replaced. Call accelerate before you replace it")
+            checking.warn_of_plain(kind, f"its {name} was replaced. Call accelerate before you replace it")
             return
     draft = None
     if options.decoding in LOSSY_DECODINGS:
@@ -104,7 +94,7 @@ class _Method:
         return inspect.signature(getattr(type(policy), self.__name__).__get__(policy))
 
     @torch.compiler.disable
-    def __call__(self, *arguments: Any, **named: Any) -> Any:
+    def __call__(self, *arguments: object, **named: object) -> Any:
         with self.accelerated.turn, torch.no_grad():
             return getattr(self.accelerated, self.__name__)(*arguments, **named)
 
@@ -136,7 +126,7 @@ class _Accelerated:
         if self._drafting:
             self._drafting.reset()
 
-    def select_action(self, batch: Batch, **sampling: Any) -> Tensor:
+    def select_action(self, batch: Batch, **sampling: Unpack[Sampling]) -> Tensor:
         policy = self.adapter.policy
         queue = self.adapter.bypassed_queue()
         if queue is not None and not queue and not policy._rtc_enabled():
@@ -145,19 +135,19 @@ class _Accelerated:
                 queue.extend(actions.transpose(0, 1)[: policy.config.n_action_steps])
         return type(policy).select_action(policy, batch, **sampling)
 
-    def predict_action_chunk(self, batch: Batch, **sampling: Any) -> Tensor:
+    def predict_action_chunk(self, batch: Batch, **sampling: Unpack[Sampling]) -> Tensor:
         """[batch, rows, joints]"""
         policy = self.adapter.policy
         actions = self._chunk(batch, sampling)
         return type(policy).predict_action_chunk(policy, batch, **sampling) if actions is None else actions
 
-    def _chunk(self, batch: Batch, sampling: dict[str, Any]) -> Tensor | None:
+    def _chunk(self, batch: Batch, sampling: Sampling) -> Tensor | None:
         """None where LeRobot's own code must answer."""
-        given = {name: value for name, value in sampling.items() if value is not None}
-        if not (given.keys() <= _SAMPLING and self.adapter.takes(batch)):
+        given: Any = {name: value for name, value in sampling.items() if value is not None}
+        if not (given.keys() <= Sampling.__optional_keys__ and self.adapter.takes(batch)):
             return None
         self.adapter.policy.eval()
-        if why := owners_code(self.adapter.policy):
+        if why := checking.owners_code(self.adapter.policy):
             self._warn_once(why)
             return None
         self._follow_changes()
@@ -172,20 +162,20 @@ class _Accelerated:
         adapter = self.adapter
         policy = adapter.policy
         converter = WeightConverter(adapter.device, self._dtype, owns=False)
-        structure = structure_of(adapter), hooks_of(policy), rounds_float32_products()
+        structure = checking.structure_of(adapter), checking.hooks_of(policy), rounds_float32_products()
         if structure == self._checked and not self._exact:
             return
-        weights = weights_digest(policy), places_of(policy)
+        weights = checking.weights_digest(policy), checking.places_of(policy)
         if structure != self._checked:
             self._use(None)
             try:
-                self._use(checked_engine(adapter, converter))
+                self._use(checking.checked_engine(adapter, converter))
             except UnsupportedModelError as why:
                 self._warn_once(str(why))
         elif weights != self._converted:
             self._use(None)
             # Graphs wait until the weights have stayed the same for a call, as they may change at each.
-            self._use(unchecked_engine(adapter, converter, fixed_shapes=False))
+            self._use(checking.unchecked_engine(adapter, converter, fixed_shapes=False))
         elif self._exact and adapter.device.type == "cuda" and not self._exact.engine.graphs:
             self._use(FlowEngine(self._exact.engine.network, adapter.device, fixed_shapes=True))
         self._checked = structure
@@ -202,4 +192,4 @@ class _Accelerated:
     def _warn_once(self, why: str) -> None:
         if why not in self._warned:
             self._warned.add(why)
-            warn_of_plain(self.adapter.config.type, why)
+            checking.warn_of_plain(self.adapter.config.type, why)

@@ -31,7 +31,9 @@ from vlachunk.types import STATE
 
 # The most that rounding explains: a root mean square, as a share of the actions' own.
 _TOLERANCES = {"float32": 1e-3, "tf32": 0.02, "int16": 0.02, "bfloat16": 0.05}
-_WORDS, _PADDING, _LOWEST_IDS = 9, 2, 100
+_WORDS = 9
+_PADDING = 2
+_LOWEST_IDS = 100
 _SCALARS = (bool, int, float, str, type(None), torch.dtype)
 _OF_EVERY_MODULE = frozenset(vars(nn.Module()))
 _MOST_LISTED = 16  # values of a tensor that is a plain attribute
@@ -133,14 +135,14 @@ def _listed_cameras(adapter: FlowAdapter) -> dict[str, Shape]:
 
 def _trial(adapter: FlowAdapter, cameras: Mapping[str, Shape]) -> tuple[dict[str, Tensor], dict[str, Any]]:
     """Random inputs, with padding, and with RTC's prefix if that is on."""
-    config, rng = adapter.config, torch.Generator().manual_seed(0)
+    config = adapter.config
+    rng = torch.Generator().manual_seed(0)
     batch = {key: torch.rand(1, 3, *shape[:2], generator=rng) for key, shape in cameras.items()}
     batch[STATE] = torch.rand(1, config.max_state_dim, generator=rng)
     batch[OBS_LANGUAGE_TOKENS] = torch.randint(_LOWEST_IDS, (1, _WORDS + _PADDING), generator=rng)
     batch[OBS_LANGUAGE_ATTENTION_MASK] = torch.arange(_WORDS + _PADDING)[None] < _WORDS
-    noise, earlier = torch.randn(2, 1, config.chunk_size, config.max_action_dim, generator=rng).to(
-        adapter.device
-    )
+    drawn = torch.randn(2, 1, config.chunk_size, config.max_action_dim, generator=rng)
+    noise, earlier = drawn.to(adapter.device)
     prefix = {"prev_chunk_left_over": earlier[:, : (config.chunk_size + 1) // 2], "inference_delay": 1}
     on_device = {key: each.to(adapter.device) for key, each in batch.items()}
     return on_device, {"noise": noise} | (prefix if adapter.rtc else {})

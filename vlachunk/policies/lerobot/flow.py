@@ -4,12 +4,13 @@ from collections import defaultdict, deque
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import MISSING, fields, replace
 from pathlib import Path
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple, Unpack
 
 import numpy as np
 import torch
 from lerobot.configs import PreTrainedConfig
 from lerobot.inference import ChunkPolicySpec, ExecutionMode
+from lerobot.policies import PreTrainedPolicy
 from lerobot.processor import DeviceProcessorStep, UnnormalizerProcessorStep
 from lerobot.utils.constants import OBS_LANGUAGE_ATTENTION_MASK, OBS_LANGUAGE_TOKENS
 from torch import Tensor
@@ -26,6 +27,7 @@ from vlachunk.policies.lerobot.model import (
     LeRobotModel,
     LeRobotSession,
     Prepared,
+    Sampling,
     SeededTurns,
 )
 from vlachunk.policies.lerobot.weights import UnsupportedModelError, WeightConverter
@@ -48,11 +50,11 @@ class FlowAdapter:
         *("normalization_mapping", "empty_cameras", "tokenizer_max_length", "rtc_config"),
     )
 
-    def __init__(self, policy: Any) -> None:
+    def __init__(self, policy: PreTrainedPolicy) -> None:
         self.policy = policy
 
     @property
-    def config(self) -> Any:
+    def config(self) -> PreTrainedConfig:
         return self.policy.config
 
     @property
@@ -79,11 +81,11 @@ class FlowAdapter:
     def network(self, converter: WeightConverter) -> FlowNetwork:
         raise NotImplementedError
 
-    def cameras(self, batch: dict[str, Any]) -> list[Camera]:
+    def cameras(self, batch: Batch) -> list[Camera]:
         """The slots that LeRobot would encode, in its order."""
         raise NotImplementedError
 
-    def takes(self, batch: dict[str, Any]) -> bool:
+    def takes(self, batch: Batch) -> bool:
         """Whether the engine reads a user's own batch as LeRobot does."""
         frames = [batch[key] for key in self.config.image_features if key in batch]
         is_usual = all(each.ndim == 4 and each.shape[1] == 3 and each.is_floating_point() for each in frames)
@@ -93,11 +95,11 @@ class FlowAdapter:
         """`select_action`'s queue, if that fills it without calling `predict_action_chunk`."""
         return None
 
-    def state(self, batch: dict[str, Any]) -> Tensor:
+    def state(self, batch: Batch) -> Tensor:
         """[batch, max_state_dim]"""
         return self.policy.prepare_state(batch)
 
-    def instruction(self, batch: dict[str, Any]) -> Hashable:
+    def instruction(self, batch: Batch) -> Hashable:
         """Equal for two requests of one robot only if their instructions are."""
         return tuple(batch[OBS_LANGUAGE_TOKENS].flatten().tolist())
 
@@ -124,12 +126,11 @@ class FlowAdapter:
         if self.config.rtc_config and self.config.rtc_config.debug:
             raise UnsupportedModelError("the engine does not know the setting rtc_config.debug=True")
 
-    def request(self, batch: dict[str, Any], **sampling: Any) -> FlowRequest:
+    def request(self, batch: Batch, **sampling: Unpack[Sampling]) -> FlowRequest:
         """From the arguments of `predict_action_chunk`."""
         # In one copy, as the host waits for each.
-        words, is_word = torch.stack(
-            [batch[OBS_LANGUAGE_TOKENS], batch[OBS_LANGUAGE_ATTENTION_MASK].long()]
-        ).cpu()
+        prompt = [batch[OBS_LANGUAGE_TOKENS], batch[OBS_LANGUAGE_ATTENTION_MASK].long()]
+        words, is_word = torch.stack(prompt).cpu()
         rows = self.rows(len(words), **sampling)
         return FlowRequest(self.cameras(batch), words, is_word.bool(), self.state(batch), rows)
 
@@ -143,14 +144,13 @@ class FlowAdapter:
         execution_horizon: int | None = None,
     ) -> NoisyRows:
         """For `count` requests. The noise is drawn as LeRobot draws it."""
-        shape, steps = (count, self.config.chunk_size, self.config.max_action_dim), num_steps or self.steps
+        shape = (count, self.config.chunk_size, self.config.max_action_dim)
+        steps = num_steps or self.steps
         noise = self.policy.model.sample_noise(shape, self.device) if noise is None else noise.float()
         rows = NoisyRows(noise, torch.zeros(noise.shape), torch.zeros(*noise.shape[:2], steps), None)
-        return (
-            self._continuing(rows, prev_chunk_left_over, inference_delay, execution_horizon)
-            if self.rtc
-            else rows
-        )
+        if self.rtc:
+            return self._continuing(rows, prev_chunk_left_over, inference_delay, execution_horizon)
+        return rows
 
     @property
     def device(self) -> torch.device:
@@ -188,7 +188,7 @@ class Sampler:
     def __init__(self, adapter: FlowAdapter) -> None:
         self.adapter = adapter
 
-    def sample(self, batch: Batch, first_rows: int = 0, **sampling: Any) -> Iterator[Sampled]:
+    def sample(self, batch: Batch, first_rows: int = 0, **sampling: Unpack[Sampling]) -> Iterator[Sampled]:
         """The `first_rows` may come ahead of the rest. `sampling` is as `predict_action_chunk` takes it."""
         reading = self._reading(self.adapter.cameras(batch), batch[OBS_LANGUAGE_TOKENS].shape[1])
         is_guided = bool(self.adapter.rtc and self.adapter.rtc.mode == "guided")  # which takes a gradient
@@ -211,7 +211,7 @@ class ExactSampler(Sampler):
         super().__init__(adapter)
         self.engine = engine
 
-    def sample(self, batch: Batch, first_rows: int = 0, **sampling: Any) -> Iterator[Sampled]:
+    def sample(self, batch: Batch, first_rows: int = 0, **sampling: Unpack[Sampling]) -> Iterator[Sampled]:
         request = self.adapter.request(batch, **sampling)
         return self.described(request, self.engine.sample(request, first_rows))
 
@@ -255,9 +255,8 @@ class ExactFlow(PlainFlow):
         self.engine = build_engine(self)
         self.sampler = ExactSampler(adapter, self.engine)
         # Other steps may need a whole chunk.
-        self.streams = all(
-            type(s) in (UnnormalizerProcessorStep, DeviceProcessorStep) for s in self.after.steps
-        )
+        by_row = UnnormalizerProcessorStep, DeviceProcessorStep
+        self.streams = all(type(step) in by_row for step in self.after.steps)
         self.skips_images = self._processors_ignore_images()
 
     def processed(self, images: dict[str, np.ndarray], state: np.ndarray, task: str) -> Batch:
@@ -272,10 +271,10 @@ class ExactFlow(PlainFlow):
         return FlowBatcher(self, most or (_GPU_BATCH if self.adapter.device.type == "cuda" else 1))
 
     def _processors_ignore_images(self) -> bool:
-        rng, state = np.random.default_rng(0), self.spec.stand_in_observation()["agent_pos"]
-        images = {
-            key: rng.random(self.spec.cameras[name], np.float32) for name, key in self.camera_keys.items()
-        }
+        rng = np.random.default_rng(0)
+        state = self.spec.stand_in_observation()["agent_pos"]
+        shapes = {key: self.spec.cameras[name] for name, key in self.camera_keys.items()}
+        images = {key: rng.random(shape, np.float32) for key, shape in shapes.items()}
         try:
             whole, rest = (LeRobotModel.processed(self, each, state.copy(), "go") for each in (images, {}))
         except Exception:  # a step of the checkpoint's own may need them
@@ -360,7 +359,8 @@ class FlowBatcher(SeededTurns):
 
     def __init__(self, model: ExactFlow, most: int) -> None:
         super().__init__()
-        self._model, self._most = model, most
+        self._model = model
+        self._most = most
 
     @property
     def room(self) -> int:

@@ -4,13 +4,12 @@ import json
 import shlex
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from safetensors import SafetensorError, safe_open
 
 from vlachunk.errors import CheckpointError
-from vlachunk.files import read_json
+from vlachunk.files import Json, read_json
 from vlachunk.hub import cached_datasets
 from vlachunk.policies.folders import CONFIG_FILE
 from vlachunk.spec import REPLAN_TICKS, PolicySpec, joint_name, listed_names, with_margin
@@ -64,7 +63,7 @@ def read_lerobot_folder(folder: Path) -> LeRobotFolder:
         ) from error
 
 
-def _read(folder: Path, config: Any) -> LeRobotFolder:
+def _read(folder: Path, config: Json) -> LeRobotFolder:
     """A fine-tune's config lists its base's inputs, so the statistics decide what the robot has."""
     inputs = config["input_features"]
     if others := [key for key, each in inputs.items() if each["type"] != "VISUAL" and key != STATE]:
@@ -78,7 +77,8 @@ def _read(folder: Path, config: Any) -> LeRobotFolder:
         if step.get("registry_name") == "rename_observations_processor"
         for source, target in step["config"]["rename_map"].items()
     }
-    scales, action_scales = _statistics(folder, before), _statistics(folder, after)
+    scales = _statistics(folder, before)
+    action_scales = _statistics(folder, after)
     dataset = _dataset_info(folder)
     images = _trained_cameras(config, renames, scales, dataset)
     _require_statistics(folder, before, scales, [STATE, *images])
@@ -87,9 +87,8 @@ def _read(folder: Path, config: Any) -> LeRobotFolder:
     state_size = (_size(scales, STATE) or inputs[STATE]["shape"][0]) if STATE in inputs else 0
     action_size = config["output_features"][ACTION]["shape"][0]
     # These statistics are then of offsets, and say nothing of where a joint may go.
-    is_relative = any(
-        "relative" in str(step.get("registry_name")) and step["config"].get("enabled") for step in before
-    )
+    relative_steps = [step for step in before if "relative" in str(step.get("registry_name"))]
+    is_relative = any(step["config"].get("enabled") for step in relative_steps)
     names = {key: dataset.get("features", {}).get(key, {}).get("names") for key in (STATE, ACTION)}
     cameras, other_names = _camera_names(images, renames)
     shapes = {name: inputs[key]["shape"] for key, name in cameras.items()}
@@ -117,7 +116,7 @@ def _read(folder: Path, config: Any) -> LeRobotFolder:
     return LeRobotFolder(spec, {name: key for key, name in cameras.items()})
 
 
-def _trained_cameras(config: Any, renames: dict[str, str], scales: _Statistics, dataset: Any) -> list[str]:
+def _trained_cameras(config: Json, renames: dict[str, str], scales: _Statistics, dataset: Json) -> list[str]:
     """The slots that training filled. One that is called empty may be among them."""
     slots = [key for key, each in config["input_features"].items() if each["type"] == "VISUAL"]
     named = [key for key in slots if "empty_camera" not in key]
@@ -148,7 +147,7 @@ def _camera_names(slots: list[str], renames: dict[str, str]) -> tuple[dict[str, 
     return {key: camera_name(key) for key in slots}, others
 
 
-def _statistics(folder: Path, steps: list[Any]) -> _Statistics:
+def _statistics(folder: Path, steps: list[Json]) -> _Statistics:
     found: _Statistics = {}
     for step in steps:
         if step.get("registry_name") in _SCALING_STEPS and step.get("state_file"):
@@ -161,7 +160,7 @@ def _statistics(folder: Path, steps: list[Any]) -> _Statistics:
     return found
 
 
-def _require_statistics(folder: Path, steps: list[Any], found: _Statistics, keys: list[str]) -> None:
+def _require_statistics(folder: Path, steps: list[Json], found: _Statistics, keys: list[str]) -> None:
     """LeRobot would skip the scaling of a feature that has none."""
     for settings in (step["config"] for step in steps if step.get("registry_name") in _SCALING_STEPS):
         for key in (key for key in keys if key in settings["features"]):
@@ -185,7 +184,7 @@ def _range(found: _Statistics, key: str, size: int) -> np.ndarray | None:
     return None
 
 
-def _dataset_info(folder: Path) -> dict[str, Any]:
+def _dataset_info(folder: Path) -> Json:
     """Most checkpoints name neither their joints nor their rate. Their dataset does, if it is at hand."""
     if (folder / DATASET_FILE).is_file():
         info = dict(read_json(folder / DATASET_FILE))

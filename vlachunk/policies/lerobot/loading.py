@@ -8,7 +8,8 @@ from typing import Any
 
 import torch
 from lerobot.configs import PreTrainedConfig
-from lerobot.policies import get_policy_class, make_pre_post_processors
+from lerobot.policies import PreTrainedPolicy, get_policy_class, make_pre_post_processors
+from lerobot.processor import PolicyProcessorPipeline
 from lerobot.utils.import_utils import register_third_party_plugins
 from safetensors import SafetensorError, safe_open
 from torch.overrides import TorchFunctionMode
@@ -17,8 +18,10 @@ from vlachunk.errors import CheckpointError, InputError
 from vlachunk.files import read_json
 from vlachunk.policies.folders import find_policy
 from vlachunk.policies.lerobot.folder import VLM_FOLDER
+from vlachunk.policies.weights import Weights
 
-_ADAPTER_CONFIG, _ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+_ADAPTER_CONFIG = "adapter_config.json"
+_ADAPTER_WEIGHTS = "adapter_model.safetensors"
 _MOST_LINES = 3  # of an error
 _LONGEST_LINE = 400
 _SPARE_WEIGHTS = 2**31
@@ -46,17 +49,16 @@ def load_weights(
     device: torch.device,
     trust_remote_code: bool,
     dtype: torch.dtype | None = None,
-    on_built: Callable[[Any], None] = lambda policy: None,
-) -> Any:
+    on_built: Callable[[PreTrainedPolicy], None] = lambda policy: None,
+) -> PreTrainedPolicy:
     """The policy. `dtype` goes into its config, and `on_built` may change it before its tensors are read."""
     is_adapter = (folder / _ADAPTER_CONFIG).is_file() and not any(folder.glob("model*.safetensors"))
     base = _base_of(folder, trust_remote_code) if is_adapter else folder
     _require_weights(base, "model*.safetensors")
     register_third_party_plugins()
     with _as_checkpoint_error(folder):
-        config = PreTrainedConfig.from_pretrained(
-            folder, cli_overrides=[f"--device={device}"], trust_remote_code=trust_remote_code
-        )
+        placed = {"cli_overrides": [f"--device={device}"], "trust_remote_code": trust_remote_code}
+        config = PreTrainedConfig.from_pretrained(folder, **placed)
         if dtype:
             config.dtype = dtype
         if getattr(config, "pretrained_backbone_weights", None):
@@ -75,7 +77,9 @@ def load_weights(
     return policy.eval()
 
 
-def load_processors(folder: Path, config: Any, device: torch.device) -> tuple[Any, Any]:
+def load_processors(
+    folder: Path, config: PreTrainedConfig, device: torch.device
+) -> tuple[PolicyProcessorPipeline, PolicyProcessorPipeline]:
     """The preprocessor and the postprocessor, whichever devices they were saved with."""
     wanted: dict[str, dict[str, Any]] = {
         "pre": {
@@ -87,10 +91,8 @@ def load_processors(folder: Path, config: Any, device: torch.device) -> tuple[An
     with _as_checkpoint_error(folder):
         overrides = {}
         for side, changes in wanted.items():
-            steps = {
-                step.get("registry_name")
-                for step in read_json(folder / f"policy_{side}processor.json")["steps"]
-            }
+            stored = read_json(folder / f"policy_{side}processor.json")["steps"]
+            steps = {step.get("registry_name") for step in stored}
             overrides[f"{side}processor_overrides"] = {name: changes[name] for name in changes.keys() & steps}
         return make_pre_post_processors(config, str(folder), **overrides)
 
@@ -106,9 +108,10 @@ def _as_checkpoint_error(folder: Path) -> Iterator[None]:
 @contextmanager
 def _no_larger_than_its_files(folder: Path) -> Iterator[None]:
     """LeRobot builds whatever a config says before it reads a weight, so stop it before memory is filled."""
-    stored, total = sum(path.stat().st_size for path in folder.glob("model*.safetensors")), 0
+    stored = sum(path.stat().st_size for path in folder.glob("model*.safetensors"))
+    total = 0
 
-    def count(module: Any, name: str, weight: torch.Tensor) -> None:
+    def count(module: torch.nn.Module, name: str, weight: torch.Tensor) -> None:
         nonlocal total
         total += 0 if weight.is_meta else weight.numel()
         # With room for a backbone that is built whole and then cut down.
@@ -160,7 +163,7 @@ def _base_of(folder: Path, trust_remote_code: bool) -> Path:
         ) from error
 
 
-def _add_adapter(policy: Any, folder: Path) -> None:
+def _add_adapter(policy: PreTrainedPolicy, folder: Path) -> None:
     from peft import PeftConfig, get_peft_model
 
     config = PeftConfig.from_pretrained(str(folder))
@@ -171,16 +174,18 @@ def _add_adapter(policy: Any, folder: Path) -> None:
         raise CheckpointError(f"{_ADAPTER_WEIGHTS} and {_ADAPTER_CONFIG} differ in {', '.join(wrong)}.")
 
 
-def _with_every_tensor(policy_class: Any, folder: Path, config: Any, on_built: Callable[[Any], None]) -> Any:
+def _with_every_tensor(
+    policy_class: Any, folder: Path, config: PreTrainedConfig, on_built: Callable[[PreTrainedPolicy], None]
+) -> Any:
     """The pi0 family catches a failure to load, and returns random weights. So watch the loading itself."""
     outcomes: list[Exception | None] = []
 
     class Watched(policy_class):
-        def __init__(self, *arguments: Any, **settings: Any) -> None:
+        def __init__(self, *arguments: object, **settings: object) -> None:
             super().__init__(*arguments, **settings)
             on_built(self)
 
-        def load_state_dict(self, tensors: dict[str, Any], *arguments: Any, **settings: Any) -> Any:
+        def load_state_dict(self, tensors: Weights, *arguments: object, **settings: object) -> Any:
             try:
                 result = super().load_state_dict(_as_uncompiled(tensors), *arguments, **settings)
             except Exception as error:
@@ -189,7 +194,7 @@ def _with_every_tensor(policy_class: Any, folder: Path, config: Any, on_built: C
             outcomes.append(None)
             return result
 
-        def _fix_pytorch_state_dict_keys(self, tensors: dict[str, Any], *arguments: Any) -> Any:
+        def _fix_pytorch_state_dict_keys(self, tensors: Weights, *arguments: object) -> Any:
             return super()._fix_pytorch_state_dict_keys(_as_uncompiled(tensors), *arguments)
 
     Watched.__name__ = policy_class.__name__
@@ -202,6 +207,6 @@ def _with_every_tensor(policy_class: Any, folder: Path, config: Any, on_built: C
     return policy
 
 
-def _as_uncompiled(tensors: dict[str, Any]) -> dict[str, Any]:
+def _as_uncompiled(tensors: Weights) -> Weights:
     """torch.compile puts this into the names of the modules that it wraps."""
     return {name.replace("_orig_mod.", ""): value for name, value in tensors.items()}

@@ -4,19 +4,17 @@ import secrets
 from collections.abc import Iterator
 from copy import deepcopy
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypedDict
 
 import numpy as np
 import torch
+from lerobot import processor
 from lerobot.inference import ChunkPolicySpec, ExecutionMode, chunk_inference_context, supports_rtc_inference
-from lerobot.policies import RTCConfig, prepare_observation_for_inference, reanchor_relative_rtc_prefix
-from lerobot.processor import (
-    NormalizerProcessorStep,
-    RelativeActionsProcessorStep,
-    RenameObservationsProcessorStep,
-    TransitionKey,
-    policy_output_to_transition,
-    transition_to_policy_action,
+from lerobot.policies import (
+    PreTrainedPolicy,
+    RTCConfig,
+    prepare_observation_for_inference,
+    reanchor_relative_rtc_prefix,
 )
 from torch import Tensor
 from torch.nn.functional import pad
@@ -33,8 +31,16 @@ _CHUNKS_KEPT = 8  # as the executor may have dropped the newest
 _ID_BITS = 53  # which JSON keeps. Ids are random, so that a new session takes none for its own
 
 type Batch = dict[str, Any]
-type Sampling = dict[str, Any]
-"""The other arguments of `predict_action_chunk`."""
+
+
+class Sampling(TypedDict, total=False):
+    """The other arguments of `predict_action_chunk`."""
+
+    noise: Tensor | None
+    num_steps: int | None
+    inference_delay: int | None
+    prev_chunk_left_over: Tensor | None
+    execution_horizon: int | None
 
 
 class ChunkActions(NamedTuple):
@@ -63,23 +69,24 @@ class Prepared(NamedTuple):
 class LeRobotModel:
     _is_taken = False  # by a session
 
-    def __init__(self, folder: Path, policy: Any, device: str | None = None) -> None:
+    def __init__(self, folder: Path, policy: PreTrainedPolicy, device: str | None = None) -> None:
         """`device` is where the processors work, and defaults to the policy's."""
         described = read_lerobot_folder(folder)
-        self.spec, self.camera_keys = described.spec, described.camera_keys
-        self.policy, self.config = policy, policy.config
+        self.spec = described.spec
+        self.camera_keys = described.camera_keys
+        self.policy = policy
+        self.config = policy.config
         self.device = torch.device(device or self.config.device)
         self.before, self.after = load_processors(folder, self.config, self.device)
         self.chunk_spec = self._chunk_spec()
         self.mode = self._enable_rtc()
         steps = self.before.steps
         for step in steps:
-            if isinstance(step, RenameObservationsProcessorStep):
+            if isinstance(step, processor.RenameObservationsProcessorStep):
                 step.rename_map = {}  # `read_inputs` has renamed the cameras already
-        self.relative = next(
-            (s for s in steps if isinstance(s, RelativeActionsProcessorStep) and s.enabled), None
-        )
-        self.normalizer = next((s for s in steps if isinstance(s, NormalizerProcessorStep)), None)
+        relative = (s for s in steps if isinstance(s, processor.RelativeActionsProcessorStep) and s.enabled)
+        self.relative = next(relative, None)
+        self.normalizer = next((s for s in steps if isinstance(s, processor.NormalizerProcessorStep)), None)
         if self.relative and not self.relative.action_names and self.spec.action_keys:
             self.relative.action_names = list(self.spec.action_keys)
 
@@ -111,9 +118,8 @@ class LeRobotModel:
             return {"inference_delay": 0, "prev_chunk_left_over": None}
         rest, in_robot_units = continuation.rest
         if self.relative:
-            rest = reanchor_relative_rtc_prefix(
-                in_robot_units, anchor, self.relative, self.normalizer, self.device
-            )
+            steps = self.relative, self.normalizer
+            rest = reanchor_relative_rtc_prefix(in_robot_units, anchor, *steps, self.device)
         rows = torch.arange(continuation.horizon).clamp(max=len(rest) - 1)  # zeros would be the mean action
         return {"inference_delay": continuation.delay, "prev_chunk_left_over": rest.to(self.device)[rows]}
 
@@ -122,7 +128,7 @@ class LeRobotModel:
         """From a chunk's first rows, [1, rows, joints]."""
         spec = self.chunk_spec
         if self.relative:  # another request may have been prepared since
-            self.relative({TransitionKey.OBSERVATION: {STATE: anchor}})
+            self.relative({processor.TransitionKey.OBSERVATION: {STATE: anchor}})
         actions = actions.to(self.device)
         rows = actions.shape[1]
         whole = pad(actions, (0, 0, 0, max(0, spec.prediction_steps - rows)))  # a copy, which a step may edit
@@ -187,7 +193,7 @@ class LeRobotSession(Session):
         prepared = self.prepare(request)
         with chunk_inference_context(model.mode):
             output = model.policy.predict_action_chunk(prepared.batch, **prepared.sampling)
-        actions = transition_to_policy_action(policy_output_to_transition(output))
+        actions = processor.transition_to_policy_action(processor.policy_output_to_transition(output))
         if actions.shape[:-1] != (1, steps := model.chunk_spec.prediction_steps):
             raise PolicyError(f"The policy's chunk has shape {tuple(actions.shape)}, not {steps} rows.")
         prediction = model.postprocess(actions, prepared.anchor)

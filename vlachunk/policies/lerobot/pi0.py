@@ -20,6 +20,7 @@ from vlachunk.policies.flow.network import (
     VisionTower,
 )
 from vlachunk.policies.lerobot.flow import FlowAdapter
+from vlachunk.policies.lerobot.model import Batch
 from vlachunk.policies.lerobot.weights import WeightConverter, heads_of, norms_of, stored_dtype
 
 _PATCHES, _TOKENS = 256, 560  # in a usual image, and a usual prompt
@@ -40,17 +41,16 @@ class Pi0(FlowAdapter):
     def network(self, converter: WeightConverter) -> FlowNetwork:
         text = self.policy.model.paligemma_with_expert.paligemma.model.language_model
         # In bfloat16 LeRobot rounds these two buffers, and the policy learned with them so.
-        frequencies, scale = text.rotary_emb.inv_freq.float(), float(text.embed_tokens.embed_scale)
+        frequencies = text.rotary_emb.inv_freq.float()
+        scale = float(text.embed_tokens.embed_scale)
         vision = self._vision(converter, stored_dtype(text))
         backbone = converter.backbone(text, len(text.layers), _TOKENS, _norm, frequencies)
         return FlowNetwork(vision, backbone, self._expert(converter), scale, self.config.tokenizer_max_length)
 
-    def cameras(self, batch: dict[str, Any]) -> list[Camera]:
+    def cameras(self, batch: Batch) -> list[Camera]:
         frames = [batch[key] for key in self.config.image_features if key in batch]
-        present, empty = (
-            torch.ones(len(frames[0]), dtype=torch.bool),
-            len(self.config.image_features) - len(frames),
-        )
+        present = torch.ones(len(frames[0]), dtype=torch.bool)
+        empty = len(self.config.image_features) - len(frames)
         return [Camera(each, present) for each in frames] + [Camera(None, ~present)] * empty
 
     def _timing(self, converter: WeightConverter, norms: list[Any]) -> TimeInInput | TimeInNorms:
@@ -104,19 +104,19 @@ class Pi05(Pi0):
         *("memory_frames", "memory_stride", "memory_temporal_attention_every"),  # unused while memory is off
     )
 
-    def state(self, batch: dict[str, Any]) -> Tensor:
+    def state(self, batch: Batch) -> Tensor:
         return torch.zeros(len(batch[OBS_LANGUAGE_TOKENS]), 1)
 
-    def instruction(self, batch: dict[str, Any]) -> Hashable:
+    def instruction(self, batch: Batch) -> Hashable:
         """Its processor has rewritten the task, with the state after it."""
         tasks = batch.get("task") or ()
         return tuple(each.rpartition(", State:")[0] for each in tasks) or super().instruction(batch)
 
     def _timing(self, converter: WeightConverter, norms: list[Any]) -> TimeInNorms:
-        flow, periods = self.policy.model, (self.config.min_period, self.config.max_period)
-        action_in, time_in, time_out = map(
-            converter.small, (flow.action_in_proj, flow.time_mlp_in, flow.time_mlp_out)
-        )
+        flow = self.policy.model
+        periods = (self.config.min_period, self.config.max_period)
+        layers = (flow.action_in_proj, flow.time_mlp_in, flow.time_mlp_out)
+        action_in, time_in, time_out = map(converter.small, layers)
         modulations = [converter.small(each.dense) for each in norms]
         return TimeInNorms(action_in, time_in, time_out, periods, modulations, norms[0].eps)
 

@@ -5,7 +5,7 @@ from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Annotated, Any, NamedTuple, Self
+from typing import Annotated, NamedTuple, Self, Unpack
 
 import numpy as np
 import torch
@@ -15,7 +15,7 @@ from pydantic import Field, model_validator
 from vlachunk.control.draft import Draft, run_draft, views_of
 from vlachunk.control.messages import Proposal, Ready, Request, Reset
 from vlachunk.errors import CheckpointError, InputError
-from vlachunk.files import is_same_digest
+from vlachunk.files import Json, is_same_digest
 from vlachunk.observations import finite_array, numbered_joints
 from vlachunk.policies.engine import ANY_INSTRUCTION, Batcher
 from vlachunk.policies.flow.draft import (
@@ -38,7 +38,7 @@ from vlachunk.policies.lerobot.flow import (
     Sampled,
     about,
 )
-from vlachunk.policies.lerobot.model import Batch, Continuation, Prepared, as_array
+from vlachunk.policies.lerobot.model import Batch, Continuation, Prepared, Sampling, as_array
 from vlachunk.policies.options import Options
 from vlachunk.policies.weights import (
     Weights,
@@ -93,7 +93,7 @@ class StoredDraft:
     config: FlowDraftConfig
     network: FlowDraftNetwork
 
-    def save(self, folder: Path, held_out: dict[str, Any]) -> None:
+    def save(self, folder: Path, held_out: Json) -> None:
         extra = {"format_version": _FORMAT_VERSION, "held_out": held_out}
         write_part(folder / DRAFT_FOLDER, _KIND, self.config, self.network.state_dict(), extra)
 
@@ -203,12 +203,12 @@ class DraftSampler(ExactSampler):
         super().__init__(drafted.adapter, drafted.engine)
         self.drafted = drafted
 
-    def sample(self, batch: Batch, first_rows: int = 0, **sampling: Any) -> Iterator[Sampled]:
+    def sample(self, batch: Batch, first_rows: int = 0, **sampling: Unpack[Sampling]) -> Iterator[Sampled]:
         if not self.drafted.sees(batch):
             return super().sample(batch, first_rows, **sampling)
         return self._drafting(batch, first_rows, **sampling)
 
-    def _drafting(self, batch: Batch, first_rows: int, **sampling: Any) -> Iterator[Sampled]:
+    def _drafting(self, batch: Batch, first_rows: int, **sampling: Unpack[Sampling]) -> Iterator[Sampled]:
         yield Sampled(self._actions(self.drafted.guess(batch)), about((_DRAFT,), drafted=True))
 
     def _actions(self, guess: np.ndarray) -> torch.Tensor:
@@ -227,7 +227,7 @@ class RelaxedSampler(DraftSampler):
         self._instruction: Hashable = None
 
     def audit(
-        self, proposal: Proposal, batch: Batch, first_rows: int = 0, **sampling: Any
+        self, proposal: Proposal, batch: Batch, first_rows: int = 0, **sampling: Unpack[Sampling]
     ) -> Iterator[Sampled]:
         """The accepted rows if they are enough, and otherwise the exact chunk, on the same context."""
         if proposal.actions is None:
@@ -244,14 +244,13 @@ class RelaxedSampler(DraftSampler):
         # A draft that is driving has been counted already.
         spent = (_DRAFT,) * (not proposal.is_driving) + (Work("pass", self.drafted.auditor.scored_rows),)
         for rows, exact in self.described(request, self.engine.sample(request, first_rows, needs_steps)):
-            yield Sampled(
-                rows, about(spent + exact.listed_work, rounds=tuple(verdicts), complete=exact.complete)
-            )
+            so_far = about(spent + exact.listed_work, rounds=tuple(verdicts), complete=exact.complete)
+            yield Sampled(rows, so_far)
         if verdicts[0].accepted >= proposal.least_rows:
             passed = about(spent + self.reading_work(request), rounds=tuple(verdicts), drafted=True)
             yield Sampled(self._actions(proposal.actions[: verdicts[0].accepted]), passed)
 
-    def _drafting(self, batch: Batch, first_rows: int, **sampling: Any) -> Iterator[Sampled]:
+    def _drafting(self, batch: Batch, first_rows: int, **sampling: Unpack[Sampling]) -> Iterator[Sampled]:
         """Every chunk is whole, as some callers index a fixed number of rows."""
         if (instruction := self.adapter.instruction(batch)) != self._instruction:
             self.reset()
@@ -279,11 +278,9 @@ class RelaxedFlow(ExactFlow):
 
     def session(self) -> FlowSession:
         sampler = self.drafted.sampler()
-        return (
-            RelaxedSession(self, sampler)
-            if isinstance(sampler, RelaxedSampler)
-            else FlowSession(self, sampler)
-        )
+        if isinstance(sampler, RelaxedSampler):
+            return RelaxedSession(self, sampler)
+        return FlowSession(self, sampler)
 
     def batcher(self, most: int | None) -> Batcher:
         """Whether a request takes the steps depends on its own verdict, so none share a pass."""
@@ -326,9 +323,8 @@ class RelaxedSession(FlowSession):
         batch = model.batch(model.spec.stand_in_observation(), message.draft_for)
         (seen,) = draft_inputs(model.adapter, model.engine, batch)
         weights = {} if message.has_weights else drafted.weights
-        return Ready(
-            message.id, Draft(weights, seen.words, *model.unit_maps, drafted.refresh, drafted.audit_cost)
-        )
+        draft = Draft(weights, seen.words, *model.unit_maps, drafted.refresh, drafted.audit_cost)
+        return Ready(message.id, draft)
 
     def answer(self, request: Request) -> Iterator[Chunk]:
         """With a proposal, the first chunk's round is the verdict."""

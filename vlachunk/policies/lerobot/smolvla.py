@@ -10,6 +10,7 @@ from vlachunk.models.kernels.operators import Norm
 from vlachunk.policies.flow.engine import Camera, FlowNetwork
 from vlachunk.policies.flow.network import Expert, ExpertLayer, Letterbox, VisionTower, rotary_frequencies
 from vlachunk.policies.lerobot.flow import FlowAdapter
+from vlachunk.policies.lerobot.model import Batch
 from vlachunk.policies.lerobot.weights import WeightConverter, heads_of, norms_of, stored_dtype
 from vlachunk.types import ACTION, STATE
 
@@ -20,15 +21,10 @@ class SmolVla(FlowAdapter):
     steps_setting = "num_steps"
     settings = (
         *FlowAdapter.settings,
-        *(
-            "vlm_model_name",
-            "load_vlm_weights",
-            "num_vlm_layers",
-            "num_expert_layers",
-            "expert_width_multiplier",
-        ),
-        *("attention_mode", "self_attn_every_n_layers", "num_steps", "resize_imgs_with_padding"),
-        *("add_image_special_tokens", "prefix_length", "pad_language_to", "adapt_to_pi_aloha"),
+        *("vlm_model_name", "load_vlm_weights", "num_vlm_layers", "num_expert_layers"),
+        *("expert_width_multiplier", "attention_mode", "self_attn_every_n_layers", "num_steps"),
+        *("resize_imgs_with_padding", "add_image_special_tokens", "prefix_length", "pad_language_to"),
+        "adapt_to_pi_aloha",
     )
 
     @property
@@ -47,20 +43,14 @@ class SmolVla(FlowAdapter):
         # LeRobot ignores the language model's own base for these.
         frequencies = rotary_frequencies(text.config.head_dim).to(converter.device)
         expert = self._expert(converter, frequencies)
-        backbone = converter.backbone(
-            text, expert.layers[-1].reads + 1, _TOKENS, _norm, frequencies, flow.state_proj
-        )
+        read_layers = expert.layers[-1].reads + 1
+        backbone = converter.backbone(text, read_layers, _TOKENS, _norm, frequencies, flow.state_proj)
         markers = flow.global_image_start_token.tolist(), flow.image_end_token.tolist()
-        return FlowNetwork(
-            self._vision(converter, scale),
-            backbone,
-            expert,
-            scale,
-            self.config.tokenizer_max_length,
-            markers if flow.add_image_special_tokens else ((), ()),
-        )
+        vision = self._vision(converter, scale)
+        shown = markers if flow.add_image_special_tokens else ((), ())
+        return FlowNetwork(vision, backbone, expert, scale, self.config.tokenizer_max_length, shown)
 
-    def cameras(self, batch: dict[str, Any]) -> list[Camera]:
+    def cameras(self, batch: Batch) -> list[Camera]:
         cameras = []
         for key in filter(batch.__contains__, self.config.image_features):
             frames = batch[key][:, -1] if batch[key].ndim == 5 else batch[key]
@@ -69,7 +59,7 @@ class SmolVla(FlowAdapter):
         empty = min(self.config.empty_cameras, len(self.config.image_features) - len(cameras))
         return cameras + [Camera(None, torch.zeros_like(cameras[0].present))] * empty
 
-    def takes(self, batch: dict[str, Any]) -> bool:
+    def takes(self, batch: Batch) -> bool:
         if not any(key in batch for key in self.config.image_features):
             return False
         cameras = self.cameras(batch)
@@ -79,19 +69,18 @@ class SmolVla(FlowAdapter):
     def bypassed_queue(self) -> deque[Tensor]:
         return self.policy._queues[ACTION]
 
-    def state(self, batch: dict[str, Any]) -> Tensor:
+    def state(self, batch: Batch) -> Tensor:
         return self.policy.prepare_state(self.policy._prepare_batch({STATE: batch[STATE].clone()}))
 
     def actions(self, sampled: Tensor) -> Tensor:
         actions = super().actions(sampled)
-        return (
-            self.policy._pi_aloha_encode_actions(actions.clone())
-            if self.config.adapt_to_pi_aloha
-            else actions
-        )
+        if self.config.adapt_to_pi_aloha:
+            return self.policy._pi_aloha_encode_actions(actions.clone())
+        return actions
 
     def _vision(self, converter: WeightConverter, scale: float) -> VisionTower:
-        vlm, size = self.policy.model.vlm_with_expert.get_vlm_model(), self.config.resize_imgs_with_padding
+        vlm = self.policy.model.vlm_with_expert.get_vlm_model()
+        size = self.config.resize_imgs_with_padding
         part = converter.part(vlm.vision_model.dtype, _PATCHES)
         return VisionTower(
             Letterbox(size and (size[1], size[0]), centred=False),
@@ -102,27 +91,26 @@ class SmolVla(FlowAdapter):
         )
 
     def _expert(self, converter: WeightConverter, frequencies: Tensor) -> Expert:
-        flow, both = self.policy.model, self.policy.model.vlm_with_expert
-        model, every = both.lm_expert, both.self_attn_every_n_layers
+        flow = self.policy.model
+        both = self.policy.model.vlm_with_expert
+        model = both.lm_expert
+        every = both.self_attn_every_n_layers
         part = converter.part(stored_dtype(model), self.config.chunk_size)
         heads = heads_of(model)
         layers = []
         for index, layer in enumerate(model.layers):
             reads = index * (both.num_vlm_layers // both.num_expert_layers)
             is_cross = "cross" in both.attention_mode and not (every > 0 and reads % every == 0)
+            attention = layer.self_attn
             cross = (
-                (converter.small(layer.self_attn.k_proj), converter.small(layer.self_attn.v_proj))
-                if is_cross
-                else None
+                (converter.small(attention.k_proj), converter.small(attention.v_proj)) if is_cross else None
             )
-            layers.append(
-                ExpertLayer(converter.block(part, heads, layer, only_queries=is_cross), reads, cross)
-            )
+            block = converter.block(part, heads, layer, only_queries=is_cross)
+            layers.append(ExpertLayer(block, reads, cross))
         timing = converter.time_in_input(flow, list(map(_norm, norms_of(model))))
         action_out = converter.small(flow.action_out_proj)
-        return Expert(
-            timing, None, layers, action_out, heads, frequencies, is_causal=True, kernels=part.kernels
-        )
+        kernels = part.kernels
+        return Expert(timing, None, layers, action_out, heads, frequencies, is_causal=True, kernels=kernels)
 
 
 def _norm(module: Any) -> Norm:

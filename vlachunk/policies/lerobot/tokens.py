@@ -32,14 +32,17 @@ class CachedWriter:
     chunk_id: int | None = None
     features: Tensor  # [n, width], behind the last logits
 
-    def __init__(self, policy: Any, head: Tensor, batch: dict[str, Any], finish: Finish) -> None:
+    def __init__(self, policy: PreTrainedPolicy, head: Tensor, batch: Batch, finish: Finish) -> None:
         """`head` is what `output_weights` gave, in float32: bfloat16 would round logits into ties."""
-        self._policy, self._head, self._batch, self._finish = policy, head, batch, finish
+        self._policy = policy
+        self._head = head
+        self._batch = batch
+        self._finish = finish
         self._cache: Any = None
         self._held = 0
 
     @staticmethod
-    def output_weights(policy: Any) -> Tensor:
+    def output_weights(policy: PreTrainedPolicy) -> Tensor:
         raise NotImplementedError
 
     def continue_from(self, continuation: Continuation) -> None:
@@ -51,7 +54,8 @@ class CachedWriter:
         else:
             self._cache.crop(first - 1 - self._held)
             features = self._extend(self._ids(tokens[first - 1 :]), len(tokens))
-        self._held, self.features = len(tokens), features[0, first - len(tokens) - 1 :]
+        self._held = len(tokens)
+        self.features = features[0, first - len(tokens) - 1 :]
         return linear(self.features.float(), self._head)
 
     def actions(self, tokens: list[int], done: bool) -> np.ndarray | None:
@@ -89,12 +93,13 @@ class NatVlaWriter(CachedWriter):
             self.forced = tokenizer.tokens_starting_with(rest[rows][None])[0].tolist()
 
     @staticmethod
-    def output_weights(policy: Any) -> Tensor:
+    def output_weights(policy: PreTrainedPolicy) -> Tensor:
         return policy.vlm.lm_head.weight[policy.vocabulary.first_action_token :]
 
     def actions(self, tokens: list[int], done: bool) -> np.ndarray | None:
         """Wider actions are written a group of joints at a time, so they do not stream."""
-        tokenizer, joints = self._tokenizer, self._policy.action_dim
+        tokenizer = self._tokenizer
+        joints = self._policy.action_dim
         counts = (tokenizer.token_count(steps, joints) for steps in tokenizer.prefix_token_counts)
         count, steps = max((each for each in counts if each[0] <= len(tokens)), default=(0, 0))
         if steps and tokens[:count] != self._decoded[0]:
@@ -120,17 +125,19 @@ class NatVlaWriter(CachedWriter):
 class Pi0FastWriter(CachedWriter):
     """Its tokens are compressed frequencies of the whole chunk, so nothing streams."""
 
-    def __init__(self, policy: Any, head: Tensor, batch: dict[str, Any], finish: Finish) -> None:
+    def __init__(self, policy: PreTrainedPolicy, head: Tensor, batch: Batch, finish: Finish) -> None:
         super().__init__(policy, head, batch, finish)
-        config, words = policy.config, policy._paligemma_tokenizer
-        self.budget, self.temperature = config.max_decoding_steps, config.temperature
+        config = policy.config
+        words = policy._paligemma_tokenizer
+        self.budget = config.max_decoding_steps
+        self.temperature = config.temperature
         self.stop_tokens = {words.convert_tokens_to_ids("|")}
         self.guess = words.encode("Action: ", add_special_tokens=False)
         self._tower = policy.model.paligemma_with_expert
         self._dtype = self._tower.paligemma.model.language_model.layers[0].self_attn.q_proj.weight.dtype
 
     @staticmethod
-    def output_weights(policy: Any) -> Tensor:
+    def output_weights(policy: PreTrainedPolicy) -> Tensor:
         return policy.model.paligemma_with_expert.paligemma.lm_head.weight
 
     def actions(self, tokens: list[int], done: bool) -> np.ndarray | None:
@@ -145,18 +152,19 @@ class Pi0FastWriter(CachedWriter):
         return self._finish(actions)
 
     def _prefill(self, ids: Tensor) -> Tensor:
-        policy, batch = self._policy, self._batch
+        policy = self._policy
+        batch = self._batch
         words = pad(batch[OBS_LANGUAGE_TOKENS], (0, 1), value=policy._paligemma_tokenizer.bos_token_id)
         is_word = pad(batch[OBS_LANGUAGE_ATTENTION_MASK].bool(), (0, 1), value=True)
         drafted = (ids, torch.ones_like(ids, dtype=torch.bool)) if ids.numel() else ()
-        inputs, is_real, sees, *_ = policy.model.embed_prefix_fast(
-            *policy._preprocess_images(batch), words, is_word, *drafted
-        )
+        images = policy._preprocess_images(batch)
+        inputs, is_real, sees, *_ = policy.model.embed_prefix_fast(*images, words, is_word, *drafted)
         self._is_prompt = is_real[:, : is_real.shape[1] - ids.shape[1]]
         return self._forward(inputs, sees, is_real.cumsum(1) - 1)
 
     def _extend(self, ids: Tensor, written: int) -> Tensor:
-        is_real, count = pad(self._is_prompt, (0, written), value=True), ids.shape[1]
+        is_real = pad(self._is_prompt, (0, written), value=True)
+        count = ids.shape[1]
         sees = is_real[:, None].expand(-1, count, -1).tril(is_real.shape[1] - count)
         return self._forward(self._tower.embed_language_tokens(ids), sees, is_real.cumsum(1)[:, -count:] - 1)
 
@@ -164,16 +172,15 @@ class Pi0FastWriter(CachedWriter):
         from lerobot.policies.pi0_fast.modeling_pi0_fast import prepare_attention_masks_4d
 
         mask = prepare_attention_masks_4d(sees, dtype=self._dtype)
-        (features, _), self._cache = self._tower.forward(
-            mask, positions, self._cache, [inputs.to(self._dtype), None], use_cache=True
-        )
+        both = [inputs.to(self._dtype), None]
+        (features, _), self._cache = self._tower.forward(mask, positions, self._cache, both, use_cache=True)
         return features
 
 
 class _Strict:
     """A pi0_fast policy that refuses the tokens which LeRobot would pad, cut or turn into zeros."""
 
-    def __init__(self, policy: Any) -> None:
+    def __init__(self, policy: PreTrainedPolicy) -> None:
         self._policy = policy
 
     def __getattr__(self, name: str) -> Any:
@@ -196,8 +203,11 @@ class TokenModel(LeRobotModel):
     def __init__(self, folder: Path, options: Options, writer: type[CachedWriter]) -> None:
         device, dtype = resolve_place(options.device, options.dtype or "float32")
         super().__init__(folder, load_weights(folder, device, options.trust_remote_code, dtype))
-        self._folder, self._options, self._probe_results = folder, options, ProbeResults()
-        self.writer, self.head = writer, writer.output_weights(self.policy).detach().float()
+        self._folder = folder
+        self._options = options
+        self._probe_results = ProbeResults()
+        self.writer = writer
+        self.head = writer.output_weights(self.policy).detach().float()
 
     def session(self) -> TokenPolicy:
         start = LeRobotTokens(self)

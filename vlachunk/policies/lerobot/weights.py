@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, get_args
 
 import torch
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 
 from vlachunk.errors import VlachunkError
 from vlachunk.models.devices import float32_convolutions
@@ -74,7 +75,7 @@ class WeightConverter:
 
     def backbone(
         self,
-        model: Any,
+        model: PreTrainedModel,
         layers: int,
         rows: int,
         norm: Callable[[Any], Norm],
@@ -156,17 +157,17 @@ class WeightConverter:
         return affine
 
 
-def norms_of(model: Any) -> list[Any]:
+def norms_of(model: PreTrainedModel) -> list[Any]:
     """A decoder's, in the order in which they run."""
     pairs = ((layer.input_layernorm, layer.post_attention_layernorm) for layer in model.layers)
     return [*(norm for pair in pairs for norm in pair), model.norm]
 
 
-def heads_of(model: Any) -> Heads:
+def heads_of(model: PreTrainedModel) -> Heads:
     return Heads(model.config.num_attention_heads, model.config.num_key_value_heads, model.config.head_dim)
 
 
-def stored_dtype(model: Any) -> torch.dtype:
+def stored_dtype(model: PreTrainedModel) -> torch.dtype:
     return model.layers[0].mlp.down_proj.weight.dtype
 
 

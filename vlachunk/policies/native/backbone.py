@@ -13,8 +13,10 @@ if TYPE_CHECKING:
     from vlachunk.policies.native.config import BackboneConfig
 
 # SmolVLM's own layout of a user's turn, with images that are not split into tiles.
-_OPENING, _CLOSING = "<|im_start|>User:", "<end_of_utterance>"
-_BEFORE_IMAGE, _AFTER_IMAGE = "<fake_token_around_image><global-img>", "<fake_token_around_image>"
+_OPENING = "<|im_start|>User:"
+_CLOSING = "<end_of_utterance>"
+_BEFORE_IMAGE = "<fake_token_around_image><global-img>"
+_AFTER_IMAGE = "<fake_token_around_image>"
 
 
 class Backbone(nn.Module):
@@ -49,7 +51,8 @@ class Backbone(nn.Module):
 
     def prefix(self, views: Sequence[Tensor], task: str) -> Tensor:
         """What the text tower reads first, [m, hidden], for each camera's image tokens [n, hidden]."""
-        before, after = self._words(_BEFORE_IMAGE), self._words(_AFTER_IMAGE)
+        before = self._words(_BEFORE_IMAGE)
+        after = self._words(_AFTER_IMAGE)
         images = [part for view in views for part in (before, view.to(before), after)]
         return torch.cat([self._words(_OPENING), *images, self._words(task + _CLOSING)])
 

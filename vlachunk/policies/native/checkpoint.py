@@ -5,12 +5,11 @@ docs/formats.md describes the files.
 
 import hashlib
 from pathlib import Path
-from typing import Any
 
 from torch import nn
 
 from vlachunk.errors import CheckpointError
-from vlachunk.files import atomic_folder, write_json
+from vlachunk.files import Json, atomic_folder, write_json
 from vlachunk.policies.folders import CONFIG_FILE, DRAFT_FOLDER, read_config
 from vlachunk.policies.native.config import DraftConfig, PolicyConfig
 from vlachunk.policies.native.model import Checkpoint, CheckpointDraft
@@ -63,7 +62,7 @@ def load_checkpoint(folder: Path) -> Checkpoint:
     return Checkpoint(config, weights, CheckpointDraft(draft, draft_weights), tokenizer_json)
 
 
-def _lerobot_features(config: PolicyConfig) -> dict[str, Any]:
+def _lerobot_features(config: PolicyConfig) -> Json:
     images = {
         f"observation.images.{name}": {"type": "VISUAL", "shape": [channels, height, width]}
         for name, (height, width, channels) in config.cameras.items()
@@ -82,9 +81,8 @@ def _read_tokenizer(folder: Path, sha256: str) -> str:
 
 
 def expected_shapes(config: PolicyConfig) -> dict[str, tuple[int, ...]]:
-    front = outline(
-        lambda: nn.ModuleDict({"encoder": ObservationEncoder(config), "context": ContextProjection(config)})
-    )
+    parts = {"encoder": ObservationEncoder, "context": ContextProjection}
+    front = outline(lambda: nn.ModuleDict({name: build(config) for name, build in parts.items()}))
     ranges = (config.architecture.chunk_steps, len(config.joints))
     language: dict[str, tuple[int, ...]]
     if config.backbone:

@@ -124,9 +124,8 @@ class PolicyConfig(Settings, JointLayout):
     @property
     def image_tokens(self) -> int:
         """A backbone's, for each camera."""
-        return (
-            ((self.architecture.image_size or 0) // self.backbone.token_pixels) ** 2 if self.backbone else 0
-        )
+        side = self.architecture.image_size or 0
+        return (side // self.backbone.token_pixels) ** 2 if self.backbone else 0
 
 
 class DraftConfig(Settings):

@@ -15,6 +15,7 @@ from torch.nn.functional import interpolate, normalize
 from torch.nn.utils.rnn import pad_sequence
 
 from vlachunk.errors import VlachunkError, logger
+from vlachunk.files import Json
 from vlachunk.models.devices import float32_convolutions, upload
 from vlachunk.models.llama import Llama, join
 from vlachunk.models.target import NO_TOKEN, FixedShapeTarget, LlamaTarget
@@ -49,7 +50,7 @@ _FIXED_TEXT_TOKENS = 80  # room in the fixed-shape cache for a backbone's instru
 class CheckpointDraft:
     config: "DraftConfig"
     weights: Weights
-    held_out: dict[str, Any] | None = None  # how it did, which is written for people and not read back
+    held_out: Json | None = None  # how it did, which is written for people and not read back
 
 
 @dataclass(frozen=True)
@@ -61,9 +62,8 @@ class Checkpoint:
 
     def part(self, name: str) -> Weights:
         prefix = f"{name}."
-        return {
-            key.removeprefix(prefix): value for key, value in self.weights.items() if key.startswith(prefix)
-        }
+        keys = [key for key in self.weights if key.startswith(prefix)]
+        return {key.removeprefix(prefix): self.weights[key] for key in keys}
 
     def sha256(self) -> str:
         return digest(self.weights)
@@ -85,14 +85,14 @@ def read_observation(
 
 def resized(image: np.ndarray, size: "Architecture") -> np.ndarray:
     """uint8 [H, W, 3] as the network takes it, in training too: square for a backbone, else only shrunk."""
-    side, longest = size.image_size, max(image.shape[:2])
+    side = size.image_size
+    longest = max(image.shape[:2])
     if not side or (longest <= side and not size.backbone):
         return image
     shape = [side if size.backbone else max(4, round(each * side / longest)) for each in image.shape[:2]]
     pixels = torch.from_numpy(image[None]).permute(0, 3, 1, 2)
-    return (
-        interpolate(pixels, shape, mode="bilinear", antialias=True)[0].permute(1, 2, 0).contiguous().numpy()
-    )
+    shrunk = interpolate(pixels, shape, mode="bilinear", antialias=True)[0]
+    return shrunk.permute(1, 2, 0).contiguous().numpy()
 
 
 class SentenceEncoder:
@@ -141,16 +141,12 @@ class SentenceEncoder:
         from transformers import AutoModel, AutoTokenizer
 
         try:
-            return (
-                AutoTokenizer.from_pretrained(self._model_id, trust_remote_code=False),
-                AutoModel.from_pretrained(
-                    self._model_id, trust_remote_code=False, use_safetensors=True
-                ).eval(),
-            )
+            tokenizer = AutoTokenizer.from_pretrained(self._model_id, trust_remote_code=False)
+            model = AutoModel.from_pretrained(self._model_id, trust_remote_code=False, use_safetensors=True)
+            return tokenizer, model.eval()
         except Exception as error:  # the Hub's client and transformers share no base class
-            example = (
-                f" Or use a stored wording, such as {next(iter(self._stored))!r}" if self._stored else ""
-            )
+            stored = next(iter(self._stored), None)
+            example = f" Or use a stored wording, such as {stored!r}" if stored else ""
             raise VlachunkError(
                 f"A new wording needs the sentence encoder {self._model_id}, which did not load. "
                 f"Connect to the Hugging Face Hub once.{example} The cause: {error}"
@@ -188,22 +184,22 @@ class VlaModel:
         With `fixed_shapes`, as on CUDA by default, a lone request runs on a `FixedShapeTarget`.
         """
         self.config = config = checkpoint.config
-        self._device, self._dtype = device, torch.promote_types(dtype, torch.float32)
+        self._device = device
+        self._dtype = torch.promote_types(dtype, torch.float32)
         self._encoder = self._ready(blank(ObservationEncoder, config), checkpoint.part("encoder"))
         self._context = self._ready(blank(ContextProjection, config), checkpoint.part("context"))
         self.decoder = Llama(decoder_shape(config), checkpoint.part("decoder").__getitem__, device, dtype)
         self.draft = None
         if draft := checkpoint.draft:
-            self.draft = self._ready(
-                blank(NativeDraftNetwork, config, draft.config.hidden_size), draft.weights
-            )
+            drafter = blank(NativeDraftNetwork, config, draft.config.hidden_size)
+            self.draft = self._ready(drafter, draft.weights)
         low, high = (checkpoint.weights[name].numpy() for name in ("action_low", "action_high"))
-        self.tokenizer = ActionTokenizer(
-            low, high, config.is_offset, config.architecture.bins, config.state_columns
-        )
+        bins = config.architecture.bins
+        self.tokenizer = ActionTokenizer(low, high, config.is_offset, bins, config.state_columns)
 
         self._backbone: Backbone | None = None
-        self._sees_fast, capacity = dtype == torch.bfloat16, PROMPT_TOKENS + config.chunk_tokens
+        self._sees_fast = dtype == torch.bfloat16
+        capacity = PROMPT_TOKENS + config.chunk_tokens
         if config.backbone:
             from vlachunk.policies.native import backbone
 
@@ -214,7 +210,8 @@ class VlaModel:
             stored = dict(zip(config.instructions, checkpoint.weights["instruction_embeddings"], strict=True))
             self._sentences = SentenceEncoder(str(config.architecture.text_encoder), stored)
         is_fixed = device.type == "cuda" if fixed_shapes is None else fixed_shapes
-        self._fixed, self._lent = FixedShapeTarget(self.decoder, capacity) if is_fixed else None, Lock()
+        self._fixed = FixedShapeTarget(self.decoder, capacity) if is_fixed else None
+        self._lent = Lock()
 
     def encode(self, images: dict[str, np.ndarray], state: np.ndarray, task: str) -> Encoded:
         """What `read_observation` returned, as the decoder and the draft take it."""
@@ -231,7 +228,8 @@ class VlaModel:
             with float32_convolutions():
                 seen = backbone.see(torch.cat(list(views.values())), self._sees_fast)
             views = dict(zip(views, seen.split(1), strict=True))
-            text, prefix = backbone.embed_all([task]), backbone.prefix(seen.unbind(), task)
+            text = backbone.embed_all([task])
+            prefix = backbone.prefix(seen.unbind(), task)
         else:
             text = upload(self._sentences.embed(task)[None].to(self._dtype), self._device)
             prefix = text.new_zeros(0, self.decoder.shape.hidden_size)
@@ -259,7 +257,8 @@ class VlaModel:
     @contextmanager
     def lend(self, *rows: Encoded) -> Iterator[Target]:
         """The one fixed-shape target if it is free and the request fits, or else a new `target`."""
-        fixed, length = self._fixed, len(rows[0].prompt) + self.config.chunk_tokens
+        fixed = self._fixed
+        length = len(rows[0].prompt) + self.config.chunk_tokens
         if fixed and len(rows) == 1 and length <= fixed.capacity and self._lent.acquire(blocking=False):
             try:
                 fixed.set_context(self.contexts(rows)[0])
@@ -272,7 +271,8 @@ class VlaModel:
     @cached_property
     def pass_s(self) -> CostCurve:
         """A round's, measured on first use."""
-        width, like = self.decoder.shape.hidden_size, self._context.slots
+        width = self.decoder.shape.hidden_size
+        like = self._context.slots
         nothing = Encoded(like.new_zeros(1, self.config.architecture.feature_size), like.new_zeros(0, width))
         with self.lend(nothing) as target:
             curve = measure_costs(target, PROMPT_TOKENS - 1 + self.config.chunk_tokens)

@@ -25,9 +25,8 @@ def decoder_shape(config: "PolicyConfig") -> LlamaShape:
     size: Any = config.architecture
     if config.backbone:
         return LlamaShape(size.bins, **config.backbone.text.model_dump())
-    return LlamaShape(
-        size.bins, size.hidden_size, size.intermediate_size, size.layers, size.heads, size.heads
-    )
+    sizes = size.bins, size.hidden_size, size.intermediate_size, size.layers
+    return LlamaShape(*sizes, size.heads, size.heads)
 
 
 class CameraEncoder(nn.Module):
@@ -51,7 +50,8 @@ class CameraEncoder(nn.Module):
             scale, shift = self.film(task)[:, :, None, None].chunk(2, dim=1)
             x = relu(torch.addcmul(shift, self.down(relu(self.stem(x))), 1 + scale))
             x = relu(self.mix(x))
-            heat, pooled = self.heat(x), x.mean((2, 3))
+            heat = self.heat(x)
+            pooled = x.mean((2, 3))
         axes = [torch.linspace(-2, 2, size, dtype=task.dtype, device=x.device) for size in heat.shape[2:]]
         heat = heat.flatten(2).to(task.dtype).contiguous()
         points = heat.softmax(-1) @ torch.cartesian_prod(*axes)
@@ -69,7 +69,8 @@ class TokenReader(nn.Module):
         # A fixed camera's frames differ by little, next to what they share.
         self.register_buffer("mean", torch.zeros(tokens, width))
         self.register_buffer("std", torch.ones(tokens, 1))
-        self.inner, self.film = nn.Linear(width, channels), nn.Linear(_TASK_SIZE, 2 * channels)
+        self.inner = nn.Linear(width, channels)
+        self.film = nn.Linear(_TASK_SIZE, 2 * channels)
         self.output_size = tokens * channels
 
     def forward(self, view: Tensor, task: Tensor, fast: bool) -> Tensor:
@@ -88,7 +89,8 @@ class ObservationEncoder(nn.Module):
 
     def __init__(self, config: "PolicyConfig") -> None:
         super().__init__()
-        size, state = config.architecture, len(config.state)
+        size = config.architecture
+        state = len(config.state)
         for name, length in (("state", state), ("text", config.text_size)):
             self.register_buffer(f"{name}_mean", torch.zeros(length))
             self.register_buffer(f"{name}_std", torch.ones(length))
@@ -122,10 +124,8 @@ class ObservationEncoder(nn.Module):
         """
         # Saturation makes different wordings of one goal land on the same code.
         task = self.task((text - self.text_mean) / self.text_std).tanh()
-        views = [
-            camera(images[name], task, fast)
-            for name, camera in zip(self.camera_names, self.cameras, strict=True)
-        ]
+        readers = zip(self.camera_names, self.cameras, strict=True)
+        views = [camera(images[name], task, fast) for name, camera in readers]
         return self.trunk(torch.cat([*views, (state - self.state_mean) / self.state_std, task], dim=1))
 
 
@@ -138,16 +138,16 @@ class ContextProjection(nn.Module):
 
     def __init__(self, config: "PolicyConfig") -> None:
         super().__init__()
-        size, width = config.architecture, decoder_shape(config).hidden_size
+        size = config.architecture
+        width = decoder_shape(config).hidden_size
         self._parts = [PROMPT_TOKENS - 1, size.chunk_steps, len(config.joints)]
         self.project = nn.Linear(size.feature_size, sum(self._parts) * width)
         self.slots = nn.Parameter(0.5 * torch.randn(config.chunk_tokens, width))
 
     def forward(self, features: Tensor) -> Tensor:
         """[B, feature_size] to [B, PROMPT_TOKENS - 1 + chunk_tokens, hidden_size]."""
-        prefix, steps, joints = (
-            self.project(features).unflatten(1, (sum(self._parts), -1)).split(self._parts, 1)
-        )
+        projected = self.project(features).unflatten(1, (sum(self._parts), -1))
+        prefix, steps, joints = projected.split(self._parts, 1)
         return torch.cat([prefix, (steps[:, :, None] + joints[:, None]).flatten(1, 2) + self.slots], dim=1)
 
 
@@ -166,26 +166,24 @@ class NativeDraftNetwork(nn.Module):
         size = config.architecture
         self.bins = size.bins
         self.register_buffer("basis", bin_basis(size.bins, _DRAFT_BASIS), persistent=False)
-        self.register_buffer(
-            "is_absolute", torch.tensor(config.is_absolute * size.chunk_steps), persistent=False
-        )
-        self.trunk = nn.Sequential(
-            nn.Linear(size.feature_size, hidden_size), *(Residual(hidden_size) for _ in range(_DRAFT_BLOCKS))
-        )
+        is_absolute = torch.tensor(config.is_absolute * size.chunk_steps)
+        self.register_buffer("is_absolute", is_absolute, persistent=False)
+        blocks = (Residual(hidden_size) for _ in range(_DRAFT_BLOCKS))
+        self.trunk = nn.Sequential(nn.Linear(size.feature_size, hidden_size), *blocks)
         self.head = nn.Linear(hidden_size, config.chunk_tokens + int(self.is_absolute.sum()) * _DRAFT_BASIS)
 
     def forward(self, features: Tensor) -> tuple[Tensor, Tensor]:
         """Each token's place in bins [B, chunk_tokens], and logits for the absolute ones [B, n, bins]."""
-        output, count = self.head(self.trunk(features)), len(self.is_absolute)
+        output = self.head(self.trunk(features))
+        count = len(self.is_absolute)
         weights = output[:, count:].unflatten(1, (-1, _DRAFT_BASIS))
         return (output[:, :count] / 8 + 0.5) * (self.bins - 1), weights @ self.basis.T
 
     def guess(self, features: Tensor) -> Tensor:
         """int64 [B, chunk_tokens]."""
         places, logits = self(features)
-        return (
-            places.round().clamp(0, self.bins - 1).long().masked_scatter(self.is_absolute, logits.argmax(-1))
-        )
+        offsets = places.round().clamp(0, self.bins - 1).long()
+        return offsets.masked_scatter(self.is_absolute, logits.argmax(-1))
 
 
 def bin_basis(bins: int, size: int) -> Tensor:

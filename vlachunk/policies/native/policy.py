@@ -32,7 +32,8 @@ _USUAL_BATCH = 16
 type FirstGuess = Callable[[Tensor, np.ndarray], list[int]]
 """From features [1, feature_size] and the state [joints], a guess at all of a chunk's tokens."""
 # A busy batch takes newcomers in groups, which share their encoding and then attend as one block.
-_BUSY_ROWS, _PASSES_BETWEEN_JOINS = 4, 3
+_BUSY_ROWS = 4
+_PASSES_BETWEEN_JOINS = 3
 
 
 class VlaPolicy(TokenSession):
@@ -99,9 +100,8 @@ class VlaPolicy(TokenSession):
                 f"The tolerance must be a whole number of bins from 0 to {config.architecture.bins - 1}, "
                 f"not {tolerance!r}."
             )
-        return [
-            0 if absolute else tolerance for absolute in config.is_absolute
-        ] * config.architecture.chunk_steps
+        by_joint = [0 if absolute else tolerance for absolute in config.is_absolute]
+        return by_joint * config.architecture.chunk_steps
 
 
 class _Joiner(NamedTuple):
@@ -151,7 +151,8 @@ class VlaBatcher(TokenBatcher):
         self._passes_since_joining = 1 if joiners else self._passes_since_joining + 1
         if not joiners:
             return
-        policy, model = self._policy, self._model
+        policy = self._policy
+        model = self._model
         encoded = model.encode_all([each.embedded for each in joiners])
         guesses = policy.first_guesses([each.features for each in encoded], [each.state for each in joiners])
         if policy.decoding == "draft":
@@ -177,7 +178,8 @@ class VlaBatcher(TokenBatcher):
             self._target = self._lease.enter_context(self._model.lend(*encoded))
 
     def _new_chunk(self, state: np.ndarray) -> GrowingChunk:
-        policy, decode = self._policy, self._model.tokenizer.decode
+        policy = self._policy
+        decode = self._model.tokenizer.decode
         is_lossy = policy.decoding in LOSSY_DECODINGS
         return GrowingChunk(lambda tokens, _: decode(tokens, state), lambda: int(policy.uses_draft), is_lossy)
 

@@ -6,7 +6,8 @@ import numpy as np
 
 _RANGE_QUANTILES = (0.001, 0.999)
 _MIN_SPAN = 1e-3  # gives a joint that never moves a range
-_TAIL_SHARE, _RARE_SHARE = 0.01, 0.001
+_TAIL_SHARE = 0.01
+_RARE_SHARE = 0.001
 _SPANS_AWAY = 5
 
 
@@ -75,8 +76,11 @@ class ActionTokenizer:
         bins: int,
         columns: list[int] | None = None,
     ) -> None:
-        self.low, self.high, self.bins = low, high, bins
-        self._is_offset, self._columns = np.array(is_offset), columns
+        self.low = low
+        self.high = high
+        self.bins = bins
+        self._is_offset = np.array(is_offset)
+        self._columns = columns
         self._bin_width = (high - low) / np.float32(bins - 1)
 
     @classmethod
@@ -98,9 +102,8 @@ class ActionTokenizer:
     def encode(self, actions: np.ndarray, state: np.ndarray) -> np.ndarray:
         """First steps [..., steps, joints] and their state [..., joints], to [..., steps * joints]."""
         steps, joints = actions.shape[-2:]
-        bins = (
-            actions - _anchor(state, self._is_offset, self._columns) - self.low[:steps]
-        ) / self._bin_width[:steps]
+        above = actions - _anchor(state, self._is_offset, self._columns) - self.low[:steps]
+        bins = (above) / self._bin_width[:steps]
         return bins.round().clip(0, self.bins - 1).astype(np.int64).reshape(*bins.shape[:-2], steps * joints)
 
     def decode(self, tokens: list[int], state: np.ndarray) -> np.ndarray:
@@ -108,9 +111,8 @@ class ActionTokenizer:
         joints = len(self._is_offset)
         steps = len(tokens) // joints
         bins = np.array(tokens[: steps * joints], np.float32).reshape(steps, joints)
-        return (
-            self.low[:steps] + bins * self._bin_width[:steps] + _anchor(state, self._is_offset, self._columns)
-        )
+        anchor = _anchor(state, self._is_offset, self._columns)
+        return self.low[:steps] + bins * self._bin_width[:steps] + anchor
 
 
 def _anchor(state: np.ndarray, is_offset: np.ndarray, columns: list[int] | None) -> np.ndarray:
@@ -120,15 +122,16 @@ def _anchor(state: np.ndarray, is_offset: np.ndarray, columns: list[int] | None)
 
 def fences(values: np.ndarray, repeats: int = 1) -> tuple[np.ndarray, np.ndarray]:
     """For values [n, ...], the lowest and highest that are no outliers. A glitch occurs `repeats` times."""
-    ranked, count = np.sort(values, axis=0), len(values)
+    ranked = np.sort(values, axis=0)
+    count = len(values)
     tail = max(int(_TAIL_SHARE * count), min(repeats + 1, count // 10))
     rare = min(tail, max(1, int(_RARE_SHARE * count)))
-    low, high = ranked[tail], ranked[-1 - tail]
+    low = ranked[tail]
+    high = ranked[-1 - tail]
     reach = _SPANS_AWAY * (high - low)
     # What seldom moves, as a gripper may, has no span to judge by, so only its very rarest values go.
-    return np.where(reach > 0, low - reach, ranked[rare]), np.where(
-        reach > 0, high + reach, ranked[-1 - rare]
-    )
+    lowest = np.where(reach > 0, low - reach, ranked[rare])
+    return lowest, np.where(reach > 0, high + reach, ranked[-1 - rare])
 
 
 def without_outliers(values: np.ndarray, repeats: int = 1) -> np.ndarray:

@@ -26,13 +26,15 @@ type ToActions = Callable[[list[int], bool], np.ndarray | None]
 class GrowingChunk:
     def __init__(self, to_actions: ToActions, drafts: Callable[[], int], lossy: bool) -> None:
         """`drafts` counts the draft's passes so far."""
-        self._to_actions, self._drafts = to_actions, drafts
+        self._to_actions = to_actions
+        self._drafts = drafts
         self._chunk = Chunk(_NOTHING, 0, lossy=lossy)
 
     def add(self, verified: Verified) -> Chunk | None:
         """The chunk, if these tokens finish it or add a step."""
         before = self._chunk
-        tokens, rounds = (*before.tokens, *verified.tokens), before.rounds
+        tokens = (*before.tokens, *verified.tokens)
+        rounds = before.rounds
         if verified.scored:
             rounds += (Round(verified.scored, verified.drafted, verified.accepted),)
         try:
@@ -49,7 +51,8 @@ class TokenSession(Session):
     def __init__(self, decoding: str, depth: int | str, pass_sizes: Sequence[int]) -> None:
         """`pass_sizes` are the counts of tokens at which an assumed cost is read, up to the longest pass."""
         require_depth(depth)
-        self.decoding, self._pass_sizes = decoding, tuple(pass_sizes)
+        self.decoding = decoding
+        self._pass_sizes = tuple(pass_sizes)
         self._depth = depth if isinstance(depth, int) else self._pass_sizes[-1]
         # Relaxed tokens depend on the depth, and must not depend on the machine's speed or on past chunks.
         self._adapts = depth == DYNAMIC and decoding == "exact"

@@ -7,13 +7,12 @@ from collections.abc import Collection, Sequence
 from itertools import accumulate
 from operator import mul
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from vlachunk.errors import CheckpointError
-from vlachunk.files import is_same_digest
+from vlachunk.files import Json, is_same_digest
 from vlachunk.policies.folders import DRAFT_FOLDER, read_config
 from vlachunk.policies.weights import blank, outline, read_weights, shapes_of, target_digest, write_part
 from vlachunk.settings import Count, Settings, Width
@@ -29,9 +28,8 @@ _IN_PLACE = DraftSource("the last chunk's, in place", 0.7, replaced_by=_RECYCLED
 _SHIFTED = DraftSource("the last chunk's, shifted", 0.6, replaced_by=_RECYCLED)
 _FILLER = DraftSource("filler", 0.3, replaced_by=_RECYCLED)
 # By the least probability that the trained draft gives its own token.
-_TRAINED = {
-    least: DraftSource(f"trained, {least}", prior) for least, prior in ((0.9, 0.95), (0.5, 0.7), (0, 0.3))
-}
+_PRIORS = ((0.9, 0.95), (0.5, 0.7), (0, 0.3))
+_TRAINED = {least: DraftSource(f"trained, {least}", prior) for least, prior in _PRIORS}
 _LONGEST_MATCH = 4
 
 
@@ -50,12 +48,13 @@ class TokenDraft(nn.Module):
 
     def __init__(self, config: TokenDraftConfig) -> None:
         super().__init__()
-        self.config, size = config, config.hidden_size
+        self.config = config
+        size = config.hidden_size
         self.register_buffer("vocabulary", torch.zeros(config.tokens, dtype=torch.long))
-        self.read = nn.Sequential(
-            nn.LayerNorm(config.feature_size), nn.Linear(config.feature_size, 2 * size), nn.Tanh()
-        )
-        self.embed, self.place = nn.Embedding(config.tokens, size), nn.Embedding(config.positions, size)
+        width = config.feature_size
+        self.read = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, 2 * size), nn.Tanh())
+        self.embed = nn.Embedding(config.tokens, size)
+        self.place = nn.Embedding(config.positions, size)
         self.cell = nn.GRUCell(2 * size, size)
         self.head = nn.Linear(size, config.tokens)
 
@@ -80,7 +79,8 @@ class TokenDraft(nn.Module):
     ) -> list[tuple[int, float]]:
         """The next tokens, each with its probability. It runs on the CPU, where a step needs no waiting."""
         state, context = self.read(features.to("cpu", torch.float32)[None]).chunk(2, dim=1)
-        index, all_right = self.index(torch.tensor(written[-1:])), 1.0
+        index = self.index(torch.tensor(written[-1:]))
+        all_right = 1.0
         guessed: list[tuple[int, float]] = []
         for step in range(min(most, HORIZON)):
             state = self._step(state, context, index, torch.tensor([len(written) - 1 + step]))
@@ -95,7 +95,7 @@ class TokenDraft(nn.Module):
         return self.cell(torch.cat([token, context], dim=1), state)
 
 
-def save_token_draft(draft: TokenDraft, folder: Path, held_out: dict[str, Any]) -> None:
+def save_token_draft(draft: TokenDraft, folder: Path, held_out: Json) -> None:
     write_part(folder / DRAFT_FOLDER, _KIND, draft.config, draft.state_dict(), {"held_out": held_out})
 
 
@@ -119,7 +119,8 @@ class ChunkDrafter(StepwiseDrafter):
     def __init__(self, trained: TokenDraft | None) -> None:
         self.earlier: Sequence[int] = ()  # the last chunk's tokens, or a guess at the first's
         self.trained_calls = 0
-        self.trained, self._acceptance = trained, Acceptance()
+        self.trained = trained
+        self._acceptance = Acceptance()
         self._predictions: list[Prediction] = []
 
     def free_guesses(
@@ -155,9 +156,8 @@ class ChunkDrafter(StepwiseDrafter):
         ]
 
     def _expected_tokens(self, sequence: SequenceState, guesses: list[DraftToken]) -> float:
-        rates = {
-            source: self._acceptance.rate(sequence, source) for source in {guess.source for guess in guesses}
-        }
+        sources = {guess.source for guess in guesses}
+        rates = {source: self._acceptance.rate(sequence, source) for source in sources}
         return sum(accumulate((rates[guess.source] for guess in guesses), mul))
 
 

@@ -79,7 +79,8 @@ class WriterTarget:
 
     @torch.inference_mode()
     def logits(self, tokens: list[int], first: int) -> Tensor:
-        logits, count = self.writer.logits(tokens, first), len(tokens) + 1 - first
+        logits = self.writer.logits(tokens, first)
+        count = len(tokens) + 1 - first
         if not isinstance(logits, Tensor) or logits.ndim != 2 or len(logits) != count:
             found = tuple(logits.shape) if isinstance(logits, Tensor) else type(logits).__name__
             raise PolicyError(
@@ -103,7 +104,9 @@ def require_exact(fresh: Callable[[], WriterTarget], drafts: bool) -> None:
     """`fresh` starts the same request anew. Without `drafts`, only the tokenizer matters."""
     stepwise = fresh()
     request = stepwise.request(samples=False)
-    tokens, start, rows = list(request.forced), len(request.forced), []
+    tokens = list(request.forced)
+    start = len(request.forced)
+    rows = []
     while len(tokens) < min(request.budget, start + _PROBE_TOKENS):
         rows.append(stepwise.logits(list(tokens), len(tokens)).clone())
         tokens.append(int(rows[-1].argmax()))
@@ -140,7 +143,8 @@ class _SamePlace:
     """Every pass follows the first token, so that no timing includes the prompt."""
 
     def __init__(self, target: WriterTarget, written: list[int]) -> None:
-        self._target, self._written = target, written
+        self._target = target
+        self._written = written
 
     def score(
         self, rows: Sequence[int], tokens: Sequence[Sequence[int]], last: Sequence[int]

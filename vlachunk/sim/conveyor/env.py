@@ -1,10 +1,9 @@
 """The sorting task as a gymnasium environment, and as a robot whose world keeps time with a clock."""
 
-from collections.abc import Mapping
 from dataclasses import asdict
 from functools import partial
 from types import MappingProxyType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from gymnasium import spaces
@@ -15,9 +14,12 @@ from vlachunk.errors import InputError, VlachunkError, require_choice
 from vlachunk.sim.conveyor.spectator import Spectator, draw
 from vlachunk.sim.conveyor.task import MAX_TICKS, SortingTask, episode_rng
 from vlachunk.sim.conveyor.world import CAMERAS, JOINT_KEYS, RATE_HZ, STEPS_PER_TICK
-from vlachunk.sim.env import LazyEnv
+from vlachunk.sim.env import EnvOptions, Info, LazyEnv
 from vlachunk.sim.robot import SUCCESS, Picture, SimulatedRobot
-from vlachunk.types import Features, Observation
+from vlachunk.types import Features, Observation, Reading
+
+if TYPE_CHECKING:
+    from mujoco import MjData, MjModel
 
 _ROUNDING_STEPS = 1e-3
 
@@ -42,9 +44,8 @@ class ConveyorSortEnv(LazyEnv):
         self._spectator = Spectator(world.model) if render_mode else None
         self.action_space = spaces.Box(world.joint_low, world.joint_high)
         pixels = spaces.Dict({name: spaces.Box(0, 255, shape, np.uint8) for name, shape in CAMERAS.items()})
-        self.observation_space = spaces.Dict(
-            {"pixels": pixels, "agent_pos": spaces.Box(world.joint_low, world.joint_high)}
-        )
+        joints = spaces.Box(world.joint_low, world.joint_high)
+        self.observation_space = spaces.Dict({"pixels": pixels, "agent_pos": joints})
 
     @property
     def task_description(self) -> str:
@@ -52,16 +53,17 @@ class ConveyorSortEnv(LazyEnv):
 
     def reset(
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
-    ) -> tuple[Observation, dict[str, Any]]:
+    ) -> tuple[Observation, Info]:
         super().reset(seed=seed)
         self.sorting.reset(self.np_random, options)
         return self.observe(), self._info()
 
-    def advance(self, action: np.ndarray) -> tuple[float, bool, bool, dict[str, Any]]:
+    def advance(self, action: np.ndarray) -> tuple[float, bool, bool, Info]:
         self.sorting.world.command(action)
         self.sorting.advance()
         outcome = self.sorting.outcome
-        terminated, truncated = outcome not in (None, "timeout"), outcome == "timeout"
+        terminated = outcome not in (None, "timeout")
+        truncated = outcome == "timeout"
         return float(outcome == "success"), terminated, truncated, self._info()
 
     def observe(self) -> Observation:
@@ -70,7 +72,7 @@ class ConveyorSortEnv(LazyEnv):
     def render(self) -> Any:
         return self._spectator.render(self.sorting.world.snapshot()) if self._spectator else None
 
-    def _info(self) -> dict[str, Any]:
+    def _info(self) -> Info:
         return {
             "task": self.sorting.instruction,
             "goal": asdict(self.sorting.goal),
@@ -93,7 +95,7 @@ class SimulatedArm(SimulatedRobot):
         self._origin_s: float | None = None  # when physics step 0 was; None while disconnected
         self.reset(seed)
 
-    def reset(self, seed: int | None = None, options: Mapping[str, Any] | None = None) -> None:
+    def reset(self, seed: int | None = None, options: EnvOptions | None = None) -> None:
         self._sorting.reset(episode_rng(seed), options)
         if self.is_connected:
             self._origin_s = self._clock.now()
@@ -125,7 +127,7 @@ class SimulatedArm(SimulatedRobot):
         world = self._sorting.world
         return partial(draw, world.snapshot(), world.model.geom_rgba.copy())
 
-    def physics(self) -> tuple[Any, Any]:
+    def physics(self) -> "tuple[MjModel, MjData]":
         return self._sorting.world.model, self._sorting.world.data
 
     @property
@@ -147,7 +149,7 @@ class SimulatedArm(SimulatedRobot):
         _ = self.sorting
         self._origin_s = None
 
-    def get_observation(self) -> dict[str, Any]:
+    def get_observation(self) -> Reading:
         observation = self._connected_task().world.observe()
         return dict(zip(JOINT_KEYS, observation["agent_pos"].tolist(), strict=True)) | observation["pixels"]
 

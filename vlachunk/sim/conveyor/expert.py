@@ -39,8 +39,10 @@ _PUSH_DEGREES = np.array([3.0, 3.0, 3.0, 2.5, 4.0, 0.0])
 
 def expert_plan(task: SortingTask, steps: int, goal: Goal | None = None) -> np.ndarray:
     """Joint targets for the next ticks, float32 [steps, 6], from a simple model of the arm and the cube."""
-    world, goal = task.world, goal or task.goal
-    hand, cube = world.grasp_point, world.cube_position(goal.color)
+    world = task.world
+    goal = goal or task.goal
+    hand = world.grasp_point
+    cube = world.cube_position(goal.color)
     destination = world.bin_position(goal.bin)
     jaws = float(world.joints[5])
     actions = np.empty((steps, 6), np.float32)
@@ -50,9 +52,11 @@ def expert_plan(task: SortingTask, steps: int, goal: Goal | None = None) -> np.n
         held = between_jaws and _JAWS_ON_CUBE - 6 < jaws < _JAWS_ON_CUBE + 9
         to_bin_m = math.hypot(*(destination - cube)[:2])
         if to_bin_m < 0.025 or (to_bin_m < 0.06 and not held):
-            lead, grip = _carry(hand, destination), OPEN
+            lead = _carry(hand, destination)
+            grip = OPEN
         elif held:
-            lead, grip = _carry(hand, destination), CLOSED
+            lead = _carry(hand, destination)
+            grip = CLOSED
         else:
             lead, grip = _reach(hand, cube, jaws, between_jaws)
         actions[step] = [*joints_for(*(hand + lead)), grip]
@@ -122,7 +126,8 @@ def _demonstrate(
     world = task.world
     disturbance: Iterator[np.ndarray] = iter(())
     while task.outcome is None and not _is_dropped(task):
-        observation, plan = world.observe(), expert_plan(task, plan_steps)
+        observation = world.observe()
+        plan = expert_plan(task, plan_steps)
         action = next(disturbance, None)
         if action is None:
             action = plan[0]

@@ -96,7 +96,8 @@ class _Bus:
     is_calibrated = True
 
     def __init__(self, arm: SimulatedArm, motors: dict[str, Any]) -> None:
-        self._arm, self.motors = arm, motors
+        self._arm = arm
+        self.motors = motors
         self.has_torque = False
 
     @property
@@ -128,7 +129,8 @@ class _Bus:
 
 class _Camera:
     def __init__(self, arm: SimulatedArm, name: str) -> None:
-        self._arm, self._name = arm, name
+        self._arm = arm
+        self._name = name
         self.height, self.width, _ = CAMERAS[name]
         self.is_connected = False
 

@@ -8,7 +8,9 @@ from PIL import Image, ImageDraw, ImageFilter, ImageFont
 
 from vlachunk.sim.conveyor.world import ConveyorWorld, RayCamera, Snapshot, cast_rays, for_rays, palette
 
-_AMBIENT, _FILL, _DIRECT = 0.56, 0.22, 0.42
+_AMBIENT = 0.56
+_FILL = 0.22
+_DIRECT = 0.42
 _SHADOW_GAP_M = 0.002
 _SLAT_M = 0.04
 _BIN_LABELS_M = {"left": np.array([-0.03, 0.17, 0.06]), "right": np.array([-0.03, -0.17, 0.06])}
@@ -19,7 +21,8 @@ class Spectator:
     """Draws the fixed scenery once; for each frame, only the pixels that a moving part can cover or shade."""
 
     def __init__(self, model: mujoco.MjModel, height: int = 300, width: int = 400) -> None:
-        self._model, self._shapes = model, for_rays(model)
+        self._model = model
+        self._shapes = for_rays(model)
         self._data = mujoco.MjData(model)
         mujoco.mj_forward(model, self._data)
         camera = RayCamera(model, "spectator", height, width)
@@ -43,10 +46,10 @@ class Spectator:
         self._data.qpos[:] = snapshot.qpos
         mujoco.mj_kinematics(self._model, self._data)
         mujoco.mj_comPos(self._model, self._data)
-        changed = np.flatnonzero(
-            self._near_moving(self._eye, self._rays) | self._near_moving(self._lamp, self._lamp_rays)
-        )
-        geoms, light = self._geoms.copy(), self._light.copy()
+        is_near = self._near_moving(self._eye, self._rays) | self._near_moving(self._lamp, self._lamp_rays)
+        changed = np.flatnonzero(is_near)
+        geoms = self._geoms.copy()
+        light = self._light.copy()
         geoms[changed], _, light[changed] = self._trace(self._shapes, self._rays[changed])
 
         belt = np.flatnonzero(geoms == self._belt)
@@ -64,9 +67,8 @@ class Spectator:
     def _near_moving(self, origin: np.ndarray, rays: np.ndarray) -> np.ndarray:
         """Which unit rays [n, 3] from `origin` meet the bounding sphere of a moving geom."""
         centres = self._data.geom_xpos[self._moving] - origin
-        tangents = np.sqrt(
-            (np.square(centres).sum(1) - np.square(self._model.geom_rbound[self._moving])).clip(1e-9)
-        )
+        radii = self._model.geom_rbound[self._moving]
+        tangents = np.sqrt((np.square(centres).sum(1) - np.square(radii)).clip(1e-9))
         return ((centres / tangents[:, None]).astype(rays.dtype) @ rays.T > 1).any(axis=0)
 
     def _trace(self, model: mujoco.MjModel, rays: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -87,7 +89,8 @@ class Spectator:
         """Unit normals [n, 3] of the scene's planes, boxes and cylinders."""
         normals = np.tile([0.0, 0.0, 1.0], (len(geoms), 1))
         for geom in np.flatnonzero(np.bincount(geoms + 1)[1:]):
-            kind, size = self._model.geom_type[geom], self._model.geom_size[geom]
+            kind = self._model.geom_type[geom]
+            size = self._model.geom_size[geom]
             if kind == mujoco.mjtGeom.mjGEOM_PLANE:
                 continue
             hit = np.flatnonzero(geoms == geom)
@@ -108,9 +111,8 @@ def draw(snapshot: Snapshot, geom_colors: np.ndarray, width: int, height: int) -
     image = Image.fromarray(spectator.render(snapshot))
     # The arm faces the viewer, so its left is on the picture's right.
     for side, place in _BIN_LABELS_M.items():
-        ImageDraw.Draw(image).text(
-            spectator.pixel_of(place), f"arm's {side}", _INK, ImageFont.load_default(_FONT_SIZE), "mm"
-        )
+        font = ImageFont.load_default(_FONT_SIZE)
+        ImageDraw.Draw(image).text(spectator.pixel_of(place), f"arm's {side}", _INK, font, "mm")
     return image
 
 

@@ -3,15 +3,14 @@
 All wordings are model-written.
 """
 
-from collections.abc import Mapping
 from dataclasses import dataclass
 from itertools import product
-from typing import Any
 
 import numpy as np
 
 from vlachunk.errors import InputError, require_choice
 from vlachunk.sim.conveyor.world import BELT_X_M, OPEN, RATE_HZ, STEPS_PER_TICK, ConveyorWorld, joints_for
+from vlachunk.sim.env import EnvOptions
 
 COLORS = ("red", "green", "blue", "yellow")
 BINS = ("left", "right")
@@ -118,7 +117,7 @@ class SortingTask:
         self.world = ConveyorWorld()
         self.reset(np.random.default_rng(0))
 
-    def reset(self, rng: np.random.Generator, options: Mapping[str, Any] | None = None) -> None:
+    def reset(self, rng: np.random.Generator, options: EnvOptions | None = None) -> None:
         """Draw an episode. The options change the instruction, and leave the scene as it is."""
         options = dict(options or {})
         colors = [COLORS[index] for index in rng.permutation(len(COLORS))[:3]]
@@ -172,7 +171,9 @@ class SortingTask:
     def _nudge(self) -> None:
         force_n = np.zeros(2)
         if self._nudge_force_n is not None and self._distance_to_cube_m() < _NUDGE_RANGE_M:
-            force_n, self._nudge_force_n, self.nudged = self._nudge_force_n, None, True
+            force_n = self._nudge_force_n
+            self._nudge_force_n = None
+            self.nudged = True
         self.world.push_cube(self.goal.color, force_n)
 
     def _judge(self) -> str | None:
@@ -182,11 +183,8 @@ class SortingTask:
             return "wrong_bin"
         if any(self.bin_holding(other) for other in self.world.colors if other != color):
             return "wrong_cube"
-        resting = (
-            side is not None
-            and self.world.cube_speed_m_s(color) < _AT_REST_M_S
-            and self._distance_to_cube_m() > _RELEASED_M
-        )
+        is_still = side is not None and self.world.cube_speed_m_s(color) < _AT_REST_M_S
+        resting = is_still and self._distance_to_cube_m() > _RELEASED_M
         self._resting_ticks = self._resting_ticks + 1 if resting else 0
         if self._resting_ticks >= _AT_REST_TICKS:
             return "success"

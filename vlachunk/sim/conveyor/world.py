@@ -17,11 +17,15 @@ from vlachunk.types import Observation
 
 JOINTS = ("shoulder_pan", "shoulder_lift", "elbow_flex", "wrist_flex", "wrist_roll", "gripper")
 JOINT_KEYS = tuple(f"{joint}.pos" for joint in JOINTS)
-OPEN, CLOSED = 100.0, 0.0
+OPEN = 100.0
+CLOSED = 0.0
 JAW_TRAVEL_M = 0.03
 
-_SHOULDER_RADIUS_M, _SHOULDER_HEIGHT_M = 0.03, 0.11
-_UPPER_ARM_M, _FOREARM_M, _HAND_M = 0.116, 0.135, 0.11
+_SHOULDER_RADIUS_M = 0.03
+_SHOULDER_HEIGHT_M = 0.11
+_UPPER_ARM_M = 0.116
+_FOREARM_M = 0.135
+_HAND_M = 0.11
 _HIGHEST_RISE_M, _SHORTEST_RUN_M = 0.2, 0.03  # of the wrist, from the shoulder
 SKY_RGB = (214, 222, 232)
 _FAR_M = 3.0
@@ -52,9 +56,8 @@ def joints_for(x: float, y: float, z: float) -> list[float]:
     longest_run = math.sqrt((0.99 * (_UPPER_ARM_M + _FOREARM_M)) ** 2 - rise**2)
     run = min(max(math.hypot(x, y) - _SHOULDER_RADIUS_M, _SHORTEST_RUN_M), longest_run)
     bend = math.acos((run**2 + rise**2 - _UPPER_ARM_M**2 - _FOREARM_M**2) / (2 * _UPPER_ARM_M * _FOREARM_M))
-    lift = math.atan2(run, rise) - math.atan2(
-        _FOREARM_M * math.sin(bend), _UPPER_ARM_M + _FOREARM_M * math.cos(bend)
-    )
+    inner = math.atan2(_FOREARM_M * math.sin(bend), _UPPER_ARM_M + _FOREARM_M * math.cos(bend))
+    lift = math.atan2(run, rise) - inner
     elbow = bend - math.pi / 2
     return [math.degrees(angle) for angle in (pan, lift, elbow, math.pi / 2 - lift - elbow, pan)]
 
@@ -71,7 +74,8 @@ def cast_rays(
 ) -> tuple[np.ndarray, np.ndarray]:
     """For rays [n, 3] from one point: the geom hit [n] (-1 for none), and how many ray lengths away [n]."""
     count = len(directions)
-    geoms, distances = np.empty(count, np.int32), np.empty(count)
+    geoms = np.empty(count, np.int32)
+    distances = np.empty(count)
     mujoco.mj_multiRay(
         model,
         data,
@@ -99,7 +103,8 @@ class RayCamera:
 
     def __init__(self, model: mujoco.MjModel, name: str, height: int, width: int) -> None:
         self.shape = (height, width, 3)
-        self._model, self._shapes = model, for_rays(model)
+        self._model = model
+        self._shapes = for_rays(model)
         self._id = model.camera(name).id
         focal_px = height / 2 / np.tan(np.radians(model.cam_fovy[self._id]) / 2)
         right, up = np.meshgrid(np.arange(width) - (width - 1) / 2, (height - 1) / 2 - np.arange(height))
@@ -127,9 +132,8 @@ class ConveyorWorld:
     def __init__(self) -> None:
         self.model = mujoco.MjModel.from_xml_path(str(bundled("envs", "conveyor.xml")))
         self.data = mujoco.MjData(self.model)
-        self.joint_low, self.joint_high = (
-            (self.model.actuator_ctrlrange[:6].T / _UNITS_TO_SI).round(3).astype(np.float32)
-        )
+        ranges = self.model.actuator_ctrlrange[:6].T / _UNITS_TO_SI
+        self.joint_low, self.joint_high = (ranges).round(3).astype(np.float32)
         self._servo_qpos = self.model.jnt_qposadr[self.model.actuator_trnid[:, 0]]
         self._belt = self.data.joint("belt")
         self._belt_speed_m_s = 0.0
@@ -152,15 +156,15 @@ class ConveyorWorld:
 
     def command(self, targets: Sequence[float] | np.ndarray) -> np.ndarray:
         """Set the servos' targets [6], and return them as limited to the joints' ranges."""
-        limited = finite_array("The action", targets, JOINTS, rows=False).clip(
-            self.joint_low, self.joint_high
-        )
+        checked = finite_array("The action", targets, JOINTS, rows=False)
+        limited = checked.clip(self.joint_low, self.joint_high)
         self.data.ctrl[:6] = limited * _UNITS_TO_SI
         self.data.ctrl[6] = self.data.ctrl[5]
         return limited
 
     def step(self, steps: int) -> None:
-        self._belt.qpos[0], self._belt.qvel[0] = 0.0, self._belt_speed_m_s
+        self._belt.qpos[0] = 0.0
+        self._belt.qvel[0] = self._belt_speed_m_s
         mujoco.mj_step(self.model, self.data, steps)
         # mj_step leaves body and camera poses one step behind qpos.
         mujoco.mj_kinematics(self.model, self.data)
