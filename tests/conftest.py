@@ -25,6 +25,15 @@ def pytest_configure(config):
         torch.set_num_threads(1)
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    gc.disable()  # importing LeRobot and transformers would set off many full collections
+    try:
+        return (yield)
+    finally:
+        gc.enable()
+
+
 def pytest_unconfigure():
     gc.unfreeze()  # or Triton reports its frozen objects as leaks
 

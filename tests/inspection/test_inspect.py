@@ -63,6 +63,7 @@ def lines(path):
 
 
 @pytest.mark.parametrize("seed", range(8))
+@pytest.mark.slow
 def test_a_reading_that_is_40_degrees_wrong_for_150_ms_comes_first(tmp_path, seed):
     joint, at_s, size = seed % 3, np.random.default_rng(seed).uniform(2, 58), 40 * (-1) ** seed
     arm = SwingingArm(seed, (joint, at_s, size))

@@ -179,7 +179,7 @@ def test_noise_can_be_drawn_after_a_failed_capture():
     """In a process of its own, which a failed capture may leave unfit for other tests."""
     program = """
 import torch
-from vlachunk.models.graphs import Graphs
+from vlachunk.models.devices import Graphs
 
 graphs = Graphs(torch.device("cuda"))
 assert graphs.of(lambda x: x * x.sum().item())(torch.ones(2, device="cuda")).tolist() == [2, 2]

@@ -48,6 +48,7 @@ def captures(monkeypatch):
 
 
 @pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.slow
 def test_a_whole_chunk_is_one_graph_that_replays_on_new_inputs(kind, flows, captures):
     model = load_policy(flows[kind], device="cpu", dtype="float32").session.model
     network, padding = model.engine.network, FlowEngine(model.engine.network, CPU, fixed_shapes=True)

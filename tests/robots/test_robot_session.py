@@ -29,7 +29,7 @@ class BareConfig(RobotConfig):
 class Reaching(Numbered):
     """It goes to the length of its instruction."""
 
-    spec, description, rate_hz = PolicySpec(), "A test's policy.", None
+    spec, description = PolicySpec(), "A test's policy."
 
     def predict(self, observation, task):
         return Chunk(np.full((12, 1), len(task), np.float32))
@@ -65,6 +65,7 @@ def operator(monkeypatch, tmp_path):
             os.close(writer)
         return code
 
+    monkeypatch.setattr("vlachunk.control.binding.CRAWL", 30.0)
     monkeypatch.setattr("vlachunk.control.limits._LEAST_HOMING_S", 0.1)
     monkeypatch.setattr("vlachunk.control.executor._SETTLE_S", 0)
     return run

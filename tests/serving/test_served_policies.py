@@ -66,6 +66,7 @@ def test_it_has_the_local_policys_spec(conveyor, exact):
     np.testing.assert_equal(vars(replace(load_policy(conveyor).spec)), vars(exact.spec))
 
 
+@pytest.mark.slow
 def test_eval_gets_the_local_episode_and_labels_jpeg(conveyor, tmp_path):
     settings = {"episodes": 1, "max_ticks": 12, "videos": 0}
     evaluate(policy="conveyor", dtype="float64", device="cpu", out=tmp_path / "local", **settings)

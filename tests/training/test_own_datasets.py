@@ -115,14 +115,14 @@ def test_a_dataset_of_another_robot_is_refused_for_distilling(work, tmp_path, ca
 _TELLING_PROGRAM = """
 import sys
 from vlachunk.cli import main
-from vlachunk.training import distill, train
+from vlachunk.training import distill_tokens, train
 
 def fit_then_tell(group, name, module, *arguments, fit=train.fit):
     fit(group, name, module, *arguments)
     total = sum(each.double().sum().item() for each in module.parameters())
     (group.folder.parent / f"{name}.{group.rank}").write_text(f"{group.size} {total}")
 
-train.fit = distill.fit = fit_then_tell
+train.fit = distill_tokens.fit = fit_then_tell
 sys.exit(main(sys.argv[1:]))
 """
 
