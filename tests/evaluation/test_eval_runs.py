@@ -25,6 +25,7 @@ from vlachunk import VlachunkError, evaluate
 from vlachunk.cli import main
 from vlachunk.evaluation import charts
 from vlachunk.evaluation import journal as identities
+from vlachunk.evaluation.journal import grown
 from vlachunk.evaluation.plan import make_plan
 from vlachunk.evaluation.run import _worth_filming
 from vlachunk.evaluation.statistics import roughness
@@ -362,3 +363,14 @@ def test_an_environment_that_hangs_is_an_error_and_the_rest_go_on(call):
 
     errors = [each["error"] for each in evaluate(Forward(), Hanging, episodes=3)["episodes"]]
     assert errors[1:] == [None, None] and f"environment's {call} took over 0.5 s" in errors[0]
+
+
+def test_a_run_resumes_whether_or_not_its_caller_had_imported_lerobot():
+    def identity(**options):
+        labelled = {"weights": {}, "environments": {}, "costs": {}, "policy options": {"mine": options}}
+        return labelled | {"conditions": [{"decoding": "exact"}], "tolerance": None}
+
+    stored = identity(dtype=None, plugin="lerobot.policies.smolvla")
+    assert grown(stored, identity(dtype=None, plugin=None))["conditions"] == [{"decoding": "exact"}]
+    with pytest.raises(VlachunkError, match="policy options of mine"):
+        grown(stored, identity(dtype="float32", plugin=None))

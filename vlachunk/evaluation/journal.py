@@ -204,6 +204,8 @@ def grown(stored: Identity, asked: Identity) -> Identity:
     if not all(relaxes):  # a tolerance changes only relaxed episodes
         source = stored if relaxes[0] else asked
         stored, asked = (_with_tolerance_of(source, each) for each in (stored, asked))
+    for options in (*stored["policy options"].values(), *asked["policy options"].values()):
+        options.pop("plugin", None)  # which says only whether the caller had imported LeRobot
     for key, value in asked.items():
         if key in _BY_LABEL:
             for label in value.keys() & stored[key].keys():
