@@ -88,7 +88,7 @@ def test_a_power_cut_loses_only_the_last_frames(unfinished, tmp_path, damage, ca
     assert "no unfinished recording" in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("step", ["_merge", "remove_folder", "shutil.move"])
+@pytest.mark.parametrize("step", ["_merge", "files.remove_folder", "shutil.move"])
 @pytest.mark.slow
 def test_a_recovery_that_is_cut_short_adds_each_episode_once(unfinished, tmp_path, monkeypatch, step):
     for is_cut_short in (False, True):
