@@ -30,26 +30,23 @@ LATENCIES_MS = {0: 0, 128: 1, 256: 2}  # and the suites' pass_ms for each
 
 def blind_alternation(folder: str, share: float) -> Any:
     """The draft gets this share of the requests, evenly and unchecked. The first is the policy's."""
-    from vlachunk.policies.lerobot.flow import ExactSampler
-
     policy = vlachunk.load_policy(folder, "draft")
-    session = policy.session
-    draft = session.sampler
+    draft = policy.session.sampler
 
-    class Alternating(ExactSampler):
+    class Alternating:
         credit = 0.0
 
         def reset(self) -> None:
             self.credit = -share
 
-        def deliveries(self, *arguments: Any, **named: Any) -> Any:
+        def sample(self, *arguments: Any, **named: Any) -> Any:
             self.credit += share
             if self.credit < 1 - 1e-9:
-                return super().deliveries(*arguments, **named)
+                return draft.target.sample(*arguments, **named)
             self.credit -= 1
-            return draft.deliveries(*arguments, **named)
+            return draft.sample(*arguments, **named)
 
-    session.sampler = Alternating(draft.adapter, draft.engine)
+    policy.session.sampler = Alternating()
 
     class Blind:
         """Not a loaded policy, which `evaluate` would load again."""
@@ -99,7 +96,7 @@ def try_spoiled_chunks(folder: str, out: Path, seed: int) -> str:
     with process_group(out / "spoiled", torch.device("cpu")) as team, ExitStack() as stack:
         scenes = load_recipe("smolvla-mini").collect.scenes(SPOILED_EPISODES)
         player = EpisodePlayer(model, scenes, FRESH_SEEDS + seed, 10**6, stack)
-        others = [each.chunks for one in player.segments(player.episodes[::4]) for each in one.answers(1)]
+        others = [each.chunks for one in player.segments(player.episodes[::4]) for each in one.answers(1, True)]
         segments = player.segments(player.episodes[1::4] + player.episodes[2::4])
         segments += player.segments(player.episodes[3::4], draft.network.arrays())
         trials = try_audit(team, model, draft.network, segments, torch.cat(others), folder)

@@ -6,6 +6,7 @@ An observation is ours ("pixels" and "agent_pos"), a LeRobot dataset's frame, or
 import math
 import sys
 import weakref
+from collections import deque
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -13,7 +14,7 @@ import numpy as np
 
 from vlachunk.errors import InputError
 from vlachunk.spec import PolicySpec, Shape, joint_name
-from vlachunk.types import ACTION, STATE, Observation, Reading, camera_name
+from vlachunk.types import ACTION, ENVIRONMENT, ENVIRONMENT_COLUMN, STATE, Observation, Reading, camera_name
 
 FROZEN_S = 1.0
 _MOST_BUFFERS = 32
@@ -60,6 +61,55 @@ def read_inputs(
     return images, finite_array(what, state, joints, rows=False)
 
 
+def find_environment(observation: Observation) -> dict[str, np.ndarray]:
+    """A copy of its `ENVIRONMENT` under that key, or nothing if it has none."""
+    values = observation.get(ENVIRONMENT, observation.get(ENVIRONMENT_COLUMN))
+    return {} if values is None else {ENVIRONMENT: np.array(_on_host(values))}
+
+
+def read_environment(observation: Observation, spec: PolicySpec) -> np.ndarray:
+    """float32 [environment_size]"""
+    if not spec.environment_size:
+        return np.empty(0, np.float32)
+    values = find_environment(observation).get(ENVIRONMENT)
+    require_environment(None if values is None else values.shape, spec)
+    names = [f"value {index}" for index in range(spec.environment_size)]
+    return finite_array(f"The {ENVIRONMENT}", values, names, rows=False)
+
+
+def require_environment(shape: Shape | None, spec: PolicySpec) -> None:
+    if spec.environment_size and shape != (spec.environment_size,):
+        raise InputError(
+            f"The policy needs {spec.environment_size} values of {ENVIRONMENT!r} from a simulator, but got "
+            f"{shape or 'none'}. In PushT, give --env.obs_type=environment_state_agent_pos."
+        )
+
+
+def moments_of(observation: Observation, spec: PolicySpec) -> list[Observation]:
+    """Those that the policy reads, the oldest first. The earliest stands in for any before, as in LeRobot."""
+    has_history = spec.history > 1 and isinstance(observation, Mapping)
+    moments = [*(observation.get("history", ()) if has_history else ()), observation]
+    return ([moments[0]] * spec.history + moments)[-spec.history :]
+
+
+class History:
+    """Keeps each tick's observation, for as long as the policy may read it."""
+
+    def __init__(self, spec: PolicySpec) -> None:
+        self._stride = spec.history_stride
+        self._recent: deque[Observation] = deque(maxlen=1 + (spec.history - 1) * spec.history_stride)
+
+    def add(self, observation: Observation) -> None:
+        self._recent.append(observation)
+
+    def latest(self) -> Observation:
+        *earlier, observation = reversed(list(self._recent)[:: -self._stride])
+        return observation | {"history": earlier} if earlier else observation
+
+    def clear(self) -> None:
+        self._recent.clear()
+
+
 def split_observation(observation: Observation) -> tuple[dict[str, Any], np.ndarray] | None:
     """The images [H, W, 3] by camera and the state, with no policy to check them by. None for a reading."""
     keys = list(observation) if isinstance(observation, dict | Mapping) else []
@@ -104,13 +154,13 @@ def _is_ours(keys: list[str]) -> bool:
 
 
 def _from_ours(observation: Observation, keys: list[str]) -> tuple[Mapping[str, Any], Any]:
-    for key in ("pixels", "agent_pos"):
+    for key in ("agent_pos",) if ENVIRONMENT in keys else ("pixels", "agent_pos"):
         if key not in keys:
             raise InputError(
                 f"The observation lacks {key!r}. It must be a dict of 'pixels' and 'agent_pos', "
                 "a LeRobot dataset's frame, or a LeRobot robot's observation."
             )
-    pixels = observation["pixels"]
+    pixels = observation.get("pixels")
     return pixels if isinstance(pixels, Mapping) else {}, observation["agent_pos"]
 
 
@@ -191,7 +241,7 @@ class FrameCopier:
 
     def observe(self, reading: Reading, state: np.ndarray) -> Observation:
         pixels = {name: self._copy(_frame(reading, key)) for name, key in self._cameras.items()}
-        return {"pixels": pixels, "agent_pos": state.copy()}
+        return {"pixels": pixels, "agent_pos": state.copy()} | find_environment(reading)
 
     def _copy(self, frame: np.ndarray) -> np.ndarray:
         buffers = enumerate(self._buffers)

@@ -7,16 +7,18 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from vlachunk.errors import InputError, require_choice
-from vlachunk.types import Observation
+from vlachunk.types import ENVIRONMENT, Observation
 
 type Shape = tuple[int, ...]
 
 USUAL_RATE_HZ = 30.0  # for a policy that does not state its own
 REPLAN_TICKS = 4
+MOST_CHUNK_STEPS = 10_000
 _MOST = {
     "state_size": 65_536,
+    "environment_size": 65_536,
     "action_size": 4096,
-    "chunk_steps": 10_000,
+    "chunk_steps": MOST_CHUNK_STEPS,
     "history": 1000,
     "history_stride": 1000,
 }
@@ -50,6 +52,7 @@ class PolicySpec:
     replan_ticks: int = REPLAN_TICKS  # the usual gap between requests
     is_audited: bool = False  # whether it has a draft for the robot to run, and audits that
     start_timeout_s: float = 0.0  # for its first chunk, if that may compile
+    environment_size: int = 0  # the values of a simulator's `environment_state` that it reads
 
     def __post_init__(self) -> None:
         for name, most in _MOST.items():
@@ -62,7 +65,8 @@ class PolicySpec:
         """Grey frames, and the middle of the trained range."""
         state = np.zeros(self.state_size or 0) if self.state_range is None else self.state_range.mean(0)
         pixels = {name: np.full(shape, 128, np.uint8) for name, shape in self.cameras.items()}
-        return {"pixels": pixels, "agent_pos": state.astype(np.float32)}
+        known = {ENVIRONMENT: np.zeros(self.environment_size, np.float32)} if self.environment_size else {}
+        return {"pixels": pixels, "agent_pos": state.astype(np.float32)} | known
 
 
 def states_a_move(key: str) -> bool:
@@ -129,5 +133,5 @@ def with_margin(low: np.ndarray, high: np.ndarray, share: float) -> np.ndarray:
 
 
 def is_gripper(name: str) -> bool:
-    """For reports, in which its snapping shut would hide the arm's motion. No command depends on it."""
+    """For reports, and for LeRobot's scenes. No command to a real robot depends on it."""
     return "gripper" in name.lower()

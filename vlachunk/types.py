@@ -6,7 +6,10 @@ from typing import Any, Literal, Protocol
 import numpy as np
 
 type Observation = dict[str, Any]
-"""{"pixels": {camera: uint8 [H, W, 3]}, "agent_pos": float32 [joints]}"""
+"""{"pixels": {camera: uint8 [H, W, 3]}, "agent_pos": float32 [joints]}
+
+It may also have `ENVIRONMENT`, and "history", which lists earlier observations, the oldest first.
+"""
 
 type Reading = dict[str, Any]
 """A LeRobot robot's own observation: a number for each joint's key, and an array for each camera's."""
@@ -19,6 +22,8 @@ type Query = tuple[Observation, str]
 DECODINGS = ("exact", "plain", "relaxed", "draft")
 LOSSY_DECODINGS = ("relaxed", "draft")
 IMAGE_PREFIX, STATE, ACTION = "observation.images.", "observation.state", "action"  # LeRobot's keys
+ENVIRONMENT = "environment_state"  # float32 [values]: what a simulator knows of its objects
+ENVIRONMENT_COLUMN = f"observation.{ENVIRONMENT}"  # in a dataset's frame
 REAL_TIMES = "meta/real_times/episode_{:06}.json"  # in a dataset that `robot` recorded
 
 
@@ -51,7 +56,7 @@ class Chunk:
     lossy: bool = False  # True if the actions may differ from plain decoding's
     complete: bool = True  # False while `stream` has more rows to add
     listed_work: tuple[Work, ...] = ()  # where `passes`, `rounds` and `drafts` do not tell it all
-    drafted: bool = False  # whether a flow policy's draft gave these rows, and not its own steps
+    drafted: bool = False  # whether an audited draft gave these rows, and not its policy
     id: int | None = None  # by which its policy knows it, if the next chunk can continue this one
 
     @property

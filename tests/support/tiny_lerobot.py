@@ -64,6 +64,8 @@ class Reference:
     def batch(self, observation, task):
         frame = {f"observation.images.{name}": image.copy() for name, image in observation["pixels"].items()}
         frame["observation.state"] = observation["agent_pos"].copy()
+        if "environment_state" in observation:
+            frame["observation.environment_state"] = observation["environment_state"].copy()
         batch = self.before(prepare_observation_for_inference(frame, torch.device("cpu"), task))
         device = self.policy.config.device
         return {key: each.to(device) if torch.is_tensor(each) else each for key, each in batch.items()}

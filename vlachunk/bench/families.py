@@ -73,7 +73,7 @@ def _measure_stages(policy: LoadedPolicy, options: Namespace, device: torch.devi
     from vlachunk.bench.lerobot import flow_modes, modes_as_it_is
 
     requests = requests_for(policy.spec, options, large_observations(options, device))
-    compare = flow_modes if policy.family.audits else modes_as_it_is
+    compare = flow_modes if policy.family.is_tuned else modes_as_it_is
     compared = compare(policy.folder, _loading(options, device))
     rows = benchmark_stages(compared.modes, requests, options.seed, device)
     print(f"\n{format_stage_rows(rows)}\n")
@@ -95,7 +95,9 @@ def requests_for(spec: PolicySpec, options: Namespace, count: int) -> list[Query
     if options.env != [DEFAULT_SCENE]:
         return from_first_frames(spec, options.env, options.seed, count)
     print("Timing on random frames. Give --dataset or --env for real ones.")
-    return random_requests(spec.cameras, spec.stand_in_observation()["agent_pos"], count, options.seed)
+    stand_in = spec.stand_in_observation()
+    requests = random_requests(spec.cameras, stand_in["agent_pos"], count, options.seed)
+    return [(stand_in | observation, task) for observation, task in requests]
 
 
 def from_first_frames(spec: PolicySpec, envs: Sequence[str], seed: int, count: int) -> list[Query]:

@@ -18,6 +18,7 @@ from vlachunk.bench.random_flow import ACTION_SIZE, CHUNK_ROWS, SIZES, STEPS, VO
 from vlachunk.bench.stages import (
     BenchMode,
     Predict,
+    Stages,
     benchmark_stages,
     engine_stages,
     lerobot_stages,
@@ -197,7 +198,7 @@ def _random_policy(name: str, device: torch.device, dtype: torch.dtype) -> Any:
     return policy
 
 
-def relaxed_mode(predict: Predict, auditor: Auditor, refresh: int) -> BenchMode:
+def relaxed_mode(predict: Predict, stages: Stages, refresh: int) -> BenchMode:
     """Each call takes a request that runs the policy, and then the drafted ones that its verdict allows."""
 
     def until_the_next_audit(observation: Observation, task: str) -> Chunk:
@@ -206,7 +207,6 @@ def relaxed_mode(predict: Predict, auditor: Auditor, refresh: int) -> BenchMode:
             chunks += [predict(observation, task) for _ in range(refresh)]
         return _as_one(chunks)
 
-    stages = {**engine_stages(auditor.engine), "audit": (auditor, "denoise")}
     return BenchMode("relaxed (lossy)", until_the_next_audit, stages, is_lossy=True)
 
 

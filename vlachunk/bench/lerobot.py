@@ -11,15 +11,15 @@ import torch
 
 from vlachunk.bench.flow import measure_profile, relaxed_mode
 from vlachunk.bench.stages import BenchMode, Predict, engine_stages, lerobot_stages, with_tf32
-from vlachunk.bench.timer import time_calls
+from vlachunk.bench.timer import median_ms, time_calls
 from vlachunk.errors import ChunkError
 from vlachunk.files import Json
 from vlachunk.models.devices import free_memory_bytes, has_fast_bfloat16
 from vlachunk.policies.flow.engine import FlowRequest
 from vlachunk.policies.folders import DRAFT_FOLDER
-from vlachunk.policies.lerobot.flow import ExactFlow, FlowSession
-from vlachunk.policies.lerobot.model import LeRobotModel
-from vlachunk.policies.lerobot.relaxed import RelaxedFlow
+from vlachunk.policies.lerobot.flow import ExactFlow
+from vlachunk.policies.lerobot.model import LeRobotModel, LeRobotSession
+from vlachunk.policies.lerobot.relaxed import RelaxedModel
 from vlachunk.policies.lerobot.tokens import LeRobotTokens, TokenModel
 from vlachunk.policies.loading import LoadedPolicy
 from vlachunk.policies.options import Options
@@ -28,6 +28,7 @@ from vlachunk.policies.tokens.writers import TokenPolicy
 from vlachunk.tables import format_number, format_table
 from vlachunk.types import Chunk, Observation, Query
 
+_LEAST_CALLS = 20
 _LABELS = {
     "lerobot": "LeRobot's own",
     "plain": "plain",
@@ -42,16 +43,41 @@ class Comparison(NamedTuple):
 
 
 def modes_as_it_is(folder: Path, options: Options) -> Comparison:
-    model = _load(folder, options)
-    stages = {"prepare": (model, "batch"), "model": (model.policy, "predict_action_chunk")}
+    """LeRobot's code, and beside it the draft if there is one."""
+    model, relaxed = _load_with_draft(folder, options)
+    stages = {"prepare": (model, "batch"), "model": (model.sampler, "_run")}
     print(f"vlachunk has no faster path for {model.config.type}, and runs LeRobot's own code.")
-    return Comparison([BenchMode("LeRobot", model.session().predict, stages, is_baseline=True)])
+    modes = [BenchMode("LeRobot", model.session().predict, stages, is_baseline=True)]
+    if relaxed is None:
+        return Comparison(modes)
+    modes.append(relaxed_mode(relaxed.session().predict, {}, relaxed.drafted.refresh))
+    return Comparison(modes, partial(_own_profile, relaxed))
+
+
+def _own_profile(relaxed: RelaxedModel, query: Query) -> Json:
+    """Median ms, interleaved. Encoding is all that comes before the first step, processors included."""
+    model = relaxed.exact
+    target = model.target
+    batch = model.batch(*query)
+    parts: dict[str, Callable[[], object]] = {
+        "chunk": partial(LeRobotSession(model).predict, *query),
+        "encode": lambda: list(target.sample(model.batch(*query), needs_steps=lambda _: False)),
+        "draft": partial(relaxed.drafted.guess, batch),
+    }
+    ms = median_ms(parts, _LEAST_CALLS)
+    encode_ms = ms["encode"] if target.steps else 0.0
+    return {
+        "decoder": "policy",
+        "tokens": [1],
+        "ms": [(ms["chunk"] - encode_ms) / max(1, target.steps)],
+        "encode_ms": encode_ms,
+        "draft_ms": ms["draft"],
+    }
 
 
 def flow_modes(folder: Path, options: Options) -> Comparison:
     """LeRobot's code in each precision that could be its faster one, float32 first, and then the engine."""
-    drafting = replace(options, decoding="relaxed")
-    exact = _load(folder, drafting if (folder / DRAFT_FOLDER).exists() else options)
+    exact, relaxed = _load_with_draft(folder, options)
     device = torch.device(options.device or "cpu")
     plain = replace(options, decoding="plain")
     baselines = []
@@ -67,16 +93,16 @@ def flow_modes(folder: Path, options: Options) -> Comparison:
         label = f"LeRobot, {_precision(each)}"
         modes.append(BenchMode(label, predict, lerobot_stages(each.policy), is_baseline=True))
     if isinstance(exact, ExactFlow):
-        session = FlowSession(exact)
+        session = LeRobotSession(exact)
         stages = engine_stages(exact.engine)
         modes.append(BenchMode(f"exact, {exact.engine.network.kernel_names}", session.predict, stages))
         if exact.engine.streams:
             first = BenchMode("exact, to its first rows", lambda *asked: next(session.stream(*asked)), stages)
             modes.append(first)
-    if not isinstance(exact, RelaxedFlow):
+    if relaxed is None or not isinstance(exact, ExactFlow):
         return Comparison(modes)
 
-    drafted = exact.drafted
+    drafted = relaxed.drafted
 
     def prepare(observation: Observation, task: str) -> FlowRequest:
         return exact.adapter.request(exact.batch(observation, task))
@@ -84,7 +110,8 @@ def flow_modes(folder: Path, options: Options) -> Comparison:
     def guess(observation: Observation, task: str) -> np.ndarray:
         return drafted.guess(exact.batch(observation, task))
 
-    modes.append(relaxed_mode(exact.session().predict, drafted.auditor, drafted.refresh))
+    stages = {**stages, "audit": (drafted.auditor, "denoise")}
+    modes.append(relaxed_mode(relaxed.session().predict, stages, drafted.refresh))
     return Comparison(modes, partial(measure_profile, "policy", guess, exact.engine, prepare))
 
 
@@ -92,6 +119,15 @@ def _load(folder: Path, options: Options) -> LeRobotModel:
     model = LoadedPolicy(folder, options).load_model()
     assert isinstance(model, LeRobotModel)
     return model
+
+
+def _load_with_draft(folder: Path, options: Options) -> tuple[LeRobotModel, RelaxedModel | None]:
+    decoding = "relaxed" if (folder / DRAFT_FOLDER).exists() else options.decoding
+    model = LoadedPolicy(folder, replace(options, decoding=decoding)).load_model()
+    if isinstance(model, RelaxedModel):
+        return model.exact, model
+    assert isinstance(model, LeRobotModel)
+    return model, None
 
 
 def _fits_in_float32(model: LeRobotModel, device: torch.device) -> bool:

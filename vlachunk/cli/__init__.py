@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from importlib import import_module
 from pathlib import Path
 
+from vlachunk.cli.arguments import take_lerobot_flags
 from vlachunk.errors import InstallError, VlachunkError
 
 _COMMANDS = "demo rollout robot serve inspect recover eval generate bench collect train distill doctor"
@@ -38,7 +39,7 @@ def _run(arguments: Sequence[str]) -> None:
         if name in arguments[:1]:  # another's flags may need packages that this one does not
             module.add_arguments(command)
     options, unknown = parser.parse_known_args(arguments)
-    options.robot_flags = unknown  # LeRobot's to parse
+    options.robot_flags = unknown = take_lerobot_flags(options, unknown)  # LeRobot's to parse
     if unknown and options.command != "robot":
         parser.error(f"unrecognized arguments: {' '.join(unknown)}")
     sys.path.append(str(Path.cwd()))  # for module:name; last, so that it shadows nothing

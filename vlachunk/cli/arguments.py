@@ -4,14 +4,14 @@ import math
 import os
 import re
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import fields
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from vlachunk.errors import InputError
-from vlachunk.sim.scenes import DEFAULT_POLICY, DEFAULT_SCENE, find_scene
+from vlachunk.sim.scenes import DEFAULT_POLICY, DEFAULT_SCENE, LEROBOT_SCENES, find_scene
 
 if TYPE_CHECKING:
     from vlachunk.evaluation.suite import Suite
@@ -26,8 +26,8 @@ HELP = {  # by a setting's name
     "policy": f"ws://HOST:PORT, or {FOLDER_HELP}",
     "decoding": "exact (default), plain, relaxed (lossy), draft (lossy)",
     "replan_ticks": "the usual gap between requests (default: 4, or n_action_steps for ACT and Diffusion)",
-    "tolerance": "for relaxed decoding (lossy): bins (default: 6), or times a flow policy's threshold (1)",
-    "refresh": "for a relaxed flow policy, drafted chunks between audits; 0 audits each first (default: 4)",
+    "tolerance": "for relaxed decoding (lossy): bins (default: 6), or times an audit's threshold (1)",
+    "refresh": "for an audited draft, the chunks between audits; 0 audits each first (default: 4)",
     "flow_steps": "a flow policy's Euler steps, in place of its own number (lossy)",
     "depth": "tokens to draft a round: a number, or dynamic (default)",
     "dtype": "float32, float64 or bfloat16 (default: float32; for a flow policy, as fine as its checkpoint)",
@@ -49,7 +49,11 @@ _LEROBOT_SPELLINGS = {
     "device": ["--policy.device"],
     "rename_map": ["--rename_map"],
 }
-STORED_SETTINGS = ("policy", "decoding", "tolerance", "refresh", "flow_steps", "depth", "dtype")
+_LEROBOT_GROUPS = {
+    "policy": ("--policy.NAME=VALUE", "a setting of a LeRobot policy, as in --policy.n_action_steps=10"),
+    "env": ("--env.NAME=VALUE", "one of LeRobot's scenes and its settings, as in --env.type=pusht"),
+}
+STORED_SETTINGS = ("policy", "decoding", "tolerance", "refresh", "flow_steps", "depth", "dtype", "overrides")
 
 
 def flag(name: str) -> str:
@@ -135,6 +139,52 @@ def add_flags(parser: ArgumentParser, *settings: str, **meanings: str) -> None:
     for name in dict.fromkeys([*settings, *meanings]):
         spellings = flag(name), *_LEROBOT_SPELLINGS.get(name, ())
         parser.add_argument(*spellings, help=meanings.get(name) or HELP[name], **_PARSING.get(name, {}))
+    if "decoding" in settings:
+        accept_lerobot_flags(parser, "policy")
+
+
+def accept_lerobot_flags(parser: ArgumentParser, *groups: str) -> None:
+    """Any --policy.NAME or --env.NAME, which `take_lerobot_flags` then finds among the unknown ones."""
+    parser.set_defaults(lerobot_groups=groups)
+    for group in groups:
+        parser.add_argument_group(*_LEROBOT_GROUPS[group])
+
+
+def take_lerobot_flags(options: Namespace, unknown: Sequence[str]) -> list[str]:
+    """Set `overrides`, and `env` with `env_options`, from them. Returns the other arguments."""
+    found: dict[str, dict[str, Any]] = {group: {} for group in getattr(options, "lerobot_groups", ())}
+    others = []
+    arguments = iter(unknown)
+    for argument in arguments:
+        match = re.fullmatch(r"--(\w+)\.([\w.]+)(?:=(.*))?", argument, re.DOTALL)
+        if not match or match[1] not in found:
+            others.append(argument)
+            continue
+        group, name, text = match.groups()
+        if text is None and (text := next(arguments, "--")).startswith("--"):
+            raise InputError(f"{argument} needs a value, as in {argument}=VALUE.")
+        found[group][name] = _lerobot_value(text)
+    if "policy" in found:
+        options.overrides = found["policy"] or None
+    if "env" in found:
+        _choose_lerobot_scene(options, found["env"])
+    return others
+
+
+def _lerobot_value(text: str) -> object:
+    """LeRobot reads each as YAML too. A sentence that is no YAML stays as it is."""
+    with suppress(ArgumentTypeError):
+        return values(text)
+    return None if text in ("null", "~") else text
+
+
+def _choose_lerobot_scene(options: Namespace, settings: dict[str, Any]) -> None:
+    if "type" in settings and options.env:
+        raise InputError("Give --env or --env.type, and not both.")
+    options.is_lerobot_scene = "type" in settings
+    if options.is_lerobot_scene:
+        options.env = [f"{LEROBOT_SCENES}{settings.pop('type')}"]
+    options.env_options = (getattr(options, "env_options", None) or {}) | settings or None
 
 
 def add_dataset(parser: ArgumentParser, meaning: str, required: bool = False) -> None:

@@ -68,7 +68,7 @@ def run(options: Namespace) -> None:
     loading = Options(**arguments.given(Options, options))
     policy = LoadedPolicy(options.policy or bundled("policies", DEFAULT_POLICY), loading)
     lacks_draft = policy.family.audits and not (policy.folder / DRAFT_FOLDER).is_dir()
-    offered = set(policy.family.decodings or ["exact"]) - set(LOSSY_DECODINGS * lacks_draft)
+    offered = set(policy.decodings or ["exact"]) - set(LOSSY_DECODINGS * lacks_draft)
     recordings = {}
     summaries = {}
     for decoding in filter(offered.__contains__, staging.decodings):

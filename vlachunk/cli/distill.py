@@ -4,6 +4,7 @@ from argparse import ArgumentParser, Namespace
 
 from vlachunk.cli.arguments import (
     RECIPE_SCENES_HELP,
+    accept_lerobot_flags,
     add_dataset,
     add_flags,
     add_out,
@@ -11,6 +12,7 @@ from vlachunk.cli.arguments import (
     prepare_scenes,
     whole_number,
 )
+from vlachunk.errors import InputError
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -21,6 +23,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("--frames", type=whole_number(8, 10**7), help="the most for a LeRobot policy (default: 20000)")
     add_flags(parser, "recipe", "steps", "device", "trust_remote_code")
     add_out(parser)
+    accept_lerobot_flags(parser, "policy", "env")
 
 
 def run(options: Namespace) -> None:
@@ -35,6 +38,23 @@ def run(options: Namespace) -> None:
     from vlachunk.training.distill import DistillJob, distill
 
     device = resolve_device(options.device)
-    target = LoadedPolicy(options.policy, Options(trust_remote_code=options.trust_remote_code))
+    target = LoadedPolicy(
+        options.policy, Options(trust_remote_code=options.trust_remote_code, overrides=options.overrides)
+    )
+    if options.env_options and not target.family.audits:
+        raise InputError(
+            "Only an audited draft, as for a flow policy, Diffusion or ACT, takes --env.* flags."
+        )
     source = chosen_dataset(options)
-    distill(DistillJob(target, recipe, options.out, device, source, options.frames, bool(options.env)))
+    distill(
+        DistillJob(
+            target,
+            recipe,
+            options.out,
+            device,
+            source,
+            options.frames,
+            bool(options.env),
+            options.env_options,
+        )
+    )

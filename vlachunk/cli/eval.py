@@ -2,12 +2,19 @@
 
 from argparse import ArgumentParser, Namespace
 
-from vlachunk.cli.arguments import HELP, add_out, flag, names, values
+from vlachunk.cli.arguments import HELP, accept_lerobot_flags, add_out, flag, names, values
 from vlachunk.errors import VlachunkError
+from vlachunk.sim.scenes import LEROBOT_FIRST_SEED
 
 _CROSSED = ("policy", "env", "decoding", "executor", "pass_ms", "cost_profile")
 _JSON = {"env_options": values, "rename_map": names}
 _LISTS = {"action_names": "+", "differences": "*"}
+_SPELLINGS = {  # as lerobot-eval has them
+    "policy": ["--policy.path"],
+    "device": ["--policy.device"],
+    "episodes": ["--eval.n_episodes"],
+}
+_LEROBOT_DEFAULTS = {"episodes": 50, "seed": LEROBOT_FIRST_SEED}
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -22,16 +29,18 @@ def add_arguments(parser: ArgumentParser) -> None:
         default = field.default[0] if isinstance(field.default, tuple) else field.default
         if field.description and type(default) in (str, int):
             meaning += f" (default: {default})"
+        spellings = flag(key), *_SPELLINGS.get(key, ())
         if key in _CROSSED:
-            crossed.add_argument(flag(key), nargs="+", action="extend", help=meaning)
+            crossed.add_argument(*spellings, nargs="+", action="extend", help=meaning)
         elif key in _JSON:
             parser.add_argument(flag(key), f"--{key}", type=_JSON[key], metavar="JSON", help=meaning)
         elif field.annotation is bool:
             parser.add_argument(flag(key), action="store_true", default=None, help=meaning)
         else:
-            parser.add_argument(flag(key), nargs=_LISTS.get(key), help=meaning)
+            parser.add_argument(*spellings, nargs=_LISTS.get(key), help=meaning)
     add_out(parser, "outputs/eval")
     parser.add_argument("--overwrite", action="store_true", help="replace the run that --out holds")
+    accept_lerobot_flags(parser, "policy", "env")
 
 
 def run(options: Namespace) -> None:
@@ -41,6 +50,8 @@ def run(options: Namespace) -> None:
     from vlachunk.tables import format_table
 
     settings = {key: getattr(options, key, None) for key in Suite.model_fields}
+    if options.is_lerobot_scene and not options.suite:  # so that the episodes are lerobot-eval's
+        settings |= {key: value for key, value in _LEROBOT_DEFAULTS.items() if settings[key] is None}
     results = evaluate(out=options.out, suite=options.suite, overwrite=options.overwrite, **settings)
     print(report.describe_time(results))
     tables = report.conditions_table, report.compute_table, report.tasks_table, report.slowest_pass_table

@@ -11,7 +11,7 @@ import numpy as np
 
 from vlachunk.control.limits import Joint, Safety, Unit
 from vlachunk.errors import InputError, describe_unknown
-from vlachunk.observations import is_joint_key, renamed_cameras
+from vlachunk.observations import is_joint_key, renamed_cameras, require_environment
 from vlachunk.spec import PolicySpec, joint_name, states_a_move, states_a_position
 from vlachunk.types import IMAGE_PREFIX
 
@@ -37,6 +37,7 @@ class RobotSpec:
     holds_itself: bool = False  # it has a `hold()`
     is_lerobots: bool = False
     is_simulated: bool = False
+    environment_shape: tuple[int, ...] | None = None  # of a simulator's `environment_state`
 
 
 @dataclass(frozen=True, eq=False)
@@ -73,6 +74,7 @@ def bind(
     names = renamed([*robot.state_keys, *robot.shapes, *robot.action_keys], rename_map or {})
     action_keys, state_keys = _match_joints(policy, robot, names)
     cameras = _match_cameras(policy, robot, names)
+    require_environment(robot.environment_shape, policy)
     moves = _find_moves(policy, robot, action_keys, safety)
     readings = {joint_name(names[key]): key for key in robot.state_keys}
     joints = []

@@ -23,7 +23,7 @@ from vlachunk.control.scheduler import MODES, ChunkScheduler, ReplanRules
 from vlachunk.control.tick import Mode, OperatorState, TickLoop
 from vlachunk.control.trace import RunReport, Trace, new_run_folder
 from vlachunk.errors import CheckpointError, InputError, PolicyError, require_choice
-from vlachunk.observations import is_joint_key, require_task, split_observation
+from vlachunk.observations import find_environment, is_joint_key, require_task, split_observation
 from vlachunk.spec import PolicySpec, joint_name
 from vlachunk.types import Observation, Policy, Reading
 
@@ -56,7 +56,8 @@ class BaseController:
         require_positive("replan_ticks", replan_ticks)
         require_choice("executor mode", mode, MODES)
         max_age_s = self._safety.choose_max_age_s(self.fps, spec)
-        self._schedule = ReplanRules(replan_ticks, max_age_s, stops_to_think=mode == "sync")
+        is_sync = mode == "sync"
+        self._schedule = ReplanRules(replan_ticks, max_age_s, is_sync, spec.chunk_steps if is_sync else None)
         self.report: RunReport | None = None  # of the latest run, even one that ended in an error
         self._operator = OperatorState()
         self._ids = itertools.count()
@@ -320,14 +321,15 @@ class ObservationAdapter:
         if len(state) != len(keys):
             raise InputError(f"The state has {len(state)} values, but needs {len(keys)}: {', '.join(keys)}.")
         self._state_keys = keys
-        return dict(zip(keys, state.tolist(), strict=True)) | pixels
+        return dict(zip(keys, state.tolist(), strict=True)) | pixels | find_environment(observation)
 
     def describe(self, reading: Reading) -> RobotSpec:
         arrays = {key: np.asarray(value) for key, value in reading.items()}
         numbers = {key: each for key, each in arrays.items() if each.dtype.kind in "buif"}
         state_keys = [key for key, each in numbers.items() if each.ndim == 0]
         shapes = {key: each.shape for key, each in numbers.items() if each.ndim > 1}
-        return RobotSpec(self._action_keys(state_keys), state_keys, shapes)
+        environment = next((each.shape for each in find_environment(reading).values()), None)
+        return RobotSpec(self._action_keys(state_keys), state_keys, shapes, environment_shape=environment)
 
     def _action_keys(self, seen: Sequence[str]) -> list[str]:
         """Those given, or else the policy's, spelled as the reading has them."""

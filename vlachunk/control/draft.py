@@ -5,11 +5,14 @@ It is in NumPy, so that a robot needs no ML framework. `policies/flow/draft.py` 
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from vlachunk.observations import as_bytes
+from vlachunk.observations import as_bytes, moments_of, read_environment, read_inputs
+from vlachunk.spec import PolicySpec
+from vlachunk.types import Observation
 
 VIEW_PIXELS = 96  # a side
 VIEW_GAIN = 1 / 32  # for what differs from the mean view, in levels of 255
@@ -26,19 +29,37 @@ class Draft:
     """For one instruction, with all that a robot needs to run it."""
 
     weights: dict[str, np.ndarray]  # empty on the way to a robot that has them already
-    words: np.ndarray  # [width]: the mean of the instruction's embeddings
-    to_policy: np.ndarray  # [state + 1, state]: from the robot's state and a 1, as the processors scale it
-    to_robot: np.ndarray  # [joints + state + 1, joints]: from an action, the robot's state and a 1
+    words: np.ndarray  # [width]: the instruction, as the draft learnt to read it
+    to_policy: np.ndarray  # [known + 1, state]: from `known_values` and a 1, to the state that it learnt from
+    to_robot: np.ndarray  # [joints + known + 1, joints]: from an action, those values and a 1
     refresh: int
     audit_cost: float  # as a share of an exact chunk's
+    executed_rows: tuple[int, int | None] = (0, None)  # from and to. Diffusion also predicts the past
 
-    def guess(self, frames: Sequence[np.ndarray], state: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The chunk [rows, joints] in the policy's own units, and in the robot's."""
-        known = np.append(state, 1)
+    def guess(self, frames: Sequence[np.ndarray], values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """From `known_values`: all rows in the policy's own units, and those to execute in the robot's."""
+        known = np.append(values, 1)
         scaled = (known @ self.to_policy).astype(np.float32)
         own = run_draft(self.weights, views_of(frames), scaled, self.words)
         joints = own.shape[1]
-        return own, (own @ self.to_robot[:joints] + known @ self.to_robot[joints:]).astype(np.float32)
+        actions = own[slice(*self.executed_rows)] @ self.to_robot[:joints] + known @ self.to_robot[joints:]
+        return own, actions.astype(np.float32)
+
+
+class DraftInput(NamedTuple):
+    """All that a draft sees of one request."""
+
+    views: np.ndarray
+    state: np.ndarray  # as the policy's processors scale it
+    words: np.ndarray
+
+
+def known_values(observation: Observation, spec: PolicySpec) -> np.ndarray:
+    """The joints and the environment's state, at each moment that the policy reads."""
+    values = []
+    for moment in moments_of(observation, spec):
+        values += [read_inputs(moment, spec, copies=False)[1], read_environment(moment, spec)]
+    return np.concatenate(values)
 
 
 def views_of(frames: Sequence[np.ndarray]) -> np.ndarray:

@@ -9,7 +9,7 @@ import numpy as np
 
 from vlachunk.control.background import JobThread
 from vlachunk.control.clocks import Clock, VirtualClock
-from vlachunk.control.draft import Draft
+from vlachunk.control.draft import Draft, known_values
 from vlachunk.control.messages import ChunkUpdate, Error, Message, Proposal, Ready, Reply, Request, Reset
 from vlachunk.control.runners import Runner
 from vlachunk.control.scheduler import ChunkScheduler, RequestStamp
@@ -70,8 +70,8 @@ class DraftingRunner:
         clock = self._clock
         started_s = clock.now()
         try:
-            frames, state = read_inputs(request.observation, self._spec, copies=False)
-            own, actions = draft.guess(list(frames.values()), state)
+            frames, _ = read_inputs(request.observation, self._spec, copies=False)
+            own, actions = draft.guess(list(frames.values()), known_values(request.observation, self._spec))
         except Exception as error:
             self._guesses.append((started_s, Error.of(request.id, error)))
             return

@@ -34,6 +34,7 @@ class Request:
     streams: bool = True  # whether to deliver rows before the chunk is complete
     continues: ChunkRow | None = None  # the running chunk, at the observation's tick
     proposal: Proposal | None = None
+    executed: int | None = None  # actions by the observation's tick, which lines one chunk up with another
 
     @classmethod
     def of(cls, observation: Observation, task: str, committed: np.ndarray | None, streams: bool) -> Self:

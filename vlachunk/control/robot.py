@@ -19,7 +19,7 @@ from vlachunk.control.tick import STALL_S, Decision
 from vlachunk.errors import InputError, RobotError
 from vlachunk.observations import finite_array
 from vlachunk.spec import moves_by_control_mode
-from vlachunk.types import Features, Reading
+from vlachunk.types import ENVIRONMENT, ENVIRONMENT_COLUMN, Features, Reading
 
 PASSING_ERRORS = (OSError, RuntimeError)  # what LeRobot's buses and cameras raise when one call fails
 _SLOW_CALL_TIMEOUTS = 5  # cameras take a while to start and to stop
@@ -230,7 +230,7 @@ def describe_robot(robot: Any) -> RobotSpec:
     return RobotSpec(
         action_keys,
         [key for key in features if key not in shapes],
-        shapes,
+        {key: shape for key, shape in shapes.items() if key not in (ENVIRONMENT, ENVIRONMENT_COLUMN)},
         moves_by_control_mode(descriptor_mode or getattr(robot, "control_mode", None), action_keys),
         units,
         ranges,
@@ -238,6 +238,7 @@ def describe_robot(robot: Any) -> RobotSpec:
         holds_itself=getattr(robot, "supports_command_hold", False),
         is_lerobots=hasattr(robot, "supports_position_hold"),
         is_simulated=getattr(robot, "is_simulated", descriptor_mode is not None),
+        environment_shape=shapes.get(ENVIRONMENT) or shapes.get(ENVIRONMENT_COLUMN),
     )
 
 

@@ -15,6 +15,7 @@ from vlachunk.control.runners import Runner
 from vlachunk.control.trace import RunReport, Seam
 from vlachunk.errors import InputError, VlachunkError
 from vlachunk.observations import finite_array, read_only
+from vlachunk.spec import MOST_CHUNK_STEPS
 from vlachunk.types import Chunk, ChunkRow, Observation
 
 MODES = ("async", "sync")
@@ -27,6 +28,7 @@ class ReplanRules:
     replan_ticks: int
     max_age_s: float
     stops_to_think: bool = False  # the robot runs a whole chunk, then holds until all of the next has come
+    most_rows: int | None = None  # of a chunk that are run
 
 
 class RequestStamp(NamedTuple):
@@ -167,6 +169,7 @@ class ChunkScheduler:
     def drop(self) -> None:
         """Forget every action that is queued or on its way. A request is then due at once."""
         self._timeline.clear()
+        self._timeline.executed += MOST_CHUNK_STEPS  # so that no policy blends the old plan into the new
         self._taken.clear()
         self._stop_listening()
         self._newest = None
@@ -205,7 +208,7 @@ class ChunkScheduler:
         coming = filter(None, map(timeline.peek, range(self._latency_ticks)))
         steps = [*reversed(since), *(step.action for step in coming)]
         stamp = RequestStamp(next(self._ids), self._report.ticks, observed_s, timeline.executed - len(since))
-        request = Request(stamp.request_id, observation, task, None, self.lead)
+        request = Request(stamp.request_id, observation, task, None, self.lead, executed=stamp.executed)
         # There is nothing to join if no action runs meanwhile.
         return stamp, replace(request, committed=np.array(steps), continues=continues) if steps else request
 
@@ -238,7 +241,7 @@ class ChunkScheduler:
             return None
 
     def _use(self, stamp: RequestStamp, delivery: ChunkUpdate, actions: np.ndarray) -> None:
-        self._timeline.splice(stamp, actions, delivery.chunk)
+        self._timeline.splice(stamp, actions[: self._schedule.most_rows], delivery.chunk)
         self._time(stamp, delivery, len(actions))
 
     def _time(self, stamp: RequestStamp, delivery: ChunkUpdate, rows: int) -> None:

@@ -11,7 +11,6 @@ A stop lies over whichever mode it finds, and lasts to the end of the episode. A
 
 import math
 import time
-from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from enum import Enum
@@ -29,8 +28,8 @@ from vlachunk.control.runners import READY_TIMEOUT_S
 from vlachunk.control.scheduler import ChunkScheduler, Step
 from vlachunk.control.trace import Hold, RunReport, Tick
 from vlachunk.errors import InputError, PolicyError, RobotError
-from vlachunk.observations import FROZEN_S, CameraWatch, FrameCopier, read_only, read_state
-from vlachunk.types import Observation, Reading
+from vlachunk.observations import FROZEN_S, CameraWatch, FrameCopier, History, read_only, read_state
+from vlachunk.types import Reading
 
 _SENDING_TIMEOUT_S = 0.5  # the driver may be stuck
 STALL_S = 0.5  # a tick that is this late ends the plan, and any speed
@@ -155,7 +154,7 @@ class TickLoop:
         binding = self.binding
         spec = binding.policy
         self._frames = FrameCopier(binding.cameras)
-        self._recent: deque[Observation] = deque(maxlen=1 + (spec.history - 1) * spec.history_stride)
+        self._history = History(spec)
         self._watches = [] if binding.robot.is_simulated else list(map(CameraWatch, binding.cameras.values()))
         self._watched_s = -math.inf
         self._frozen: list[str] = []  # the cameras that the robot holds for
@@ -198,11 +197,9 @@ class TickLoop:
         if self._frozen or self._clock.now() - self._watched_s >= _WATCH_S * (1 + self._is_due):
             self._watch_cameras(reading, state)
         if self._is_due or spec.history > 1:
-            self._recent.append(self._frames.observe(reading, state))
+            self._history.add(self._frames.observe(reading, state))
         if self._is_due:
-            *earlier, observation = reversed(list(self._recent)[:: -spec.history_stride])
-            observation = observation | {"history": earlier} if earlier else observation
-            self._scheduler.request(observation, self.task, observed_s)
+            self._scheduler.request(self._history.latest(), self.task, observed_s)
 
     def miss_reading(self, error: Exception) -> None:
         """The tick holds. After too many in a row, this raises the error."""
@@ -351,7 +348,7 @@ class TickLoop:
 
     def _break_off(self) -> None:
         """What follows starts from a new observation, and from the measured pose."""
-        self._recent.clear()
+        self._history.clear()
         self._scheduler.drop()
         if self.limiter:
             self.limiter.restart()

@@ -186,6 +186,7 @@ class Trial(EpisodeRunner):
             "seed": seed,
             "task": episode.task,
             "success": episode.success,
+            **_reward(robot.simulation.rewards),
             "error": None,
             "ticks": report.ticks,
             "starved_ticks": report.starved_ticks,
@@ -200,6 +201,12 @@ class Trial(EpisodeRunner):
 
     def close(self) -> None:
         self._executor.close()
+
+
+def _reward(rewards: list[float]) -> Json:
+    """Under lerobot-eval's names. A reward that is no number has no sum."""
+    is_known = bool(rewards) and math.isfinite(sum(rewards))
+    return {"sum_reward": sum(rewards), "max_reward": max(rewards)} if is_known else {}
 
 
 def crashed(seed: int, error: BaseException | str) -> Record:

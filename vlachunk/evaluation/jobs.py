@@ -24,6 +24,7 @@ from vlachunk.control.runners import BasePolicy, as_policy
 from vlachunk.errors import InputError, RobotError, VlachunkError, logger
 from vlachunk.evaluation.episodes import Record, Trial, crashed, globals_restored, seed_globals
 from vlachunk.evaluation.plan import Condition, Plan, build_env, build_policy
+from vlachunk.policies.loading import LoadedPolicy
 from vlachunk.remote.process import connect_to_parent, write_pipe
 from vlachunk.sim.env import Simulation
 from vlachunk.sim.scenes import find_scene
@@ -176,6 +177,8 @@ class JobRunner:
         policy.session  # noqa: B018 (so that a bad checkpoint fails here)
         if self._plan.suite.batch > 1 and not policy.batches:
             raise InputError(f"The policy {condition.policy} has no `predict_batch`, so leave batch at 1.")
+        if isinstance(policy, LoadedPolicy):
+            find_scene(label).require_suitable(policy.kind)
         env = self._env_for(label, self._env)
         try:
             (trial := self._trial(condition, policy, env)).begin(seed)

@@ -41,6 +41,7 @@ type Identity = Json
 _CROSSED = "policy", "decoding", "variants", "executor", "pass_ms", "cost_profile", "env"
 _MAY_GROW = (*_CROSSED, "exclude", "episodes", "conditions")
 _AUDITS = "audits"  # which an older release's relaxed flow policy did without
+_STEPS = "prices steps"  # of a denoiser on LeRobot's code, which an older release counted as one pass
 _BY_LABEL = ("weights", "policy options", "environments", "costs")
 
 
@@ -193,6 +194,8 @@ def identity_of(plan: Plan) -> Identity:
     relaxed = {each.policy for each in plan.conditions if each.decoding == "relaxed"}
     if relaxed & set(plan.labels_with("audits")):
         identity[_AUDITS] = True
+    if plan.labels_with("denoises"):
+        identity[_STEPS] = True
     return json.loads(json.dumps(identity))
 
 
@@ -201,6 +204,10 @@ def grown(stored: Identity, asked: Identity) -> Identity:
     relaxes = [any(each["decoding"] == "relaxed" for each in one["conditions"]) for one in (stored, asked)]
     if all(relaxes) and _AUDITS in asked.keys() - stored.keys():
         raise InputError("its relaxed episodes are from a release that checked drafts in another way.")
+    if _STEPS in asked.keys() - stored.keys() and any(each["pass_ms"] for each in stored["conditions"]):
+        raise InputError(
+            "its episodes are from a release that charged all of a denoiser's steps as one pass."
+        )
     if not all(relaxes):  # a tolerance changes only relaxed episodes
         source = stored if relaxes[0] else asked
         stored, asked = (_with_tolerance_of(source, each) for each in (stored, asked))
@@ -211,7 +218,7 @@ def grown(stored: Identity, asked: Identity) -> Identity:
             for label in value.keys() & stored[key].keys():
                 if key != "weights" or not is_same_digest(stored[key][label], value[label]):
                     _require_same(f"{key} of {label}", stored[key][label], value[label])
-        elif key not in (*_MAY_GROW, _AUDITS) and (key in stored or not key.endswith(" version")):
+        elif key not in (*_MAY_GROW, _AUDITS, _STEPS) and (key in stored or not key.endswith(" version")):
             _require_same(key, stored.get(key), value)
     added = [each for each in asked["conditions"] if each not in stored["conditions"]]
     labelled = {key: stored[key] | asked[key] for key in _BY_LABEL}

@@ -29,7 +29,11 @@ type Description = Json
 
 _FACTORY = re.compile(r"\w[\w.]+:\w[\w.]*")
 POLICY_SETTINGS = ("tolerance", "device", "dtype", "depth")
-FLOW_SETTINGS = ("refresh", "flow_steps")  # among a policy's arguments only where they are given
+GIVEN_SETTINGS = (
+    "refresh",
+    "flow_steps",
+    "overrides",
+)  # among a policy's arguments only where they are given
 
 
 class Condition(Settings):
@@ -105,7 +109,10 @@ def make_plan(suite: Suite, policies: Mapping[str, Any], envs: Mapping[str, Any]
     """The mappings hold whatever the suite's labels stand for, where that is not the label itself."""
     described = {label: describe_policy(policies.get(label, label), suite) for label in suite.policy}
     _require_decodings(suite, list(described.values()))
-    scenes = {label: describe_env(label, envs.get(label, label), suite) for label in expand(suite.env)}
+    scenes = {
+        label: describe_env(label, envs.get(label, label), suite)
+        for label in expand(suite.env, suite.env_options)
+    }
     profiles = {source: read_profile(source) for source in suite.cost_profile or ()}
     latencies: list[tuple[float, str | None]] = [
         *((ms, None) for ms in sorted(set(suite.pass_ms or ([] if profiles else [0.0])))),
@@ -141,10 +148,13 @@ def _require_decodings(suite: Suite, policies: Sequence[Json]) -> None:
     decodings = {decoding for policy in policies for decoding in policy.get("decodings", ())}
     if lossy := [name for name in suite.decodings if name in LOSSY_DECODINGS and name not in decodings]:
         raise InputError(
-            f"Only a vlachunk checkpoint or a flow policy can decode {lossy[0]}, and no policy here is one."
+            "Only a vlachunk checkpoint, or a policy to which `vlachunk distill` gave an audited draft, "
+            f"can decode {lossy[0]}, and no policy here is one."
         )
     if not decodings and (suite.variants or suite.flow_steps):
         raise InputError("No policy here has decodings to vary, so leave out variants and flow_steps.")
+    if suite.overrides and not any("arguments" in each for each in policies):
+        raise InputError("No policy here is a checkpoint, so leave out the --policy.* settings.")
     for name in ("tolerance", "refresh"):
         if getattr(suite, name) is not None and "relaxed" not in decodings:
             raise InputError(
@@ -172,12 +182,13 @@ def describe_policy(given: Any, suite: Suite) -> Description:
     if not is_name(given) and not isinstance(given, OpenedPolicy):
         as_policy(given)
         return {"object": f"{type(given).__module__}.{type(given).__qualname__}"}
-    policy = open_policy(given, trust_remote_code=suite.trust_remote_code) if is_name(given) else given
+    opening: Json = {"trust_remote_code": suite.trust_remote_code, "overrides": suite.overrides}
+    policy = open_policy(given, **opening) if is_name(given) else given
     family = policy.family if isinstance(policy, LoadedPolicy) else None
     chosen = set(Suite.model_fields) if is_name(given) else suite.model_fields_set
     policy.close()
     arguments = policy.arguments | {name: getattr(suite, name) for name in POLICY_SETTINGS if name in chosen}
-    arguments |= {name: value for name in FLOW_SETTINGS if (value := getattr(suite, name)) is not None}
+    arguments |= {name: value for name in GIVEN_SETTINGS if (value := getattr(suite, name)) is not None}
     arguments["dtype"] = arguments["dtype"] or (family and family.default_dtype)
     folder = Path(arguments["source"])
     own_decoding = arguments.pop("decoding")
@@ -189,7 +200,9 @@ def describe_policy(given: Any, suite: Suite) -> Description:
     decodings = suite.decodings if {"decoding", "variants"} & chosen else [own_decoding]
     if family and family.audits:
         description["audits"] = True
-    if family and family.decodings:
+    if family and family.denoises:
+        description["denoises"] = True
+    if isinstance(policy, LoadedPolicy) and policy.decodings:
         description["decodings"] = decodings
     return description
 

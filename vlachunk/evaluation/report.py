@@ -76,10 +76,12 @@ def describe_time(results: Results) -> str:
 
 
 def conditions_table(results: Results) -> Table:
+    rewards = ["avg_max_reward", "avg_sum_reward"] * any(each["sum_reward"] for each in results["episodes"])
     return Table.of(
         _success_cells(each)
         | {
             "95% interval": _interval(each["success_interval"]),
+            **{name: format_number(each[name], 3) for name in rewards},
             "roughness": "-" if (rough := each["roughness"]["p50"]) is None else f"{rough:.3g}",
             "errors": str(each["errors"]),
             "s to success": format_number(each["seconds_to_success"]["p50"], 2),

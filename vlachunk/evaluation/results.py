@@ -17,6 +17,8 @@ _FORMAT_VERSION = 1
 SUCCESS_LEVEL = 0.8
 _OUTCOME_KEYS = "success", "error", "ticks", "starved_ticks", "seconds", "actions_sha256"
 _EPISODE_KEYS = ("condition", "env", "seed", "task", *_OUTCOME_KEYS)
+_REWARDS = "sum_reward", "max_reward"
+_LATER_KEYS = ("roughness", *_REWARDS)  # which a crash, or an older release's episode, lacks
 _EXECUTOR_LABELS = {"sync": "stop-and-think", "async": "asynchronous"}
 type Results = Json
 
@@ -74,7 +76,9 @@ def gather_results(plan: Plan, journal: Journal, versions: dict[str, str]) -> Js
     pools = [_Pool() for _ in plan.conditions]
     for key in plan.episode_keys():
         if record := journal.read(key):
-            episode = {name: record[name] for name in _EPISODE_KEYS} | {"roughness": record.get("roughness")}
+            episode = {name: record[name] for name in _EPISODE_KEYS} | {
+                name: record.get(name) for name in _LATER_KEYS
+            }
             for pool in (everything, pools[key[0]]):
                 pool.add(episode, record)
     conditions = [
@@ -147,7 +151,15 @@ def _success(episodes: Sequence[Record]) -> Json:
         "successes": successes,
         "failures": finished - successes,
         "errors": errors,
+        "pc_success": _share(100 * successes, finished),
+        **{f"avg_{name}": _mean_reward(episodes, name) for name in _REWARDS},
     }
+
+
+def _mean_reward(episodes: Sequence[Record], name: str) -> float | None:
+    """None unless every finished episode has one."""
+    rewards = [each[name] for each in episodes if each["error"] is None]
+    return None if None in rewards else _share(sum(rewards), len(rewards))
 
 
 def _compare(baseline: Sequence[Record], other: Sequence[Record]) -> Json:

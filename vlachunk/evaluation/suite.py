@@ -20,7 +20,7 @@ from vlachunk.types import DECODINGS
 
 MAX_EPISODES = 200_000  # in a whole suite
 POLICY = "policy"  # the benchmarked policy's own curve, beside those of random decoders
-_BUNDLED = ("smolvla-cpu",)
+_BUNDLED = ("smolvla-cpu", "pusht-cpu")
 _MAX_BYTES = 10_000_000
 
 
@@ -122,6 +122,7 @@ class Suite(Settings):
     dtype: str | None = None
     device: str | None = None
     trust_remote_code: bool = False
+    overrides: dict[str, pydantic.JsonValue] | None = None
 
     # These say how to run, and not which episodes.
     workers: Annotated[int, pydantic.Field(ge=1, le=1024)] = _key(1, "processes, or actors on Ray")
@@ -164,8 +165,8 @@ def load_suite(source: str | Path | None, overrides: Json) -> Suite:
         raise InputError(f"The suite {path} is empty.")
     blank = {key for key, value in values.items() if value is None and key in Suite.model_fields}
     values = {key: value for key, value in values.items() if key not in blank}
-    if "env_options" in values:
-        values["env_options"] = typed(values["env_options"])
+    for key in {"env_options", "overrides"} & values.keys():
+        values[key] = typed(values[key])
     if {"pass_ms", "cost_profile"} & overrides.keys():  # either flag stands for all of the file's latencies
         values |= {"pass_ms": None, "cost_profile": None}
     if "cost_profile" in overrides:

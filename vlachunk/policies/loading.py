@@ -19,7 +19,7 @@ from vlachunk.control.runners import BasePolicy
 from vlachunk.errors import ChunkError, InputError, logger, require_choice
 from vlachunk.files import Json, read_json
 from vlachunk.policies.engine import Model
-from vlachunk.policies.folders import CONFIG_FILE, find_policy, fingerprint, is_address
+from vlachunk.policies.folders import CONFIG_FILE, DRAFT_FOLDER, find_policy, fingerprint, is_address
 from vlachunk.policies.lerobot.folder import policy_type, read_lerobot_spec
 from vlachunk.policies.native.config import read_native_spec
 from vlachunk.policies.options import Options
@@ -37,7 +37,7 @@ class Family:
     """One kind of checkpoint."""
 
     name: str  # by which `bench` and `distill` find their own code for it
-    describe: Callable[[Path], PolicySpec]
+    describe: Callable[[Path, Json | None], PolicySpec]  # with the overrides of its config
     load: Callable[[Path, Options], Model]
     decodings: tuple[str, ...] = ()  # none if it runs in one way only, which "exact" and "plain" both name
     dtypes: tuple[str, ...] = ("float32",)
@@ -46,6 +46,8 @@ class Family:
     require_options: Callable[[Options], None] = Options.require_those_of_tokens
     audits: bool = False  # whether its lossy decodings need a draft, which it audits
     stores_joints: bool = False  # whether their names and order are the checkpoint's own, and so are fixed
+    is_tuned: bool = True  # or else its exact chunks are its own code's, in its checkpoint's precision
+    denoises: bool = False  # whether that code takes steps, which count as passes
     why_not_lossy: str = "has no draft"
     title: str = "A LeRobot {kind} policy"
 
@@ -53,23 +55,32 @@ class Family:
         """With the defaults filled in. What this family cannot do is refused."""
         title = self.title.format(kind=kind)
         require_choice("decoding", options.decoding, DECODINGS)
-        is_known = options.decoding in (self.decodings or ("exact", "plain"))
+        is_known = options.decoding in (*self.decodings, "exact", "plain")
         if not is_known or (options.tolerance is not None and "relaxed" not in self.decodings):
             raise InputError(f"{title} {self.why_not_lossy}, so it cannot decode relaxed or draft.")
         self.require_options(options)
         if options.dtype is None:
             return replace(options, dtype=self.default_dtype)
-        if (name := options.dtype.removeprefix("torch.")) not in self.dtypes and not self.decodings:
+        if (name := options.dtype.removeprefix("torch.")) not in self.dtypes and not self.is_tuned:
             raise InputError(f"{title} runs in its checkpoint's own precision. Leave dtype out.")
         require_choice(f"dtype for {title[0].lower()}{title[1:]}:", name, self.dtypes)
         return options
 
     def description(self, kind: str, options: Options) -> str:
         title = self.title.format(kind=kind)
-        if not self.decodings:
+        if not self.is_tuned and options.decoding not in LOSSY_DECODINGS:
             return f"{title}. It runs asynchronously, without speculation."
         steps = f", in {options.flow_steps} steps (lossy)" if options.flow_steps else ""
         return f"{title}, with {decoding_label(options.decoding)} decoding{steps}."
+
+
+def _describe_native(folder: Path, overrides: Json | None) -> PolicySpec:
+    if overrides:
+        raise InputError(
+            f"A vlachunk policy has none of LeRobot's settings, such as {', '.join(overrides)}. "
+            "--replan-ticks sets how many of a chunk's actions run."
+        )
+    return read_native_spec(folder)
 
 
 def _load_native(folder: Path, options: Options) -> Model:
@@ -84,17 +95,27 @@ def _load_lerobot(folder: Path, options: Options) -> Model:
     return load_lerobot(folder, options)
 
 
-_AS_IT_IS = Family("lerobot", read_lerobot_spec, _load_lerobot)
-_TOKENS = replace(
+_AS_IT_IS = Family("lerobot", read_lerobot_spec, _load_lerobot, is_tuned=False)
+_AUDITED = replace(
     _AS_IT_IS,
-    name="tokens",
+    name="audited",
+    decodings=("exact", *LOSSY_DECODINGS),
+    audits=True,
+    require_options=Options.require_those_of_audits,
+)
+_DENOISING = replace(_AUDITED, denoises=True)
+_TOKENS = Family(
+    "tokens",
+    read_lerobot_spec,
+    _load_lerobot,
     decodings=("exact", "plain"),
     dtypes=("float32", "bfloat16"),
     why_not_lossy="has tokens whose neighbours are not nearby actions",
 )
-_FLOW = replace(
-    _AS_IT_IS,
-    name="flow",
+_FLOW = Family(
+    "flow",
+    read_lerobot_spec,
+    _load_lerobot,
     decodings=DECODINGS,
     dtypes=("float32", "bfloat16"),
     default_dtype=None,
@@ -104,7 +125,7 @@ _FLOW = replace(
 )
 _NATIVE = Family(
     "native",
-    read_native_spec,
+    _describe_native,
     _load_native,
     decodings=DECODINGS,
     dtypes=("float32", "float64", "bfloat16"),
@@ -119,6 +140,8 @@ FAMILIES = {
     "smolvla": _FLOW,
     "pi0": _FLOW,
     "pi05": _FLOW,
+    "act": _AUDITED,
+    **dict.fromkeys(("diffusion", "eo1", "evo1", "fineart_vla", "groot", "vla_jepa", "wall_x"), _DENOISING),
 }
 """By the type in a checkpoint's config.json. A LeRobot policy that has no entry runs as it is."""
 
@@ -137,7 +160,7 @@ class LoadedPolicy(BasePolicy):
         self.family = family = FAMILIES.get(kind, _AS_IT_IS)
         self.options = options = family.settle(kind, options)
         is_audited = family.audits and options.decoding == "relaxed" and options.tolerance != 0
-        self.spec = replace(family.describe(self.folder), is_audited=is_audited)
+        self.spec = replace(family.describe(self.folder, options.overrides), is_audited=is_audited)
         self.description = family.description(kind, options)
         self.batches = options.decoding in family.batches
         self.stores_joints = family.stores_joints
@@ -146,7 +169,7 @@ class LoadedPolicy(BasePolicy):
         self.decoding_name = options.decoding + steps  # for `decoding_label`
         self.arguments: Json = {"source": str(self.folder), **asdict(options)}  # of `open_policy`
         # A stored evaluation resumes only on the same arguments.
-        for name in ("refresh", "flow_steps"):
+        for name in ("refresh", "flow_steps", "overrides"):
             if self.arguments[name] is None:
                 del self.arguments[name]
         if family is _NATIVE:
@@ -158,6 +181,12 @@ class LoadedPolicy(BasePolicy):
     @property
     def fingerprint(self) -> str:
         return fingerprint(self.folder)
+
+    @property
+    def decodings(self) -> tuple[str, ...]:
+        """Those that differ for this folder. None if it runs in one way only."""
+        has_choice = self.family.is_tuned or (self.folder / DRAFT_FOLDER).is_dir()
+        return self.family.decodings if has_choice else ()
 
     def warm_up(self, task: str) -> None:
         if task != self._warmed_for:
@@ -220,6 +249,7 @@ def load_policy(
     revision: str | None = None,
     refresh: int | None = None,
     flow_steps: int | None = None,
+    overrides: Json | None = None,
 ) -> OpenedPolicy:
     """Load and check a policy from a bundled name, a folder or a Hub id. It may be one of LeRobot's own.
 
@@ -234,7 +264,8 @@ def load_policy(
     `device` defaults to the best present. `dtype` defaults to float32, or for a flow policy to its
     checkpoint's own where the device is fast in that. `depth` is the tokens to draft a round: a number, or
     "dynamic". `trust_remote_code` lets a checkpoint's own Python run, as pi0_fast's tokenizer needs.
-    `revision` is a branch, tag or commit of a Hub id.
+    `revision` is a branch, tag or commit of a Hub id. `overrides` change a LeRobot policy's config, as
+    `{"n_action_steps": 10}` does what LeRobot's --policy.n_action_steps=10 would.
     """
     if not is_address(source):
         source = find_policy(source, revision, trust_remote_code)
@@ -250,9 +281,10 @@ def load_policy(
         trust_remote_code=trust_remote_code,
         refresh=_builtin(refresh),
         flow_steps=_builtin(flow_steps),
+        overrides=overrides or None,
     )
     policy.session  # noqa: B018 (which loads it)
-    may_surprise = not policy.family.decodings if isinstance(policy, LoadedPolicy) else policy.is_lossy
+    may_surprise = not policy.family.is_tuned if isinstance(policy, LoadedPolicy) else policy.is_lossy
     if may_surprise:
         logger.warning(policy.description)
     return policy

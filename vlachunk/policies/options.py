@@ -1,8 +1,10 @@
 """How a policy is asked to run."""
 
+import json
 from dataclasses import dataclass
 
 from vlachunk.errors import InputError
+from vlachunk.files import Json
 from vlachunk.types import LOSSY_DECODINGS
 
 _RANGES = {  # for a flow policy
@@ -24,6 +26,19 @@ class Options:
     trust_remote_code: bool = False
     refresh: int | None = None
     flow_steps: int | None = None
+    overrides: Json | None = None  # of a LeRobot policy's config, as its --policy.* flags give them
+
+    def __post_init__(self) -> None:
+        if self.overrides is None:
+            return
+        try:
+            is_valid = isinstance(self.overrides, dict) and json.loads(json.dumps(self.overrides)) is not None
+        except (TypeError, ValueError):
+            is_valid = False
+        if not is_valid:
+            raise InputError(f"overrides must map settings to JSON values, unlike {self.overrides!r}.")
+        if "type" in self.overrides:
+            raise InputError("A checkpoint has its own type, so leave out --policy.type.")
 
     @property
     def is_lossy(self) -> bool:
@@ -31,9 +46,13 @@ class Options:
         return is_drafted or self.flow_steps is not None
 
     def require_those_of_tokens(self) -> None:
-        for name in ("refresh", "flow_steps"):
-            if getattr(self, name) is not None:
-                raise InputError(f"Only a flow policy (SmolVLA, pi0 or pi0.5) takes {name}.")
+        if self.refresh is not None:
+            raise InputError("Only a flow policy, Diffusion or ACT takes refresh.")
+        self._require_own_steps()
+
+    def require_those_of_audits(self) -> None:
+        self._require_own_steps()
+        self.require_those_of_flow()
 
     def require_those_of_flow(self) -> None:
         for name, (kind, noun, least, most) in _RANGES.items():
@@ -43,3 +62,10 @@ class Options:
                 raise InputError(f"The {name} must be {noun} from {least} to {most}, not {value!r}.")
             if name != "flow_steps" and self.decoding != "relaxed":
                 raise InputError(f"A {name} applies to relaxed decoding only, not to {self.decoding}.")
+
+    def _require_own_steps(self) -> None:
+        if self.flow_steps is not None:
+            raise InputError(
+                "Only a flow policy on our engine (SmolVLA, pi0 or pi0.5) takes flow_steps. "
+                "Another may have its own setting, such as --policy.num_inference_steps."
+            )

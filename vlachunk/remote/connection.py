@@ -28,6 +28,7 @@ from vlachunk.files import Json
 from vlachunk.observations import (
     finite_array,
     numbered_joints,
+    read_environment,
     read_inputs,
     require_task,
     split_observation,
@@ -49,7 +50,7 @@ from vlachunk.remote.codec import (
 from vlachunk.remote.openpi import LAYOUTS, as_frame, to_openpi
 from vlachunk.settings import Settings, validated
 from vlachunk.spec import PolicySpec
-from vlachunk.types import Chunk, Observation
+from vlachunk.types import ENVIRONMENT_COLUMN, Chunk, Observation
 
 KEY_VARIABLE = "VLACHUNK_API_KEY"
 KEY_FILE_VARIABLE = "VLACHUNK_API_KEY_FILE"
@@ -152,9 +153,11 @@ class OwnCodec:
 
     def _frame(self, observation: Observation) -> Observation:
         images, state = read_inputs(observation, self.info.spec, copies=False)
+        environment = read_environment(observation, self.info.spec)
+        known = {ENVIRONMENT_COLUMN: environment} if len(environment) else {}
         if quality := self._quality:
-            return as_frame({name: compress(each, quality) for name, each in images.items()}, state)
-        return as_frame(images, state)
+            return as_frame({name: compress(each, quality) for name, each in images.items()}, state) | known
+        return as_frame(images, state) | known
 
 
 class OpenpiCodec:

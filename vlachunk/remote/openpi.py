@@ -9,7 +9,7 @@ import numpy as np
 from vlachunk.control.binding import require_rename_map
 from vlachunk.errors import InputError, describe_unknown
 from vlachunk.files import Json
-from vlachunk.observations import require_task
+from vlachunk.observations import find_environment, require_task
 from vlachunk.spec import PolicySpec
 from vlachunk.types import IMAGE_PREFIX, STATE, Observation, Query
 
@@ -115,6 +115,7 @@ class OpenpiReader:
                 "To match names, start the server with --rename-map."
             )
         frame = as_frame({name: parts[own] for name, own in cameras.items()}, self._state(parts))
+        frame |= find_environment(parts)
         return (frame, self._prompt(parts)), {name: own for name, own in cameras.items() if name != own}
 
     def _renamed(self, message: Json) -> Json:

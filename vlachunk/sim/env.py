@@ -3,9 +3,11 @@
 Only here is an environment asked what else it has.
 """
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from itertools import count
+from numbers import Real
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, NamedTuple
 
 import gymnasium as gym
@@ -14,11 +16,11 @@ import numpy as np
 from vlachunk.control.clocks import Clock
 from vlachunk.control.interrupts import time_limit
 from vlachunk.errors import InputError, VlachunkError, describe_unknown
-from vlachunk.observations import finite_array
+from vlachunk.observations import find_environment, finite_array
 from vlachunk.sim.opengl import offer_backend
 from vlachunk.sim.scenes import EXAMPLE_SCENES
 from vlachunk.spec import moves_by_control_mode, states_a_move
-from vlachunk.types import Observation
+from vlachunk.types import ENVIRONMENT, Observation
 
 if TYPE_CHECKING:
     from mujoco import MjData, MjModel
@@ -75,35 +77,37 @@ class Simulation:
             given = {"options": options} if options else {}
             self._observation, self._info = self.env.reset(seed=seed, **(given))
         self.success = None
-        self._ticks = 0
+        self.rewards: list[float] = []  # one for each step
 
     def step(self, action: np.ndarray) -> bool:
         """Whether the episode has ended."""
         action = action.astype(self.action_space.dtype)
         with self._watching("step"):
             if isinstance(self.env, LazyEnv):
-                self._observation, (_, terminated, truncated, info) = None, self.env.advance(action)
+                self._observation = None
+                reward, terminated, truncated, info = self.env.advance(action)
             else:
-                self._observation, _, terminated, truncated, info = self.env.step(action)
+                self._observation, reward, terminated, truncated, info = self.env.step(action)
         self.success = next((bool(info[key]) for key in _SUCCESS_KEYS if key in info), self.success)
-        self._ticks += 1
-        return bool(terminated or truncated or self.success) or self._ticks >= self._max_ticks
+        self.rewards.append(float(reward) if isinstance(reward, Real | np.number | np.bool) else math.nan)
+        return bool(terminated or truncated or self.success) or len(self.rewards) >= self._max_ticks
 
     def observe(self) -> Observation:
         if self._observation is None:
             with self._watching("observe"):
                 self._observation = self.env.observe()
         observation = self._observation
-        if not isinstance(observation, Mapping) or not {"pixels", "agent_pos"} <= observation.keys():
-            given = list(observation) if isinstance(observation, Mapping) else type(observation).__name__
+        keys = list(observation) if isinstance(observation, Mapping) else []
+        if "agent_pos" not in keys or not {"pixels", ENVIRONMENT} & set(keys):
+            given = keys or type(observation).__name__
             raise InputError(
                 f"The environment's observation must be a dict of 'pixels' and 'agent_pos', not {given}."
             )
-        pixels = observation["pixels"]
+        pixels = observation.get("pixels", {})
         return {
             "pixels": dict(pixels) if isinstance(pixels, Mapping) else {self._lone_camera: pixels},
             "agent_pos": np.ravel(observation["agent_pos"]),
-        }
+        } | find_environment(observation)
 
     def view(self) -> np.ndarray:
         """The environment's own picture, or else the first camera's: uint8 [H, W, 3]."""
@@ -151,6 +155,10 @@ class Simulation:
         keys = self.keys()[0]
         stated = moves_by_control_mode(self.env.metadata.get("control_mode"), keys)
         return [states_a_move(key) if stated is None else key in stated for key in keys]
+
+    def resting_action(self) -> list[float]:
+        """What keeps the robot as its reset left it, where the environment says. Otherwise zeros."""
+        return self._info.get("resting_action", [0.0] * self.action_space.shape[0])
 
     def expert_plan(self, steps: int) -> np.ndarray:
         """What the environment's expert would do from here, float32 [steps, joints]."""
@@ -218,7 +226,7 @@ class Scene:
         """Scenes with the same one have the same joints and cameras."""
         return self.name.rpartition(":")[2]
 
-    def tasks(self) -> list[str]:
+    def tasks(self, options: EnvOptions | None = None) -> list[str]:
         """The names of its scenes, if this one names a group."""
         return [self.name]
 
@@ -238,6 +246,9 @@ class Scene:
             ) from error
         except Exception as error:  # an environment's constructor may raise anything
             raise InputError(f"Cannot make the environment {self.name}: {error!r}") from error
+
+    def require_suitable(self, policy_type: str) -> None:
+        """Refuse a kind of checkpoint that would be scored wrongly here."""
 
     def own_robot(self, clock: Clock) -> "SimulatedRobot | None":
         """One that keeps time more finely than the environment's steps do, if the scene has it."""

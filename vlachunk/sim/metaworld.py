@@ -267,7 +267,7 @@ class MetaWorldScene(BundledScene):
     robot_type = "metaworld"
     labels: ClassVar = {_OFFSETS: [f"{thing}_{axis}" for thing in ("object", "goal") for axis in "xyz"]}
 
-    def tasks(self) -> list[str]:
+    def tasks(self, options: EnvOptions | None = None) -> list[str]:
         groups, (prefix, task) = task_groups(), self.name.split("/", 1)
         require_choice("Meta-World task", task, [*groups, *groups["mt50"]])
         return [f"{prefix}/{each}" for each in groups.get(task, [task])]

@@ -13,9 +13,10 @@ from vlachunk.control.clocks import Clock
 from vlachunk.control.limits import Safety
 from vlachunk.control.robot import Robot, describe_robot
 from vlachunk.errors import InputError
+from vlachunk.observations import find_environment
 from vlachunk.sim.env import MAX_TICKS, EnvOptions, Simulation
 from vlachunk.spec import PolicySpec, joint_name
-from vlachunk.types import Features, Reading
+from vlachunk.types import Features, Observation, Reading
 
 if TYPE_CHECKING:
     from mujoco import MjData, MjModel
@@ -110,10 +111,13 @@ class GymRobot(SimulatedRobot):
         actions, states = simulation.keys(self._action_names, spec.action_keys or (), spec.state_keys or ())
         self._action_keys = actions
         self._state_keys = states
-        shapes = {name: np.shape(image) for name, image in simulation.observe()["pixels"].items()}
+        shapes = {name: np.shape(each) for name, each in _arrays(simulation.observe()).items()}
         self._observation_features = dict.fromkeys(states, float) | shapes
         measured = dict(zip(map(joint_name, states), self.state().tolist(), strict=True))
-        self._standing = self._bounded([measured.get(joint_name(key), 0.0) for key in actions])
+        rests = simulation.resting_action()
+        self._standing = self._bounded(
+            [measured.get(joint_name(key), rest) for key, rest in zip(actions, rests, strict=True)]
+        )
         # To hold the joints as the executor will.
         self.binding = bind(spec, describe_robot(self), self.fps, self._safety, self._rename_map)
         moves = {joint.key for joint in self.binding.joints if joint.is_move}
@@ -146,7 +150,7 @@ class GymRobot(SimulatedRobot):
         seen = self.simulation.observe()
         if self._origin_s is None:
             self._origin_s = self._clock.now()
-        return dict(zip(self._state_keys, seen["agent_pos"].tolist(), strict=True)) | seen["pixels"]
+        return dict(zip(self._state_keys, seen["agent_pos"].tolist(), strict=True)) | _arrays(seen)
 
     def send_action(self, action: dict[str, float]) -> dict[str, float]:
         if not self._catch_up() and self._command is not None:
@@ -181,3 +185,8 @@ class GymRobot(SimulatedRobot):
     def _bounded(self, action: Any) -> np.ndarray:
         space = self.simulation.action_space
         return np.clip(np.asarray(action, np.float32), space.low, space.high).astype(np.float32)
+
+
+def _arrays(observation: Observation) -> dict[str, np.ndarray]:
+    """All of it but the joints."""
+    return observation["pixels"] | find_environment(observation)

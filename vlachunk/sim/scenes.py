@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING
 
 from vlachunk.errors import InputError
+from vlachunk.files import Json
 
 if TYPE_CHECKING:
     from vlachunk.sim.env import Scene
@@ -11,7 +12,9 @@ if TYPE_CHECKING:
 DEFAULT_SCENE = "vlachunk/ConveyorSort-v0"
 DEFAULT_POLICY = "conveyor"  # the bundled one that was trained on it
 EXAMPLE_SCENES = (DEFAULT_SCENE, "metaworld/mt10", "metaworld/mt50")
-SCENE_NAMES = "a gymnasium id, module:id, metaworld/TASK or metaworld/mt10"
+SCENE_NAMES = "a gymnasium id, module:id, metaworld/TASK, metaworld/mt10 or lerobot/TYPE"
+LEROBOT_SCENES = "lerobot/"
+LEROBOT_FIRST_SEED = 1000  # of lerobot-eval's episodes
 
 
 def _conveyor(name: str) -> "Scene":
@@ -26,8 +29,18 @@ def _metaworld(name: str) -> "Scene":
     return MetaWorldScene(name)
 
 
+def _lerobot(name: str) -> "Scene":
+    from vlachunk.sim.lerobot import LeRobotScene
+
+    return LeRobotScene(name)
+
+
 # A key that ends in "/" stands for every name that starts so.
-SCENES: dict[str, Callable[[str], "Scene"]] = {DEFAULT_SCENE: _conveyor, "metaworld/": _metaworld}
+SCENES: dict[str, Callable[[str], "Scene"]] = {
+    DEFAULT_SCENE: _conveyor,
+    "metaworld/": _metaworld,
+    LEROBOT_SCENES: _lerobot,
+}
 
 
 def find_scene(name: str) -> "Scene":
@@ -37,14 +50,14 @@ def find_scene(name: str) -> "Scene":
     return (SCENES.get(name) or SCENES.get(name[: name.find("/") + 1], Scene))(name)
 
 
-def expand(names: Iterable[str]) -> list[str]:
+def expand(names: Iterable[str], options: Json | None = None) -> list[str]:
     """The names, with each group replaced by its tasks."""
-    return [task for name in names for task in find_scene(name).tasks()]
+    return [task for name in names for task in find_scene(name).tasks(options)]
 
 
-def expand_for_one_robot(names: Iterable[str]) -> list[str]:
+def expand_for_one_robot(names: Iterable[str], options: Json | None = None) -> list[str]:
     """As `expand`, for scenes that share a dataset or a policy."""
-    tasks = expand(names)
+    tasks = expand(names, options)
     if len(robots := {find_scene(task).robot_type for task in tasks}) > 1:
         raise InputError(f"These scenes must have one kind of robot, but have {', '.join(sorted(robots))}.")
     return tasks

@@ -23,7 +23,15 @@ from vlachunk.hub import HUB_ID, cached_datasets, find_folder
 from vlachunk.observations import require_instruction
 from vlachunk.policies.native.tokenizer import JointLayout, stand_in_names
 from vlachunk.spec import joint_name, listed_names
-from vlachunk.types import ACTION, IMAGE_PREFIX, STATE, Observation, camera_name
+from vlachunk.types import (
+    ACTION,
+    ENVIRONMENT,
+    ENVIRONMENT_COLUMN,
+    IMAGE_PREFIX,
+    STATE,
+    Observation,
+    camera_name,
+)
 
 LABEL_PREFIX = "label."  # then "plan", or one of the scene's own labels
 PLAN = "label.plan"  # the expert's whole chunk from this frame, flat and time-major, whatever was executed
@@ -216,8 +224,12 @@ class Dataset:
     def requests(self, span: range) -> Iterator[tuple[Observation, str]]:
         """Each frame as a policy would be asked about it."""
         numbers = self.numbers(span)
-        for pixels, state, task in zip(self.images(span), numbers.states, numbers.tasks, strict=True):
-            yield {"pixels": pixels, "agent_pos": state}, self.tasks[task]
+        has_environment = ENVIRONMENT_COLUMN in self._meta.features
+        known = {ENVIRONMENT: self._column(ENVIRONMENT_COLUMN, span)} if has_environment else {}
+        vectors = {"agent_pos": numbers.states} | known
+        for frame, pixels in enumerate(self.images(span)):
+            observation = {"pixels": pixels} | {key: each[frame] for key, each in vectors.items()}
+            yield observation, self.tasks[numbers.tasks[frame]]
 
     def _scan(self) -> None:
         """Finds the episodes, and keeps an even sample for statistics, with the state after each of it."""

@@ -1,4 +1,4 @@
-"""Distil a draft for SmolVLA, pi0 or pi0.5, and calibrate its audit on held-out frames."""
+"""Distil a draft for continuous actions, and calibrate its audit on held-out frames."""
 
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -15,8 +15,9 @@ from torch import Tensor
 from vlachunk.control.draft import DraftWeights, run_draft
 from vlachunk.errors import InputError
 from vlachunk.files import Json
-from vlachunk.policies.flow.draft import LEAST_ROWS, Auditor, FlowDraftNetwork, accepted_rows, distances
-from vlachunk.policies.lerobot.flow import ExactFlow
+from vlachunk.policies.flow.draft import LEAST_ROWS, FlowDraftNetwork, accepted_rows, distances
+from vlachunk.policies.lerobot.flow import PlainFlow
+from vlachunk.policies.lerobot.model import LeRobotModel
 from vlachunk.policies.lerobot.relaxed import FlowDraftConfig, StoredDraft
 from vlachunk.policies.weights import copy_without_draft, target_digest
 from vlachunk.sim.env import Simulation
@@ -59,15 +60,18 @@ def distill_flow(job: DistillJob) -> None:
     with process_group(job.out, job.device) as group, ExitStack() as scenes:
         dataset = Dataset(job.source) if job.source else None
         model = job.load_target(group.device)
-        if not isinstance(model, ExactFlow):
+        assert isinstance(model, LeRobotModel)
+        if type(model) is PlainFlow:
             raise InputError(f"The policy in {job.folder} runs only plain, so it cannot audit a draft.")
         rounds, held_out, sources = _choose_frames(job, model, dataset, scenes)
-        draft, learnt, run_key = _train(job, group, rounds, f"{digest} {sources}")
+        draft, learnt, run_key = _train(
+            job, group, rounds, f"{digest} {sources} {job.target.options.overrides} from zeros"
+        )
         trials = try_audit(group, model, draft, held_out(draft.arrays()), learnt.chunks, run_key)
         if not group.leads:
             return
         speeds = tuple(index for index, is_move in enumerate(_moves(job, dataset)) if is_move)
-        calibration, report = calibrate(trials, draft.actions.std.cpu(), speeds)
+        calibration, report = calibrate(trials, draft.actions.std.cpu(), speeds, model.target.most_levels)
         report["unseen_by_policy"] = _plays(job)
         config = FlowDraftConfig(**asdict(draft.size), **calibration._asdict(), target_digest=digest)
         with copy_without_draft(job.folder, job.out) as staging:
@@ -105,14 +109,14 @@ def _plays(job: DistillJob) -> bool:
 def _moves(job: DistillJob, dataset: Dataset | None) -> list[bool]:
     if dataset and not job.names_scenes:
         return find_moves(dataset)
-    with closing(find_scene(job.recipe.collect.scenes(1)[0]).make()) as env:
+    with closing(find_scene(job.recipe.collect.scenes(1, job.env_options)[0]).make(job.env_options)) as env:
         simulation = Simulation(env)
         simulation.reset(0)
         return simulation.moves()
 
 
 def _choose_frames(
-    job: DistillJob, model: ExactFlow, dataset: Dataset | None, scenes: ExitStack
+    job: DistillJob, model: LeRobotModel, dataset: Dataset | None, scenes: ExitStack
 ) -> tuple[list[Source], Source, str]:
     """Those of each round, those held out, and all that they depend on. Two sources share the frames."""
     recipe = job.recipe.distill
@@ -123,11 +127,11 @@ def _choose_frames(
         learnt, held_out = split(recorded)
         return [lambda _: learnt], lambda _: held_out, key
 
-    episode_scenes = job.recipe.collect.scenes(max(2, recipe.episodes))
-    player = EpisodePlayer(model, episode_scenes, recipe.seed, frames, scenes)
+    episode_scenes = job.recipe.collect.scenes(max(2, recipe.episodes), job.env_options)
+    player = EpisodePlayer(model, episode_scenes, recipe.seed, frames, scenes, job.env_options)
     played = player.segments(player.episodes)
     for first in (*recorded[:1], played[0]):  # one that does not suit the policy fails now, and not hours on
-        next(first.answers(1))
+        next(first.answers(1, False))
     # The policy may have been fitted on the dataset, so only new episodes calibrate.
     learnt_episodes, held_episodes = ([each.episode for each in side] for side in split(played))
     own, *drafts = filter(None, (learnt_episodes[start::_ROUNDS] for start in range(_ROUNDS)))
@@ -137,7 +141,11 @@ def _choose_frames(
     def both_drive(draft: DraftWeights | None) -> list[Segment]:
         return player.segments(held_episodes[::2]) + player.segments(held_episodes[1::2], draft)
 
-    return rounds, both_drive, f"{key} {recipe.seed} {recipe.episodes} {job.recipe.collect.env}"
+    return (
+        rounds,
+        both_drive,
+        f"{key} {recipe.seed} {recipe.episodes} {job.recipe.collect.env} {job.env_options}",
+    )
 
 
 class Calibration(NamedTuple):
@@ -148,7 +156,7 @@ class Calibration(NamedTuple):
 
 def try_audit(
     group: ProcessGroup,
-    model: ExactFlow,
+    model: LeRobotModel,
     draft: FlowDraftNetwork,
     segments: Sequence[Segment],
     others: Tensor,
@@ -157,21 +165,25 @@ def try_audit(
     """`others` are chunks from other episodes."""
     size = draft.size
     weights = draft.arrays()
-    auditor = Auditor(model.engine, LEVELS, (size.rows, model.config.max_action_dim), draft.actions.std)
+    target = model.target
+    auditor = target.auditor(LEVELS, draft.actions.std)
 
     def try_segments(span: range) -> Columns:
         torch.manual_seed(span.start)
         trials = []
         for index in span:
-            for found in segments[index].answers(1):
+            for found in segments[index].answers(1, True):
                 signs = torch.ones(size.joints)
                 signs[torch.randint(size.joints, ())] = -1
                 own = found.chunks[0]
                 drafted = torch.from_numpy(run_draft(weights, *found.inputs[0]))
                 chunks = [own, drafted, others[torch.randint(len(others), ())], own * signs]
-                with model.engine.running():
+                with target.running():
                     moves = [auditor.moves(found.context, each) for each in chunks]
-                trials.append((torch.stack(chunks).numpy(), torch.stack(moves).numpy(), np.int64(index)))
+                executed = (
+                    torch.stack(each)[..., target.executed_rows, :].numpy() for each in (chunks, moves)
+                )
+                trials.append((*executed, np.int64(index)))
         columns = map(np.stack, zip(*trials, strict=True))
         return dict(zip(("chunks", "moves", "segment"), columns, strict=True))
 
@@ -179,7 +191,9 @@ def try_audit(
     return store.take(range(len(store)))
 
 
-def calibrate(trials: Trials, scale: Tensor, speeds: tuple[int, ...]) -> tuple[Calibration, Json]:
+def calibrate(
+    trials: Trials, scale: Tensor, speeds: tuple[int, ...], most_levels: int
+) -> tuple[Calibration, Json]:
     """Every other segment sets the audit, and the rest measure it. `scale` is each joint's deviation."""
     is_second = trials["segment"] % 2 == 1
     halves = [{name: each[half] for name, each in trials.items()} for half in (~is_second, is_second)]
@@ -189,7 +203,7 @@ def calibrate(trials: Trials, scale: Tensor, speeds: tuple[int, ...]) -> tuple[C
     def merit(each: Calibration) -> float:
         return measure_audit(setting, scale, each)["drafts_passed"] - _SECOND_LEVEL_GAIN * len(each.levels)
 
-    choices = [*combinations(LEVELS, 1), *combinations(LEVELS, 2)]
+    choices = [each for count in range(most_levels) for each in combinations(LEVELS, count + 1)]
     best = max((_with_threshold(setting, scale, Calibration(each, 0, speeds)) for each in choices), key=merit)
     return best, measure_audit(measuring, scale, best) | {"set_on_others": is_split}
 

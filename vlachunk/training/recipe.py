@@ -5,6 +5,7 @@ from typing import Annotated, Literal, Self
 from pydantic import Field, model_validator
 
 from vlachunk.errors import require_installed
+from vlachunk.files import Json
 from vlachunk.policies.native.config import Architecture
 from vlachunk.settings import Count, Many, Settings, Width, read_yaml, validated
 from vlachunk.sim.scenes import DEFAULT_SCENE, expand_for_one_robot
@@ -26,9 +27,9 @@ class CollectRecipe(Settings):
     env: Many[str] = (DEFAULT_SCENE,)
     frame_every: Count = 1
 
-    def scenes(self, episodes: int) -> list[str]:
+    def scenes(self, episodes: int, env_options: Json | None = None) -> list[str]:
         """Each episode's. Every entry of `env` gets an equal, unbroken run of them."""
-        names = expand_for_one_robot(self.env)
+        names = expand_for_one_robot(self.env, env_options)
         return [names[episode * len(names) // episodes] for episode in range(episodes)]
 
 

@@ -1,12 +1,12 @@
-"""What a flow policy's draft learns from: the policy's answers on recorded frames and on played ones."""
+"""What an audited draft learns from: the policy's answers on recorded frames and on played ones."""
 
 import zlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from copy import deepcopy
 from dataclasses import dataclass
 from functools import partial
-from itertools import batched, islice, pairwise
+from itertools import batched, pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -14,14 +14,12 @@ import torch
 from torch import Tensor
 from torch.nn.functional import smooth_l1_loss
 
-from vlachunk.control.draft import DraftWeights, run_draft
+from vlachunk.control.draft import DraftInput, DraftWeights, run_draft
 from vlachunk.errors import InputError
+from vlachunk.observations import History
 from vlachunk.policies.flow.draft import DraftSize, FlowDraftNetwork
-from vlachunk.policies.flow.network import PrefixCache
-from vlachunk.policies.lerobot.flow import ExactFlow, stacked_batches
-from vlachunk.policies.lerobot.model import as_array
-from vlachunk.policies.lerobot.relaxed import DraftInput, draft_inputs
-from vlachunk.sim.env import Simulation, training_rng
+from vlachunk.policies.lerobot.model import LeRobotModel, as_array, stacked_batches
+from vlachunk.sim.env import EnvOptions, Simulation, training_rng
 from vlachunk.sim.scenes import find_scene
 from vlachunk.spec import REPLAN_TICKS
 from vlachunk.training.dataset import Dataset, spans, spread
@@ -32,7 +30,7 @@ HELD_OUT_EVERY = 10  # episodes
 MOST_HELD_OUT_FRAMES = 1200
 _LONGEST_SEGMENT = 24
 _EPISODE_FRAMES = 20  # at most
-_PLAYED_ROWS = (REPLAN_TICKS, 3 * REPLAN_TICKS)  # of a chunk: the least and the most
+_MOST_PLAYED_ROWS = 3 * REPLAN_TICKS  # of a chunk, unless the policy plays more itself
 _MOST_SHARDS = 200  # so that a slow policy loses little to an interruption, and a fast one opens few files
 _BATCH = 20
 _ROWS_AT_ONCE = 512
@@ -47,8 +45,12 @@ class Answers(NamedTuple):
 
     queries: Sequence[Query]
     inputs: list[DraftInput]
-    context: PrefixCache  # valid until the engine's next request
+    context: object  # for an audit, until the policy's next request
     chunks: Tensor  # [batch, rows, joints], in the policy's own units, on the host
+
+
+type AnswerSegment = Callable[[int, bool], Iterator[Answers]]
+"""It takes the most frames in a batch, and whether the policy samples `from_noise`."""
 
 
 @dataclass(frozen=True)
@@ -57,39 +59,50 @@ class Segment:
 
     episode: int
     most_frames: int
-    answers: Callable[[int], Iterator[Answers]]  # in batches of at most so many
+    answers: AnswerSegment
 
 
 @torch.inference_mode()
-def answer_queries(model: ExactFlow, queries: Sequence[Query]) -> Answers:
-    batch = stacked_batches([model.batch(*each) for each in queries])
-    contexts: list[PrefixCache] = []
-
-    def keep(context: PrefixCache) -> bool:
-        contexts.append(context)
-        return True
-
-    (chunks,) = model.engine.sample(model.adapter.request(batch), needs_steps=keep)
-    inputs = draft_inputs(model.adapter, model.engine, batch)
-    return Answers(queries, inputs, contexts[0], chunks[..., : model.spec.action_size].cpu())
+def answer_queries(model: LeRobotModel, queries: Sequence[Query], from_noise: bool) -> Answers:
+    batches = [model.batch(*each) for each in queries]
+    batch = stacked_batches(batches) if len(batches) > 1 else batches[0]
+    context, chunks = model.target.teach(batch, from_noise)
+    return Answers(queries, model.target.draft_inputs(batch), context, chunks[..., : model.spec.action_size])
 
 
-def dataset_segments(model: ExactFlow, dataset: Dataset, most_frames: int) -> list[Segment]:
-    """Evenly over the dataset, with frames about as far apart as the executor's requests."""
+def _answered(
+    model: LeRobotModel, queries: Iterable[Query], batch: int, from_noise: bool
+) -> Iterator[Answers]:
+    size = batch if model.target.takes_batches else 1
+    return (answer_queries(model, some, from_noise) for some in batched(queries, size))
+
+
+def dataset_segments(model: LeRobotModel, dataset: Dataset, most_frames: int) -> list[Segment]:
+    """Evenly over the dataset, with frames about as far apart as a flow policy's requests."""
+    spec = model.spec
+    if spec.history > 1 and dataset.ticks_a_frame != 1:
+        raise InputError(f"{dataset.root} skips frames, but the policy reads those of consecutive ticks.")
     stride = max(1, round(REPLAN_TICKS / dataset.ticks_a_frame))
     longest = min(_LONGEST_SEGMENT, max(2, most_frames // 4))
     segments = []
 
-    def read(frames: range, batch: int) -> Iterator[Answers]:
-        queries = islice(dataset.requests(range(frames[0], frames[-1] + 1)), 0, None, stride)
-        return (answer_queries(model, some) for some in batched(queries, batch))
+    def read(episode_start: int, frames: range) -> Iterator[Query]:
+        history = History(spec)
+        span = range(max(episode_start, frames[0] - (spec.history - 1) * spec.history_stride), frames[-1] + 1)
+        for frame, (observation, task) in zip(span, dataset.requests(span), strict=True):
+            history.add(observation)
+            if frame in frames:
+                yield history.latest(), task
+
+    def answer(episode_start: int, frames: range, batch: int, from_noise: bool) -> Iterator[Answers]:
+        return _answered(model, read(episode_start, frames), batch, from_noise)
 
     for episode, (start, stop) in enumerate(pairwise([*dataset.episode_starts, dataset.count])):
         frames = range(start, stop, stride)
         parts = -(-len(frames) // longest)
         for part in range(parts):
             own = frames[part * len(frames) // parts : (part + 1) * len(frames) // parts]
-            segments.append(Segment(episode, len(own), partial(read, own)))
+            segments.append(Segment(episode, len(own), partial(answer, start, own)))
     return _within(segments, most_frames)
 
 
@@ -97,7 +110,13 @@ class EpisodePlayer:
     """Plays numbered episodes, each in its own one of `scenes`."""
 
     def __init__(
-        self, model: ExactFlow, scenes: Sequence[str], seed: int, most_frames: int, stack: ExitStack
+        self,
+        model: LeRobotModel,
+        scenes: Sequence[str],
+        seed: int,
+        most_frames: int,
+        stack: ExitStack,
+        env_options: EnvOptions | None = None,
     ) -> None:
         """It leaves out the episodes for which `most_frames` has no room."""
         self.episodes = spread(range(len(scenes)), max(2, most_frames // _EPISODE_FRAMES))
@@ -106,6 +125,7 @@ class EpisodePlayer:
         self._scenes = scenes
         self._seed = seed
         self._stack = stack
+        self._env_options = env_options
         self._simulations: dict[str, Simulation] = {}
 
     def segments(self, episodes: Sequence[int], draft: DraftWeights | None = None) -> list[Segment]:
@@ -113,38 +133,44 @@ class EpisodePlayer:
         play = partial(self._by_draft, draft) if draft else self._by_policy
         return [Segment(each, self._frames, partial(play, each)) for each in episodes]
 
-    def _by_policy(self, episode: int, batch: int) -> Iterator[Answers]:
+    def _by_policy(self, episode: int, batch: int, from_noise: bool) -> Iterator[Answers]:
         found: list[Answers] = []
 
         def drive(query: Query) -> Tensor:
-            found.append(answer_queries(self._model, [query]))
+            found.append(answer_queries(self._model, [query], from_noise))
             return found[-1].chunks[0].clone()
 
         return (found.pop() for _ in self._play(episode, drive))
 
-    def _by_draft(self, draft: DraftWeights, episode: int, batch: int) -> Iterator[Answers]:
+    def _by_draft(self, draft: DraftWeights, episode: int, batch: int, from_noise: bool) -> Iterator[Answers]:
         model = self._model
 
         def drive(query: Query) -> Tensor:
-            (seen,) = draft_inputs(model.adapter, model.engine, model.batch(*query))
+            (seen,) = model.target.draft_inputs(model.batch(*query))
             return torch.from_numpy(run_draft(draft, *seen))
 
-        return (answer_queries(model, some) for some in batched(self._play(episode, drive), batch))
+        return _answered(model, self._play(episode, drive), batch, from_noise)
 
     def _play(self, episode: int, drive: Callable[[Query], Tensor]) -> Iterator[Query]:
         model = self._model
         if (name := self._scenes[episode]) not in self._simulations:
-            env = self._stack.enter_context(find_scene(name).make())
+            env = self._stack.enter_context(find_scene(name).make(self._env_options))
             self._simulations[name] = Simulation(env, list(model.spec.cameras))
         simulation = self._simulations[name]
         simulation.reset(training_rng("distill", self._seed, episode))
-        for rows in np.random.default_rng(episode).integers(*_PLAYED_ROWS, self._frames, endpoint=True):
-            query = deepcopy(simulation.observe()), simulation.require_instruction()
+        history = History(model.spec)
+        played_rows = REPLAN_TICKS, max(_MOST_PLAYED_ROWS, model.spec.replan_ticks)
+        for rows in np.random.default_rng(episode).integers(*played_rows, self._frames, endpoint=True):
+            history.add(deepcopy(simulation.observe()))
+            query = history.latest(), simulation.require_instruction() if model.spec.reads_task else ""
             with torch.inference_mode():
-                (actions,) = as_array(model.after(model.adapter.actions(drive(query)[None])))
+                (actions,) = as_array(model.after(model.target.actions(drive(query)[None])))
             yield query
-            if any(map(simulation.step, actions[:rows])):
-                return
+            for row, action in enumerate(actions[:rows]):
+                if row and model.spec.history > 1:
+                    history.add(deepcopy(simulation.observe()))
+                if simulation.step(action):
+                    return
 
 
 def split(segments: Sequence[Segment]) -> tuple[list[Segment], list[Segment]]:
@@ -152,9 +178,7 @@ def split(segments: Sequence[Segment]) -> tuple[list[Segment], list[Segment]]:
     episodes = list(dict.fromkeys(each.episode for each in segments))
     held = set(episodes[::-HELD_OUT_EVERY])
     if len(episodes) < 2:
-        raise InputError(
-            "A flow policy's draft needs two episodes or more, as one is held out to calibrate on."
-        )
+        raise InputError("An audited draft needs two episodes or more, as one is held out to calibrate on.")
     held_out = _within([each for each in segments if each.episode in held], MOST_HELD_OUT_FRAMES)
     return [each for each in segments if each.episode not in held], held_out
 
@@ -174,14 +198,18 @@ def _within(segments: Sequence[Segment], most_frames: int) -> list[Segment]:
 
 
 def store_answers(group: ProcessGroup, segments: Sequence[Segment], run_key: str) -> Store:
-    """Columns of a `DraftInput`'s fields, `chunk` and `task`."""
+    """Columns of a `DraftInput`'s fields, `chunk` and `task`.
+
+    The policy starts from zeros in place of noise. Where several chunks are right, it then always gives the
+    same one, whereas a draft that saw them all would learn their mean, which may be right in no way.
+    """
 
     def answer(span: range) -> Columns:
         torch.manual_seed(span.start)
         rows = [
             (*seen, chunk.numpy(), np.int64(zlib.crc32(task.encode())))
             for index in span
-            for found in segments[index].answers(_BATCH)
+            for found in segments[index].answers(_BATCH, False)
             for seen, chunk, (_, task) in zip(found.inputs, found.chunks, found.queries, strict=True)
         ]
         columns = map(np.stack, zip(*rows, strict=True))
@@ -227,11 +255,12 @@ class DistillDataset:
     def loss(self, draft: FlowDraftNetwork, batch_size: int) -> Tensor:
         device = draft.mean_views.device
         frames = torch.randint(len(self._answers), (batch_size,))
-        rows = {name: each.to(device) for name, each in self._answers.take(frames).items()}
+        rows = {name: self._rows[name][frames].to(device) for name in ("state", "chunk")}
+        seen = self._answers.take(frames)["views"] if draft.size.cameras else draft.mean_views[None]
         # pi0.5 spells its state among its words, but a robot gets those once. So they are another frame's.
         places = self._task_starts[frames] + (torch.rand(batch_size) * self._task_sizes[frames]).long()
         words = self._rows["words"][self._by_task[places]].to(device)
-        views = rows["views"] + _VIEW_NOISE * torch.randn_like(draft.mean_views)
+        views = seen.to(device) + _VIEW_NOISE * torch.randn_like(draft.mean_views)
         errors = (draft(views, rows["state"], words) - rows["chunk"]) / draft.actions.std
         weights = torch.linspace(1, _LAST_ROW_WEIGHT, errors.shape[1], device=device)[:, None]
         losses = smooth_l1_loss(errors, torch.zeros_like(errors), reduction="none", beta=0.05)

@@ -99,8 +99,13 @@ def _eye(hidden: int) -> nn.Module:
     return nn.Sequential(*layers, nn.Flatten(), nn.Linear(_CHANNELS[-1] * side**2, hidden))
 
 
+def audit_noise(shape: Sequence[int]) -> Tensor:
+    """It is fixed, so that a verdict repeats, and torch's generator is left to exact chunks."""
+    return torch.randn(*shape, generator=torch.Generator().manual_seed(0))
+
+
 class Auditor:
-    """Sessions share it. Call it only while its engine is `running`."""
+    """On the engine. Sessions share it. Call it only while its engine is `running`."""
 
     def __init__(
         self, engine: FlowEngine, levels: Sequence[float], shape: tuple[int, int], scale: Tensor
@@ -110,9 +115,7 @@ class Auditor:
         self.scale = scale.cpu()
         steps = torch.tensor([round((1 - each) * LEVEL_STEPS) for each in levels])
         self.steps = steps.to(engine.device)
-        # It is fixed, so that a verdict repeats, and torch's generator is left to exact chunks.
-        noise = torch.randn(shape, generator=torch.Generator().manual_seed(0))
-        self.noise = noise.repeat(len(levels), 1, 1).to(engine.device)
+        self.noise = audit_noise(shape).repeat(len(levels), 1, 1).to(engine.device)
         self.denoise = engine.stage(self._endings)
         engine.rehearse(self._rehearse)
 

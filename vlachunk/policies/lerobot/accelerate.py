@@ -14,9 +14,9 @@ from vlachunk.policies.flow.engine import FlowEngine
 from vlachunk.policies.folders import find_policy
 from vlachunk.policies.lerobot import checking
 from vlachunk.policies.lerobot.families import FLOW_ADAPTERS
-from vlachunk.policies.lerobot.flow import ExactSampler, FlowAdapter, Sampler
-from vlachunk.policies.lerobot.model import Batch, Sampling
-from vlachunk.policies.lerobot.relaxed import DraftedEngine, StoredDraft, load_flow_draft
+from vlachunk.policies.lerobot.flow import ExactSampler, FlowAdapter
+from vlachunk.policies.lerobot.relaxed import AuditedDraft, StoredDraft, load_flow_draft
+from vlachunk.policies.lerobot.sampler import Batch, Sampler, Sampling
 from vlachunk.policies.lerobot.weights import UnsupportedModelError, WeightConverter
 from vlachunk.policies.options import Options
 from vlachunk.types import DECODINGS, LOSSY_DECODINGS, STATE, decoding_label
@@ -184,10 +184,10 @@ class _Accelerated:
     def _use(self, engine: FlowEngine | None) -> None:
         """With None, the old engine's memory is freed, and nothing counts as checked until told so."""
         self._exact = self._drafting = self._checked = None
-        if engine and self._draft:
-            self._drafting = DraftedEngine(self.adapter, engine, self._draft, self._options).sampler()
         if engine:
             self._exact = ExactSampler(self.adapter, engine)
+        if self._exact and self._draft:
+            self._drafting = AuditedDraft(self._exact, self._draft, self._options).sampler(self._exact)
 
     def _warn_once(self, why: str) -> None:
         if why not in self._warned:

@@ -2,9 +2,11 @@
 
 from collections import defaultdict, deque
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
-from dataclasses import MISSING, fields, replace
+from contextlib import AbstractContextManager
+from copy import deepcopy
+from dataclasses import MISSING, fields
 from pathlib import Path
-from typing import Any, ClassVar, NamedTuple, Unpack
+from typing import Any, ClassVar, NamedTuple, Self, Unpack
 
 import numpy as np
 import torch
@@ -16,22 +18,17 @@ from lerobot.utils.constants import OBS_LANGUAGE_ATTENTION_MASK, OBS_LANGUAGE_TO
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
+from vlachunk.control.draft import DraftInput, views_of
 from vlachunk.control.messages import RelativeCost, Request
-from vlachunk.errors import InputError
 from vlachunk.policies.engine import Batcher, Job, Outcome
+from vlachunk.policies.flow.draft import Auditor
 from vlachunk.policies.flow.engine import Camera, FlowEngine, FlowNetwork, FlowRequest
-from vlachunk.policies.flow.network import NoisyRows
-from vlachunk.policies.lerobot.model import (
-    Batch,
-    ChunkActions,
-    LeRobotModel,
-    LeRobotSession,
-    Prepared,
-    Sampling,
-    SeededTurns,
-)
+from vlachunk.policies.flow.network import NoisyRows, PrefixCache
+from vlachunk.policies.lerobot.model import LeRobotModel, LeRobotSession, Prepared, SeededTurns
+from vlachunk.policies.lerobot.sampler import Batch, NeedsSteps, Sampled, Sampler, Sampling, Target, about
 from vlachunk.policies.lerobot.weights import UnsupportedModelError, WeightConverter
-from vlachunk.types import ACTION, Chunk, Observation, Work
+from vlachunk.policies.options import Options
+from vlachunk.types import ACTION, STATE, Work
 
 _FOR_TRAINING = ("optimizer_", "scheduler_", "time_sampling_", "compile_", "train_", "freeze_", "gradient_")
 _READ_AT_EACH_CHUNK = ("n_action_steps", "rtc_config")
@@ -107,6 +104,9 @@ class FlowAdapter:
         """From [batch, rows, max_action_dim] to what `predict_action_chunk` returns."""
         return sampled[:, :, : self.config.output_features[ACTION].shape[0]]
 
+    def reading_work(self, cameras: int, words: int) -> tuple[Work, ...]:
+        return Work("encode", cameras), Work("prefill", cameras * self.image_tokens + words)
+
     def fixed_settings(self) -> list[tuple[str, str]]:
         """Those that an engine is built and checked for."""
         # The rest of LeRobot's common settings say where the policy came from.
@@ -172,111 +172,178 @@ class FlowAdapter:
         return rows._replace(prefix=prefix, pull=rows.pull + by_row[:, None] * by_step)
 
 
-class Sampled(NamedTuple):
-    actions: Tensor  # [batch, rows so far, joints], in the model's own units, on any device
-    about: Chunk  # all but its actions. Its work is that so far, for one request
-
-
-def about(work: tuple[Work, ...], **others: Any) -> Chunk:
-    passes, drafts = (sum(each.stage == stage for each in work) for stage in ("pass", "draft"))
-    return Chunk(np.empty(0), passes, drafts=drafts, listed_work=work, **others)
-
-
-class Sampler:
-    """LeRobot's own code."""
+class PlainSampler(Sampler):
+    """LeRobot's own code, with its work listed as the engine's is."""
 
     def __init__(self, adapter: FlowAdapter) -> None:
         self.adapter = adapter
 
     def sample(self, batch: Batch, first_rows: int = 0, **sampling: Unpack[Sampling]) -> Iterator[Sampled]:
-        """The `first_rows` may come ahead of the rest. `sampling` is as `predict_action_chunk` takes it."""
-        reading = self._reading(self.adapter.cameras(batch), batch[OBS_LANGUAGE_TOKENS].shape[1])
-        is_guided = bool(self.adapter.rtc and self.adapter.rtc.mode == "guided")  # which takes a gradient
+        adapter = self.adapter
+        reading = adapter.reading_work(len(adapter.cameras(batch)), batch[OBS_LANGUAGE_TOKENS].shape[1])
+        is_guided = bool(adapter.rtc and adapter.rtc.mode == "guided")  # which takes a gradient
         with torch.inference_mode(not is_guided), torch.no_grad():
-            actions = self.adapter.policy.predict_action_chunk(batch, **sampling)
-        yield Sampled(actions, about((*reading, *self._steps(actions.shape[1]))))
-
-    def reset(self) -> None:
-        """For a new episode."""
-
-    def _reading(self, cameras: Sequence[Camera], words: int) -> tuple[Work, ...]:
-        return Work("encode", len(cameras)), Work("prefill", len(cameras) * self.adapter.image_tokens + words)
-
-    def _steps(self, rows: int) -> tuple[Work, ...]:
-        return (Work("pass", rows),) * self.adapter.steps
+            actions = adapter.policy.predict_action_chunk(batch, **sampling)
+        yield Sampled(actions, about(reading + (Work("pass", actions.shape[1]),) * adapter.steps))
 
 
-class ExactSampler(Sampler):
+class ExactSampler(Target):
+    most_levels = 2
+    takes_batches = True
+    executed_rows = slice(0, None)
+
     def __init__(self, adapter: FlowAdapter, engine: FlowEngine) -> None:
-        super().__init__(adapter)
+        self.adapter = adapter
         self.engine = engine
 
-    def sample(self, batch: Batch, first_rows: int = 0, **sampling: Unpack[Sampling]) -> Iterator[Sampled]:
-        request = self.adapter.request(batch, **sampling)
-        return self.described(request, self.engine.sample(request, first_rows))
+    @property
+    def steps(self) -> int:
+        return self.adapter.steps
 
-    def reading_work(self, request: FlowRequest) -> tuple[Work, ...]:
-        seen = [each for each in request.cameras if each.frames is not None]
-        return self._reading(seen, int(request.is_word.any(0).sum()))
+    @property
+    def denoised_rows(self) -> int:
+        return self.adapter.config.chunk_size
+
+    def sample(
+        self,
+        batch: Batch,
+        first_rows: int = 0,
+        needs_steps: NeedsSteps | None = None,
+        **sampling: Unpack[Sampling],
+    ) -> Iterator[Sampled]:
+        request = self.adapter.request(batch, **sampling)
+        return self.described(request, self.engine.sample(request, first_rows, needs_steps))
 
     def described(self, request: FlowRequest, sampled: Iterable[Tensor]) -> Iterator[Sampled]:
-        work = self.reading_work(request)
+        work = self._reading(request.cameras, request.is_word)
         done = 0
         for actions in sampled:
-            work += self._steps(actions.shape[1] - done)
+            work += (Work("pass", actions.shape[1] - done),) * self.steps
             done = actions.shape[1]
             is_last = done == request.rows.noise.shape[1]
             yield Sampled(self.adapter.actions(actions), about(work, complete=is_last))
 
+    def teach(self, batch: Batch, from_noise: bool) -> tuple[PrefixCache, Tensor]:
+        """The context is valid until the engine's next request."""
+        contexts: list[PrefixCache] = []
+
+        def keep(context: PrefixCache) -> bool:
+            contexts.append(context)
+            return True
+
+        request = self.adapter.request(batch)
+        rows = request.rows._replace(noise=request.rows.noise * from_noise)
+        (chunks,) = self.engine.sample(request._replace(rows=rows), needs_steps=keep)
+        return contexts[0], chunks.cpu()
+
+    def auditor(self, levels: Sequence[float], scale: Tensor) -> Auditor:
+        return Auditor(self.engine, levels, (self.denoised_rows, self.adapter.config.max_action_dim), scale)
+
+    def running(self) -> AbstractContextManager[object]:
+        return self.engine.running()
+
+    def reading_work(self, batch: Batch) -> tuple[Work, ...]:
+        return self._reading(self.adapter.cameras(batch), batch[OBS_LANGUAGE_ATTENTION_MASK])
+
+    def draft_inputs(self, batch: Batch) -> list[DraftInput]:
+        """The words are the mean of the instruction's embeddings."""
+        engine = self.engine
+        cameras = [each.frames for each in self.adapter.cameras(batch) if each.frames is not None]
+        frames = [
+            (each.float() if each.is_floating_point() else each).permute(0, 2, 3, 1) for each in cameras
+        ]
+        state = batch[STATE][:, -1] if batch[STATE].ndim == 3 else batch[STATE]
+        is_word = engine.upload(batch[OBS_LANGUAGE_ATTENTION_MASK])[..., None]
+        tokens = engine.upload(batch[OBS_LANGUAGE_TOKENS])
+        embedded = torch.embedding(engine.network.backbone.embeddings, tokens)
+        words = (embedded.float() * is_word).sum(1) / is_word.sum(1).clamp(min=1)
+        return [
+            DraftInput(
+                views_of([each[index].numpy(force=True) for each in frames]),
+                state[index].float().numpy(force=True),
+                words[index].numpy(force=True),
+            )
+            for index in range(len(state))
+        ]
+
+    def has_cameras(self, batch: Batch, count: int) -> bool:
+        cameras = [each for each in self.adapter.cameras(batch) if each.frames is not None]
+        return len(cameras) == count and all(each.present.all() for each in cameras)
+
+    def instruction(self, batch: Batch) -> Hashable:
+        return self.adapter.instruction(batch)
+
+    def actions(self, denoised: Tensor) -> Tensor:
+        return self.adapter.actions(denoised)
+
+    def _reading(self, cameras: Sequence[Camera], is_word: Tensor) -> tuple[Work, ...]:
+        seen = sum(each.frames is not None for each in cameras)
+        return self.adapter.reading_work(seen, int(is_word.any(0).sum()))
+
 
 class PlainFlow(LeRobotModel):
-    def __init__(self, folder: Path, adapter: FlowAdapter, device: str | None = None) -> None:
-        super().__init__(folder, adapter.policy, device)
+    def __init__(
+        self, folder: Path, adapter: FlowAdapter, options: Options, device: str | None = None
+    ) -> None:
+        super().__init__(folder, adapter.policy, options, device)
         self.adapter = adapter
-        self.sampler = Sampler(adapter)
-        self.is_lossy = False
-        self.streams = False  # whether a chunk's first rows can go ahead of the rest
+        self.sampler = PlainSampler(adapter)
 
-    def session(self) -> "FlowSession":
-        return FlowSession(self)
+    def for_a_session(self) -> Self:
+        """These policies remember nothing between chunks."""
+        return self
 
-    def _chunk_spec(self) -> ChunkPolicySpec:
+    def _own_chunk_spec(self) -> ChunkPolicySpec | None:
         if self.spec.history == 1:
-            return super()._chunk_spec()
+            return super()._own_chunk_spec()
         return ChunkPolicySpec(self.config.chunk_size, self.config.n_action_steps)
 
 
 class ExactFlow(PlainFlow):
     sampler: ExactSampler
 
-    def __init__(self, folder: Path, adapter: FlowAdapter, build_engine: BuildEngine) -> None:
+    def __init__(
+        self, folder: Path, adapter: FlowAdapter, options: Options, build_engine: BuildEngine
+    ) -> None:
         """The processors work on the host, so that it need not wait for the device before the actions."""
-        super().__init__(folder, adapter, "cpu")
+        super().__init__(folder, adapter, options, "cpu")
         self.engine = build_engine(self)
         self.sampler = ExactSampler(adapter, self.engine)
-        # Other steps may need a whole chunk.
+        # A chunk's first rows can go ahead of the rest, unless another step needs them all.
         by_row = UnnormalizerProcessorStep, DeviceProcessorStep
         self.streams = all(type(step) in by_row for step in self.after.steps)
-        self.skips_images = self._processors_ignore_images()
+        self.skips_images = self.draft_reads_raw_frames = self._processors_ignore_images()
 
-    def processed(self, images: dict[str, np.ndarray], state: np.ndarray, task: str) -> Batch:
+    @property
+    def target(self) -> Target:
+        return self.sampler
+
+    def processed(self, images: dict[str, np.ndarray], vectors: dict[str, np.ndarray], task: str) -> Batch:
         """Frames that no processor would change go to the device as bytes, a quarter of their floats."""
         if not self.skips_images:
-            return super().processed(images, state, task)
+            return super().processed(images, vectors, task)
         frames = {key: torch.from_numpy(each).permute(2, 0, 1)[None] for key, each in images.items()}
-        return super().processed({}, state, task) | frames
+        return super().processed({}, vectors, task) | frames
 
     def batcher(self, most: int | None) -> Batcher:
         """On a CPU, a batch of a large model takes as long as its requests do in turn, and all must wait."""
         return FlowBatcher(self, most or (_GPU_BATCH if self.adapter.device.type == "cuda" else 1))
 
+    def first_rows(self, request: Request, pass_cost: RelativeCost) -> int:
+        rows = FIRST_ROWS + (0 if request.committed is None else len(request.committed))
+        is_all = self.mode is ExecutionMode.CHUNK and rows >= self.chunk_spec.execution_steps
+        is_cheap = pass_cost(rows) <= _WORTH_STREAMING * pass_cost(self.config.chunk_size)
+        return rows if request.streams and self.streams and is_cheap and not is_all else 0
+
     def _processors_ignore_images(self) -> bool:
         rng = np.random.default_rng(0)
-        state = self.spec.stand_in_observation()["agent_pos"]
+        vectors = {STATE: self.spec.stand_in_observation()["agent_pos"]}
         shapes = {key: self.spec.cameras[name] for name, key in self.camera_keys.items()}
         images = {key: rng.random(shape, np.float32) for key, shape in shapes.items()}
         try:
-            whole, rest = (LeRobotModel.processed(self, each, state.copy(), "go") for each in (images, {}))
+            whole, rest = (
+                LeRobotModel.processed(self, each, deepcopy(vectors), "go") for each in (images, {})
+            )
         except Exception:  # a step of the checkpoint's own may need them
             return False
         rest |= {key: torch.from_numpy(each).permute(2, 0, 1)[None] for key, each in images.items()}
@@ -284,74 +351,11 @@ class ExactFlow(PlainFlow):
         return all(key in rest and torch.equal(whole[key], rest[key]) for key in tensors)
 
 
-class FlowSession(LeRobotSession):
-    model: PlainFlow
-
-    def __init__(self, model: PlainFlow, sampler: Sampler | None = None) -> None:
-        """A `sampler` of its own takes the place of the model's, except for batches."""
-        super().__init__(model)
-        self.sampler = sampler or model.sampler
-        self._pass_cost: RelativeCost = float  # on a CPU, a pass costs about as much as it has rows
-
-    def answer(self, request: Request) -> Iterator[Chunk]:
-        prepared = self.prepare(request)
-        parts = self.sampler.sample(prepared.batch, self._first_rows(request), **prepared.sampling)
-        yield from self.finish(parts, prepared)
-
-    def predict_batch(self, observations: Sequence[Observation], tasks: Sequence[str]) -> list[Chunk]:
-        model = self.model
-        prepared = [model.prepare(*query, None) for query in zip(observations, tasks, strict=True)]
-        (whole,) = model.sampler.sample(stacked_batches([each.batch for each in prepared]))
-        pairs = zip(whole.actions.split(1), prepared, strict=True)
-        return [self._chunk(model.postprocess(rows, each.anchor), whole.about) for rows, each in pairs]
-
-    def finish(self, parts: Iterable[Sampled], prepared: Prepared) -> Iterator[Chunk]:
-        """One chunk as it grows, in the robot's units."""
-        chunk_id = None
-        for actions, rest in parts:
-            prediction = self.model.postprocess(actions, prepared.anchor)
-            chunk = self._chunk(prediction, rest)
-            chunk_id = self._remember(prediction, chunk_id)
-            yield replace(chunk, id=chunk_id)
-
-    def reset(self) -> None:
-        super().reset()
-        self.sampler.reset()
-
-    def assume_cost(self, pass_cost: RelativeCost | None) -> None:
-        self._pass_cost = pass_cost or float
-
-    def _chunk(self, prediction: ChunkActions, rest: Chunk) -> Chunk:
-        return replace(rest, actions=self._checked_actions(prediction), lossy=self.model.is_lossy)
-
-    def _first_rows(self, request: Request) -> int:
-        """That go ahead of the rest, or 0 if that would not pay."""
-        model = self.model
-        rows = FIRST_ROWS + (0 if request.committed is None else len(request.committed))
-        is_all = model.mode is ExecutionMode.CHUNK and rows >= model.chunk_spec.execution_steps
-        is_cheap = self._pass_cost(rows) <= _WORTH_STREAMING * self._pass_cost(model.config.chunk_size)
-        return rows if request.streams and model.streams and is_cheap and not is_all else 0
-
-
 class _Waiting(NamedTuple):
     job: Job
-    session: FlowSession
+    session: LeRobotSession
     prepared: Prepared
     request: FlowRequest
-
-
-def stacked_batches(batches: list[Batch]) -> Batch:
-    """One batch of them all, with the instructions padded to one length."""
-    stacked = {}
-    for key in (key for key, each in batches[0].items() if isinstance(each, Tensor) and each.ndim):
-        rows = [each[key][0] for each in batches]
-        shapes = [tuple(each.shape) for each in rows]
-        if len(set(shapes)) > 1 and key not in (OBS_LANGUAGE_TOKENS, OBS_LANGUAGE_ATTENTION_MASK):
-            raise InputError(f"In one batch, {key} must have one size, not {shapes}.")
-        if len({each.dtype for each in rows}) > 1:  # a camera's bytes beside a dataset's floats
-            rows = [each / 255 if each.dtype == torch.uint8 else each for each in rows]
-        stacked[key] = pad_sequence(rows, batch_first=True)
-    return stacked
 
 
 class FlowBatcher(SeededTurns):
@@ -373,7 +377,7 @@ class FlowBatcher(SeededTurns):
         alike: defaultdict[Hashable, list[_Waiting]] = defaultdict(list)
         for job in jobs:
             try:
-                assert isinstance(job.session, FlowSession)
+                assert isinstance(job.session, LeRobotSession)
                 self._seed(job)
                 prepared = job.session.prepare(job.request)
                 request = self._model.adapter.request(prepared.batch, **prepared.sampling)

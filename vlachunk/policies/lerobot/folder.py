@@ -1,6 +1,7 @@
 """What a LeRobot policy's folder says of itself, read without LeRobot or torch."""
 
 import json
+import re
 import shlex
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,7 +14,7 @@ from vlachunk.files import Json, read_json
 from vlachunk.hub import cached_datasets
 from vlachunk.policies.folders import CONFIG_FILE
 from vlachunk.spec import REPLAN_TICKS, PolicySpec, joint_name, listed_names, with_margin
-from vlachunk.types import ACTION, STATE, camera_name
+from vlachunk.types import ACTION, ENVIRONMENT_COLUMN, STATE, camera_name
 
 VLM_FOLDER = "vlm"  # in a SmolVLA that `train` wrote, what its `vlm_model_name` points to
 DATASET_FILE = "dataset_info.json"  # the same policy's rate and joints
@@ -25,7 +26,16 @@ _STATISTICS = {
 }
 _SCALING_STEPS = ("normalizer_processor", "unnormalizer_processor")
 _WORDLESS_STEPS = (*_SCALING_STEPS, "rename_observations_processor", "to_batch_processor", "device_processor")
-_RESIZING_SETTINGS = ("resize_imgs_with_padding", "image_resolution")
+_LANGUAGE_SETTING = re.compile("vlm|qwen|(?<!con)text_|(?<!action_)tokenizer|language|prompt|instruction")
+_RESIZING_SETTINGS = (
+    *("resize_imgs_with_padding", "image_resolution", "resize_shape"),
+    *("image_resize_shape", "resize_images_to"),
+)
+_WATCHES_EVERY_TICK = (
+    "keeps a memory of every tick's frames, in step with its own actions, so it cannot think "
+    "while the robot moves"
+)
+REFUSED_TYPES = dict.fromkeys(("lingbot_va", "longwam", "praxis"), _WATCHES_EVERY_TICK)
 
 type _Statistics = dict[str, np.ndarray]  # by "feature.statistic"
 
@@ -34,6 +44,7 @@ type _Statistics = dict[str, np.ndarray]  # by "feature.statistic"
 class LeRobotFolder:
     spec: PolicySpec
     camera_keys: dict[str, str]  # name: the policy's feature
+    other_inputs: list[str]  # that the config lists, and that neither a robot nor a scene gives
 
 
 def policy_type(folder: Path) -> str | None:
@@ -43,12 +54,18 @@ def policy_type(folder: Path) -> str | None:
     return str(config.get("type")) if is_theirs else None
 
 
-def read_lerobot_spec(folder: Path) -> PolicySpec:
-    return read_lerobot_folder(folder).spec
+def read_lerobot_spec(folder: Path, overrides: Json | None = None) -> PolicySpec:
+    return read_lerobot_folder(folder, overrides).spec
 
 
-def read_lerobot_folder(folder: Path) -> LeRobotFolder:
-    config = read_json(folder / CONFIG_FILE)
+def read_lerobot_folder(folder: Path, overrides: Json | None = None) -> LeRobotFolder:
+    config = read_json(folder / CONFIG_FILE) | (overrides or {})
+    if why := REFUSED_TYPES.get(str(config.get("type"))):
+        raise CheckpointError(f"A {config['type']} policy {why}. Run it with LeRobot's own commands.")
+    if config.get("num_discrete_actions"):
+        raise CheckpointError(
+            f"This {config['type']} policy adds a discrete action, which its own postprocessor cannot scale."
+        )
     if not any(folder.glob("policy_p*processor.json")):
         raise CheckpointError(
             f"{folder} has no processor files, as in checkpoints from an older LeRobot. Migrate it with "
@@ -58,18 +75,15 @@ def read_lerobot_folder(folder: Path) -> LeRobotFolder:
     try:
         return _read(folder, config)
     except (AttributeError, KeyError, TypeError, ValueError) as error:
+        changed = f", with {overrides}," if overrides else ""
         raise CheckpointError(
-            f"{folder} has type {config.get('type')!r}, but is not a LeRobot chunking policy: {error!r}."
+            f"The config of the {config.get('type')!r} policy in {folder}{changed} is not valid: {error!r}."
         ) from error
 
 
 def _read(folder: Path, config: Json) -> LeRobotFolder:
     """A fine-tune's config lists its base's inputs, so the statistics decide what the robot has."""
     inputs = config["input_features"]
-    if others := [key for key, each in inputs.items() if each["type"] != "VISUAL" and key != STATE]:
-        raise CheckpointError(
-            f"The policy in {folder} needs {others}; a robot gives joints and cameras only."
-        )
     before, after = (read_json(folder / f"policy_{name}processor.json")["steps"] for name in ("pre", "post"))
     renames = {
         source: target
@@ -81,18 +95,27 @@ def _read(folder: Path, config: Json) -> LeRobotFolder:
     action_scales = _statistics(folder, after)
     dataset = _dataset_info(folder)
     images = _trained_cameras(config, renames, scales, dataset)
-    _require_statistics(folder, before, scales, [STATE, *images])
+    has_tokenizer = any(step.get("registry_name") not in _WORDLESS_STEPS for step in before)
+    reads_task = has_tokenizer or any(map(_LANGUAGE_SETTING.search, config))
+    # Training lists each of the dataset's columns, whether or not the model reads it.
+    reads_environment = ENVIRONMENT_COLUMN in inputs and not reads_task
+    vectors = [STATE, ENVIRONMENT_COLUMN] if reads_environment else [STATE]
+    _require_statistics(folder, before, scales, [*vectors, *images])
     _require_statistics(folder, after, action_scales, [ACTION])
 
     state_size = (_size(scales, STATE) or inputs[STATE]["shape"][0]) if STATE in inputs else 0
     action_size = config["output_features"][ACTION]["shape"][0]
+    if any("pad_state" in str(step.get("registry_name")) for step in before):  # its statistics are padded too
+        state_size = inputs[STATE]["shape"][0]
+        scales = {name: each[:state_size] for name, each in scales.items() if each.ndim}
+        action_scales = {name: each[:action_size] for name, each in action_scales.items() if each.ndim}
     # These statistics are then of offsets, and say nothing of where a joint may go.
     relative_steps = [step for step in before if "relative" in str(step.get("registry_name"))]
     is_relative = any(step["config"].get("enabled") for step in relative_steps)
     names = {key: dataset.get("features", {}).get(key, {}).get("names") for key in (STATE, ACTION)}
     cameras, other_names = _camera_names(images, renames)
     shapes = {name: inputs[key]["shape"] for key, name in cameras.items()}
-    chunk_steps = config.get("n_action_steps") or config["chunk_size"]
+    chunk_steps = _chunk_steps(config)
     # Only a flow policy can steer a chunk to join the last. Any other was validated by playing its own.
     joins_chunks = "rtc_config" in config and config["type"] != "pi0_fast"
     has_memory = config.get("use_visual_memory") or config.get("use_proprioceptive_memory")
@@ -111,9 +134,22 @@ def _read(folder: Path, config: Json) -> LeRobotFolder:
         replan_ticks=min(REPLAN_TICKS, chunk_steps) if joins_chunks else chunk_steps,
         history=config["memory_frames"] if has_memory else config.get("n_obs_steps", 1),
         history_stride=config["memory_stride"] if has_memory else 1,
-        reads_task=any(step.get("registry_name") not in _WORDLESS_STEPS for step in before),
+        reads_task=reads_task,
+        environment_size=inputs[ENVIRONMENT_COLUMN]["shape"][0] if reads_environment else 0,
     )
-    return LeRobotFolder(spec, {name: key for key, name in cameras.items()})
+    others = [key for key, each in inputs.items() if each["type"] != "VISUAL" and key not in vectors]
+    return LeRobotFolder(spec, {name: key for key, name in cameras.items()}, others)
+
+
+def _chunk_steps(config: Json) -> int:
+    """The ticks for which `select_action` answers from one observation."""
+    if config.get("n_action_repeats", 1) > 1:
+        return config["n_action_repeats"]
+    names = "n_action_steps", "action_chunk_size", "chunk_size"
+    steps = next((config[name] for name in names if config.get(name) is not None), 1)
+    if type(steps) is not int or steps < 1:
+        raise ValueError(f"n_action_steps must be a whole number above 0, not {steps!r}")
+    return steps
 
 
 def _trained_cameras(config: Json, renames: dict[str, str], scales: _Statistics, dataset: Json) -> list[str]:

@@ -1,10 +1,12 @@
 """A LeRobot policy and its processors, loaded whole or not at all."""
 
+import json
 import textwrap
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import fields, is_dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 import torch
 from lerobot.configs import PreTrainedConfig
@@ -14,10 +16,11 @@ from lerobot.utils.import_utils import register_third_party_plugins
 from safetensors import SafetensorError, safe_open
 from torch.overrides import TorchFunctionMode
 
-from vlachunk.errors import CheckpointError, InputError
-from vlachunk.files import read_json
-from vlachunk.policies.folders import find_policy
+from vlachunk.errors import CheckpointError, InputError, require_choice
+from vlachunk.files import Json, read_json
+from vlachunk.policies.folders import CONFIG_FILE, find_policy
 from vlachunk.policies.lerobot.folder import VLM_FOLDER
+from vlachunk.policies.options import Options
 from vlachunk.policies.weights import Weights
 
 _ADAPTER_CONFIG = "adapter_config.json"
@@ -47,18 +50,21 @@ class WithoutRandomWeights(TorchFunctionMode):
 def load_weights(
     folder: Path,
     device: torch.device,
-    trust_remote_code: bool,
+    options: Options,
     dtype: torch.dtype | None = None,
     on_built: Callable[[PreTrainedPolicy], None] = lambda policy: None,
 ) -> PreTrainedPolicy:
     """The policy. `dtype` goes into its config, and `on_built` may change it before its tensors are read."""
+    trust_remote_code = options.trust_remote_code
     is_adapter = (folder / _ADAPTER_CONFIG).is_file() and not any(folder.glob("model*.safetensors"))
     base = _base_of(folder, trust_remote_code) if is_adapter else folder
     _require_weights(base, "model*.safetensors")
     register_third_party_plugins()
     with _as_checkpoint_error(folder):
-        placed = {"cli_overrides": [f"--device={device}"], "trust_remote_code": trust_remote_code}
-        config = PreTrainedConfig.from_pretrained(folder, **placed)
+        flags = [*_as_flags(folder, options.overrides or {}), f"--device={device}"]
+        config = PreTrainedConfig.from_pretrained(
+            folder, cli_overrides=flags, trust_remote_code=trust_remote_code
+        )
         if dtype:
             config.dtype = dtype
         if getattr(config, "pretrained_backbone_weights", None):
@@ -95,6 +101,20 @@ def load_processors(
             steps = {step.get("registry_name") for step in stored}
             overrides[f"{side}processor_overrides"] = {name: changes[name] for name in changes.keys() & steps}
         return make_pre_post_processors(config, str(folder), **overrides)
+
+
+def _as_flags(folder: Path, overrides: Json) -> list[str]:
+    """LeRobot would answer an unknown one by printing its usage, and leaving the program."""
+    kind = PreTrainedConfig.get_known_choices().get(read_json(folder / CONFIG_FILE)["type"])
+    for name in overrides if kind else ():
+        owner = kind
+        for part in name.split("."):
+            hints = {each.name: each.type for each in fields(owner)} if is_dataclass(owner) else {}
+            require_choice("--policy setting", part, hints)
+            owner = next(filter(is_dataclass, (hints[part], *get_args(hints[part]))), None)
+    return [
+        f"--{name}={each if isinstance(each, str) else json.dumps(each)}" for name, each in overrides.items()
+    ]
 
 
 @contextmanager

@@ -1,46 +1,46 @@
-"""Any of LeRobot's chunking policies, run by its own code."""
+"""Any of LeRobot's policies between its processors, and what a session remembers of its chunks."""
 
 import secrets
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from copy import deepcopy
+from dataclasses import replace
 from pathlib import Path
-from typing import Any, NamedTuple, TypedDict
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
 from lerobot import processor
-from lerobot.inference import ChunkPolicySpec, ExecutionMode, chunk_inference_context, supports_rtc_inference
+from lerobot.inference import ChunkPolicySpec, ExecutionMode, supports_rtc_inference
 from lerobot.policies import (
     PreTrainedPolicy,
     RTCConfig,
     prepare_observation_for_inference,
     reanchor_relative_rtc_prefix,
 )
+from lerobot.utils.constants import OBS_LANGUAGE_ATTENTION_MASK, OBS_LANGUAGE_TOKENS
 from torch import Tensor
 from torch.nn.functional import pad
+from torch.nn.utils.rnn import pad_sequence
 
-from vlachunk.control.messages import Request, Session
-from vlachunk.errors import CheckpointError, InputError, PolicyError, logger
-from vlachunk.observations import finite_array, numbered_joints, read_inputs, require_task
+from vlachunk.control.messages import RelativeCost, Request, Session
+from vlachunk.errors import CheckpointError, InputError, PolicyError
+from vlachunk.observations import (
+    finite_array,
+    moments_of,
+    numbered_joints,
+    read_environment,
+    read_inputs,
+    require_task,
+)
 from vlachunk.policies.engine import ANY_INSTRUCTION, Batcher, Job, OneAtATime
 from vlachunk.policies.lerobot.folder import read_lerobot_folder
 from vlachunk.policies.lerobot.loading import load_processors
-from vlachunk.types import STATE, Chunk, ChunkRow, Observation
+from vlachunk.policies.lerobot.sampler import QUERIES, Batch, OwnSampler, Sampled, Sampler, Sampling, Target
+from vlachunk.policies.options import Options
+from vlachunk.types import ENVIRONMENT_COLUMN, STATE, Chunk, ChunkRow, Observation
 
 _CHUNKS_KEPT = 8  # as the executor may have dropped the newest
 _ID_BITS = 53  # which JSON keeps. Ids are random, so that a new session takes none for its own
-
-type Batch = dict[str, Any]
-
-
-class Sampling(TypedDict, total=False):
-    """The other arguments of `predict_action_chunk`."""
-
-    noise: Tensor | None
-    num_steps: int | None
-    inference_delay: int | None
-    prev_chunk_left_over: Tensor | None
-    execution_horizon: int | None
 
 
 class ChunkActions(NamedTuple):
@@ -64,22 +64,33 @@ class Prepared(NamedTuple):
     batch: Batch
     sampling: Sampling
     anchor: Tensor | None  # the state from which relative actions count
+    executed: int | None = None  # as a `Request` has it
 
 
 class LeRobotModel:
     _is_taken = False  # by a session
+    is_lossy = False
+    draft_reads_raw_frames = True  # as a robot has them
 
-    def __init__(self, folder: Path, policy: PreTrainedPolicy, device: str | None = None) -> None:
+    def __init__(
+        self, folder: Path, policy: PreTrainedPolicy, options: Options, device: str | None = None
+    ) -> None:
         """`device` is where the processors work, and defaults to the policy's."""
-        described = read_lerobot_folder(folder)
+        described = read_lerobot_folder(folder, options.overrides)
         self.spec = described.spec
         self.camera_keys = described.camera_keys
         self.policy = policy
         self.config = policy.config
         self.device = torch.device(device or self.config.device)
         self.before, self.after = load_processors(folder, self.config, self.device)
-        self.chunk_spec = self._chunk_spec()
+        self.other_inputs = described.other_inputs
+        self.ensemble_coefficient: float | None = getattr(self.config, "temporal_ensemble_coeff", None)
+        own_spec = self._own_chunk_spec()
+        self.chunk_spec = own_spec or ChunkPolicySpec(self.spec.chunk_steps, self.spec.chunk_steps)
         self.mode = self._enable_rtc()
+        self.sampler: Sampler = OwnSampler(
+            policy, self.spec, self.chunk_spec, self.mode, not own_spec, self.stand_in
+        )
         steps = self.before.steps
         for step in steps:
             if isinstance(step, processor.RenameObservationsProcessorStep):
@@ -90,14 +101,47 @@ class LeRobotModel:
         if self.relative and not self.relative.action_names and self.spec.action_keys:
             self.relative.action_names = list(self.spec.action_keys)
 
+    @property
+    def target(self) -> Target:
+        """For a draft."""
+        assert isinstance(self.sampler, OwnSampler)
+        return self.sampler
+
     def session(self) -> Session:
+        return LeRobotSession(self.for_a_session())
+
+    def for_a_session(self) -> Self:
         """A policy that we do not know may remember anything, so later sessions share only its weights."""
         if not self._is_taken:
             self._is_taken = True
-            return LeRobotSession(self)
-        session = LeRobotSession(deepcopy(self, {id(each): each for each in self.policy.parameters()}))
-        session.reset()
-        return session
+            return self
+        model = deepcopy(self, {id(each): each for each in self.policy.parameters()})
+        model.reset()
+        return model
+
+    def reset(self) -> None:
+        for part in (self.policy, self.before, self.after):
+            part.reset()
+
+    def stand_in(self) -> Batch:
+        return self.prepare(self.spec.stand_in_observation(), ANY_INSTRUCTION, None).batch
+
+    def require_no_other_inputs(self) -> None:
+        """Training lists each of the dataset's columns, so only a trial shows whether the model reads one."""
+        if not self.other_inputs:
+            return
+        try:
+            with torch.random.fork_rng():
+                list(self.sampler.sample(self.stand_in()))
+        except KeyError as error:
+            raise CheckpointError(
+                f"This {self.config.type} policy reads {error}, which neither a robot nor a scene gives."
+            ) from error
+        self.reset()
+
+    def first_rows(self, request: Request, pass_cost: RelativeCost) -> int:
+        """That go ahead of the rest, or 0 if that would not pay."""
+        return 0
 
     def batcher(self, most: int | None) -> Batcher:
         return SeededTurns()
@@ -139,37 +183,41 @@ class LeRobotModel:
         """What the policy takes, for a batch of one."""
         require_task(task, self.spec)
         count = self.spec.history
+        batches = [self._prepare(each, task) for each in moments_of(observation, self.spec)]
+        present = batches[-1] | {QUERIES: [(observation, task)]}
         if count == 1:
-            return self._prepare(observation, task)
-        # An episode's first observation stands in for those before it, as it does in LeRobot.
-        moments = [*(observation.get("history", ()) if isinstance(observation, dict) else ()), observation]
-        batches = [self._prepare(each, task) for each in ([moments[0]] * count + moments)[-count:]]
+            return present
         # pi0.5 remembers only some of its inputs, and is told which moments are stand-ins.
-        keys = getattr(self.policy, "_memory_queues", self.config.input_features).keys() & batches[-1].keys()
-        is_stand_in = torch.arange(count, device=self.device)[None] < count - len(moments)
+        keys = getattr(self.policy, "_memory_queues", self.config.input_features).keys() & present.keys()
+        known = 1 + len(observation.get("history", ()))
+        is_stand_in = torch.arange(count, device=self.device)[None] < count - known
         stacked = {key: torch.stack([each[key] for each in batches], 1) for key in keys}
-        return batches[-1] | stacked | {f"{key}_is_pad": is_stand_in for key in keys}
+        return present | stacked | {f"{key}_is_pad": is_stand_in for key in keys}
 
-    def processed(self, images: dict[str, np.ndarray], state: np.ndarray, task: str) -> Batch:
-        """Through LeRobot's preprocessor. The images are [H, W, 3], by the policy's keys."""
-        frame = images | ({STATE: state} if len(state) else {})
-        return self.before(prepare_observation_for_inference(frame, self.device, task))
+    def processed(self, images: dict[str, np.ndarray], vectors: dict[str, np.ndarray], task: str) -> Batch:
+        """Through LeRobot's preprocessor. The images are [H, W, 3]. Both are by the policy's keys."""
+        return self.before(prepare_observation_for_inference(images | vectors, self.device, task))
 
     def _prepare(self, observation: Observation, task: str) -> Batch:
         images, state = read_inputs(observation, self.spec)
-        return self.processed({self.camera_keys[name]: each for name, each in images.items()}, state, task)
+        vectors = {STATE: state, ENVIRONMENT_COLUMN: read_environment(observation, self.spec)}
+        vectors = {key: each for key, each in vectors.items() if len(each)}
+        return self.processed({self.camera_keys[name]: each for name, each in images.items()}, vectors, task)
 
-    def _chunk_spec(self) -> Any:
+    def _own_chunk_spec(self) -> ChunkPolicySpec | None:
+        """Of `predict_action_chunk`, or None if that needs what only `select_action` does."""
         config = self.config
-        if self.spec.history > 1:
-            return ChunkPolicySpec(self.spec.chunk_steps, self.spec.chunk_steps)
-        if getattr(config, "temporal_ensemble_coeff", None) is not None:
-            logger.warning("Temporal ensembling is not applied; the newest chunk wins.")
+        policy = self.policy
+        if self.ensemble_coefficient is not None:
             return ChunkPolicySpec(config.chunk_size, config.chunk_size)
+        if self.spec.history > 1 and (hasattr(policy, "_memory_queues") or not hasattr(policy, "_queues")):
+            return ChunkPolicySpec(
+                getattr(config, "chunk_size", self.spec.chunk_steps), self.spec.chunk_steps
+            )
         try:
-            return self.policy.chunk_inference_spec()
-        except (ValueError, NotImplementedError) as error:
-            raise CheckpointError(f"This {config.type} policy cannot run asynchronously: {error}") from error
+            return policy.chunk_inference_spec()
+        except (ValueError, NotImplementedError):
+            return None
 
     def _enable_rtc(self) -> Any:
         """Real-time chunking is on wherever the policy has it, unless its config turns it off."""
@@ -183,29 +231,91 @@ class LeRobotModel:
         return mode
 
 
+class Ensemble:
+    """ACT's temporal ensembling: a tick's action is the mean of all that were predicted for it.
+
+    The nth prediction for a tick, from the oldest on, has the weight exp(-coefficient * n).
+    """
+
+    def __init__(self, coefficient: float) -> None:
+        self._coefficient = coefficient
+        self._place = 0  # of the first row, in actions executed
+        self._tallies: Tensor | None = None  # [rows, joints + 2]: the weighted sums, the weights, the count
+
+    def add(self, actions: Tensor, executed: int | None) -> Tensor:
+        """The means for a new chunk's ticks, like it [1, rows, joints]. By default, one tick has passed."""
+        place = self._place + 1 if executed is None else executed
+        _, rows, joints = actions.shape
+        tallies = torch.zeros(rows, joints + 2, dtype=torch.float64)
+        if self._tallies is not None and 0 <= (passed := place - self._place) < rows:
+            tallies[: rows - passed] = self._tallies[passed:]
+        sums, weights, counts = tallies.split([joints, 1, 1], dim=1)
+        weight = torch.exp(-self._coefficient * counts)
+        self._tallies = torch.cat([sums + weight * actions[0].cpu(), weights + weight, counts + 1], dim=1)
+        self._place = place
+        return (self._tallies[:, :joints] / (weights + weight)).float()[None]
+
+    def clear(self) -> None:
+        self._tallies = None
+
+
 class LeRobotSession(Session):
-    def __init__(self, model: LeRobotModel) -> None:
+    def __init__(self, model: LeRobotModel, sampler: Sampler | None = None) -> None:
+        """A `sampler` of its own takes the place of the model's, except for batches."""
         self.model = model
+        self.sampler = sampler or model.sampler
         self._recent: dict[int, ChunkActions] = {}  # by their chunks' ids, the last used at the end
+        self._ensemble = None if model.ensemble_coefficient is None else Ensemble(model.ensemble_coefficient)
+        self._pass_cost: RelativeCost = float  # on a CPU, a pass costs about as much as it has rows
 
     def answer(self, request: Request) -> Iterator[Chunk]:
-        model = self.model
         prepared = self.prepare(request)
-        with chunk_inference_context(model.mode):
-            output = model.policy.predict_action_chunk(prepared.batch, **prepared.sampling)
-        actions = processor.transition_to_policy_action(processor.policy_output_to_transition(output))
-        if actions.shape[:-1] != (1, steps := model.chunk_spec.prediction_steps):
-            raise PolicyError(f"The policy's chunk has shape {tuple(actions.shape)}, not {steps} rows.")
-        prediction = model.postprocess(actions, prepared.anchor)
-        yield Chunk(self._checked_actions(prediction), id=self._remember(prediction))
+        first_rows = self.model.first_rows(request, self._pass_cost)
+        yield from self.finish(self.sampler.sample(prepared.batch, first_rows, **prepared.sampling), prepared)
+
+    def predict_batch(self, observations: Sequence[Observation], tasks: Sequence[str]) -> list[Chunk]:
+        model = self.model
+        prepared = [model.prepare(*query, None) for query in zip(observations, tasks, strict=True)]
+        (whole,) = model.sampler.sample(stacked_batches([each.batch for each in prepared]))
+        pairs = zip(whole.actions.split(1), prepared, strict=True)
+        return [self._chunk(model.postprocess(rows, each.anchor), whole.about) for rows, each in pairs]
 
     def prepare(self, request: Request) -> Prepared:
-        return self.model.prepare(request.observation, request.task, self._continuation(request))
+        prepared = self.model.prepare(request.observation, request.task, self._continuation(request))
+        return prepared._replace(executed=request.executed)
+
+    def finish(self, parts: Iterable[Sampled], prepared: Prepared) -> Iterator[Chunk]:
+        """One chunk as it grows, in the robot's units."""
+        chunk_id = None
+        for part in parts:
+            prediction = self.model.postprocess(self._ensembled(part, prepared.executed), prepared.anchor)
+            chunk = self._chunk(prediction, part.about)
+            chunk_id = self._remember(prediction, chunk_id)
+            yield replace(chunk, id=chunk_id)
 
     def reset(self) -> None:
         self._recent.clear()
-        for part in (self.model.policy, self.model.before, self.model.after):
-            part.reset()
+        self.model.reset()
+        self.sampler.reset()
+        if self._ensemble:
+            self._ensemble.clear()
+
+    def assume_cost(self, pass_cost: RelativeCost | None) -> None:
+        self._pass_cost = pass_cost or float
+
+    def _ensembled(self, part: Sampled, executed: int | None) -> Tensor:
+        """A caller that does not say how far it has come gets one row, and must ask at each tick."""
+        actions = part.actions
+        if self._ensemble is None:
+            return actions
+        if part.about.drafted or not actions.isfinite().all():
+            self._ensemble.clear()
+        else:
+            actions = self._ensemble.add(actions, executed)
+        return actions[:, :1] if executed is None else actions
+
+    def _chunk(self, prediction: ChunkActions, rest: Chunk) -> Chunk:
+        return replace(rest, actions=self._checked_actions(prediction), lossy=self.model.is_lossy)
 
     def _checked_actions(self, prediction: ChunkActions) -> np.ndarray:
         if not all(each.isfinite().all() for each in prediction):
@@ -268,6 +378,20 @@ class SeededTurns(OneAtATime):
     def _seed(job: Job) -> None:
         if job.seed is not None:
             torch.manual_seed(job.seed)
+
+
+def stacked_batches(batches: list[Batch]) -> Batch:
+    """One batch of them all, with the instructions padded to one length."""
+    stacked: Batch = {QUERIES: [query for each in batches for query in each[QUERIES]]}
+    for key in (key for key, each in batches[0].items() if isinstance(each, Tensor) and each.ndim):
+        rows = [each[key][0] for each in batches]
+        shapes = [tuple(each.shape) for each in rows]
+        if len(set(shapes)) > 1 and key not in (OBS_LANGUAGE_TOKENS, OBS_LANGUAGE_ATTENTION_MASK):
+            raise InputError(f"In one batch, {key} must have one size, not {shapes}.")
+        if len({each.dtype for each in rows}) > 1:  # a camera's bytes beside a dataset's floats
+            rows = [each / 255 if each.dtype == torch.uint8 else each for each in rows]
+        stacked[key] = pad_sequence(rows, batch_first=True)
+    return stacked
 
 
 def as_array(actions: torch.Tensor) -> np.ndarray:

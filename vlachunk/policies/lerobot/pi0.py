@@ -20,7 +20,7 @@ from vlachunk.policies.flow.network import (
     VisionTower,
 )
 from vlachunk.policies.lerobot.flow import FlowAdapter
-from vlachunk.policies.lerobot.model import Batch
+from vlachunk.policies.lerobot.sampler import Batch
 from vlachunk.policies.lerobot.weights import WeightConverter, heads_of, norms_of, stored_dtype
 
 _PATCHES, _TOKENS = 256, 560  # in a usual image, and a usual prompt

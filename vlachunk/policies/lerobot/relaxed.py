@@ -1,18 +1,17 @@
-"""A flow policy with a draft, on disk, in a session, and in `accelerate`. It is lossy."""
+"""A policy with an audited draft, on disk, in a session, and in `accelerate`. It is lossy."""
 
 import shlex
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Annotated, NamedTuple, Self, Unpack
+from typing import Annotated, Self, Unpack
 
 import numpy as np
 import torch
-from lerobot.utils.constants import OBS_LANGUAGE_ATTENTION_MASK, OBS_LANGUAGE_TOKENS
 from pydantic import Field, model_validator
 
-from vlachunk.control.draft import Draft, run_draft, views_of
+from vlachunk.control.draft import Draft, known_values, run_draft
 from vlachunk.control.messages import Proposal, Ready, Request, Reset
 from vlachunk.errors import CheckpointError, InputError
 from vlachunk.files import Json, is_same_digest
@@ -20,25 +19,14 @@ from vlachunk.observations import finite_array, numbered_joints
 from vlachunk.policies.engine import ANY_INSTRUCTION, Batcher
 from vlachunk.policies.flow.draft import (
     LEVEL_STEPS,
-    Auditor,
     DraftSize,
     FlowDraftNetwork,
     accepted_rows,
     distances,
 )
-from vlachunk.policies.flow.engine import FlowEngine
-from vlachunk.policies.flow.network import PrefixCache
 from vlachunk.policies.folders import DRAFT_FOLDER, read_config
-from vlachunk.policies.lerobot.flow import (
-    BuildEngine,
-    ExactFlow,
-    ExactSampler,
-    FlowAdapter,
-    FlowSession,
-    Sampled,
-    about,
-)
-from vlachunk.policies.lerobot.model import Batch, Continuation, Prepared, Sampling, as_array
+from vlachunk.policies.lerobot.model import Continuation, LeRobotModel, LeRobotSession, Prepared, as_array
+from vlachunk.policies.lerobot.sampler import Batch, Sampled, Sampler, Sampling, Target, about
 from vlachunk.policies.options import Options
 from vlachunk.policies.weights import (
     Weights,
@@ -50,8 +38,9 @@ from vlachunk.policies.weights import (
     write_part,
 )
 from vlachunk.settings import Settings, Width
+from vlachunk.spec import PolicySpec
 from vlachunk.speculation.acceptance import DEFAULT_REFRESH, Licence
-from vlachunk.types import STATE, Chunk, ChunkRow, Round, Work
+from vlachunk.types import ENVIRONMENT, Chunk, ChunkRow, Observation, Round, Work
 
 _KIND = "vlachunk_flow_draft"
 _FORMAT_VERSION = 4
@@ -60,9 +49,12 @@ _DRAFT_COST = 0.35  # at most, as a share of a small policy's exact chunk, for a
 _SPARE_PROBES = 8
 _AFFINE_ERROR = 1e-4  # as a share of the largest value
 
+type UnitMaps = tuple[np.ndarray, np.ndarray]
+"""A `Draft`'s `to_policy` and `to_robot`."""
+
 
 class FlowDraftConfig(Settings):
-    cameras: int = Field(gt=0, le=16)
+    cameras: int = Field(ge=0, le=16)
     state: Width
     words: Width
     rows: int = Field(gt=0, le=1024)
@@ -126,100 +118,75 @@ def _read_draft(folder: Path, config: FlowDraftConfig, sha256: str) -> Weights:
     return {name: weights[name] for name in shapes} | {"skip": skip}
 
 
-class DraftInput(NamedTuple):
-    """All that a draft sees of one request."""
+class AuditedDraft:
+    """A draft with its audit. Sessions share it."""
 
-    views: np.ndarray
-    state: np.ndarray  # as the policy's processors scale it
-    words: np.ndarray
-
-
-def draft_inputs(adapter: FlowAdapter, engine: FlowEngine, batch: Batch) -> list[DraftInput]:
-    """One for each request of the batch."""
-    cameras = [each.frames for each in adapter.cameras(batch) if each.frames is not None]
-    frames = [(each.float() if each.is_floating_point() else each).permute(0, 2, 3, 1) for each in cameras]
-    state = batch[STATE][:, -1] if batch[STATE].ndim == 3 else batch[STATE]
-    is_word = engine.upload(batch[OBS_LANGUAGE_ATTENTION_MASK])[..., None]
-    embedded = torch.embedding(engine.network.backbone.embeddings, engine.upload(batch[OBS_LANGUAGE_TOKENS]))
-    words = (embedded.float() * is_word).sum(1) / is_word.sum(1).clamp(min=1)
-    return [
-        DraftInput(
-            views_of([each[index].numpy(force=True) for each in frames]),
-            state[index].float().numpy(force=True),
-            words[index].numpy(force=True),
-        )
-        for index in range(len(state))
-    ]
-
-
-class DraftedEngine:
-    """An engine with a draft and its audit. Sessions share it."""
-
-    def __init__(
-        self, adapter: FlowAdapter, engine: FlowEngine, stored: StoredDraft, options: Options
-    ) -> None:
+    def __init__(self, target: Target, stored: StoredDraft, options: Options) -> None:
         config = stored.config
-        shape = config.rows, adapter.config.max_action_dim
-        self.adapter = adapter
-        self.engine = engine
+        if config.rows != target.denoised_rows:
+            raise CheckpointError(
+                f"The draft predicts {config.rows} rows, but the policy is set to {target.denoised_rows}."
+            )
         self.config = config
         self.weights = stored.network.arrays()
-        self.auditor = Auditor(engine, config.levels, shape, stored.network.actions.std)
+        self.auditor = target.auditor(config.levels, stored.network.actions.std)
         self.threshold = config.threshold * (1 if options.tolerance is None else options.tolerance)
         self.refresh = DEFAULT_REFRESH if options.refresh is None else options.refresh
+        self._target = target
         self._options = options
 
     @property
     def audit_cost(self) -> float:
         """The most that it can add to an exact chunk, which is if the steps take all of the time."""
-        return len(self.config.levels) / self.adapter.steps
+        steps = self._target.steps
+        return len(self.config.levels) / steps if steps else 0.0
 
-    def sampler(self) -> ExactSampler:
-        """For one robot."""
+    def sampler(self, target: Target) -> Sampler:
+        """For one robot, on its own copy of the target."""
         if self._options.tolerance == 0:
-            return ExactSampler(self.adapter, self.engine)
-        return RelaxedSampler(self) if self._options.decoding == "relaxed" else DraftSampler(self)
-
-    def sees(self, batch: Batch) -> bool:
-        """Whether the batch has each camera that the draft learnt, and masks none out."""
-        cameras = [each for each in self.adapter.cameras(batch) if each.frames is not None]
-        return len(cameras) == self.config.cameras and all(each.present.all() for each in cameras)
+            return target
+        return (
+            RelaxedSampler(self, target)
+            if self._options.decoding == "relaxed"
+            else DraftSampler(self, target)
+        )
 
     def guess(self, batch: Batch) -> np.ndarray:
         """[rows, joints], in the policy's own units."""
-        (seen,) = draft_inputs(self.adapter, self.engine, batch)
+        (seen,) = self._target.draft_inputs(batch)
         return run_draft(self.weights, *seen)
 
-    def judge(self, context: PrefixCache, actions: torch.Tensor) -> Round:
-        moves = self.auditor.moves(context, actions)
-        distance = distances(moves, actions / self.auditor.scale, self.config.speeds)
-        return Round(self.auditor.scored_rows, len(actions), accepted_rows(distance, self.threshold))
+    def judge(self, context: object, actions: torch.Tensor) -> Round:
+        rows = self._target.executed_rows
+        moves = self.auditor.moves(context, actions)[:, rows]
+        distance = distances(moves, actions[rows] / self.auditor.scale, self.config.speeds)
+        return Round(self.auditor.scored_rows, len(distance), accepted_rows(distance, self.threshold))
 
 
-class DraftSampler(ExactSampler):
+class DraftSampler(Sampler):
     """The draft alone. Nothing is verified."""
 
-    def __init__(self, drafted: DraftedEngine) -> None:
-        super().__init__(drafted.adapter, drafted.engine)
+    def __init__(self, drafted: AuditedDraft, target: Target) -> None:
         self.drafted = drafted
+        self.target = target
 
     def sample(self, batch: Batch, first_rows: int = 0, **sampling: Unpack[Sampling]) -> Iterator[Sampled]:
-        if not self.drafted.sees(batch):
-            return super().sample(batch, first_rows, **sampling)
+        if not self.target.has_cameras(batch, self.drafted.config.cameras):
+            return self.target.sample(batch, first_rows, **sampling)
         return self._drafting(batch, first_rows, **sampling)
 
-    def _drafting(self, batch: Batch, first_rows: int, **sampling: Unpack[Sampling]) -> Iterator[Sampled]:
-        yield Sampled(self._actions(self.drafted.guess(batch)), about((_DRAFT,), drafted=True))
+    def as_chunk(self, guess: np.ndarray) -> torch.Tensor:
+        return self.target.actions(torch.tensor(guess)[None])
 
-    def _actions(self, guess: np.ndarray) -> torch.Tensor:
-        return self.adapter.actions(torch.tensor(guess)[None])
+    def _drafting(self, batch: Batch, first_rows: int, **sampling: Unpack[Sampling]) -> Iterator[Sampled]:
+        yield Sampled(self.as_chunk(self.drafted.guess(batch)), about((_DRAFT,), drafted=True))
 
 
 class RelaxedSampler(DraftSampler):
     """It audits a robot's draft. For a caller that waits, it runs the draft too, and audits in turn."""
 
-    def __init__(self, drafted: DraftedEngine) -> None:
-        super().__init__(drafted)
+    def __init__(self, drafted: AuditedDraft, target: Target) -> None:
+        super().__init__(drafted, target)
         self.reset()
 
     def reset(self) -> None:
@@ -229,30 +196,31 @@ class RelaxedSampler(DraftSampler):
     def audit(
         self, proposal: Proposal, batch: Batch, first_rows: int = 0, **sampling: Unpack[Sampling]
     ) -> Iterator[Sampled]:
-        """The accepted rows if they are enough, and otherwise the exact chunk, on the same context."""
+        """The accepted rows if they are enough and spare the steps, or else the exact chunk."""
         if proposal.actions is None:
-            yield from ExactSampler.sample(self, batch, first_rows, **sampling)
+            yield from self.target.sample(batch, first_rows, **sampling)
             return
-        request = self.adapter.request(batch, **sampling)
         actions = torch.tensor(proposal.actions)
         verdicts: list[Round] = []
 
-        def needs_steps(context: PrefixCache) -> bool:
+        def needs_steps(context: object) -> bool:
             verdicts.append(self.drafted.judge(context, actions))
             return verdicts[0].accepted < proposal.least_rows
 
         # A draft that is driving has been counted already.
-        spent = (_DRAFT,) * (not proposal.is_driving) + (Work("pass", self.drafted.auditor.scored_rows),)
-        for rows, exact in self.described(request, self.engine.sample(request, first_rows, needs_steps)):
+        scored = self.drafted.auditor.scored_rows
+        spent = (_DRAFT,) * (not proposal.is_driving) + (Work("pass", scored),) * bool(scored)
+        exact = None
+        for rows, exact in self.target.sample(batch, first_rows, needs_steps, **sampling):
             so_far = about(spent + exact.listed_work, rounds=tuple(verdicts), complete=exact.complete)
             yield Sampled(rows, so_far)
-        if verdicts[0].accepted >= proposal.least_rows:
-            passed = about(spent + self.reading_work(request), rounds=tuple(verdicts), drafted=True)
-            yield Sampled(self._actions(proposal.actions[: verdicts[0].accepted]), passed)
+        if exact is None:
+            passed = about(spent + self.target.reading_work(batch), rounds=tuple(verdicts), drafted=True)
+            yield Sampled(self.as_chunk(proposal.actions)[:, : verdicts[0].accepted], passed)
 
     def _drafting(self, batch: Batch, first_rows: int, **sampling: Unpack[Sampling]) -> Iterator[Sampled]:
         """Every chunk is whole, as some callers index a fixed number of rows."""
-        if (instruction := self.adapter.instruction(batch)) != self._instruction:
+        if (instruction := self.target.instruction(batch)) != self._instruction:
             self.reset()
             self._instruction = instruction
         turn = self._licence.next_turn()
@@ -260,71 +228,83 @@ class RelaxedSampler(DraftSampler):
             yield from super()._drafting(batch, first_rows)
             return
         guess = self.drafted.guess(batch) if turn.is_audited else None
-        proposal = Proposal(guess, self._licence.least_rows(turn, self.drafted.config.rows))
+        every_row = len(range(self.drafted.config.rows)[self.target.executed_rows])
+        proposal = Proposal(guess, self._licence.least_rows(turn, every_row))
         for index, sampled in enumerate(self.audit(proposal, batch, first_rows, **sampling)):
             if turn.is_audited and index == 0:
                 self._licence.hear(sampled.about.verdict == "passed")
             if guess is not None and sampled.about.drafted:
-                sampled = sampled._replace(actions=self._actions(guess))
+                sampled = sampled._replace(actions=self.as_chunk(guess))
             yield sampled
 
 
-class RelaxedFlow(ExactFlow):
-    def __init__(
-        self, folder: Path, adapter: FlowAdapter, build: BuildEngine, draft: StoredDraft, options: Options
-    ) -> None:
-        super().__init__(folder, adapter, build)
-        self.drafted = DraftedEngine(adapter, self.engine, draft, options)
+class RelaxedModel:
+    def __init__(self, exact: LeRobotModel, stored: StoredDraft, options: Options) -> None:
+        self.exact = exact
+        self.drafted = AuditedDraft(exact.target, stored, options)
 
-    def session(self) -> FlowSession:
-        sampler = self.drafted.sampler()
+    def session(self) -> LeRobotSession:
+        model = self.exact.for_a_session()
+        sampler = self.drafted.sampler(model.target)
         if isinstance(sampler, RelaxedSampler):
-            return RelaxedSession(self, sampler)
-        return FlowSession(self, sampler)
+            return RelaxedSession(model, sampler, lambda: self.unit_maps)
+        return LeRobotSession(model, sampler)
 
     def batcher(self, most: int | None) -> Batcher:
         """Whether a request takes the steps depends on its own verdict, so none share a pass."""
-        return super().batcher(1)
+        return self.exact.batcher(1)
+
+    def prepare_to_serve(self) -> str:
+        return self.exact.prepare_to_serve()
 
     @cached_property
-    def unit_maps(self) -> tuple[np.ndarray, np.ndarray] | None:
-        """A `Draft`'s two, found by trying the processors. None if a robot could not stand in for those."""
-        if not self.skips_images:
+    def unit_maps(self) -> UnitMaps | None:
+        """Found by trying the processors. None if a robot could not stand in for those."""
+        model = self.exact
+        if not model.draft_reads_raw_frames:
             return None
         rng = np.random.default_rng(0)
         config = self.drafted.config
-        observation = self.spec.stand_in_observation()
-        spread = 1 if self.spec.state_range is None else np.ptp(self.spec.state_range, axis=0) / 4
-        count = config.state + config.joints + _SPARE_PROBES
-        states = observation["agent_pos"] + spread * rng.uniform(-1, 1, (count, config.state))
-        guesses = rng.uniform(-1, 1, (count, config.rows, config.joints)).astype(np.float32)
-        scaled_states = []
+        count = (
+            len(known_values(model.spec.stand_in_observation(), model.spec)) + config.joints + _SPARE_PROBES
+        )
+        known = []
+        states = []
+        given = []
         actions = []
-        for state, guess in zip(states, guesses, strict=True):
-            batch = self.batch(observation | {"agent_pos": state}, ANY_INSTRUCTION)
-            scaled_states.append(draft_inputs(self.adapter, self.engine, batch)[0].state)
-            actions.append(as_array(self.after(self.adapter.actions(torch.tensor(guess)[None])))[0])
-        known = np.column_stack([states, np.ones(count)])
-        given = np.column_stack([np.concatenate(guesses), known.repeat(config.rows, axis=0)])
-        to_policy = _linear_map(known, np.array(scaled_states))
-        to_robot = _linear_map(given, np.concatenate(actions))
+        for _ in range(count):
+            *earlier, present = (_random_observation(model.spec, rng) for _ in range(model.spec.history))
+            observation = present | {"history": earlier}
+            prepared = model.prepare(observation, ANY_INSTRUCTION, None)
+            known.append(np.append(known_values(observation, model.spec), 1))
+            states.append(model.target.draft_inputs(prepared.batch)[0].state)
+            guess = rng.uniform(-1, 1, (config.rows, config.joints)).astype(np.float32)
+            chunk = as_array(model.after(model.target.actions(torch.tensor(guess)[None])))[0]
+            given += [np.concatenate([row, known[-1]]) for row in guess[model.target.executed_rows]]
+            actions += list(chunk)
+        to_policy = _linear_map(np.array(known), np.array(states))
+        to_robot = _linear_map(np.array(given), np.array(actions))
         return None if to_policy is None or to_robot is None else (to_policy, to_robot)
 
 
-class RelaxedSession(FlowSession):
-    model: RelaxedFlow
+class RelaxedSession(LeRobotSession):
     sampler: RelaxedSampler
 
+    def __init__(
+        self, model: LeRobotModel, sampler: RelaxedSampler, unit_maps: Callable[[], UnitMaps | None]
+    ) -> None:
+        super().__init__(model, sampler)
+        self._unit_maps = unit_maps
+
     def ready(self, message: Reset) -> Ready:
-        model = self.model
-        drafted = model.drafted
-        if message.draft_for is None or model.unit_maps is None:
+        if message.draft_for is None or (maps := self._unit_maps()) is None:
             return Ready(message.id)
-        batch = model.batch(model.spec.stand_in_observation(), message.draft_for)
-        (seen,) = draft_inputs(model.adapter, model.engine, batch)
+        model = self.model
+        drafted = self.sampler.drafted
+        (seen,) = model.target.draft_inputs(model.batch(model.spec.stand_in_observation(), message.draft_for))
         weights = {} if message.has_weights else drafted.weights
-        draft = Draft(weights, seen.words, *model.unit_maps, drafted.refresh, drafted.audit_cost)
-        return Ready(message.id, draft)
+        rows = model.target.executed_rows.start, model.target.executed_rows.stop
+        return Ready(message.id, Draft(weights, seen.words, *maps, drafted.refresh, drafted.audit_cost, rows))
 
     def answer(self, request: Request) -> Iterator[Chunk]:
         """With a proposal, the first chunk's round is the verdict."""
@@ -336,11 +316,11 @@ class RelaxedSession(FlowSession):
             proposal = replace(proposal, actions=(guess := self._checked(proposal.actions)))
             if proposal.is_driving:
                 sampling = self.model.sampling(self._leaving(guess, request, prepared), prepared.anchor)
-        parts = self.sampler.audit(proposal, prepared.batch, self._first_rows(request), **sampling)
-        return self.finish(parts, prepared)
+        first_rows = self.model.first_rows(request, self._pass_cost)
+        return self.finish(self.sampler.audit(proposal, prepared.batch, first_rows, **sampling), prepared)
 
     def _checked(self, actions: np.ndarray) -> np.ndarray:
-        config = self.model.drafted.config
+        config = self.sampler.drafted.config
         actions = finite_array("The drafted chunk", actions, numbered_joints(config.joints), rows=True)
         if len(actions) != config.rows:
             raise InputError(f"The drafted chunk has {len(actions)} rows, but needs {config.rows}.")
@@ -348,10 +328,19 @@ class RelaxedSession(FlowSession):
 
     def _leaving(self, guess: np.ndarray, request: Request, prepared: Prepared) -> Continuation | None:
         """What to join after a refusal: the drafted rows that will have run, and none of the others."""
-        actions = self.model.adapter.actions(torch.tensor(guess)[None])
-        chunk_id = self._remember(self.model.postprocess(actions, prepared.anchor))
+        chunk_id = self._remember(self.model.postprocess(self.sampler.as_chunk(guess), prepared.anchor))
         found = self._continuation(replace(request, continues=ChunkRow(chunk_id or 0, 0)))
         return found and found._replace(horizon=max(1, min(found.horizon, found.delay)))
+
+
+def _random_observation(spec: PolicySpec, rng: np.random.Generator) -> Observation:
+    observation = spec.stand_in_observation()
+    spread = 1 if spec.state_range is None else np.ptp(spec.state_range, axis=0) / 4
+    state = observation["agent_pos"] + spread * rng.uniform(-1, 1, len(observation["agent_pos"]))
+    return observation | {
+        "agent_pos": state,
+        ENVIRONMENT: np.mean(spread) * rng.uniform(-1, 1, spec.environment_size),
+    }
 
 
 def _linear_map(given: np.ndarray, results: np.ndarray) -> np.ndarray | None:

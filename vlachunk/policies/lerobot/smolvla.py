@@ -10,7 +10,7 @@ from vlachunk.models.kernels.operators import Norm
 from vlachunk.policies.flow.engine import Camera, FlowNetwork
 from vlachunk.policies.flow.network import Expert, ExpertLayer, Letterbox, VisionTower, rotary_frequencies
 from vlachunk.policies.lerobot.flow import FlowAdapter
-from vlachunk.policies.lerobot.model import Batch
+from vlachunk.policies.lerobot.sampler import Batch
 from vlachunk.policies.lerobot.weights import WeightConverter, heads_of, norms_of, stored_dtype
 from vlachunk.types import ACTION, STATE
 

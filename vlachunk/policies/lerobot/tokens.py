@@ -17,7 +17,8 @@ from vlachunk.control.messages import Request
 from vlachunk.errors import ChunkError
 from vlachunk.models.devices import resolve_place
 from vlachunk.policies.lerobot.loading import load_weights
-from vlachunk.policies.lerobot.model import Batch, Continuation, LeRobotModel, LeRobotSession, as_array
+from vlachunk.policies.lerobot.model import Continuation, LeRobotModel, LeRobotSession, as_array
+from vlachunk.policies.lerobot.sampler import Batch
 from vlachunk.policies.options import Options
 from vlachunk.policies.tokens.drafts import TokenDraft, load_token_draft
 from vlachunk.policies.tokens.writers import ProbeResults, TokenPolicy
@@ -202,7 +203,7 @@ class _Strict:
 class TokenModel(LeRobotModel):
     def __init__(self, folder: Path, options: Options, writer: type[CachedWriter]) -> None:
         device, dtype = resolve_place(options.device, options.dtype or "float32")
-        super().__init__(folder, load_weights(folder, device, options.trust_remote_code, dtype))
+        super().__init__(folder, load_weights(folder, device, options, dtype), options)
         self._folder = folder
         self._options = options
         self._probe_results = ProbeResults()
@@ -230,7 +231,7 @@ class LeRobotTokens(LeRobotSession):
     @torch.inference_mode()
     def own_chunk(self, observation: Observation, task: str) -> Chunk:
         """By LeRobot's decoding, to compare with."""
-        batch, _, anchor = self.model.prepare(observation, task, None)
+        batch, _, anchor, _ = self.model.prepare(observation, task, None)
         try:
             actions = self.model.policy.predict_action_chunk(batch)
         except AssertionError as error:
@@ -241,7 +242,7 @@ class LeRobotTokens(LeRobotSession):
     def __call__(self, observation: Observation, task: str, committed: np.ndarray | None) -> CachedWriter:
         model = self.model
         continuation = self._continuation(Request.of(observation, task, committed, streams=True))
-        batch, _, anchor = model.prepare(observation, task, None)
+        batch, _, anchor, _ = model.prepare(observation, task, None)
 
         def finish(actions: Tensor) -> np.ndarray:
             prediction = model.postprocess(actions, anchor)

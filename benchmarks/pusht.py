@@ -1,0 +1,100 @@
+"""Audited drafts on PushT, beside `exact`, the draft alone and blind alternation, at 0, 200 and 400 ms.
+
+    uv run --group recipes examples/pusht/train.py --out RUN
+    uv run benchmarks/pusht.py --distil-half RUN --out HALF
+    uv run benchmarks/pusht.py --half HALF --out DIR
+
+The first draft is the bundled one. The second is made in the same way, but learns only from frames in which the
+block lies in the left half of those seen. Latency and compute are simulated. Repeat the command to resume.
+"""
+
+import argparse
+import json
+from pathlib import Path
+from unittest.mock import patch
+
+from audits import blind_alternation
+
+import vlachunk
+from vlachunk.cli import main as run_command
+from vlachunk.evaluation.suite import read_profile
+
+LATENCIES_MS = (0, 200, 400)  # of an exact chunk
+PROFILE = "pusht-cpu"
+STEPS = 10  # of the policy's denoiser
+BLOCK_X = slice(2, 18, 2)  # in a draft's state: each corner's
+
+
+def distil_half(run: Path, out: Path) -> None:
+    from vlachunk.training import distill_flow
+    from vlachunk.training.segments import DistillDataset
+
+    class LeftHalf:
+        def __init__(self, answers):
+            self.answers = answers
+            x = answers.take(range(len(answers)))["state"][:, BLOCK_X].mean(1)
+            self.kept = (x < x.median()).nonzero()[:, 0]
+
+        def __len__(self):
+            return len(self.kept)
+
+        def take(self, frames):
+            return self.answers.take(self.kept[frames])
+
+    scene = ["--env.type=pusht", "--env.obs_type=environment_state_agent_pos"]
+    sources = [f"--policy={run / 'policy'}", f"--dataset={run / 'dataset'}", *scene]
+    with patch.object(distill_flow, "DistillDataset", lambda answers: DistillDataset(LeftHalf(answers))):
+        run_command(["distill", *sources, "--steps=6000", f"--out={out}"])
+
+
+def run_cells(mode: str, folder: str, out: Path, options: argparse.Namespace) -> list[dict]:
+    """One for each latency."""
+    if (stored := out / "results.json").exists() and (results := json.loads(stored.read_bytes()))["complete"]:
+        return results["conditions"]
+    prices = read_profile(PROFILE)
+    (pass_ms,) = prices["ms"]
+    share = pass_ms / (prices["encode_ms"] + STEPS * pass_ms)
+    decoding, _, drafted = mode.partition("-")
+    return vlachunk.evaluate(
+        blind_alternation(folder, float(drafted)) if drafted else folder,
+        suite="pusht",
+        decoding="exact" if drafted else decoding,
+        priced_as=PROFILE,
+        pass_ms=[share * each for each in LATENCIES_MS],
+        episodes=options.episodes,
+        seed=options.seed,
+        videos=0,
+        out=out,
+    )["conditions"]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--distil-half", type=Path, metavar="RUN")
+    parser.add_argument("--bundled", default="pusht")
+    parser.add_argument("--half")
+    parser.add_argument("--modes", nargs="+", default=["exact", "draft", "blind-0.5", "relaxed"])
+    parser.add_argument("--episodes", type=int, default=100)
+    parser.add_argument("--seed", type=int, default=1000)
+    parser.add_argument("--out", type=Path, required=True)
+    options = parser.parse_args()
+    if options.distil_half:
+        return distil_half(options.distil_half, options.out)
+
+    print(f"| Draft | ms | {' | '.join(options.modes)} | Share drafted | Compute, ms an action |")
+    for name in filter(vars(options).get, ("bundled", "half")):
+        columns = [
+            run_cells(mode, "pusht", options.out / mode, options)  # which does not depend on the draft
+            if mode == "exact"
+            else run_cells(mode, getattr(options, name), options.out / name / mode, options)
+            for mode in options.modes
+        ]
+        for latency_ms, *cells in zip(LATENCIES_MS, *columns, strict=True):
+            scores = " | ".join(f"{each['avg_max_reward']:.3f}" for each in cells)
+            shares = "/".join(f"{100 * each['drafted_tick_share']:.0f}" for each in cells)
+            computes = "/".join(f"{each['compute_ms_per_action']:.2f}" for each in cells)
+            print(f"| {name} | {latency_ms} | {scores} | {shares} | {computes} |")
+
+
+if __name__ == "__main__":
+    main()
