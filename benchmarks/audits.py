@@ -96,11 +96,17 @@ def try_spoiled_chunks(folder: str, out: Path, seed: int) -> str:
     with process_group(out / "spoiled", torch.device("cpu")) as team, ExitStack() as stack:
         scenes = load_recipe("smolvla-mini").collect.scenes(SPOILED_EPISODES)
         player = EpisodePlayer(model, scenes, FRESH_SEEDS + seed, 10**6, stack)
-        others = [each.chunks for one in player.segments(player.episodes[::4]) for each in one.answers(1, True)]
+        others = [
+            each.chunks for one in player.segments(player.episodes[::4]) for each in one.answers(1, True)
+        ]
         segments = player.segments(player.episodes[1::4] + player.episodes[2::4])
         segments += player.segments(player.episodes[3::4], draft.network.arrays())
-        trials = try_audit(team, model, draft.network, segments, torch.cat(others), folder)
-    settings = Calibration(draft.config.levels, draft.config.threshold, draft.config.speeds)
+        trials = try_audit(
+            team, model, draft.network, segments, torch.cat(others), draft.config.speeds, folder
+        )
+    settings = Calibration(
+        draft.config.levels, draft.config.threshold, draft.config.speeds, draft.config.noise
+    )
     report = measure_audit(trials, draft.network.actions.std, settings)
     report |= {"set_on_others": True, "unseen_by_policy": True}
     (out / "spoiled.json").write_text(json.dumps(report))

@@ -4,8 +4,8 @@
     uv run benchmarks/pusht.py --distil-half RUN --out HALF
     uv run benchmarks/pusht.py --half HALF --out DIR
 
-The first draft is the bundled one. The second is made in the same way, but learns only from frames in which the
-block lies in the left half of those seen. Latency and compute are simulated. Repeat the command to resume.
+The first draft is the bundled one. The second is made in the same way, but learns only from the half of the
+frames in which the block lies furthest left. Latency and compute are simulated. Repeat the command to resume.
 """
 
 import argparse

@@ -12,6 +12,8 @@ import toy_dataset
 from tiny_flow import save_flow
 from tiny_token_policies import save_token_policy
 
+from vlachunk.cli.arguments import take_lerobot_flags
+
 ROOT = Path(__file__).parents[1]
 PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/*.md"))]
 
@@ -58,7 +60,8 @@ def test_a_pages_commands_parse(page):
             import_module(f"vlachunk.cli.{found[1]}").add_arguments(
                 parser := ArgumentParser(allow_abbrev=False)
             )
-            _, unknown = parser.parse_known_args(shlex.split(found[2], comments=True))
+            options, unknown = parser.parse_known_args(shlex.split(found[2], comments=True))
+            unknown = take_lerobot_flags(options, unknown)
             assert [each for each in unknown if not each.startswith(("--robot.", "..."))] == [], line
 
 

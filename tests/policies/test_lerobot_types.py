@@ -11,23 +11,34 @@ from lerobot.configs import PreTrainedConfig
 from lerobot.policies import get_policy_class
 from tiny_lerobot import Reference
 from tiny_token_policies import save_token_policy
-from tiny_types import ENVIRONMENT, JOINTS, ROWS, SETTINGS, STATE, observe, save_type, tiny_backbones
+from tiny_types import (
+    ENVIRONMENT,
+    FREE,
+    JOINTS,
+    ROWS,
+    SETTINGS,
+    STATE,
+    TASK,
+    observe,
+    ours,
+    save_type,
+    tiny_backbones,
+)
 from toy_dataset import episode
 
-from vlachunk import Controller, Executor, Safety, VlachunkError, load_policy
+from vlachunk import Controller, VlachunkError, load_policy
 from vlachunk.cli import main
 from vlachunk.control.clocks import VirtualClock
 from vlachunk.files import bundled
 from vlachunk.policies.lerobot.folder import _LANGUAGE_SETTING, REFUSED_TYPES
 
-TICKS, TASK = 30, "pick it up"
+TICKS = 30
 TOKEN_TYPES = ("pi0_fast", "nat_vla")
 WORDLESS = ("act", "diffusion", "vqbet", "tdmpc", "gaussian_actor")
 # Their backbones come from the Hub, or their sizes from a checkpoint.
 NOT_BUILT = (
     "cosmos3_edge cosmos3_nano dm05 fastwam flux3 g05 groot lawam lingbot_vla_v2 molmoact2 wall_oss_05 wall_x"
 )
-FREE = Safety(refuse_untrained_state=False, max_step=np.inf, return_to_start=False)
 slow = pytest.mark.slow
 
 
@@ -41,41 +52,6 @@ def tiny():
 def ensembling(tmp_path_factory):
     settings = {"temporal_ensemble_coeff": 0.1, "n_action_steps": 1}
     return save_type(tmp_path_factory.mktemp("act") / "policy", "act", (STATE, ENVIRONMENT), **settings)
-
-
-class Replay:
-    """A robot that reports these observations, one a tick, whatever it is sent."""
-
-    is_connected = is_simulated = True
-
-    def __init__(self, observations, clock):
-        self.observations, self.clock = observations, clock
-        keys = [f"joint_{index}.pos" for index in range(len(observations[0]["agent_pos"]))]
-        self.action_features = dict.fromkeys(keys, float)
-        self.observation_features = {
-            key: np.shape(each) or float for key, each in self.get_observation().items()
-        }
-
-    def get_observation(self):
-        seen = dict(self.observations[round(self.clock.now() / TICK_S)])
-        joints = dict(zip(self.action_features, seen.pop("agent_pos").tolist(), strict=True))
-        return joints | seen.pop("pixels") | seen
-
-    def send_action(self, action):
-        return action
-
-
-def ours(policy, observations, task=TASK, mode="sync", latency_s=0.0):
-    clock, ticks = VirtualClock(lambda chunk: latency_s), []
-
-    def is_over():
-        if not ticks:
-            torch.manual_seed(1)
-        return len(ticks) == len(observations)
-
-    with Executor(policy, Replay(observations, clock), clock=clock, mode=mode, safety=FREE) as executor:
-        executor.run(task, until=is_over, on_tick=ticks.append)
-    return ticks
 
 
 def theirs(folder, observations, task=TASK, **settings):

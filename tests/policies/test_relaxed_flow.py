@@ -32,7 +32,7 @@ JOINTS = [f"joint_{index}.pos" for index in range(6)]
 
 @pytest.fixture(scope="module")
 def models(drafted_flows):
-    return {kind: load_policy(each, "relaxed", **CPU).session.model for kind, each in drafted_flows.items()}
+    return {kind: load_policy(each, "relaxed", **CPU).load_model() for kind, each in drafted_flows.items()}
 
 
 @pytest.fixture
@@ -40,7 +40,7 @@ def session(models, monkeypatch):
     """SmolVLA's. Its audit finds each row near, up to `near_rows`."""
     model = models["smolvla"]
     monkeypatch.setattr(model.drafted, "threshold", 1.0)
-    monkeypatch.setattr(auditing.DraftedEngine, "audit_cost", 0.0)  # with its 3 steps, few would pay
+    monkeypatch.setattr(auditing.AuditedDraft, "audit_cost", 0.0)  # with its 3 steps, few would pay
 
     def start(near_rows=ROWS, refresh=8):
         monkeypatch.setattr(model.drafted, "refresh", refresh)
@@ -65,8 +65,8 @@ def kinds_of(session, count, task=TASK):
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_the_audit_is_lerobots_expert_on_the_same_frame(kind, models, flows):
-    model, actions, found = models[kind], torch.randn(ROWS, 6), []
-    auditor = model.drafted.auditor
+    model, actions, found = models[kind].exact, torch.randn(ROWS, 6), []
+    auditor = models[kind].drafted.auditor
     request = model.adapter.request(model.batch(observe(), TASK))
     list(
         model.engine.sample(
@@ -114,7 +114,7 @@ def test_a_draft_of_version_3_runs_as_it_did_with_no_older_frame(drafted_flows, 
     ]
     assert np.array_equal(chunks[0].actions, chunks[1].actions)
     assert load_policy(folder, "relaxed", **CPU).predict(observe(), TASK).verdict == "passed"
-    edit_json(folder / "draft/config.json", lambda config: config.update(format_version=5))
+    edit_json(folder / "draft/config.json", lambda config: config.update(format_version=6))
     with pytest.raises(VlachunkError, match="Upgrade vlachunk"):
         load_flow_draft(folder)
 
@@ -157,7 +157,7 @@ def test_a_caller_that_waits_is_audited_in_turn(session):
 
 
 def test_a_refusal_gives_the_exact_chunk_from_the_context_of_its_audit(session, models, flows):
-    engine = models["smolvla"].engine
+    engine = models["smolvla"].exact.engine
     with patch.object(engine, "encode", wraps=engine.encode) as encode:
         refused = seeded(session(0).predict, observe(), TASK)
     exact = seeded(load_policy(flows["smolvla"], **CPU).predict, observe(), TASK)
@@ -184,7 +184,7 @@ def test_a_proposal_that_is_no_chunk_is_refused(actions, session):
 
 
 def test_after_a_refusal_rtc_joins_only_the_drafted_rows_that_will_have_run(session, models):
-    adapter = models["smolvla"].adapter
+    adapter = models["smolvla"].exact.adapter
     guess = np.random.default_rng(0).normal(size=(ROWS, 6)).astype(np.float32)
     request = Request(0, observe(), TASK, np.zeros((3, 6)), proposal=Proposal(guess, is_driving=True))
     with patch.object(adapter, "request", wraps=adapter.request) as asked:
@@ -255,7 +255,7 @@ def test_sessions_and_warm_ups_leave_no_licence_behind(models, drafted_flows):
 
 def test_the_draft_alone_never_runs_the_policy(drafted_flows):
     policy = load_policy(drafted_flows["smolvla"], "draft", **CPU)
-    policy.session.model.engine.encode = policy.session.model.drafted.auditor.denoise = None
+    policy.session.model.engine.encode = policy.session.sampler.drafted.auditor.denoise = None
     first, second = (policy.predict(observe(seed), TASK) for seed in range(2))
     assert (first.actions.shape, first.passes, first.lossy) == ((ROWS, 6), 0, True)
     assert not np.allclose(first.actions, second.actions)

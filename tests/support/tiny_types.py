@@ -6,13 +6,19 @@ from contextlib import ExitStack, contextmanager
 import numpy as np
 import torch
 import transformers as hf
+from fakes import TICK_S
 from lerobot.configs import FeatureType, PolicyFeature
 from lerobot.policies import get_policy_class, make_policy_config, make_pre_post_processors
 from tiny_flow import _letters, _pi, _smolvla, tiny_pi
 from tiny_token_policies import tiny_paligemma
 
+from vlachunk import Executor, Safety
+from vlachunk.control.clocks import VirtualClock
+
 JOINTS, SIDE, ROWS, OBJECTS = 3, 64, 8, 4
 IMAGE, STATE, ENVIRONMENT = "observation.images.top", "observation.state", "observation.environment_state"
+TASK = "pick it up"
+FREE = Safety(refuse_untrained_state=False, max_step=np.inf, return_to_start=False)
 _CHUNKS = {"chunk_size": ROWS, "n_action_steps": 6}
 _NARROW = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2, "num_hidden_layers": 1}
 _QWEN_MARKS = ["<|image_pad|>", "<|video_pad|>", "<|vision_start|>", "<|vision_end|>"]
@@ -202,3 +208,38 @@ def observe(tick):
         "agent_pos": rng.uniform(-1, 1, JOINTS).astype(np.float32),
         "environment_state": rng.uniform(-1, 1, OBJECTS).astype(np.float32),
     }
+
+
+class Replay:
+    """A robot that reports these observations, one a tick, whatever it is sent."""
+
+    is_connected = is_simulated = True
+
+    def __init__(self, observations, clock):
+        self.observations, self.clock = observations, clock
+        keys = [f"joint_{index}.pos" for index in range(len(observations[0]["agent_pos"]))]
+        self.action_features = dict.fromkeys(keys, float)
+        self.observation_features = {
+            key: np.shape(each) or float for key, each in self.get_observation().items()
+        }
+
+    def get_observation(self):
+        seen = dict(self.observations[round(self.clock.now() / TICK_S)])
+        joints = dict(zip(self.action_features, seen.pop("agent_pos").tolist(), strict=True))
+        return joints | seen.pop("pixels") | seen
+
+    def send_action(self, action):
+        return action
+
+
+def ours(policy, observations, task=TASK, mode="sync", latency_s=0.0):
+    clock, ticks = VirtualClock(lambda chunk: latency_s), []
+
+    def is_over():
+        if not ticks:
+            torch.manual_seed(1)
+        return len(ticks) == len(observations)
+
+    with Executor(policy, Replay(observations, clock), clock=clock, mode=mode, safety=FREE) as executor:
+        executor.run(task, until=is_over, on_tick=ticks.append)
+    return ticks

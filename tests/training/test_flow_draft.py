@@ -91,30 +91,37 @@ def test_frames_bounds_the_work_and_no_episode_is_on_both_sides(lengths, most):
 
 
 def trials_with(spoilers):
-    """The expert moves every chunk a little. Only at 0.3 does it pull a wrong one back."""
+    """The expert moves every chunk a little. Only at 0.3, with no noise, does it pull a wrong one back."""
     rng, count = torch.Generator().manual_seed(0), 400
     chunks = torch.randn(count, 1, 8, 2, generator=rng) + spoilers[..., None, None]
-    moves = 0.1 * torch.randn(count, 4, len(LEVELS), 8, 2, generator=rng)
-    moves[:, :, LEVELS.index(0.3)] += chunks[:, :1] - chunks
+    moves = 0.1 * torch.randn(count, 5, 2, len(LEVELS), 8, 2, generator=rng)
+    moves[:, :, 1, LEVELS.index(0.3)] += chunks[:, :1] - chunks
     return {"chunks": chunks, "moves": moves, "segment": torch.arange(count)}
 
 
 def test_calibration_takes_the_audit_that_tells_spoiled_chunks_apart():
-    trials = trials_with(torch.tensor([0, 0.01, 2, -2]))
-    chosen, report = calibration.calibrate(trials, torch.ones(2), ())
-    assert 0.3 in chosen.levels
+    trials = trials_with(torch.tensor([0, 0.01, 2, -2, 2]))
+    chosen, report = calibration.calibrate(trials, torch.ones(2), (), 2)
+    assert 0.3 in chosen.levels and chosen.noise == 0
     assert (report["frames"], report["other_scene_refused"], report["flipped_refused"]) == (200, 1, 1)
     assert report["own_passed"] > 0.9 and chosen.threshold < 0.2  # no wider than its own chunks need
 
     trials["moves"][:, :, 1] = trials["moves"][:, :, 0]  # now none does, and safety wins over speed
-    _, report = calibration.calibrate(trials, torch.ones(2), ())
+    _, report = calibration.calibrate(trials, torch.ones(2), (), 2)
     assert report["flipped_refused"] > 0.9 and report["drafts_passed"] < 0.15
 
 
+def test_a_chunk_that_only_starts_in_the_right_place_is_refused():
+    """Where actions are positions, the other spoiled chunks lie so far off that any audit refuses them."""
+    trials = trials_with(torch.tensor([0, 0.01, 9, -9, 0.09]))
+    _, report = calibration.calibrate(trials, torch.ones(2), (), 1)
+    assert report["other_motion_refused"] > 0.9 and report["drafts_passed"] > 0.5
+
+
 def test_flips_that_change_nothing_do_not_close_the_audit():
-    spoilers = torch.tensor([0, 0.01, 2, -2]).repeat(400, 1)
+    spoilers = torch.tensor([0, 0.01, 2, -2, 2]).repeat(400, 1)
     spoilers[:200, 3] = 0
-    _, report = calibration.calibrate(trials_with(spoilers), torch.ones(2), ())
+    _, report = calibration.calibrate(trials_with(spoilers), torch.ones(2), (), 2)
     assert report["drafts_passed"] > 0.4
     assert report["flipped_refused"] < report["flipped_clearly_wrong_refused"] == 1
 

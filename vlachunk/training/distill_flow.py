@@ -43,14 +43,20 @@ _EARLY_SHARE = 0.2  # of the steps, for each round but the last
 type Source = Callable[[DraftWeights | None], list[Segment]]
 """Takes the draft so far."""
 LEVELS = (0.1, 0.3, 0.5, 0.7, 0.9)  # of noise, from which calibration chooses
-KINDS = ("own", "draft", "other_scene", "flipped")
+NOISES = (1.0, 0.0)  # how much of each level is really added
+SPOILED = {
+    "other_scene": "other scenes' chunks",
+    "flipped": "chunks with a joint flipped",
+    "other_motion": "chunks that start right, but move as in another scene",
+}
+KINDS = ("own", "draft", *SPOILED)
 CLEARLY_WRONG = 1.0  # standard deviations, in some joint of the first rows
 _OWN_PASSED = 0.99
 _SPOILED_PASSED = 0.035
 _SECOND_LEVEL_GAIN = 0.02  # in drafts that pass, for which it is worth its cost
 
 type Trials = Mapping[str, Tensor]
-"""Each frame's `chunks` [kinds, rows, joints], `moves` [kinds, levels, rows, joints] and its `segment`."""
+"""By frame: `chunks` [kinds, rows, joints], `moves` [kinds, noises, levels, rows, joints] and `segment`."""
 
 
 def distill_flow(job: DistillJob) -> None:
@@ -67,10 +73,10 @@ def distill_flow(job: DistillJob) -> None:
         draft, learnt, run_key = _train(
             job, group, rounds, f"{digest} {sources} {job.target.options.overrides} from zeros"
         )
-        trials = try_audit(group, model, draft, held_out(draft.arrays()), learnt.chunks, run_key)
+        speeds = tuple(index for index, is_move in enumerate(_moves(job, dataset)) if is_move)
+        trials = try_audit(group, model, draft, held_out(draft.arrays()), learnt.chunks, speeds, run_key)
         if not group.leads:
             return
-        speeds = tuple(index for index, is_move in enumerate(_moves(job, dataset)) if is_move)
         calibration, report = calibrate(trials, draft.actions.std.cpu(), speeds, model.target.most_levels)
         report["unseen_by_policy"] = _plays(job)
         config = FlowDraftConfig(**asdict(draft.size), **calibration._asdict(), target_digest=digest)
@@ -152,6 +158,7 @@ class Calibration(NamedTuple):
     levels: tuple[float, ...]
     threshold: float
     speeds: tuple[int, ...]
+    noise: float
 
 
 def try_audit(
@@ -160,13 +167,15 @@ def try_audit(
     draft: FlowDraftNetwork,
     segments: Sequence[Segment],
     others: Tensor,
+    speeds: tuple[int, ...],
     run_key: str,
 ) -> Trials:
     """`others` are chunks from other episodes."""
     size = draft.size
     weights = draft.arrays()
     target = model.target
-    auditor = target.auditor(LEVELS, draft.actions.std)
+    auditors = [target.auditor(LEVELS, each, draft.actions.std) for each in NOISES]
+    is_position = torch.tensor([joint not in speeds for joint in range(size.joints)])
 
     def try_segments(span: range) -> Columns:
         torch.manual_seed(span.start)
@@ -177,9 +186,14 @@ def try_audit(
                 signs[torch.randint(size.joints, ())] = -1
                 own = found.chunks[0]
                 drafted = torch.from_numpy(run_draft(weights, *found.inputs[0]))
-                chunks = [own, drafted, others[torch.randint(len(others), ())], own * signs]
+                other = others[torch.randint(len(others), ())]
+                # Any draft knows where the arm is, so an audit must tell apart more than that.
+                other_motion = other + is_position * (own - other)[target.executed_rows][0]
+                chunks = [own, drafted, other, own * signs, other_motion]
                 with target.running():
-                    moves = [auditor.moves(found.context, each) for each in chunks]
+                    moves = [
+                        torch.stack([by.moves(found.context, each) for by in auditors]) for each in chunks
+                    ]
                 executed = (
                     torch.stack(each)[..., target.executed_rows, :].numpy() for each in (chunks, moves)
                 )
@@ -187,7 +201,7 @@ def try_audit(
         columns = map(np.stack, zip(*trials, strict=True))
         return dict(zip(("chunks", "moves", "segment"), columns, strict=True))
 
-    store = build_store(group, "audits", run_key, shards_of(segments), try_segments, "segment")
+    store = build_store(group, "audits", f"{run_key} {KINDS}", shards_of(segments), try_segments, "segment")
     return store.take(range(len(store)))
 
 
@@ -204,7 +218,8 @@ def calibrate(
         return measure_audit(setting, scale, each)["drafts_passed"] - _SECOND_LEVEL_GAIN * len(each.levels)
 
     choices = [each for count in range(most_levels) for each in combinations(LEVELS, count + 1)]
-    best = max((_with_threshold(setting, scale, Calibration(each, 0, speeds)) for each in choices), key=merit)
+    untuned = (Calibration(levels, 0, speeds, noise) for noise in NOISES for levels in choices)
+    best = max((_with_threshold(setting, scale, each) for each in untuned), key=merit)
     return best, measure_audit(measuring, scale, best) | {"set_on_others": is_split}
 
 
@@ -223,7 +238,7 @@ def measure_audit(trials: Trials, scale: Tensor, calibration: Calibration) -> Js
         "rows_accepted": mean(rows["draft"][rows["draft"] > 0]) or 0.0,
         "own_passed": mean(rows["own"] > 0),
     }
-    for kind in ("other_scene", "flipped"):
+    for kind in SPOILED:
         shares[f"{kind}_refused"] = mean(rows[kind] == 0)
         shares[f"{kind}_clearly_wrong_refused"] = mean(rows[kind][is_wrong[kind]] == 0)
     return shares
@@ -240,10 +255,7 @@ def describe_calibration(report: Json) -> str:
         *(
             f"  {percent(f'{kind}_refused')} of {name} are refused; of those that are clearly wrong, "
             f"{percent(f'{kind}_clearly_wrong_refused')}."
-            for kind, name in (
-                ("other_scene", "other scenes' chunks"),
-                ("flipped", "chunks with a joint flipped"),
-            )
+            for kind, name in SPOILED.items()
         ),
     ]
     if not report["set_on_others"]:
@@ -255,7 +267,9 @@ def describe_calibration(report: Json) -> str:
 
 def _distances(trials: Trials, scale: Tensor, calibration: Calibration) -> Tensor:
     """[frames, kinds, rows]"""
-    moves = trials["moves"][:, :, [LEVELS.index(each) for each in calibration.levels]]
+    moves = trials["moves"][:, :, NOISES.index(calibration.noise)][
+        :, :, [LEVELS.index(each) for each in calibration.levels]
+    ]
     return distances(moves, trials["chunks"] / scale, calibration.speeds)
 
 
@@ -267,13 +281,14 @@ def _is_clearly_wrong(trials: Trials, scale: Tensor) -> Tensor:
 
 def _with_threshold(trials: Trials, scale: Tensor, calibration: Calibration) -> Calibration:
     """Wide enough for nearly all of the policy's own chunks, unless that lets spoiled ones through."""
-    own, _, other, flipped = _distances(trials, scale, calibration)[..., :LEAST_ROWS].amax(2).unbind(1)
+    distance = _distances(trials, scale, calibration)[..., :LEAST_ROWS].amax(2)
+    own, _, other, flipped, other_motion = distance.unbind(1)
     is_wrong = _is_clearly_wrong(trials, scale)[:, KINDS.index("flipped")]
 
     def limit(spoiled: Tensor) -> float:
         return float(spoiled.quantile(_SPOILED_PASSED, interpolation="lower")) if len(spoiled) else math.inf
 
-    # A joint that never moves is the same when flipped, and must not close the audit to everything.
-    every_flip = max(limit(flipped), float(own.median()))
-    threshold = min(float(own.quantile(_OWN_PASSED)), limit(other), limit(flipped[is_wrong]), every_flip)
+    # A joint at rest is the same when it is spoiled so, and must not close the audit to everything.
+    subtle = max(min(limit(flipped), limit(other_motion)), float(own.median()))
+    threshold = min(float(own.quantile(_OWN_PASSED)), limit(other), limit(flipped[is_wrong]), subtle)
     return calibration._replace(threshold=threshold)

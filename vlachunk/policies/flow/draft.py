@@ -1,7 +1,8 @@
 """A draft for continuous actions, as it is trained and stored, and its audit. `control/draft.py` runs it.
 
-The audit adds noise to a drafted chunk, and asks the expert where that would end. The expert sees the frame
-that the draft saw. It leaves alone any chunk that it might have given itself, and pulls a wrong one away.
+The audit fades a drafted chunk as noise would, and asks the expert where that would end. The expert sees the
+frame that the draft saw. It leaves alone any chunk that it might have given itself, and pulls a wrong one
+away. Calibration says whether to add the noise itself, part of which stays in the answer and blurs it.
 """
 
 from collections.abc import Sequence
@@ -108,14 +109,19 @@ class Auditor:
     """On the engine. Sessions share it. Call it only while its engine is `running`."""
 
     def __init__(
-        self, engine: FlowEngine, levels: Sequence[float], shape: tuple[int, int], scale: Tensor
+        self,
+        engine: FlowEngine,
+        levels: Sequence[float],
+        shape: tuple[int, int],
+        scale: Tensor,
+        noise: float = 1.0,
     ) -> None:
         """`shape` is the expert's rows and action size, and `scale` each joint's standard deviation."""
         self.engine = engine
         self.scale = scale.cpu()
         steps = torch.tensor([round((1 - each) * LEVEL_STEPS) for each in levels])
         self.steps = steps.to(engine.device)
-        self.noise = audit_noise(shape).repeat(len(levels), 1, 1).to(engine.device)
+        self.noise = (noise * audit_noise(shape)).repeat(len(levels), 1, 1).to(engine.device)
         self.denoise = engine.stage(self._endings)
         engine.rehearse(self._rehearse)
 

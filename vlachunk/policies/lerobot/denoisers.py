@@ -30,11 +30,12 @@ class Denoiser:
         self.steps = steps
         device = noise.device.type
         autocast = device, torch.get_autocast_dtype(device), torch.is_autocast_enabled(device)
+        self._inference_mode = partial(torch.inference_mode, torch.is_inference_mode_enabled())
         self._autocast = partial(torch.autocast, *autocast)
 
     def ending(self, noisy: Tensor, level: float) -> Tensor:
         """Where the policy says that this chunk would end, after one pass. Both are shaped like `noise`."""
-        with torch.no_grad(), self._autocast():
+        with self._inference_mode(), torch.no_grad(), self._autocast():
             return self._ending(noisy.to(self.noise), level).float()
 
     def integrate(self, noise: Tensor) -> Tensor:

@@ -236,8 +236,9 @@ class ExactSampler(Target):
         (chunks,) = self.engine.sample(request._replace(rows=rows), needs_steps=keep)
         return contexts[0], chunks.cpu()
 
-    def auditor(self, levels: Sequence[float], scale: Tensor) -> Auditor:
-        return Auditor(self.engine, levels, (self.denoised_rows, self.adapter.config.max_action_dim), scale)
+    def auditor(self, levels: Sequence[float], noise: float, scale: Tensor) -> Auditor:
+        shape = self.denoised_rows, self.adapter.config.max_action_dim
+        return Auditor(self.engine, levels, shape, scale, noise)
 
     def running(self) -> AbstractContextManager[object]:
         return self.engine.running()

@@ -43,10 +43,11 @@ from vlachunk.speculation.acceptance import DEFAULT_REFRESH, Licence
 from vlachunk.types import ENVIRONMENT, Chunk, ChunkRow, Observation, Round, Work
 
 _KIND = "vlachunk_flow_draft"
-_FORMAT_VERSION = 4
+_FORMAT_VERSION = 5
 _DRAFT = Work("draft")
 _DRAFT_COST = 0.35  # at most, as a share of a small policy's exact chunk, for a caller that waits for it too
 _SPARE_PROBES = 8
+_WIDEST = 4.0  # of a probing action, so that a processor which clips is found out
 _AFFINE_ERROR = 1e-4  # as a share of the largest value
 
 type UnitMaps = tuple[np.ndarray, np.ndarray]
@@ -64,6 +65,7 @@ class FlowDraftConfig(Settings):
     threshold: float = Field(ge=0)  # in standard deviations of a joint
     speeds: tuple[Annotated[int, Field(ge=0)], ...]  # the joints that are velocities or differences
     target_digest: str
+    noise: float = Field(1.0, ge=0, le=1)  # that the audit adds, as a share of its level's. From version 5
     # Only version 3 has these. Its drafts could also read a summary of an older frame, of this width.
     gist: Width | None = Field(None, exclude=True)
     anchor: str | None = Field(None, exclude=True)
@@ -129,7 +131,7 @@ class AuditedDraft:
             )
         self.config = config
         self.weights = stored.network.arrays()
-        self.auditor = target.auditor(config.levels, stored.network.actions.std)
+        self.auditor = target.auditor(config.levels, config.noise, stored.network.actions.std)
         self.threshold = config.threshold * (1 if options.tolerance is None else options.tolerance)
         self.refresh = DEFAULT_REFRESH if options.refresh is None else options.refresh
         self._target = target
@@ -278,7 +280,7 @@ class RelaxedModel:
             prepared = model.prepare(observation, ANY_INSTRUCTION, None)
             known.append(np.append(known_values(observation, model.spec), 1))
             states.append(model.target.draft_inputs(prepared.batch)[0].state)
-            guess = rng.uniform(-1, 1, (config.rows, config.joints)).astype(np.float32)
+            guess = rng.uniform(-_WIDEST, _WIDEST, (config.rows, config.joints)).astype(np.float32)
             chunk = as_array(model.after(model.target.actions(torch.tensor(guess)[None])))[0]
             given += [np.concatenate([row, known[-1]]) for row in guess[model.target.executed_rows]]
             actions += list(chunk)
@@ -335,7 +337,7 @@ class RelaxedSession(LeRobotSession):
 
 def _random_observation(spec: PolicySpec, rng: np.random.Generator) -> Observation:
     observation = spec.stand_in_observation()
-    spread = 1 if spec.state_range is None else np.ptp(spec.state_range, axis=0) / 4
+    spread = 1 if spec.state_range is None else np.ptp(spec.state_range, axis=0) / 2
     state = observation["agent_pos"] + spread * rng.uniform(-1, 1, len(observation["agent_pos"]))
     return observation | {
         "agent_pos": state,

@@ -115,7 +115,9 @@ class Target(Sampler, Protocol):
         """The context, and [batch, denoised rows, size] on the host. The steps start from noise, or zeros."""
         ...
 
-    def auditor(self, levels: Sequence[float], scale: Tensor) -> ChunkAuditor: ...
+    def auditor(self, levels: Sequence[float], noise: float, scale: Tensor) -> ChunkAuditor:
+        """It mixes in `noise` times the noise that each level stands for."""
+        ...
 
     def running(self) -> AbstractContextManager[object]:
         """In which to use a context that `teach` gave."""
@@ -206,8 +208,8 @@ class OwnSampler(Target):
         assert actions is not None
         return actions, actions.float().cpu()
 
-    def auditor(self, levels: Sequence[float], scale: Tensor) -> ChunkAuditor:
-        return OwnAuditor(levels, scale.cpu(), len(levels) * self.denoised_rows if self.steps else 0)
+    def auditor(self, levels: Sequence[float], noise: float, scale: Tensor) -> ChunkAuditor:
+        return OwnAuditor(levels, noise, scale.cpu(), len(levels) * self.denoised_rows if self.steps else 0)
 
     def running(self) -> AbstractContextManager[object]:
         return torch.inference_mode()
@@ -288,6 +290,7 @@ class OwnSampler(Target):
 @dataclass(frozen=True)
 class OwnAuditor:
     levels: Sequence[float]
+    noise: float
     scale: Tensor
     scored_rows: int
 
@@ -296,7 +299,7 @@ class OwnAuditor:
         if isinstance(context, Tensor):
             endings = context.float().expand(len(self.levels), -1, -1)
         else:
-            noise = audit_noise(context.noise.shape[1:])
+            noise = self.noise * audit_noise(context.noise.shape[1:])
             padded = pad(actions, (0, noise.shape[1] - joints))
             endings = torch.cat(
                 [context.ending(padded.lerp(noise, each)[None], each) for each in self.levels]

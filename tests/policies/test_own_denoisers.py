@@ -1,0 +1,135 @@
+"""Drafts for policies that run on LeRobot's own modules: Diffusion, ACT, and those with Euler steps."""
+
+from unittest.mock import patch
+
+import numpy as np
+import pytest
+import torch
+from fakes import TICK_S
+from tiny_flow import seeded
+from tiny_types import ENVIRONMENT, JOINTS, STATE, TASK, observe, ours, save_type, tiny_backbones
+
+from vlachunk import VlachunkError, load_policy
+from vlachunk.control.clocks import work_of
+from vlachunk.control.draft import known_values
+from vlachunk.control.messages import Reset
+from vlachunk.policies.flow.draft import FlowDraftNetwork, audit_noise
+from vlachunk.policies.lerobot.relaxed import FlowDraftConfig, StoredDraft
+from vlachunk.policies.weights import copy_without_draft, target_digest
+
+slow = pytest.mark.slow
+BLIND = {"inputs": (STATE, ENVIRONMENT)}
+EULER_TYPES = [pytest.param(each, {}, marks=slow) for each in ("eo1", "evo1", "fineart_vla", "vla_jepa")]
+TYPES = [("act", BLIND), ("diffusion", BLIND), pytest.param("diffusion", {}, marks=slow), *EULER_TYPES]
+
+
+@pytest.fixture(autouse=True)
+def tiny():
+    with tiny_backbones():
+        yield
+
+
+def with_history(tick):
+    return observe(tick) | {"history": [observe(tick + 1), observe(tick + 2)]}
+
+
+def add_draft(folder, threshold):
+    model = load_policy(folder, device="cpu").session.model
+    (seen,) = model.target.draft_inputs(model.stand_in())
+    sizes = {"cameras": len(seen.views), "state": len(seen.state), "words": len(seen.words), "hidden": 16}
+    sizes |= {"rows": model.target.denoised_rows, "joints": JOINTS}
+    audit = {"levels": (0.3,), "threshold": threshold, "speeds": ()}
+    config = FlowDraftConfig(**sizes, **audit, target_digest=target_digest(folder))
+    with copy_without_draft(folder, out := folder.with_name(f"drafted-{threshold}")) as staging:
+        StoredDraft(config, FlowDraftNetwork(config.size)).save(staging, {})
+    return out
+
+
+@pytest.mark.parametrize(("kind", "settings"), EULER_TYPES)
+def test_our_view_of_the_denoiser_takes_the_policys_own_euler_steps(kind, settings, tmp_path):
+    """In either direction of time."""
+    model = load_policy(save_type(tmp_path / kind, kind), device="cpu").session.model
+    prepared = model.prepare(observe(0), TASK, None)
+    (own,) = seeded(list, model.sampler.sample(prepared.batch, **prepared.sampling))
+    _, chunk = seeded(model.target.teach, prepared.batch, True)
+    assert model.target.steps in (3, 4)
+    torch.testing.assert_close(chunk[..., :JOINTS], own.actions[..., :JOINTS], atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("prediction", ["epsilon", "sample"])
+def test_diffusions_audit_is_one_pass_and_its_schedulers_own_estimate(prediction, tmp_path):
+    folder = save_type(tmp_path / "policy", "diffusion", **BLIND, prediction_type=prediction)
+    model = load_policy(folder, device="cpu").session.model
+    diffusion, actions = model.policy.diffusion, torch.rand(8, JOINTS)
+    context, _ = model.target.teach(batch := model.batch(with_history(0), TASK), False)
+    auditor = model.target.auditor([0.3], 1.0, torch.ones(JOINTS))
+    with patch.object(diffusion.unet, "forward", wraps=diffusion.unet.forward) as passes:
+        (moves,) = auditor.moves(context, actions)
+    ((noisy, timestep),) = (each.args for each in passes.call_args_list)
+
+    scheduler = diffusion.noise_scheduler
+    expected = scheduler.add_noise(actions[None], audit_noise(actions.shape)[None], timestep)
+    torch.testing.assert_close(noisy, expected, atol=0.02, rtol=0)
+    output = diffusion.unet(noisy, timestep, diffusion._prepare_global_conditioning(batch))
+    scheduler.set_timesteps(100)
+    torch.testing.assert_close(
+        actions + moves, scheduler.step(output, int(timestep), noisy).pred_original_sample[0]
+    )
+
+
+def test_act_audits_by_its_own_chunk_at_no_extra_cost(tmp_path):
+    folder = save_type(tmp_path / "act", "act", **BLIND)
+    exact = load_policy(folder, device="cpu").predict(observe(0))
+    policy = load_policy(add_draft(folder, 0.01), "relaxed", refresh=0, device="cpu")
+    assert policy.predict(observe(0)).verdict == "refused"
+    policy.reset()
+    model = policy.session.model
+    own = model.target.teach(model.batch(observe(0), ""), False)[1][0].numpy()
+    policy.session.sampler.drafted.guess = lambda batch: own + 0.005
+    chunks = [policy.predict(observe(0)) for _ in range(2)]
+    assert [(each.verdict, each.passes) for each in chunks] == [("passed", 1)] * 2
+    assert np.array_equal(chunks[1].actions, exact.actions)
+
+
+@pytest.mark.parametrize(("kind", "settings"), TYPES)
+def test_a_draft_drives_on_the_robot_while_it_passes_and_never_if_it_is_refused(kind, settings, tmp_path):
+    folder = save_type(tmp_path / kind, kind, **settings)
+    observations = list(map(observe, range(24)))
+    trusted, refused = (load_policy(add_draft(folder, each), "relaxed", device="cpu") for each in (1e3, 0.0))
+    ticks = ours(trusted, observations, mode="async", latency_s=TICK_S)
+    assert not ticks[1].drafted and all(each.drafted for each in ticks[-12:])
+    assert not any(each.drafted for each in ours(refused, observations, mode="async", latency_s=TICK_S))
+
+    seen = with_history(3)
+    draft = trusted.session.ready(Reset(0, draft_for=TASK)).draft
+    frames = [seen["pixels"][name] for name in trusted.spec.cameras]
+    alone = load_policy(trusted.folder, "draft", device="cpu").predict(seen, TASK)
+    assert (draft is None) == (kind == "vla_jepa")  # whose postprocessor clips
+    if draft:
+        _, actions = draft.guess(frames, known_values(seen, trusted.spec))
+        np.testing.assert_allclose(actions, alone.actions, atol=1e-4)
+
+    refused.reset()
+    exact, after_refusal = (
+        seeded(each.predict, seen, TASK) for each in (load_policy(folder, device="cpu"), refused)
+    )
+    assert (after_refusal.verdict, after_refusal.lossy) == ("refused", True)
+    assert np.array_equal(after_refusal.actions, exact.actions)
+    assert after_refusal.passes == exact.passes + (kind != "act")
+
+
+def test_a_passed_audit_leaves_out_the_steps(tmp_path):
+    folder = add_draft(save_type(tmp_path / "policy", "diffusion", **BLIND), 1e3)
+    policy = load_policy(folder, "relaxed", refresh=0, device="cpu")
+    unet = policy.session.model.policy.diffusion.unet
+    policy.predict(observe(0))
+    with patch.object(unet, "forward", wraps=unet.forward) as passes:
+        chunk = policy.predict(observe(1))
+    assert (passes.call_count, chunk.drafted, len(chunk.actions)) == (1, True, 4)
+    assert [each.stage for each in work_of(chunk)] == ["draft", "pass", "encode"]
+
+
+def test_a_draft_for_another_horizon_is_refused(tmp_path):
+    folder = add_draft(save_type(tmp_path / "policy", "diffusion", **BLIND), 1.0)
+    with pytest.raises(VlachunkError, match="The draft predicts 8 rows"):
+        load_policy(folder, "relaxed", device="cpu", overrides={"horizon": 16})
