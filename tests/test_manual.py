@@ -62,7 +62,9 @@ def test_a_pages_commands_parse(page):
             )
             options, unknown = parser.parse_known_args(shlex.split(found[2], comments=True))
             unknown = take_lerobot_flags(options, unknown)
-            assert [each for each in unknown if not each.startswith(("--robot.", "..."))] == [], line
+            assert [
+                each for each in unknown if not each.startswith(("--robot.", "--teleop.", "..."))
+            ] == [], line
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

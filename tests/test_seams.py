@@ -98,7 +98,7 @@ class LineScene(Scene):
     robot_type = "line"
     labels: ClassVar = {"to_go": ["metres"]}
 
-    def tasks(self):
+    def tasks(self, options=None):
         return ["line/near", "line/far"] if self.name == "line/all" else [self.name]
 
     def demonstrate(self, simulation, *settings):
@@ -133,7 +133,7 @@ def build_steady(folder, options):
 
 
 def test_a_new_policy_family_is_one_class_and_one_entry(tmp_path, monkeypatch):
-    family = Family("steady", lambda folder: PolicySpec(chunk_steps=8), build_steady)
+    family = Family("steady", lambda folder, overrides: PolicySpec(chunk_steps=8), build_steady)
     monkeypatch.setitem(FAMILIES, "steady", family)
     (tmp_path / "config.json").write_text('{"type": "steady", "speed": 0.75}')
     assert (vlachunk.load_policy(tmp_path).predict({}, "Go.").actions == 0.75).all()

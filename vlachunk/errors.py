@@ -2,7 +2,8 @@
 
 import logging
 import sys
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
 from difflib import get_close_matches
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Self
@@ -10,6 +11,7 @@ from typing import TYPE_CHECKING, Self
 if TYPE_CHECKING:
     from vlachunk.types import Chunk
 logger = logging.getLogger("vlachunk")
+policy_logger = logger.getChild("policy")  # for what a run says of its policy, and so could give away
 
 
 class VlachunkError(Exception):
@@ -65,3 +67,13 @@ def describe_unknown(kind: str, value: object, choices: Collection[str]) -> str:
 def require_choice(kind: str, value: object, choices: Collection[str]) -> None:
     if not isinstance(value, str) or value not in choices:
         raise InputError(describe_unknown(kind, value, choices))
+
+
+@contextmanager
+def muted(log: logging.Logger) -> Iterator[None]:
+    was_disabled = log.disabled
+    log.disabled = True
+    try:
+        yield
+    finally:
+        log.disabled = was_disabled

@@ -78,4 +78,4 @@ def test_a_run_that_gets_further_in_a_turn_gets_fewer_turns():
 def test_the_control_benchmark_times_each_tick_of_each_mode(tmp_path):
     assert main(["bench", "--control", "1", "--out", str(tmp_path)]) == 0
     rows = json.loads((tmp_path / "bench.json").read_text())["control"]
-    assert len(rows) == 4 and all(0 < row["p50_ms"] <= row["p99_ms"] and row["ticks"] > 5 for row in rows)
+    assert len(rows) == 5 and all(0 < row["p50_ms"] <= row["p99_ms"] and row["ticks"] > 5 for row in rows)

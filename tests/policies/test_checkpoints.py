@@ -56,7 +56,7 @@ def cut_short(name):
         (cut_short("config.json"), "Cannot read.*config.json"),
         (lambda folder: (folder / "model.safetensors").unlink(), "model.safetensors is missing"),
         (edit_config(lambda c: c.update(format_version=99)), "format_version 99"),
-        (edit_config(lambda c: c.update(type="act")), "type 'act'"),
+        (edit_config(lambda c: c.update(type="act")), "not valid for ACTConfig"),
         (edit_config(lambda c: c["settings"].pop("joints")), "joints: Field required"),
         (edit_config(lambda c: c["settings"].update(bins=127), "draft/config.json"), "made for 127 bins"),
     ],

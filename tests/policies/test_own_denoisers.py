@@ -57,6 +57,7 @@ def test_our_view_of_the_denoiser_takes_the_policys_own_euler_steps(kind, settin
 
 
 @pytest.mark.parametrize("prediction", ["epsilon", "sample"])
+@torch.no_grad()
 def test_diffusions_audit_is_one_pass_and_its_schedulers_own_estimate(prediction, tmp_path):
     folder = save_type(tmp_path / "policy", "diffusion", **BLIND, prediction_type=prediction)
     model = load_policy(folder, device="cpu").session.model

@@ -309,7 +309,7 @@ def test_bad_settings_are_named(settings, message, drafted_flows):
 
 
 def test_a_token_policy_takes_no_flow_settings():
-    with pytest.raises(VlachunkError, match=r"Only a flow policy .* takes refresh"):
+    with pytest.raises(VlachunkError, match="Only a flow policy, Diffusion or ACT takes refresh"):
         load_policy("conveyor", "relaxed", refresh=4)
 
 
@@ -317,7 +317,7 @@ def test_a_token_policy_takes_no_flow_settings():
     "kind", [KINDS[0], *(pytest.param(each, marks=pytest.mark.slow) for each in KINDS[1:])]
 )
 def test_accelerate_drafts_as_load_policy_does(kind, models, drafted_flows, caplog):
-    model, session = models[kind], models[kind].session()
+    model, session = models[kind].exact, models[kind].session()
     policy = get_policy_class(kind).from_pretrained(drafted_flows[kind])
     assert accelerate(policy, dtype="float32", decoding="relaxed", refresh=1) is policy
     assert "relaxed (lossy)" in caplog.text
@@ -354,9 +354,9 @@ def test_accelerate_drafts_as_load_policy_does(kind, models, drafted_flows, capl
 
 
 def test_a_camera_that_is_masked_out_gets_the_exact_chunk(models):
-    model = models["smolvla"]
+    model = models["smolvla"].exact
     batch = model.batch(observe(), TASK)
     masked = batch | {f"{next(iter(model.camera_keys.values()))}_padding_mask": torch.tensor([False])}
-    sampler = model.drafted.sampler()
+    sampler = models["smolvla"].drafted.sampler(model.target)
     chunks = [next(sampler.sample(each)).about for each in (batch, masked, batch)]
     assert "".join(map(kind_of, chunks)) == "Eed"

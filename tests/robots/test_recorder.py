@@ -33,9 +33,10 @@ def test_video_is_recorded_with_no_frame_dropped_and_resumed_beside_the_users_fi
     with pytest.raises(VlachunkError, match=r"fps .* is 30, not 10"):
         start(tmp_path / "data", 96, resume=True, fps=10)
     recorder = start(tmp_path / "data", 96, resume=True)
-    for values, keep in (([1] * 5, False), ([100] * 5, True)):
+    for values, verdict in (([1] * 5, "discard"), ([100] * 5, "failure")):
         record(recorder, values, 96)
-        recorder.end_episode(keep)
+        recorder.judge(verdict)
+        recorder.end_episode()
     assert "5 frames" in recorder.finish()
     expected = [(0, value, value) for value in range(0, 240, 3)] + [(1, 100, 100)] * 5
     np.testing.assert_allclose(read(tmp_path / "data"), expected, atol=3)
@@ -112,3 +113,19 @@ def test_a_full_disk_ends_the_run(tmp_path, monkeypatch):
     cut_the_power(recorder)
     with pytest.raises(VlachunkError, match=r"The run ends.*No space left"):
         record(recorder, [2])
+
+
+@pytest.mark.slow
+def test_a_recording_of_version_1_is_recovered_and_resumed(tmp_path, monkeypatch, caplog):
+    with monkeypatch.context() as released:
+        released.setattr(spool, "MARKS", ())
+        released.setitem(spool.FORMAT, "format_version", 1)
+        record(recorder := start(tmp_path / "data"), [1, 2])
+        cut_the_power(recorder)
+    record(recorder := start(tmp_path / "data", resume=True), [3])
+    recorder.judge("success")
+    recorder.finish()
+    assert read(tmp_path / "data") == [(0, 1, 1), (0, 2, 2), (1, 3, 3)]
+    notes = json.loads((tmp_path / "data/meta/real_times/episode_000001.json").read_text())
+    assert (notes["verdict"], notes["intervention"]) == ("success", [False])
+    assert "has no intervention, next.success" in caplog.text

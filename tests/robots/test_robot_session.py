@@ -2,13 +2,14 @@
 
 import json
 import os
+import re
 import sys
 from argparse import ArgumentParser
 from dataclasses import dataclass
 
 import numpy as np
 import pytest
-from fakes import Arm, Numbered
+from fakes import Arm, MockLeader, Numbered
 from lerobot.datasets import LeRobotDataset
 from lerobot.robots import RobotConfig
 
@@ -17,6 +18,7 @@ from vlachunk.cli import main
 from vlachunk.cli import robot as robot_command
 from vlachunk.cli.robot import chosen_safety
 from vlachunk.robots import lerobot as lerobot_robots
+from vlachunk.robots.comparison import candidate_for
 from vlachunk.spec import PolicySpec
 
 
@@ -31,11 +33,15 @@ class Reaching(Numbered):
 
     spec, description = PolicySpec(), "A test's policy."
 
+    def __init__(self, name):
+        super().__init__()
+        self.name = name
+
     def predict(self, observation, task):
-        return Chunk(np.full((12, 1), len(task), np.float32))
+        return Chunk(np.full((12, 1), {"old": 3, "new": 4}.get(self.name, len(task)), np.float32))
 
     def describe_weights(self):
-        return {"hash": "abc", "lossy": False}
+        return {"hash": self.name, "lossy": False}
 
 
 @pytest.fixture
@@ -57,7 +63,7 @@ def operator(monkeypatch, tmp_path):
         if not later:
             os.close(writer)
         monkeypatch.setattr(lerobot_robots, "make_robot", lambda config: arm)
-        monkeypatch.setattr(robot_command, "chosen_policy", lambda options: Reaching())
+        monkeypatch.setattr(robot_command, "chosen_policy", lambda options: Reaching(options.policy))
         with os.fdopen(reader) as stdin:
             monkeypatch.setattr(sys, "stdin", stdin)
             code = main(["robot", "--robot.type=test_bare", "--task=go", f"--out={tmp_path}", *flags])
@@ -121,6 +127,79 @@ def test_episodes_are_judged_counted_and_resumed(operator, tmp_path, capsys):
         (3, True),
     ]
     assert {each["episode"] for each in trace(tmp_path)} == {0, 1, 2, 3}
+
+
+def test_a_verdict_can_change_until_the_next_episode_starts(operator, tmp_path):
+    assert operator("--episodes=2", "--duration=0.2", typed="\ns\nd\nf\n\ns\n") == 0
+    stored = report(tmp_path)
+    assert ([each["success"] for each in stored["episodes"]], stored["discarded"]) == ([False, True], [])
+
+
+def test_a_comparison_is_blind_until_its_end_and_resumes_in_its_order(operator, tmp_path, capsys):
+    flags = ["--compare", "old", "{policy: new, replan_ticks: 2}", "--episodes=3", "--duration=0.3"]
+    assert operator(*flags, typed="\ns\n\nd\n\nf\n\ns\n") == 0
+    said = capsys.readouterr()
+    during = (said.out + said.err).partition("Episode 1 of 6")[2]
+    assert "stays hidden" in during and not re.search(r"\b(old|new|lead|starved)\b", during)
+    assert operator.arm.log.count("stop") == 1 and report(tmp_path)["comparison"] is None
+
+    assert operator(*flags[:2], "new", *flags[3:], "--resume=true") == 2
+    assert "its compare was" in capsys.readouterr().err
+    assert operator(*flags, "--resume=true", typed="\ns\n" * 3) == 0
+    stored = report(tmp_path)
+    order = [candidate_for(place, 2, stored["order_seed"]) for place in range(6)]
+    assert [each["candidate"] for each in stored["episodes"]] == order
+    assert stored["discarded"][0]["candidate"] == order[1]
+    proposed = {each["episode"]: each["proposed"] for each in trace(tmp_path) if each["proposed"]}
+    assert [proposed[each["episode"]] for each in stored["episodes"]] == [[3 + each] for each in order]
+    assert [each["successes"] for each in stored["comparison"]["candidates"]] == [
+        3 - (each == order[1]) for each in (0, 1)
+    ]
+    assert "That could be chance." in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("flags", "said"),
+    [
+        (["--compare", "old"], "needs 2 to 8"),
+        (["--compare", "old", "{decodng: exact}"], "Did you mean 'decoding'"),
+        (["--compare", "old", "{refresh: soon}"], "needs a whole number"),
+        (["--teleop.type=so101_leadr"], "Did you mean 'so101_leader'"),
+        (
+            ["--discover_packages_path=mock_leader", "--teleop.type=test_leader"],
+            "does not give the robot's a.pos",
+        ),
+    ],
+)
+def test_a_bad_candidate_or_leader_is_named_before_any_motion(flags, said, operator, capsys):
+    assert (operator(*flags), operator.arm.log) == (2, [])
+    assert said in capsys.readouterr().err
+
+
+@pytest.mark.slow
+def test_a_leader_that_fails_costs_no_frame(operator, tmp_path, monkeypatch, caplog):
+    leader = MockLeader({"a.pos": 2.5})
+    monkeypatch.setattr(lerobot_robots, "make_leader", lambda config: leader)
+
+    def garbles(arm):
+        if arm.path()[-5:] == [2.5] * 5:
+            leader.pose["a.pos"] = np.nan
+        return "The leader mock failed" in caplog.text
+
+    later = [
+        (lambda arm: arm.path()[-3:] == [2] * 3, "/takeover\n"),
+        (garbles, "/handback\n"),
+        (lambda arm: arm.path()[-3:] == [2] * 3, "s\n"),
+    ]
+    flags = ["--discover_packages_path=mock_leader", "--teleop.type=test_leader", "--interactive=true"]
+    assert operator(*flags, f"--dataset.root={tmp_path / 'data'}", typed="/start\n", later=later) == 0
+    frames = list(LeRobotDataset("local/rollout", tmp_path / "data"))
+    left_out = ("paused", "going home", "handing over")
+    ticks = [each for each in trace(tmp_path) if each["action"] and each["hold"] not in left_out]
+    assert [(float(each["action"]), bool(each["intervention"])) for each in frames] == [
+        (each["action"][0], "intervention" in each) for each in ticks
+    ]
+    assert sum(each["intervention"] for each in frames) >= 5 and frames[-1]["next.success"]
 
 
 def test_a_verdict_ends_an_episode_that_has_no_time_limit(operator, tmp_path):

@@ -136,3 +136,43 @@ class Fixed(Numbered):
 def latencies(*ticks):
     costs = itertools.chain(ticks, itertools.repeat(ticks[-1]))
     return VirtualClock(lambda chunk: next(costs) * TICK_S)
+
+
+class MockLeader:
+    """Passive, unless it is `motorised`. Then its motors go to their last goal whenever they have torque."""
+
+    name = "mock"
+
+    def __init__(self, pose, motorised=False):
+        self.pose, self.goal = dict(pose), dict.fromkeys(pose, 999.0)
+        self.action_features = dict.fromkeys(pose, float)
+        self.feedback_features = self.action_features if motorised else {}
+        self.is_connected = self.has_torque = False
+        self.path = [dict(pose)]  # wherever its motors have taken it
+        self.on_read = lambda: None
+
+    def connect(self):
+        self.is_connected = True
+
+    def disconnect(self):
+        self.is_connected = False
+
+    def get_action(self):
+        self.on_read()
+        return dict(self.pose)
+
+    def send_feedback(self, goal):
+        self.goal = dict(goal)
+        self._drive()
+
+    def enable_torque(self):
+        self.has_torque = True
+        self._drive()
+
+    def disable_torque(self):
+        self.has_torque = False
+
+    def _drive(self):
+        if self.has_torque:
+            self.pose |= self.goal
+            self.path.append(dict(self.pose))

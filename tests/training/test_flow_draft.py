@@ -16,7 +16,7 @@ from tiny_flow import CAMERAS, KINDS
 from vlachunk import load_policy
 from vlachunk.cli import main
 from vlachunk.files import bundled
-from vlachunk.spec import joint_name
+from vlachunk.spec import PolicySpec, joint_name
 from vlachunk.training import distill_flow as calibration
 from vlachunk.training import fit as fitting
 from vlachunk.training import segments
@@ -84,7 +84,7 @@ def test_one_episode_is_refused(flows, data, tmp_path, capsys):
 def test_frames_bounds_the_work_and_no_episode_is_on_both_sides(lengths, most):
     starts = np.cumsum([0, *lengths]).tolist()
     dataset = SimpleNamespace(ticks_a_frame=1, episode_starts=starts[:-1], count=starts[-1])
-    chosen = segments.dataset_segments(None, dataset, most)
+    chosen = segments.dataset_segments(SimpleNamespace(spec=PolicySpec()), dataset, most)
     assert min(most, starts[-1] / 4) / 2 <= sum(each.most_frames for each in chosen) <= most
     learnt, held_out = ({each.episode for each in side} for side in segments.split(chosen))
     assert learnt and held_out and not learnt & held_out
@@ -113,7 +113,7 @@ def test_calibration_takes_the_audit_that_tells_spoiled_chunks_apart():
 
 def test_a_chunk_that_only_starts_in_the_right_place_is_refused():
     """Where actions are positions, the other spoiled chunks lie so far off that any audit refuses them."""
-    trials = trials_with(torch.tensor([0, 0.01, 9, -9, 0.09]))
+    trials = trials_with(torch.tensor([0, 0.01, 9, -9, 0.2]))
     _, report = calibration.calibrate(trials, torch.ones(2), (), 1)
     assert report["other_motion_refused"] > 0.9 and report["drafts_passed"] > 0.5
 

@@ -1,5 +1,6 @@
 """What the control loop itself costs, with two 640x480 cameras and a policy that never stops thinking."""
 
+import math
 import random
 import tempfile
 import time
@@ -19,6 +20,7 @@ from vlachunk.control.executor import Executor
 from vlachunk.control.limits import Safety
 from vlachunk.control.messages import Request, Session
 from vlachunk.control.runners import BasePolicy
+from vlachunk.control.trace import Tick
 from vlachunk.files import Json
 from vlachunk.remote.process import ProcessRunner
 from vlachunk.spec import PolicySpec
@@ -28,6 +30,7 @@ from vlachunk.types import Chunk, Features, Observation, Reading
 _FPS = 30
 _TURN_S = 10
 _THINKING_S = 0.1
+_LEADER_READ_S = 0.002  # as on a serial bus
 _CHUNK_STEPS = 50
 _STEP_TURNS = 12  # which are enough for a 99th percentile
 _JOINTS = [f"joint_{index}.pos" for index in range(6)]
@@ -82,6 +85,20 @@ class _NoisyRobot:
     disconnect = connect
 
 
+class _WavingLeader:
+    action_features = dict.fromkeys(_JOINTS, float)
+    is_connected = True
+
+    def get_action(self) -> dict[str, float]:
+        time.sleep(_LEADER_READ_S)
+        return dict.fromkeys(_JOINTS, math.sin(time.perf_counter()))
+
+    def connect(self) -> None:
+        """It is always connected."""
+
+    disconnect = connect
+
+
 def benchmark_control(seconds: int, seed: int) -> list[Json]:
     """A row for each mode. They take turns of 10 s, until each executor has run for `seconds`."""
     turns = -(-seconds // _TURN_S)
@@ -96,7 +113,10 @@ def benchmark_control(seconds: int, seed: int) -> list[Json]:
         for name, trace in (("a tick is late by", None), ("a tick is late by, traced", folder)):
             executor = stack.enter_context(Executor(BusyPolicy(), robot, _FPS, safety=_SAFETY, trace=trace))
             runs[name] = islice(_lateness(executor, turn_s), turns)
-        progress = tqdm(desc="control", total=2 * (turns + step_turns), unit="turn", leave=False)
+        led = Executor(BusyPolicy(), robot, _FPS, safety=_SAFETY, trace=folder, leader=_WavingLeader())
+        name = "a tick is late by, traced, half of the time with a leader"
+        runs[name] = islice(_lateness_with_takeovers(stack.enter_context(led), turn_s), turns)
+        progress = tqdm(desc="control", total=3 * turns + 2 * step_turns, unit="turn", leave=False)
         bar = stack.enter_context(progress)
         measured = {name: map(_with_memory, run) for name, run in runs.items()}
         timings = interleave(measured, random.Random(seed), on_turn=bar.update)
@@ -152,6 +172,16 @@ def _time_each_tick(
 def _lateness(executor: Executor, seconds: float) -> Iterator[np.ndarray]:
     while True:
         yield np.array(executor.run(_TASK, seconds).lateness_s)
+
+
+def _lateness_with_takeovers(executor: Executor, seconds: float) -> Iterator[np.ndarray]:
+    def hand_back_half_way(tick: Tick) -> None:
+        if tick.time_s >= seconds / 2:
+            executor.hand_back()
+
+    while True:
+        executor.take_over()
+        yield np.array(executor.run(_TASK, seconds, on_tick=hand_back_half_way).lateness_s)
 
 
 def _with_memory(samples_s: np.ndarray) -> tuple[np.ndarray, float]:

@@ -10,7 +10,7 @@ from dataclasses import fields
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from vlachunk.errors import InputError
+from vlachunk.errors import InputError, require_choice
 from vlachunk.sim.scenes import DEFAULT_POLICY, DEFAULT_SCENE, LEROBOT_SCENES, find_scene
 
 if TYPE_CHECKING:
@@ -53,6 +53,7 @@ _LEROBOT_GROUPS = {
     "policy": ("--policy.NAME=VALUE", "a setting of a LeRobot policy, as in --policy.n_action_steps=10"),
     "env": ("--env.NAME=VALUE", "one of LeRobot's scenes and its settings, as in --env.type=pusht"),
 }
+_CANDIDATE_SETTINGS = (*POLICY_FLAGS[:-1], "replan_ticks")  # all but whom to trust
 STORED_SETTINGS = ("policy", "decoding", "tolerance", "refresh", "flow_steps", "depth", "dtype", "overrides")
 
 
@@ -185,6 +186,23 @@ def _choose_lerobot_scene(options: Namespace, settings: dict[str, Any]) -> None:
     if options.is_lerobot_scene:
         options.env = [f"{LEROBOT_SCENES}{settings.pop('type')}"]
     options.env_options = (getattr(options, "env_options", None) or {}) | settings or None
+
+
+def read_candidate(text: str, options: Namespace) -> Namespace:
+    """A copy of the options with another policy, or with a map's settings, as in {decoding: relaxed}."""
+    chosen = Namespace(**vars(options))
+    try:
+        settings = values(text) if text.lstrip().startswith("{") else {"policy": text}
+        for key, value in settings.items():
+            if key.startswith("policy.") and key != "policy.path":
+                chosen.overrides = (chosen.overrides or {}) | {key.removeprefix("policy."): value}
+                continue
+            name = key.removesuffix(".path").replace("-", "_")
+            require_choice("setting in --compare", name, _CANDIDATE_SETTINGS)
+            setattr(chosen, name, _PARSING.get(name, {}).get("type", str)(str(value)))
+    except ArgumentTypeError as error:
+        raise InputError(f"--compare {text[:200]!r} {error}") from error
+    return chosen
 
 
 def add_dataset(parser: ArgumentParser, meaning: str, required: bool = False) -> None:

@@ -7,7 +7,8 @@ from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from string import ascii_uppercase
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from vlachunk.cli.arguments import (
     POLICY_FLAGS,
@@ -17,18 +18,21 @@ from vlachunk.cli.arguments import (
     chosen_policy,
     flag,
     given,
+    read_candidate,
     user_path,
     values,
     whole_number,
 )
-from vlachunk.errors import InputError, RobotError, VlachunkError
+from vlachunk.errors import InputError, RobotError, VlachunkError, muted, policy_logger
+from vlachunk.types import printable
 
 if TYPE_CHECKING:
     from vlachunk.control.binding import Binding
     from vlachunk.control.limits import Safety
     from vlachunk.policies.loading import OpenedPolicy
     from vlachunk.robots.recorder import Recorder
-    from vlachunk.robots.trials import RobotReport, SessionPlan
+    from vlachunk.robots.report import RobotReport
+    from vlachunk.robots.trials import SessionPlan
 
 _TIMES = {
     "max_age_s": "of the observation behind an action (default: 5, or enough for a long chunk)",
@@ -36,11 +40,12 @@ _TIMES = {
     "robot_timeout_s": "for one reading or command (default: 2)",
 }
 _SETTINGS = (*STORED_SETTINGS, "fps", "replan_ticks", "dry_run")
+_MOST_CANDIDATES = 8  # each keeps its weights loaded
 
 
 def add_arguments(parser: ArgumentParser) -> None:
     """Those that `lerobot-rollout` also has keep its spelling."""
-    parser.epilog = "Every --robot.* flag is LeRobot's, as in --robot.type=so101_follower --robot.port=PORT."
+    parser.epilog = "Every --robot.* and --teleop.* flag is LeRobot's, as in --robot.type=so101_follower."
 
     def add_switch(name: str, meaning: str, default: bool = False, **others: Any) -> None:
         add(name, type=_truth, nargs="?", const=True, default=default, metavar="BOOL", help=meaning, **others)
@@ -59,6 +64,8 @@ def add_arguments(parser: ArgumentParser) -> None:
     add = parser.add_argument_group("the operator").add_argument
     meaning = "you judge each on a real robot; a simulated arm's are from --robot.seed on"
     add("--episodes", "--dataset.num_episodes", type=whole_number(1), default=1, help=meaning)
+    meaning = "run two or more blind, --episodes each: policies, or settings as in '{decoding: relaxed}'"
+    add("--compare", nargs="+", metavar="CANDIDATE", help=meaning)
     add_switch("--interactive", "wait for /start, and take LeRobot's /subtask, /reset and /stop, and /pause")
     add_switch("--resume", "go on with the latest such run of --episodes in --out, and add to the dataset")
     add_switch("--display_data", "show the cameras, and the proposed and sent actions, in Rerun")
@@ -117,31 +124,38 @@ def run(options: Namespace) -> None:
     # Before LeRobot does, as the operator is answered through the log. A message clears the live line's row.
     logging.basicConfig(format="\x1b[K" * sys.stderr.isatty() + "%(message)s")
 
-    from vlachunk.control.binding import bind
+    from vlachunk.control.binding import bind, require_same_robot
     from vlachunk.control.executor import Executor
-    from vlachunk.control.robot import describe_robot
+    from vlachunk.control.leader import Leader
+    from vlachunk.control.robot import describe_robot, require_leader
     from vlachunk.control.trace import Trace, run_folder
     from vlachunk.evaluation.episodes import EpisodeRunner
+    from vlachunk.robots import lerobot
     from vlachunk.robots.display import Display
-    from vlachunk.robots.lerobot import make_robot, read_robot_config, simulation_of
     from vlachunk.robots.recorder import Recorder
-    from vlachunk.robots.trials import RobotReport, RobotSession, SessionPlan, find_run_to_resume
+    from vlachunk.robots.report import RobotReport, find_run_to_resume
+    from vlachunk.robots.trials import RobotSession, SessionPlan
 
     safety = chosen_safety(options)
     dataset = _dataset_folder(options)
-    robot = make_robot(config := read_robot_config(options.robot_flags, options.discover_packages_path))
-    policy = chosen_policy(options)
-    arm = simulation_of(robot)
-    _settle(options, policy, is_simulated=arm is not None)
-    options.fps = safety.choose_rate(options.fps, policy.spec)
-    binding = bind(policy.spec, describe_robot(robot), options.fps, safety, options.rename_map)
-    weights = policy.describe_weights()
-    settings = {name: getattr(options, name) for name in _SETTINGS}
-    settings |= {"robot": config.type, "joints": binding.action_keys, "simulated": arm is not None}
-    settings |= {"lossy": weights["lossy"], "weights_hash": weights["hash"]}
+    configs = lerobot.read_configs(options.robot_flags, options.discover_packages_path)
+    robot = lerobot.make_robot(configs.robot)
+    arm = lerobot.simulation_of(robot)
+    candidates = _candidates(options, safety, is_simulated=arm is not None)
+    names = [each.name for each in candidates]
+    bindings = [
+        bind(each.policy.spec, describe_robot(robot), each.flags.fps, safety, options.rename_map)
+        for each in candidates
+    ]
+    for other in bindings:
+        require_same_robot(binding := bindings[0], other)
+    settings = _stored_settings(candidates)
+    settings |= {"robot": configs.robot.type, "joints": binding.action_keys, "simulated": arm is not None}
     settings["dataset"] = dataset and str(dataset)
-    first_seed = getattr(config, "seed", 0) if arm else None
-    plan = SessionPlan(options.episodes, options.duration, options.fps, first_seed, options.interactive)
+    first_seed = getattr(configs.robot, "seed", 0) if arm else None
+    episodes = options.episodes * len(candidates)
+    has_leader = configs.teleop is not None
+    plan = SessionPlan(episodes, options.duration, binding.fps, first_seed, options.interactive, has_leader)
 
     with ExitStack() as stack:
         if options.resume and plan.episodes > 1:
@@ -149,36 +163,83 @@ def run(options: Namespace) -> None:
         else:
             folder = stack.enter_context(run_folder(options.out))
         report = RobotReport(options.out, folder, settings)
-        executor = Executor(
-            policy,
-            robot,
-            options.fps,
-            replan_ticks=options.replan_ticks,
-            safety=safety,
-            rename_map=options.rename_map,
-            dry_run=options.dry_run,
-            trace=Trace(folder, settings, first_episode=report.begun),
-        )
-        stack.enter_context(executor)
-        print(_describe(policy, binding, options.fps), flush=True)
+        trace = Trace(folder, settings, first_episode=report.begun)
+        leader = configs.teleop and stack.enter_context(closing(Leader(lerobot.make_leader(configs.teleop))))
+        if leader:
+            require_leader(leader, binding)
+        runners = []
+        for (name, flags, policy), own in zip(candidates, bindings, strict=True):
+            executor = Executor(
+                policy,
+                robot,
+                binding.fps,
+                replan_ticks=flags.replan_ticks,
+                safety=safety,
+                rename_map=options.rename_map,
+                dry_run=options.dry_run,
+                trace=trace,
+                leader=leader,
+            )
+            runners.append(EpisodeRunner(stack.enter_context(executor), policy.spec, arm, options.task))
+            print(f"{name}: " * bool(name) + _describe(policy, own, binding.fps), flush=True)
         recorder = None
         watchers = []
         if dataset:
             repo_id = options.repo_id or "local/rollout"
-            robot_type = getattr(robot, "name", config.type)
+            robot_type = getattr(robot, "name", configs.robot.type)
             recorder = Recorder(dataset, repo_id, binding, robot_type, options.video, options.resume)
             stack.enter_context(_finishing(recorder)).await_ready()
         if options.display_data:
             viewer = options.display_ip, options.display_port, options.display_compressed_images
             watchers.append(stack.enter_context(closing(Display(binding.action_keys, *viewer))).add)
-        runner = EpisodeRunner(executor, policy.spec, arm, options.task)
-        print(executor.describe_speed(runner.begin(first_seed)))
+        for name, runner in zip(names, runners, strict=True):
+            print(f"{name}: " * bool(name) + runner.executor.describe_speed(runner.begin(first_seed)))
         print(_describe_controls(plan, options.dry_run), flush=True)
-        stack.callback(_print_summary, report)
+        stack.callback(_print_summary, report, plan, names)
         stack.enter_context(_as_robot_error())
+        if len(runners) > 1:
+            stack.enter_context(muted(policy_logger))
         if arm is None:  # a simulated one is connected for each episode, which is when its time runs
-            stack.enter_context(executor.connected())
-        RobotSession(plan, executor, runner, report, recorder, watchers).run()
+            stack.enter_context(runners[0].executor.connected(*(each.executor for each in runners[1:])))
+        RobotSession(plan, runners, report, recorder, watchers).run()
+
+
+class _Candidate(NamedTuple):
+    name: str  # empty outside a comparison
+    flags: Namespace
+    policy: "OpenedPolicy"
+
+
+def _candidates(options: Namespace, safety: "Safety", is_simulated: bool) -> list[_Candidate]:
+    """Those of --compare, or the one policy."""
+    texts = options.compare or []
+    if len(texts) == 1 or len(texts) > _MOST_CANDIDATES:
+        raise InputError(f"--compare needs 2 to {_MOST_CANDIDATES} policies or settings, not {len(texts)}.")
+    candidates = []
+    for index, text in enumerate(texts or [None]):
+        flags = options if text is None else read_candidate(text, options)
+        _settle(flags, policy := chosen_policy(flags), is_simulated)
+        flags.fps = safety.choose_rate(flags.fps, policy.spec)
+        lossy = " (lossy)" * policy.describe_weights()["lossy"]
+        name = "" if text is None else f"{ascii_uppercase[index]}, {printable(text)}{lossy}"
+        candidates.append(_Candidate(name, flags, policy))
+    return candidates
+
+
+def _stored_settings(candidates: list[_Candidate]) -> dict[str, Any]:
+    """The first one's. A comparison also has all of theirs, where the weights' hash stands for a path."""
+    own = []
+    for _, flags, policy in candidates:
+        weights = policy.describe_weights()
+        settings = {name: getattr(flags, name) for name in _SETTINGS}
+        own.append(settings | {"lossy": weights["lossy"], "weights_hash": weights["hash"]})
+    if len(own) == 1:
+        return own[0] | {"compare": None}
+    return own[0] | {
+        "lossy": any(each["lossy"] for each in own),
+        "candidates": [each.name for each in candidates],
+        "compare": [{key: value for key, value in each.items() if key != "policy"} for each in own],
+    }
 
 
 def _settle(options: Namespace, policy: "OpenedPolicy", is_simulated: bool) -> None:
@@ -203,7 +264,7 @@ def _dataset_folder(options: Namespace) -> Path | None:
     from lerobot.utils.constants import HF_LEROBOT_HOME
 
     if not (options.repo_id or options.root):
-        if options.resume and options.episodes == 1:
+        if options.resume and options.episodes == 1 and not options.compare:
             raise InputError("--resume needs --episodes, or a dataset to add to.")
         return None
     if options.dry_run:
@@ -234,16 +295,25 @@ def _describe_controls(plan: "SessionPlan", is_dry_run: bool) -> str:
         lines.append("The robot will not move until you type /start.")
     else:
         lines.append("Enter finishes.")
+    if plan.has_leader:
+        lines.append("Tab hands the robot to the leader, and Space hands it back.")
     lines.append("Ctrl-C finishes too. A second Ctrl-C skips the way home.")
     return "\n".join([*lines, COMMANDS if plan.is_interactive else "/help lists the other commands."])
 
 
-def _print_summary(report: "RobotReport") -> None:
+def _print_summary(report: "RobotReport", plan: "SessionPlan", names: list[str]) -> None:
     from vlachunk.control.background import flush_notices
+    from vlachunk.robots.comparison import compare, describe_comparison
 
     flush_notices()
     if success := report.describe_success():
         print(success)
+    if len(names) > 1 and len(report.judged) >= plan.episodes:
+        report.comparison = compare(names, report.judged)
+        report.save()
+        print(describe_comparison(report.comparison))
+    elif len(names) > 1:
+        print("Which candidate ran when stays hidden until the end. Give --resume=true to go on.")
     if report.episodes or report.discarded:
         print(f"Wrote {report.path}, and a trace beside it, which `vlachunk inspect` explains.")
 

@@ -62,10 +62,10 @@ class JobThread:
 _log_thread = cache(JobThread)
 
 
-def notify(message: str) -> None:
+def notify(message: str, log: logging.Logger = logger) -> None:
     """Log a warning, from a thread."""
-    if logger.isEnabledFor(logging.WARNING):
-        _log_thread().put(_log, message)
+    if log.isEnabledFor(logging.WARNING):
+        _log_thread().put(_log, message, log)
 
 
 def flush_notices() -> None:
@@ -73,9 +73,9 @@ def flush_notices() -> None:
     _log_thread().wait(_FLUSH_TIMEOUT_S)
 
 
-def _log(message: str) -> None:
+def _log(message: str, log: logging.Logger) -> None:
     with suppress(Exception):  # a closed stream may be open again for the next
-        logger.warning(message)
+        log.warning(message)
 
 
 @contextmanager

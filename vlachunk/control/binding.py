@@ -86,6 +86,20 @@ def bind(
     return Binding(policy, robot, fps, tuple(joints), tuple(state_keys), MappingProxyType(cameras))
 
 
+def require_same_robot(binding: Binding, other: Binding) -> None:
+    """For two policies to share a connection and a recording."""
+    for what, ours, theirs in (
+        ("joints", binding.action_keys, other.action_keys),
+        ("states", list(binding.state_keys), list(other.state_keys)),
+        ("rates", binding.fps, other.fps),
+        ("velocities", *([joint.key for joint in each.joints if joint.is_move] for each in (binding, other))),
+    ):
+        if ours != theirs:
+            raise InputError(
+                f"The policies must use the robot alike, but their {what} are {ours} and {theirs}."
+            )
+
+
 def renamed(keys: Sequence[str], rename_map: Mapping[str, str]) -> dict[str, str]:
     """Each of the robot's keys, as the policy would call it."""
     require_rename_map(rename_map)

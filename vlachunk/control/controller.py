@@ -16,8 +16,10 @@ from vlachunk.control.background import flush_notices, notify, short_garbage_col
 from vlachunk.control.binding import Binding, RobotSpec, bind, renamed
 from vlachunk.control.clocks import Clock, MonotonicClock, VirtualClock
 from vlachunk.control.drafting import DraftingRunner, DraftingScheduler
+from vlachunk.control.leader import Leader, Teleoperator
 from vlachunk.control.limits import Limiter, Safety, require_positive
 from vlachunk.control.messages import Reset
+from vlachunk.control.robot import require_leader
 from vlachunk.control.runners import InlineRunner, Runner, as_policy, await_reply
 from vlachunk.control.scheduler import MODES, ChunkScheduler, ReplanRules
 from vlachunk.control.tick import Mode, OperatorState, TickLoop
@@ -45,6 +47,7 @@ class BaseController:
         safety: Safety | None,
         rename_map: Mapping[str, str] | None,
         trace: TraceTarget,
+        leader: Teleoperator | Leader | None,
     ) -> None:
         self._policy = as_policy(policy)
         self._clock = clock
@@ -66,6 +69,8 @@ class BaseController:
         self._trace = trace if isinstance(trace, Trace | None) else Trace(new_run_folder(Path(trace)), {})
         self._identity = self._policy.describe_weights() if self._trace else {}
         self._announced: str | None = None
+        self._owns_leader = not isinstance(leader, Leader)
+        self._leader = leader if isinstance(leader, Leader | None) else Leader(leader)
 
     @property
     def trace_path(self) -> Path | None:
@@ -75,6 +80,21 @@ class BaseController:
     def paused(self) -> bool:
         orders = self._operator.orders
         return orders.mode is Mode.PAUSED or (orders.mode is Mode.HOMING and not orders.resumes_at_home)
+
+    @property
+    def taken_over(self) -> bool:
+        return self._operator.orders.mode is Mode.LEADING
+
+    def take_over(self) -> None:
+        """Hand the robot to the leader, once the two meet. The plan is dropped. From any thread."""
+        if self._leader is None:
+            raise InputError("There is no leader to take over. Give one as `leader`, or with --teleop.type.")
+        self._operator.take_over()
+
+    def hand_back(self) -> None:
+        """End a takeover. The policy goes on from a new observation. From any thread."""
+        if self.taken_over:
+            self._operator.resume()
 
     def pause(self) -> None:
         """Hold until `resume`, even into the next episode. The plan is dropped. From any thread."""
@@ -90,6 +110,10 @@ class BaseController:
 
     def close(self) -> None:
         self._drop_worker()
+        if self.taken_over:
+            self.pause()
+        if self._leader and self._owns_leader:
+            self._leader.close()
         flush_notices()
         if self._trace:
             self._trace.flush()
@@ -130,6 +154,8 @@ class BaseController:
 
     def _bind(self, robot: RobotSpec) -> Binding:
         binding = bind(self._policy.spec, robot, self.fps, self._safety, self._rename_map)
+        if self._leader:
+            require_leader(self._leader, binding)
         if binding.order_notice not in (None, self._announced):
             notify(str(binding.order_notice))
         self._announced = binding.order_notice
@@ -146,7 +172,10 @@ class BaseController:
             scheduler.restart(task)
         if self._trace:
             self._trace.begin_episode(binding, self._safety, self._identity)
-        return TickLoop(binding, self._safety, task, scheduler, self._operator, clock, self.report, home)
+        operator = self._operator
+        return TickLoop(
+            binding, self._safety, task, scheduler, operator, clock, self.report, home, self._leader
+        )
 
     def _record_fault(self, error: BaseException) -> None:
         if self.report:
@@ -169,10 +198,11 @@ class Controller(BaseController):
         replan_ticks: int | None = None,
         trace: TraceTarget = None,
         clock: Clock | None = None,
+        leader: Teleoperator | None = None,
     ) -> None:
         """`joints` are the keys of the commands, and default to the policy's. See `Executor` too."""
         clock = clock or MonotonicClock()
-        super().__init__(policy, fps, clock, "async", replan_ticks, safety, rename_map, trace)
+        super().__init__(policy, fps, clock, "async", replan_ticks, safety, rename_map, trace, leader)
         self._adapter = ObservationAdapter(self._policy.spec, joints, rename_map or {})
         self._loop: TickLoop | None = None
         self._limiter: Limiter | None = None  # of the last command, which stands even across a reset
@@ -182,6 +212,11 @@ class Controller(BaseController):
         self._prepare(None)
         self._open = ExitStack()
         self._open.enter_context(short_garbage_collections())
+
+    @property
+    def intervention(self) -> bool:
+        """Whether the last step's command was the leader's, as a recording should mark it."""
+        return bool(self._loop and self._loop.report.ticks and self._loop.report.last_ticks[-1].intervention)
 
     def step(self, observation: Observation, task: str = "", stamp: float | None = None) -> Command | None:
         """The command to send now, or None if there is nothing to send. It never blocks.
@@ -264,7 +299,7 @@ class Controller(BaseController):
         loop.observe(reading, now_s if stamp is None else min(float(stamp), now_s))
         assert loop.limiter
         if self._limiter and self._limiter is not loop.limiter and self._limiter.last is not None:
-            loop.limiter.take_over(self._limiter.last)
+            loop.limiter.inherit(self._limiter.last)
         self._limiter = loop.limiter
         decision = loop.decide(task)
         tick = loop.end(decision, max(0.0, now_s - self._stepped_s - 1 / self.fps))

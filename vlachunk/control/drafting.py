@@ -166,7 +166,7 @@ class DraftingScheduler(ChunkScheduler):
     def _expire(self) -> None:
         is_waiting = self._draft_drives and self._awaits_verdict
         if is_waiting and self._newest and self._clock.now() - self._newest.time_s > self._patience_s:
-            self._report.warn("An audit is overdue, so the draft's licence expired, and the robot holds.")
+            self._warn("An audit is overdue, so the draft's licence expired, and the robot holds.")
             self._take_the_draft_off()
         super()._expire()
 

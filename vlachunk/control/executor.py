@@ -2,17 +2,18 @@
 
 import atexit
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
 from threading import RLock, current_thread
 
 import numpy as np
 
 from vlachunk.control.background import flush_notices, notify, short_garbage_collections
-from vlachunk.control.binding import Binding
+from vlachunk.control.binding import Binding, require_same_robot
 from vlachunk.control.clocks import Clock, VirtualClock, WallClock
 from vlachunk.control.controller import BaseController, TraceTarget
 from vlachunk.control.interrupts import SignalMode, Signals
+from vlachunk.control.leader import Leader, Teleoperator
 from vlachunk.control.limits import Safety, read_pose, require_positive
 from vlachunk.control.messages import Cancel
 from vlachunk.control.robot import PASSING_ERRORS, GuardedRobot, Robot, describe_robot, require_robot
@@ -34,7 +35,6 @@ _EXIT_TIMEOUT_S = 10.0  # for a run in another thread to go home
 class _Connection:
     robot: GuardedRobot
     signals: Signals
-    binding: Binding
     home: Sequence[float] | None = None
 
 
@@ -54,20 +54,25 @@ class Executor(BaseController):
         rename_map: Mapping[str, str] | None = None,
         dry_run: bool = False,
         trace: TraceTarget = None,
+        leader: Teleoperator | Leader | None = None,
     ) -> None:
         """`fps` defaults to the policy's own rate, or else 30.
 
         `replan_ticks` is the usual gap between requests, and its default depends on the kind of policy.
         `mode="sync"` stops to think, as a baseline: the robot holds until a chunk is whole, then runs it.
         `rename_map` goes from the robot's names to the policy's. A dry run sends nothing. `trace` is a
-        folder in which to write a new trace, for `vlachunk inspect`.
+        folder in which to write a new trace, for `vlachunk inspect`. `leader` is a LeRobot teleoperator,
+        for `take_over`.
         """
         if robot is not None:  # `describe_speed` needs none
             require_robot(robot, is_ready=False)
-        super().__init__(policy, fps, clock or WallClock(), mode, replan_ticks, safety, rename_map, trace)
+        super().__init__(
+            policy, fps, clock or WallClock(), mode, replan_ticks, safety, rename_map, trace, leader
+        )
         self._robot = robot
         self._dry_run = dry_run
         self._connection: _Connection | None = None
+        self._binding: Binding | None = None  # for that connection, with the robot's calibration
         self._running = RLock()
         self._is_running = False
         self._closes_after_run = False
@@ -90,13 +95,13 @@ class Executor(BaseController):
         if seconds is not None:
             require_positive("seconds", seconds)
         with self._one_run(), self._dropping_a_failed_worker():
-            binding = self._connection.binding if self._connection else self._bind_robot()
+            binding = self._binding or self._bind_robot()
             runner = self._prepare(task)
             if self._operator.orders.is_stopped:
                 self.report = RunReport(simulated=isinstance(self._clock, VirtualClock))
                 return self.report
             with short_garbage_collections(), self._connected(binding) as connection:
-                loop = self._new_loop(connection.binding, task, runner, True, connection.home)
+                loop = self._new_loop(self._binding or binding, task, runner, True, connection.home)
                 reads = read_every_tick or bool(self._trace and self._trace.needs_readings)
                 ticker = _Ticker(loop, connection.robot, self._operator, self._clock, self._trace, reads)
                 with (
@@ -110,10 +115,19 @@ class Executor(BaseController):
             return loop.report
 
     @contextmanager
-    def connected(self) -> Iterator[None]:
-        """Stay connected over several runs. Home is where the first began, and the stop is at the end."""
-        with self._connected(self._bind_robot()) as connection, connection.signals.taking(SignalMode.ANY):
-            yield
+    def connected(self, *others: "Executor") -> Iterator[None]:
+        """Stay connected over several runs. Home is where the first began, and the stop is at the end.
+
+        `others` are executors of the same robot, whose runs share all of that.
+        """
+        binding = self._bind_robot()
+        for other in others:
+            require_same_robot(binding, other._bind_robot())
+        with self._connected(binding) as connection, ExitStack() as sharing:
+            for other in others:
+                sharing.enter_context(other._using(connection))
+            with connection.signals.taking(SignalMode.ANY):
+                yield
 
     def set_task(self, task: str) -> None:
         """Follow another instruction. The robot holds until its first actions come. From any thread."""
@@ -190,11 +204,17 @@ class Executor(BaseController):
         with Signals() as signals, _ending_with(flush_notices), _ending_with(robot.stop):
             with signals.taking(SignalMode.ANY):
                 robot.connect()
-            self._connection = _Connection(robot, signals, self._bind_robot())  # now with its calibration
-            try:
-                yield self._connection
-            finally:
-                self._connection = None
+            with self._using(connection := _Connection(robot, signals)):
+                yield connection
+
+    @contextmanager
+    def _using(self, connection: _Connection) -> Iterator[None]:
+        self._binding = self._bind_robot()
+        self._connection = connection
+        try:
+            yield
+        finally:
+            self._connection = self._binding = None
 
     def _tick_until(
         self,

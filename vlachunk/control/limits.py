@@ -24,7 +24,7 @@ _CALMING = 0.9  # of a widened tolerance, at each command
 _MOST_LEAD_S = 1 / 3  # how far a command may run ahead of a blocked joint, at its speed limit
 _LEAST_LEAD_STEPS = 3
 _LEAST_HOMING_S = 2.0
-_HOMING_SHARE = 0.5  # of the speed limit
+_EASING_SHARE = 0.5  # of the speed limit
 _EASED_PEAK_SPEED = math.pi / 2  # against an even one
 
 
@@ -136,7 +136,7 @@ class Limiter:
         self.home = home or pose
         self.joints = tuple(map(_stretched, joints, pose, self.home))
         self.last: np.ndarray | None = None  # the command that stands
-        self._fps = fps
+        self.fps = fps
         self._pose = pose
         self._gaps = [0.0] * len(pose)
         self._tolerances = [_DISPLACED_STEPS * joint.max_step for joint in self.joints]
@@ -162,7 +162,7 @@ class Limiter:
         pairs = zip(self.joints, self._origins(), self.home, strict=True)
         return not any(abs(now - home) > joint.max_step for joint, now, home in pairs if not joint.is_move)
 
-    def take_over(self, standing: np.ndarray) -> None:
+    def inherit(self, standing: np.ndarray) -> None:
         """From an earlier run, whose velocities still stand. Positions start from the measured pose."""
         values = zip(self.joints, standing.tolist(), self._pose, strict=True)
         last = [last if joint.is_move or math.isnan(pose) else pose for joint, last, pose in values]
@@ -182,7 +182,7 @@ class Limiter:
 
     def follow(self, action: np.ndarray) -> Limited:
         """The policy's action [joints], as far as it is allowed."""
-        origins = self._starts()
+        origins = self.starts()
         if self._checks_range:
             _require_within_given_range(self.joints, origins)
         self._is_restarting = False
@@ -200,20 +200,23 @@ class Limiter:
 
     def way_home(self) -> Iterator[np.ndarray]:
         """A command for each tick. Moves are zero, and a joint that is not measured stays."""
-        start = np.array(self._starts())
+        start = np.array(self.starts())
         way = np.nan_to_num(np.where([joint.is_move for joint in self.joints], 0, self.home - start))
         if not way.any():
             return
-        ways = zip(way, self.joints, strict=True)
-        least_ticks = max(abs(far) / joint.max_step for far, joint in ways if far)
-        ticks = math.ceil(max(_LEAST_HOMING_S * self._fps, least_ticks * _EASED_PEAK_SPEED / _HOMING_SHARE))
+        ticks = self.easing_ticks(way, _LEAST_HOMING_S)
         for tick in range(1, ticks + 1):
-            target = start + way * (1 - math.cos(math.pi * tick / ticks)) / 2
+            target = start + way * eased(tick / ticks)
             if np.isnan(target).any():  # a joint with no reading and no command yet
                 return
-            origins = self._starts()
+            origins = self.starts()
             self._is_restarting = False
             yield self._step(origins, target.tolist()).command
+
+    def easing_ticks(self, way: np.ndarray, least_s: float) -> int:
+        """For a move by `way` [joints] to stay well within the speed limits."""
+        least_ticks = max(abs(far) / joint.max_step for far, joint in zip(way, self.joints, strict=True))
+        return math.ceil(max(least_s * self.fps, least_ticks * _EASED_PEAK_SPEED / _EASING_SHARE))
 
     def confirm(self, executed: np.ndarray) -> None:
         """What the robot's driver made of the last command."""
@@ -238,7 +241,7 @@ class Limiter:
             for joint, last, pose, is_displaced in values
         ]
 
-    def _starts(self) -> list[float]:
+    def starts(self) -> list[float]:
         """What the next step of a motion counts from."""
         origins = self._origins()
         if not self._is_restarting:
@@ -270,6 +273,11 @@ class Limiter:
         self._displaced = [False] * len(values)
         self.last = read_only(np.array(values, np.float32))
         return Limited(self.last, causes)
+
+
+def eased(share: float) -> float:
+    """How much of a way is done, after this share of its time."""
+    return (1 - math.cos(math.pi * share)) / 2
 
 
 def read_pose(reading: Reading, joints: Sequence[Joint]) -> list[float]:

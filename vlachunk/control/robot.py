@@ -14,6 +14,7 @@ from vlachunk.control.background import notify, start_thread
 from vlachunk.control.binding import Binding, RobotSpec
 from vlachunk.control.clocks import Clock, VirtualClock
 from vlachunk.control.interrupts import time_limit
+from vlachunk.control.leader import Leader
 from vlachunk.control.limits import Limiter, Safety, Unit
 from vlachunk.control.tick import STALL_S, Decision
 from vlachunk.errors import InputError, RobotError
@@ -220,13 +221,7 @@ def describe_robot(robot: Any) -> RobotSpec:
     action_keys = list(robot.action_features)
     # LeRobot's simulated robot has a descriptor.
     descriptor_mode = getattr(getattr(robot, "descriptor", None), "control_mode", None)
-    units = dict(getattr(robot, "joint_units", {}))
-    ranges = {}
-    for prefix, arm in _arms(robot):
-        for name, unit, ends in _motors(getattr(arm, "bus", None)):
-            units[f"{prefix}{name}.pos"] = unit
-            if ends:
-                ranges[f"{prefix}{name}.pos"] = ends
+    units, ranges = _units_and_ranges(robot)
     return RobotSpec(
         action_keys,
         [key for key in features if key not in shapes],
@@ -240,6 +235,28 @@ def describe_robot(robot: Any) -> RobotSpec:
         is_simulated=getattr(robot, "is_simulated", descriptor_mode is not None),
         environment_shape=shapes.get(ENVIRONMENT) or shapes.get(ENVIRONMENT_COLUMN),
     )
+
+
+def _units_and_ranges(robot: object) -> tuple[dict[str, Unit], dict[str, tuple[float, float]]]:
+    units = dict(getattr(robot, "joint_units", {}))
+    ranges = {}
+    for prefix, arm in _arms(robot):
+        for name, unit, ends in _motors(getattr(arm, "bus", None)):
+            units[f"{prefix}{name}.pos"] = unit
+            if ends:
+                ranges[f"{prefix}{name}.pos"] = ends
+    return units, ranges
+
+
+def require_leader(leader: Leader, binding: Binding) -> None:
+    """It must give each of the robot's positions, in the robot's unit."""
+    units, _ = _units_and_ranges(leader.device)
+    for joint, key in zip(binding.joints, leader.keys_for(binding.joints), strict=True):
+        if joint.unit and (unit := units.get(key or "", joint.unit)) != joint.unit:
+            raise InputError(
+                f"{leader.name} gives {key} in {unit}, but the robot takes {joint.unit}. "
+                "Give both the same use_degrees."
+            )
 
 
 def require_robot(robot: object, is_ready: bool) -> None:

@@ -13,7 +13,7 @@ from vlachunk.control.clocks import Clock
 from vlachunk.control.messages import Cancel, ChunkUpdate, Error, Ready, Request, Reset
 from vlachunk.control.runners import Runner
 from vlachunk.control.trace import RunReport, Seam
-from vlachunk.errors import InputError, VlachunkError
+from vlachunk.errors import InputError, VlachunkError, policy_logger
 from vlachunk.observations import finite_array, read_only
 from vlachunk.spec import MOST_CHUNK_STEPS
 from vlachunk.types import Chunk, ChunkRow, Observation
@@ -262,7 +262,7 @@ class ChunkScheduler:
             self._warn_of_holds()
 
     def _warn_of_holds(self) -> None:
-        self._report.warn("Inference outlasts half a chunk, so the robot holds between chunks.")
+        self._warn("Inference outlasts half a chunk, so the robot holds between chunks.")
 
     def _expire(self) -> None:
         max_age_s = self._schedule.max_age_s
@@ -272,14 +272,17 @@ class ChunkScheduler:
             self._timeline.cancel(stamp)
             self._stop_listening()
             self._report.expired_requests += 1
-            self._report.warn(f"Actions expired, as their observation was over {max_age_s:g} s old.")
+            self._warn(f"Actions expired, as their observation was over {max_age_s:g} s old.")
         self._timeline.expire(oldest_s)
 
     def _reject(self, stamp: RequestStamp, error: VlachunkError) -> None:
         self._timeline.cancel(stamp)
         self._stop_listening()
         self._report.rejected_deliveries += 1
-        self._report.warn(f"A delivery was rejected, with its request's unsent actions. {error}")
+        self._warn(f"A delivery was rejected, with its request's unsent actions. {error}")
+
+    def _warn(self, message: str) -> None:
+        self._report.warn(message, log=policy_logger)
 
     def _stop_listening(self) -> None:
         self._runner.send(Cancel())

@@ -5,6 +5,7 @@ orders, and the tick follows them:
 
     RUNNING --pause--> PAUSED --resume--> RUNNING
     RUNNING or PAUSED --go_home--> HOMING --arrival--> PAUSED, or RUNNING if `resume` came on the way
+    any mode --take_over--> LEADING --resume--> RUNNING, or PAUSED if the leader fails
 
 A stop lies over whichever mode it finds, and lasts to the end of the episode. A pause outlasts the episode.
 """
@@ -14,14 +15,17 @@ import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from enum import Enum
+from functools import partial
 from threading import RLock
 from types import MappingProxyType
 from typing import NamedTuple
 
 import numpy as np
 
+from vlachunk.control.background import notify
 from vlachunk.control.binding import CRAWL, Binding
 from vlachunk.control.clocks import Clock
+from vlachunk.control.leader import Leader, Takeover
 from vlachunk.control.limits import Limiter, Safety, describe_untrained_state, read_pose
 from vlachunk.control.messages import ChunkUpdate
 from vlachunk.control.runners import READY_TIMEOUT_S
@@ -42,6 +46,7 @@ class Mode(Enum):
     RUNNING = "running"
     PAUSED = "paused"
     HOMING = "going home"
+    LEADING = "taken over"
 
 
 @dataclass(frozen=True)
@@ -73,6 +78,9 @@ class OperatorState:
     def go_home(self) -> None:
         self._interrupt(lambda now: now if now.is_stopped else now.interrupted(Mode.HOMING))
 
+    def take_over(self) -> None:
+        self._interrupt(lambda now: now if now.mode is Mode.LEADING else now.interrupted(Mode.LEADING))
+
     def stop(self) -> None:
         self._interrupt(lambda now: replace(now.interrupted(now.mode), is_stopped=True))
 
@@ -82,9 +90,12 @@ class OperatorState:
                 return now
             if now.mode is Mode.HOMING:
                 return replace(now, resumes_at_home=True)
+            if now.mode is Mode.LEADING:
+                return now.interrupted(Mode.RUNNING)
             return replace(now, mode=Mode.RUNNING)
 
-        self._change(resumed)
+        order = self._interrupt if self.orders.mode is Mode.LEADING else self._change
+        order(resumed)
 
     def set_task(self, task: str) -> None:
         self._change(lambda now: replace(now, task=task))
@@ -98,6 +109,15 @@ class OperatorState:
             return replace(now, mode=Mode.RUNNING if now.resumes_at_home else Mode.PAUSED)
 
         self._change(arrived)
+
+    def is_leading(self, followed: Orders) -> bool:
+        """Whether the takeover of these orders still stands."""
+        now = self.orders
+        return now.mode is Mode.LEADING and now.interruptions == followed.interruptions
+
+    def lose_leader(self, followed: Orders) -> None:
+        """From the tick."""
+        self._change(lambda now: now.interrupted(Mode.PAUSED) if self.is_leading(followed) else now)
 
     def end_episode(self) -> None:
         def ended(now: Orders) -> Orders:
@@ -129,10 +149,11 @@ class Decision(NamedTuple):
     step: Step | None = None
     hold: Hold | None = None
     limited_by: Mapping[str, str] = MappingProxyType({})
+    led: np.ndarray | None = None  # the leader's action, or one that eases to it
 
     @property
     def moves(self) -> bool:
-        return self.hold in (None, Hold.HOMING)
+        return self.hold in (None, Hold.HOMING) or self.led is not None
 
 
 @dataclass(eq=False)
@@ -145,11 +166,14 @@ class TickLoop:
     _clock: Clock
     report: RunReport
     _home: Sequence[float] | None = None  # a pose [joints], by default the first one
+    _leader: Leader | None = None
 
     def __post_init__(self) -> None:
         self.limiter: Limiter | None = None  # from the first observation on
         self._orders = self._operator.orders  # as last followed
         self._way_home: Iterator[np.ndarray] | None = None
+        self._takeover: Takeover | None = None
+        self._has_led = False  # in this takeover
         self._is_new_task = not self._scheduler.is_ready
         binding = self.binding
         spec = binding.policy
@@ -182,7 +206,7 @@ class TickLoop:
         self._wants_chunk = self._scheduler.is_due
         is_blind = self.limiter is None or self._failed_reads > 0 or self._strayed_s is not None
         always_reads = self.binding.policy.history > 1 or not self.binding.robot.is_simulated
-        return is_blind or self._is_due or always_reads
+        return is_blind or self._is_due or always_reads or self._orders.mode is Mode.LEADING
 
     def observe(self, reading: Reading, observed_s: float) -> None:
         spec = self.binding.policy
@@ -228,6 +252,8 @@ class TickLoop:
             self._operator.arrive_home(self._orders)
             limiter.restart()
             cause = Hold.PAUSED
+        if cause is Hold.HANDING_OVER:
+            return self._follow_leader(limiter)
         if not cause and (step := self._scheduler.take()):
             command, causes = limiter.follow(step.action)
             return Decision(command, step, None, causes)
@@ -260,7 +286,7 @@ class TickLoop:
             limited=bool(decision.limited_by),
             task=self.task,
             state=self._state,
-            proposed=step.action if step else None,
+            proposed=step.action if step else decision.led,
             sent=decision.command,
             limited_by=decision.limited_by,
             hold=decision.hold,
@@ -269,6 +295,7 @@ class TickLoop:
             seam=step.seam if step else None,
             drafted=bool(step and step.chunk.drafted),
         )
+        tick.intervention = self._orders.mode is Mode.LEADING and not tick.paused
         self._deliveries = []
         self._state = None
         return tick
@@ -318,7 +345,28 @@ class TickLoop:
             return Hold.HOMING
         if self._frozen:
             return Hold.FROZEN_CAMERA
+        if orders.mode is Mode.LEADING:
+            return Hold.HANDING_OVER
         return Hold.WARMING_UP if self._is_new_task and not self._scheduler.is_ready else None
+
+    def _follow_leader(self, limiter: Limiter) -> Decision:
+        assert self._leader
+        if self._takeover is None:
+            is_wanted = partial(self._operator.is_leading, self._orders)
+            self._takeover = Takeover(self._leader, limiter, self._safety, self._clock, is_wanted)
+        target = self._takeover.next_target()
+        if problem := self._takeover.problem:
+            self.report.warn(f"{problem} The robot is paused.", f"leader {self._orders.interruptions}")
+            self._operator.lose_leader(self._orders)
+            return Decision(limiter.hold(), hold=Hold.PAUSED)
+        if target is None:
+            return Decision(limiter.hold(), hold=Hold.HANDING_OVER)
+        if not (target.is_easing or self._has_led):
+            self._has_led = True
+            self.report.takeovers += 1
+            notify("The leader has the robot.")
+        command, causes = limiter.follow(target.action)
+        return Decision(command, None, Hold.HANDING_OVER if target.is_easing else None, causes, target.action)
 
     def _follow_orders(self, task: str) -> None:
         earlier = self._orders
@@ -327,6 +375,10 @@ class TickLoop:
         is_interrupted = self._orders.interruptions != earlier.interruptions
         if is_interrupted:
             self._way_home = None
+            if self._takeover:
+                self._takeover.end()
+            self._takeover = None
+            self._has_led = False
         if is_interrupted or task != self.task:
             self._is_new_task |= task != self.task
             self.task = task
@@ -352,6 +404,8 @@ class TickLoop:
         self._scheduler.drop()
         if self.limiter:
             self.limiter.restart()
+        if self._takeover:
+            self._takeover.restart()
 
     def _bear(self, error: Exception, call: str, in_a_row: int) -> None:
         if in_a_row > self._safety.max_failed_reads:

@@ -13,6 +13,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, field, replace
 from datetime import datetime
 from enum import StrEnum
+from logging import Logger
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
@@ -22,7 +23,7 @@ from vlachunk.control.background import JobThread, notify
 from vlachunk.control.binding import Binding
 from vlachunk.control.limits import Joint, Safety
 from vlachunk.control.messages import ChunkUpdate
-from vlachunk.errors import WriteError
+from vlachunk.errors import WriteError, logger
 from vlachunk.files import Json, make_folder
 from vlachunk.spec import joint_name
 from vlachunk.types import Reading
@@ -52,6 +53,7 @@ class Hold(StrEnum):
     STALLED = "stalled"
     STRAYED = "strayed joint"
     LOST_COMMAND = "lost command"
+    HANDING_OVER = "handing over"  # to the leader, which may include easing to it
 
 
 class Seam(NamedTuple):
@@ -87,14 +89,15 @@ class Tick:
     limits: tuple[Joint, ...] | None = None  # None until the first observation
     seam: Seam | None = None
     drafted: bool = False  # whether the action is a draft's, and not the policy's own
+    intervention: bool = False  # whether the leader had the robot
 
     @property
     def paused(self) -> bool:
-        return self.hold in (Hold.PAUSED, Hold.HOMING)
+        return self.hold in (Hold.PAUSED, Hold.HOMING, Hold.HANDING_OVER)
 
     @property
     def starved(self) -> bool:
-        return self.request_id is None and not self.paused
+        return self.request_id is None and not (self.paused or self.intervention)
 
 
 def _samples() -> array[float]:
@@ -126,9 +129,11 @@ class RunReport:
     paused_ticks: int = 0  # with those on the way home
     failed_reads: int = 0
     stalls: int = 0
-    drafted_ticks: int = 0  # that a flow policy's draft drove
+    drafted_ticks: int = 0  # that an audited draft drove
     audits: int = 0
     refusals: int = 0
+    takeovers: int = 0  # in which the leader got the robot
+    intervention_ticks: int = 0
     _warned_of: set[str] = field(default_factory=set, repr=False)
     _rounds_counted: int = field(default=0, repr=False)  # of the newest chunk
     _newest_id: int | None = field(default=None, repr=False)
@@ -138,12 +143,12 @@ class RunReport:
         """Every field that counts something."""
         return {name: value for name, value in vars(self).items() if type(value) is int and name[0] != "_"}
 
-    def warn(self, message: str, topic: str | None = None) -> None:
+    def warn(self, message: str, topic: str | None = None, log: Logger = logger) -> None:
         """Once for each topic, which is the message itself unless that has a number in it."""
         if (topic := topic or message) not in self._warned_of and len(self.warnings) < _MOST_WARNINGS:
             self._warned_of.add(topic)
             self.warnings.append(message)
-            notify(message)
+            notify(message, log)
 
     def add(self, tick: Tick) -> None:
         self.ticks += 1
@@ -153,6 +158,7 @@ class RunReport:
         self.failed_reads += tick.hold is Hold.FAILED_READING
         self.overruns += tick.overrun
         self.drafted_ticks += tick.drafted
+        self.intervention_ticks += tick.intervention
         self.limited_ticks += tick.limited
         self.last_ticks.append(tick)
         self.lateness_s.append(tick.lateness_s)
@@ -362,6 +368,7 @@ def _describe_tick(tick: Tick) -> Json:
         "request": tick.request_id,
         "row": tick.row,
         **({"drafted": True} if tick.drafted else {}),
+        **({"intervention": True} if tick.intervention else {}),
         **({"seam": _plain(tick.seam._asdict())} if tick.seam else {}),
         "observation_age_s": tick.observation_age_s,
         "lead": tick.lead,

@@ -57,12 +57,13 @@ class EpisodeRunner:
         self, executor: Executor, spec: PolicySpec, simulation: SimulatedRobot | None, task: str | None = None
     ) -> None:
         """`simulation` is the executor's robot, or None for a real one. `task` overrides its instruction."""
-        self._executor = executor
+        self.executor = executor
         self._spec = spec
         self._simulation = simulation
         self.given_task = task
         self.task = ""  # of the episode that was begun last
         self.latest: Episode | None = None  # even if it ended in an error
+        self.outcome: str | None = None  # of the episode under way
 
     def begin(self, seed: int | None, options: EnvOptions | None = None) -> str:
         """Reset the scene, and return the instruction."""
@@ -88,24 +89,24 @@ class EpisodeRunner:
     ) -> Episode:
         """It also ends when `until()` is true."""
         self.latest = None
-        outcome = None
+        self.outcome = None
         has_started = False
         task = self.begin(seed, options)
 
         def is_over() -> bool:
-            nonlocal outcome, has_started
+            nonlocal has_started
             if not has_started:  # by now the policy has warmed up, which only some episodes need
                 seed_globals(seed)
-            outcome = self._simulation.outcome if self._simulation else None
+            self.outcome = self._simulation.outcome if self._simulation else None
             has_started = True
-            return until() or (outcome is not None and ends_with_outcome)
+            return until() or (self.outcome is not None and ends_with_outcome)
 
         try:
-            report = self._executor.run(task, until=is_over, on_tick=on_tick)
+            report = self.executor.run(task, until=is_over, on_tick=on_tick)
         finally:
-            if self._executor.report:
-                self.latest = Episode(seed, task, outcome, self._executor.report)
-        return Episode(seed, task, outcome, report)
+            if self.executor.report:
+                self.latest = Episode(seed, task, self.outcome, self.executor.report)
+        return Episode(seed, task, self.outcome, report)
 
 
 def seed_globals(seed: int | None) -> None:
@@ -200,7 +201,7 @@ class Trial(EpisodeRunner):
         }
 
     def close(self) -> None:
-        self._executor.close()
+        self.executor.close()
 
 
 def _reward(rewards: list[float]) -> Json:

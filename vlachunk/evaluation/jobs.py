@@ -21,7 +21,7 @@ from PIL import Image
 from vlachunk.control.interrupts import time_limit
 from vlachunk.control.messages import Error
 from vlachunk.control.runners import BasePolicy, as_policy
-from vlachunk.errors import InputError, RobotError, VlachunkError, logger
+from vlachunk.errors import InputError, RobotError, VlachunkError, logger, muted, policy_logger
 from vlachunk.evaluation.episodes import Record, Trial, crashed, globals_restored, seed_globals
 from vlachunk.evaluation.plan import Condition, Plan, build_env, build_policy
 from vlachunk.policies.loading import LoadedPolicy
@@ -258,12 +258,8 @@ class JobRunner:
 @contextmanager
 def _warnings_unlogged() -> Iterator[None]:
     """Each episode records its own, and the results count them."""
-    was_disabled = logger.disabled
-    logger.disabled = True
-    try:
+    with muted(logger), muted(policy_logger):
         yield
-    finally:
-        logger.disabled = was_disabled
 
 
 def start_job_runner(plan_json: str) -> JobRunner:

@@ -80,7 +80,7 @@ def conditions_table(results: Results) -> Table:
     return Table.of(
         _success_cells(each)
         | {
-            "95% interval": _interval(each["success_interval"]),
+            "95% interval": describe_interval(each["success_interval"]),
             **{name: format_number(each[name], 3) for name in rewards},
             "roughness": "-" if (rough := each["roughness"]["p50"]) is None else f"{rough:.3g}",
             "errors": str(each["errors"]),
@@ -138,7 +138,7 @@ def comparisons_table(results: Results) -> Table:
             "gained": str(each["gained"]),
             "lost": str(each["lost"]),
             "change": percent(each["difference"], "+"),
-            "95% interval": _interval(each["interval"], "+"),
+            "95% interval": describe_interval(each["interval"], "+"),
             "p": f"{each['p_value']:.2g}",
             "same actions": str(each["same_actions"]),
         }
@@ -162,7 +162,7 @@ def percent(share: float, sign: str = "") -> str:
     return f"{share:{sign}.{decimals}%}"
 
 
-def _interval(ends: list[float] | None, sign: str = "") -> str:
+def describe_interval(ends: list[float] | None, sign: str = "") -> str:
     return " to ".join(percent(end, sign) for end in ends) if ends else "-"
 
 

@@ -167,15 +167,8 @@ def _compare(baseline: Sequence[Record], other: Sequence[Record]) -> Json:
     firsts = {(each["env"], each["seed"]): each for each in baseline if each["error"] is None}
     seconds = {(each["env"], each["seed"]): each for each in other if each["error"] is None}
     pairs = [(firsts[key], each) for key, each in seconds.items() if key in firsts]
-    gained = sum(second["success"] > first["success"] for first, second in pairs)
-    lost = sum(second["success"] < first["success"] for first, second in pairs)
     return {
-        "pairs": len(pairs),
-        "gained": gained,
-        "lost": lost,
-        "difference": _share(gained - lost, len(pairs)),
-        "interval": statistics.paired_interval(gained, lost, len(pairs)) if pairs else None,
-        "p_value": statistics.mcnemar_p(gained, lost),
+        **statistics.compare_pairs([(first["success"], second["success"]) for first, second in pairs]),
         "same_actions": sum(first["actions_sha256"] == second["actions_sha256"] for first, second in pairs),
     }
 

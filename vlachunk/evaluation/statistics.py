@@ -44,6 +44,20 @@ def mcnemar_p(gained: int, lost: int) -> float:
     return min(1.0, 2 * tail)
 
 
+def compare_pairs(pairs: Sequence[tuple[bool, bool]]) -> Json:
+    """From the baseline's success and the other's, in episodes that belong together."""
+    gained = sum(other > baseline for baseline, other in pairs)
+    lost = sum(other < baseline for baseline, other in pairs)
+    return {
+        "pairs": len(pairs),
+        "gained": gained,
+        "lost": lost,
+        "difference": (gained - lost) / len(pairs) if pairs else None,
+        "interval": paired_interval(gained, lost, len(pairs)) if pairs else None,
+        "p_value": mcnemar_p(gained, lost),
+    }
+
+
 def first_fall(curve: Sequence[tuple[float, float]], level: float) -> tuple[float | None, float | None]:
     """For (cost, success) by rising cost: the last cost before success is below the level, and the crossing.
 

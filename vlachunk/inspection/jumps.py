@@ -164,6 +164,8 @@ def _command_cause(trace: RunTrace, jump: Jump) -> str:
     now = HOLDS[int(holds[tick])]
     if now is Hold.HOMING:
         cause = "The robot left the policy's path, to go home."
+    elif Hold.HANDING_OVER in (before, now) or trace["intervention"][tick] == 1:
+        cause = "The operator had the leader, or was taking it."
     elif now:
         cause = f"The robot stopped short, for a hold ({now})."
     elif before:

@@ -15,7 +15,7 @@ import numpy as np
 from vlachunk.control.trace import TRACE_FILE, TRACE_FORMAT, TRACE_VERSION, Hold, latest_run_folder
 from vlachunk.errors import InputError
 from vlachunk.files import Json
-from vlachunk.robots.trials import REPORT_FILE, read_report
+from vlachunk.robots.report import REPORT_FILE, read_report
 from vlachunk.spec import joint_name, states_a_move
 
 PART_TICKS = 40_000  # of six joints, and fewer of more
@@ -25,7 +25,7 @@ HOLDS = (None, *Hold)
 LIMITS = (None, "position", "step")
 _LONGEST_LINE = 2**22
 _TIMES = "time_s", "wall_time_s", "lateness_s", "observation_age_s"
-_NUMBERS = (*_TIMES, "request", "overrun", "lead", "drafted")
+_NUMBERS = (*_TIMES, "request", "overrun", "lead", "drafted", "intervention")
 
 
 @dataclass

@@ -1,4 +1,4 @@
-"""Any LeRobot robot, from the flags that LeRobot's own commands take."""
+"""Any LeRobot robot and teleoperator, from the flags that LeRobot's own commands take."""
 
 import pkgutil
 import re
@@ -10,9 +10,10 @@ from pathlib import Path
 from typing import Any
 
 import draccus
-from lerobot import cameras, robots
+from lerobot import cameras, robots, teleoperators
 from lerobot.configs.parser import load_plugin, parse_arg
 from lerobot.robots import RobotConfig, make_robot_from_config
+from lerobot.teleoperators import TeleoperatorConfig, make_teleoperator_from_config
 from lerobot.utils.import_utils import register_third_party_plugins
 
 from vlachunk.errors import InputError, RobotError, require_choice
@@ -21,12 +22,14 @@ from vlachunk.sim.scenes import register_with_lerobot
 
 
 @dataclass
-class _Flags:
+class DeviceConfigs:
     robot: RobotConfig
+    teleop: TeleoperatorConfig | None = None
 
 
-def read_robot_config(flags: Sequence[str], plugins: Sequence[str] = ()) -> RobotConfig:
-    for package in (robots, cameras):
+def read_configs(flags: Sequence[str], plugins: Sequence[str] = ()) -> DeviceConfigs:
+    has_leader = any(flag.startswith("--teleop") for flag in flags)
+    for package in (robots, cameras, *[teleoperators] * has_leader):
         for module in pkgutil.iter_modules(package.__path__, f"{package.__name__}."):
             with suppress(ImportError):  # a driver whose extra is not installed
                 import_module(module.name)
@@ -39,14 +42,20 @@ def read_robot_config(flags: Sequence[str], plugins: Sequence[str] = ()) -> Robo
             load_plugin(plugin)
     except Exception as error:
         raise InputError(str(error)) from error
-    if parse_arg("robot", flags) is None:
-        known = sorted(RobotConfig.get_known_choices())
-        require_choice("--robot.type", parse_arg("robot.type", flags), known)
+    for name, kind in {
+        "robot": RobotConfig,
+        **({"teleop": TeleoperatorConfig} if has_leader else {}),
+    }.items():
+        if parse_arg(name, flags) is None:
+            require_choice(
+                f"--{name}.type", parse_arg(f"{name}.type", flags), sorted(kind.get_known_choices())
+            )
     try:
-        return draccus.parse(_Flags, args=list(flags), exit_on_error=False).robot
+        return draccus.parse(DeviceConfigs, args=list(flags), exit_on_error=False)
     except Exception as error:
+        owners = "robot's or the leader's" if has_leader else "robot's"
         raise InputError(
-            f"The robot's flags are not valid: {error} {error.__cause__ or ''}".strip()
+            f"The {owners} flags are not valid: {error} {error.__cause__ or ''}".strip()
         ) from error
 
 
@@ -56,6 +65,14 @@ def make_robot(config: RobotConfig) -> Any:
         return make_robot_from_config(config)
     except Exception as error:  # a driver raises what it likes
         raise RobotError(f"LeRobot cannot set up the robot: {error}") from error
+
+
+def make_leader(config: TeleoperatorConfig) -> Any:
+    """It is not connected."""
+    try:
+        return make_teleoperator_from_config(config)
+    except Exception as error:
+        raise RobotError(f"LeRobot cannot set up the leader: {error}") from error
 
 
 def simulation_of(robot: Any) -> SimulatedRobot | None:

@@ -18,7 +18,7 @@ import numpy as np
 
 from vlachunk.control.background import JobThread, notify, start_thread
 from vlachunk.control.binding import Binding
-from vlachunk.control.trace import Tick
+from vlachunk.control.trace import Hold, Tick
 from vlachunk.errors import InputError, VlachunkError, WriteError
 from vlachunk.files import Json, require_vacant, write_json
 from vlachunk.remote.process import become_child, start_child
@@ -63,7 +63,7 @@ class Recorder:
         self.frames = self._episode_frames = self._gaps = 0
         self._last_s: float | None = None
         self._cut_short = ""  # why, if it was
-        self._is_finishing = False
+        self._is_finishing = self._is_discarded = False
         video_keys = [key for key, each in features.items() if each["dtype"] == "video"]
         self._spool = spool.SpoolWriter(work, video_keys)
         self._jobs = JobThread()
@@ -82,6 +82,8 @@ class Recorder:
             self._cut("the disk fell too far behind")
         if self._cut_short:
             raise WriteError(f"The run ends, since its recording has: {self._cut_short}.")
+        if tick.hold is Hold.HANDING_OVER:  # a gap that the operator asked for
+            self._last_s = None
         if tick.action is None or tick.reading is None or tick.paused:
             return
         if self._last_s is not None and tick.time_s - self._last_s > _GAP_PERIODS / self._fps:
@@ -96,15 +98,22 @@ class Recorder:
             "task": tick.task,
             spool.WALL_TIME: tick.wall_time_s,
             spool.DRAFTED: tick.drafted,
+            spool.INTERVENTION: tick.intervention,
         }
         self._jobs.put(self._save, self._spool.add, frame)
         self._last_s = tick.time_s
         self.frames += 1
         self._episode_frames += 1
 
-    def end_episode(self, keep: bool = True) -> None:
-        self._jobs.put(self._save, self._spool.end_episode, spool.KEEP if keep else spool.DISCARD)
-        self.frames -= 0 if keep else self._episode_frames
+    def judge(self, verdict: str) -> None:
+        """One of `spool.VERDICTS`, for the episode so far. A later one replaces it, until `end_episode`."""
+        self._jobs.put(self._save, self._spool.judge, verdict)
+        self._is_discarded = verdict == spool.DISCARD
+
+    def end_episode(self) -> None:
+        self._jobs.put(self._save, self._spool.end_episode)
+        self.frames -= self._episode_frames if self._is_discarded else 0
+        self._is_discarded = False
         self._last_s = None
         self._episode_frames = 0
 
@@ -124,8 +133,12 @@ class Recorder:
         return f"Recorded {self.frames} frames in {self._folder}.{gaps}"
 
     @property
+    def _notes(self) -> Path:
+        return (self._folder / REAL_TIMES).parent
+
+    @property
     def _real_times(self) -> str:
-        return f"LeRobot's timestamps are even; the real times are in {(self._folder / REAL_TIMES).parent}."
+        return f"LeRobot's timestamps are even; the real times are in {self._notes}."
 
     def _make_room(self, work: Path, settings: Json, resume: bool) -> None:
         if spool.is_unfinished(work) and (not resume or _finish(self._start_process())):
@@ -145,6 +158,11 @@ class Recorder:
                 raise InputError(
                     f"The {key} of {self._folder} is {stored.get(key)}, not {ours.get(key)}. {_ANOTHER}."
                 )
+        if lacks := [key for key in spool.MARKS if key not in info["features"]]:
+            notify(f"{self._folder} has no {', '.join(lacks)}, so those marks go to {self._notes} only.")
+            settings["features"] = {
+                key: each for key, each in settings["features"].items() if key not in lacks
+            }
 
     def _features(self, video: bool) -> Json:
         kind = "video" if video else "image"
@@ -155,7 +173,7 @@ class Recorder:
             features[IMAGE_PREFIX + name] = {"dtype": kind, "shape": shape, "names": axes}
         for key, keys in joints.items():
             features[key] = {"dtype": "float32", "shape": [len(keys)], "names": list(keys)}
-        return features
+        return features | {key: {"dtype": "bool", "shape": [1], "names": None} for key in spool.MARKS}
 
     def _start_process(self) -> Popen[bytes]:
         return start_child(__name__, os.fspath(self._folder), threads=1)
@@ -168,10 +186,10 @@ class Recorder:
                 "and the dataset will be written from them after the run."
             )
 
-    def _save[Value](self, write: Callable[[Value], None], value: Value) -> None:
+    def _save[*Values](self, write: Callable[[*Values], None], *values: *Values) -> None:
         try:
             if not self._is_broken:
-                write(value)
+                write(*values)
         except Exception as error:  # a full disk, or a frame that is no image
             self._is_broken = True
             self._cut(f"a frame could not be saved: {error}")

@@ -15,6 +15,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import av
+import numpy as np
 import xxhash
 from filelock import FileLock, Timeout
 from lerobot.datasets import LeRobotDataset
@@ -119,7 +120,8 @@ def _read_settings(work: Path) -> files.Json:
         raise NoRecordingError(f"There is no unfinished recording in {work}.")
     try:
         stored = json.loads(path.read_bytes())
-        if any(stored[key] != value for key, value in spool.FORMAT.items()):
+        versions = *spool.OLDER_VERSIONS, spool.FORMAT["format_version"]
+        if stored["format"] != spool.FORMAT["format"] or stored["format_version"] not in versions:
             raise ValueError
         settings = stored["dataset"]
         features = {
@@ -157,14 +159,19 @@ def _write_episodes(work: Path, settings: files.Json, is_live: Callable[[], bool
 
 
 def _write_episode(reader: spool.SpoolReader, part: Path, settings: files.Json) -> None:
-    notes: dict[str, list[object]] = {spool.WALL_TIME: [], spool.DRAFTED: []}
+    notes: dict[str, list[object]] = {key: [] for key in spool.NOTES}
     with suppress(_NoEpisodeError), files.atomic_folder(part) as staging:
         encoding = {"streaming_encoding": True, "encoder_drop_on_full": False}
         dataset = LeRobotDataset.create(root=staging, **encoding, **settings)
         try:
-            for frame in reader.frames():
+            for frame, following in itertools.pairwise(itertools.chain(reader.frames(), [None])):
+                assert frame
+                verdict = None if following else reader.verdict
+                marks = frame[spool.INTERVENTION], verdict == spool.SUCCESS, verdict is not None
                 for key, values in notes.items():
                     values.append(frame.pop(key))
+                columns = zip(spool.MARKS, marks, strict=True)
+                frame |= {key: np.array([mark]) for key, mark in columns if key in settings["features"]}
                 dataset.add_frame(frame)
             if reader.verdict == spool.DISCARD or not notes[spool.WALL_TIME]:
                 dataset.clear_episode_buffer()
@@ -172,7 +179,9 @@ def _write_episode(reader: spool.SpoolReader, part: Path, settings: files.Json) 
             dataset.save_episode()
         finally:
             dataset.finalize()
-        files.write_json(staging / REAL_TIMES.format(0), {"format_version": 1, **notes})
+        files.write_json(
+            staging / REAL_TIMES.format(0), {"format_version": 1, **notes, "verdict": reader.verdict}
+        )
         if damage := find_damage(staging, decodes=True):
             raise VlachunkError(
                 f"The episode in {reader.path} did not read back: {damage}. Its frames are kept."

@@ -20,17 +20,25 @@ from PIL import Image
 from vlachunk.files import Json
 from vlachunk.hub import hide_dataset_bars
 
-FORMAT = {"format": "vlachunk.recording", "format_version": 1}
+FORMAT = {"format": "vlachunk.recording", "format_version": 2}
+OLDER_VERSIONS = (1,)
 SETTINGS_FILE = "recording.json"
-KEEP, DISCARD = "keep", "discard"  # an episode's last message
+SUCCESS, FAILURE, DISCARD = VERDICTS = "success", "failure", "discard"  # messages, of which the last counts
+END = "keep"  # an episode's last message
+INTERVENTION, NEXT_SUCCESS, NEXT_DONE = MARKS = (
+    "intervention",
+    "next.success",
+    "next.done",
+)  # LeRobot's columns
 WALL_TIME = "wall_time_s"
 DRAFTED = "drafted"
+NOTES = WALL_TIME, DRAFTED, INTERVENTION
 _SYNC_S = 1.0
 _POLL_S = 0.1
 _JPEG: dict[str, Any] = {"quality": 95, "subsampling": 0}  # far finer than the video that is made of it
 _SIZES = struct.Struct("<II")  # of a message's JSON, and of the arrays after it
 type DatasetFrame = dict[str, Any]
-"""As `LeRobotDataset.add_frame` takes it, with `WALL_TIME` and `DRAFTED`."""
+"""As `LeRobotDataset.add_frame` takes it, with `NOTES` in place of the `MARKS`."""
 
 
 def quieten_libraries() -> None:
@@ -63,12 +71,17 @@ class SpoolWriter:
             os.fsync(self._file.fileno())
             self._synced_s = time.monotonic()
 
-    def end_episode(self, verdict: str) -> None:
+    def judge(self, verdict: str) -> None:
+        if self._file:
+            _write_message(self._file, verdict)
+            os.fsync(self._file.fileno())
+
+    def end_episode(self) -> None:
         file = self._file
         self._file = None
         if file:
             with file:
-                _write_message(file, verdict)
+                _write_message(file, END)
                 os.fsync(file.fileno())
             self._episodes += 1
 
@@ -80,18 +93,20 @@ class SpoolReader:
         self.path = path
         self.verdict: str | None = None
         self.unread_bytes = 0
-        self._features = features
+        self._has_ended = False
+        self._features = {key: each for key, each in features.items() if key not in MARKS}
         self._may_grow = may_grow
 
     def frames(self) -> Iterator[DatasetFrame]:
         with self.path.open("rb") as file:
-            following = _Following(file, lambda: self.verdict is None and self._may_grow())
+            following = _Following(file, lambda: not self._has_ended and self._may_grow())
             while following.has(1):
                 start = file.tell()
                 try:
                     message = _read_message(following)
-                    if message in (KEEP, DISCARD):
-                        self.verdict = message
+                    if message in (*VERDICTS, END):
+                        self.verdict = self.verdict if message == END else message
+                        self._has_ended = message == END
                         continue
                     frame = self._checked(message)
                 except Exception:  # damaged bytes can raise anything
@@ -101,7 +116,7 @@ class SpoolReader:
 
     def _checked(self, message: DatasetFrame) -> DatasetFrame:
         frame = {"task": message["task"], WALL_TIME: message[WALL_TIME]}
-        frame[DRAFTED] = message.get(DRAFTED) is True
+        frame |= {key: message.get(key) is True for key in (DRAFTED, INTERVENTION)}
         frame["task"].encode()
         json.dumps(frame[WALL_TIME], allow_nan=False)
         for key, feature in self._features.items():

@@ -5,7 +5,7 @@ import re
 import shutil
 import sys
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext, suppress
 from threading import Event, Thread
 
@@ -31,6 +31,7 @@ class Console:
         self.is_terminal = bool(sys.stdin) and sys.stdin.isatty()
         self.lines: deque[str] = deque()  # stripped, and the oldest first
         self.typed = ""  # since the last line
+        self.hotkeys: Mapping[str, str] = {}  # during an episode, the line that each key stands for
         self._on_key: Callable[[], object] | None = None
         self._arrived = Event()
         self._reader = Thread(target=self._read, daemon=True)
@@ -97,6 +98,8 @@ class Console:
             self.lines.append(self.typed.strip())
             self.typed = ""
             self._arrived.set()
+        elif key in self.hotkeys and self._on_key and not self.typed:
+            self.lines.append(self.hotkeys[key])
         elif key in _ERASE:
             self.typed = self.typed[:-1]
         else:
@@ -110,7 +113,8 @@ def _is_in_the_background() -> bool:
         return False
 
 
-def status_line(report: RunReport) -> str:
+def status_line(report: RunReport, is_blind: bool = False) -> str:
+    """If it `is_blind`, it has nothing that could tell one policy from another."""
     ticks = report.last_ticks.copy()
     span_s = ticks[-1].time_s - ticks[0].time_s if ticks else 0
     parts = [
@@ -120,8 +124,10 @@ def status_line(report: RunReport) -> str:
         f"starved {report.starved_ticks}/{report.ticks}",
         f"limited {report.limited_ticks}",
     ]
-    pauses = [str(tick.hold) for tick in list(ticks)[-1:] if tick.paused]
-    return " | ".join(parts + ["lossy"] * report.lossy + pauses)
+    parts = parts[:1] if is_blind else parts + ["lossy"] * report.lossy
+    if ticks and (ticks[-1].paused or ticks[-1].intervention):  # first, as a narrow terminal cuts the line
+        parts.insert(0, str(ticks[-1].hold or "the leader drives"))
+    return " | ".join(parts)
 
 
 def _describe_speculation(report: RunReport, draft_drives: bool) -> str:
@@ -134,7 +140,10 @@ def _describe_speculation(report: RunReport, draft_drives: bool) -> str:
 
 @contextmanager
 def live_line(
-    current: Callable[[], RunReport | None], console: Console, only_at_the_end: bool = False
+    current: Callable[[], RunReport | None],
+    console: Console,
+    only_at_the_end: bool = False,
+    is_blind: bool = False,
 ) -> Iterator[None]:
     """Printed from a thread, since a slow terminal must not delay a tick, or the stop.
 
@@ -147,7 +156,7 @@ def live_line(
 
     def show(end: str) -> None:
         if (report := current()) and report is not earlier:
-            line = status_line(report)
+            line = status_line(report, is_blind)
             if in_place:
                 width = shutil.get_terminal_size().columns - 1
                 line = f"> {printable(console.typed)}"[-width:] if console.typed else line[:width]
@@ -164,7 +173,8 @@ def live_line(
 
     thread = start_thread(follow)
     try:
-        with console.echoed_by(changed.set) if in_place and not only_at_the_end else nullcontext():
+        takes_keys = (in_place or bool(console.hotkeys)) and not only_at_the_end
+        with console.echoed_by(changed.set) if takes_keys else nullcontext():
             yield
     finally:
         is_done = True

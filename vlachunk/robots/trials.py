@@ -1,113 +1,32 @@
-"""The episodes of `vlachunk robot`, under an operator's hand, and the report.json from which they resume."""
+"""The episodes of `vlachunk robot`, under an operator's hand."""
 
-import json
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from pathlib import Path
-
-import numpy as np
 
 from vlachunk.control.background import notify
 from vlachunk.control.executor import Executor
-from vlachunk.control.trace import RUNS_FOLDER, RunReport, Tick
+from vlachunk.control.trace import Tick
 from vlachunk.errors import InputError
 from vlachunk.evaluation.episodes import EpisodeRunner
-from vlachunk.evaluation.statistics import wilson_interval
-from vlachunk.files import Json, is_same_digest, write_json
+from vlachunk.files import Json
+from vlachunk.robots import spool
+from vlachunk.robots.comparison import candidate_for
 from vlachunk.robots.recorder import Recorder
+from vlachunk.robots.report import RobotReport, describe_run
 from vlachunk.robots.terminal import Console, format_last_ticks, live_line
+from vlachunk.sim.robot import SUCCESS
 
 COMMANDS = """\
   /start           run the policy, or go on after a pause
   /pause           hold still
+  /takeover        hand the robot to the leader, as Tab does
+  /handback        hand it back to the policy, as Space does
   /subtask <text>  follow another instruction
   /reset           go home, pause there, and restore the first instruction
   /stop            go home and end the run
   /help            show this"""
-_SUCCESS, _FAILURE, _DISCARD = _VERDICTS = ("success", "failure", "discard")
+_HOTKEYS = {"\t": "/tab", " ": "/space"}  # LeRobot's
 _ROUNDING_S = 1e-9
-REPORT_FILE = "report.json"
-_FORMAT = {"format": "vlachunk.robot", "format_version": 1}
-_MAY_CHANGE = ("policy", "depth")  # the weights' hash is compared in place of their path
-_TICK_FIELDS = ("index", "time_s", "request_id", "row", "observation_age_s", "lead", "limited", "lateness_s")
-
-
-class RobotReport:
-    def __init__(self, out: Path, folder: Path, settings: Json) -> None:
-        """It carries on from what `folder` holds. `out` gets a copy, as the latest report."""
-        self.path = folder / REPORT_FILE
-        self._copy = out / REPORT_FILE
-        self._settings = settings
-        earlier = read_report(self.path) if self.path.exists() else {}
-        self.episodes: list[Json] = earlier.get("episodes", [])
-        self.discarded: list[Json] = earlier.get("discarded", [])
-        self.begun: int = earlier.get("episodes_begun", 0)
-
-    @property
-    def verdicts(self) -> list[bool]:
-        """An episode that a fault or the operator cut short, or that nobody judged, has none."""
-        whole = [each for each in self.episodes if not (each["fault"] or each["stopped"])]
-        return [each["success"] for each in whole if each["success"] is not None]
-
-    def begin_episode(self) -> None:
-        """So that a run that is killed in its first episode can be resumed."""
-        self.begun += 1
-        write_json(self.path, self._contents())
-
-    def save(self) -> None:
-        for path in (self.path, self._copy):
-            write_json(path, self._contents())
-
-    def describe_success(self) -> str | None:
-        if not (verdicts := self.verdicts):
-            return None
-        low, high = wilson_interval(sum(verdicts), len(verdicts))
-        simulated = " (simulated)" * self._settings["simulated"] + " (lossy)" * self._settings["lossy"]
-        discarded = f" Discarded: {len(self.discarded)}." if self.discarded else ""
-        return (
-            f"Success{simulated}: {sum(verdicts)}/{len(verdicts)}, or {sum(verdicts) / len(verdicts):.0%} "
-            f"(95% interval {low:.0%} to {high:.0%}).{discarded}"
-        )
-
-    def _contents(self) -> Json:
-        verdicts = self.verdicts
-        return _FORMAT | {
-            "settings": self._settings,
-            "success_rate": sum(verdicts) / len(verdicts) if verdicts else None,
-            "success_interval": wilson_interval(sum(verdicts), len(verdicts)) if verdicts else None,
-            "episodes_begun": self.begun,
-            "episodes": self.episodes,
-            "discarded": self.discarded,
-        }
-
-
-def read_report(path: Path) -> Json:
-    try:
-        report = json.loads(path.read_bytes())
-        is_ours = all(report[key] == value for key, value in _FORMAT.items())
-        if is_ours and {"settings", "episodes"} <= report.keys():
-            return report
-    except (ValueError, KeyError, TypeError, RecursionError):
-        pass
-    raise InputError(f"{path} is damaged, from a newer release, or not a robot's report.")
-
-
-def find_run_to_resume(out: Path, settings: Json) -> Path:
-    """The folder of the latest run with these settings."""
-    problem = f"{out} holds no run to resume. Give that run's --out, or leave --resume out."
-    for index, path in enumerate(sorted((out / RUNS_FOLDER).glob(f"*/{REPORT_FILE}"), reverse=True)):
-        stored = read_report(path)["settings"]
-        if is_same_digest(stored.get("weights_hash"), settings["weights_hash"]):
-            stored["weights_hash"] = settings["weights_hash"]
-        fixed = {key: value for key, value in settings.items() if key not in _MAY_CHANGE}
-        changed = [key for key, value in fixed.items() if stored.get(key) != value]
-        if not changed:
-            return path.parent
-        if index == 0:
-            was = stored.get(changed[0])
-            now = settings[changed[0]]
-            problem = f"Cannot resume the latest run in {out}: its {changed[0]} was {was}, not {now}."
-    raise InputError(problem)
 
 
 @dataclass(frozen=True)
@@ -117,11 +36,12 @@ class SessionPlan:
     fps: float
     first_seed: int | None  # None for a real robot
     is_interactive: bool
+    has_leader: bool = False
 
     @property
     def is_judged(self) -> bool:
         """Whether a person resets the scene, and says how each episode went."""
-        return self.first_seed is None and self.episodes > 1
+        return (self.first_seed is None or self.has_leader) and self.episodes > 1
 
     @property
     def is_open_ended(self) -> bool:
@@ -132,52 +52,75 @@ class SessionPlan:
 @dataclass(eq=False)
 class RobotSession:
     _plan: SessionPlan
-    _executor: Executor
-    _runner: EpisodeRunner
+    _runners: Sequence[EpisodeRunner]  # one for each candidate of a blind comparison
     _report: RobotReport
     _recorder: Recorder | None
     _watchers: Sequence[Callable[[Tick], None]]
 
     def __post_init__(self) -> None:
         self._console = Console()
+        self._console.hotkeys = _HOTKEYS if self._plan.has_leader else {}
+        self._runner = self._runners[0]
         self._first_task = self._runner.given_task
         self._is_stopped = self._is_episode_over = False
         self._verdict: str | None = None
-        self._active_s = self._last_tick_s = 0.0
+        self._latest: Json | None = None  # the episode whose verdict may still change
+        self._active_s = self._last_tick_s = self._working_s = 0.0
+
+    @property
+    def _executor(self) -> Executor:
+        return self._runner.executor
 
     def run(self) -> None:
         plan = self._plan
-        while (done := len(self._report.verdicts)) < plan.episodes and not self._is_stopped:
-            if plan.is_judged and not self._await_scene(done + 1):
-                return
-            self._run_episode(None if plan.first_seed is None else plan.first_seed + done)
+        while not self._is_stopped and self._await_episode():
+            done = len(self._report.verdicts)
+            candidate = candidate_for(done, len(self._runners), self._report.order_seed)
+            self._runners[candidate].given_task = self._runner.given_task
+            self._runner = self._runners[candidate]
+            # The episodes of one block have the same scene.
+            seed = None if plan.first_seed is None else plan.first_seed + done // len(self._runners)
+            self._run_episode(seed, candidate)
             if plan.episodes == 1:
                 return
 
-    def _await_scene(self, number: int) -> bool:
-        question = f"Episode {number} of {self._plan.episodes}: reset the scene, then press Enter."
-        while (line := self._console.ask(question)) not in (None, "", "/start"):
-            if line and line.startswith(("/subtask", "/stop", "/help")):
+    def _await_episode(self) -> bool:
+        """Whether another is to run. Until it does, the last one's verdict may change."""
+        plan = self._plan
+        while not self._is_stopped:
+            done = len(self._report.verdicts)
+            is_left = done < plan.episodes
+            if not plan.is_judged or not (is_left or (self._latest and self._console.is_terminal)):
+                return is_left
+            question = f"Episode {done + 1} of {plan.episodes}: reset the scene, then press Enter."
+            question = question if is_left else "That was the last. Press Enter to finish."
+            line = self._console.ask(question + " s, f or d changes the last verdict." * bool(self._latest))
+            if line in (None, "", "/start"):
+                return is_left and line is not None
+            if self._latest and (verdict := _as_verdict(line)):
+                self._judge(verdict)
+            elif line.startswith(("/subtask", "/stop", "/help")):
                 self._obey(line)
-            if self._is_stopped:
-                return False
-        self._executor.resume()
-        return line is not None
+        return False
 
-    def _run_episode(self, seed: int | None) -> None:
+    def _run_episode(self, seed: int | None, candidate: int) -> None:
         plan = self._plan
         report = self._report
         runner = self._runner
+        is_blind = len(self._runners) > 1
         self._is_episode_over = False
-        self._verdict = None
-        self._active_s = 0.0
-        self._last_tick_s = 0.0
-        if plan.is_interactive and not plan.is_judged and not self._console.is_listening:
+        self._verdict = self._latest = None
+        self._active_s = self._last_tick_s = self._working_s = 0.0
+        if plan.is_judged:
+            self._executor.resume()
+        elif plan.is_interactive and not self._console.is_listening:
             self._executor.pause()
+        if self._recorder:
+            self._recorder.end_episode()
         report.begin_episode()
         try:
-            is_typed_at = plan.is_interactive and self._console.is_terminal
-            with live_line(lambda: self._executor.report, self._console, only_at_the_end=is_typed_at):
+            is_typed_at = plan.is_interactive and self._console.is_terminal and not plan.has_leader
+            with live_line(lambda: self._executor.report, self._console, is_typed_at, is_blind):
                 runner.run(
                     seed,
                     ends_with_outcome=not plan.duration_s and not plan.is_open_ended,
@@ -186,23 +129,27 @@ class RobotSession:
                 )
         finally:
             if episode := runner.latest:
-                success = None if seed is None else episode.success
-                entry = {"episode": report.begun - 1, "task": episode.task, "success": success}
-                entry["stopped"] = self._is_stopped and episode.outcome is None
-                report.episodes.append(entry | describe_run(episode.report))
+                entry = {"episode": report.begun - 1, "task": episode.task, "success": None}
+                entry["stopped"] = self._is_stopped and episode.outcome is None and not self._verdict
+                entry |= {"working_s": self._working_s} | ({"candidate": candidate} if is_blind else {})
+                self._latest = entry | describe_run(episode.report)
+                report.episodes.append(self._latest)
                 report.save()
+                if self._verdict:  # even if the way home failed
+                    self._judge(self._verdict)
                 if episode.report.fault and episode.report.ticks:
                     notify(format_last_ticks(episode.report))  # printing could hold up the stop
-        verdict = self._verdict or (self._ask_verdict() if plan.is_judged and not self._is_stopped else None)
-        if verdict == _DISCARD:
-            report.discarded.append(report.episodes.pop())
-        elif verdict:
-            report.episodes[-1]["success"] = verdict == _SUCCESS
-        if self._recorder:
-            self._recorder.end_episode(keep=verdict != _DISCARD)
-        report.save()
+        if not self._verdict and (verdict := self._find_verdict(is_simulated=seed is not None)):
+            self._judge(verdict)
 
-    def _ask_verdict(self) -> str | None:
+    def _find_verdict(self, is_simulated: bool) -> str | None:
+        """The scene's, or else the operator's. In a simulation with neither, the time ran out."""
+        if outcome := self._runner.outcome:
+            return spool.SUCCESS if outcome == SUCCESS else spool.FAILURE
+        if self._is_stopped:
+            return None
+        if not self._plan.is_judged:
+            return spool.FAILURE if is_simulated else None
         question = "Was that a [s]uccess, a [f]ailure, or one to [d]iscard?"
         while (line := self._console.ask(question)) not in (None, "/stop"):
             if verdict := _as_verdict(line or ""):
@@ -210,13 +157,21 @@ class RobotSession:
         self._is_stopped = True
         return None
 
+    def _judge(self, verdict: str) -> None:
+        assert self._latest
+        if self._recorder:
+            self._recorder.judge(verdict)
+        self._report.judge(self._latest, verdict)
+
     def _on_tick(self, tick: Tick) -> None:
         if self._recorder:
             self._recorder.add(tick)
         for watcher in self._watchers:
             watcher(tick)
         plan = self._plan
-        self._active_s += 0 if tick.paused else tick.time_s - self._last_tick_s
+        spent_s = 0 if tick.paused else tick.time_s - self._last_tick_s
+        self._active_s += spent_s
+        self._working_s += 0 if self._runner.outcome else spent_s
         self._last_tick_s = tick.time_s
         is_time_up = plan.duration_s and self._active_s + 1 / plan.fps >= plan.duration_s - _ROUNDING_S
         if is_time_up and not tick.paused:
@@ -241,7 +196,7 @@ class RobotSession:
         if not is_waiting or (is_scripted and not console.lines[0].startswith("/")):
             return
         line = console.lines.popleft()
-        if plan.is_judged and (not line or _as_verdict(line)):
+        if _as_verdict(line) or (plan.is_judged and not line):
             self._is_episode_over = True
             self._verdict = _as_verdict(line)
             self._executor.resume()  # as the operator sends it home
@@ -253,8 +208,16 @@ class RobotSession:
     def _obey(self, line: str) -> None:
         """It runs in a tick, so it must not print."""
         command, _, text = line.replace("\t", " ").partition(" ")
-        match command.lower():
-            case "/start" | "/resume":
+        executor = self._executor
+        # Each key also undoes itself, so that LeRobot's way through a pause works too.
+        by_key = {
+            "/tab": "/pause" if executor.taken_over else "/takeover",
+            "/space": "/start" if executor.taken_over or executor.paused else "/pause",
+        }
+        match by_key.get(command, command.lower()):
+            case "/takeover":
+                self._take_over()
+            case "/start" | "/resume" | "/handback":
                 self._executor.resume()
                 notify("Running.")
             case "/pause":
@@ -275,6 +238,13 @@ class RobotSession:
             case _:
                 notify(f"Unknown command {line!r}. These are known:\n{COMMANDS}")
 
+    def _take_over(self) -> None:
+        try:
+            self._executor.take_over()
+        except InputError as error:
+            return notify(str(error))
+        notify("Handing over: keep hold of the leader. Space hands back.")
+
     def _set_task(self, text: str) -> None:
         task = text[1:-1] if text[:1] in ("'", '"') and text[-1] == text[0] else text
         try:
@@ -286,23 +256,4 @@ class RobotSession:
 
 
 def _as_verdict(line: str) -> str | None:
-    return next((each for each in _VERDICTS if line.lower() in (each, each[0])), None)
-
-
-def describe_run(report: RunReport) -> Json:
-    """An episode of report.json."""
-    last_ticks = [
-        {name: getattr(tick, name) for name in _TICK_FIELDS}
-        | {"action": None if tick.action is None else tick.action.tolist()}
-        for tick in report.last_ticks
-    ]
-    ages_s = report.observation_age_s
-    return report.counts | {
-        "lossy": report.lossy,
-        "warnings": report.warnings,
-        "fault": report.fault,
-        "seconds": report.last_ticks[-1].time_s if report.ticks else 0.0,
-        "lateness_p99_ms": 1000 * float(np.percentile(report.lateness_s, 99)) if report.ticks else None,
-        "observation_age_ms": 1000 * float(np.mean(ages_s)) if ages_s else None,
-        "last_ticks": last_ticks if report.fault else [],
-    }
+    return next((each for each in spool.VERDICTS if line.lower() in (each, each[0])), None)

@@ -244,6 +244,11 @@ class RelaxedModel:
     def __init__(self, exact: LeRobotModel, stored: StoredDraft, options: Options) -> None:
         self.exact = exact
         self.drafted = AuditedDraft(exact.target, stored, options)
+        (seen,) = exact.target.draft_inputs(exact.stand_in())
+        if len(seen.state) != stored.config.state:
+            raise CheckpointError(
+                f"The draft reads {stored.config.state} state values, but the policy has {len(seen.state)}."
+            )
 
     def session(self) -> LeRobotSession:
         model = self.exact.for_a_session()
