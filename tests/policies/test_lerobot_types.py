@@ -182,9 +182,7 @@ def test_a_missing_or_bad_environment_state_is_named(known, ensembling):
 @pytest.mark.parametrize(
     ("flags", "said"),
     [
-        (["--policy.n_action_step=4"], "Did you mean 'n_action_steps'"),
-        (["--policy.n_action_steps=many"], "n_action_steps must be a whole number"),
-        (["--policy.n_action_steps", "4"], "temporal ensembling"),
+        (["--policy.n_action_steps", "many"], "n_action_steps must be a whole number"),
         (["--policy.n_action_steps"], "needs a value"),
         (["--policy.type=act"], "leave out --policy.type"),
         (["--policy=conveyor", "--policy.n_action_steps=4"], "--replan-ticks"),
@@ -193,6 +191,15 @@ def test_a_missing_or_bad_environment_state_is_named(known, ensembling):
 def test_a_bad_override_is_named(flags, said, ensembling, capsys):
     assert main(["doctor", f"--policy.path={ensembling}", *flags]) == 2
     assert said in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("name", "said"),
+    [("n_action_step", "Did you mean 'n_action_steps'"), ("n_action_steps", "temporal ensembling")],
+)
+def test_an_override_that_lerobot_would_refuse_is_named(name, said, ensembling):
+    with pytest.raises(VlachunkError, match=said):
+        load_policy(ensembling, device="cpu", overrides={name: 4})
 
 
 def test_an_override_can_turn_ensembling_off(ensembling):

@@ -135,6 +135,7 @@ def test_a_verdict_can_change_until_the_next_episode_starts(operator, tmp_path):
     assert ([each["success"] for each in stored["episodes"]], stored["discarded"]) == ([False, True], [])
 
 
+@pytest.mark.slow
 def test_a_comparison_is_blind_until_its_end_and_resumes_in_its_order(operator, tmp_path, capsys):
     flags = ["--compare", "old", "{policy: new, replan_ticks: 2}", "--episodes=3", "--duration=0.3"]
     assert operator(*flags, typed="\ns\n\nd\n\nf\n\ns\n") == 0
