@@ -31,6 +31,8 @@ from vlachunk.cli import main
 from vlachunk.control.clocks import VirtualClock
 from vlachunk.files import bundled
 from vlachunk.policies.lerobot.folder import _LANGUAGE_SETTING, REFUSED_TYPES
+from vlachunk.policies.loading import open_policy
+from vlachunk.serving.scheduler import _identity
 
 TICKS = 30
 TOKEN_TYPES = ("pi0_fast", "nat_vla")
@@ -206,3 +208,8 @@ def test_an_override_can_turn_ensembling_off(ensembling):
     off = {"temporal_ensemble_coeff": None, "n_action_steps": ROWS}
     chunk = load_policy(ensembling, device="cpu", overrides=off).predict(observe(0))
     np.testing.assert_allclose(chunk.actions, Reference(ensembling).chunk(observe(0), TASK), atol=1e-5)
+
+
+def test_servers_with_other_overrides_are_not_replicas(ensembling):
+    policies = (open_policy(ensembling, overrides=each) for each in (None, {"temporal_ensemble_coeff": 0.5}))
+    assert len({_identity(each, each.fingerprint) for each in policies}) == 2

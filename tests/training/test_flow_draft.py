@@ -152,9 +152,9 @@ def test_a_smolvla_is_collected_for_trained_and_distilled_on_its_own_episodes(tm
     monkeypatch.setattr(stages.SeeingStage, "absorb_mean_view", watched)
     by_draft, driven = segments.EpisodePlayer._by_draft, {}
 
-    def noting(player, draft, episode, batch):
+    def noting(player, draft, episode, *asked):
         driven[episode] = draft["head.bias"]
-        return by_draft(player, draft, episode, batch)
+        return by_draft(player, draft, episode, *asked)
 
     monkeypatch.setattr(segments.EpisodePlayer, "_by_draft", noting)
     for command in (

@@ -24,7 +24,6 @@ from vlachunk.cli.arguments import (
     whole_number,
 )
 from vlachunk.errors import InputError, RobotError, VlachunkError, muted, policy_logger
-from vlachunk.types import printable
 
 if TYPE_CHECKING:
     from vlachunk.control.binding import Binding
@@ -212,6 +211,8 @@ class _Candidate(NamedTuple):
 
 def _candidates(options: Namespace, safety: "Safety", is_simulated: bool) -> list[_Candidate]:
     """Those of --compare, or the one policy."""
+    from vlachunk.types import printable
+
     texts = options.compare or []
     if len(texts) == 1 or len(texts) > _MOST_CANDIDATES:
         raise InputError(f"--compare needs 2 to {_MOST_CANDIDATES} policies or settings, not {len(texts)}.")

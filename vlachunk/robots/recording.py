@@ -16,6 +16,7 @@ from pathlib import Path
 
 import av
 import numpy as np
+import pyarrow as pa
 import xxhash
 from filelock import FileLock, Timeout
 from lerobot.datasets import LeRobotDataset
@@ -179,6 +180,7 @@ def _write_episode(reader: spool.SpoolReader, part: Path, settings: files.Json) 
             dataset.save_episode()
         finally:
             dataset.finalize()
+        _make_statistics_numbers(staging)
         files.write_json(
             staging / REAL_TIMES.format(0), {"format_version": 1, **notes, "verdict": reader.verdict}
         )
@@ -186,6 +188,17 @@ def _write_episode(reader: spool.SpoolReader, part: Path, settings: files.Json) 
             raise VlachunkError(
                 f"The episode in {reader.path} did not read back: {damage}. Its frames are kept."
             )
+
+
+def _make_statistics_numbers(dataset: Path) -> None:
+    """LeRobot leaves a one-frame episode's as truth values, and then cannot join it to any other."""
+    for path in dataset.glob("meta/episodes/*/*.parquet"):
+        table = parquet.read_table(path)
+        truths = pa.list_(pa.bool_())
+        fields = [
+            each.with_type(pa.list_(pa.float64())) if each.type == truths else each for each in table.schema
+        ]
+        parquet.write_table(table.cast(pa.schema(fields)), path)
 
 
 def _is_whole(work: Path, part: Path) -> bool:

@@ -81,6 +81,7 @@ def _warm_up(batcher: Batcher, session: Session, spec: PolicySpec, task: str) ->
 def _identity(policy: LoadedPolicy, weights_hash: str) -> str:
     """Replicas may differ in their device and depth, and in being plain or exact."""
     settings = [policy.arguments.get(name) for name in _CHANGE_ACTIONS]
+    settings += sorted((policy.options.overrides or {}).items())
     lossy = [policy.decoding_name, policy.arguments["depth"]] if policy.is_lossy else []
     fingerprint = policy.fingerprint
     sampled_hash = fingerprint[:SAMPLED_DIGITS] if weights_hash == fingerprint else weights_hash

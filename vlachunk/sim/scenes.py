@@ -4,10 +4,9 @@ from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING
 
 from vlachunk.errors import InputError
-from vlachunk.files import Json
 
 if TYPE_CHECKING:
-    from vlachunk.sim.env import Scene
+    from vlachunk.sim.env import EnvOptions, Scene
 
 DEFAULT_SCENE = "vlachunk/ConveyorSort-v0"
 DEFAULT_POLICY = "conveyor"  # the bundled one that was trained on it
@@ -50,12 +49,12 @@ def find_scene(name: str) -> "Scene":
     return (SCENES.get(name) or SCENES.get(name[: name.find("/") + 1], Scene))(name)
 
 
-def expand(names: Iterable[str], options: Json | None = None) -> list[str]:
+def expand(names: Iterable[str], options: "EnvOptions | None" = None) -> list[str]:
     """The names, with each group replaced by its tasks."""
     return [task for name in names for task in find_scene(name).tasks(options)]
 
 
-def expand_for_one_robot(names: Iterable[str], options: Json | None = None) -> list[str]:
+def expand_for_one_robot(names: Iterable[str], options: "EnvOptions | None" = None) -> list[str]:
     """As `expand`, for scenes that share a dataset or a policy."""
     tasks = expand(names, options)
     if len(robots := {find_scene(task).robot_type for task in tasks}) > 1:
