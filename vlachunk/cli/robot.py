@@ -28,6 +28,7 @@ from vlachunk.errors import InputError, RobotError, VlachunkError, muted, policy
 if TYPE_CHECKING:
     from vlachunk.control.binding import Binding
     from vlachunk.control.limits import Safety
+    from vlachunk.files import Json
     from vlachunk.policies.loading import OpenedPolicy
     from vlachunk.robots.recorder import Recorder
     from vlachunk.robots.report import RobotReport
@@ -146,8 +147,9 @@ def run(options: Namespace) -> None:
         bind(each.policy.spec, describe_robot(robot), each.flags.fps, safety, options.rename_map)
         for each in candidates
     ]
-    for other in bindings:
-        require_same_robot(binding := bindings[0], other)
+    binding, *others = bindings
+    for other in others:
+        require_same_robot(binding, other)
     settings = _stored_settings(candidates)
     settings |= {"robot": configs.robot.type, "joints": binding.action_keys, "simulated": arm is not None}
     settings["dataset"] = dataset and str(dataset)
@@ -167,7 +169,7 @@ def run(options: Namespace) -> None:
         if leader:
             require_leader(leader, binding)
         runners = []
-        for (name, flags, policy), own in zip(candidates, bindings, strict=True):
+        for (name, flags, policy, _), own in zip(candidates, bindings, strict=True):
             executor = Executor(
                 policy,
                 robot,
@@ -207,6 +209,7 @@ class _Candidate(NamedTuple):
     name: str  # empty outside a comparison
     flags: Namespace
     policy: "OpenedPolicy"
+    weights: "Json"  # as the policy describes them, which reads its files
 
 
 def _candidates(options: Namespace, safety: "Safety", is_simulated: bool) -> list[_Candidate]:
@@ -221,17 +224,17 @@ def _candidates(options: Namespace, safety: "Safety", is_simulated: bool) -> lis
         flags = options if text is None else read_candidate(text, options)
         _settle(flags, policy := chosen_policy(flags), is_simulated)
         flags.fps = safety.choose_rate(flags.fps, policy.spec)
-        lossy = " (lossy)" * policy.describe_weights()["lossy"]
+        weights = policy.describe_weights()
+        lossy = " (lossy)" * weights["lossy"]
         name = "" if text is None else f"{ascii_uppercase[index]}, {printable(text)}{lossy}"
-        candidates.append(_Candidate(name, flags, policy))
+        candidates.append(_Candidate(name, flags, policy, weights))
     return candidates
 
 
-def _stored_settings(candidates: list[_Candidate]) -> dict[str, Any]:
+def _stored_settings(candidates: list[_Candidate]) -> "Json":
     """The first one's. A comparison also has all of theirs, where the weights' hash stands for a path."""
     own = []
-    for _, flags, policy in candidates:
-        weights = policy.describe_weights()
+    for _, flags, _, weights in candidates:
         settings = {name: getattr(flags, name) for name in _SETTINGS}
         own.append(settings | {"lossy": weights["lossy"], "weights_hash": weights["hash"]})
     if len(own) == 1:

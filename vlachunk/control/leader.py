@@ -59,9 +59,8 @@ class Leader:
     def keys_for(self, joints: Sequence[Joint]) -> list[str | None]:
         """Its key for each joint. It may lack a velocity, which then rests."""
         features = self.device.action_features
-        names = (
-            features["names"] if {"dtype", "names"} <= features.keys() else features
-        )  # as a gamepad has it
+        is_nested = {"dtype", "names"} <= features.keys()  # as a gamepad's are
+        names = features["names"] if is_nested else features
         own = {joint_name(key): key for key in names}
         keys = [own.get(joint_name(joint.key)) for joint in joints]
         lacks = [joint.key for joint, key in zip(joints, keys, strict=True) if not (key or joint.is_move)]
@@ -112,7 +111,7 @@ class Takeover:
 
         self._robot_pose = np.array(limiter.starts())
         self._robot_way: list[np.ndarray] | None = None  # offsets from the leader, for the ticks to come
-        self._has_led = False
+        self._is_followed = False
         if not isinstance(clock, VirtualClock):
             leader.jobs.put(self._poll_while_wanted)
 
@@ -121,7 +120,7 @@ class Takeover:
         """Why the leader cannot go on."""
         failures = list(self._failures)
         # Until it leads the robot holds, and it may be slow to power its motors.
-        timeout_s = self._stale_s if self._has_led else self._safety.robot_timeout_s
+        timeout_s = self._stale_s if self._is_followed else self._safety.robot_timeout_s
         is_silent = self._clock.now() - self._heard_s > timeout_s
         if failures and (is_silent or len(failures) > self._safety.max_failed_reads):
             return f"{self._leader.name} failed: {failures[-1]!r}."
@@ -134,7 +133,7 @@ class Takeover:
         is_stale = self._clock.now() - self._heard_s > self._stale_s
         if (action := self._latest) is None or is_stale:
             return None
-        self._has_led = True
+        self._is_followed = True
         if self._robot_way is None:
             self._robot_way = self._way(np.array(self._limiter.starts()) - action, _FOLLOWER_EASING_S)
         if self._robot_way:

@@ -29,11 +29,8 @@ type Description = Json
 
 _FACTORY = re.compile(r"\w[\w.]+:\w[\w.]*")
 POLICY_SETTINGS = ("tolerance", "device", "dtype", "depth")
-GIVEN_SETTINGS = (
-    "refresh",
-    "flow_steps",
-    "overrides",
-)  # among a policy's arguments only where they are given
+# These are among a policy's arguments only where they are given.
+GIVEN_SETTINGS = ("refresh", "flow_steps", "overrides")
 
 
 class Condition(Settings):

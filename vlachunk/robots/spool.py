@@ -25,11 +25,8 @@ OLDER_VERSIONS = (1,)
 SETTINGS_FILE = "recording.json"
 SUCCESS, FAILURE, DISCARD = VERDICTS = "success", "failure", "discard"  # messages, of which the last counts
 END = "keep"  # an episode's last message
-INTERVENTION, NEXT_SUCCESS, NEXT_DONE = MARKS = (
-    "intervention",
-    "next.success",
-    "next.done",
-)  # LeRobot's columns
+INTERVENTION = "intervention"
+MARKS = INTERVENTION, "next.success", "next.done"  # LeRobot's columns
 WALL_TIME = "wall_time_s"
 DRAFTED = "drafted"
 NOTES = WALL_TIME, DRAFTED, INTERVENTION

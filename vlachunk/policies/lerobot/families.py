@@ -38,7 +38,6 @@ def load_lerobot(folder: Path, options: Options) -> Model:
         model = LeRobotModel(folder, load_weights(folder, resolve_device(options.device), options), options)
         tap_euler_steps(model.policy)
         model.require_no_other_inputs()
-    model.is_lossy = options.is_lossy
     return RelaxedModel(model, draft, options) if draft else model
 
 
@@ -69,6 +68,5 @@ def _load_flow(folder: Path, options: Options, kind: type[FlowAdapter]) -> Plain
             warn_of_plain(policy_type(folder) or "flow", why)
         finally:
             release_memory(device)
-    return PlainFlow(
-        folder, load(), options
-    )  # the engine has taken those weights apart, so they are read again
+    # The engine has taken those weights apart, so they are read again.
+    return PlainFlow(folder, load(), options)

@@ -69,7 +69,6 @@ class Prepared(NamedTuple):
 
 class LeRobotModel:
     _is_taken = False  # by a session
-    is_lossy = False
     draft_reads_raw_frames = True  # as a robot has them
 
     def __init__(
@@ -79,6 +78,7 @@ class LeRobotModel:
         described = read_lerobot_folder(folder, options.overrides)
         self.spec = described.spec
         self.camera_keys = described.camera_keys
+        self.is_lossy = options.is_lossy
         self.policy = policy
         self.config = policy.config
         self.device = torch.device(device or self.config.device)
