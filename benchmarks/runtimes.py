@@ -1,16 +1,18 @@
-"""A full-size SmolVLA under LeRobot, OpenVINO and vlachunk, from frames in to actions out.
+"""A LeRobot policy at its default size under LeRobot, OpenVINO and vlachunk, from frames in to actions out.
 
-    uv run --group benchmarks benchmarks/runtimes.py speed      # all of them, in turns
-    uv run --group benchmarks benchmarks/runtimes.py ours       # only LeRobot and our two ways in
-    uv run --group benchmarks benchmarks/runtimes.py precision  # each one's distance from float32
-    uv run --group benchmarks benchmarks/runtimes.py start      # new processes: first chunk and peak memory
+    uv run --group benchmarks benchmarks/runtimes.py speed --type act   # all of them, in turns
+    uv run --group benchmarks benchmarks/runtimes.py ours               # only LeRobot and our two ways in
+    uv run --group benchmarks benchmarks/runtimes.py precision          # each one's distance from float32
+    uv run --group benchmarks benchmarks/runtimes.py start              # new processes: first chunk, peak memory
 
-The frames are crops of the photographs that come with scikit-image. Without --policy, the checkpoint is made
-from the real SmolVLM2 weights and an untrained expert, with two 640x480 cameras. They run on the GPU if
-there is one, where OpenVINO cannot follow, and with TF32 on, as LeRobot's commands have it.
+The frames are crops of the photographs that come with scikit-image. Without --policy, a checkpoint with two
+640x480 cameras is made. Its vision backbone is trained (SmolVLM2, ResNet-18 or CLIP), and the rest is not.
+They run on the GPU if there is one, with TF32 on, as LeRobot's commands have it. torch.compile then takes the
+place of OpenVINO.
 """
 
 import argparse
+import json
 import random
 import re
 import subprocess
@@ -18,14 +20,16 @@ import sys
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import functional
+from torch.overrides import TorchFunctionMode, redispatch_function
 
 if TYPE_CHECKING:
-    from lerobot.policies.smolvla import SmolVLAPolicy
+    from lerobot.policies import PreTrainedPolicy
 
 CAMERAS = ("observation.images.front", "observation.images.wrist")
 STATE = "observation.state"
@@ -34,30 +38,61 @@ PHOTOGRAPHS = ("astronaut.png", "chelsea.png", "coffee.png", "motorcycle_left.pn
 JOINTS = 6
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 
-type Frame = dict[str, np.ndarray]
+RESNET = "timm/resnet18.a1_in1k"
+IMAGENET = {"mean": (0.485, 0.456, 0.406), "std": (0.229, 0.224, 0.225)}
+
+type Frame = dict[str, Any]
+"""By LeRobot's keys. "history" has the frame before it."""
 type Predict = Callable[[Frame], np.ndarray]
 """To actions [rows, joints]. Each runtime imports only what it needs, as `start` times that too."""
 
 
 def save_checkpoint(
-    folder: Path, mean: Sequence[float] = (0,) * JOINTS, std: Sequence[float] = (1,) * JOINTS
+    folder: Path,
+    mean: Sequence[float] = (0,) * JOINTS,
+    std: Sequence[float] = (1,) * JOINTS,
+    kind: str = "smolvla",
+    **settings: object,
 ) -> None:
     from lerobot.configs import FeatureType, PolicyFeature
     from lerobot.policies import get_policy_class, make_policy_config, make_pre_post_processors
 
+    has_resnets = kind in ("act", "diffusion")
+    if kind == "smolvla":
+        settings["load_vlm_weights"] = True
+    if has_resnets:
+        settings["pretrained_backbone_weights"] = None
     cameras = dict.fromkeys(CAMERAS, PolicyFeature(FeatureType.VISUAL, (3, 480, 640)))
     config = make_policy_config(
-        "smolvla",
+        kind,
         device="cpu",
-        load_vlm_weights=True,
         input_features=cameras | {STATE: PolicyFeature(FeatureType.STATE, (JOINTS,))},
         output_features={"action": PolicyFeature(FeatureType.ACTION, (JOINTS,))},
+        **settings,
     )
     torch.manual_seed(0)
-    statistics = {key: {"mean": Tensor(mean), "std": Tensor(std)} for key in (STATE, "action")}
-    policy = get_policy_class("smolvla")(config)
+    joints = {"mean": Tensor(mean), "std": Tensor(std)}
+    joints |= {"min": joints["mean"] - 3 * joints["std"], "max": joints["mean"] + 3 * joints["std"]}
+    pixels = {name: Tensor(values).view(3, 1, 1) for name, values in IMAGENET.items()}
+    statistics = {STATE: joints, "action": joints} | dict.fromkeys(CAMERAS, pixels)
+    policy = get_policy_class(kind)(config)
+    if has_resnets:
+        load_trained_resnets(policy)
     for part in (policy, *make_pre_post_processors(config, dataset_stats=statistics)):
         part.save_pretrained(folder)
+
+
+def load_trained_resnets(policy: "PreTrainedPolicy") -> None:
+    from huggingface_hub import hf_hub_download
+    from safetensors.torch import load_file
+    from torchvision.models import resnet18
+
+    trained = resnet18()
+    trained.load_state_dict(load_file(hf_hub_download(RESNET, "model.safetensors")))
+    for name, backbone in policy.named_modules():
+        if name.endswith(".backbone"):
+            for layer, source in zip(backbone.children(), trained.children(), strict=False):
+                layer.load_state_dict(source.state_dict())
 
 
 def observations(count: int) -> list[Frame]:
@@ -73,36 +108,104 @@ def observations(count: int) -> list[Frame]:
         box = left * image.width, top * image.height, (1 - right) * image.width, (1 - bottom) * image.height
         return np.array(image.resize((640, 480), box=box))
 
-    return [
-        {key: crop() for key in CAMERAS} | {STATE: rng.normal(size=JOINTS).astype(np.float32)}
-        for _ in range(count)
-    ]
+    def frame() -> Frame:
+        return {key: crop() for key in CAMERAS} | {STATE: rng.normal(size=JOINTS).astype(np.float32)}
+
+    return [frame() | {"history": [frame()]} for _ in range(count)]
 
 
-def lerobot(folder: Path, change: Callable[["SmolVLAPolicy"], object] = lambda policy: None) -> Predict:
-    from lerobot.policies import make_pre_post_processors, prepare_observation_for_inference
-    from lerobot.policies.smolvla import SmolVLAPolicy
+class LeRobot:
+    """A checkpoint between its processors, as LeRobot's own commands run it."""
 
-    policy = SmolVLAPolicy.from_pretrained(folder).to(DEVICE)
-    policy.config.device = DEVICE.type
-    on_device = {"device_processor": {"device": DEVICE.type}}
-    before, after = make_pre_post_processors(policy.config, str(folder), preprocessor_overrides=on_device)
-    change(policy)
+    def __init__(
+        self, folder: Path, change: Callable[["PreTrainedPolicy"], object] = lambda policy: None
+    ) -> None:
+        from lerobot.policies import get_policy_class, make_pre_post_processors
+
+        self.policy = policy = get_policy_class(type_of(folder)).from_pretrained(folder).to(DEVICE)
+        policy.config.device = DEVICE.type
+        on_device = {"device_processor": {"device": DEVICE.type}}
+        self.before, self.after = make_pre_post_processors(
+            policy.config, str(folder), preprocessor_overrides=on_device
+        )
+        change(policy)
 
     @torch.inference_mode()
-    def predict(frame: Frame) -> np.ndarray:
-        batch = before(prepare_observation_for_inference(dict(frame), DEVICE, TASK))
-        return after(policy.predict_action_chunk(batch))[0].float().cpu().numpy()
+    def __call__(self, frame: Frame) -> np.ndarray:
+        policy = self.policy
+        if policy.config.n_obs_steps == 1:
+            return self.to_robot(policy.predict_action_chunk(self.batch(frame)))[0]
+        policy.reset()
+        policy._queues["action"].append(torch.empty(0))  # with an action in hand, it only notes the frame
+        policy.select_action(self.batch(frame["history"][0]))
+        first = policy.select_action(self.batch(frame))
+        return self.to_robot(torch.stack([first, *policy._queues["action"]], dim=1))[0]
 
-    return predict
+    def batch(self, frame: Frame) -> dict[str, Any]:
+        from lerobot.policies import prepare_observation_for_inference
+
+        present = {key: frame[key] for key in (*CAMERAS, STATE)}
+        return self.before(prepare_observation_for_inference(present, DEVICE, TASK))
+
+    def to_robot(self, actions: Tensor) -> np.ndarray:
+        return self.after(actions).float().cpu().numpy()
 
 
-def sample_with_openvino(policy: "SmolVLAPolicy") -> None:
-    """LeRobot's whole sampler as one model, of the first request's shapes, in OpenVINO's own precision."""
-    import openvino
+def type_of(folder: Path) -> str:
+    return json.loads((folder / "config.json").read_bytes())["type"]
 
-    flow = policy.float().model.requires_grad_(False)
-    compiled = []
+
+class OnOpenVino(torch.nn.Module):
+    """Stands in for a module, which it converts for the shapes of its first call."""
+
+    def __init__(self, module: torch.nn.Module, precision: str | None = None) -> None:
+        """With no `precision`, OpenVINO picks its own."""
+        super().__init__()
+        self.module = module.eval().requires_grad_(False)
+        self.settings = {"PERFORMANCE_HINT": "LATENCY"} | (
+            {"INFERENCE_PRECISION_HINT": precision} if precision else {}
+        )
+        self.compiled = None
+
+    def forward(self, *arguments: Tensor, **named: Tensor) -> Tensor:
+        import openvino
+
+        inputs = [*arguments, *named.values()]
+        if self.compiled is None:
+            with torch.inference_mode(False), torch.no_grad():
+                examples = tuple(value.clone() for value in inputs)
+                traced = torch.jit.trace(self.module, examples, check_trace=False)
+                model = openvino.convert_model(
+                    traced, example_input=examples, input=[x.shape for x in inputs]
+                )
+            self.compiled = openvino.compile_model(model, "CPU", self.settings)
+            precision = self.compiled.get_property("INFERENCE_PRECISION_HINT").get_type_name()
+            print(f"OpenVINO {openvino.__version__} computes in {precision}.")
+        return torch.from_numpy(self.compiled([value.numpy() for value in inputs])[0])
+
+
+def act_on_openvino(policy: "PreTrainedPolicy", precision: str | None) -> None:
+    class Act(torch.nn.Module):
+        def __init__(self) -> None:
+            super().__init__()
+            self.model = policy.model
+
+        def forward(self, state: Tensor, *images: Tensor) -> Tensor:
+            return self.model({STATE: state, "observation.images": list(images)})[0]
+
+    converted = OnOpenVino(Act(), precision)
+    policy.predict_action_chunk = lambda batch: converted(*(batch[key] for key in (STATE, *CAMERAS)))
+
+
+def diffusion_on_openvino(policy: "PreTrainedPolicy", precision: str | None) -> None:
+    model = policy.diffusion
+    model.unet = OnOpenVino(model.unet, precision)
+    model.rgb_encoder = torch.nn.ModuleList(OnOpenVino(encoder, precision) for encoder in model.rgb_encoder)
+
+
+def smolvla_on_openvino(policy: "PreTrainedPolicy", precision: str | None) -> None:
+    """Convert LeRobot's whole sampler as one model."""
+    flow = policy.float().model
 
     class Sampler(torch.nn.Module):
         def __init__(self) -> None:
@@ -115,28 +218,58 @@ def sample_with_openvino(policy: "SmolVLAPolicy") -> None:
             present = [torch.ones(1, dtype=torch.bool)] * len(CAMERAS)
             return type(flow).sample_actions(flow, list(images), present, words, is_word, state, noise=noise)
 
+    converted = OnOpenVino(Sampler(), precision)
+
     def sample_actions(images: list[Tensor], _: object, *others: Tensor, noise: None) -> Tensor:
         shape = 1, policy.config.chunk_size, policy.config.max_action_dim
-        inputs = [torch.stack(images), *others, flow.sample_noise(shape, "cpu")]
-        if not compiled:
-            with torch.inference_mode(False), torch.no_grad():
-                examples = tuple(each.clone() for each in inputs)
-                traced = torch.jit.trace(Sampler().eval(), examples, check_trace=False)
-                model = openvino.convert_model(
-                    traced, example_input=examples, input=[x.shape for x in inputs]
-                )
-            compiled.append(openvino.compile_model(model, "CPU", {"PERFORMANCE_HINT": "LATENCY"}))
-            precision = compiled[0].get_property("INFERENCE_PRECISION_HINT").get_type_name()
-            print(f"OpenVINO {openvino.__version__} computes in {precision}.")
-        return torch.from_numpy(compiled[0]([each.numpy() for each in inputs])[0])
+        return converted(torch.stack(images), *others, flow.sample_noise(shape, "cpu"))
 
     flow.sample_actions = sample_actions
 
 
-def load_policy(folder: Path, to_first_rows: bool = False) -> Predict:
+ON_OPENVINO = {"smolvla": smolvla_on_openvino, "act": act_on_openvino, "diffusion": diffusion_on_openvino}
+
+
+def openvino(folder: Path, precision: str | None = None) -> Predict:
+    return LeRobot(folder, partial(ON_OPENVINO[type_of(folder)], precision=precision))
+
+
+def compile_networks(policy: "PreTrainedPolicy") -> None:
+    if policy.config.type == "smolvla":
+        policy.model.sample_actions = torch.compile(
+            policy.model.sample_actions, mode=policy.config.compile_mode
+        )
+    elif policy.config.type == "diffusion":
+        policy.diffusion.unet = torch.compile(policy.diffusion.unet, mode=policy.config.compile_mode)
+    else:
+        policy.model = torch.compile(policy.model, mode="reduce-overhead")
+
+
+class EmulatedTf32(TorchFunctionMode):
+    """Rounds both factors of each matmul and convolution to the nearest TF32 value, as an NVIDIA GPU does."""
+
+    OPERATIONS = (
+        functional.linear,
+        functional.conv1d,
+        functional.conv2d,
+        functional.conv_transpose1d,
+        torch.bmm,
+    )
+
+    def __torch_function__(self, function: Any, types: Any, arguments: Any = (), named: Any = None) -> Any:
+        if function is functional.multi_head_attention_forward:
+            with self:
+                return redispatch_function(function, types, arguments, named)
+        if function in self.OPERATIONS:
+            rounded = ((factor.view(torch.int32) + 0x1000).bitwise_and_(-0x2000) for factor in arguments[:2])
+            arguments = (*(bits.view(torch.float32) for bits in rounded), *arguments[2:])
+        return function(*arguments, **named or {})
+
+
+def load_policy(folder: Path, to_first_rows: bool = False, **settings: Any) -> Predict:
     import vlachunk
 
-    policy = vlachunk.load_policy(folder, device=DEVICE.type)
+    policy = vlachunk.load_policy(folder, device=DEVICE.type, **settings)
     if to_first_rows:
         return lambda frame: next(policy.stream(frame, TASK)).actions
     return lambda frame: policy.predict(frame, TASK).actions
@@ -145,27 +278,43 @@ def load_policy(folder: Path, to_first_rows: bool = False) -> Predict:
 def accelerate(folder: Path) -> Predict:
     import vlachunk
 
-    return lerobot(folder, vlachunk.accelerate)
+    return LeRobot(folder, vlachunk.accelerate)
 
 
 FLOAT32 = "LeRobot, float32"
 BFLOAT16 = "LeRobot, bfloat16"
+TF32 = "LeRobot, emulated TF32"
 OURS = ("load_policy", "accelerate")
+OURS_IN_FLOAT32 = "load_policy, float32"
+RIVAL = "OpenVINO" if DEVICE.type == "cpu" else "torch.compile"
 RUNTIMES: dict[str, Callable[[Path], Predict]] = {
-    FLOAT32: partial(lerobot, change=torch.nn.Module.float),
-    BFLOAT16: lerobot,
-    "OpenVINO": partial(lerobot, change=sample_with_openvino),
+    FLOAT32: partial(LeRobot, change=torch.nn.Module.float),
+    BFLOAT16: LeRobot,
+    "OpenVINO": openvino,
+    "OpenVINO, float32": partial(openvino, precision="f32"),
+    "torch.compile": partial(LeRobot, change=compile_networks),
     "load_policy": load_policy,
+    OURS_IN_FLOAT32: partial(load_policy, dtype="float32"),
+    "load_policy, no speculation": partial(load_policy, depth=0),
     "load_policy, first 8 actions": partial(load_policy, to_first_rows=True),
     "accelerate": accelerate,
 }
+MORE_RUNTIMES = {  # that `speed` times for each type
+    "smolvla": (RIVAL, "load_policy, first 8 actions"),
+    "act": (RIVAL, OURS_IN_FLOAT32),
+    "diffusion": (RIVAL, OURS_IN_FLOAT32, "load_policy, no speculation"),
+}
 
 
-def baselines() -> list[str]:
-    """Without instructions for it, bfloat16 is several times slower."""
+def has_bfloat16() -> bool:
+    """Without instructions for it, bfloat16 is several times slower, and OpenVINO picks float32."""
     from vlachunk.models.devices import has_fast_bfloat16
 
-    return [FLOAT32, BFLOAT16] if has_fast_bfloat16(DEVICE) else [FLOAT32]
+    return has_fast_bfloat16(DEVICE)
+
+
+def baselines(folder: Path) -> list[str]:
+    return [FLOAT32, BFLOAT16] if type_of(folder) == "smolvla" and has_bfloat16() else [FLOAT32]
 
 
 def seeded(predict: Predict, frame: Frame, seed: int) -> np.ndarray:
@@ -179,15 +328,18 @@ def distances(chunks: list[np.ndarray], expected: list[np.ndarray]) -> np.ndarra
     return np.array([np.linalg.norm(chunk - right) / np.linalg.norm(right) for chunk, right in pairs])
 
 
-def compare_speed(folder: Path, count: int, others: Sequence[str]) -> Iterator[str]:
+def compare_speed(folder: Path, count: int, with_rivals: bool) -> Iterator[str]:
     from vlachunk.bench.timer import time_calls
 
-    modes = {name: partial(seeded, RUNTIMES[name](folder)) for name in (*baselines(), *others)}
+    others = [*OURS, *(MORE_RUNTIMES.get(type_of(folder), ()) if with_rivals else ())]
+    if "OpenVINO" in others and has_bfloat16():
+        others.append("OpenVINO, float32")
+    modes = {name: partial(seeded, RUNTIMES[name](folder)) for name in (*baselines(folder), *others)}
     calls = [(frame, seed) for seed, frame in enumerate(observations(count))]
-    timings = time_calls(modes, calls, seed=0, warm_ups=2)
+    timings = time_calls(modes, calls, seed=0, warm_ups=1 if DEVICE.type == "cpu" else 3)
     times_ms = {name: np.array(each.ms) for name, each in timings.items()}
-    references = {"LeRobot": min((times_ms[name] for name in baselines()), key=np.median)}
-    references |= {name: times_ms[name] for name in ("OpenVINO", "load_policy") if name in others}
+    references = {"LeRobot": min((times_ms[name] for name in baselines(folder)), key=np.median)}
+    references |= {name: times_ms[name] for name in (RIVAL, "load_policy") if name in others}
     yield f"| | ms | {' | '.join(f'Against {name}' for name in references)} | Distance from float32 |"
     for name, ms in times_ms.items():
         ratios = (np.median(other / ms) for other in references.values())
@@ -196,11 +348,36 @@ def compare_speed(folder: Path, count: int, others: Sequence[str]) -> Iterator[s
         yield f"| {' | '.join(cells)} |"
 
 
+@torch.inference_mode()
+def lerobots_chunks(lerobot: LeRobot, frames: list[Frame]) -> list[np.ndarray]:
+    """Return each frame's chunk from its own seed. Diffusion is so slow that its steps share one batch."""
+    if lerobot.policy.config.type != "diffusion":
+        return [seeded(lerobot, frame, seed) for seed, frame in enumerate(frames)]
+    model = lerobot.policy.diffusion
+    generators = [torch.Generator(DEVICE).manual_seed(seed) for seed in range(len(frames))]
+    conditions = []
+    for frame in frames:
+        batches = [lerobot.batch(moment) for moment in (*frame["history"], frame)]
+        images = torch.stack([torch.stack([batch[key] for key in CAMERAS], 1) for batch in batches], 1)
+        state = torch.stack([batch[STATE] for batch in batches], 1)
+        conditions.append(model._prepare_global_conditioning({STATE: state, "observation.images": images}))
+    shape = 1, lerobot.policy.config.horizon, JOINTS
+    noise = torch.cat([torch.randn(shape, generator=generator, device=DEVICE) for generator in generators])
+    denoised = model.conditional_sample(len(frames), torch.cat(conditions), generators, noise)
+    first = lerobot.policy.config.n_obs_steps - 1
+    return list(lerobot.to_robot(denoised[:, first : first + lerobot.policy.config.n_action_steps]))
+
+
 def compare_precision(folder: Path, count: int) -> Iterator[str]:
     torch.backends.cuda.matmul.fp32_precision = "ieee"  # or float32 would be no reference
     frames = observations(count)
-    chunks = {}
-    for name in (FLOAT32, BFLOAT16, *OURS):
+    is_float32 = type_of(folder) != "smolvla"
+    chunks = {FLOAT32: lerobots_chunks(RUNTIMES[FLOAT32](folder), frames)}
+    if is_float32:
+        reference = LeRobot(folder)
+        with EmulatedTf32():
+            chunks[TF32] = lerobots_chunks(reference, frames)
+    for name in ("load_policy", OURS_IN_FLOAT32) if is_float32 else (BFLOAT16, *OURS):
         predict = RUNTIMES[name](folder)
         chunks[name] = [seeded(predict, frame, seed) for seed, frame in enumerate(frames)]
     expected = chunks.pop(FLOAT32)
@@ -219,7 +396,7 @@ def compare_starts(folder: Path, count: int) -> Iterator[str]:
             status = subprocess.run(command, check=True, capture_output=True, text=True).stdout
             yield int(re.findall(r"VmHWM:\s*(\d+)", status)[0]) * 1024 / 1e9
 
-    names = [*baselines(), *OURS]
+    names = [*baselines(folder), *OURS]
     yield "| | First start, s | Peak, GB | Later starts, s | Peak, GB |"
     for name, runs in interleave({name: peaks_gb(name) for name in names}, random.Random(0)).items():
         first = f"{runs.ms[0] / 1000:.1f} | {runs.results[0]:.2f}"
@@ -227,8 +404,8 @@ def compare_starts(folder: Path, count: int) -> Iterator[str]:
 
 
 COMPARISONS = {  # each with its usual number of turns
-    "speed": (partial(compare_speed, others=("OpenVINO", *OURS, "load_policy, first 8 actions")), 11),
-    "ours": (partial(compare_speed, others=OURS), 11),
+    "speed": (partial(compare_speed, with_rivals=True), 11),
+    "ours": (partial(compare_speed, with_rivals=False), 11),
     "precision": (compare_precision, 20),
     "start": (compare_starts, 5),
 }
@@ -237,24 +414,29 @@ COMPARISONS = {  # each with its usual number of turns
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("what", choices=[*COMPARISONS, "one-chunk"])
-    parser.add_argument("--policy", type=Path, default=Path("outputs/smolvla-full"), help="made if missing")
+    parser.add_argument(
+        "--type", default="smolvla", help="of the checkpoint to make, such as act or diffusion"
+    )
+    parser.add_argument("--settings", type=json.loads, default={}, help="JSON, for that checkpoint's config")
+    parser.add_argument("--policy", type=Path, help="made if missing (default: outputs/TYPE-full)")
     parser.add_argument("--turns", type=int, help="observations, or starts")
     parser.add_argument("--runtime", choices=RUNTIMES, default="load_policy", help="for one-chunk")
     options = parser.parse_args()
     torch.backends.cuda.matmul.fp32_precision = "tf32"
+    options.policy = options.policy or Path(f"outputs/{options.type}-full")
     if not options.policy.exists():
-        save_checkpoint(options.policy)
+        save_checkpoint(options.policy, kind=options.type, **options.settings)
     if options.what == "one-chunk":
         RUNTIMES[options.runtime](options.policy)(*observations(1))
         print(Path("/proc/self/status").read_text())
         return
 
     from vlachunk.bench.timer import describe_machine
-    from vlachunk.models.kernels.choice import choose_kernels
+    from vlachunk.models.kernels.choice import choose_backend
 
     compare, turns = COMPARISONS[options.what]
     lines = list(compare(options.policy, options.turns or turns))
-    kernels = choose_kernels(DEVICE, torch.bfloat16, None).name
+    kernels = choose_backend(DEVICE, torch.bfloat16, None).name
     print(f"\n{describe_machine(DEVICE)}, kernels: {kernels}", *lines, sep="\n")
 
 

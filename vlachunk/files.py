@@ -12,7 +12,6 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
-import xxhash
 from filelock import FileLock
 
 from vlachunk.errors import CheckpointError, InputError, VlachunkError, WriteError
@@ -123,6 +122,8 @@ def write_json(path: Path, value: object) -> None:
 
 def files_digest(paths: Iterable[Path]) -> str:
     """32 digits. The first half is of samples, and all that older files store. The rest is of every byte."""
+    import xxhash  # late, as the GPU benchmark runs where it is not installed
+
     sampled = hashlib.sha256()
     whole = xxhash.xxh3_64()
     for path in paths:
@@ -140,6 +141,8 @@ def is_same_digest(stored: object, digest: object) -> bool:
 
 
 def content_digest(path: Path) -> bytes:
+    import xxhash
+
     with path.open("rb") as file:
         return hashlib.file_digest(file, xxhash.xxh3_128).digest()
 

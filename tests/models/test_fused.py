@@ -12,7 +12,7 @@ from launches import Launches
 from vlachunk.bench.pass_cost import count_host_waits
 from vlachunk.bench.random_flow import SIZES, RandomFlow, Stack
 from vlachunk.models.kernels import choice
-from vlachunk.models.kernels.operators import Kernels, Norm, Rotation
+from vlachunk.models.kernels.backend import Backend, Norm, Rotation
 from vlachunk.policies.flow.engine import Camera, FlowEngine, FlowRequest
 from vlachunk.policies.flow.network import Heads, NoisyRows
 
@@ -34,7 +34,7 @@ def random(*shape):
 
 def assert_same(run, dtype, tolerance):
     results = []
-    for kernels in (fused.FusedKernels(dtype), Kernels(dtype)):
+    for kernels in (fused.TritonBackend(dtype), Backend(dtype)):
         torch.manual_seed(0)
         results.append(run(kernels))
     torch.testing.assert_close(*results, rtol=tolerance, atol=tolerance)
@@ -148,7 +148,7 @@ def test_a_smolvla_chunk_is_under_2000_launches(monkeypatch):
     for name in ("norm_kernel", "rotate_kernel", "gate_kernel"):
         monkeypatch.setattr(fused, name, launches)
     engine = FlowEngine(
-        RandomFlow(SIZES["smolvla"], meta, fused.FusedKernels(torch.bfloat16)).network(), meta, False
+        RandomFlow(SIZES["smolvla"], meta, fused.TritonBackend(torch.bfloat16)).network(), meta, False
     )
     with launches:
         next(engine.sample(request()))
@@ -168,9 +168,9 @@ def test_if_triton_fails_torch_runs_and_one_line_says_why(monkeypatch, caplog):
 @pytest.mark.cuda
 @pytest.mark.parametrize("name", SIZES)
 def test_the_chosen_kernels_are_fused_and_replay_in_graphs_with_no_wait(name):
-    kernels = choice.choose_kernels(DEVICE, torch.float32, None)
+    kernels = choice.choose_backend(DEVICE, torch.float32, None)
     engine, chunk = tiny_chunk(name, kernels, fixed_shapes=True)
-    torch.testing.assert_close(chunk(), tiny_chunk(name, Kernels(torch.float32))[1](), rtol=1e-3, atol=1e-3)
+    torch.testing.assert_close(chunk(), tiny_chunk(name, Backend(torch.float32))[1](), rtol=1e-3, atol=1e-3)
     assert (kernels.name, engine.graphs.failed, count_host_waits(chunk)) == ("float32 (Triton)", False, 0)
 
 

@@ -11,8 +11,8 @@ from torch.nn.functional import gelu, scaled_dot_product_attention, silu
 
 from vlachunk.models.kernels import choice
 from vlachunk.models.kernels import int16 as library
-from vlachunk.models.kernels.int16 import Int16Kernels
-from vlachunk.models.kernels.operators import Kernels, LayerWeights, Norm, Rotation
+from vlachunk.models.kernels.backend import Backend, LayerWeights, Norm, Rotation
+from vlachunk.models.kernels.int16 import Int16Backend
 
 CPU = torch.device("cpu")
 SEEDS = st.integers(0, 2**32)
@@ -37,7 +37,7 @@ needs_kernels = pytest.mark.skipif(not runs_here(), reason="needs Linux and AVX2
 def kernels(request):
     if request.param not in runs_here():
         pytest.skip(f"needs {request.param}")
-    return Int16Kernels(request.param)
+    return Int16Backend(request.param)
 
 
 def matrix(kind, rows, width):
@@ -163,7 +163,7 @@ def test_rotation_writes_keys_and_values_in_their_place(kernels, seed, rows, que
     projected = torch.randn(2, rows, max(1, query_heads + 2 * key_heads), size)
     rotation = Rotation.at(torch.randint(500, (2, rows)), torch.rand(size // 2))
     results = []
-    for each in (kernels, Kernels(torch.float32)):
+    for each in (kernels, Backend(torch.float32)):
         memory = torch.zeros(2, 2, key_heads, rows + 3, size)
         results.append((each.rotate(projected, rotation, memory[:, :, :, 3:] if key_heads else None), memory))
     torch.testing.assert_close(*results)
@@ -197,7 +197,7 @@ def choose(monkeypatch):
 
     def choose(stored=torch.bfloat16, asked=None):
         choice._int16_if_fastest.cache_clear()
-        return choice.choose_kernels(CPU, stored, asked).name
+        return choice.choose_backend(CPU, stored, asked).name
 
     yield choose
     choice._int16_if_fastest.cache_clear()
@@ -229,7 +229,7 @@ def test_the_fastest_is_measured_once_and_may_be_torchs(choose, monkeypatch, req
 def test_kernels_that_give_wrong_results_are_not_used(choose, monkeypatch, request, caplog):
     choose()
     request.getfixturevalue("empty_cache")
-    monkeypatch.setattr(Int16Kernels, "attend", lambda self, queries, *_: queries.transpose(1, 2))
+    monkeypatch.setattr(Int16Backend, "attend", lambda self, queries, *_: queries.transpose(1, 2))
     assert choose() == "float32"
     assert "their results are wrong" in caplog.text
 
@@ -243,7 +243,7 @@ def test_without_a_compiler_torch_runs_and_one_line_says_why(
 ):
     monkeypatch.setenv("CC", compiler)
     monkeypatch.setattr("vlachunk.models.kernels.int16.load_library", library.load_library.__wrapped__)
-    assert choose() == choice.choose_kernels(CPU, torch.bfloat16, None).name == "float32"
+    assert choose() == choice.choose_backend(CPU, torch.bfloat16, None).name == "float32"
     (line,) = caplog.messages
     assert cause in line
 

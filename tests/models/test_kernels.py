@@ -26,7 +26,7 @@ def test_every_kernel_is_as_precise_as_float32(kernel, tokens, scale, extras):
     torch.manual_seed(tokens)
     weight, x, residual = published_weight(scale), torch.randn(tokens, 512), torch.randn(tokens, 520) * scale
     gain, bias = (torch.rand(512) + 0.5, torch.randn(520) * scale) if extras else (None, None)
-    layer = make_linear(weight, gain, bias, torch.float32, kernel)
+    layer = make_linear(weight, gain, bias, torch.float32, kernel=kernel)
     expected = (x.double() * gain) @ weight.double().T + bias if extras else x.double() @ weight.double().T
     assert type(layer) is KINDS[kernel]
     # Inputs rounded to float16 would be off by a hundred times this.
@@ -41,7 +41,7 @@ def test_a_product_with_its_gelu_is_the_tanh_one(rows):
     torch.manual_seed(rows)
     weight, bias, x = published_weight(0.05), torch.randn(520), torch.randn(rows, 512)
     expected = torch.nn.functional.gelu(x.double() @ weight.double().T + bias, approximate="tanh")
-    for layer in (linear.linear_for_rows(weight, bias, torch.float32, rows), linear.Stored(weight, bias)):
+    for layer in (make_linear(weight, None, bias, torch.float32, rows), linear.Stored(weight, bias)):
         # The other GELU, by erf, is up to 5e-4 away.
         torch.testing.assert_close(layer.then_gelu(x).double(), expected, atol=2e-5, rtol=0)
 

@@ -16,7 +16,7 @@ from tiny_lerobot import Reference
 from vlachunk import VlachunkError, load_policy
 from vlachunk.control.clocks import work_of
 from vlachunk.models.devices import float32_convolutions
-from vlachunk.models.kernels.operators import Rotation
+from vlachunk.models.kernels.backend import Rotation
 from vlachunk.policies.flow.network import Heads
 from vlachunk.policies.lerobot import checking, loading
 from vlachunk.policies.lerobot import weights as widening
@@ -204,7 +204,7 @@ def test_nothing_streams_where_rows_see_later_ones_or_cost_nothing(flows):
 def test_int16_is_closer_to_float32_than_lerobots_bfloat16_is(kind, tmp_path):
     folder = save_flow(tmp_path / kind, kind, dtype=torch.bfloat16)
     ours, theirs = (load_policy(folder, each, device="cpu") for each in ("exact", "plain"))
-    if "int16" not in ours.session.model.engine.network.kernel_names:
+    if "int16" not in ours.session.model.engine.network.backend_names:
         pytest.skip("this machine runs other kernels")
     reference = Reference(folder, dtype=torch.float32)
     for seen in map(observe, range(4)):
@@ -217,7 +217,7 @@ def test_int16_is_closer_to_float32_than_lerobots_bfloat16_is(kind, tmp_path):
 
 def test_a_float32_checkpoint_stays_in_float32(flows):
     policy, reference = load_policy(flows["pi0"], device="cpu"), Reference(flows["pi0"])
-    assert policy.session.model.engine.network.kernel_names == "float32"
+    assert policy.session.model.engine.network.backend_names == "float32"
     assert (
         apart(seeded(policy.predict, observe(), TASK).actions, seeded(reference.chunk, observe(), TASK))
         < 1e-5

@@ -15,7 +15,7 @@ from vlachunk.bench.flow import untrained_draft
 from vlachunk.bench.pass_cost import count_host_waits
 from vlachunk.bench.random_flow import SIZES, RandomFlow
 from vlachunk.models import devices as graphs
-from vlachunk.models.kernels.operators import Kernels
+from vlachunk.models.kernels.backend import Backend
 from vlachunk.policies.flow.draft import Auditor
 from vlachunk.policies.flow.engine import Camera, FlowEngine, FlowRequest
 from vlachunk.policies.flow.network import NoisyRows
@@ -110,7 +110,7 @@ def test_at_full_size_nothing_mixes_devices_or_reads_a_value_back(name, monkeypa
     """A tensor on the meta device has no values to read."""
     monkeypatch.setattr(torch, "autocast", lambda *_, **__: torch.no_grad())
     engine = FlowEngine(
-        RandomFlow(SIZES[name], META, Kernels(torch.bfloat16)).network(), META, fixed_shapes=False
+        RandomFlow(SIZES[name], META, Backend(torch.bfloat16)).network(), META, fixed_shapes=False
     )
     camera = Camera(torch.zeros(2, 3, 480, 640, dtype=torch.uint8), torch.tensor([True, False]))
     rows = NoisyRows(*torch.zeros(2, 2, 50, 32), torch.zeros(2, 50, 2), torch.zeros(2, 50, dtype=torch.bool))
@@ -182,7 +182,7 @@ def test_drafts_are_audited_in_graphs_that_the_first_chunk_captures(kind, flows,
 def test_at_full_size_an_audit_stays_on_the_device(name, monkeypatch):
     monkeypatch.setattr(torch, "autocast", lambda *_, **__: torch.no_grad())
     engine = FlowEngine(
-        RandomFlow(SIZES[name], META, Kernels(torch.bfloat16)).network(), META, fixed_shapes=False
+        RandomFlow(SIZES[name], META, Backend(torch.bfloat16)).network(), META, fixed_shapes=False
     )
     camera = Camera(torch.zeros(1, 3, 480, 640, dtype=torch.uint8), torch.tensor([True]))
     rows, words = NoisyRows(*torch.zeros(2, 1, 50, 32), torch.zeros(1, 50, 1), None), torch.arange(9)[None]

@@ -1,5 +1,6 @@
 """How `bench` times each family of policy, and on which requests."""
 
+import math
 from argparse import Namespace
 from collections.abc import Callable, Iterator, Sequence
 from copy import deepcopy
@@ -30,6 +31,7 @@ from vlachunk.training.distill_tokens import dataset_requests, scene_requests
 from vlachunk.types import Query
 
 _MOST_FRAMES_APART = 4  # as the executor's requests are
+_BUDGET_S = 180  # for timing a slow policy, unless the number of observations is given
 
 
 def choose_measure(options: Namespace) -> tuple[Callable[[Namespace, torch.device], Iterator[Json]], bool]:
@@ -70,12 +72,15 @@ def _measure_tokens(policy: LoadedPolicy, options: Namespace, device: torch.devi
 
 
 def _measure_stages(policy: LoadedPolicy, options: Namespace, device: torch.device) -> Iterator[Json]:
-    from vlachunk.bench.lerobot import flow_modes, modes_as_it_is
+    from vlachunk.bench.lerobot import continuous_modes, flow_modes
 
     requests = requests_for(policy.spec, options, large_observations(options, device))
-    compare = flow_modes if policy.family.is_tuned else modes_as_it_is
+    compare = flow_modes if policy.family.name == "flow" else continuous_modes
     compared = compare(policy.folder, _loading(options, device))
-    rows = benchmark_stages(compared.modes, requests, options.seed, device)
+    budget_s = math.inf if options.observations else _BUDGET_S
+    rows = benchmark_stages(
+        compared.modes, requests, options.seed, device, policy.spec.replan_ticks, budget_s
+    )
     print(f"\n{format_stage_rows(rows)}\n")
     yield {"lerobot_policy": rows}
     if compared.profile:

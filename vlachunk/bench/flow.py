@@ -1,6 +1,6 @@
 """What a full-size flow policy costs here, with random weights, two 640x480 cameras and a draft."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
@@ -18,7 +18,7 @@ from vlachunk.bench.random_flow import ACTION_SIZE, CHUNK_ROWS, SIZES, STEPS, VO
 from vlachunk.bench.stages import (
     BenchMode,
     Predict,
-    Stages,
+    TimedStages,
     benchmark_stages,
     engine_stages,
     lerobot_stages,
@@ -28,14 +28,18 @@ from vlachunk.bench.timer import median_ms
 from vlachunk.control.draft import run_draft, views_of
 from vlachunk.files import Json
 from vlachunk.models.devices import free_memory_bytes, has_fast_bfloat16, release_memory, synchronize
-from vlachunk.models.kernels.choice import choose_kernels
+from vlachunk.models.kernels.backend import Backend, backend_names
+from vlachunk.models.kernels.choice import choose_backend
 from vlachunk.policies.flow.draft import Auditor, DraftSize, FlowDraftNetwork
 from vlachunk.policies.flow.engine import Camera, FlowEngine, FlowNetwork, FlowRequest
 from vlachunk.policies.flow.network import NoisyRows, PrefixCache
+from vlachunk.policies.schedules import EulerSchedule
+from vlachunk.policies.stages import ChunkLayout, StageRunner
+from vlachunk.spec import REPLAN_TICKS
 from vlachunk.speculation.acceptance import DEFAULT_REFRESH
 from vlachunk.types import ACTION, IMAGE_PREFIX, STATE, Chunk, Observation, Query
 
-_CAMERAS = {f"{IMAGE_PREFIX}{name}": (480, 640, 3) for name in ("front", "wrist")}
+CAMERAS = {f"{IMAGE_PREFIX}{name}": (480, 640, 3) for name in ("front", "wrist")}
 _WEIGHTS = {"smolvla": 0.5e9, "pi05": 4.2e9}  # as LeRobot builds them
 _SLOTS = {"smolvla": 2, "pi05": 3}
 _COPIED_BYTES = 1.1  # for each of those weights, in what the engine keeps of its own
@@ -79,17 +83,17 @@ def measure_flow_cost(
         modes, network, rows = _engine_alone(name, device, dtype)
     prepare = partial(_prepare, words, rows)
     engines = {}
-    for way, backend in _ways(device, has_baseline=bool(modes)).items():
-        label = f"exact, {network.kernel_names}{way}"
+    for way, attention in _ways(device, has_baseline=bool(modes)).items():
+        label = f"exact, {backend_names(network.backends)}{way}"
         engine = engines[label] = FlowEngine(network, device, fixed_shapes="graphs" in way)
-        predict = partial(_predict, engine, prepare, backend)
+        predict = partial(_predict, engine, prepare, attention)
         modes.append(BenchMode(label, predict, engine_stages(engine), is_baseline=not modes))
-    requests = random_requests(_CAMERAS, np.zeros(ACTION_SIZE, np.float32), count, seed)
-    guess, auditor = untrained_draft(engine, len(_CAMERAS), CHUNK_ROWS, ACTION_SIZE)
-    modes.append(best_case_mode(guess, auditor, prepare))
-    results = benchmark_stages(modes, requests, seed, device)
+    requests = random_requests(CAMERAS, np.zeros(ACTION_SIZE, np.float32), count, seed)
+    guess, auditor = untrained_draft(engine, len(CAMERAS), CHUNK_ROWS, ACTION_SIZE)
+    modes.append(best_case_mode(guess, auditor, engine, prepare))
+    results = benchmark_stages(modes, requests, seed, device, REPLAN_TICKS)
     for row in results:
-        if row["mode"] in engines and (fault := _fault(row, engines[row["mode"]])):
+        if row["mode"] in engines and (fault := find_fault(row, engines[row["mode"]], network.backends)):
             row["fault"] = fault
     return results, measure_profile(name, guess, engine, prepare, requests[0])
 
@@ -103,11 +107,10 @@ def _ways(device: torch.device, has_baseline: bool) -> dict[str, SDPBackend | No
     return {**eager, **preferring, ", graphs": None}
 
 
-def _fault(row: Json, engine: FlowEngine) -> str | None:
-    if engine.graphs and engine.graphs.failed:
+def find_fault(row: Json, runner: StageRunner, backends: Sequence[Backend]) -> str | None:
+    if runner.graphs and runner.graphs.failed:
         return "a graph was not captured"
-    precisions = {each.precision for each in engine.network.kernels} == {"float32"}
-    is_exact = engine.device.type == "cpu" and precisions
+    is_exact = runner.device.type == "cpu" and all(backend.precision == "float32" for backend in backends)
     apart = row["largest_difference"] / row["largest_action"]
     if not apart <= (_FLOAT32_TOLERANCE if is_exact else _ROUNDED_TOLERANCE):
         return f"its actions are off by {apart:.2g} of the largest"
@@ -121,7 +124,7 @@ def _engine_alone(name: str, device: torch.device, dtype: torch.dtype | None) ->
         noise = torch.randn(shape, device=device)
         return NoisyRows(noise, torch.zeros(shape), torch.zeros(1, CHUNK_ROWS, STEPS), None)
 
-    return [], RandomFlow(SIZES[name], device, choose_kernels(device, torch.bfloat16, dtype)).network(), rows
+    return [], RandomFlow(SIZES[name], device, choose_backend(device, torch.bfloat16, dtype)).network(), rows
 
 
 def _prepare(words: Tensor, rows: Callable[[], NoisyRows], observation: Observation, _: str) -> FlowRequest:
@@ -132,9 +135,13 @@ def _prepare(words: Tensor, rows: Callable[[], NoisyRows], observation: Observat
 
 
 def _predict(
-    engine: FlowEngine, prepare: MakeRequest, backend: SDPBackend | None, observation: Observation, task: str
+    engine: FlowEngine,
+    prepare: MakeRequest,
+    attention: SDPBackend | None,
+    observation: Observation,
+    task: str,
 ) -> Chunk:
-    with nullcontext() if backend is None else sdpa_kernel([backend, SDPBackend.MATH], set_priority=True):
+    with nullcontext() if attention is None else sdpa_kernel([attention, SDPBackend.MATH], set_priority=True):
         (actions,) = engine.sample(prepare(observation, task))
     return Chunk(actions[0].cpu().numpy())
 
@@ -145,16 +152,18 @@ def _beside_lerobot(
     from lerobot.policies import prepare_observation_for_inference
     from lerobot.utils.constants import OBS_LANGUAGE_ATTENTION_MASK, OBS_LANGUAGE_TOKENS
 
-    from vlachunk.policies.lerobot.checking import unchecked_engine
-    from vlachunk.policies.lerobot.families import FLOW_ADAPTERS
+    from vlachunk.policies.lerobot.families import ADAPTERS
+    from vlachunk.policies.lerobot.flow import FlowAdapter
     from vlachunk.policies.lerobot.weights import WeightConverter
 
     stored = dtype or torch.bfloat16
     policy = _random_policy(name, device, stored)
-    adapter = FLOW_ADAPTERS[name](policy)
+    adapter = ADAPTERS[name](policy)
+    assert isinstance(adapter, FlowAdapter)
     adapter.cast(stored)
     converter = WeightConverter(device, dtype, owns=False)
-    network = unchecked_engine(adapter, converter, fixed_shapes=False).network
+    with torch.no_grad():
+        network = adapter.network(converter)
     if lerobot_dtype != stored:
         policy.to(lerobot_dtype)
     # As their processors pad: SmolVLA to the longest, and pi0.5 to its limit.
@@ -179,7 +188,7 @@ def _random_policy(name: str, device: torch.device, dtype: torch.dtype) -> Any:
     from lerobot.policies import get_policy_class, make_policy_config
     from transformers.initialization import no_init_weights
 
-    slots = [*_CAMERAS, f"{IMAGE_PREFIX}unused"][: _SLOTS[name]]
+    slots = [*CAMERAS, f"{IMAGE_PREFIX}unused"][: _SLOTS[name]]
     inputs = dict.fromkeys(slots, PolicyFeature(FeatureType.VISUAL, (3, 480, 640)))
     config = make_policy_config(
         name,
@@ -198,7 +207,7 @@ def _random_policy(name: str, device: torch.device, dtype: torch.dtype) -> Any:
     return policy
 
 
-def relaxed_mode(predict: Predict, stages: Stages, refresh: int) -> BenchMode:
+def relaxed_mode(predict: Predict, stages: TimedStages, refresh: int) -> BenchMode:
     """Each call takes a request that runs the policy, and then the drafted ones that its verdict allows."""
 
     def until_the_next_audit(observation: Observation, task: str) -> Chunk:
@@ -219,10 +228,12 @@ def untrained_draft(engine: FlowEngine, cameras: int, rows: int, joints: int) ->
         views = views_of(list(observation["pixels"].values()))
         return run_draft(weights, views, observation["agent_pos"], words)
 
-    return guess, Auditor(engine, _LEVELS, (rows, joints), torch.ones(joints))
+    engine.prepare_audits(len(_LEVELS))
+    layout = ChunkLayout(rows, joints, slice(0, None), EulerSchedule(STEPS))
+    return guess, Auditor(engine, layout, _LEVELS, 1.0, torch.ones(joints))
 
 
-def best_case_mode(guess: RunDraft, auditor: Auditor, prepare: MakeRequest) -> BenchMode:
+def best_case_mode(guess: RunDraft, auditor: Auditor, engine: FlowEngine, prepare: MakeRequest) -> BenchMode:
     """For a draft that is not trained, and so has no verdicts worth counting."""
 
     def audit_and_drive(observation: Observation, task: str) -> Chunk:
@@ -230,11 +241,11 @@ def best_case_mode(guess: RunDraft, auditor: Auditor, prepare: MakeRequest) -> B
             auditor.moves(context, torch.from_numpy(guess(observation, task)))
             return False
 
-        list(auditor.engine.sample(prepare(observation, task), needs_steps=audit))
+        list(engine.sample(prepare(observation, task), needs_steps=audit))
         guesses = [guess(observation, task) for _ in range(DEFAULT_REFRESH)]
         return Chunk(guesses[-1], passes=0, drafts=1 + DEFAULT_REFRESH)
 
-    stages = {**engine_stages(auditor.engine), "audit": (auditor, "denoise")}
+    stages = {**engine_stages(engine), "audit": (auditor, "moves")}
     return BenchMode("relaxed (lossy), if every audit passed", audit_and_drive, stages, is_lossy=True)
 
 
@@ -248,7 +259,7 @@ def measure_profile(
         context = engine.network.prefill(tokens, prompt)
     _, count, steps = rows.pull.shape
     counts = [*(2**power for power in range(count.bit_length()) if 2**power < count), count]
-    twice = rows.noise.expand(2, -1, -1), torch.zeros(2, dtype=torch.long, device=engine.device), steps
+    twice = rows.noise.expand(2, -1, -1), torch.ones(2)
 
     def timed(function: Callable[..., object], *arguments: object) -> None:
         with engine.running():
@@ -260,7 +271,7 @@ def measure_profile(
         "prefill_ms": partial(timed, engine.prefill, tokens, prompt),
         "draft_ms": partial(guess, *query),
         **{each: partial(timed, engine.integrate, context, rows.part(0, each), [], 0) for each in counts},
-        2 * count: partial(timed, engine.stage(engine.network.expert.velocities), context, *twice),
+        2 * count: partial(timed, engine.denoise, context, *twice),
     }
     ms = median_ms(parts, _LEAST_CALLS)
     return {

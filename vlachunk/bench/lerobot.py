@@ -29,6 +29,7 @@ from vlachunk.tables import format_number, format_table
 from vlachunk.types import Chunk, Observation, Query
 
 _LEAST_CALLS = 20
+_WINDOWS = (1, 2, 4, 8)  # of steps in one pass
 _LABELS = {
     "lerobot": "LeRobot's own",
     "plain": "plain",
@@ -42,37 +43,52 @@ class Comparison(NamedTuple):
     profile: Callable[[Query], Json] | None = None  # measures the cost of each stage
 
 
-def modes_as_it_is(folder: Path, options: Options) -> Comparison:
-    """LeRobot's code, and beside it the draft if there is one."""
-    model, relaxed = _load_with_draft(folder, options)
-    stages = {"prepare": (model, "batch"), "model": (model.sampler, "_run")}
-    print(f"vlachunk has no faster path for {model.config.type}, and runs LeRobot's own code.")
-    modes = [BenchMode("LeRobot", model.session().predict, stages, is_baseline=True)]
+def continuous_modes(folder: Path, options: Options) -> Comparison:
+    """LeRobot's code, our faster path if the policy has one here, and its draft if it has one."""
+    exact, relaxed = _load_with_draft(folder, options)
+    device = torch.device(options.device or "cpu")
+    plain = _load(folder, replace(options, decoding="plain", dtype=None)) if exact.backend_names else exact
+    modes = [BenchMode("LeRobot", with_tf32(plain.session().predict, device), is_baseline=True)]
+    if exact.backend_names:
+        modes.append(BenchMode(f"exact, {exact.backend_names}", LeRobotSession(exact).predict))
     if relaxed is None:
         return Comparison(modes)
     modes.append(relaxed_mode(relaxed.session().predict, {}, relaxed.drafted.refresh))
-    return Comparison(modes, partial(_own_profile, relaxed))
+    return Comparison(modes, partial(_staged_profile, relaxed))
 
 
-def _own_profile(relaxed: RelaxedModel, query: Query) -> Json:
-    """Median ms, interleaved. Encoding is all that comes before the first step, processors included."""
+def _staged_profile(relaxed: RelaxedModel, query: Query) -> Json:
+    """Return median times in ms, interleaved. Encoding is all before the first step, processors included."""
     model = relaxed.exact
-    target = model.target
+    stages = model.target.stages
+    layout = model.target.layout
     batch = model.batch(*query)
-    parts: dict[str, Callable[[], object]] = {
-        "chunk": partial(LeRobotSession(model).predict, *query),
-        "encode": lambda: list(target.sample(model.batch(*query), needs_steps=lambda _: False)),
+    parts: dict[object, Callable[[], object]] = {
+        "encode": lambda: stages.encode(model.batch(*query)),
         "draft": partial(relaxed.drafted.guess, batch),
     }
+    context = stages.encode(batch)
+
+    def denoise(window: int) -> torch.Tensor:
+        return stages.denoise(
+            context, torch.zeros(window, layout.rows, layout.size), torch.ones(window)
+        ).cpu()
+
+    windows = _WINDOWS if layout.schedule else ()
+    for window in windows:
+        parts[window] = partial(denoise, window)
     ms = median_ms(parts, _LEAST_CALLS)
-    encode_ms = ms["encode"] if target.steps else 0.0
-    return {
-        "decoder": "policy",
-        "tokens": [1],
-        "ms": [(ms["chunk"] - encode_ms) / max(1, target.steps)],
-        "encode_ms": encode_ms,
-        "draft_ms": ms["draft"],
-    }
+    if not windows:  # all of its work counts as its one pass
+        return {
+            "decoder": "policy",
+            "tokens": [1],
+            "ms": [ms["encode"]],
+            "encode_ms": 0.0,
+            "draft_ms": ms["draft"],
+        }
+    by_rows = {1: ms[1]} | {window * layout.rows: ms[window] for window in windows}
+    passes = {"tokens": list(by_rows), "ms": list(by_rows.values())}
+    return {"decoder": "policy", **passes, "encode_ms": ms["encode"], "draft_ms": ms["draft"]}
 
 
 def flow_modes(folder: Path, options: Options) -> Comparison:
@@ -95,7 +111,7 @@ def flow_modes(folder: Path, options: Options) -> Comparison:
     if isinstance(exact, ExactFlow):
         session = LeRobotSession(exact)
         stages = engine_stages(exact.engine)
-        modes.append(BenchMode(f"exact, {exact.engine.network.kernel_names}", session.predict, stages))
+        modes.append(BenchMode(f"exact, {exact.backend_names}", session.predict, stages))
         if exact.engine.streams:
             first = BenchMode("exact, to its first rows", lambda *asked: next(session.stream(*asked)), stages)
             modes.append(first)
@@ -110,7 +126,7 @@ def flow_modes(folder: Path, options: Options) -> Comparison:
     def guess(observation: Observation, task: str) -> np.ndarray:
         return drafted.guess(exact.batch(observation, task))
 
-    stages = {**stages, "audit": (drafted.auditor, "denoise")}
+    stages = {**stages, "audit": (drafted.auditor, "moves")}
     modes.append(relaxed_mode(relaxed.session().predict, stages, drafted.refresh))
     return Comparison(modes, partial(measure_profile, "policy", guess, exact.engine, prepare))
 

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from vlachunk.models.kernels.operators import Kernels, LayerWeights, Norm
-from vlachunk.models.linear import Linear, linear_for_rows
+from vlachunk.models.kernels.backend import Backend, LayerWeights, Norm
+from vlachunk.models.linear import Linear
 from vlachunk.policies.flow.engine import FlowNetwork
 from vlachunk.policies.flow.network import (
     DecoderLayer,
@@ -15,6 +15,7 @@ from vlachunk.policies.flow.network import (
     Heads,
     LanguageModel,
     Letterbox,
+    TimeEncoding,
     TimeInInput,
     TimeInNorms,
     VisionLayer,
@@ -86,7 +87,7 @@ SIZES = {
 class RandomFlow:
     sizes: FlowSizes
     device: torch.device
-    kernels: Kernels
+    backend: Backend
 
     def network(self) -> FlowNetwork:
         sizes = self.sizes
@@ -101,7 +102,7 @@ class RandomFlow:
             self._norms(text)[:-2],
             heads,
             frequencies,
-            self.kernels,
+            self.backend,
         )
         expert = self._expert(frequencies)
         return FlowNetwork(self._vision(), backbone, expert, text.width**0.5, sizes.most_words)
@@ -116,11 +117,11 @@ class RandomFlow:
             return LayerWeights([self._weights(outputs, inputs)], [self._weights(1, outputs)[0]], len(places))
 
         def matrix(inputs: int, outputs: int) -> Linear:
-            return self.kernels.linear(weights(inputs, outputs))
+            return self.backend.linear(weights(inputs, outputs))
 
         def layer() -> VisionLayer:
             attention = matrix(width, 3 * width), matrix(width, width)
-            up = self.kernels.activated(weights(width, hidden), "gelu_pytorch_tanh")
+            up = self.backend.activated(weights(width, hidden), "gelu_pytorch_tanh")
             return VisionLayer(norm, *attention, norm, up, matrix(hidden, width))
 
         return VisionTower(
@@ -134,7 +135,7 @@ class RandomFlow:
             sizes.merge,
             matrix(width * sizes.merge**2, sizes.backbone.width),
             1.0,
-            self.kernels,
+            self.backend,
         )
 
     def _expert(self, frequencies: Tensor) -> Expert:
@@ -150,26 +151,27 @@ class RandomFlow:
             layers.append(ExpertLayer(self._block(stack, is_cross), index, cross))
         action_in = self._small(ACTION_SIZE, width)
         last = self._small(width, width)
-        timing: TimeInInput | TimeInNorms
+        timing: TimeEncoding
         if is_smolvla:
             time_in = self._small(2 * width, width)
-            timing = TimeInInput(action_in, time_in, last, _PERIODS, self._norms(stack))
+            norms = self._norms(stack)
+            timing = TimeInInput(action_in, width, _PERIODS, time_in, last, norms, ACTION_SIZE, self.device)
         else:
             modulations = [self._small(width, 3 * width) for _ in self._norms(stack)]
             time_in = self._small(width, width)
-            timing = TimeInNorms(action_in, time_in, last, _PERIODS, modulations, _EPS)
+            timing = TimeInNorms(action_in, width, _PERIODS, time_in, last, modulations, _EPS)
         action_out = self._small(width, ACTION_SIZE)
-        return Expert(timing, None, layers, action_out, heads, frequencies, is_smolvla, self.kernels)
+        return Expert(timing, None, layers, action_out, heads, frequencies, is_smolvla, self.backend)
 
     def _block(self, stack: Stack, is_cross: bool) -> DecoderLayer:
         heads = self.sizes.heads
         gate_up = LayerWeights([self._weights(stack.hidden, stack.width) for _ in range(2)], None, CHUNK_ROWS)
         return DecoderLayer(
-            self.kernels,
+            self.backend,
             heads,
             self._matrix(stack.width, heads.size * (heads.queries + (0 if is_cross else 2 * heads.keys))),
             self._matrix(heads.size * heads.queries, stack.width),
-            self.kernels.activated(gate_up, "silu" if self.sizes.is_smolvla else "gelu_pytorch_tanh"),
+            self.backend.activated(gate_up, "silu" if self.sizes.is_smolvla else "gelu_pytorch_tanh"),
             self._matrix(stack.hidden, stack.width),
         )
 
@@ -177,10 +179,10 @@ class RandomFlow:
         return [Norm(_EPS, torch.ones(stack.width, device=self.device))] * (2 * stack.layers + 1)
 
     def _matrix(self, inputs: int, outputs: int) -> Linear:
-        return self.kernels.linear(LayerWeights([self._weights(outputs, inputs)], None, CHUNK_ROWS))
+        return self.backend.linear(LayerWeights([self._weights(outputs, inputs)], None, CHUNK_ROWS))
 
     def _small(self, inputs: int, outputs: int) -> Linear:
-        return linear_for_rows(self._weights(outputs, inputs), None, torch.float32, CHUNK_ROWS)
+        return Backend(torch.float32).linear(LayerWeights([self._weights(outputs, inputs)], None, CHUNK_ROWS))
 
     def _weights(self, rows: int, columns: int) -> Tensor:
         return torch.empty(rows, columns, dtype=torch.bfloat16, device=self.device).normal_(std=columns**-0.5)

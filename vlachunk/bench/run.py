@@ -9,6 +9,7 @@ from importlib.util import find_spec
 
 import torch
 
+from vlachunk.bench import FULL_SIZE_POLICIES
 from vlachunk.bench.pass_cost import DECODERS, TooLargeError, format_pass_costs, measure_pass_cost
 from vlachunk.bench.timer import begin_results, large_observations
 from vlachunk.errors import InputError, VlachunkError, require_choice
@@ -106,23 +107,27 @@ def _measure_pass_costs(options: Namespace, device: torch.device) -> Iterator[Js
 
 def _measure_flow_costs(options: Namespace, device: torch.device) -> Iterator[Json]:
     from vlachunk.bench.flow import measure_flow_cost
+    from vlachunk.bench.random_act_diffusion import measure_random_policy
     from vlachunk.bench.random_flow import SIZES
     from vlachunk.bench.stages import format_stage_rows
 
     dtype = resolve_dtype(options.dtype) if options.dtype else None
     costs = {}
     count = large_observations(options, device)
-    profiles = []
-    for name in options.flow or SIZES:
+    profiles: list[Json] = []
+    for name in options.flow or FULL_SIZE_POLICIES:
         try:
-            costs[name], profile = measure_flow_cost(name, device, dtype, count, options.seed)
+            if name in SIZES:
+                costs[name], profile = measure_flow_cost(name, device, dtype, count, options.seed)
+                profiles.append(profile)
+            else:
+                costs[name] = measure_random_policy(name, device, dtype, count, options.seed)
         except TooLargeError as error:
             if options.flow:
                 raise
             print(f"Skipped: {error}")
             break
         print(f"\nFull-size {name} with random weights:\n{format_stage_rows(costs[name])}\n")
-        profiles.append(profile)
         yield {"flow_cost": costs, "flow_profiles": profiles}
 
 

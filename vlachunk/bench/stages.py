@@ -1,5 +1,6 @@
 """Ways to run one policy, timed end to end in one run, and then stage by stage."""
 
+import math
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
@@ -14,12 +15,11 @@ import torch
 from vlachunk.bench.timer import time_calls
 from vlachunk.files import Json
 from vlachunk.models.devices import synchronize
-from vlachunk.spec import REPLAN_TICKS
 from vlachunk.tables import format_number, format_table
 from vlachunk.types import Chunk, Observation, Query
 
 type Predict = Callable[[Observation, str], Chunk]
-type Stages = Mapping[str, tuple[object, str]]
+type TimedStages = Mapping[str, tuple[object, str]]
 """For each stage's name, the object and the attribute that is called for it."""
 
 
@@ -27,7 +27,7 @@ type Stages = Mapping[str, tuple[object, str]]
 class BenchMode:
     label: str
     predict: Predict
-    stages: Stages = field(default_factory=dict)
+    stages: TimedStages = field(default_factory=dict)
     is_baseline: bool = False
     # Then its actions are not compared, and a call may be many requests: its chunk's `passes` exact ones, and
     # its `drafts` drafted ones.
@@ -35,9 +35,17 @@ class BenchMode:
 
 
 def benchmark_stages(
-    modes: Sequence[BenchMode], requests: Sequence[Query], seed: int, device: torch.device
+    modes: Sequence[BenchMode],
+    requests: Sequence[Query],
+    seed: int,
+    device: torch.device,
+    played_rows: int,
+    budget_s: float = math.inf,
 ) -> list[Json]:
-    """A row for each mode. Speed-ups are over the fastest baseline, and differences from the first mode."""
+    """Return a row for each mode. Speed-ups are over the fastest baseline, and differences from the first mode.
+
+    A robot executes `played_rows` of each chunk. Requests that would take longer than `budget_s` are left out.
+    """
 
     def from_the_same_noise(predict: Predict, observation: Observation, task: str) -> Chunk:
         torch.manual_seed(seed)
@@ -45,7 +53,7 @@ def benchmark_stages(
 
     seeded = {mode.label: partial(from_the_same_noise, mode.predict) for mode in modes}
     warm_ups = 1 if device.type == "cpu" else 3
-    timings = time_calls(seeded, requests, seed, warm_ups)
+    timings = time_calls(seeded, requests, seed, warm_ups, budget_s)
     times_ms = {label: np.array(each.ms) for label, each in timings.items()}
     reference = np.stack([chunk.actions for chunk in timings[modes[0].label].results])
     baseline_ms = min((times_ms[each.label] for each in modes if each.is_baseline), key=np.median)
@@ -57,8 +65,8 @@ def benchmark_stages(
             row = _lossy_figures(ms, baseline_ms, chunks)
         else:
             row = _figures(ms, baseline_ms, chunks, reference)
-        stage_ms = _stage_ms(mode, requests[:warm_ups], device)
-        row |= {"ms_per_action": row["ms_per_chunk"] / REPLAN_TICKS, "stage_ms": stage_ms}
+        row["stage_ms"] = _stage_ms(mode, requests[:warm_ups], device) if mode.stages else {}
+        row |= {"ms_per_action": row["ms_per_chunk"] / played_rows, "actions_per_chunk": played_rows}
         rows.append({"mode": mode.label, **row, "largest_action": float(np.abs(reference).max())})
     return rows
 
@@ -69,6 +77,7 @@ def _figures(ms: np.ndarray, baseline_ms: np.ndarray, chunks: Sequence[Chunk], r
         "chunks": len(chunks),
         "ms_per_chunk": float(np.median(ms)),
         "speed_up": float(np.median(baseline_ms / ms)),
+        "passes_per_chunk": float(np.mean([chunk.passes for chunk in chunks])),
         "largest_difference": float(np.abs(made - reference[:, : made.shape[1]]).max()),
     }
 
@@ -104,7 +113,7 @@ def format_stage_rows(rows: list[Json]) -> str:
         f"{format_table(header, cells)}\n"
         f"Medians of {rows[0]['chunks']} chunks. Stages are in ms, from a separate run. Differences are from "
         f"the first row, whose largest action is {rows[0]['largest_action']:.3g}. "
-        f"A robot executes {REPLAN_TICKS} actions of each chunk.{''.join(notes)}"
+        f"A robot executes {rows[0]['actions_per_chunk']} actions of each chunk.{''.join(notes)}"
     )
 
 
@@ -130,7 +139,7 @@ def _stage_ms(mode: BenchMode, requests: Sequence[Query], device: torch.device) 
     return {stage: ms / count for stage, ms in spent_ms.items()}
 
 
-def engine_stages(engine: object) -> Stages:
+def engine_stages(engine: object) -> TimedStages:
     return {"encode": (engine, "encode"), "prefill": (engine, "prefill"), "steps": (engine, "integrate")}
 
 
@@ -149,6 +158,6 @@ def with_tf32(predict: Predict, device: torch.device) -> Predict:
     return in_tf32 if device.type == "cuda" else predict
 
 
-def lerobot_stages(policy: Any) -> Stages:
+def lerobot_stages(policy: Any) -> TimedStages:
     names = {"encode": "embed_prefix", "prefill": "sample_actions", "steps": "denoise_step"}
     return {stage: (policy.model, name) for stage, name in names.items()}

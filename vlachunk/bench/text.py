@@ -30,7 +30,8 @@ from vlachunk.models.pretrained import (
     probe_logits,
 )
 from vlachunk.settings import parse_yaml
-from vlachunk.speculation.depth import DYNAMIC, time_pass_s
+from vlachunk.speculation.acceptance import DYNAMIC
+from vlachunk.speculation.depth import time_pass_s
 from vlachunk.speculation.types import Target
 from vlachunk.tables import format_rows, format_table
 from vlachunk.text.checkpoint import TextCheckpoint, find_text_model

@@ -1,5 +1,6 @@
 """The one timer. What is compared takes turns, so that all of it meets the same drift of the machine."""
 
+import math
 import os
 import platform
 import random
@@ -15,7 +16,7 @@ from pathlib import Path
 import torch
 
 from vlachunk.files import Json
-from vlachunk.models.kernels.int16 import cpu_description
+from vlachunk.models.kernels.library import cpu_description
 
 
 @dataclass
@@ -55,13 +56,18 @@ def time_calls[Result](
     calls: Sequence[tuple[object, ...]],
     seed: int,
     warm_ups: int = 3,
+    budget_s: float = math.inf,
 ) -> dict[str, Timings[Result]]:
-    """Each mode on each of `calls`, which are its arguments."""
+    """Each mode on each of `calls`, which are its arguments, or on as many as fit in `budget_s`."""
     from tqdm import tqdm
 
     # The last calls warm up, so that none of the timed ones follows itself.
+    started_s = time.perf_counter()
     for mode in modes.values():
         list(starmap(mode, calls[-warm_ups:]))
+    turn_s = (time.perf_counter() - started_s) / min(warm_ups, len(calls))
+    if turn_s * len(calls) > budget_s:
+        calls = calls[: max(1, int(budget_s / turn_s))]
     with tqdm(desc="timing", total=len(modes) * len(calls), unit="call", leave=False) as bar:
         runs = {name: starmap(mode, calls) for name, mode in modes.items()}
         return interleave(runs, random.Random(seed), on_turn=bar.update)

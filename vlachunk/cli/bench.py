@@ -3,6 +3,7 @@
 from argparse import ArgumentParser, Namespace
 from typing import Any
 
+from vlachunk.bench import FULL_SIZE_POLICIES
 from vlachunk.cli.arguments import (
     DEFAULT_TEXT_MODEL,
     FOLDER_HELP,
@@ -34,7 +35,11 @@ def add_arguments(parser: ArgumentParser) -> None:
     add = parser.add_argument
     add("what", nargs="?", choices=("serve",), help="serve: how many robots a server carries")
     add_flags(parser, "tolerance", *MODEL_FLAGS, "seed", policy=FOLDER_HELP)
-    add("--observations", type=whole_number(1, 20_000), help="(default: 200; flow: 5, or 30 on a GPU)")
+    add(
+        "--observations",
+        type=whole_number(1, 20_000),
+        help="(default: 200 for tokens; else 5, or 30 on a GPU)",
+    )
     meaning = f"{SCENE_HELP} to observe (default: the conveyor; random frames for LeRobot's policies)"
     add("--env", nargs="+", default=[DEFAULT_SCENE], help=meaning)
     add_dataset(parser, "a folder or Hub id whose frames stand in for --env's")
@@ -46,8 +51,8 @@ def add_arguments(parser: ArgumentParser) -> None:
 
     add = parser.add_argument_group("measure only").add_argument
     add("--cost-only", action="store_true", help="the cost of a pass, which needs only torch")
-    meaning = "the cost of these at full size, with random weights (on cuda, both are timed by default)"
-    add("--flow", nargs="+", choices=("smolvla", "pi05"), help=meaning)
+    meaning = "the cost of these at full size, with random weights (on cuda, all are timed by default)"
+    add("--flow", nargs="+", choices=FULL_SIZE_POLICIES, help=meaning)
     meaning = "the executor beside LeRobot's sync and RTC engines, for this long each (default: 15)"
     add("--engines", type=whole_number(2, 3600), nargs="?", const=15, metavar="SECONDS", help=meaning)
     meaning = "the control loop's own cost, with and without a trace, for this long each (default: 30)"

@@ -48,10 +48,9 @@ def run(options: Namespace) -> None:
     from vlachunk.evaluation.rollouts import format_summaries, open_rollouts, summarize
     from vlachunk.evaluation.suite import read_profile
     from vlachunk.files import bundled, make_folder
-    from vlachunk.policies.folders import DRAFT_FOLDER
     from vlachunk.policies.loading import LoadedPolicy
     from vlachunk.policies.options import Options
-    from vlachunk.types import LOSSY_DECODINGS, decoding_label
+    from vlachunk.types import decoding_label
 
     make_folder(options.out)
     staging = _STAGINGS.get(options.policy, _Staging())
@@ -67,11 +66,9 @@ def run(options: Namespace) -> None:
         cost = replace(prices, scale=_PASS_MS / prices.ms[0])
     loading = Options(**arguments.given(Options, options))
     policy = LoadedPolicy(options.policy or bundled("policies", DEFAULT_POLICY), loading)
-    lacks_draft = policy.family.audits and not (policy.folder / DRAFT_FOLDER).is_dir()
-    offered = set(policy.decodings or ["exact"]) - set(LOSSY_DECODINGS * lacks_draft)
     recordings = {}
     summaries = {}
-    for decoding in filter(offered.__contains__, staging.decodings):
+    for decoding in filter(policy.decodings.__contains__, staging.decodings):
         episodes = tqdm(seeds, decoding_label(decoding).ljust(15), unit="episode")
         decoder = LoadedPolicy(policy.folder, replace(loading, decoding=decoding))
         with open_rollouts(decoder, suite, cost) as trial:

@@ -1,4 +1,4 @@
-"""Makes LeRobot's commands run their flow policies on our engine, and find a bundled policy from any folder.
+"""Makes LeRobot's commands accelerate every policy that they load, and find a bundled policy from any folder.
 
 Only --discover_packages_path imports this module. A plain import of the plugin changes no LeRobot policy.
 """
@@ -7,23 +7,40 @@ from contextlib import suppress
 from functools import wraps
 from pathlib import Path
 
-from lerobot.policies import PreTrainedPolicy, get_policy_class
+from lerobot.policies import PreTrainedPolicy
 
 from vlachunk.files import bundled
 from vlachunk.policies.lerobot.accelerate import accelerate
-from vlachunk.policies.lerobot.families import FLOW_ADAPTERS
 
 
 def _accelerate_when_loaded(policy_class: type[PreTrainedPolicy]) -> None:
+    if policy_class.__module__.startswith("vlachunk."):  # `load_policy` needs LeRobot's code as it is
+        return
     load = policy_class.from_pretrained.__func__
 
     @wraps(load)
     def from_pretrained(cls: type, *arguments: object, **settings: object) -> PreTrainedPolicy:
         policy = load(cls, *arguments, **settings)
-        # A subclass is another policy, or `load_policy`'s own, which needs LeRobot's code as it is.
-        return accelerate(policy) if cls is policy_class else policy
+        return accelerate(policy) if cls is policy_class else policy  # a subclass has its own wrapper
 
     policy_class.from_pretrained = classmethod(from_pretrained)
+
+
+def _accelerate_every_type(parent: type[PreTrainedPolicy]) -> None:
+    for policy_class in parent.__subclasses__():
+        _accelerate_when_loaded(policy_class)
+        _accelerate_every_type(policy_class)
+
+
+def _accelerate_later_types() -> None:
+    """LeRobot imports a type only when a command needs it."""
+    register = PreTrainedPolicy.__init_subclass__.__func__
+
+    def init_subclass(cls: type[PreTrainedPolicy], **settings: object) -> None:
+        register(cls, **settings)
+        _accelerate_when_loaded(cls)
+
+    PreTrainedPolicy.__init_subclass__ = classmethod(init_subclass)
 
 
 def _look_in_the_bundle_too() -> None:
@@ -38,7 +55,7 @@ def _look_in_the_bundle_too() -> None:
     deployment.resolve_artifact = resolve_artifact
 
 
-for _kind in FLOW_ADAPTERS:
-    _accelerate_when_loaded(get_policy_class(_kind))
+_accelerate_every_type(PreTrainedPolicy)
+_accelerate_later_types()
 with suppress(ImportError):  # without LeRobot's extra for it, there is no server
     _look_in_the_bundle_too()

@@ -16,7 +16,7 @@ KERNELS = ("half", "packed", "dense")
 """Fastest first. Each falls back to the next where it cannot run, or cannot hold the weights."""
 
 _MIN_PACKED_WEIGHTS = 2**18  # a smaller matrix stays in the CPU's caches, where the call's overhead decides
-_PACKED_FOR_TOKENS = 8
+TOKEN_ROWS = 8  # in a usual pass of a decoder that writes tokens
 _COMPUTE_BOUND_ROWS = 200  # from here on, reading the weights is a small part of a product
 _HALF_MAX_EXPONENT = 15
 _HALF_UNDERFLOW = 2.0**-25  # half of float16's smallest step, and 2^-39 of the largest weight at most
@@ -36,9 +36,9 @@ class Linear:
 
 
 class Dense(Linear):
-    def __init__(self, weight: Tensor, gain: Tensor | None, bias: Tensor | None, dtype: torch.dtype) -> None:
-        self._matrix = _fold(weight, gain).to(dtype).T.contiguous()
-        self._bias = None if bias is None else bias.to(dtype)
+    def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
+        self._matrix = weight.T.contiguous()
+        self._bias = bias
 
     def __call__(self, x: Tensor) -> Tensor:
         return torch.mm(x, self._matrix) if self._bias is None else torch.addmm(self._bias, x, self._matrix)
@@ -51,7 +51,7 @@ class Packed(Linear):
     """oneDNN's blocked layout, which spares each pass of several tokens a repacking of the weights."""
 
     def __init__(
-        self, weight: Tensor, gain: Tensor | None, bias: Tensor | None, rows: int = _PACKED_FOR_TOKENS
+        self, weight: Tensor, gain: Tensor | None, bias: Tensor | None, rows: int = TOKEN_ROWS
     ) -> None:
         self._matrix = torch.ops.mkldnn._reorder_linear_weight(_fold(weight, gain).contiguous(), rows)
         self._bias = bias
@@ -117,28 +117,27 @@ class Joined(Linear):
         return torch.cat([part(x) for part in self._parts], dim=-1)
 
 
-def linear_for_rows(weight: Tensor, bias: Tensor | None, dtype: torch.dtype, rows: int) -> Linear:
-    """The kernel for inputs of about so many rows. The tensors may have any precision."""
-    weight = weight.to(dtype)
-    bias = None if bias is None else bias.to(dtype)
-    if packs(weight, dtype) and rows < _COMPUTE_BOUND_ROWS and _works(Half) and Half.fits(weight):
-        return Half(weight, None, bias)
-    has_kernel = dtype == torch.float32 or has_fast_bfloat16(weight.device)
-    if packs(weight, torch.float32) and has_kernel and _works(Packed):
-        return Packed(weight, None, bias, rows)
-    return Stored(weight, bias)
-
-
 def make_linear(
-    weight: Tensor, gain: Tensor | None, bias: Tensor | None, dtype: torch.dtype, kernel: str = KERNELS[0]
+    weight: Tensor,
+    gain: Tensor | None,
+    bias: Tensor | None,
+    dtype: torch.dtype,
+    rows: int = TOKEN_ROWS,
+    kernel: str = KERNELS[0],
 ) -> Linear:
-    """The first kernel from `kernel` on that suits. The tensors are on their device, in float32 at least."""
-    if packs(weight, dtype):
-        if kernel == "half" and _works(Half) and Half.fits(weight):
+    """Return the first kernel from `kernel` on that suits inputs of about so many rows, in `dtype`."""
+    bias = None if bias is None else bias.to(dtype)
+    is_memory_bound = rows < _COMPUTE_BOUND_ROWS
+    if kernel == "half" and is_memory_bound and packs(weight, dtype) and _works(Half):
+        weight = weight.to(dtype)
+        if Half.fits(weight):
             return Half(weight, gain, bias)
-        if kernel != "dense" and _works(Packed):
-            return Packed(weight, gain, bias)
-    return Dense(weight, gain, bias, dtype)
+    weight = _fold(weight, gain).to(dtype)
+    has_few_rows = rows <= TOKEN_ROWS
+    packs_bfloat16 = dtype == torch.bfloat16 and not has_few_rows and has_fast_bfloat16(weight.device)
+    if kernel != "dense" and packs(weight, torch.float32 if packs_bfloat16 else dtype) and _works(Packed):
+        return Packed(weight, None, bias, rows)
+    return Dense(weight, bias) if has_few_rows else Stored(weight, bias)
 
 
 def packs(weight: Tensor, dtype: torch.dtype) -> bool:

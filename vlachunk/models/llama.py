@@ -13,7 +13,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import rms_norm, scaled_dot_product_attention, silu
 
-from vlachunk.models.linear import KERNELS, Linear, make_linear
+from vlachunk.models.kernels.backend import Backend, LayerWeights
+from vlachunk.models.linear import KERNELS, TOKEN_ROWS, Linear
 
 _QKV = ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj")
 _MAX_PACKING_THREADS = 4  # each holds a few float32 copies of a matrix
@@ -138,8 +139,9 @@ class Llama:
 
         def linear(prefix: str, names: Sequence[str], norm: str = "", dtype: torch.dtype = dtype) -> Linear:
             gain = joined(prefix, [norm]) * norm_scale if norm else None
-            bias = joined(prefix, names, "bias") if shape.qkv_bias and names == _QKV else None
-            return make_linear(joined(prefix, names), gain, bias, dtype, kernel)
+            biases = [joined(prefix, names, "bias")] if shape.qkv_bias and names == _QKV else None
+            weights = LayerWeights([joined(prefix, names)], biases, TOKEN_ROWS, gain=gain)
+            return Backend(dtype, kernel).linear(weights)
 
         def layer(index: int) -> _Layer:
             at = f"model.layers.{index}."

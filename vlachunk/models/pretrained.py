@@ -20,7 +20,8 @@ from transformers.pytorch_utils import Conv1D
 from vlachunk.errors import CheckpointError, VlachunkError, logger
 from vlachunk.files import Json
 from vlachunk.models.devices import logits_agree
-from vlachunk.models.linear import KERNELS, Linear, make_linear, packs
+from vlachunk.models.kernels.backend import Backend, LayerWeights
+from vlachunk.models.linear import KERNELS, TOKEN_ROWS, Linear, packs
 from vlachunk.models.llama import Llama, LlamaShape
 from vlachunk.models.target import LlamaTarget
 from vlachunk.speculation.depth import MOST_MEASURED_TOKENS, CostCurve, measure_costs
@@ -378,8 +379,8 @@ def pack_linears(model: nn.Module, kernel: str) -> None:
                 bias = getattr(child, "bias", None)
                 if packs(weight, weight.dtype):
                     matrix = weight if isinstance(child, nn.Linear) else weight.T
-                    bias = None if bias is None else bias.detach()
-                    linear = make_linear(matrix, None, bias, weight.dtype, kernel)
+                    biases = None if bias is None else [bias.detach()]
+                    linear = Backend(weight.dtype, kernel).linear(LayerWeights([matrix], biases, TOKEN_ROWS))
                     setattr(parent, name, _PackedModule(linear, weight))
 
 

@@ -47,6 +47,11 @@ class Batcher(Protocol):
 
 
 class Model(Protocol):
+    @property
+    def backend_names(self) -> str:
+        """The kernels that it runs on, where they affect its actions."""
+        return ""
+
     def session(self) -> Session:
         """A new one, on the same weights."""
         ...

@@ -26,6 +26,7 @@ from vlachunk.policies.options import Options
 from vlachunk.remote.policy import RemotePolicy
 from vlachunk.remote.process import ProcessRunner
 from vlachunk.spec import PolicySpec
+from vlachunk.speculation.acceptance import require_depth
 from vlachunk.types import DECODINGS, LOSSY_DECODINGS, decoding_label
 
 if TYPE_CHECKING:
@@ -39,15 +40,15 @@ class Family:
     name: str  # by which `bench` and `distill` find their own code for it
     describe: Callable[[Path, Json | None], PolicySpec]  # with the overrides of its config
     load: Callable[[Path, Options], Model]
-    decodings: tuple[str, ...] = ()  # none if it runs in one way only, which "exact" and "plain" both name
+    decodings: tuple[str, ...] = ("exact", "plain")
     dtypes: tuple[str, ...] = ("float32",)
     default_dtype: str | None = "float32"  # None leaves it to the checkpoint and the device
     batches: tuple[str, ...] = ()  # the decodings that can
     require_options: Callable[[Options], None] = Options.require_those_of_tokens
     audits: bool = False  # whether its lossy decodings need a draft, which it audits
     stores_joints: bool = False  # whether their names and order are the checkpoint's own, and so are fixed
-    is_tuned: bool = True  # or else its exact chunks are its own code's, in its checkpoint's precision
-    denoises: bool = False  # whether that code takes steps, which count as passes
+    denoises: bool = False  # whether an older release counted all of its steps as one pass
+    speculates_steps: bool = False
     why_not_lossy: str = "has no draft"
     title: str = "A LeRobot {kind} policy"
 
@@ -55,21 +56,21 @@ class Family:
         """With the defaults filled in. What this family cannot do is refused."""
         title = self.title.format(kind=kind)
         require_choice("decoding", options.decoding, DECODINGS)
-        is_known = options.decoding in (*self.decodings, "exact", "plain")
-        if not is_known or (options.tolerance is not None and "relaxed" not in self.decodings):
+        if options.decoding not in self.decodings or (
+            options.tolerance is not None and "relaxed" not in self.decodings
+        ):
             raise InputError(f"{title} {self.why_not_lossy}, so it cannot decode relaxed or draft.")
         self.require_options(options)
+        if self.speculates_steps:
+            require_depth(options.depth)
         if options.dtype is None:
             return replace(options, dtype=self.default_dtype)
-        if (name := options.dtype.removeprefix("torch.")) not in self.dtypes and not self.is_tuned:
-            raise InputError(f"{title} runs in its checkpoint's own precision. Leave dtype out.")
+        name = options.dtype.removeprefix("torch.")
         require_choice(f"dtype for {title[0].lower()}{title[1:]}:", name, self.dtypes)
         return options
 
     def description(self, kind: str, options: Options) -> str:
         title = self.title.format(kind=kind)
-        if not self.is_tuned and options.decoding not in LOSSY_DECODINGS:
-            return f"{title}. It runs asynchronously, without speculation."
         steps = f", in {options.flow_steps} steps (lossy)" if options.flow_steps else ""
         return f"{title}, with {decoding_label(options.decoding)} decoding{steps}."
 
@@ -95,11 +96,11 @@ def _load_lerobot(folder: Path, options: Options) -> Model:
     return load_lerobot(folder, options)
 
 
-_AS_IT_IS = Family("lerobot", read_lerobot_spec, _load_lerobot, is_tuned=False)
+_LOWERED = Family("lerobot", read_lerobot_spec, _load_lerobot, default_dtype=None)
 _AUDITED = replace(
-    _AS_IT_IS,
+    _LOWERED,
     name="audited",
-    decodings=("exact", *LOSSY_DECODINGS),
+    decodings=DECODINGS,
     audits=True,
     require_options=Options.require_those_of_audits,
 )
@@ -108,7 +109,6 @@ _TOKENS = Family(
     "tokens",
     read_lerobot_spec,
     _load_lerobot,
-    decodings=("exact", "plain"),
     dtypes=("float32", "bfloat16"),
     why_not_lossy="has tokens whose neighbours are not nearby actions",
 )
@@ -140,10 +140,11 @@ FAMILIES = {
     "smolvla": _FLOW,
     "pi0": _FLOW,
     "pi05": _FLOW,
-    "act": _AUDITED,
-    **dict.fromkeys(("diffusion", "eo1", "evo1", "fineart_vla", "groot", "vla_jepa", "wall_x"), _DENOISING),
+    "act": replace(_AUDITED, dtypes=_FLOW.dtypes),
+    "diffusion": replace(_DENOISING, dtypes=_FLOW.dtypes, speculates_steps=True),
+    **dict.fromkeys(("eo1", "evo1", "fineart_vla", "groot", "vla_jepa", "wall_x"), _DENOISING),
 }
-"""By the type in a checkpoint's config.json. A LeRobot policy that has no entry runs as it is."""
+"""By the type in a checkpoint's config.json. A LeRobot policy that has no entry gets its layers lowered."""
 
 
 class LoadedPolicy(BasePolicy):
@@ -157,7 +158,7 @@ class LoadedPolicy(BasePolicy):
         if kind not in FAMILIES:  # a folder that is not LeRobot's either is refused as one of ours
             kind = policy_type(self.folder) or "vlachunk"
         self.kind = kind
-        self.family = family = FAMILIES.get(kind, _AS_IT_IS)
+        self.family = family = FAMILIES.get(kind, _LOWERED)
         self.options = options = family.settle(kind, options)
         is_audited = family.audits and options.decoding == "relaxed" and options.tolerance != 0
         self.spec = replace(family.describe(self.folder, options.overrides), is_audited=is_audited)
@@ -184,9 +185,9 @@ class LoadedPolicy(BasePolicy):
 
     @property
     def decodings(self) -> tuple[str, ...]:
-        """Those that differ for this folder. None if it runs in one way only."""
-        has_choice = self.family.is_tuned or (self.folder / DRAFT_FOLDER).is_dir()
-        return self.family.decodings if has_choice else ()
+        """Those that this folder can run."""
+        lacks_draft = self.family.audits and not (self.folder / DRAFT_FOLDER).is_dir()
+        return tuple(name for name in self.family.decodings if not (lacks_draft and name in LOSSY_DECODINGS))
 
     def warm_up(self, task: str) -> None:
         if task != self._warmed_for:
@@ -284,8 +285,7 @@ def load_policy(
         overrides=overrides or None,
     )
     policy.session  # noqa: B018 (which loads it)
-    may_surprise = not policy.family.is_tuned if isinstance(policy, LoadedPolicy) else policy.is_lossy
-    if may_surprise:
+    if isinstance(policy, RemotePolicy) and policy.is_lossy:  # which the server chose, and not the caller
         logger.warning(policy.description)
     return policy
 

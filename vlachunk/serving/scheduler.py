@@ -56,7 +56,7 @@ def load_for_serving(policy: LoadedPolicy, max_batch: int | None) -> ServedModel
         policy.decoding_name,
         policy.is_lossy,
         weights["hash"],
-        _identity(policy, weights["hash"]),
+        _identity(policy, weights["hash"], model.backend_names),
         policy.batches,
         policy.stores_joints,
     )
@@ -78,10 +78,12 @@ def _warm_up(batcher: Batcher, session: Session, spec: PolicySpec, task: str) ->
     session.reset()
 
 
-def _identity(policy: LoadedPolicy, weights_hash: str) -> str:
-    """Replicas may differ in their device and depth, and in being plain or exact."""
+def _identity(policy: LoadedPolicy, weights_hash: str, backend_names: str = "") -> str:
+    """Describe all that changes the actions. Tokens do not depend on the device, the depth or speculation."""
     settings = [policy.arguments.get(name) for name in _CHANGE_ACTIONS]
     settings += sorted((policy.options.overrides or {}).items())
+    if backend_names:
+        settings.append(backend_names)
     lossy = [policy.decoding_name, policy.arguments["depth"]] if policy.is_lossy else []
     fingerprint = policy.fingerprint
     sampled_hash = fingerprint[:SAMPLED_DIGITS] if weights_hash == fingerprint else weights_hash

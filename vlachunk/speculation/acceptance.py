@@ -10,10 +10,21 @@ from dataclasses import dataclass
 from itertools import takewhile
 from typing import NamedTuple, Protocol
 
+from vlachunk.errors import InputError
+
+DYNAMIC = "dynamic"
+MAX_FIXED_DEPTH = 1024
 _SHARED_MEMORY, _OWN_MEMORY = 0.97, 0.93  # the weight that each round with news leaves to the past
 _LEAST_GAIN = 1.03  # for the overheads that an estimate of cost leaves out
 _PROBE_SHARE = 0.03  # of plain decoding's cost
 _NEVER_ENOUGH = 2**31 - 1  # rows
+
+
+def require_depth(depth: object) -> None:
+    if depth != DYNAMIC and not (type(depth) is int and 0 <= depth <= MAX_FIXED_DEPTH):
+        raise InputError(
+            f"The depth must be {DYNAMIC!r} or a whole number from 0 to {MAX_FIXED_DEPTH}, not {depth!r}."
+        )
 
 
 def accepted_prefix(distances: Iterable[float], tolerances: Iterable[float]) -> int:
@@ -108,6 +119,21 @@ def _weight(source: DraftSource) -> float:
 def rate_to_beat(plain_yield: float, plain_cost: float) -> float:
     """Drafting pays if it promises more tokens or chunks than this for each unit of cost."""
     return _LEAST_GAIN * plain_yield / plain_cost
+
+
+def best_depth(plans: Iterable[tuple[float, float]]) -> tuple[float, int]:
+    """Choose how many guesses to verify. Return the best ratio of yield to cost, and that number.
+
+    `plans` are the expected tokens or steps of a pass and its cost, with 0, 1, 2 and more guesses.
+    """
+    plain, *drafting = plans
+    best_rate = rate_to_beat(*plain)
+    best = 0
+    for depth, (expected, cost) in enumerate(drafting, 1):
+        if expected / cost > best_rate:
+            best_rate = expected / cost
+            best = depth
+    return best_rate, best
 
 
 class ProbeBudget:

@@ -9,14 +9,13 @@ import time
 from bisect import bisect_left
 from collections import Counter
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from functools import cache
+from dataclasses import dataclass, replace
+from functools import cache, partial
 from itertools import accumulate
 from operator import attrgetter, mul
 from typing import NamedTuple
 
-from vlachunk.errors import InputError
-from vlachunk.speculation.acceptance import Acceptance, DraftSource, ProbeBudget, rate_to_beat
+from vlachunk.speculation.acceptance import Acceptance, DraftSource, ProbeBudget, best_depth
 from vlachunk.speculation.drafters import Drafts, Prediction, StepwiseDrafter
 from vlachunk.speculation.types import Drafter, SequenceState, Target
 
@@ -24,11 +23,10 @@ from vlachunk.speculation.types import Drafter, SequenceState, Target
 _COUNTS = (1, 2, 3, 4, 6, 7, 8, 12, 16, 24, 32, 48, 72, 128, 256)
 MOST_MEASURED_TOKENS = _COUNTS[-1]
 _COMPUTE_BOUND_RATIO = 3.0  # against one token; from here on the curve is taken to be a line
+_MIN_MEASURED_TOKENS = 16
 _MIN_SWEEPS = 2
 _MAX_SWEEPS = 7
 _MEASURING_S = 2.0
-DYNAMIC = "dynamic"
-MAX_FIXED_DEPTH = 1024
 
 _LEAST_CHANCE = 0.03
 _STEP_HORIZONS = (0, 1, 2, 4, math.inf)
@@ -80,28 +78,32 @@ def time_pass_s(
 def measure_costs(
     target: Target, most_tokens: int, pads: bool = False, now_s: Callable[[], float] = time.perf_counter
 ) -> CostCurve:
-    """Time passes of rising length, until they are compute-bound. `target` must hold `most_tokens`."""
+    """Return the cost curve of a target that writes tokens. It must hold `most_tokens`."""
+    time_s = partial(time_pass_s, target, now_s=now_s)
+    return replace(measure_curve(time_s, most_tokens, _MIN_MEASURED_TOKENS, now_s), pads=pads)
+
+
+def measure_curve(
+    time_s: Callable[[int], float],
+    max_count: int,
+    min_count: int,
+    now_s: Callable[[], float] = time.perf_counter,
+) -> CostCurve:
+    """Time passes over more and more tokens or steps: up to `min_count`, and on until they are compute-bound."""
     stop_s = now_s() + _MEASURING_S
-    time_pass_s(target, 1, now_s=now_s)  # warms up
+    time_s(1)  # warms up
     least_s: dict[int, float] = {}
     for sweep in range(_MAX_SWEEPS):
         if sweep >= _MIN_SWEEPS and now_s() > stop_s:
             break
-        for count in [count for count in _COUNTS if count <= most_tokens]:
-            seconds = time_pass_s(target, count, now_s=now_s)
+        for count in [count for count in _COUNTS if count <= max_count]:
+            seconds = time_s(count)
             least_s[count] = min(seconds, least_s.get(count, seconds))
-            if count >= 16 and least_s[count] > _COMPUTE_BOUND_RATIO * least_s[1]:
+            if count >= min_count and least_s[count] > _COMPUTE_BOUND_RATIO * least_s[1]:
                 break
     # Noise only adds time, and a pass costs no more than a longer one does.
     falling = list(accumulate(reversed(least_s.values()), min))
-    return CostCurve(tuple(least_s), tuple(reversed(falling)), pads)
-
-
-def require_depth(depth: object) -> None:
-    if depth != DYNAMIC and not (type(depth) is int and 0 <= depth <= MAX_FIXED_DEPTH):
-        raise InputError(
-            f"The depth must be {DYNAMIC!r} or a whole number from 0 to {MAX_FIXED_DEPTH}, not {depth!r}."
-        )
+    return CostCurve(tuple(least_s), tuple(reversed(falling)))
 
 
 class _Candidate(NamedTuple):
@@ -268,8 +270,7 @@ class _Round:
         tokens = float(self._batch)
         other_s = self._fixed_s
         deepest = 0
-        best = rate_to_beat(tokens, other_s + self._pass_s(self._unread))
-        taken = 0
+        plans = [(tokens, other_s + self._pass_s(self._unread))]
         rows_at_step: Counter[int] = Counter()
         for count, (chance, row, depth, step) in enumerate(candidates, 1):
             tokens += chance
@@ -279,10 +280,9 @@ class _Round:
                 other_s += self._step_s(rows) - (self._step_s(rows - 1) if rows > 1 else 0)
                 other_s += catch_up_s[row] if step == 1 else 0
             drafted = deepest * self._batch if self._pads else count
-            if (rate := tokens / (other_s + self._pass_s(self._unread + drafted))) > best:
-                best = rate
-                taken = count
-        return _Plan(best, candidates[:taken])
+            plans.append((tokens, other_s + self._pass_s(self._unread + drafted)))
+        tokens_per_s, taken = best_depth(plans)
+        return _Plan(tokens_per_s, candidates[:taken])
 
     def _catch_up_share_s(self, row: int) -> float:
         sequence = self.drafts.sequences[row]

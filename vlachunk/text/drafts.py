@@ -11,8 +11,8 @@ from torch.nn.functional import pad
 from vlachunk.errors import InputError
 from vlachunk.models.devices import free_memory_bytes
 from vlachunk.models.pretrained import Decoder
-from vlachunk.speculation.acceptance import DraftSource
-from vlachunk.speculation.depth import DYNAMIC, CostCurve, DynamicDepth, require_depth
+from vlachunk.speculation.acceptance import DYNAMIC, DraftSource, require_depth
+from vlachunk.speculation.depth import CostCurve, DynamicDepth
 from vlachunk.speculation.drafters import DraftToken, StepwiseDrafter
 from vlachunk.speculation.loop import Verified, decode, token_scores
 from vlachunk.speculation.types import DecodeRequest, SequenceState, Target

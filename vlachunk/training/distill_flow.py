@@ -15,8 +15,8 @@ from torch import Tensor
 from vlachunk.control.draft import DraftWeights, run_draft
 from vlachunk.errors import InputError
 from vlachunk.files import Json
-from vlachunk.policies.flow.draft import LEAST_ROWS, FlowDraftNetwork, accepted_rows, distances
-from vlachunk.policies.lerobot.flow import PlainFlow
+from vlachunk.policies.flow.draft import LEAST_ROWS, Auditor, FlowDraftNetwork, accepted_rows, distances
+from vlachunk.policies.lerobot.adapter import PlainModel
 from vlachunk.policies.lerobot.model import LeRobotModel
 from vlachunk.policies.lerobot.relaxed import FlowDraftConfig, StoredDraft
 from vlachunk.policies.weights import copy_without_draft, target_digest
@@ -51,6 +51,7 @@ SPOILED = {
 }
 KINDS = ("own", "draft", *SPOILED)
 CLEARLY_WRONG = 1.0  # standard deviations, in some joint of the first rows
+_NEGLIGIBLE = 0.02  # standard deviations
 _OWN_PASSED = 0.99
 _SPOILED_PASSED = 0.035
 _SECOND_LEVEL_GAIN = 0.02  # in drafts that pass, for which it is worth its cost
@@ -67,7 +68,7 @@ def distill_flow(job: DistillJob) -> None:
         dataset = Dataset(job.source) if job.source else None
         model = job.load_target(group.device)
         assert isinstance(model, LeRobotModel)
-        if type(model) is PlainFlow:
+        if isinstance(model, PlainModel):
             raise InputError(f"The policy in {job.folder} runs only plain, so it cannot audit a draft.")
         rounds, held_out, sources = _choose_frames(job, model, dataset, scenes)
         draft, learnt, run_key = _train(
@@ -77,7 +78,9 @@ def distill_flow(job: DistillJob) -> None:
         trials = try_audit(group, model, draft, held_out(draft.arrays()), learnt.chunks, speeds, run_key)
         if not group.leads:
             return
-        calibration, report = calibrate(trials, draft.actions.std.cpu(), speeds, model.target.most_levels)
+        calibration, report = calibrate(
+            trials, draft.actions.std.cpu(), speeds, model.target.layout.max_audit_levels
+        )
         report["unseen_by_policy"] = _plays(job)
         config = FlowDraftConfig(**asdict(draft.size), **calibration._asdict(), target_digest=digest)
         with copy_without_draft(job.folder, job.out) as staging:
@@ -173,8 +176,8 @@ def try_audit(
     """`others` are chunks from other episodes."""
     size = draft.size
     weights = draft.arrays()
-    target = model.target
-    auditors = [target.auditor(LEVELS, each, draft.actions.std) for each in NOISES]
+    layout = model.target.layout
+    auditors = [Auditor(model.target.stages, layout, LEVELS, noise, draft.actions.std) for noise in NOISES]
     is_position = torch.tensor([joint not in speeds for joint in range(size.joints)])
 
     def try_segments(span: range) -> Columns:
@@ -188,15 +191,10 @@ def try_audit(
                 drafted = torch.from_numpy(run_draft(weights, *found.inputs[0]))
                 other = others[torch.randint(len(others), ())]
                 # Any draft knows where the arm is, so an audit must tell apart more than that.
-                other_motion = other + is_position * (own - other)[target.executed_rows][0]
+                other_motion = other + is_position * (own - other)[layout.executed][0]
                 chunks = [own, drafted, other, own * signs, other_motion]
-                with target.running():
-                    moves = [
-                        torch.stack([by.moves(found.context, each) for by in auditors]) for each in chunks
-                    ]
-                executed = (
-                    torch.stack(each)[..., target.executed_rows, :].numpy() for each in (chunks, moves)
-                )
+                moves = [torch.stack([by.moves(found.context, each) for by in auditors]) for each in chunks]
+                executed = (torch.stack(each)[..., layout.executed, :].numpy() for each in (chunks, moves))
                 trials.append((*executed, np.int64(index)))
         columns = map(np.stack, zip(*trials, strict=True))
         return dict(zip(("chunks", "moves", "segment"), columns, strict=True))
@@ -282,13 +280,20 @@ def _is_clearly_wrong(trials: Trials, scale: Tensor) -> Tensor:
 def _with_threshold(trials: Trials, scale: Tensor, calibration: Calibration) -> Calibration:
     """Wide enough for nearly all of the policy's own chunks, unless that lets spoiled ones through."""
     distance = _distances(trials, scale, calibration)[..., :LEAST_ROWS].amax(2)
-    own, _, other, flipped, other_motion = distance.unbind(1)
+    own, drafted, other, flipped, other_motion = distance.unbind(1)
+    usual = float(own.median())
+    widest = float(own.quantile(_OWN_PASSED))
+    # A policy that gives one answer, as ACT does, agrees with its own chunks exactly. They then say nothing of
+    # how near is near enough, so the drafts stand in for them.
+    if widest < _NEGLIGIBLE:
+        usual = max(usual, min(float(drafted.median()), _NEGLIGIBLE))
+        widest = max(widest, float(drafted.quantile(_OWN_PASSED)))
     is_wrong = _is_clearly_wrong(trials, scale)[:, KINDS.index("flipped")]
 
     def limit(spoiled: Tensor) -> float:
         return float(spoiled.quantile(_SPOILED_PASSED, interpolation="lower")) if len(spoiled) else math.inf
 
     # A joint at rest is the same when it is spoiled so, and must not close the audit to everything.
-    subtle = max(min(limit(flipped), limit(other_motion)), float(own.median()))
-    threshold = min(float(own.quantile(_OWN_PASSED)), limit(other), limit(flipped[is_wrong]), subtle)
+    subtle = max(min(limit(flipped), limit(other_motion)), usual)
+    threshold = min(widest, limit(other), limit(flipped[is_wrong]), subtle)
     return calibration._replace(threshold=threshold)

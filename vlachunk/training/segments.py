@@ -19,6 +19,7 @@ from vlachunk.errors import InputError
 from vlachunk.observations import History
 from vlachunk.policies.flow.draft import DraftSize, FlowDraftNetwork
 from vlachunk.policies.lerobot.model import LeRobotModel, as_array, stacked_batches
+from vlachunk.policies.stages import ChunkLayout, Stages, predict_actions
 from vlachunk.sim.env import EnvOptions, Simulation, training_rng
 from vlachunk.sim.scenes import find_scene
 from vlachunk.spec import REPLAN_TICKS
@@ -62,18 +63,36 @@ class Segment:
     answers: AnswerSegment
 
 
+def distillation_targets[Context](
+    stages: Stages[Context], layout: ChunkLayout, context: Context, batch_size: int, from_noise: bool
+) -> Tensor:
+    """Return the policy's chunks [batch, rows, size] on the host, starting from noise or from zeros.
+
+    The steps are Euler's, which are DDIM's too, and add no more noise.
+    """
+    if layout.schedule is None:
+        assert isinstance(context, Tensor)
+        return context.float().cpu()
+    chunks = (torch.randn if from_noise else torch.zeros)(batch_size, layout.rows, layout.size)
+    for level, lower in pairwise(torch.linspace(1, 0, layout.schedule.noiseless_steps + 1).tolist()):
+        predicted = predict_actions(stages, layout.schedule, context, chunks, [level] * batch_size)
+        chunks = predicted.lerp(chunks, lower / level)
+    return chunks
+
+
 @torch.inference_mode()
 def answer_queries(model: LeRobotModel, queries: Sequence[Query], from_noise: bool) -> Answers:
     batches = [model.batch(*each) for each in queries]
     batch = stacked_batches(batches) if len(batches) > 1 else batches[0]
-    context, chunks = model.target.teach(batch, from_noise)
-    return Answers(queries, model.target.draft_inputs(batch), context, chunks[..., : model.spec.action_size])
+    context = model.target.stages.encode(batch)
+    chunks = distillation_targets(model.target.stages, model.target.layout, context, len(queries), from_noise)
+    return Answers(queries, model.draft_reader.inputs(batch), context, chunks[..., : model.spec.action_size])
 
 
 def _answered(
     model: LeRobotModel, queries: Iterable[Query], batch: int, from_noise: bool
 ) -> Iterator[Answers]:
-    size = batch if model.target.takes_batches else 1
+    size = batch if model.target.layout.takes_batches else 1
     return (answer_queries(model, some, from_noise) for some in batched(queries, size))
 
 
@@ -146,7 +165,7 @@ class EpisodePlayer:
         model = self._model
 
         def drive(query: Query) -> Tensor:
-            (seen,) = model.target.draft_inputs(model.batch(*query))
+            (seen,) = model.draft_reader.inputs(model.batch(*query))
             return torch.from_numpy(run_draft(draft, *seen))
 
         return _answered(model, self._play(episode, drive), batch, from_noise)

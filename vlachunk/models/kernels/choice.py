@@ -1,4 +1,4 @@
-"""Which kernels run on a device. Each is tried on a made-up layer first, and on a CPU the fastest wins."""
+"""Which backend runs on a device. Each is tried on made-up layers first, and on a CPU the fastest wins."""
 
 import json
 import math
@@ -12,34 +12,50 @@ from torch import Tensor
 from vlachunk.errors import logger
 from vlachunk.files import remembered
 from vlachunk.models.devices import has_fast_bfloat16
-from vlachunk.models.kernels.int16 import (
-    Int16Kernels,
-    NoKernelsError,
-    cpu_description,
-    instruction_sets,
-    source_digest,
+from vlachunk.models.kernels.backend import (
+    Backend,
+    ConvolutionWeights,
+    GroupNorm,
+    LayerWeights,
+    Norm,
+    Rotation,
 )
-from vlachunk.models.kernels.operators import Kernels, LayerWeights, Norm, Rotation
+from vlachunk.models.kernels.int16 import Int16Backend
+from vlachunk.models.kernels.library import NoKernelsError, build_key, cpu_description, instruction_sets
+from vlachunk.models.kernels.x86 import X86Backend
 
+_CPU = torch.device("cpu")
+_BFLOAT16 = "bfloat16"
 _WIDTH = 768
 _HEAD_SIZE = 64
 _HIDDEN = 2048
 _ROWS = (512, 50)  # as the vision tower has many, and the expert few
-_TURNS = 7
+_TURNS = 5
 _TOLERANCE = 0.02  # for a made-up layer's distance from float32, as a share of its size
 
 
-def choose_kernels(device: torch.device, stored: torch.dtype, asked: torch.dtype | None) -> Kernels:
-    """For weights that LeRobot runs in `stored`. Unless asked, they round no more than it does."""
-    if (asked or stored) != torch.bfloat16:
-        return _torch_kernels(device, torch.float32)
-    if device.type == "cpu" and (int16 := _int16_if_fastest()):
-        return int16
-    return _torch_kernels(device, torch.bfloat16 if asked or has_fast_bfloat16(device) else torch.float32)
+def choose_backend(
+    device: torch.device, stored: torch.dtype, asked: torch.dtype | None, has_convolutions: bool = False
+) -> Backend:
+    """Return the backend for weights that LeRobot runs in `stored`.
+
+    Unless a precision is `asked` for, it rounds no more than LeRobot's commands do: to bfloat16 for a bfloat16
+    checkpoint, and to TF32 for a float32 one. int16 is finer than both.
+    """
+    allows_bfloat16 = (asked or stored) == torch.bfloat16
+    needs_our_kernels = device.type == "cpu" and (asked != torch.float32 or has_convolutions)
+    if needs_our_kernels and (times_s := _cpu_times_s()):
+        fastest = min(times_s.keys() - {_BFLOAT16}, key=times_s.__getitem__)
+        if asked == torch.float32:
+            return _x86_backend(X86Backend, fastest)
+        if not allows_bfloat16 or times_s[fastest] <= times_s.get(_BFLOAT16, math.inf):
+            return _x86_backend(Int16Backend, fastest)
+    in_bfloat16 = allows_bfloat16 and (asked or has_fast_bfloat16(device))
+    return _torch_backend(device, torch.bfloat16 if in_bfloat16 else torch.float32)
 
 
-def trial_layer(kernels: Kernels, device: torch.device, rows: int) -> Callable[[], Tensor]:
-    """A decoder layer that uses every operation, on the same random values for all kernels."""
+def trial_layer(backend: Backend, device: torch.device, rows: int) -> Callable[[], Tensor]:
+    """A decoder layer that uses every operation, on the same random values for all backend."""
     generator = torch.Generator().manual_seed(0)
 
     def random(*shape: int) -> Tensor:
@@ -49,10 +65,10 @@ def trial_layer(kernels: Kernels, device: torch.device, rows: int) -> Callable[[
         matrices = [(random(outputs, inputs) / inputs**0.5).bfloat16() for _ in range(count)]
         return LayerWeights(matrices, None, rows)
 
-    project = kernels.linear(weights(_WIDTH, _WIDTH, 3))
-    attention_out = kernels.linear(weights(_WIDTH, _WIDTH))
-    gate_up = kernels.activated(weights(_HIDDEN, _WIDTH, 2), "gelu_pytorch_tanh")
-    down = kernels.linear(weights(_WIDTH, _HIDDEN))
+    project = backend.linear(weights(_WIDTH, _WIDTH, 3))
+    attention_out = backend.linear(weights(_WIDTH, _WIDTH))
+    gate_up = backend.activated(weights(_HIDDEN, _WIDTH, 2), "gelu_pytorch_tanh")
+    down = backend.linear(weights(_WIDTH, _HIDDEN))
     first = Norm(1e-6, random(_WIDTH), random(_WIDTH), is_centred=True)
     second = Norm(1e-6, random(_WIDTH), gate=random(rows, _WIDTH))
     rotation = Rotation.at(random(1, rows), random(_HEAD_SIZE // 2))
@@ -60,90 +76,122 @@ def trial_layer(kernels: Kernels, device: torch.device, rows: int) -> Callable[[
 
     def run() -> Tensor:
         x = start.clone()
-        memory = x.new_empty(2, 1, _WIDTH // _HEAD_SIZE, rows, _HEAD_SIZE, dtype=kernels.dtype)
-        projected = kernels.project(project, kernels.norm(x, first)).view(1, rows, -1, _HEAD_SIZE)
-        queries = kernels.rotate(projected, rotation, memory).transpose(1, 2)
-        attended = kernels.attend(queries, memory[0], memory[1], None).reshape(x.shape)
-        normed = kernels.add_and_norm(x, attention_out, attended, first, second)
-        kernels.add_and_norm(x, down, gate_up(normed), second, first)
+        memory = x.new_empty(2, 1, _WIDTH // _HEAD_SIZE, rows, _HEAD_SIZE, dtype=backend.dtype)
+        projected = backend.project(project, backend.norm(x, first)).view(1, rows, -1, _HEAD_SIZE)
+        queries = backend.rotate(projected, rotation, memory).transpose(1, 2)
+        attended = backend.attend(queries, memory[0], memory[1], None).reshape(x.shape)
+        normed = backend.add_and_norm(x, attention_out, attended, first, second)
+        backend.add_and_norm(x, down, gate_up(normed), second, first)
         return x - start
 
     return run
 
 
-def require_right(kernels: Kernels, device: torch.device) -> None:
-    expected = trial_layer(Kernels(torch.float32), device, _ROWS[-1])()
-    apart = float((trial_layer(kernels, device, _ROWS[-1])() - expected).norm() / expected.norm())
-    if not apart <= _TOLERANCE:
-        raise NoKernelsError(f"their result is off by {apart:.2g} of its size")
+def trial_convolutions(backend: Backend, device: torch.device) -> Tensor:
+    """Run a small ResNet that uses every operation on images, on the same random values for all backends."""
+    generator = torch.Generator().manual_seed(0)
+
+    def random(*shape: int) -> Tensor:
+        return torch.randn(shape, generator=generator, dtype=torch.float32, device="cpu").to(device)
+
+    stem = ConvolutionWeights(random(32, 3, 7, 7) / 12, random(32), 1024, (2, 2), (3, 3))
+    body = ConvolutionWeights(random(32, 32, 3, 3) / 17, random(32), 256, padding=(1, 1))
+    x = backend.max_pool(backend.convolution(stem, has_relu=True)(random(1, 64, 64, 3).to(backend.dtype)))
+    norm = GroupNorm(2, 1e-5, random(32), random(32))
+    return backend.group_norm(backend.convolution(body)(x, x), norm, "mish").float()
+
+
+def require_right(backend: Backend, device: torch.device) -> None:
+    def outputs(of: Backend) -> list[Tensor]:
+        return [trial_layer(of, device, _ROWS[-1])(), trial_convolutions(of, device)]
+
+    for output, expected in zip(outputs(backend), outputs(Backend(torch.float32)), strict=True):
+        distance = float((output - expected).norm() / expected.norm())
+        if not distance <= _TOLERANCE:
+            raise NoKernelsError(f"their result is off by {distance:.2g} of its size")
 
 
 @cache
-def _torch_kernels(device: torch.device, dtype: torch.dtype) -> Kernels:
+def _torch_backend(device: torch.device, dtype: torch.dtype) -> Backend:
     if device.type == "cuda":
         try:
-            from vlachunk.models.kernels.fused import FusedKernels
+            from vlachunk.models.kernels.fused import TritonBackend
 
-            fused = FusedKernels(dtype)
+            fused = TritonBackend(dtype)
             require_right(fused, device)
             return fused
         except Exception as error:  # Triton may be missing, and it compiles with the user's own tools
             _warn("fused", str(error).strip().partition("\n")[0])
-    return Kernels(dtype)
+    return Backend(dtype)
 
 
 @cache
-def _int16_if_fastest() -> Kernels | None:
-    """float32 is no rival, as int16 multiplies as fast at worst, and reads half as much."""
+def _x86_backend(kind: type[X86Backend], instruction_set: str) -> X86Backend:
+    return kind(instruction_set)
+
+
+@cache
+def _cpu_times_s() -> dict[str, float]:
+    """Return the time of int16 by instruction set, and of torch's bfloat16 where the CPU has that.
+
+    It is empty if our kernels cannot run. float32 is no rival, as int16 multiplies as fast at worst, and reads
+    half as much.
+    """
     try:
         candidates = _int16_candidates()
     except NoKernelsError as why:
         _warn("int16", str(why))
-        return None
-    if has_fast_bfloat16(torch.device("cpu")):
-        candidates.append(Kernels(torch.bfloat16))
-    by_name = {each.name: each for each in candidates}
-    key = cpu_description(), str(torch.__version__), source_digest(), list(by_name)
-    times_s = json.loads(remembered("timings", key, lambda: json.dumps(_times_s(by_name)).encode()))
-    if not times_s.keys() - {"bfloat16"}:
+        return {}
+    key = cpu_description(), str(torch.__version__), list(map(build_key, candidates))
+    if has_fast_bfloat16(_CPU):
+        candidates[_BFLOAT16] = Backend(torch.bfloat16)
+    times_s = json.loads(remembered("timings", key, lambda: json.dumps(_measure(candidates)).encode()))
+    if not times_s.keys() - {_BFLOAT16}:
         _warn("int16", "their results are wrong on this machine")
-        return None
-    fastest = by_name[min(times_s, key=times_s.__getitem__)]
-    return fastest if isinstance(fastest, Int16Kernels) else None
+        return {}
+    return times_s
 
 
-def _int16_candidates() -> list[Kernels]:
-    """One for each width of vector, with VNNI where the CPU and the compiler have it."""
-    by_width: dict[str, Kernels] = {}
+def _int16_candidates() -> dict[str, Backend]:
+    """Return one for each width of vector, by instruction set. It has VNNI if the CPU and the compiler do."""
+    candidates: dict[str, Backend] = {}
     failures = []
     for name in reversed(instruction_sets()):
-        width = name.removesuffix(" VNNI")
         try:
-            by_width[width] = by_width.get(width) or Int16Kernels(name)
+            if f"{name} VNNI" not in candidates:
+                candidates[name] = Int16Backend(name)
         except NoKernelsError as error:
             failures.append(error)
-    if not by_width:
+    if not candidates:
         raise failures[-1]
-    return list(by_width.values())
+    return candidates
 
 
-def _times_s(candidates: dict[str, Kernels]) -> dict[str, float]:
-    """The quickest of several turns, which other work on the machine disturbs least. Wrong ones get none."""
-    cpu = torch.device("cpu")
+def _measure(candidates: dict[str, Backend]) -> dict[str, float]:
+    """Return the least time in seconds of each backend whose results are right.
+
+    The times are kept, so they must not depend on what else the machine is doing. They are therefore the CPU
+    time of one thread, which leaves out all waiting for a core or for another thread.
+    """
     layers = {}
-    for name, kernels in candidates.items():
+    for name, backend in candidates.items():
         try:
-            require_right(kernels, cpu)
+            require_right(backend, _CPU)
         except NoKernelsError:
             continue
-        layers[name] = [trial_layer(kernels, cpu, rows) for rows in _ROWS]
+        layers[name] = [trial_layer(backend, _CPU, rows) for rows in _ROWS]
     times_s = dict.fromkeys(layers, math.inf)
-    for _ in range(_TURNS):
-        for name, runs in layers.items():
-            started_s = time.perf_counter()
-            for run in runs:
-                run()
-            times_s[name] = min(times_s[name], time.perf_counter() - started_s)
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        for _ in range(_TURNS if len(layers) > 1 else 1):
+            for name, runs in layers.items():
+                started_s = time.thread_time()
+                for run in runs:
+                    run()
+                times_s[name] = min(times_s[name], time.thread_time() - started_s)
+    finally:
+        torch.set_num_threads(threads)
     return times_s
 
 

@@ -8,13 +8,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from vlachunk.models.kernels.operators import Activation, Kernels, Norm, Rotation
+from vlachunk.models.kernels.backend import Activation, Backend, Norm, Rotation
 from vlachunk.models.linear import Linear
 
 _GATE_BLOCK = 1024
 
 
-class FusedKernels(Kernels):
+class TritonBackend(Backend):
     def __init__(self, dtype: torch.dtype) -> None:
         super().__init__(dtype)
         self.name = f"{self.precision} (Triton)"

@@ -66,6 +66,10 @@ typedef struct {
 void multiply_panel(const RowBlock *rows, size count, const PanelBlock *panel, size depth, Sums start,
                     Sums out, const void *next);
 
+// The same in float32, where the panel is [depth, PANEL]. It writes to `out`, or `adds` to it.
+void multiply_float_panel(const float *rows, size stride, size count, const float *panel, size depth,
+                          int adds, Sums out, const void *next);
+
 INLINE float squares_of(const float *values, size count) {
     floats even = {0}, odd = {0};
     for (size at = 0; at < count; at += PANEL) {

@@ -1,10 +1,6 @@
 // A layer's products, with the norm before them and the bias, activation, residual and rounding after.
-#include "int16.h"
-
-#define TASK_ROWS 96  // with a strip's sums, they stay in the second-level cache
-#define STRIP_STRIDE (2 * BLOCK + LANES)  // not a power of two, or the rows would share the cache's sets
-
-enum Activation { NONE, SILU, GELU_TANH };
+#include "activation.h"
+#include "tasks.h"
 
 size panel_columns(void) { return PANEL; }
 size packed_bytes(size columns, size depth) { return factor_bytes(columns, depth); }
@@ -61,12 +57,6 @@ void round_rows(const float *x, size rows, size width, double eps, size is_centr
     }
 }
 
-// Both are x * sigmoid(z).
-INLINE floats activated(floats x, size activation) {
-    floats power = activation == SILU ? x * -LOG2_E : x * (-2.30220820f - 0.10294324f * x * x);
-    return x / (1 + two_to(at_most(splat(126), at_least(splat(-126), power))));
-}
-
 // With `is_gated`, each panel is LANES gates and then the LANES values that they scale.
 INLINE void activate_and_round(float *sums, size columns, size activation, size is_gated, RowBlock *out) {
     size count = is_gated ? columns / 2 : columns;
@@ -79,41 +69,6 @@ INLINE void activate_and_round(float *sums, size columns, size activation, size 
     }
     if (count % PANEL) AT(sums + count) = splat(0);
     round_block(sums, count, sum_of(squares), out);
-}
-
-// A product is cut into bands of rows and strips of panels, and each thread takes one task after another.
-typedef struct {
-    size rows, panels, bands, strip_panels;
-    size whole;   // so many tasks are a whole band of a strip
-    size pieces;  // each one after those is cut into so many, so that the threads finish together
-    size count;
-} Tasks;
-
-typedef struct {
-    size top, rows, strip, first_panel, end_panel;
-} Task;
-
-// If the result is rounded, a strip must give exactly one block of it, from `rounded_panels`.
-INLINE Tasks plan(size rows, size panels, size rounded_panels, size threads) {
-    Tasks tasks = {rows, panels, parts(rows, TASK_ROWS), rounded_panels ? rounded_panels : BLOCK / PANEL};
-    if (!rounded_panels && tasks.bands < 2 * threads)
-        tasks.strip_panels = parts(panels, threads * parts(panels, threads * tasks.strip_panels));
-    size all = tasks.bands * parts(panels, tasks.strip_panels);
-    tasks.whole = all - least(all, threads);
-    tasks.pieces = least(4, parts(rows / tasks.bands, 24));
-    tasks.count = tasks.whole + (all - tasks.whole) * tasks.pieces;
-    return tasks;
-}
-
-INLINE Task task_at(const Tasks *tasks, size index) {
-    size pieces = index < tasks->whole ? 1 : tasks->pieces;
-    size whole = index < tasks->whole ? index : tasks->whole + (index - tasks->whole) / pieces;
-    size piece = whole % tasks->bands * pieces + (index - tasks->whole) % pieces;
-    size top = piece * tasks->rows / (tasks->bands * pieces);
-    size bottom = (piece + 1) * tasks->rows / (tasks->bands * pieces);
-    size strip = whole / tasks->bands;
-    size first = strip * tasks->strip_panels;
-    return (Task){top, bottom - top, strip, first, least(first + tasks->strip_panels, tasks->panels)};
 }
 
 // Sums that are not rounded: out = sums, or out += gate * sums.
@@ -130,8 +85,8 @@ void product(const RowBlock *x, size rows, const void *weight, const float *bias
              size activation, size is_gated, size adds, const float *gate, size gate_stride, void *out,
              size threads) {
     if (!rows) return;
-    size rounded_panels = activation ? (is_gated ? 2 : 1) * BLOCK / PANEL : 0;
-    Tasks tasks = plan(rows, parts(columns, PANEL), rounded_panels, threads);
+    // If the result is rounded, a strip must give exactly one block of it.
+    Tasks tasks = plan(rows, parts(columns, PANEL), (is_gated ? 2 : 1) * BLOCK / PANEL, activation, threads);
     size blocks = parts(depth, BLOCK);
     size taken = 0;
 #pragma omp parallel num_threads(threads) if (rows * columns * depth > 1 << 18)

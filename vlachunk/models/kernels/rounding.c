@@ -4,6 +4,7 @@
 // For a block whose squares float32 cannot hold: zeros, extremes, NaN and infinity.
 static void round_unusual_block(const float *values, size count, RowBlock *out) {
     double squares = 0;
+#pragma omp simd reduction(+ : squares)
     for (size at = 0; at < count; at++) squares += (double)values[at] * values[at];
     double scale = sqrt(squares) / ROW_LENGTH;
     memset(out->values, 0, sizeof out->values);

@@ -1,4 +1,4 @@
-// The vector operations of the int16 kernels, for whichever of AVX2 and AVX-512 the compiler is given.
+// The vector operations of the kernels, for whichever of AVX2 and AVX-512 the compiler is given.
 #pragma once
 
 #include <immintrin.h>
@@ -62,6 +62,11 @@ INLINE bits add_pair_products(bits sums, bits a, bits b) {
     bits products;
     __asm__("vpmaddwd %3, %2, %1\n\tvpaddd %1, %0, %0" : "+v"(sums), "=&v"(products) : "v"(a), "v"(b));
 #endif
+    return sums;
+}
+
+INLINE floats add_products_of(floats sums, floats a, floats b) {
+    __asm__("vfmadd231ps %2, %1, %0" : "+v"(sums) : "v"(a), "v"(b));
     return sums;
 }
 

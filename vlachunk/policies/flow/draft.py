@@ -15,13 +15,11 @@ from torch import Tensor, nn
 from torch.nn.functional import pad
 
 from vlachunk.control.draft import BLOCKS, CONVOLUTIONS, MOST_DEVIATIONS, VIEW_GAIN, VIEW_PIXELS
-from vlachunk.policies.flow.engine import FlowEngine, FlowRequest
-from vlachunk.policies.flow.network import PrefixCache
+from vlachunk.policies.stages import ChunkLayout, Denoiser, predict_actions
 from vlachunk.policies.weights import Residual
 from vlachunk.speculation.acceptance import accepted_prefix
 
 _CHANNELS = (3, 16, 32, 32)
-LEVEL_STEPS = 20  # a level of noise is a multiple of 1 / this
 LEAST_ROWS = 4  # fewer would not last until the next request
 _WINDOW_ROWS = 32
 _SPIKE = 5.0
@@ -105,46 +103,40 @@ def audit_noise(shape: Sequence[int]) -> Tensor:
     return torch.randn(*shape, generator=torch.Generator().manual_seed(0))
 
 
-class Auditor:
-    """On the engine. Sessions share it. Call it only while its engine is `running`."""
+class Auditor[Context]:
+    """Audits the drafts of one policy. Sessions share it."""
 
     def __init__(
         self,
-        engine: FlowEngine,
+        denoiser: Denoiser[Context],
+        layout: ChunkLayout,
         levels: Sequence[float],
-        shape: tuple[int, int],
+        noise: float,
         scale: Tensor,
-        noise: float = 1.0,
     ) -> None:
-        """`shape` is the expert's rows and action size, and `scale` each joint's standard deviation."""
-        self.engine = engine
+        """It adds `noise` times the noise that each level stands for. `scale` is each joint's deviation."""
+        self._denoiser = denoiser
+        self.levels = list(levels)
         self.scale = scale.cpu()
-        steps = torch.tensor([round((1 - each) * LEVEL_STEPS) for each in levels])
-        self.steps = steps.to(engine.device)
-        self.noise = (noise * audit_noise(shape)).repeat(len(levels), 1, 1).to(engine.device)
-        self.denoise = engine.stage(self._endings)
-        engine.rehearse(self._rehearse)
+        self.noise = noise * audit_noise((layout.rows, layout.size))
+        self._schedule = layout.schedule
 
     @property
     def scored_rows(self) -> int:
-        """In its one pass, over all levels of noise."""
-        return self.noise.shape[:2].numel()
+        """The number of rows in the pass that an audit adds, or 0 if it adds none."""
+        return len(self.levels) * len(self.noise) if self._schedule else 0
 
-    def moves(self, context: PrefixCache, actions: Tensor) -> Tensor:
-        """How far the expert would move the actions [rows, joints], in deviations: [levels, rows, joints]."""
-        endings = self.denoise(context, self.engine.upload(actions))
-        return (endings.cpu() - actions) / self.scale
-
-    def _endings(self, context: PrefixCache, actions: Tensor) -> Tensor:
+    def moves(self, context: Context, actions: Tensor) -> Tensor:
+        """Return how far the policy would move the actions [rows, joints], in deviations: [levels, rows, joints]."""
         joints = actions.shape[1]
-        level = 1 - self.steps[:, None, None] / LEVEL_STEPS
-        noisy = torch.lerp(pad(actions, (0, self.noise.shape[2] - joints)), self.noise, level)
-        velocities = self.engine.network.expert.velocities(context, noisy, self.steps, LEVEL_STEPS)
-        return (noisy - level * velocities)[..., :joints]
-
-    def _rehearse(self, request: FlowRequest, context: PrefixCache) -> None:
-        if len(request.words) == 1:
-            self.denoise(context, self.engine.upload(torch.zeros(self.noise.shape[1], len(self.scale))))
+        if self._schedule:
+            padded = pad(actions, (0, self.noise.shape[1] - joints))
+            noisy = torch.stack([padded.lerp(self.noise, level) for level in self.levels])
+            predicted = predict_actions(self._denoiser, self._schedule, context, noisy, self.levels)
+        else:
+            assert isinstance(context, Tensor)
+            predicted = context.float().cpu().expand(len(self.levels), -1, -1)
+        return (predicted[..., :joints] - actions) / self.scale
 
 
 def distances(moves: Tensor, actions: Tensor, speeds: Sequence[int]) -> Tensor:

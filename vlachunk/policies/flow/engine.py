@@ -1,17 +1,14 @@
 """A request to a flow policy, laid out for its network and run in three stages: encode, prefill and steps."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass, field
-from threading import Lock
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from vlachunk.models.devices import Graphs, upload
-from vlachunk.models.kernels.operators import Kernels
+from vlachunk.models.kernels.backend import Backend
 from vlachunk.policies.flow.network import (
     HIDDEN,
     Earlier,
@@ -22,6 +19,7 @@ from vlachunk.policies.flow.network import (
     PrefixTokens,
     VisionTower,
 )
+from vlachunk.policies.stages import StageRunner
 
 _WORDS_STEP = 64  # fixed shapes have room for a multiple of so many words
 
@@ -36,12 +34,8 @@ class FlowNetwork:
     markers: tuple[Sequence[int], Sequence[int]] = ((), ())  # the words before and after each camera slot
 
     @property
-    def kernels(self) -> list[Kernels]:
-        return [self.vision.kernels, self.backbone.kernels, self.expert.kernels]
-
-    @property
-    def kernel_names(self) -> str:
-        return " and ".join(dict.fromkeys(each.name for each in self.kernels))
+    def backends(self) -> list[Backend]:
+        return [self.vision.backend, self.backbone.backend, self.expert.backend]
 
     def prefill(self, image_tokens: Tensor, prompt: PrefixTokens) -> PrefixCache:
         return self.expert.context(self.backbone(image_tokens, prompt), prompt)
@@ -60,32 +54,36 @@ class FlowRequest(NamedTuple):
     rows: NoisyRows
 
 
-@dataclass
-class FlowEngine:
+class FlowEngine(StageRunner):
     """With `fixed_shapes`, which needs CUDA, prompts have a few lengths, and each stage is a graph."""
 
-    network: FlowNetwork
-    device: torch.device
-    fixed_shapes: bool
-    _prepared: set[object] = field(default_factory=set)
-
-    def __post_init__(self) -> None:
-        network = self.network
-        self._turn = Lock()
-        self.graphs = Graphs(self.device) if self.fixed_shapes else None
+    def __init__(self, network: FlowNetwork, device: torch.device, fixed_shapes: bool) -> None:
+        super().__init__(device, fixed_shapes)
+        self.network = network
+        self.fixed_shapes = fixed_shapes
         self.encode = self.stage(network.vision.__call__)
         self.prefill = self.stage(network.prefill)
         self.integrate = self.stage(network.expert.integrate)
-        self._rehearsals: list[Callable[[FlowRequest, PrefixCache], object]] = []
+        self.velocities = self.stage(network.expert.velocities)
+        self._prepared: set[object] = set()
+        self._audit_levels: set[int] = set()
 
-    def stage[**Given, Result](self, function: Callable[Given, Result]) -> Callable[Given, Result]:
-        """As a graph, with fixed shapes. Call it only while `running`."""
-        return self.graphs.of(function) if self.graphs else function
-
-    def rehearse(self, later_stages: Callable[[FlowRequest, PrefixCache], object]) -> None:
-        """Have these captured too, for each length of prompt, with the next request."""
-        self._rehearsals.append(later_stages)
+    def prepare_audits(self, levels: int) -> None:
+        """Have passes over so many chunks captured too, for each length of prompt, with the next request."""
+        self._audit_levels.add(levels)
         self._prepared.clear()
+
+    def context(self, request: FlowRequest) -> PrefixCache:
+        """Run all that comes before the steps. The result lasts until the next request."""
+        with self.running():
+            images, prompt, _ = self.inputs(request)
+            return self.prefill(self.encode(images), prompt)
+
+    def denoise(self, context: PrefixCache, x: Tensor, t: Tensor) -> Tensor:
+        """As `Stages.denoise`."""
+        with self.running():
+            times = self.network.expert.timing.sinusoids(t.cpu())
+            return self.velocities(context, self.upload(x), self.upload(times)).clone()
 
     @property
     def streams(self) -> bool:
@@ -171,17 +169,8 @@ class FlowEngine:
             for room in range(_WORDS_STEP, most + _WORDS_STEP, _WORDS_STEP):
                 context = self.prefill(self.encode(images), self._prompt(wordless, images, room))
                 self.integrate(context, rows, [], 0, True)
-                for later_stages in self._rehearsals:
-                    later_stages(request, context)
-
-    def upload(self, values: Tensor | None) -> Tensor:
-        assert values is not None
-        return upload(values, self.device)
-
-    @contextmanager
-    def running(self) -> Iterator[None]:
-        with self._turn, torch.inference_mode(), torch.autocast(self.device.type, enabled=False):
-            yield
+                for levels in self._audit_levels if len(request.words) == 1 else ():
+                    self.denoise(context, rows.noise.expand(levels, -1, -1), torch.ones(levels))
 
 
 def _is_seen(camera: Camera) -> bool:

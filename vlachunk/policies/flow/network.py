@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import interpolate, pad, silu
 
-from vlachunk.models.kernels.operators import Activated, Kernels, Norm, Rotation
+from vlachunk.models.kernels.backend import Activated, Backend, Norm, Rotation
 from vlachunk.models.linear import Linear
 
 _BIAS_ALIGNMENT = 16  # of its rows, or CUDA's fused attention copies it at every call
@@ -47,7 +47,7 @@ class Heads:
 class DecoderLayer:
     """One decoder layer."""
 
-    kernels: Kernels
+    backend: Backend
     heads: Heads
     project: Linear  # to queries, and then keys and values if it has its own
     attention_out: Linear
@@ -68,16 +68,16 @@ class DecoderLayer:
         `norms` are its own two and the next layer's first. `memory` is the keys and values to attend to,
         [2, batch, heads, tokens, head size]. If it has its own, it writes them over the last tokens.
         """
-        kernels = self.kernels
+        backend = self.backend
         heads = self.heads
         first, second, following = norms
         batch, rows = rotation.cos.shape[:2]
-        projected = kernels.project(self.project, normed).view(batch, rows, -1, heads.size)
+        projected = backend.project(self.project, normed).view(batch, rows, -1, heads.size)
         own = memory[:, :, :, -rows:] if projected.shape[2] > heads.queries else None
-        queries = kernels.rotate(projected, rotation, own).reshape(batch, -1, heads.keys, heads.size)
-        attended = kernels.attend(queries.transpose(1, 2), memory[0], memory[1], bias)
-        normed = kernels.add_and_norm(x, self.attention_out, attended.reshape(len(x), -1), first, second)
-        return kernels.add_and_norm(x, self.down, self.gate_up(normed), second, following)
+        queries = backend.rotate(projected, rotation, own).reshape(batch, -1, heads.keys, heads.size)
+        attended = backend.attend(queries.transpose(1, 2), memory[0], memory[1], bias)
+        normed = backend.add_and_norm(x, self.attention_out, attended.reshape(len(x), -1), first, second)
+        return backend.add_and_norm(x, self.down, self.gate_up(normed), second, following)
 
 
 def rotary_frequencies(head_size: int) -> Tensor:
@@ -128,7 +128,7 @@ class VisionTower:
     merge: int  # patches a side that become one token
     connector: Linear
     scale: float
-    kernels: Kernels
+    backend: Backend
 
     def tokens(self, image: Tensor) -> int:
         return (image.shape[-2] // self.patch) * (image.shape[-1] // self.patch) // self.merge**2
@@ -146,7 +146,7 @@ class VisionTower:
     def _see(self, images: Tensor) -> Tensor:
         count, _, height, width = images.shape
         side = self.patch
-        dtype = self.kernels.dtype
+        dtype = self.backend.dtype
         # A product and not a convolution, which CUDA would round to TF32.
         patches = images.to(dtype).unfold(2, side, side).unfold(3, side, side).permute(0, 2, 3, 1, 4, 5)
         places = self.places(height, width)
@@ -160,15 +160,15 @@ class VisionTower:
 
     def _transform(self, x: Tensor, count: int) -> None:
         """Runs the layers on the patches of `count` images, [count * patches, width], in place."""
-        kernels = self.kernels
+        backend = self.backend
         norms = [*(layer.attention_norm for layer in self.layers), self.norm]
-        normed = kernels.norm(x, norms[0])
+        normed = backend.norm(x, norms[0])
         for layer, following in zip(self.layers, norms[1:], strict=True):
-            projected = kernels.project(layer.project, normed).view(count, len(x) // count, 3, self.heads, -1)
+            projected = backend.project(layer.project, normed).view(count, len(x) // count, 3, self.heads, -1)
             queries, keys, values = projected.permute(2, 0, 3, 1, 4)
-            mixed = kernels.attend(queries, keys, values, None).reshape(x.shape)
-            normed = kernels.add_and_norm(x, layer.attention_out, mixed, layer.attention_norm, layer.mlp_norm)
-            normed = kernels.add_and_norm(x, layer.down, layer.up(normed), layer.mlp_norm, following)
+            mixed = backend.attend(queries, keys, values, None).reshape(x.shape)
+            normed = backend.add_and_norm(x, layer.attention_out, mixed, layer.attention_norm, layer.mlp_norm)
+            normed = backend.add_and_norm(x, layer.down, layer.up(normed), layer.mlp_norm, following)
 
 
 class PrefixTokens(NamedTuple):
@@ -189,7 +189,7 @@ class LanguageModel:
     norms: Sequence[Norm]  # two for each block, and one for `last`
     heads: Heads
     frequencies: Tensor
-    kernels: Kernels
+    backend: Backend
 
     def __call__(self, image_tokens: Tensor, prompt: PrefixTokens) -> list[Tensor]:
         """Each layer's keys and values, [2, batch, heads, tokens, head size]."""
@@ -202,88 +202,100 @@ class LanguageModel:
             is_state = torch.arange(tokens, device=x.device) == tokens - 1
             visible = visible & (is_state[:, None] | ~is_state)
         shape = 2, batch, self.heads.keys, tokens, self.heads.size
-        memories = [x.new_empty(shape, dtype=self.kernels.dtype) for _ in range(len(self.blocks) + 1)]
+        memories = [x.new_empty(shape, dtype=self.backend.dtype) for _ in range(len(self.blocks) + 1)]
         x = x.flatten(0, 1)
-        kernels = self.kernels
+        backend = self.backend
         rotation = Rotation.at(prompt.positions, self.frequencies)
-        bias = self.heads.bias(visible, kernels.dtype)
-        normed = kernels.norm(x, self.norms[0])
+        bias = self.heads.bias(visible, backend.dtype)
+        normed = backend.norm(x, self.norms[0])
         for index, block in enumerate(self.blocks):
             normed = block(x, normed, self.norms[2 * index : 2 * index + 3], rotation, memories[index], bias)
-        projected = kernels.project(self.last, normed).view(batch, tokens, -1, self.heads.size)
-        kernels.rotate(projected, rotation, memories[-1])
+        projected = backend.project(self.last, normed).view(batch, tokens, -1, self.heads.size)
+        backend.rotate(projected, rotation, memories[-1])
         return memories
 
 
 @dataclass(eq=False)
-class TimeInInput:
-    """SmolVLA and pi0: a two-layer network mixes each action with the time."""
+class TimeEncoding:
+    """How the expert learns the time. A subclass turns each time into a *code*, which its input reads."""
 
     _action_in: Linear
-    _mix_in: Linear
-    _mix_out: Linear
+    _width: int
     _periods: Periods
-    norms: Sequence[Norm]
-    _tables: dict[int, tuple[Tensor, Tensor]] = field(default_factory=dict)
+    _tables: dict[int, Tensor] = field(default_factory=dict, init=False)
 
-    def __call__(
-        self, actions: Tensor, step: int | Tensor, steps: int, held: Tensor | None
-    ) -> tuple[Tensor, Sequence[Norm]]:
-        """For actions [n, action size], the expert's input [n, width] and its norms. `step` may be [n]."""
+    def __call__(self, actions: Tensor, codes: Tensor) -> tuple[Tensor, Sequence[Norm]]:
+        """Return the expert's input [n, width] and its norms, for actions [n, size] and codes [n or 1, ...]."""
+        raise NotImplementedError
+
+    def codes(self, sinusoids: Tensor) -> Tensor:
+        raise NotImplementedError
+
+    def sinusoids(self, times: Tensor) -> Tensor:
+        """Return float32 [n, width] for times [n]. It needs float64, so both are on the host."""
+        shortest, longest = self._periods
+        period = shortest * (longest / shortest) ** torch.linspace(
+            0, 1, self._width // 2, dtype=torch.float64
+        )
+        angles = times[:, None] * (2 * torch.pi / period)
+        return torch.cat([angles.sin(), angles.cos()], dim=1).float()
+
+    def table(self, steps: int, device: torch.device) -> Tensor:
+        """Return the codes [steps + 1, ...] for each step's time from 1 down, and then for 0."""
         if steps not in self._tables:
-            self._tables[steps] = self._folded(actions, steps)
-        matrix, by_step = self._tables[steps]
-        return self._mix_out(silu(torch.addmm(by_step[step], actions, matrix))), self.norms
-
-    def _folded(self, like: Tensor, steps: int) -> tuple[Tensor, Tensor]:
-        """Up to the activation all is linear, so it is one small matrix, and a bias for each step."""
-        size = like.shape[1]
-        embedded = self._action_in(torch.eye(size + 1, size).to(like.device))  # the last row is zero's
-        times = _sinusoids(steps, embedded.shape[1], self._periods).to(like.device)
-        mixed = self._mix_in(torch.cat([embedded, torch.zeros_like(embedded)], dim=1))
-        by_step = self._mix_in(torch.cat([embedded[-1:].expand_as(times), times], dim=1))
-        return mixed[:-1] - mixed[-1], by_step
+            times = torch.tensor(
+                [1 + step * (-1 / steps) for step in range(steps)] + [0], dtype=torch.float32
+            )
+            self._tables[steps] = self.codes(self.sinusoids(times).to(device))
+        return self._tables[steps]
 
 
 @dataclass(eq=False)
-class TimeInNorms:
+class TimeInInput(TimeEncoding):
+    """SmolVLA and pi0: a two-layer network mixes each action with the time.
+
+    Up to its activation all is linear, so that is one small matrix for the action, and a bias for the time.
+    """
+
+    _mix_in: Linear
+    _mix_out: Linear
+    norms: Sequence[Norm]
+    _action_size: int
+    _device: torch.device
+
+    def __post_init__(self) -> None:
+        size = self._action_size
+        embedded = self._action_in(torch.eye(size + 1, size).to(self._device))  # the last row is zero's
+        mixed = self._mix_in(torch.cat([embedded, torch.zeros_like(embedded)], dim=1))
+        self._embedded_zero = embedded[-1:]
+        self._matrix = mixed[:-1] - mixed[-1]
+
+    def __call__(self, actions: Tensor, codes: Tensor) -> tuple[Tensor, Sequence[Norm]]:
+        return self._mix_out(silu(torch.addmm(codes, actions, self._matrix))), self.norms
+
+    def codes(self, sinusoids: Tensor) -> Tensor:
+        return self._mix_in(torch.cat([self._embedded_zero.expand_as(sinusoids), sinusoids], dim=1))
+
+
+@dataclass(eq=False)
+class TimeInNorms(TimeEncoding):
     """pi0.5: the time sets each norm's gain, shift and gate."""
 
-    _action_in: Linear
     _time_in: Linear
     _time_out: Linear
-    _periods: Periods
     _modulations: Sequence[Linear]
     _eps: float
-    _tables: dict[int, Tensor] = field(default_factory=dict)
 
-    def __call__(
-        self, actions: Tensor, step: int | Tensor, steps: int, held: Tensor | None
-    ) -> tuple[Tensor, Sequence[Norm]]:
-        """As `TimeInInput`'s. Rows that are `held`, bool [batch, rows], have a clean action's time."""
-        x = self._action_in(actions)
-        if steps not in self._tables:
-            times = _sinusoids(steps, x.shape[1], self._periods).to(x.device)
-            condition = silu(self._time_out(silu(self._time_in(times))))
-            table = torch.stack([each(condition) for each in self._modulations], dim=1).unflatten(2, (3, -1))
-            table[:, :, 0] += 1
-            self._tables[steps] = table
-        now = self._tables[steps][step]
-        clean = self._tables[steps][-1]
-        if isinstance(step, Tensor):
-            now = now.movedim(0, 2)
-        elif held is not None:
-            now = torch.where(held.reshape(-1, 1), clean[:, :, None], now[:, :, None])
-        return x, [Norm(self._eps, gain, shift, gate) for gain, shift, gate in now]
+    def __call__(self, actions: Tensor, codes: Tensor) -> tuple[Tensor, Sequence[Norm]]:
+        by_norm = codes[0] if len(codes) == 1 else codes.movedim(0, 2)
+        return self._action_in(actions), [Norm(self._eps, gain, shift, gate) for gain, shift, gate in by_norm]
 
-
-def _sinusoids(steps: int, width: int, periods: Periods) -> Tensor:
-    """[steps + 1, width], for each step's time from 1 down, and then for 0."""
-    times = torch.tensor([1 + step * (-1 / steps) for step in range(steps)] + [0], dtype=torch.float32)
-    shortest, longest = periods
-    period = shortest * (longest / shortest) ** torch.linspace(0, 1, width // 2, dtype=torch.float64)
-    angles = times[:, None] * (2 * torch.pi / period)
-    return torch.cat([angles.sin(), angles.cos()], dim=1).float()
+    def codes(self, sinusoids: Tensor) -> Tensor:
+        """Return [n, norms, 3, width]."""
+        condition = silu(self._time_out(silu(self._time_in(sinusoids))))
+        codes = torch.stack([layer(condition) for layer in self._modulations], dim=1).unflatten(2, (3, -1))
+        codes[:, :, 0] += 1
+        return codes
 
 
 class PrefixCache(NamedTuple):
@@ -328,14 +340,14 @@ type Earlier = list[list[Tensor]]
 
 @dataclass(frozen=True)
 class Expert:
-    timing: TimeInInput | TimeInNorms
+    timing: TimeEncoding
     state_in: Linear | None  # pi0's state is a first row, which attends to no action
     layers: Sequence[ExpertLayer]
     action_out: Linear
     heads: Heads
     frequencies: Tensor
     is_causal: bool  # whether a row attends only to those before it
-    kernels: Kernels
+    backend: Backend
 
     def context(self, memories: list[Tensor], prompt: PrefixTokens) -> PrefixCache:
         """From the backbone's keys and values. What is the same at every step is done here."""
@@ -357,11 +369,15 @@ class Expert:
         own = [each[:, :, :, tokens:] for each in memories if each.shape[3] > tokens]
         held = None if rows.held is None else rows.held[..., None]
         actions = rows.noise if held is None else torch.where(held, rows.prefix, rows.noise)
+        table = self.timing.table(steps, actions.device)
         written: Earlier = []
         for step in range(steps):
             if earlier and own:
                 torch._foreach_copy_([each[:, :, :, :start] for each in own], earlier[step])
-            x, norms = self.timing(actions.flatten(0, 1), step, steps, rows.held)
+            codes = table[step : step + 1]
+            if held is not None:  # those rows have a clean action's time
+                codes = table[torch.where(held.flatten(), steps, step)]
+            x, norms = self.timing(actions.flatten(0, 1), codes)
             velocity = self._velocity(x, norms, memories, sight).view(actions.shape)
             if not is_last:
                 written.append([each.clone() for each in own])
@@ -371,12 +387,15 @@ class Expert:
             actions = actions if held is None else torch.where(held, rows.prefix, actions)
         return actions, written
 
-    def velocities(self, context: PrefixCache, noisy: Tensor, step: Tensor, steps: int) -> Tensor:
-        """For one request's chunks [n, rows, action size], each at its own `step`, int64 [n], in one pass."""
+    def velocities(self, context: PrefixCache, noisy: Tensor, times: Tensor) -> Tensor:
+        """Run one pass on chunks [n, rows, action size], each with its own time's sinusoids [n, width]."""
         count, rows, _ = noisy.shape
         memories = [each.expand(-1, count, -1, -1, -1) for each in context.memories]
         context = PrefixCache(memories, context.visible.expand(count, -1))
-        x, norms = self.timing(noisy.flatten(0, 1), step[:, None].expand(-1, rows).flatten(), steps, None)
+        codes = self.timing.codes(times)
+        x, norms = self.timing(
+            noisy.flatten(0, 1), codes[:, None].expand(-1, rows, *codes.shape[1:]).flatten(0, 1)
+        )
         sight = self._sight(context, 0, rows)
         return self._velocity(x, norms, self._with_room(context, rows), sight).view(noisy.shape)
 
@@ -390,9 +409,9 @@ class Expert:
         visible = torch.cat([context.visible[:, None].expand(shape), sees.expand(shape)], -1)
         return _Sight(
             Rotation.at(context.visible.sum(1, keepdim=True) + places, self.frequencies),
-            self.heads.bias(visible, self.kernels.dtype),
+            self.heads.bias(visible, self.backend.dtype),
             Rotation.at(places, self.frequencies),  # these queries count from the chunk's start
-            self.heads.bias(context.visible[:, None], self.kernels.dtype),
+            self.heads.bias(context.visible[:, None], self.backend.dtype),
         )
 
     def _with_room(self, context: PrefixCache, rows: int) -> list[Tensor]:
@@ -407,7 +426,7 @@ class Expert:
 
     def _run_layers(self, x: Tensor, norms: Sequence[Norm], memories: list[Tensor], sight: _Sight) -> None:
         """On x [batch * rows, width], in place."""
-        normed = self.kernels.norm(x, norms[0])
+        normed = self.backend.norm(x, norms[0])
         for index, (block, _, cross) in enumerate(self.layers):
             rotation = sight.cross_rotation if cross else sight.rotation
             bias = sight.cross_bias if cross else sight.bias
@@ -415,11 +434,11 @@ class Expert:
 
     def _projected(self, memory: Tensor, cross: tuple[Linear, Linear] | None) -> Tensor:
         if not cross:
-            return memory.to(self.kernels.dtype)
+            return memory.to(self.backend.dtype)
         _, batch, heads, tokens, size = memory.shape
         flat = memory.transpose(2, 3).reshape(2, batch * tokens, -1).float()
         both = torch.stack([project(each) for project, each in zip(cross, flat.unbind(), strict=True)])
-        return both.view(2, batch, tokens, heads, size).transpose(2, 3).to(self.kernels.dtype).contiguous()
+        return both.view(2, batch, tokens, heads, size).transpose(2, 3).to(self.backend.dtype).contiguous()
 
     def _with_state(self, context: PrefixCache, x: Tensor) -> PrefixCache:
         assert isinstance(self.timing, TimeInInput)

@@ -1,24 +1,34 @@
 """`accelerate`: our samplers in a LeRobot policy object that its owner goes on using, and may change."""
 
 import inspect
+from collections.abc import Callable
+from contextlib import nullcontext
+from copy import deepcopy
+from functools import partial
+from pathlib import Path
 from threading import RLock
-from typing import Any, Unpack
+from typing import Any
 
 import torch
 from lerobot.policies import PreTrainedPolicy
+from safetensors import safe_open
 from torch import Tensor
 
 from vlachunk.errors import InputError, logger, require_choice
 from vlachunk.models.devices import resolve_dtype, rounds_float32_products
-from vlachunk.policies.flow.engine import FlowEngine
+from vlachunk.models.lowering import LoweredModule
 from vlachunk.policies.folders import find_policy
-from vlachunk.policies.lerobot import checking
-from vlachunk.policies.lerobot.families import FLOW_ADAPTERS
-from vlachunk.policies.lerobot.flow import ExactSampler, FlowAdapter
+from vlachunk.policies.lerobot import changes, checking
+from vlachunk.policies.lerobot.adapter import Adapter
+from vlachunk.policies.lerobot.draft_inputs import Batch
+from vlachunk.policies.lerobot.families import ADAPTERS
+from vlachunk.policies.lerobot.flow import FlowAdapter
+from vlachunk.policies.lerobot.lowering import checked_lowering
 from vlachunk.policies.lerobot.relaxed import AuditedDraft, StoredDraft, load_flow_draft
-from vlachunk.policies.lerobot.sampler import Batch, Sampler, Sampling
+from vlachunk.policies.lerobot.sampler import Sampler, StagedSampler, as_actions
 from vlachunk.policies.lerobot.weights import UnsupportedModelError, WeightConverter
 from vlachunk.policies.options import Options
+from vlachunk.speculation.acceptance import DYNAMIC, require_depth
 from vlachunk.types import DECODINGS, LOSSY_DECODINGS, STATE, decoding_label
 
 _METHODS = ("predict_action_chunk", "select_action", "reset")
@@ -31,12 +41,13 @@ def accelerate[Policy](
     decoding: str = "exact",
     tolerance: float | None = None,
     refresh: int | None = None,
+    depth: int | str = DYNAMIC,
 ) -> Policy:
-    """Make a SmolVLA, pi0 or pi0.5 object sample its chunks on our engine, and return that same object.
+    """Make a LeRobot policy object give its chunks sooner, and return that same object.
 
-    The engine is compared with LeRobot's code first, and follows later changes to the policy. The other
-    arguments are as for `load_policy`. The lossy decodings use the draft in the folder that the policy came
-    from. Any other LeRobot policy comes back unchanged, with a line that says so.
+    The faster path is compared with LeRobot's code first, and follows later changes to the policy. The other
+    arguments are as for `load_policy`. The lossy decodings are for SmolVLA, pi0 and pi0.5, and use the draft in
+    the folder that the policy came from.
     """
     given: Any = policy
     inner = given.get_base_model() if hasattr(given, "get_base_model") else given  # PEFT's wrapper
@@ -45,35 +56,31 @@ def accelerate[Policy](
             f"accelerate takes a LeRobot policy, not {type(policy).__name__}. For a folder, use load_policy."
         )
     kind = inner.config.type
-    known = ", ".join(FLOW_ADAPTERS)
-    require_choice("decoding", decoding, [each for each in DECODINGS if each != "plain"])
-    options = Options(decoding, tolerance, refresh=refresh)
-    if kind not in FLOW_ADAPTERS and options != Options():
-        raise InputError(f"Only {known} can be given a draft here, and this is a {kind} policy.")
-    if kind not in FLOW_ADAPTERS:
-        logger.warning(f"This {kind} policy runs as it is: accelerate speeds up only {known}.")
-        return policy
+    require_choice("decoding", decoding, [name for name in DECODINGS if name != "plain"])
+    require_depth(depth)
+    drafted = [name for name, adapter in ADAPTERS.items() if issubclass(adapter, FlowAdapter)]
+    if kind not in drafted and Options(decoding, tolerance, refresh=refresh) != Options():
+        raise InputError(f"Only {', '.join(drafted)} can be given a draft here, and this is a {kind} policy.")
     if dtype is not None:
         require_choice("dtype", str(dtype).removeprefix("torch."), ("float32", "bfloat16"))
+    options = Options(decoding, tolerance, depth=depth, refresh=refresh)
     options.require_those_of_flow()
-    _install(FLOW_ADAPTERS[kind](inner), None if dtype is None else resolve_dtype(dtype), options)
+    _install(inner, None if dtype is None else resolve_dtype(dtype), options)
     return policy
 
 
-def _install(adapter: FlowAdapter, dtype: torch.dtype | None, options: Options) -> None:
-    policy = adapter.policy
+def _install(policy: PreTrainedPolicy, dtype: torch.dtype | None, options: Options) -> None:
     kind = policy.config.type
     for name in vars(policy).keys() & _METHODS:
         if not isinstance(inspect.unwrap(vars(policy)[name]), _Method):
             checking.warn_of_plain(kind, f"its {name} was replaced. Call accelerate before you replace it")
             return
-    draft = None
-    if options.decoding in LOSSY_DECODINGS:
-        if not policy.config.pretrained_path:
-            raise InputError("This policy has no folder, and so no draft. Load it with `from_pretrained`.")
-        draft = load_flow_draft(find_policy(policy.config.pretrained_path, policy.config.pretrained_revision))
-        logger.warning(f"This {kind} policy now decodes {decoding_label(options.decoding)}.")
-    accelerated = _Accelerated(adapter, dtype, draft, options)
+    accelerated: _Accelerated = _Lowered(policy, dtype)
+    if kind in ADAPTERS:
+        draft = _Draft(policy) if options.decoding in LOSSY_DECODINGS else None
+        if draft:
+            logger.warning(f"This {kind} policy now decodes {decoding_label(options.decoding)}.")
+        accelerated = _Staged(policy, dtype, ADAPTERS[kind](policy, options), draft)
     for name in _METHODS:
         if name in vars(policy):
             inspect.unwrap(vars(policy)[name]).accelerated = accelerated
@@ -90,106 +97,211 @@ class _Method:
 
     @property
     def __signature__(self) -> inspect.Signature:
-        policy = self.accelerated.adapter.policy
-        return inspect.signature(getattr(type(policy), self.__name__).__get__(policy))
+        return inspect.signature(self.accelerated.lerobots(self.__name__))
 
     @torch.compiler.disable
     def __call__(self, *arguments: object, **named: object) -> Any:
-        with self.accelerated.turn, torch.no_grad():
+        with self.accelerated.turn:
             return getattr(self.accelerated, self.__name__)(*arguments, **named)
 
 
 class _Accelerated:
-    """It looks for changes to the policy before each chunk, and follows them or lets LeRobot answer."""
-
-    def __init__(
-        self, adapter: FlowAdapter, dtype: torch.dtype | None, draft: StoredDraft | None, options: Options
-    ) -> None:
-        self.adapter = adapter
+    def __init__(self, policy: PreTrainedPolicy, dtype: torch.dtype | None) -> None:
+        self.policy = policy
         self.turn = RLock()
         self._dtype = dtype
-        self._draft = draft
-        self._options = options
-        self._exact: ExactSampler | None = None
-        self._drafting: Sampler | None = None
-        self._checked: object = None  # the structure that was compared with LeRobot's code
-        self._converted: object = None  # the weights that the engine holds
         self._warned: set[str] = set()
 
-    def __reduce__(self) -> tuple[object, ...]:
-        """A copy of the policy gets an engine of its own."""
-        return type(self), (self.adapter, self._dtype, self._draft, self._options)
+    def lerobots(self, name: str) -> Callable[..., Any]:
+        """Return the policy's own method."""
+        return getattr(type(self.policy), name).__get__(self.policy)
 
-    def reset(self) -> None:
-        policy = self.adapter.policy
-        type(policy).reset(policy)
-        if self._drafting:
-            self._drafting.reset()
-
-    def select_action(self, batch: Batch, **sampling: Unpack[Sampling]) -> Tensor:
-        policy = self.adapter.policy
-        queue = self.adapter.bypassed_queue()
-        if queue is not None and not queue and not policy._rtc_enabled():
-            actions = self._chunk(batch, {"noise": sampling.get("noise")})
-            if actions is not None:
-                queue.extend(actions.transpose(0, 1)[: policy.config.n_action_steps])
-        return type(policy).select_action(policy, batch, **sampling)
-
-    def predict_action_chunk(self, batch: Batch, **sampling: Unpack[Sampling]) -> Tensor:
-        """[batch, rows, joints]"""
-        policy = self.adapter.policy
-        actions = self._chunk(batch, sampling)
-        return type(policy).predict_action_chunk(policy, batch, **sampling) if actions is None else actions
-
-    def _chunk(self, batch: Batch, sampling: Sampling) -> Tensor | None:
-        """None where LeRobot's own code must answer."""
-        given: Any = {name: value for name, value in sampling.items() if value is not None}
-        if not (given.keys() <= Sampling.__optional_keys__ and self.adapter.takes(batch)):
-            return None
-        self.adapter.policy.eval()
-        if why := checking.owners_code(self.adapter.policy):
-            self._warn_once(why)
-            return None
-        self._follow_changes()
-        is_one_robot = STATE in batch and batch[STATE].shape[:-1] == (1,)
-        sampler = (self._drafting if is_one_robot else None) or self._exact
-        if not sampler:
-            return None
-        (whole,) = sampler.sample(batch, **given)
-        return whole.actions.to(self.adapter.device, copy=True)  # out of inference mode, for its new owner
-
-    def _follow_changes(self) -> None:
-        adapter = self.adapter
-        policy = adapter.policy
-        converter = WeightConverter(adapter.device, self._dtype, owns=False)
-        structure = checking.structure_of(adapter), checking.hooks_of(policy), rounds_float32_products()
-        if structure == self._checked and not self._exact:
-            return
-        weights = checking.weights_digest(policy), checking.places_of(policy)
-        if structure != self._checked:
-            self._use(None)
-            try:
-                self._use(checking.checked_engine(adapter, converter))
-            except UnsupportedModelError as why:
-                self._warn_once(str(why))
-        elif weights != self._converted:
-            self._use(None)
-            # Graphs wait until the weights have stayed the same for a call, as they may change at each.
-            self._use(checking.unchecked_engine(adapter, converter, fixed_shapes=False))
-        elif self._exact and adapter.device.type == "cuda" and not self._exact.engine.graphs:
-            self._use(FlowEngine(self._exact.engine.network, adapter.device, fixed_shapes=True))
-        self._checked = structure
-        self._converted = weights
-
-    def _use(self, engine: FlowEngine | None) -> None:
-        """With None, the old engine's memory is freed, and nothing counts as checked until told so."""
-        self._exact = self._drafting = self._checked = None
-        if engine:
-            self._exact = ExactSampler(self.adapter, engine)
-        if self._exact and self._draft:
-            self._drafting = AuditedDraft(self._exact, self._draft, self._options).sampler(self._exact)
+    def reset(self, *arguments: object, **named: object) -> None:
+        self.lerobots("reset")(*arguments, **named)
 
     def _warn_once(self, why: str) -> None:
         if why not in self._warned:
             self._warned.add(why)
-            checking.warn_of_plain(self.adapter.config.type, why)
+            checking.warn_of_plain(self.policy.config.type, why)
+
+
+class _Lowered(_Accelerated):
+    """Runs the policy's own code, with its large layers on our backend."""
+
+    def __init__(self, policy: PreTrainedPolicy, dtype: torch.dtype | None) -> None:
+        super().__init__(policy, dtype)
+        self._lowered: LoweredModule | None = None
+        self._checked: object = None  # the settings and the device of the last check
+        self._is_running = False
+
+    def __reduce__(self) -> tuple[object, ...]:
+        """A copy of the policy converts its own weights."""
+        return type(self), (self.policy, self._dtype)
+
+    def select_action(self, *arguments: object, **named: object) -> Any:
+        if self.policy.count_queued_actions():
+            return self.lerobots("select_action")(*arguments, **named)
+        return self._run("select_action", arguments, named)
+
+    def predict_action_chunk(self, *arguments: object, **named: object) -> Any:
+        return self._run("predict_action_chunk", arguments, named)
+
+    def _run(self, name: str, arguments: tuple[object, ...], named: dict[str, object]) -> Any:
+        if self._is_running:  # `select_action` has called `predict_action_chunk`
+            return self.lerobots(name)(*arguments, **named)
+        lowered = self._checked_for(partial(self._trial, name, arguments, named))
+        self._is_running = True
+        try:
+            with lowered.running() if lowered else nullcontext():
+                return self.lerobots(name)(*arguments, **named)
+        finally:
+            self._is_running = False
+
+    def _checked_for(self, trial: Callable[[], Callable[[], Tensor]]) -> LoweredModule | None:
+        for place, hook in changes.hooks_of(self.policy):  # which could change a weight within a chunk
+            if not getattr(hook, "__module__", "").startswith(("lerobot.", "transformers.")):
+                self._warn_once(f"{place} has a forward hook")
+                return None
+        settings = repr(self.policy.config), {weight.device for weight in self.policy.parameters()}
+        if settings != self._checked:
+            self._checked = settings
+            self._lowered = None
+            try:
+                self._lowered = checked_lowering(self.policy, self._dtype, trial, follows_changes=True)
+            except UnsupportedModelError as why:
+                self._warn_once(str(why))
+        return self._lowered
+
+    def _trial(
+        self, name: str, arguments: tuple[object, ...], named: dict[str, object]
+    ) -> Callable[[], Tensor]:
+        """Prepare the owner's call on a copy that shares the weights, as the policy may remember it."""
+        shared: dict[int, object] = {id(weight): weight for weight in self.policy.parameters()}
+        shared |= {id(vars(self.policy)[method]): None for method in vars(self.policy).keys() & _METHODS}
+        copy, arguments, named = deepcopy((self.policy, arguments, named), shared)
+        for method in vars(copy).keys() & _METHODS:
+            del vars(copy)[method]
+        return lambda: as_actions(getattr(copy, name)(*arguments, **named))
+
+
+class _Draft:
+    """The draft in a policy's folder. It only fits the weights that are stored there."""
+
+    def __init__(self, policy: PreTrainedPolicy) -> None:
+        if not policy.config.pretrained_path:
+            raise InputError("This policy has no folder, and so no draft. Load it with `from_pretrained`.")
+        folder = find_policy(policy.config.pretrained_path, policy.config.pretrained_revision)
+        self.stored: StoredDraft = load_flow_draft(folder)
+        digests = self._digests(policy)
+        self._fitted = digests if self._are_stored(digests, folder) else None
+
+    def fits(self, policy: PreTrainedPolicy) -> bool:
+        return self._digests(policy) == self._fitted
+
+    @staticmethod
+    def _digests(policy: PreTrainedPolicy) -> dict[str, bytes]:
+        return {name: changes.rounded_digest(weight) for name, weight in policy.named_parameters()}
+
+    @staticmethod
+    def _are_stored(digests: dict[str, bytes], folder: Path) -> bool:
+        for path in folder.glob("model*.safetensors"):
+            with safe_open(path, "pt") as file:
+                for name in digests.keys() & file.keys():
+                    if changes.rounded_digest(file.get_tensor(name)) != digests[name]:
+                        return False
+        return True
+
+
+class _Staged(_Accelerated):
+    """Looks for changes to the policy before each chunk, and follows them or lets LeRobot answer."""
+
+    def __init__(
+        self, policy: PreTrainedPolicy, dtype: torch.dtype | None, adapter: Adapter, draft: _Draft | None
+    ) -> None:
+        super().__init__(policy, dtype)
+        self._adapter = adapter
+        self._draft = draft
+        self._exact: StagedSampler | None = None
+        self._drafting: Sampler | None = None
+        self._checked: object = None  # the structure that was compared with LeRobot's code
+        self._converted: object = None  # the weights that the sampler holds
+        self._awaits_graphs = False
+
+    def __reduce__(self) -> tuple[object, ...]:
+        """A copy of the policy converts its own weights."""
+        return type(self), (self.policy, self._dtype, self._adapter, self._draft)
+
+    def reset(self, *arguments: object, **named: object) -> None:
+        super().reset(*arguments, **named)
+        if self._drafting:
+            self._drafting.reset()
+
+    def select_action(self, batch: Batch, **sampling: Any) -> Tensor:
+        queue = self._adapter.bypassed_queue()
+        if queue is not None and not queue:
+            actions = self._chunk(batch, {"noise": sampling.get("noise")})
+            if actions is not None:
+                queue.extend(actions.transpose(0, 1)[: self.policy.config.n_action_steps])
+        return self.lerobots("select_action")(batch, **sampling)
+
+    def predict_action_chunk(self, batch: Batch, **sampling: Any) -> Tensor:
+        """Return [batch, rows, joints]."""
+        actions = self._chunk(batch, sampling)
+        return self.lerobots("predict_action_chunk")(batch, **sampling) if actions is None else actions
+
+    @torch.no_grad()
+    def _chunk(self, batch: Batch, sampling: dict[str, Any]) -> Tensor | None:
+        """Return None where LeRobot's own code must answer."""
+        given: Any = {name: value for name, value in sampling.items() if value is not None}
+        if (inputs := self._adapter.inputs(batch, given)) is None:
+            return None
+        if why := changes.owners_code(self.policy):
+            self._warn_once(why)
+            return None
+        self._follow_changes()
+        is_one_robot = STATE in inputs and inputs[STATE].shape[:-1] == (1,)
+        sampler = (self._drafting if is_one_robot else None) or self._exact
+        if not sampler:
+            return None
+        (whole,) = sampler.sample(inputs, **given)
+        return whole.actions.to(self._adapter.device, copy=True)  # out of inference mode, for its new owner
+
+    def _follow_changes(self) -> None:
+        adapter = self._adapter
+        policy = self.policy
+        converter = WeightConverter(adapter.device, self._dtype, owns=False)
+        structure = adapter.fixed_settings(), changes.structure_of(policy), rounds_float32_products()
+        if structure == self._checked and not self._exact:
+            return
+        weights = changes.weights_digest(policy, adapter.uncopied_weights), changes.places_of(policy)
+        if structure != self._checked:
+            self._use(None)
+            try:
+                self._use(checking.checked_sampler(adapter, converter))
+            except UnsupportedModelError as why:
+                self._warn_once(str(why))
+        elif weights != self._converted or self._awaits_graphs:
+            # Graphs wait until the weights have stayed the same for a call, as they may change at each.
+            fixed_shapes = weights == self._converted
+            self._use(None)
+            self._use(checking.unchecked_sampler(adapter, converter, fixed_shapes))
+            self._awaits_graphs = adapter.device.type == "cuda" and not fixed_shapes
+        self._checked = structure
+        self._converted = weights
+
+    def _use(self, sampler: StagedSampler | None) -> None:
+        """With None, the old sampler's memory is freed, and nothing counts as checked until told so."""
+        self._exact = sampler
+        self._drafting = self._checked = None
+        self._awaits_graphs = False
+        if not (sampler and sampler.draft_reader and self._draft):
+            return
+        if self._draft.fits(self.policy):
+            drafted = AuditedDraft(sampler, sampler.draft_reader, self._draft.stored, self._adapter.options)
+            self._drafting = drafted.sampler(sampler)
+        elif "draft" not in self._warned:
+            self._warned.add("draft")
+            logger.warning(
+                f"This {self.policy.config.type} policy's weights are not those that its draft learnt from, "
+                "so it now gives exact chunks."
+            )

@@ -1,16 +1,15 @@
 """A LeRobot flow policy: from its batch to a chunk, exact on the engine or plain on its own code."""
 
-from collections import defaultdict, deque
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager
+from collections import defaultdict
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from copy import deepcopy
-from dataclasses import MISSING, fields
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple, Self, Unpack
 
 import numpy as np
 import torch
-from lerobot.configs import PreTrainedConfig
 from lerobot.inference import ChunkPolicySpec, ExecutionMode
 from lerobot.policies import PreTrainedPolicy
 from lerobot.processor import DeviceProcessorStep, UnnormalizerProcessorStep
@@ -20,47 +19,55 @@ from torch.nn.utils.rnn import pad_sequence
 
 from vlachunk.control.draft import DraftInput, views_of
 from vlachunk.control.messages import RelativeCost, Request
+from vlachunk.models.kernels.backend import Backend
 from vlachunk.policies.engine import Batcher, Job, Outcome
-from vlachunk.policies.flow.draft import Auditor
 from vlachunk.policies.flow.engine import Camera, FlowEngine, FlowNetwork, FlowRequest
 from vlachunk.policies.flow.network import NoisyRows, PrefixCache
+from vlachunk.policies.lerobot.adapter import Adapter, BuildSampler, Cameras, PlainModel, TunedModel
+from vlachunk.policies.lerobot.draft_inputs import Batch, DraftReader
 from vlachunk.policies.lerobot.model import LeRobotModel, LeRobotSession, Prepared, SeededTurns
-from vlachunk.policies.lerobot.sampler import Batch, NeedsSteps, Sampled, Sampler, Sampling, Target, about
+from vlachunk.policies.lerobot.sampler import (
+    NeedsSteps,
+    OwnSampler,
+    Sampled,
+    Sampler,
+    Sampling,
+    StagedSampler,
+    about,
+)
 from vlachunk.policies.lerobot.weights import UnsupportedModelError, WeightConverter
 from vlachunk.policies.options import Options
+from vlachunk.policies.schedules import EulerSchedule
+from vlachunk.policies.stages import ChunkLayout, Stages
 from vlachunk.types import ACTION, STATE, Work
 
-_FOR_TRAINING = ("optimizer_", "scheduler_", "time_sampling_", "compile_", "train_", "freeze_", "gradient_")
-_READ_AT_EACH_CHUNK = ("n_action_steps", "rtc_config")
 FIRST_ROWS = 8  # past the committed ones, in a chunk's first delivery
 _GPU_BATCH = 8
 _WORTH_STREAMING = 0.75  # the most that those rows may cost, as a share of all
-type BuildEngine = Callable[[PlainFlow], FlowEngine]
+_TRIAL_WORDS = 9
+_TRIAL_PADDING = 2
+_LOWEST_IDS = 100
 
 
-class FlowAdapter:
+class FlowAdapter(Adapter):
     steps_setting: ClassVar[str]
-    # Those that the engine follows, or that only LeRobot's own processors and queues read.
     settings: ClassVar[tuple[str, ...]] = (
-        *(each.name for each in fields(PreTrainedConfig)),
-        *("chunk_size", "n_action_steps", "max_state_dim", "max_action_dim", "min_period", "max_period"),
-        *("normalization_mapping", "empty_cameras", "tokenizer_max_length", "rtc_config"),
+        *Adapter.settings,
+        *("chunk_size", "max_state_dim", "max_action_dim", "min_period", "max_period"),
+        *("empty_cameras", "tokenizer_max_length", "rtc_config"),
     )
+    read_at_each_chunk: ClassVar[tuple[str, ...]] = ("n_action_steps", "rtc_config")
+    # The engine reads the embeddings where they lie, and nothing reads the heads.
+    uncopied_weights = ("embed_tokens.weight", "lm_head.weight")
 
-    def __init__(self, policy: PreTrainedPolicy) -> None:
-        self.policy = policy
-
-    @property
-    def config(self) -> PreTrainedConfig:
-        return self.policy.config
+    def __init__(self, policy: PreTrainedPolicy, options: Options | None = None) -> None:
+        super().__init__(policy, options)
+        if self.options.flow_steps:
+            setattr(self.config, self.steps_setting, self.options.flow_steps)
 
     @property
     def steps(self) -> int:
         return getattr(self.config, self.steps_setting)
-
-    @steps.setter
-    def steps(self, count: int) -> None:
-        setattr(self.config, self.steps_setting, count)
 
     @property
     def image_tokens(self) -> int:
@@ -72,8 +79,41 @@ class FlowAdapter:
         """Its settings for real-time chunking, if that is on."""
         return self.policy.model.rtc_processor.rtc_config if self.policy._rtc_enabled() else None
 
-    def cast(self, dtype: torch.dtype) -> None:
-        """Make LeRobot's code run in this precision, where the config's `dtype` does not."""
+    def build(self, converter: WeightConverter, fixed_shapes: bool) -> "ExactSampler":
+        return ExactSampler(self, FlowEngine(self.network(converter), converter.device, fixed_shapes))
+
+    def plain_model(self, folder: Path) -> PlainModel:
+        return PlainFlow(folder, self)
+
+    def plain_sampler(self, own: OwnSampler) -> Sampler:
+        return PlainSampler(self)
+
+    def tuned_model(self, folder: Path, build: BuildSampler) -> LeRobotModel:
+        return ExactFlow(folder, self, build)
+
+    def inputs(self, batch: Batch, sampling: Sampling) -> Batch | None:
+        self.policy.eval()
+        return batch if sampling.keys() <= Sampling.__optional_keys__ and self.takes(batch) else None
+
+    @contextmanager
+    def trial(self, cameras: Cameras) -> Iterator[tuple[Batch, Sampling]]:
+        """The inputs are random, with padding, and with RTC's prefix if that is on."""
+        config = self.config
+        rng = torch.Generator().manual_seed(0)
+        batch = {key: torch.rand(1, 3, *shape[:2], generator=rng) for key, shape in cameras.items()}
+        batch[STATE] = torch.rand(1, config.max_state_dim, generator=rng)
+        tokens = _TRIAL_WORDS + _TRIAL_PADDING
+        batch[OBS_LANGUAGE_TOKENS] = torch.randint(_LOWEST_IDS, (1, tokens), generator=rng)
+        batch[OBS_LANGUAGE_ATTENTION_MASK] = torch.arange(tokens)[None] < _TRIAL_WORDS
+        drawn = torch.randn(2, 1, config.chunk_size, config.max_action_dim, generator=rng)
+        noise, earlier = drawn.to(self.device)
+        sampling = Sampling(noise=noise)
+        if self.rtc:
+            sampling |= {
+                "prev_chunk_left_over": earlier[:, : (config.chunk_size + 1) // 2],
+                "inference_delay": 1,
+            }
+        yield {key: value.to(self.device) for key, value in batch.items()}, sampling
 
     def network(self, converter: WeightConverter) -> FlowNetwork:
         raise NotImplementedError
@@ -87,10 +127,6 @@ class FlowAdapter:
         frames = [batch[key] for key in self.config.image_features if key in batch]
         is_usual = all(each.ndim == 4 and each.shape[1] == 3 and each.is_floating_point() for each in frames)
         return bool(frames) and is_usual
-
-    def bypassed_queue(self) -> deque[Tensor] | None:
-        """`select_action`'s queue, if that fills it without calling `predict_action_chunk`."""
-        return None
 
     def state(self, batch: Batch) -> Tensor:
         """[batch, max_state_dim]"""
@@ -108,21 +144,12 @@ class FlowAdapter:
         return Work("encode", cameras), Work("prefill", cameras * self.image_tokens + words)
 
     def fixed_settings(self) -> list[tuple[str, str]]:
-        """Those that an engine is built and checked for."""
-        # The rest of LeRobot's common settings say where the policy came from.
-        common = {each.name for each in fields(PreTrainedConfig)} - {"input_features", "output_features"}
-        skipped = {*common, *_READ_AT_EACH_CHUNK, self.steps_setting}
-        names = (each.name for each in fields(self.config) if each.name not in skipped)
         rtc = self.config.rtc_config
         rtc = rtc and (rtc.enabled, rtc.mode, rtc.debug, bool(self.policy.model.rtc_processor))
-        return [*((name, repr(getattr(self.config, name))) for name in names), ("rtc", repr(rtc))]
+        return [*super().fixed_settings(), ("rtc", repr(rtc))]
 
     def require_known_settings(self) -> None:
-        for each in fields(self.config):
-            default = each.default if each.default_factory is MISSING else each.default_factory()
-            is_known = each.name in self.settings or each.name.startswith(_FOR_TRAINING)
-            if not is_known and (value := getattr(self.config, each.name)) != default:
-                raise UnsupportedModelError(f"the engine does not know the setting {each.name}={value!r}")
+        super().require_known_settings()
         if self.config.rtc_config and self.config.rtc_config.debug:
             raise UnsupportedModelError("the engine does not know the setting rtc_config.debug=True")
 
@@ -187,22 +214,43 @@ class PlainSampler(Sampler):
         yield Sampled(actions, about(reading + (Work("pass", actions.shape[1]),) * adapter.steps))
 
 
-class ExactSampler(Target):
-    most_levels = 2
-    takes_batches = True
-    executed_rows = slice(0, None)
+@dataclass(frozen=True)
+class FlowStages(Stages[PrefixCache]):
+    adapter: FlowAdapter
+    engine: FlowEngine
+
+    def encode(self, batch: Mapping[str, Any]) -> PrefixCache:
+        config = self.adapter.config
+        unused = torch.zeros(len(batch[OBS_LANGUAGE_TOKENS]), config.chunk_size, config.max_action_dim)
+        return self.engine.context(self.adapter.request(dict(batch), noise=unused))
+
+    def denoise(self, context: PrefixCache, x: Tensor, t: Tensor) -> Tensor:
+        return self.engine.denoise(context, x, t)
+
+
+class ExactSampler(StagedSampler):
+    """It takes the Euler steps inside the engine, where they stream, follow RTC, and make one CUDA graph."""
 
     def __init__(self, adapter: FlowAdapter, engine: FlowEngine) -> None:
         self.adapter = adapter
         self.engine = engine
+        self.draft_reader = EmbeddingReader(adapter, engine)
 
     @property
-    def steps(self) -> int:
-        return self.adapter.steps
+    def stages(self) -> FlowStages:
+        return FlowStages(self.adapter, self.engine)
 
     @property
-    def denoised_rows(self) -> int:
-        return self.adapter.config.chunk_size
+    def layout(self) -> ChunkLayout:
+        config = self.adapter.config
+        schedule = EulerSchedule(self.adapter.steps)
+        return ChunkLayout(
+            config.chunk_size, config.max_action_dim, slice(0, None), schedule, max_audit_levels=2
+        )
+
+    @property
+    def backends(self) -> Sequence[Backend]:
+        return self.engine.network.backends
 
     def sample(
         self,
@@ -218,35 +266,33 @@ class ExactSampler(Target):
         work = self._reading(request.cameras, request.is_word)
         done = 0
         for actions in sampled:
-            work += (Work("pass", actions.shape[1] - done),) * self.steps
+            work += (Work("pass", actions.shape[1] - done),) * self.adapter.steps
             done = actions.shape[1]
             is_last = done == request.rows.noise.shape[1]
             yield Sampled(self.adapter.actions(actions), about(work, complete=is_last))
 
-    def teach(self, batch: Batch, from_noise: bool) -> tuple[PrefixCache, Tensor]:
-        """The context is valid until the engine's next request."""
-        contexts: list[PrefixCache] = []
-
-        def keep(context: PrefixCache) -> bool:
-            contexts.append(context)
-            return True
-
-        request = self.adapter.request(batch)
-        rows = request.rows._replace(noise=request.rows.noise * from_noise)
-        (chunks,) = self.engine.sample(request._replace(rows=rows), needs_steps=keep)
-        return contexts[0], chunks.cpu()
-
-    def auditor(self, levels: Sequence[float], noise: float, scale: Tensor) -> Auditor:
-        shape = self.denoised_rows, self.adapter.config.max_action_dim
-        return Auditor(self.engine, levels, shape, scale, noise)
-
-    def running(self) -> AbstractContextManager[object]:
-        return self.engine.running()
-
-    def reading_work(self, batch: Batch) -> tuple[Work, ...]:
+    def encoding_work(self, batch: Batch) -> tuple[Work, ...]:
         return self._reading(self.adapter.cameras(batch), batch[OBS_LANGUAGE_ATTENTION_MASK])
 
-    def draft_inputs(self, batch: Batch) -> list[DraftInput]:
+    def actions(self, denoised: Tensor) -> Tensor:
+        return self.adapter.actions(denoised)
+
+    def prepare_audits(self, levels: int) -> None:
+        self.engine.prepare_audits(levels)
+
+    def _reading(self, cameras: Sequence[Camera], is_word: Tensor) -> tuple[Work, ...]:
+        seen = sum(each.frames is not None for each in cameras)
+        return self.adapter.reading_work(seen, int(is_word.any(0).sum()))
+
+
+@dataclass(frozen=True)
+class EmbeddingReader(DraftReader):
+    """Reads a batch after the preprocessor, so it works under `accelerate` too."""
+
+    adapter: FlowAdapter
+    engine: FlowEngine
+
+    def inputs(self, batch: Batch) -> list[DraftInput]:
         """The words are the mean of the instruction's embeddings."""
         engine = self.engine
         cameras = [each.frames for each in self.adapter.cameras(batch) if each.frames is not None]
@@ -274,22 +320,8 @@ class ExactSampler(Target):
     def instruction(self, batch: Batch) -> Hashable:
         return self.adapter.instruction(batch)
 
-    def actions(self, denoised: Tensor) -> Tensor:
-        return self.adapter.actions(denoised)
 
-    def _reading(self, cameras: Sequence[Camera], is_word: Tensor) -> tuple[Work, ...]:
-        seen = sum(each.frames is not None for each in cameras)
-        return self.adapter.reading_work(seen, int(is_word.any(0).sum()))
-
-
-class PlainFlow(LeRobotModel):
-    def __init__(
-        self, folder: Path, adapter: FlowAdapter, options: Options, device: str | None = None
-    ) -> None:
-        super().__init__(folder, adapter.policy, options, device)
-        self.adapter = adapter
-        self.sampler = PlainSampler(adapter)
-
+class _FlowModel(LeRobotModel):
     def for_a_session(self) -> Self:
         """These policies remember nothing between chunks."""
         return self
@@ -300,28 +332,26 @@ class PlainFlow(LeRobotModel):
         return ChunkPolicySpec(self.config.chunk_size, self.config.n_action_steps)
 
 
-class ExactFlow(PlainFlow):
+class PlainFlow(_FlowModel, PlainModel):
+    pass
+
+
+class ExactFlow(_FlowModel, TunedModel):
+    adapter: FlowAdapter
     sampler: ExactSampler
 
-    def __init__(
-        self, folder: Path, adapter: FlowAdapter, options: Options, build_engine: BuildEngine
-    ) -> None:
+    def __init__(self, folder: Path, adapter: FlowAdapter, build: BuildSampler) -> None:
         """The processors work on the host, so that it need not wait for the device before the actions."""
-        super().__init__(folder, adapter, options, "cpu")
-        self.engine = build_engine(self)
-        self.sampler = ExactSampler(adapter, self.engine)
+        super().__init__(folder, adapter, build, "cpu")
+        self.engine = self.sampler.engine
         # A chunk's first rows can go ahead of the rest, unless another step needs them all.
         by_row = UnnormalizerProcessorStep, DeviceProcessorStep
         self.streams = all(type(step) in by_row for step in self.after.steps)
-        self.skips_images = self.draft_reads_raw_frames = self._processors_ignore_images()
-
-    @property
-    def target(self) -> Target:
-        return self.sampler
+        self.passes_raw_frames = self._processors_ignore_images()
 
     def processed(self, images: dict[str, np.ndarray], vectors: dict[str, np.ndarray], task: str) -> Batch:
         """Frames that no processor would change go to the device as bytes, a quarter of their floats."""
-        if not self.skips_images:
+        if not self.passes_raw_frames:
             return super().processed(images, vectors, task)
         frames = {key: torch.from_numpy(each).permute(2, 0, 1)[None] for key, each in images.items()}
         return super().processed({}, vectors, task) | frames

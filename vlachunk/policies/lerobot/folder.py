@@ -149,6 +149,8 @@ def _chunk_steps(config: Json) -> int:
     steps = next((config[name] for name in names if config.get(name) is not None), 1)
     if type(steps) is not int or steps < 1:
         raise ValueError(f"n_action_steps must be a whole number above 0, not {steps!r}")
+    if config["type"] == "diffusion":  # whose horizon starts at its oldest observation
+        return min(steps, config["horizon"] - config["n_obs_steps"] + 1)
     return steps
 
 

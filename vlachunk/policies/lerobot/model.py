@@ -24,6 +24,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from vlachunk.control.messages import RelativeCost, Request, Session
 from vlachunk.errors import CheckpointError, InputError, PolicyError
+from vlachunk.models.kernels.backend import backend_names
 from vlachunk.observations import (
     finite_array,
     moments_of,
@@ -33,9 +34,10 @@ from vlachunk.observations import (
     require_task,
 )
 from vlachunk.policies.engine import ANY_INSTRUCTION, Batcher, Job, OneAtATime
+from vlachunk.policies.lerobot.draft_inputs import QUERIES, Batch, DraftReader, RawFrameReader
 from vlachunk.policies.lerobot.folder import read_lerobot_folder
 from vlachunk.policies.lerobot.loading import load_processors
-from vlachunk.policies.lerobot.sampler import QUERIES, Batch, OwnSampler, Sampled, Sampler, Sampling, Target
+from vlachunk.policies.lerobot.sampler import OwnSampler, Sampled, Sampler, Sampling, StagedSampler
 from vlachunk.policies.options import Options
 from vlachunk.types import ENVIRONMENT_COLUMN, STATE, Chunk, ChunkRow, Observation
 
@@ -69,7 +71,7 @@ class Prepared(NamedTuple):
 
 class LeRobotModel:
     _is_taken = False  # by a session
-    draft_reads_raw_frames = True  # as a robot has them
+    passes_raw_frames = True  # to its draft, as a robot has them
 
     def __init__(
         self, folder: Path, policy: PreTrainedPolicy, options: Options, device: str | None = None
@@ -102,10 +104,18 @@ class LeRobotModel:
             self.relative.action_names = list(self.spec.action_keys)
 
     @property
-    def target(self) -> Target:
-        """For a draft."""
-        assert isinstance(self.sampler, OwnSampler)
+    def target(self) -> StagedSampler:
+        """The sampler that a draft learns from, and is audited by."""
+        assert isinstance(self.sampler, StagedSampler)
         return self.sampler
+
+    @property
+    def draft_reader(self) -> DraftReader:
+        return self.target.draft_reader or RawFrameReader(self.spec)
+
+    @property
+    def backend_names(self) -> str:
+        return backend_names(self.sampler.backends)
 
     def session(self) -> Session:
         return LeRobotSession(self.for_a_session())
@@ -302,6 +312,7 @@ class LeRobotSession(Session):
 
     def assume_cost(self, pass_cost: RelativeCost | None) -> None:
         self._pass_cost = pass_cost or float
+        self.model.sampler.assume_cost(pass_cost)
 
     def _ensembled(self, part: Sampled, executed: int | None) -> Tensor:
         """A caller that does not say how far it has come gets one row, and must ask at each tick."""

@@ -7,7 +7,7 @@ import torch
 from lerobot.utils.constants import OBS_LANGUAGE_TOKENS
 from torch import Tensor
 
-from vlachunk.models.kernels.operators import Norm
+from vlachunk.models.kernels.backend import Norm
 from vlachunk.models.linear import Linear
 from vlachunk.policies.flow.engine import Camera, FlowNetwork
 from vlachunk.policies.flow.network import (
@@ -15,12 +15,12 @@ from vlachunk.policies.flow.network import (
     ExpertLayer,
     Letterbox,
     NoisyRows,
-    TimeInInput,
+    TimeEncoding,
     TimeInNorms,
     VisionTower,
 )
+from vlachunk.policies.lerobot.draft_inputs import Batch
 from vlachunk.policies.lerobot.flow import FlowAdapter
-from vlachunk.policies.lerobot.sampler import Batch
 from vlachunk.policies.lerobot.weights import WeightConverter, heads_of, norms_of, stored_dtype
 
 _PATCHES, _TOKENS = 256, 560  # in a usual image, and a usual prompt
@@ -28,6 +28,7 @@ _PATCHES, _TOKENS = 256, 560  # in a usual image, and a usual prompt
 
 class Pi0(FlowAdapter):
     steps_setting = "num_inference_steps"
+    read_at_each_chunk = (*FlowAdapter.read_at_each_chunk, steps_setting)
     settings = (
         *FlowAdapter.settings,
         *("paligemma_variant", "action_expert_variant", "num_inference_steps", "image_resolution"),
@@ -53,7 +54,7 @@ class Pi0(FlowAdapter):
         empty = len(self.config.image_features) - len(frames)
         return [Camera(each, present) for each in frames] + [Camera(None, ~present)] * empty
 
-    def _timing(self, converter: WeightConverter, norms: list[Any]) -> TimeInInput | TimeInNorms:
+    def _timing(self, converter: WeightConverter, norms: list[Any]) -> TimeEncoding:
         return converter.time_in_input(self.policy.model, list(map(_norm, norms)))
 
     def _state_in(self, converter: WeightConverter) -> Linear | None:
@@ -64,7 +65,7 @@ class Pi0(FlowAdapter):
         # LeRobot keeps the tower in float32, but on CUDA runs it in the language model's precision. On a CPU
         # int16 will do, as it is far finer than the bfloat16 to which LeRobot rounds the tower's result.
         part = converter.part(text_dtype, _PATCHES)
-        if converter.device.type != "cuda" and part.kernels.precision == "bfloat16":
+        if converter.device.type != "cuda" and part.backend.precision == "bfloat16":
             part = converter.part(torch.float32, _PATCHES)
         return VisionTower(
             Letterbox(tuple(self.config.image_resolution), centred=True),
@@ -89,7 +90,7 @@ class Pi0(FlowAdapter):
             heads,
             model.rotary_emb.inv_freq.float(),
             is_causal=False,
-            kernels=part.kernels,
+            backend=part.backend,
         )
 
 
@@ -118,7 +119,8 @@ class Pi05(Pi0):
         layers = (flow.action_in_proj, flow.time_mlp_in, flow.time_mlp_out)
         action_in, time_in, time_out = map(converter.small, layers)
         modulations = [converter.small(each.dense) for each in norms]
-        return TimeInNorms(action_in, time_in, time_out, periods, modulations, norms[0].eps)
+        width = flow.action_in_proj.out_features
+        return TimeInNorms(action_in, width, periods, time_in, time_out, modulations, norms[0].eps)
 
     def _state_in(self, converter: WeightConverter) -> None:
         return None

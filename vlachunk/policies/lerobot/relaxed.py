@@ -18,15 +18,16 @@ from vlachunk.files import Json, is_same_digest
 from vlachunk.observations import finite_array, numbered_joints
 from vlachunk.policies.engine import ANY_INSTRUCTION, Batcher
 from vlachunk.policies.flow.draft import (
-    LEVEL_STEPS,
+    Auditor,
     DraftSize,
     FlowDraftNetwork,
     accepted_rows,
     distances,
 )
 from vlachunk.policies.folders import DRAFT_FOLDER, read_config
+from vlachunk.policies.lerobot.draft_inputs import Batch, DraftReader
 from vlachunk.policies.lerobot.model import Continuation, LeRobotModel, LeRobotSession, Prepared, as_array
-from vlachunk.policies.lerobot.sampler import Batch, Sampled, Sampler, Sampling, Target, about
+from vlachunk.policies.lerobot.sampler import Sampled, Sampler, Sampling, StagedSampler, about
 from vlachunk.policies.options import Options
 from vlachunk.policies.weights import (
     Weights,
@@ -46,6 +47,7 @@ _KIND = "vlachunk_flow_draft"
 _FORMAT_VERSION = 5
 _DRAFT = Work("draft")
 _DRAFT_COST = 0.35  # at most, as a share of a small policy's exact chunk, for a caller that waits for it too
+_MIN_LEVEL = 0.05  # of noise
 _SPARE_PROBES = 8
 _WIDEST = 4.0  # of a probing action, so that a processor which clips is found out
 _AFFINE_ERROR = 1e-4  # as a share of the largest value
@@ -61,7 +63,7 @@ class FlowDraftConfig(Settings):
     rows: int = Field(gt=0, le=1024)
     joints: int = Field(gt=0, le=1024)
     hidden: Width
-    levels: tuple[Annotated[float, Field(ge=1 / LEVEL_STEPS, le=1)], ...] = Field(min_length=1, max_length=8)
+    levels: tuple[Annotated[float, Field(ge=_MIN_LEVEL, le=1)], ...] = Field(min_length=1, max_length=8)
     threshold: float = Field(ge=0)  # in standard deviations of a joint
     speeds: tuple[Annotated[int, Field(ge=0)], ...]  # the joints that are velocities or differences
     target_digest: str
@@ -123,27 +125,31 @@ def _read_draft(folder: Path, config: FlowDraftConfig, sha256: str) -> Weights:
 class AuditedDraft:
     """A draft with its audit. Sessions share it."""
 
-    def __init__(self, target: Target, stored: StoredDraft, options: Options) -> None:
+    def __init__(
+        self, target: StagedSampler, reader: DraftReader, stored: StoredDraft, options: Options
+    ) -> None:
         config = stored.config
-        if config.rows != target.denoised_rows:
+        self.layout = layout = target.layout
+        if config.rows != layout.rows:
             raise CheckpointError(
-                f"The draft predicts {config.rows} rows, but the policy is set to {target.denoised_rows}."
+                f"The draft predicts {config.rows} rows, but the policy is set to {layout.rows}."
             )
         self.config = config
         self.weights = stored.network.arrays()
-        self.auditor = target.auditor(config.levels, config.noise, stored.network.actions.std)
+        self.reader = reader
+        self.auditor = Auditor(target.stages, layout, config.levels, config.noise, stored.network.actions.std)
+        target.prepare_audits(len(config.levels))
         self.threshold = config.threshold * (1 if options.tolerance is None else options.tolerance)
         self.refresh = DEFAULT_REFRESH if options.refresh is None else options.refresh
-        self._target = target
         self._options = options
 
     @property
     def audit_cost(self) -> float:
         """The most that it can add to an exact chunk, which is if the steps take all of the time."""
-        steps = self._target.steps
+        steps = self.layout.steps
         return len(self.config.levels) / steps if steps else 0.0
 
-    def sampler(self, target: Target) -> Sampler:
+    def sampler(self, target: StagedSampler) -> Sampler:
         """For one robot, on its own copy of the target."""
         if self._options.tolerance == 0:
             return target
@@ -155,11 +161,11 @@ class AuditedDraft:
 
     def guess(self, batch: Batch) -> np.ndarray:
         """[rows, joints], in the policy's own units."""
-        (seen,) = self._target.draft_inputs(batch)
+        (seen,) = self.reader.inputs(batch)
         return run_draft(self.weights, *seen)
 
     def judge(self, context: object, actions: torch.Tensor) -> Round:
-        rows = self._target.executed_rows
+        rows = self.layout.executed
         moves = self.auditor.moves(context, actions)[:, rows]
         distance = distances(moves, actions[rows] / self.auditor.scale, self.config.speeds)
         return Round(self.auditor.scored_rows, len(distance), accepted_rows(distance, self.threshold))
@@ -168,12 +174,12 @@ class AuditedDraft:
 class DraftSampler(Sampler):
     """The draft alone. Nothing is verified."""
 
-    def __init__(self, drafted: AuditedDraft, target: Target) -> None:
+    def __init__(self, drafted: AuditedDraft, target: StagedSampler) -> None:
         self.drafted = drafted
         self.target = target
 
     def sample(self, batch: Batch, first_rows: int = 0, **sampling: Unpack[Sampling]) -> Iterator[Sampled]:
-        if not self.target.has_cameras(batch, self.drafted.config.cameras):
+        if not self.drafted.reader.has_cameras(batch, self.drafted.config.cameras):
             return self.target.sample(batch, first_rows, **sampling)
         return self._drafting(batch, first_rows, **sampling)
 
@@ -187,7 +193,7 @@ class DraftSampler(Sampler):
 class RelaxedSampler(DraftSampler):
     """It audits a robot's draft. For a caller that waits, it runs the draft too, and audits in turn."""
 
-    def __init__(self, drafted: AuditedDraft, target: Target) -> None:
+    def __init__(self, drafted: AuditedDraft, target: StagedSampler) -> None:
         super().__init__(drafted, target)
         self.reset()
 
@@ -217,12 +223,12 @@ class RelaxedSampler(DraftSampler):
             so_far = about(spent + exact.listed_work, rounds=tuple(verdicts), complete=exact.complete)
             yield Sampled(rows, so_far)
         if exact is None:
-            passed = about(spent + self.target.reading_work(batch), rounds=tuple(verdicts), drafted=True)
+            passed = about(spent + self.target.encoding_work(batch), rounds=tuple(verdicts), drafted=True)
             yield Sampled(self.as_chunk(proposal.actions)[:, : verdicts[0].accepted], passed)
 
     def _drafting(self, batch: Batch, first_rows: int, **sampling: Unpack[Sampling]) -> Iterator[Sampled]:
         """Every chunk is whole, as some callers index a fixed number of rows."""
-        if (instruction := self.target.instruction(batch)) != self._instruction:
+        if (instruction := self.drafted.reader.instruction(batch)) != self._instruction:
             self.reset()
             self._instruction = instruction
         turn = self._licence.next_turn()
@@ -230,7 +236,7 @@ class RelaxedSampler(DraftSampler):
             yield from super()._drafting(batch, first_rows)
             return
         guess = self.drafted.guess(batch) if turn.is_audited else None
-        every_row = len(range(self.drafted.config.rows)[self.target.executed_rows])
+        every_row = len(range(self.drafted.config.rows)[self.drafted.layout.executed])
         proposal = Proposal(guess, self._licence.least_rows(turn, every_row))
         for index, sampled in enumerate(self.audit(proposal, batch, first_rows, **sampling)):
             if turn.is_audited and index == 0:
@@ -243,12 +249,16 @@ class RelaxedSampler(DraftSampler):
 class RelaxedModel:
     def __init__(self, exact: LeRobotModel, stored: StoredDraft, options: Options) -> None:
         self.exact = exact
-        self.drafted = AuditedDraft(exact.target, stored, options)
-        (seen,) = exact.target.draft_inputs(exact.stand_in())
+        self.drafted = AuditedDraft(exact.target, exact.draft_reader, stored, options)
+        (seen,) = exact.draft_reader.inputs(exact.stand_in())
         if len(seen.state) != stored.config.state:
             raise CheckpointError(
                 f"The draft reads {stored.config.state} state values, but the policy has {len(seen.state)}."
             )
+
+    @property
+    def backend_names(self) -> str:
+        return self.exact.backend_names
 
     def session(self) -> LeRobotSession:
         model = self.exact.for_a_session()
@@ -268,7 +278,7 @@ class RelaxedModel:
     def unit_maps(self) -> UnitMaps | None:
         """Found by trying the processors. None if a robot could not stand in for those."""
         model = self.exact
-        if not model.draft_reads_raw_frames:
+        if not model.passes_raw_frames:
             return None
         rng = np.random.default_rng(0)
         config = self.drafted.config
@@ -284,10 +294,10 @@ class RelaxedModel:
             observation = present | {"history": earlier}
             prepared = model.prepare(observation, ANY_INSTRUCTION, None)
             known.append(np.append(known_values(observation, model.spec), 1))
-            states.append(model.target.draft_inputs(prepared.batch)[0].state)
+            states.append(model.draft_reader.inputs(prepared.batch)[0].state)
             guess = rng.uniform(-_WIDEST, _WIDEST, (config.rows, config.joints)).astype(np.float32)
             chunk = as_array(model.after(model.target.actions(torch.tensor(guess)[None])))[0]
-            given += [np.concatenate([row, known[-1]]) for row in guess[model.target.executed_rows]]
+            given += [np.concatenate([row, known[-1]]) for row in guess[self.drafted.layout.executed]]
             actions += list(chunk)
         to_policy = _linear_map(np.array(known), np.array(states))
         to_robot = _linear_map(np.array(given), np.array(actions))
@@ -308,9 +318,9 @@ class RelaxedSession(LeRobotSession):
             return Ready(message.id)
         model = self.model
         drafted = self.sampler.drafted
-        (seen,) = model.target.draft_inputs(model.batch(model.spec.stand_in_observation(), message.draft_for))
+        (seen,) = model.draft_reader.inputs(model.batch(model.spec.stand_in_observation(), message.draft_for))
         weights = {} if message.has_weights else drafted.weights
-        rows = model.target.executed_rows.start, model.target.executed_rows.stop
+        rows = drafted.layout.executed.start, drafted.layout.executed.stop
         return Ready(message.id, Draft(weights, seen.words, *maps, drafted.refresh, drafted.audit_cost, rows))
 
     def answer(self, request: Request) -> Iterator[Chunk]:

@@ -1,15 +1,9 @@
-"""From a LeRobot policy's batch to its chunk: the seam, and its default, which runs LeRobot's own modules.
+"""From a LeRobot policy's batch to its chunk: the interface, and its default, which runs LeRobot's own code."""
 
-A request has two parts. Encoding gives a context, and the steps turn noise into actions on it. An audit needs
-only the first, and one step. `flow.py` overrides both with our tuned layers.
-"""
-
-import zlib
-from collections.abc import Callable, Hashable, Iterator, Sequence
-from contextlib import AbstractContextManager, suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import pairwise
 from typing import Any, NamedTuple, Protocol, TypedDict, Unpack
 
 import numpy as np
@@ -20,20 +14,19 @@ from lerobot.policies import PreTrainedPolicy
 from torch import Tensor
 from torch.nn.functional import pad
 
-from vlachunk.control.draft import DraftInput, views_of
+from vlachunk.control.messages import RelativeCost
 from vlachunk.errors import PolicyError
-from vlachunk.observations import read_inputs
-from vlachunk.policies.flow.draft import audit_noise
-from vlachunk.policies.lerobot.denoisers import Denoiser, listening
+from vlachunk.models.kernels.backend import Backend
+from vlachunk.models.lowering import LoweredModule
+from vlachunk.policies.lerobot.draft_inputs import QUERIES, Batch, DraftReader
+from vlachunk.policies.lerobot.interception import CapturedDenoiser, InterceptedStages
+from vlachunk.policies.schedules import EulerSchedule
+from vlachunk.policies.stages import ChunkLayout, Stages
 from vlachunk.spec import PolicySpec
-from vlachunk.types import ACTION, ENVIRONMENT_COLUMN, STATE, Chunk, Work
-
-QUERIES = "vlachunk.queries"  # in a batch: each request's observation and instruction, as they came
-_WORD_BUCKETS = 128
+from vlachunk.types import ACTION, Chunk, Work
 
 type NeedsSteps = Callable[[Any], bool]
 """It is given a request's context. If it says no, the steps may be left out, and then nothing is sampled."""
-type Batch = dict[str, Any]
 
 
 class Sampling(TypedDict, total=False):
@@ -62,129 +55,31 @@ class Sampler(Protocol):
         ...
 
     def reset(self) -> None:
-        """For a new episode."""
+        """Forget the last episode."""
         return
 
-
-class ChunkAuditor(Protocol):
-    @property
-    def scale(self) -> Tensor:
-        """Each joint's standard deviation."""
-        ...
+    def assume_cost(self, pass_cost: RelativeCost | None) -> None:
+        """Plan by this cost of a pass over so many rows, as on a virtual clock. None is the measured cost."""
+        return
 
     @property
-    def scored_rows(self) -> int:
-        """In the pass that it adds, or 0 if it adds none."""
-        ...
-
-    def moves(self, context: Any, actions: Tensor) -> Tensor:
-        """How far the policy would move the actions [rows, joints], in deviations: [levels, rows, joints]."""
-        ...
+    def backends(self) -> Sequence[Backend]:
+        """Those that it runs on, or none if it runs LeRobot's own code as it is."""
+        return ()
 
 
-class Target(Sampler, Protocol):
-    """A sampler that a draft can learn from, and be audited by. A draft predicts all `denoised_rows`."""
+class StagedSampler(Sampler):
+    """A sampler whose stages a draft can learn from, and be audited by."""
 
-    most_levels: int  # of noise, that one pass can try
+    draft_reader: DraftReader | None = None  # None has a draft read the raw frames
 
     @property
-    def takes_batches(self) -> bool: ...
+    def stages(self) -> Stages[Any]:
+        raise NotImplementedError
 
     @property
-    def steps(self) -> int:
-        """Of an exact chunk, or 0 if the policy does not denoise."""
-        ...
-
-    @property
-    def denoised_rows(self) -> int: ...
-
-    @property
-    def executed_rows(self) -> slice:
-        """Those of them that are the chunk."""
-        ...
-
-    def sample(
-        self,
-        batch: Batch,
-        first_rows: int = 0,
-        needs_steps: NeedsSteps | None = None,
-        **sampling: Unpack[Sampling],
-    ) -> Iterator[Sampled]: ...
-
-    def teach(self, batch: Batch, from_noise: bool) -> tuple[Any, Tensor]:
-        """The context, and [batch, denoised rows, size] on the host. The steps start from noise, or zeros."""
-        ...
-
-    def auditor(self, levels: Sequence[float], noise: float, scale: Tensor) -> ChunkAuditor:
-        """It mixes in `noise` times the noise that each level stands for."""
-        ...
-
-    def running(self) -> AbstractContextManager[object]:
-        """In which to use a context that `teach` gave."""
-        ...
-
-    def reading_work(self, batch: Batch) -> tuple[Work, ...]:
-        """All that comes before the steps."""
-        ...
-
-    def draft_inputs(self, batch: Batch) -> list[DraftInput]:
-        """One for each request of the batch."""
-        ...
-
-    def has_cameras(self, batch: Batch, count: int) -> bool:
-        """Whether the batch has so many, and masks none out."""
-        ...
-
-    def instruction(self, batch: Batch) -> Hashable:
-        """Equal for two requests of one robot only if their instructions are."""
-        ...
-
-    def actions(self, denoised: Tensor) -> Tensor:
-        """From a draft's [batch, denoised rows, joints] to what `sample` would give."""
-        ...
-
-
-class _StepsLeftOutError(Exception):
-    """Leaves LeRobot's code once it has encoded."""
-
-
-class _Layout(NamedTuple):
-    steps: int
-    denoised_rows: int
-    first_row: int
-    width: int  # of an action, as the postprocessor takes it
-
-
-@dataclass(eq=False)
-class OwnSampler(Target):
-    """Any policy, on its own modules. If it has no denoiser that we know, its context is its chunk."""
-
-    policy: PreTrainedPolicy
-    spec: PolicySpec
-    chunk_spec: ChunkPolicySpec
-    mode: ExecutionMode
-    is_queued: bool  # whether only `select_action` gives its actions, from queues that it fills itself
-    stand_in: Callable[[], Batch]
-    most_levels = 1
-
-    @property
-    def takes_batches(self) -> bool:
-        """Each lays out its prompts in its own way."""
-        return not self.spec.reads_task
-
-    @property
-    def steps(self) -> int:
-        return self._layout.steps
-
-    @property
-    def denoised_rows(self) -> int:
-        return self._layout.denoised_rows
-
-    @property
-    def executed_rows(self) -> slice:
-        spec = self.chunk_spec
-        count = spec.execution_steps if self.mode is ExecutionMode.CHUNK else spec.prediction_steps
-        return slice(self._layout.first_row, self._layout.first_row + count)
+    def layout(self) -> ChunkLayout:
+        raise NotImplementedError
 
     def sample(
         self,
@@ -193,81 +88,90 @@ class OwnSampler(Target):
         needs_steps: NeedsSteps | None = None,
         **sampling: Unpack[Sampling],
     ) -> Iterator[Sampled]:
-        denoiser, actions = self._run(batch, needs_steps, sampling)
-        if actions is None:
-            return
-        if needs_steps and not denoiser:
-            needs_steps(actions)
-        passes = (Work("pass", denoiser.noise.shape[1]),) * denoiser.steps if denoiser else (Work("pass"),)
-        yield Sampled(actions, about((*self.reading_work(batch), *passes)))
+        raise NotImplementedError
 
-    def teach(self, batch: Batch, from_noise: bool) -> tuple[Any, Tensor]:
-        denoiser, actions = self._run(batch, lambda _: False, {})
-        if denoiser:
-            return denoiser, denoiser.integrate(denoiser.noise * from_noise).cpu()
-        assert actions is not None
-        return actions, actions.float().cpu()
-
-    def auditor(self, levels: Sequence[float], noise: float, scale: Tensor) -> ChunkAuditor:
-        return OwnAuditor(levels, noise, scale.cpu(), len(levels) * self.denoised_rows if self.steps else 0)
-
-    def running(self) -> AbstractContextManager[object]:
-        return torch.inference_mode()
-
-    def reading_work(self, batch: Batch) -> tuple[Work, ...]:
+    def encoding_work(self, batch: Batch) -> tuple[Work, ...]:
+        """List all that comes before the steps."""
         return (Work("encode"),)
 
-    def draft_inputs(self, batch: Batch) -> list[DraftInput]:
-        """The state is the present one, and then how each earlier one differs, which shows the motion."""
-        keys = [STATE] * bool(self.spec.state_size) + [ENVIRONMENT_COLUMN] * bool(self.spec.environment_size)
-        shape = len(batch[QUERIES]), self.spec.history, -1
-        moments = torch.cat([batch[key].float().cpu().reshape(shape) for key in keys], dim=2)
-        present = moments[:, -1:]
-        states = torch.cat([present, moments[:, :-1] - present], dim=1).flatten(1).numpy()
-        inputs = []
-        for (observation, task), state in zip(batch[QUERIES], states, strict=True):
-            frames, _ = read_inputs(observation, self.spec, copies=False)
-            words = _counted_words(task) if self.spec.reads_task else np.zeros(1, np.float32)
-            inputs.append(DraftInput(views_of(list(frames.values())), state, words))
-        return inputs
+    def actions(self, denoised: Tensor) -> Tensor:
+        """Turn a draft's [batch, rows of the layout, joints] into what `sample` would give."""
+        return denoised[:, self.layout.executed]
 
-    def has_cameras(self, batch: Batch, count: int) -> bool:
-        return len(self.spec.cameras) == count
+    def prepare_audits(self, levels: int) -> None:
+        """Expect passes over so many levels of noise, so that the first does not stall a robot."""
 
-    def instruction(self, batch: Batch) -> Hashable:
-        return tuple(task for _, task in batch[QUERIES])
+
+@dataclass(eq=False)
+class OwnSampler(StagedSampler):
+    """Runs any policy on its own code."""
+
+    policy: PreTrainedPolicy
+    spec: PolicySpec
+    chunk_spec: ChunkPolicySpec
+    mode: ExecutionMode
+    is_queued: bool  # whether only `select_action` gives its actions, from queues that it fills itself
+    stand_in: Callable[[], Batch]
+    lowered: LoweredModule | None = None  # which then runs its linear and convolution layers
+    passes: tuple[Work, ...] = (Work("pass"),)  # of a chunk, unless it calls `euler_integrate`
+
+    @property
+    def stages(self) -> InterceptedStages:
+        return InterceptedStages(self.predict)
+
+    @property
+    def layout(self) -> ChunkLayout:
+        return self._layout_and_width[0]
+
+    @property
+    def backends(self) -> Sequence[Backend]:
+        return [self.lowered.backend] if self.lowered else ()
+
+    def sample(
+        self,
+        batch: Batch,
+        first_rows: int = 0,
+        needs_steps: NeedsSteps | None = None,
+        **sampling: Unpack[Sampling],
+    ) -> Iterator[Sampled]:
+        context, actions = self.stages.run(batch, needs_steps, **sampling)
+        if actions is None:
+            return
+        passes = self.passes
+        if isinstance(context, CapturedDenoiser):
+            passes = (Work("pass", context.noise.shape[1]),) * context.steps
+        yield Sampled(actions, about(self.encoding_work(batch) + passes))
 
     def actions(self, denoised: Tensor) -> Tensor:
-        return pad(denoised[:, self.executed_rows], (0, self._layout.width - denoised.shape[2]))
+        return pad(super().actions(denoised), (0, self._layout_and_width[1] - denoised.shape[2]))
+
+    def predict(self, batch: Batch, **sampling: Unpack[Sampling]) -> Tensor:
+        """Return the chunk that LeRobot's code gives, [batch, rows, joints]."""
+        inputs = {key: value for key, value in batch.items() if key != QUERIES}
+        with chunk_inference_context(self.mode), self.lowered.running() if self.lowered else nullcontext():
+            return self._selected(inputs) if self.is_queued else self._predicted(inputs, sampling)
 
     @cached_property
-    def _layout(self) -> _Layout:
+    def _layout_and_width(self) -> tuple[ChunkLayout, int]:
+        """The width is that of an action as the postprocessor takes it. Only a trial shows either."""
         with torch.random.fork_rng():
-            denoiser, actions = self._run(self.stand_in(), None, {})
+            context, actions = self.stages.run(self.stand_in(), None)
         assert actions is not None
-        if denoiser:
-            return _Layout(denoiser.steps, denoiser.noise.shape[1], denoiser.first_row, actions.shape[2])
-        return _Layout(0, actions.shape[1], 0, actions.shape[2])
-
-    def _run(
-        self, batch: Batch, needs_steps: NeedsSteps | None, sampling: Sampling
-    ) -> tuple[Denoiser | None, Tensor | None]:
-        """Its denoiser if it has one, and its chunk unless the steps were left out."""
-        found: list[Denoiser] = []
-        actions = None
-
-        def hear(denoiser: Denoiser) -> None:
-            found.append(denoiser)
-            if needs_steps and not needs_steps(denoiser):
-                raise _StepsLeftOutError
-
-        inputs = {key: value for key, value in batch.items() if key != QUERIES}
-        with suppress(_StepsLeftOutError), listening(self.policy, hear), chunk_inference_context(self.mode):
-            actions = self._selected(inputs) if self.is_queued else self._predicted(inputs, sampling)
-        return next(iter(found), None), actions
+        spec = self.chunk_spec
+        executed = slice(
+            0, spec.execution_steps if self.mode is ExecutionMode.CHUNK else spec.prediction_steps
+        )
+        _, rows, size = actions.shape
+        schedule = None
+        if isinstance(context, CapturedDenoiser):
+            _, rows, size = context.noise.shape
+            schedule = EulerSchedule(context.steps)
+        # Each policy lays out its prompts in its own way.
+        layout = ChunkLayout(rows, size, executed, schedule, takes_batches=not self.spec.reads_task)
+        return layout, actions.shape[2]
 
     def _predicted(self, batch: Batch, sampling: Sampling) -> Tensor:
-        actions = _as_actions(self.policy.predict_action_chunk(batch, **sampling))
+        actions = as_actions(self.policy.predict_action_chunk(batch, **sampling))
         if actions.shape[1:-1] != (steps := self.chunk_spec.prediction_steps,):
             raise PolicyError(f"The policy's chunk has shape {tuple(actions.shape)}, not {steps} rows.")
         return actions
@@ -284,37 +188,9 @@ class OwnSampler(Target):
             policy._queues[ACTION].append(torch.empty(0))  # with an action in hand, it only takes note
             policy.select_action(moment)
         ticks = range(self.chunk_spec.prediction_steps)
-        return torch.stack([_as_actions(policy.select_action(dict(present))) for _ in ticks], dim=1)
+        return torch.stack([as_actions(policy.select_action(dict(present))) for _ in ticks], dim=1)
 
 
-@dataclass(frozen=True)
-class OwnAuditor:
-    levels: Sequence[float]
-    noise: float
-    scale: Tensor
-    scored_rows: int
-
-    def moves(self, context: Denoiser | Tensor, actions: Tensor) -> Tensor:
-        joints = actions.shape[1]
-        if isinstance(context, Tensor):
-            endings = context.float().expand(len(self.levels), -1, -1)
-        else:
-            noise = self.noise * audit_noise(context.noise.shape[1:])
-            padded = pad(actions, (0, noise.shape[1] - joints))
-            endings = torch.cat(
-                [context.ending(padded.lerp(noise, each)[None], each) for each in self.levels]
-            )
-        return (endings[..., :joints].cpu() - actions) / self.scale
-
-
-def _as_actions(output: object) -> Tensor:
-    """A policy may give a prediction of the scene beside them."""
+def as_actions(output: object) -> Tensor:
+    """Return the actions in a policy's output, which may hold a prediction of the scene too."""
     return processor.transition_to_policy_action(processor.policy_output_to_transition(output))
-
-
-def _counted_words(task: str) -> np.ndarray:
-    """Words and pairs of them, hashed into buckets, as each policy hides its embeddings somewhere else."""
-    words = task.lower().split()
-    phrases = [*words, *map(" ".join, pairwise(words))]
-    buckets = [zlib.crc32(each.encode()) % _WORD_BUCKETS for each in phrases]
-    return np.bincount(buckets, minlength=_WORD_BUCKETS).astype(np.float32)

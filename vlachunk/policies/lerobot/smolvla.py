@@ -6,11 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from vlachunk.models.kernels.operators import Norm
+from vlachunk.models.kernels.backend import Norm
 from vlachunk.policies.flow.engine import Camera, FlowNetwork
 from vlachunk.policies.flow.network import Expert, ExpertLayer, Letterbox, VisionTower, rotary_frequencies
+from vlachunk.policies.lerobot.draft_inputs import Batch
 from vlachunk.policies.lerobot.flow import FlowAdapter
-from vlachunk.policies.lerobot.sampler import Batch
 from vlachunk.policies.lerobot.weights import WeightConverter, heads_of, norms_of, stored_dtype
 from vlachunk.types import ACTION, STATE
 
@@ -19,6 +19,7 @@ _PATCHES, _TOKENS = 1024, 150  # in a usual image, and a usual prompt
 
 class SmolVla(FlowAdapter):
     steps_setting = "num_steps"
+    read_at_each_chunk = (*FlowAdapter.read_at_each_chunk, steps_setting)
     settings = (
         *FlowAdapter.settings,
         *("vlm_model_name", "load_vlm_weights", "num_vlm_layers", "num_expert_layers"),
@@ -66,8 +67,8 @@ class SmolVla(FlowAdapter):
         is_usual = all(each.frames is None or each.frames.shape[1:-2] == (3,) for each in cameras)
         return is_usual and any(each.present.any() for each in cameras)
 
-    def bypassed_queue(self) -> deque[Tensor]:
-        return self.policy._queues[ACTION]
+    def bypassed_queue(self) -> deque[Tensor] | None:
+        return None if self.policy._rtc_enabled() else self.policy._queues[ACTION]
 
     def state(self, batch: Batch) -> Tensor:
         return self.policy.prepare_state(self.policy._prepare_batch({STATE: batch[STATE].clone()}))
@@ -109,8 +110,8 @@ class SmolVla(FlowAdapter):
             layers.append(ExpertLayer(block, reads, cross))
         timing = converter.time_in_input(flow, list(map(_norm, norms_of(model))))
         action_out = converter.small(flow.action_out_proj)
-        kernels = part.kernels
-        return Expert(timing, None, layers, action_out, heads, frequencies, is_causal=True, kernels=kernels)
+        backend = part.backend
+        return Expert(timing, None, layers, action_out, heads, frequencies, is_causal=True, backend=backend)
 
 
 def _norm(module: Any) -> Norm:

@@ -16,9 +16,9 @@ from transformers import DynamicCache
 from vlachunk.control.messages import Request
 from vlachunk.errors import ChunkError
 from vlachunk.models.devices import resolve_place
+from vlachunk.policies.lerobot.draft_inputs import Batch
 from vlachunk.policies.lerobot.loading import load_weights
 from vlachunk.policies.lerobot.model import Continuation, LeRobotModel, LeRobotSession, as_array
-from vlachunk.policies.lerobot.sampler import Batch
 from vlachunk.policies.options import Options
 from vlachunk.policies.tokens.drafts import TokenDraft, load_token_draft
 from vlachunk.policies.tokens.writers import ProbeResults, TokenPolicy

@@ -1,4 +1,4 @@
-"""The layers of LeRobot's flow policies, converted to the engine's parts."""
+"""The layers of LeRobot's policies, converted to those of our backends."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
@@ -13,13 +13,23 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from vlachunk.errors import VlachunkError
-from vlachunk.models.devices import float32_convolutions
-from vlachunk.models.kernels.choice import choose_kernels
-from vlachunk.models.kernels.operators import Activated, Activation, Kernels, LayerWeights, Norm
+from vlachunk.models.devices import float32_convolutions, rounds_float32_products
+from vlachunk.models.kernels.backend import (
+    Activated,
+    Activation,
+    Backend,
+    ConvolutionWeights,
+    GroupNorm,
+    LayerWeights,
+    Norm,
+)
+from vlachunk.models.kernels.choice import choose_backend
 from vlachunk.models.linear import Linear, Stored
 from vlachunk.policies.flow.network import DecoderLayer, Heads, LanguageModel, TimeInInput, VisionLayer
+from vlachunk.policies.stages import StageRunner
 
 _LEAST_SHARED = 2**24  # weights in one product, such as those of pi0's language model
+_GATES = ("silu", "gelu_pytorch_tanh")  # the activations that every backend can gate with
 
 
 class UnsupportedModelError(VlachunkError):
@@ -27,9 +37,9 @@ class UnsupportedModelError(VlachunkError):
 
 
 class Part(NamedTuple):
-    """The vision tower, the backbone or the expert."""
+    """A part of a network, such as its vision tower, whose layers have one backend and size of input."""
 
-    kernels: Kernels
+    backend: Backend
     rows: int  # in a usual input
 
 
@@ -47,11 +57,43 @@ class WeightConverter:
     owns: bool
 
     def part(self, stored: torch.dtype, rows: int) -> Part:
-        return Part(choose_kernels(self.device, stored, self.dtype), rows)
+        return Part(choose_backend(self.device, stored, self.dtype), rows)
+
+    def backend_for_convolutions(self, policy: nn.Module) -> Backend:
+        """Return the backend for a whole ACT or Diffusion policy."""
+        if any(weight.dtype != torch.float32 for weight in policy.parameters()):
+            raise UnsupportedModelError("its weights are not float32")
+        return choose_backend(self.device, torch.float32, self.dtype, has_convolutions=True)
+
+    def runner(self, fixed_shapes: bool) -> StageRunner:
+        return StageRunner(self.device, fixed_shapes, allows_tf32=self.dtype != torch.float32)
+
+    def precision(self, backend: Backend) -> str:
+        """Name the coarsest rounding on this backend, which for float32 on a GPU is usually TF32."""
+        convolves_in_tf32 = self.device.type == "cuda" and self.dtype != torch.float32
+        is_tf32 = backend.precision == "float32" and (convolves_in_tf32 or rounds_float32_products())
+        return "tf32" if is_tf32 else backend.precision
+
+    def linear(self, part: Part, weight: Tensor, bias: Tensor | None) -> Linear:
+        return part.backend.linear(self._weights(part, [_Affine(weight, bias)]))
+
+    def filters(self, module: Any, pixels: int) -> ConvolutionWeights:
+        """Take the weights of a `Conv1d` or `Conv2d`, whose usual output has so many pixels."""
+        if type(module) not in (nn.Conv1d, nn.Conv2d) or module.groups != 1 or module.padding_mode != "zeros":
+            raise UnsupportedModelError(f"the engine does not know this kind of {type(module).__name__}")
+        filters = module.weight.detach()
+        bias = None if module.bias is None else module.bias.detach()
+        settings = [module.stride, module.padding, module.dilation]
+        if filters.ndim == 3:
+            filters = filters[:, :, None]
+            settings = [(neutral, *setting) for neutral, setting in zip((1, 0, 1), settings, strict=True)]
+        if self.owns:
+            free_weights(module)
+        return ConvolutionWeights(filters, bias, pixels, *settings)
 
     def matrix(self, part: Part, *modules: nn.Module) -> Linear:
         """One that gives the modules' outputs side by side."""
-        return part.kernels.linear(self._weights(part, list(map(self._take, modules))))
+        return part.backend.linear(self._weights(part, list(map(self.take, modules))))
 
     def small(self, module: nn.Module) -> Linear:
         """For float32 inputs."""
@@ -60,16 +102,16 @@ class WeightConverter:
     def block(self, part: Part, heads: Heads, layer: Any, only_queries: bool = False) -> DecoderLayer:
         attention = layer.self_attn
         mlp = layer.mlp
-        weight, bias = self._take(attention.q_proj)
+        weight, bias = self.take(attention.q_proj)
         queries = _Affine(heads.reordered(weight, 0), None if bias is None else heads.reordered(bias, 0))
-        memory = [] if only_queries else [self._take(attention.k_proj), self._take(attention.v_proj)]
-        out = self._take(attention.o_proj)
+        memory = [] if only_queries else [self.take(attention.k_proj), self.take(attention.v_proj)]
+        out = self.take(attention.o_proj)
         return DecoderLayer(
-            part.kernels,
+            part.backend,
             heads,
-            part.kernels.linear(self._weights(part, [queries, *memory])),
-            part.kernels.linear(self._weights(part, [_Affine(heads.reordered(out.weight, 1), out.bias)])),
-            self._activated(part, mlp.config.hidden_act, mlp.gate_proj, mlp.up_proj),
+            part.backend.linear(self._weights(part, [queries, *memory])),
+            part.backend.linear(self._weights(part, [_Affine(heads.reordered(out.weight, 1), out.bias)])),
+            self.activated(part, mlp.config.hidden_act, mlp.gate_proj, mlp.up_proj),
             self.matrix(part, mlp.down_proj),
         )
 
@@ -94,14 +136,16 @@ class WeightConverter:
             list(map(norm, norms_of(model)[: 2 * layers - 1])),
             heads,
             frequencies,
-            part.kernels,
+            part.backend,
         )
 
     def time_in_input(self, flow: Any, norms: list[Norm]) -> TimeInInput:
         layers = flow.action_in_proj, flow.action_time_mlp_in, flow.action_time_mlp_out
         action_in, mix_in, mix_out = map(self.small, layers)
         periods = flow.config.min_period, flow.config.max_period
-        return TimeInInput(action_in, mix_in, mix_out, periods, norms)
+        size = flow.action_in_proj.in_features
+        width = flow.action_in_proj.out_features
+        return TimeInInput(action_in, width, periods, mix_in, mix_out, norms, size, self.device)
 
     def siglip(self, part: Part, tower: Any, embed_blank: Callable[[Any, Tensor], Tensor]) -> dict[str, Any]:
         """The shared fields of a `VisionTower`. `embed_blank` runs the tower's embeddings on an image."""
@@ -116,31 +160,31 @@ class WeightConverter:
         patches = _Affine(embeddings.patch_embedding.weight.flatten(1), None)  # `places` has the bias
         return {
             "patch": tower.config.patch_size,
-            "embed": part.kernels.linear(self._weights(part, [patches])),
+            "embed": part.backend.linear(self._weights(part, [patches])),
             "places": places,
             "layers": [
                 self._vision_layer(part, tower.config.hidden_act, each) for each in tower.encoder.layers
             ],
             "heads": tower.config.num_attention_heads,
-            "norm": _layer_norm(tower.post_layernorm),
-            "kernels": part.kernels,
+            "norm": layer_norm_of(tower.post_layernorm),
+            "backend": part.backend,
         }
 
     def _vision_layer(self, part: Part, activation: Activation, layer: Any) -> VisionLayer:
         attention = layer.self_attn
         return VisionLayer(
-            _layer_norm(layer.layer_norm1),
+            layer_norm_of(layer.layer_norm1),
             self.matrix(part, attention.q_proj, attention.k_proj, attention.v_proj),
             self.matrix(part, attention.out_proj),
-            _layer_norm(layer.layer_norm2),
-            self._activated(part, activation, layer.mlp.fc1),
+            layer_norm_of(layer.layer_norm2),
+            self.activated(part, activation, layer.mlp.fc1),
             self.matrix(part, layer.mlp.fc2),
         )
 
-    def _activated(self, part: Part, activation: Activation, *modules: nn.Module) -> Activated:
-        if activation not in get_args(Activation.__value__):
+    def activated(self, part: Part, activation: Activation, *modules: nn.Module) -> Activated:
+        if activation not in (_GATES if len(modules) > 1 else get_args(Activation.__value__)):
             raise UnsupportedModelError(f"the engine does not know the activation {activation}")
-        return part.kernels.activated(self._weights(part, list(map(self._take, modules))), activation)
+        return part.backend.activated(self._weights(part, list(map(self.take, modules))), activation)
 
     def _weights(self, part: Part, layers: Sequence[_Affine]) -> LayerWeights:
         matrices = [each.weight for each in layers]
@@ -150,7 +194,8 @@ class WeightConverter:
         shares = not self.owns and sum(each.numel() for each in matrices) >= _LEAST_SHARED
         return LayerWeights(matrices, biases or None, part.rows, shares)
 
-    def _take(self, module: nn.Module) -> _Affine:
+    def take(self, module: nn.Module) -> _Affine:
+        """Take the weight and bias of a linear layer."""
         affine = _affine(module)
         if self.owns:
             free_weights(module)
@@ -176,7 +221,13 @@ def free_weights(module: nn.Module) -> None:
         parameter.data = parameter.data.new_empty(0)
 
 
-def _layer_norm(module: nn.LayerNorm) -> Norm:
+def group_norm_of(module: nn.GroupNorm) -> GroupNorm:
+    return GroupNorm(
+        module.num_groups, module.eps, module.weight.detach().float(), module.bias.detach().float()
+    )
+
+
+def layer_norm_of(module: nn.LayerNorm) -> Norm:
     return Norm(module.eps, module.weight.detach().float(), module.bias.detach().float(), is_centred=True)
 
 

@@ -17,11 +17,11 @@ from vlachunk.models.devices import resolve_place
 from vlachunk.models.llama import join
 from vlachunk.models.target import LlamaTarget
 from vlachunk.observations import finite_array, require_instruction
-from vlachunk.policies.engine import ANY_INSTRUCTION, Job, Outcome
+from vlachunk.policies.engine import ANY_INSTRUCTION, Job, Model, Outcome
 from vlachunk.policies.native.model import PROMPT, Embedded, Encoded, VlaModel, read_observation
 from vlachunk.policies.options import Options
 from vlachunk.policies.tokens.batcher import GrowingChunk, TokenBatcher, TokenSession
-from vlachunk.speculation.depth import DYNAMIC
+from vlachunk.speculation.acceptance import DYNAMIC
 from vlachunk.speculation.drafters import Guess, Recycling
 from vlachunk.speculation.types import DecodeRequest, SequenceState
 from vlachunk.types import DECODINGS, LOSSY_DECODINGS, Chunk, Observation
@@ -185,7 +185,7 @@ class VlaBatcher(TokenBatcher):
 
 
 @dataclass(frozen=True)
-class _Loaded:
+class _Loaded(Model):
     model: VlaModel
     options: Options
 

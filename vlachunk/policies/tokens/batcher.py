@@ -11,7 +11,8 @@ import numpy as np
 from vlachunk.control.messages import RelativeCost, Request, Session
 from vlachunk.errors import ChunkError
 from vlachunk.policies.engine import Job, Outcome
-from vlachunk.speculation.depth import DYNAMIC, CostCurve, DynamicDepth, require_depth
+from vlachunk.speculation.acceptance import DYNAMIC, require_depth
+from vlachunk.speculation.depth import CostCurve, DynamicDepth
 from vlachunk.speculation.drafters import StepwiseDrafter
 from vlachunk.speculation.loop import Verified, begin, run_round
 from vlachunk.speculation.types import Drafter, SequenceState, Target

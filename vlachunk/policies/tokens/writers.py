@@ -16,7 +16,8 @@ from vlachunk.observations import require_instruction
 from vlachunk.policies.engine import Job, Outcome
 from vlachunk.policies.tokens.batcher import GrowingChunk, TokenBatcher, TokenSession
 from vlachunk.policies.tokens.drafts import ChunkDrafter
-from vlachunk.speculation.depth import DYNAMIC, CostCurve, measure_costs
+from vlachunk.speculation.acceptance import DYNAMIC
+from vlachunk.speculation.depth import CostCurve, measure_costs
 from vlachunk.speculation.loop import Verified, validate
 from vlachunk.speculation.types import DecodeRequest, SequenceState
 from vlachunk.types import Chunk, Observation

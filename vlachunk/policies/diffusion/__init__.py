@@ -1,0 +1,1 @@
+"""Diffusion Policy: its network, and exact speculation over its steps."""

@@ -1,0 +1,177 @@
+"""LeRobot's ACT, on our stages."""
+
+import math
+from collections.abc import Iterator, Sequence
+from copy import deepcopy
+from functools import cache
+from typing import Any, Unpack
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from vlachunk.models.kernels.backend import Activation, Backend
+from vlachunk.policies.act import ActNetwork, ActStages, Attention, CameraEncoder, TransformerLayer
+from vlachunk.policies.lerobot.adapter import Adapter
+from vlachunk.policies.lerobot.draft_inputs import Batch
+from vlachunk.policies.lerobot.resnet import convert_resnet
+from vlachunk.policies.lerobot.sampler import NeedsSteps, Sampled, Sampling, StagedSampler, about
+from vlachunk.policies.lerobot.weights import Part, UnsupportedModelError, WeightConverter, layer_norm_of
+from vlachunk.policies.stages import ChunkLayout
+from vlachunk.types import ENVIRONMENT_COLUMN, STATE, Work
+
+_ACTIVATIONS: dict[object, Activation] = {functional.relu: "relu", functional.gelu: "gelu"}
+_PIXELS_A_TOKEN = 32 * 32
+
+
+class Act(Adapter):
+    settings = (
+        *Adapter.settings,
+        *(
+            "chunk_size",
+            "vision_backbone",
+            "pretrained_backbone_weights",
+            "replace_final_stride_with_dilation",
+        ),
+        *("pre_norm", "dim_model", "n_heads", "dim_feedforward", "feedforward_activation"),
+        *("n_encoder_layers", "n_decoder_layers", "latent_dim", "temporal_ensemble_coeff"),
+        *("use_vae", "n_vae_encoder_layers", "dropout", "kl_weight"),  # only training reads these
+    )
+    read_at_each_chunk = ("n_action_steps", "temporal_ensemble_coeff")
+    uncopied_weights = ("vae_encoder",)
+
+    @property
+    def layout(self) -> ChunkLayout:
+        config = self.config
+        executed = config.n_action_steps if config.temporal_ensemble_coeff is None else config.chunk_size
+        return ChunkLayout(config.chunk_size, config.action_feature.shape[0], slice(0, executed))
+
+    def build(self, converter: WeightConverter, fixed_shapes: bool) -> "ActSampler":
+        backend = converter.backend_for_convolutions(self.policy)
+        return ActSampler(
+            self, ActStages(self._network(converter, backend), converter.runner(fixed_shapes)), backend
+        )
+
+    def inputs(self, batch: Batch, sampling: Sampling) -> Batch | None:
+        self.policy.eval()
+        dimensions = dict.fromkeys(self._vector_layers(), 2) | dict.fromkeys(self.config.image_features, 4)
+        if (
+            sampling
+            or STATE not in batch
+            or not all(isinstance(batch.get(key), Tensor) for key in dimensions)
+        ):
+            return None
+        values = {key: batch[key] for key in dimensions}
+        is_usual = all(
+            value.ndim == dimensions[key]
+            and value.shape[:2] == (len(batch[STATE]), self.config.input_features[key].shape[0])
+            and value.dtype == torch.float32
+            for key, value in values.items()
+        )
+        return values if is_usual else None
+
+    def _vector_layers(self) -> dict[str, nn.Module]:
+        model = self.policy.model
+        layers = {}
+        if self.config.robot_state_feature:
+            layers[STATE] = model.encoder_robot_state_input_proj
+        if self.config.env_state_feature:
+            layers[ENVIRONMENT_COLUMN] = model.encoder_env_state_input_proj
+        return layers
+
+    def _network(self, converter: WeightConverter, backend: Backend) -> ActNetwork:
+        model = self.policy.model
+        config = self.config
+        pixels = sum(math.prod(feature.shape[1:]) for feature in config.image_features.values())
+        encoder = Part(backend, 2 + pixels // _PIXELS_A_TOKEN)
+        decoder = Part(backend, config.chunk_size)
+        zero_latent = torch.zeros(1, config.latent_dim, device=converter.device)
+        return ActNetwork(
+            converter.small(model.encoder_latent_input_proj)(zero_latent)[0],
+            {key: converter.small(layer) for key, layer in self._vector_layers().items()},
+            model.encoder_1d_feature_pos_embed.weight.detach().float(),
+            self._cameras(converter, encoder, pixels) if config.image_features else None,
+            [_layer(converter, encoder, layer) for layer in model.encoder.layers],
+            None if isinstance(model.encoder.norm, nn.Identity) else layer_norm_of(model.encoder.norm),
+            model.decoder_pos_embed.weight.detach().float(),
+            [_layer(converter, decoder, layer, encoder) for layer in model.decoder.layers],
+            layer_norm_of(model.decoder.norm),
+            converter.small(model.action_head),
+        )
+
+    def _cameras(self, converter: WeightConverter, part: Part, pixels: int) -> CameraEncoder:
+        model = self.policy.model
+        embed_positions = deepcopy(model.encoder_cam_feat_pos_embed)
+        device = converter.device
+
+        @cache
+        def positions(height: int, width: int) -> Tensor:
+            return (
+                embed_positions(torch.zeros(1, 1, height, width, device=device))[0].flatten(1).T.contiguous()
+            )
+
+        projection = converter.filters(model.encoder_img_feat_input_proj, part.rows)
+        return CameraEncoder(
+            list(self.config.image_features),
+            convert_resnet(converter, part.backend, model.backbone.values(), pixels),
+            converter.linear(part, projection.matrix(), projection.bias),
+            positions,
+        )
+
+
+def _layer(
+    converter: WeightConverter, part: Part, layer: Any, encoder: Part | None = None
+) -> TransformerLayer:
+    """Convert a layer of the encoder, or one of the decoder, which attends to the `encoder`."""
+    if layer.activation not in _ACTIVATIONS:
+        raise UnsupportedModelError(f"the engine does not know the activation {layer.activation.__name__}")
+    norms = [layer.norm1, layer.norm2, layer.norm3] if encoder else [layer.norm1, layer.norm2]
+    return TransformerLayer(
+        _attention(converter, layer.self_attn, part, part),
+        _attention(converter, layer.multihead_attn, part, encoder) if encoder else None,
+        converter.activated(part, _ACTIVATIONS[layer.activation], layer.linear1),
+        converter.matrix(part, layer.linear2),
+        list(map(layer_norm_of, norms)),
+        layer.pre_norm,
+    )
+
+
+def _attention(converter: WeightConverter, attention: Any, part: Part, attended: Part) -> Attention:
+    if type(attention) is not nn.MultiheadAttention:
+        raise UnsupportedModelError(f"the engine does not know the layer {type(attention).__name__}")
+    matrices = attention.in_proj_weight.detach().chunk(3)
+    biases = attention.in_proj_bias.detach().chunk(3)
+    queries, keys, values = map(converter.linear, (part, attended, attended), matrices, biases)
+    out = converter.linear(part, attention.out_proj.weight.detach(), attention.out_proj.bias.detach())
+    return Attention(part.backend, attention.num_heads, queries, keys, values, out)
+
+
+class ActSampler(StagedSampler):
+    def __init__(self, adapter: Act, stages: ActStages, backend: Backend) -> None:
+        self._adapter = adapter
+        self._stages = stages
+        self._backend = backend
+
+    @property
+    def stages(self) -> ActStages:
+        return self._stages
+
+    @property
+    def layout(self) -> ChunkLayout:
+        return self._adapter.layout
+
+    @property
+    def backends(self) -> Sequence[Backend]:
+        return [self._backend]
+
+    def sample(
+        self,
+        batch: Batch,
+        first_rows: int = 0,
+        needs_steps: NeedsSteps | None = None,
+        **sampling: Unpack[Sampling],
+    ) -> Iterator[Sampled]:
+        actions = self._stages.encode(batch)
+        if needs_steps:
+            needs_steps(actions)  # the chunk is made already, so it is given whatever the answer
+        yield Sampled(actions, about((*self.encoding_work(batch), Work("pass"))))

@@ -1,0 +1,154 @@
+"""All that could change a policy's chunk: its structure, its weights, and its owner's code."""
+
+import sys
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from itertools import chain, islice
+from types import CodeType, FunctionType
+
+import torch
+import xxhash
+from torch import Tensor, nn
+
+_SCALARS = (bool, int, float, str, type(None), torch.dtype)
+_OF_EVERY_MODULE = frozenset(vars(nn.Module()))
+_MOST_LISTED = 16  # values of a tensor that is a plain attribute
+_CHECKSUMS = 509  # a prime, so that rows or columns that change places change their sums too
+_INFERENCE_METHODS = (
+    *("select_action", "predict_action_chunk", "_get_action_chunk"),
+    *("_prepare_batch", "prepare_images", "_preprocess_images"),
+)
+
+
+def structure_of(policy: nn.Module) -> list[object]:
+    """Describe its layers and code. The `repr` is the same in every process, apart from `code_key`."""
+    modules = [module for _, module in _layers(policy)]
+    return [
+        [(type(module), _attributes(module)) for module in modules],
+        [(tensor.shape, tensor.dtype, tensor.device) for _, tensor in _tensors(policy)],
+        list(_code_of({type(module).__module__ for module in (policy, *modules)})),
+    ]
+
+
+def code_key(structure: object) -> object:
+    """With each function's code spelt out, in place of its address."""
+    if isinstance(structure, CodeType):
+        return structure.co_qualname, structure.co_code, structure.co_names, code_key(structure.co_consts)
+    if isinstance(structure, list | tuple):
+        return list(map(code_key, structure))
+    return sorted(map(repr, structure)) if isinstance(structure, frozenset) else structure
+
+
+def places_of(policy: nn.Module) -> list[int]:
+    """Where its tensors lie in memory."""
+    return [each.data_ptr() for _, each in _tensors(policy)]
+
+
+def weights_digest(policy: nn.Module, skipped: Sequence[str] = ()) -> str:
+    """Hash the values of all tensors whose names contain nothing that is `skipped`.
+
+    torch's version counters will not do, as they miss writes through `.data` or by a fused optimizer.
+    """
+    tensors = [each.detach() for name, each in _tensors(policy) if not any(part in name for part in skipped)]
+    checksums = [_checksums(each) for each in tensors if not each.is_cpu]
+    on_host = [each for each in tensors if each.is_cpu]
+    if checksums:
+        on_host.append(torch.cat(checksums).cpu())
+    with ThreadPoolExecutor(torch.get_num_threads()) as pool:
+        digests = pool.map(xxhash.xxh3_128_digest, [_bytes(each).numpy() for each in on_host])
+        return xxhash.xxh3_128_hexdigest(b"".join(digests))
+
+
+def rounded_digest(values: Tensor) -> bytes:
+    """Hash a tensor so that neither its device nor a cast between float32 and bfloat16 changes the result."""
+    return xxhash.xxh3_128_digest(_bytes(values.detach().to("cpu", torch.bfloat16)).numpy())
+
+
+def hooks_of(policy: nn.Module) -> list[tuple[str, object]]:
+    """Each hook on a forward pass, after the name of its module."""
+    shared = torch.nn.modules.module
+    everywhere = chain(shared._global_forward_pre_hooks.values(), shared._global_forward_hooks.values())
+    hooks: list[tuple[str, object]] = [("every module", each) for each in everywhere]
+    for name, module in _layers(policy):
+        own = chain(module._forward_pre_hooks.values(), module._forward_hooks.values())
+        hooks += [(name, each) for each in own]
+    return hooks
+
+
+def owners_code(policy: nn.Module) -> str | None:
+    """Code that the policy's owner has put into it, and that the engine would skip."""
+    for place, _ in hooks_of(policy):  # even one that ignores its arguments may change the model
+        return f"{place} has a forward hook"
+    for key, each in _tensors(policy):
+        if type(each) not in (Tensor, nn.Parameter) or each.is_sparse or each.is_meta:
+            return f"{key} is not an ordinary tensor"
+    for kind in type(policy).__mro__:
+        if kind.__module__.startswith("lerobot."):
+            break
+        if name := next(filter(vars(kind).__contains__, _INFERENCE_METHODS), None):
+            return f"{kind.__name__} has its own {name}"
+    if name := next(filter(vars(policy).__contains__, _INFERENCE_METHODS[2:]), None):
+        return f"its {name} was replaced"
+    for place, module in _layers(policy):
+        for name in vars(module).keys() - _OF_EVERY_MODULE:
+            if callable(value := vars(module)[name]) and _replaces_method(module, name, value):
+                return f"{place}.{name} was replaced"
+    return None
+
+
+def _replaces_method(module: nn.Module, name: str, value: object) -> bool:
+    """torch.compile's wrapper does not count, as it computes the same."""
+    method = getattr(type(module), name, None)
+    wrapped = getattr(value, "_torchdynamo_orig_callable", value)
+    return isinstance(method, FunctionType) and getattr(wrapped, "__func__", None) is not method
+
+
+def _layers(policy: nn.Module) -> Iterator[tuple[str, nn.Module]]:
+    """Yield its modules, without the policy itself or torch.compile's wrappers, which compute nothing."""
+    modules = islice(policy.named_modules(), 1, None)
+    return ((name, module) for name, module in modules if "_orig_mod" not in module._modules)
+
+
+def _tensors(policy: nn.Module) -> Iterator[tuple[str, Tensor]]:
+    return chain(policy.named_parameters(), policy.named_buffers())
+
+
+def _attributes(module: nn.Module) -> list[tuple[str, object]]:
+    """Such as a norm's epsilon, or whether an adapter is on."""
+    attributes = vars(module)
+    return [(name, _plain(attributes[name])) for name in sorted(attributes.keys() - _OF_EVERY_MODULE)]
+
+
+def _plain(value: object) -> object:
+    """A copy of simple values, and None for anything else."""
+    if isinstance(value, _SCALARS):
+        return value
+    if isinstance(value, list | tuple | dict):
+        return list(map(_plain, value.items() if isinstance(value, dict) else value))
+    if isinstance(value, Tensor) and value.is_cpu and value.numel() <= _MOST_LISTED:
+        return value.tolist()
+    return None
+
+
+def _code_of(module_names: set[str]) -> Iterator[tuple[CodeType, object]]:
+    """The functions and methods in these Python modules, any of which may have been patched."""
+    for name in sorted(module_names & sys.modules.keys()):
+        for member in list(vars(sys.modules[name]).values()):
+            is_own_class = isinstance(member, type) and member.__module__ == name
+            for function in vars(member).values() if is_own_class else [member]:
+                while isinstance(function, FunctionType):
+                    yield function.__code__, _plain(function.__defaults__)
+                    function = vars(function).get("__wrapped__")
+
+
+def _bytes(values: Tensor) -> Tensor:
+    return values.contiguous().view(-1).view(torch.uint8)
+
+
+def _checksums(values: Tensor) -> Tensor:
+    """Sums of its bits, as bytes, which are worked out on its own device."""
+    raw = _bytes(values)
+    words = raw.view(torch.int32) if len(raw) % 4 == 0 and raw.storage_offset() % 4 == 0 else raw
+    whole = len(words) // _CHECKSUMS * _CHECKSUMS
+    sums = words[:whole].view(-1, _CHECKSUMS).sum(0, dtype=words.dtype)
+    return torch.cat([sums, words[whole:]]).view(torch.uint8)

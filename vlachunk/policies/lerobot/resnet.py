@@ -1,0 +1,59 @@
+"""torchvision's ResNets, converted to ours."""
+
+import math
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import nn
+from torchvision.models.resnet import BasicBlock, Bottleneck
+from torchvision.ops.misc import FrozenBatchNorm2d
+
+from vlachunk.models.kernels.backend import Backend, Convolution, ConvolutionWeights
+from vlachunk.models.resnet import ResidualBlock, ResNet, normed_convolution
+from vlachunk.policies.lerobot.weights import UnsupportedModelError, WeightConverter, group_norm_of
+
+_LAYERS_IN_A_BLOCK = {BasicBlock: 2, Bottleneck: 3}
+
+
+def convert_resnet(
+    converter: WeightConverter, backend: Backend, children: Iterable[Any], pixels: int
+) -> ResNet:
+    """Convert a ResNet's children, up to `layer4`. `pixels` is the size of a usual input, over its whole batch."""
+    stem, stem_norm, _, _, *stages = children
+    pixels //= math.prod(stem.stride)
+    first = _convolution(converter, backend, stem, stem_norm, pixels)
+    pixels //= 4  # by the max pool
+    blocks = []
+    for block in (block for stage in stages for block in stage.children()):
+        if type(block) not in _LAYERS_IN_A_BLOCK:
+            raise UnsupportedModelError(f"the engine does not know the block {type(block).__name__}")
+        layers = []
+        for number in range(1, _LAYERS_IN_A_BLOCK[type(block)] + 1):
+            layer = block.get_submodule(f"conv{number}")
+            pixels //= math.prod(layer.stride)
+            layers.append(_convolution(converter, backend, layer, block.get_submodule(f"bn{number}"), pixels))
+        shortcut = None
+        if block.downsample is not None:
+            layer, norm = block.downsample
+            shortcut = _convolution(converter, backend, layer, norm, pixels, has_relu=False)
+        blocks.append(ResidualBlock(layers, shortcut))
+    return ResNet(backend, first, blocks)
+
+
+def _convolution(
+    converter: WeightConverter, backend: Backend, layer: Any, norm: Any, pixels: int, has_relu: bool = True
+) -> Convolution:
+    weights = converter.filters(layer, pixels)
+    if type(norm) is nn.GroupNorm:
+        return normed_convolution(backend, weights, group_norm_of(norm), has_relu)
+    if type(norm) not in (nn.BatchNorm2d, FrozenBatchNorm2d):
+        raise UnsupportedModelError(f"the engine does not know the norm {type(norm).__name__}")
+    return normed_convolution(backend, _with_batch_norm(weights, norm), None, has_relu)
+
+
+def _with_batch_norm(weights: ConvolutionWeights, norm: Any) -> ConvolutionWeights:
+    gain = norm.weight.detach().float() * torch.rsqrt(norm.running_var.float() + norm.eps)
+    mean = norm.running_mean.float() if weights.bias is None else norm.running_mean.float() - weights.bias
+    bias = norm.bias.detach().float() - mean * gain
+    return weights._replace(filters=weights.filters * gain[:, None, None, None], bias=bias)
