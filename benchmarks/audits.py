@@ -28,9 +28,9 @@ FRESH_SEEDS = 1_000_000  # past any recipe's
 LATENCIES_MS = {0: 0, 128: 1, 256: 2}  # and the suites' pass_ms for each
 
 
-def blind_alternation(folder: str, share: float) -> Any:
+def blind_alternation(folder: str, share: float, **settings: Any) -> Any:
     """The draft gets this share of the requests, evenly and unchecked. The first is the policy's."""
-    policy = vlachunk.load_policy(folder, "draft")
+    policy = vlachunk.load_policy(folder, "draft", **settings)
     draft = policy.session.sampler
 
     class Alternating:

@@ -3,9 +3,11 @@
     uv run --group recipes examples/pusht/train.py --out RUN
     uv run benchmarks/pusht.py --distil-half RUN --out HALF
     uv run benchmarks/pusht.py --half HALF --out DIR
+    uv run benchmarks/pusht.py --blend 2 4 --out DIR     # how blend_ticks changes reward and roughness
 
 The first draft is the bundled one. The second is made in the same way, but learns only from the half of the
-frames in which the block lies furthest left. Latency and compute are simulated. Repeat the command to resume.
+frames in which the block lies furthest left. The policy takes ten DDIM steps in float32, so that every chunk
+costs the same. Latency and compute are simulated. Repeat the command to resume.
 """
 
 import argparse
@@ -22,6 +24,7 @@ from vlachunk.evaluation.suite import read_profile
 LATENCIES_MS = (0, 200, 400)  # of an exact chunk
 PROFILE = "pusht-cpu"
 STEPS = 10  # of the policy's denoiser
+SETTINGS = {"dtype": "float32", "overrides": {"noise_scheduler_type": "DDIM", "num_inference_steps": STEPS}}
 BLOCK_X = slice(2, 18, 2)  # in a draft's state: each corner's
 
 
@@ -47,7 +50,9 @@ def distil_half(run: Path, out: Path) -> None:
         run_command(["distill", *sources, "--steps=6000", f"--out={out}"])
 
 
-def run_cells(mode: str, folder: str, out: Path, options: argparse.Namespace) -> list[dict]:
+def run_cells(
+    mode: str, folder: str, out: Path, options: argparse.Namespace, **settings: object
+) -> list[dict]:
     """One for each latency."""
     if (stored := out / "results.json").exists() and (results := json.loads(stored.read_bytes()))["complete"]:
         return results["conditions"]
@@ -56,7 +61,7 @@ def run_cells(mode: str, folder: str, out: Path, options: argparse.Namespace) ->
     share = pass_ms / (prices["encode_ms"] + STEPS * pass_ms)
     decoding, _, drafted = mode.partition("-")
     return vlachunk.evaluate(
-        blind_alternation(folder, float(drafted)) if drafted else folder,
+        blind_alternation(folder, float(drafted), **SETTINGS) if drafted else folder,
         suite="pusht",
         decoding="exact" if drafted else decoding,
         priced_as=PROFILE,
@@ -65,7 +70,20 @@ def run_cells(mode: str, folder: str, out: Path, options: argparse.Namespace) ->
         seed=options.seed,
         videos=0,
         out=out,
+        **({} if drafted else SETTINGS | settings),
     )["conditions"]
+
+
+def compare_blends(options: argparse.Namespace) -> None:
+    print("| blend_ticks | ms | avg_max_reward | Successes | Median roughness |")
+    for ticks in (None, *options.blend):
+        out = options.out / (f"blend-{ticks}" if ticks else "exact")
+        cells = run_cells("exact", "pusht", out, options, blend_ticks=ticks)
+        for latency_ms, cell in zip(LATENCIES_MS, cells, strict=True):
+            scores = (
+                f"{cell['avg_max_reward']:.3f} | {cell['success_rate']:.0%} | {cell['roughness']['p50']:.3g}"
+            )
+            print(f"| {ticks} | {latency_ms} | {scores} |")
 
 
 def main() -> None:
@@ -73,6 +91,7 @@ def main() -> None:
     parser.add_argument("--distil-half", type=Path, metavar="RUN")
     parser.add_argument("--bundled", default="pusht")
     parser.add_argument("--half")
+    parser.add_argument("--blend", type=int, nargs="+", metavar="TICKS")
     parser.add_argument("--modes", nargs="+", default=["exact", "draft", "blind-0.5", "relaxed"])
     parser.add_argument("--episodes", type=int, default=100)
     parser.add_argument("--seed", type=int, default=1000)
@@ -80,6 +99,8 @@ def main() -> None:
     options = parser.parse_args()
     if options.distil_half:
         return distil_half(options.distil_half, options.out)
+    if options.blend:
+        return compare_blends(options)
 
     print(f"| Draft | ms | {' | '.join(options.modes)} | Share drafted | Compute, ms an action |")
     for name in filter(vars(options).get, ("bundled", "half")):

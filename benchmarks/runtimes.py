@@ -3,10 +3,10 @@
     uv run --group benchmarks benchmarks/runtimes.py speed --type act   # all of them, in turns
     uv run --group benchmarks benchmarks/runtimes.py ours               # only LeRobot and our two ways in
     uv run --group benchmarks benchmarks/runtimes.py precision          # each one's distance from float32
-    uv run --group benchmarks benchmarks/runtimes.py start              # new processes: first chunk, peak memory
+    uv run --group benchmarks benchmarks/runtimes.py start              # first chunk and peak memory
 
 The frames are crops of the photographs that come with scikit-image. Without --policy, a checkpoint with two
-640x480 cameras is made. Its vision backbone is trained (SmolVLM2, ResNet-18 or CLIP), and the rest is not.
+640x480 cameras is made. Its SmolVLM2 or ResNet-18 is trained, and all else is random.
 They run on the GPU if there is one, with TF32 on, as LeRobot's commands have it. torch.compile then takes the
 place of OpenVINO.
 """
@@ -15,6 +15,7 @@ import argparse
 import json
 import random
 import re
+import string
 import subprocess
 import sys
 from collections.abc import Callable, Iterator, Sequence
@@ -62,6 +63,9 @@ def save_checkpoint(
         settings["load_vlm_weights"] = True
     if has_resnets:
         settings["pretrained_backbone_weights"] = None
+    if kind == "multi_task_dit":
+        clip = save_random_clip(folder.with_name(f"{folder.name}-clip"))
+        settings |= dict.fromkeys(("vision_encoder_name", "text_encoder_name"), clip)
     cameras = dict.fromkeys(CAMERAS, PolicyFeature(FeatureType.VISUAL, (3, 480, 640)))
     config = make_policy_config(
         kind,
@@ -78,8 +82,24 @@ def save_checkpoint(
     policy = get_policy_class(kind)(config)
     if has_resnets:
         load_trained_resnets(policy)
+    if kind == "multi_task_dit":  # whose blocks start with gates of zero, which would hide any error in them
+        for weight in policy.parameters():
+            if not weight.any():
+                weight.data.normal_(std=0.02)
     for part in (policy, *make_pre_post_processors(config, dataset_stats=statistics)):
         part.save_pretrained(folder)
+
+
+def save_random_clip(folder: Path) -> str:
+    """Save a CLIP ViT-B/16, with a token for each letter. Its prompts are padded, so they cost the same."""
+    from transformers import CLIPConfig, CLIPModel, CLIPTokenizer
+
+    letters = [letter + end for letter in string.ascii_lowercase for end in ("", "</w>")]
+    vocabulary = {token: index for index, token in enumerate([*letters, "<|startoftext|>", "<|endoftext|>"])}
+    CLIPTokenizer(vocab=vocabulary, merges=[]).save_pretrained(folder)
+    ends = {"bos_token_id": len(letters), "eos_token_id": len(letters) + 1}
+    CLIPModel(CLIPConfig(text_config=ends, vision_config={"patch_size": 16})).save_pretrained(folder)
+    return str(folder.resolve())
 
 
 def load_trained_resnets(policy: "PreTrainedPolicy") -> None:

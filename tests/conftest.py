@@ -107,3 +107,28 @@ def ctrl_c():
     before = signal.signal(signal.SIGINT, signal.default_int_handler)
     yield lambda: signal.raise_signal(signal.SIGINT)
     signal.signal(signal.SIGINT, before)
+
+
+@pytest.fixture
+def captures(monkeypatch):
+    """Graphs as CUDA has them: Python runs once, and each replay writes its result in the same place."""
+    from torch.fx.experimental.proxy_tensor import make_fx
+    from torch.utils._pytree import tree_leaves
+
+    from vlachunk.models import devices as graphs
+
+    made = []
+
+    def capture(work, device, pool):
+        result, traced = work(), make_fx(work)()
+
+        def replay():
+            torch._foreach_copy_(tree_leaves(result), tree_leaves(traced()))
+            return result
+
+        made.append(traced)
+        return replay
+
+    monkeypatch.setattr(graphs, "capture", capture)
+    monkeypatch.setattr(graphs, "Pool", lambda device: object())
+    return made

@@ -96,8 +96,8 @@ def small_diffusion() -> DiffusionConfig:
         down_dims=(64, 128),
         kernel_size=3,
         diffusion_step_embed_dim=32,
-        noise_scheduler_type="DDIM",
-        num_inference_steps=10,
+        noise_scheduler_type="DDPM",
+        num_inference_steps=100,
         prediction_type="sample",
         device="cpu",
     )

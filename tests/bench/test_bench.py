@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from processes import run_without
+from processes import modules_outside, run_without
 
 from vlachunk.bench import inputs as recorded
 from vlachunk.bench import timer
@@ -40,12 +40,58 @@ def test_the_cost_of_a_pass_needs_only_torch(tmp_path):
 
 @pytest.mark.slow
 def test_the_gpus_bench_needs_only_torch_and_transformers(tmp_path):
-    absent = ["gymnasium", "mujoco", "pydantic", "PIL", "lerobot", "accelerate", "matplotlib", "pyarrow"]
+    absent = [
+        "gymnasium",
+        "mujoco",
+        "pydantic",
+        "PIL",
+        "lerobot",
+        "accelerate",
+        "matplotlib",
+        "pyarrow",
+        "xxhash",
+    ]
     run_without(absent, "bench", "--device", "cpu", "--fixed-shapes", "--observations", 3, "--out", tmp_path)
     results = json.loads((tmp_path / "bench.json").read_text())
     same = {row["mode"]: row["same_as_plain"] for row in results["actions"]}
     assert (same["exact"], same["plain_unfixed"], results["pass_cost"][0]["same_logits"]) == (3, 3, True)
     assert read_profile(str(tmp_path))["tokens"][-1] == 75
+
+
+@pytest.mark.slow
+def test_the_full_size_bench_needs_only_torch_transformers_and_pillow(tmp_path):
+    absent = modules_outside("torch", "transformers", "pillow")
+    assert {"lerobot", "torchvision", "xxhash"} <= set(absent)
+    flags = "--device", "cpu", "--flow", "act", "diffusion", "smolvla", "--observations", 1
+    run_without(absent, "bench", *flags, "--out", tmp_path)
+    costs = json.loads((tmp_path / "bench.json").read_text())["flow_cost"]
+    assert {name: rows[0]["actions_per_chunk"] for name, rows in costs.items()} == {
+        "act": 100,
+        "diffusion": 32,
+        "smolvla": 4,
+    }
+    assert all(0 < costs[name][1]["largest_difference"] < 0.01 for name in ("act", "diffusion"))
+
+
+def test_an_acts_time_is_spread_over_the_actions_that_a_robot_plays(tmp_path, capsys):
+    from tiny_types import ENVIRONMENT, STATE, save_type
+
+    folder = save_type(tmp_path / "act", "act", (STATE, ENVIRONMENT), n_action_steps=7)
+    assert main(["bench", "--policy", str(folder), "--device", "cpu", "--out", str(tmp_path)]) == 0
+    lerobots, ours = json.loads((tmp_path / "bench.json").read_text())["lerobot_policy"]
+    assert lerobots["ms_per_chunk"] / lerobots["ms_per_action"] == pytest.approx(7)
+    assert ours["mode"].startswith("exact") and ours["largest_difference"] < 1e-3
+    assert "executes 7 actions" in capsys.readouterr().out
+
+
+def test_a_slow_policy_is_timed_on_as_many_calls_as_fit(monkeypatch):
+    clock = SimpleNamespace(now_s=0)
+    monkeypatch.setattr(timer, "time", SimpleNamespace(perf_counter=lambda: clock.now_s))
+    modes = {"slow": lambda: setattr(clock, "now_s", clock.now_s + 40)}
+    counts = [
+        len(timer.time_calls(modes, [()] * 5, 0, 1, budget_s)["slow"].ms) for budget_s in (10, 100, 900)
+    ]
+    assert counts == [1, 2, 5]
 
 
 def test_the_recorded_frames_and_unchecked_policy_answer_as_the_real_ones_do(exact, start):

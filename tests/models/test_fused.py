@@ -160,7 +160,7 @@ def test_if_triton_fails_torch_runs_and_one_line_says_why(monkeypatch, caplog):
         raise RuntimeError("Failed to find C compiler\nand more")
 
     monkeypatch.setattr(choice, "require_right", fail)
-    assert choice._torch_kernels.__wrapped__(torch.device("cuda"), torch.bfloat16).name == "bfloat16"
+    assert choice._torch_backend.__wrapped__(torch.device("cuda"), torch.bfloat16).name == "bfloat16"
     (line,) = caplog.messages
     assert line.endswith("Failed to find C compiler.")
 

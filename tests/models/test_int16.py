@@ -2,15 +2,16 @@
 
 import math
 import platform
+import time
 
 import pytest
 import torch
+from cpu import needs_kernels, runs_here
 from hypothesis import given
 from hypothesis import strategies as st
 from torch.nn.functional import gelu, scaled_dot_product_attention, silu
 
-from vlachunk.models.kernels import choice
-from vlachunk.models.kernels import int16 as library
+from vlachunk.models.kernels import choice, library
 from vlachunk.models.kernels.backend import Backend, LayerWeights, Norm, Rotation
 from vlachunk.models.kernels.int16 import Int16Backend
 
@@ -21,16 +22,6 @@ WIDTHS = st.one_of(st.integers(1, 70), st.sampled_from([255, 256, 257, 513, 720]
 KINDS = st.sampled_from(["normal", "outliers", "zero rows", "equal", "one value", "any scale"])
 # Of the two vectors' lengths. Each of a block's 256 values is off by half a step at most.
 WORST_ERROR = 8 / 32750 + 8 / 32760
-
-
-def runs_here():
-    try:
-        return library.instruction_sets()
-    except library.NoKernelsError:
-        return []
-
-
-needs_kernels = pytest.mark.skipif(not runs_here(), reason="needs Linux and AVX2")
 
 
 @pytest.fixture(scope="module", params=library.INSTRUCTION_SETS)
@@ -196,18 +187,18 @@ def choose(monkeypatch):
     monkeypatch.setattr(choice, "has_fast_bfloat16", lambda device: False)
 
     def choose(stored=torch.bfloat16, asked=None):
-        choice._int16_if_fastest.cache_clear()
+        choice._cpu_times_s.cache_clear()
         return choice.choose_backend(CPU, stored, asked).name
 
     yield choose
-    choice._int16_if_fastest.cache_clear()
+    choice._cpu_times_s.cache_clear()
 
 
 @needs_kernels
-def test_float32_stays_float32_unless_its_owner_asks(choose):
-    assert choose(torch.float32) == choose(torch.float16) == choose(asked=torch.float32) == "float32"
-    assert choose().startswith("int16")
-    assert choose(torch.float32, torch.bfloat16).startswith("int16")
+def test_int16_is_the_default_and_float32_is_kept_where_it_is_asked_for(choose):
+    assert choose(asked=torch.float32) == choose(torch.float32, torch.float32) == "float32"
+    assert choose(torch.float32).startswith("int16")
+    assert choose(torch.float32) == choose() == choose(torch.float32, torch.bfloat16)
 
 
 @needs_kernels
@@ -220,9 +211,37 @@ def test_the_fastest_is_measured_once_and_may_be_torchs(choose, monkeypatch, req
         measured.append(list(candidates))
         return {name: 1.0 if name == "bfloat16" else 2.0 for name in candidates}
 
-    monkeypatch.setattr(choice, "_times_s", times_s)
+    monkeypatch.setattr(choice, "_measure", times_s)
     monkeypatch.setattr(choice, "has_fast_bfloat16", lambda device: True)
     assert [choose(), choose(), len(measured)] == ["bfloat16", "bfloat16", 1]
+    assert choose(torch.float32).startswith("int16")  # as bfloat16 is coarser than TF32
+
+
+@needs_kernels
+def test_time_that_goes_to_other_processes_does_not_count_against_a_backend():
+    class Interrupted(Int16Backend):
+        def rotate(self, *arguments):
+            time.sleep(0.1)
+            return super().rotate(*arguments)
+
+    class Slower(Int16Backend):
+        def project(self, *arguments):
+            return [Int16Backend.project(self, *arguments) for _ in range(6)][-1]
+
+    times_s = choice._measure({kind.__name__: kind("AVX2") for kind in (Interrupted, Slower)})
+    assert min(times_s, key=times_s.get) == "Interrupted"
+
+
+@needs_kernels
+def test_a_build_is_not_shared_with_another_compiler_or_one_that_targets_another_cpu(tmp_path, monkeypatch):
+    compiler = tmp_path / "cc"
+    keys = [library.build_key("AVX2")]
+    monkeypatch.setenv("CC", str(compiler))
+    for target in ("haswell", "haswell", "skylake-avx512"):  # as -march=native does on different machines
+        compiler.write_text(f'#!/bin/sh\nexec cc -march={target} "$@"\n')
+        compiler.chmod(0o755)
+        keys.append(library.build_key("AVX2"))
+    assert keys[0] != keys[1] == keys[2] != keys[3]
 
 
 @needs_kernels
@@ -242,7 +261,7 @@ def test_without_a_compiler_torch_runs_and_one_line_says_why(
     compiler, cause, choose, empty_cache, monkeypatch, caplog
 ):
     monkeypatch.setenv("CC", compiler)
-    monkeypatch.setattr("vlachunk.models.kernels.int16.load_library", library.load_library.__wrapped__)
+    monkeypatch.setattr("vlachunk.models.kernels.x86.load_library", library.load_library.__wrapped__)
     assert choose() == choice.choose_backend(CPU, torch.bfloat16, None).name == "float32"
     (line,) = caplog.messages
     assert cause in line

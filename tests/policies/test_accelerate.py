@@ -9,13 +9,13 @@ import torch
 from lerobot.policies import RTCConfig
 from lerobot.policies.smolvla import smolvlm_with_expert
 from peft import LoraConfig, get_peft_model
-from tiny_flow import CAMERAS, KINDS, TASK, apart, observe, randomise, save_flow, seeded
-from tiny_lerobot import Reference, save_policy
+from tiny_flow import KINDS, TASK, apart, observe, randomise, save_flow, seeded
+from tiny_lerobot import Reference
 
 from vlachunk import VlachunkError, accelerate, load_policy
 from vlachunk.models.devices import float32_convolutions
 from vlachunk.policies.flow.engine import FlowEngine
-from vlachunk.policies.lerobot.checking import _checksums
+from vlachunk.policies.lerobot.changes import _checksums
 
 
 @pytest.fixture
@@ -29,7 +29,7 @@ def samples(monkeypatch, empty_cache):
 
 def pair(folder, **settings):
     ours, theirs = (Reference(folder, dtype=torch.float32, **settings) for _ in range(2))
-    assert accelerate(ours.policy) is ours.policy
+    assert accelerate(ours.policy, dtype="float32") is ours.policy
     return ours, theirs
 
 
@@ -121,6 +121,11 @@ def a_pre_hook(policy):
     policy.model.action_in_proj.register_forward_pre_hook(lambda _, inputs: 2 * inputs[0])
 
 
+def a_hook_that_ignores_its_arguments(policy):
+    bias = policy.model.action_out_proj.bias
+    policy.model.action_in_proj.register_forward_hook(lambda *_: bias.data.add_(0.1) is None or None)
+
+
 def a_replaced_method(policy):
     embed = policy.model.vlm_with_expert.embed_image
     policy.model.vlm_with_expert.embed_image = wraps(embed)(lambda image: embed(-image))
@@ -163,14 +168,23 @@ ON_THE_ENGINE = [
 
 @pytest.mark.parametrize(
     "change",
-    [*ON_THE_ENGINE, a_pre_hook, a_replaced_method, a_subclass, another_layer, another_kind_of_tensor],
+    [
+        *ON_THE_ENGINE,
+        a_pre_hook,
+        a_hook_that_ignores_its_arguments,
+        a_replaced_method,
+        a_subclass,
+        another_layer,
+        another_kind_of_tensor,
+    ],
 )
 def test_after_any_change_the_next_chunk_is_lerobots(change, flows, samples, caplog):
     ours, theirs = pair(flows["smolvla"])
     before = seeded(ours.chunk, observe(), TASK)
     for each in (ours, theirs):
         change(each.policy)
-    assert chunks_apart(ours, theirs) < 1e-4 < 1e-3 < apart(seeded(theirs.chunk, observe(), TASK), before)
+    assert chunks_apart(ours, theirs) < 1e-4
+    assert min(apart(seeded(each.chunk, observe(), TASK), before) for each in (ours, theirs)) > 1e-3
     samples.clear()
     assert apart(*(seeded(each.actions, observe(), TASK, 2) for each in (ours, theirs))) < 1e-4
     is_fast = change in ON_THE_ENGINE
@@ -252,7 +266,7 @@ def test_an_adapter_that_is_added_later_counts_until_it_is_switched_off(flows, s
             seeded(get_peft_model, each.policy, LoraConfig(**each.policy._get_default_peft_targets()))
         )
         seeded(randomise, (weight for weight in each.policy.parameters() if weight.requires_grad))
-    assert accelerate(wrappers[0]) is wrappers[0]
+    assert accelerate(wrappers[0], dtype="float32") is wrappers[0]
     assert chunks_apart(ours, theirs) < 1e-4 < 0.05 < apart(seeded(ours.chunk, observe(), TASK), base)
     with wrappers[0].disable_adapter():
         assert apart(seeded(ours.chunk, observe(), TASK), base) < 1e-4
@@ -274,8 +288,6 @@ def test_a_mismatch_runs_plain_with_one_line(flows, monkeypatch, caplog):
     assert caplog.text.count("differs from LeRobot's") == 1
 
 
-def test_another_policy_comes_back_as_it_is_and_a_folder_is_refused(tmp_path, caplog):
-    act = Reference(save_policy(tmp_path, "act", CAMERAS)).policy
-    assert accelerate(act) is act and "This act policy runs as it is" in caplog.text
+def test_a_folder_is_refused(tmp_path):
     with pytest.raises(VlachunkError, match="load_policy"):
         accelerate(tmp_path)

@@ -6,6 +6,7 @@ from copy import deepcopy
 import numpy as np
 import pytest
 import torch
+from cpu import needs_kernels
 from lerobot.configs import NormalizationMode, RTCAttentionSchedule
 from lerobot.policies import RTCConfig
 from lerobot.policies.smolvla import smolvlm_with_expert
@@ -204,7 +205,7 @@ def test_nothing_streams_where_rows_see_later_ones_or_cost_nothing(flows):
 def test_int16_is_closer_to_float32_than_lerobots_bfloat16_is(kind, tmp_path):
     folder = save_flow(tmp_path / kind, kind, dtype=torch.bfloat16)
     ours, theirs = (load_policy(folder, each, device="cpu") for each in ("exact", "plain"))
-    if "int16" not in ours.session.model.engine.network.backend_names:
+    if "int16" not in ours.session.model.backend_names:
         pytest.skip("this machine runs other kernels")
     reference = Reference(folder, dtype=torch.float32)
     for seen in map(observe, range(4)):
@@ -215,13 +216,15 @@ def test_int16_is_closer_to_float32_than_lerobots_bfloat16_is(kind, tmp_path):
         )
 
 
-def test_a_float32_checkpoint_stays_in_float32(flows):
-    policy, reference = load_policy(flows["pi0"], device="cpu"), Reference(flows["pi0"])
-    assert policy.session.model.engine.network.backend_names == "float32"
-    assert (
-        apart(seeded(policy.predict, observe(), TASK).actions, seeded(reference.chunk, observe(), TASK))
-        < 1e-5
-    )
+@pytest.mark.parametrize(
+    ("dtype", "precision", "limit"), [(None, "int16", 1e-3), ("float32", "float32", 1e-5)]
+)
+@needs_kernels
+def test_a_float32_checkpoint_runs_in_int16_unless_float32_is_asked_for(dtype, precision, limit, flows):
+    policy, reference = load_policy(flows["pi0"], device="cpu", dtype=dtype), Reference(flows["pi0"])
+    assert policy.session.model.backend_names.startswith(precision)
+    expected = seeded(reference.chunk, observe(), TASK)
+    assert apart(seeded(policy.predict, observe(), TASK).actions, expected) < limit
 
 
 def test_a_checkpoint_is_checked_once_until_it_or_the_cache_changes(tmp_path, empty_cache, monkeypatch):

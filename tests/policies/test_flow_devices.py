@@ -11,7 +11,6 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from vlachunk import load_policy
-from vlachunk.bench.flow import untrained_draft
 from vlachunk.bench.pass_cost import count_host_waits
 from vlachunk.bench.random_flow import SIZES, RandomFlow
 from vlachunk.models import devices as graphs
@@ -25,26 +24,6 @@ CPU, META = torch.device("cpu"), torch.device("meta")
 
 def request_of(model, seed, task=TASK, **sampling):
     return model.adapter.request(model.batch(observe(seed), task), **sampling)
-
-
-@pytest.fixture
-def captures(monkeypatch):
-    """Graphs as CUDA has them: Python runs once, and each replay writes its result in the same place."""
-    made = []
-
-    def capture(work, device, pool):
-        result, traced = work(), make_fx(work)()
-
-        def replay():
-            torch._foreach_copy_(tree_leaves(result), tree_leaves(traced()))
-            return result
-
-        made.append(traced)
-        return replay
-
-    monkeypatch.setattr(graphs, "capture", capture)
-    monkeypatch.setattr(graphs, "Pool", lambda device: object())
-    return made
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -165,7 +144,8 @@ def test_drafts_are_audited_in_graphs_that_the_first_chunk_captures(kind, flows,
     guess = torch.randn(model.config.chunk_size, 6)
     moves = []
     for engine in (model.engine, FlowEngine(model.engine.network, CPU, fixed_shapes=True)):
-        auditor = Auditor(engine, (0.3, 0.5), (len(guess), 32), torch.ones(6))
+        auditor = Auditor(engine, model.target.layout, (0.3, 0.5), 1.0, torch.ones(6))
+        engine.prepare_audits(2)
         next(engine.sample(request_of(model, 0)))
         count = len(captures)
 
@@ -187,11 +167,10 @@ def test_at_full_size_an_audit_stays_on_the_device(name, monkeypatch):
     camera = Camera(torch.zeros(1, 3, 480, 640, dtype=torch.uint8), torch.tensor([True]))
     rows, words = NoisyRows(*torch.zeros(2, 1, 50, 32), torch.zeros(1, 50, 1), None), torch.arange(9)[None]
     request = FlowRequest([camera], words, words < 7, torch.zeros(1, 32), rows)
-    _, auditor = untrained_draft(engine, 1, 50, 32)
     endings = []
 
     def audit(context):
-        endings.append(auditor.denoise(context, engine.upload(torch.zeros(50, 32))))
+        endings.append(engine.denoise(context, torch.zeros(2, 50, 32), torch.tensor([0.3, 0.5])))
 
     with OneDevice():
         list(engine.sample(request, needs_steps=audit))

@@ -64,7 +64,7 @@ def theirs(folder, observations, task=TASK, **settings):
 
 def assert_same(folder, observations, task=TASK, **settings):
     expected = theirs(folder, observations, task, trust_remote_code=True, **settings)
-    policy = load_policy(folder, device="cpu", trust_remote_code=True, overrides=settings)
+    policy = load_policy(folder, device="cpu", dtype="float32", trust_remote_code=True, overrides=settings)
     actions = np.array([tick.proposed for tick in ours(policy, observations, task)])
     assert expected.std(0).max() > 1e-2
     np.testing.assert_allclose(actions, expected, atol=1e-4, rtol=0)
@@ -129,7 +129,10 @@ def test_other_settings_and_overrides_give_select_actions_own(kind, saved, overr
 
 @pytest.mark.parametrize("mode", ["sync", "async", "predict"])
 def test_act_ensembles_as_in_lerobot(mode, ensembling):
-    observations, policy = list(map(observe, range(TICKS))), load_policy(ensembling, device="cpu")
+    observations, policy = (
+        list(map(observe, range(TICKS))),
+        load_policy(ensembling, device="cpu", dtype="float32"),
+    )
     if mode == "predict":
         actions = np.concatenate([policy.predict(each).actions for each in observations])
     else:
@@ -139,7 +142,12 @@ def test_act_ensembles_as_in_lerobot(mode, ensembling):
 
 def test_a_late_ensemble_is_of_the_predictions_for_each_tick_and_never_starves(ensembling):
     observations, reference = list(map(observe, range(TICKS))), Reference(ensembling)
-    ticks = ours(load_policy(ensembling, device="cpu"), observations, mode="async", latency_s=1.5 * TICK_S)
+    ticks = ours(
+        load_policy(ensembling, device="cpu", dtype="float32"),
+        observations,
+        mode="async",
+        latency_s=1.5 * TICK_S,
+    )
     assert [tick.starved for tick in ticks] == [True] * 2 + [False] * (TICKS - 2)
     # From the third request on, one is made each second tick, and answered two ticks later.
     chunks = [reference.chunk(observations[at], TASK).numpy()[20 - at] for at in (14, 16, 18)]
@@ -149,7 +157,7 @@ def test_a_late_ensemble_is_of_the_predictions_for_each_tick_and_never_starves(e
 
 def test_an_ensemble_forgets_a_plan_that_was_dropped(ensembling):
     clock, joints = VirtualClock(), [f"{name}.pos" for name in "abc"]
-    policy = load_policy(ensembling, device="cpu")
+    policy = load_policy(ensembling, device="cpu", dtype="float32")
     with Controller(policy, joints=joints, safety=FREE, clock=clock) as controller:
         for tick, wait_s in enumerate([TICK_S] * 4 + [3.0, 0.0]):  # the long one is a stall
             command = controller.step(observe(tick))
@@ -165,9 +173,9 @@ def test_a_type_that_watches_every_tick_is_refused_at_load(kind, tmp_path):
 
 
 def test_a_policy_that_reads_another_column_is_refused_at_load(tmp_path, monkeypatch):
-    folder = save_type(tmp_path / "act", "act", (STATE, ENVIRONMENT, "observation.effort"))
+    folder = save_type(tmp_path / "tdmpc", "tdmpc", (STATE, ENVIRONMENT, "observation.effort"))
     monkeypatch.setattr(
-        get_policy_class("act"), "predict_action_chunk", lambda _, batch: batch["observation.effort"]
+        get_policy_class("tdmpc"), "select_action", lambda _, batch: batch["observation.effort"]
     )
     with pytest.raises(VlachunkError, match=r"reads 'observation\.effort'"):
         load_policy(folder, device="cpu")
@@ -178,7 +186,9 @@ def test_a_policy_that_reads_another_column_is_refused_at_load(tmp_path, monkeyp
 )
 def test_a_missing_or_bad_environment_state_is_named(known, ensembling):
     with pytest.raises(VlachunkError, match="environment_state"):
-        load_policy(ensembling, device="cpu").predict({"pixels": {}, "agent_pos": np.zeros(JOINTS)} | known)
+        load_policy(ensembling, device="cpu", dtype="float32").predict(
+            {"pixels": {}, "agent_pos": np.zeros(JOINTS)} | known
+        )
 
 
 @pytest.mark.parametrize(
@@ -206,7 +216,7 @@ def test_an_override_that_lerobot_would_refuse_is_named(name, said, ensembling):
 
 def test_an_override_can_turn_ensembling_off(ensembling):
     off = {"temporal_ensemble_coeff": None, "n_action_steps": ROWS}
-    chunk = load_policy(ensembling, device="cpu", overrides=off).predict(observe(0))
+    chunk = load_policy(ensembling, device="cpu", dtype="float32", overrides=off).predict(observe(0))
     np.testing.assert_allclose(chunk.actions, Reference(ensembling).chunk(observe(0), TASK), atol=1e-5)
 
 

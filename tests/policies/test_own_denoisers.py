@@ -1,4 +1,4 @@
-"""Drafts for policies that run on LeRobot's own modules: Diffusion, ACT, and those with Euler steps."""
+"""Drafts for Diffusion, ACT, and the policies whose Euler steps run on LeRobot's own modules."""
 
 from unittest.mock import patch
 
@@ -7,15 +7,17 @@ import pytest
 import torch
 from fakes import TICK_S
 from tiny_flow import seeded
+from tiny_lerobot import Reference
 from tiny_types import ENVIRONMENT, JOINTS, STATE, TASK, observe, ours, save_type, tiny_backbones
 
 from vlachunk import VlachunkError, load_policy
 from vlachunk.control.clocks import work_of
 from vlachunk.control.draft import known_values
 from vlachunk.control.messages import Reset
-from vlachunk.policies.flow.draft import FlowDraftNetwork, audit_noise
+from vlachunk.policies.flow.draft import Auditor, FlowDraftNetwork, audit_noise
 from vlachunk.policies.lerobot.relaxed import FlowDraftConfig, StoredDraft
 from vlachunk.policies.weights import copy_without_draft, target_digest
+from vlachunk.training.segments import distillation_targets
 
 slow = pytest.mark.slow
 BLIND = {"inputs": (STATE, ENVIRONMENT)}
@@ -35,9 +37,9 @@ def with_history(tick):
 
 def add_draft(folder, threshold):
     model = load_policy(folder, device="cpu").session.model
-    (seen,) = model.target.draft_inputs(model.stand_in())
+    (seen,) = model.draft_reader.inputs(model.stand_in())
     sizes = {"cameras": len(seen.views), "state": len(seen.state), "words": len(seen.words), "hidden": 16}
-    sizes |= {"rows": model.target.denoised_rows, "joints": JOINTS}
+    sizes |= {"rows": model.target.layout.rows, "joints": JOINTS}
     audit = {"levels": (0.3,), "threshold": threshold, "speeds": ()}
     config = FlowDraftConfig(**sizes, **audit, target_digest=target_digest(folder))
     with copy_without_draft(folder, out := folder.with_name(f"drafted-{threshold}")) as staging:
@@ -48,11 +50,14 @@ def add_draft(folder, threshold):
 @pytest.mark.parametrize(("kind", "settings"), EULER_TYPES)
 def test_our_view_of_the_denoiser_takes_the_policys_own_euler_steps(kind, settings, tmp_path):
     """In either direction of time."""
-    model = load_policy(save_type(tmp_path / kind, kind), device="cpu").session.model
+    model = load_policy(save_type(tmp_path / kind, kind), device="cpu", dtype="float32").session.model
     prepared = model.prepare(observe(0), TASK, None)
     (own,) = seeded(list, model.sampler.sample(prepared.batch, **prepared.sampling))
-    _, chunk = seeded(model.target.teach, prepared.batch, True)
-    assert model.target.steps in (3, 4)
+    stages, layout = model.target.stages, model.target.layout
+    context = seeded(stages.encode, prepared.batch)
+    with patch.object(torch, "randn", lambda *_: context.noise.float()):
+        chunk = distillation_targets(stages, layout, context, 1, from_noise=True)
+    assert layout.steps in (3, 4)
     torch.testing.assert_close(chunk[..., :JOINTS], own.actions[..., :JOINTS], atol=1e-4, rtol=0)
 
 
@@ -60,13 +65,14 @@ def test_our_view_of_the_denoiser_takes_the_policys_own_euler_steps(kind, settin
 @torch.no_grad()
 def test_diffusions_audit_is_one_pass_and_its_schedulers_own_estimate(prediction, tmp_path):
     folder = save_type(tmp_path / "policy", "diffusion", **BLIND, prediction_type=prediction)
-    model = load_policy(folder, device="cpu").session.model
-    diffusion, actions = model.policy.diffusion, torch.rand(8, JOINTS)
-    context, _ = model.target.teach(batch := model.batch(with_history(0), TASK), False)
-    auditor = model.target.auditor([0.3], 1.0, torch.ones(JOINTS))
-    with patch.object(diffusion.unet, "forward", wraps=diffusion.unet.forward) as passes:
+    model = load_policy(folder, device="cpu", dtype="float32").session.model
+    diffusion, actions = Reference(folder).policy.diffusion, torch.rand(8, JOINTS)
+    stages = model.target.stages
+    context = stages.encode(batch := model.batch(with_history(0), TASK))
+    auditor = Auditor(stages, model.target.layout, [0.3], 1.0, torch.ones(JOINTS))
+    with patch.object(stages, "denoise", wraps=stages.denoise) as passes:
         (moves,) = auditor.moves(context, actions)
-    ((noisy, timestep),) = (each.args for each in passes.call_args_list)
+    ((_, noisy, timestep),) = (each.args for each in passes.call_args_list)
 
     scheduler = diffusion.noise_scheduler
     expected = scheduler.add_noise(actions[None], audit_noise(actions.shape)[None], timestep)
@@ -85,7 +91,7 @@ def test_act_audits_by_its_own_chunk_at_no_extra_cost(tmp_path):
     assert policy.predict(observe(0)).verdict == "refused"
     policy.reset()
     model = policy.session.model
-    own = model.target.teach(model.batch(observe(0), ""), False)[1][0].numpy()
+    own = model.target.stages.encode(model.batch(observe(0), ""))[0].numpy()
     policy.session.sampler.drafted.guess = lambda batch: own + 0.005
     chunks = [policy.predict(observe(0)) for _ in range(2)]
     assert [(each.verdict, each.passes) for each in chunks] == [("passed", 1)] * 2
@@ -122,9 +128,9 @@ def test_a_draft_drives_on_the_robot_while_it_passes_and_never_if_it_is_refused(
 def test_a_passed_audit_leaves_out_the_steps(tmp_path):
     folder = add_draft(save_type(tmp_path / "policy", "diffusion", **BLIND), 1e3)
     policy = load_policy(folder, "relaxed", refresh=0, device="cpu")
-    unet = policy.session.model.policy.diffusion.unet
+    stages = policy.session.model.target.stages
     policy.predict(observe(0))
-    with patch.object(unet, "forward", wraps=unet.forward) as passes:
+    with patch.object(stages, "denoise", wraps=stages.denoise) as passes:
         chunk = policy.predict(observe(1))
     assert (passes.call_count, chunk.drafted, len(chunk.actions)) == (1, True, 4)
     assert [each.stage for each in work_of(chunk)] == ["draft", "pass", "encode"]

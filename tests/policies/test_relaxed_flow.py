@@ -77,7 +77,8 @@ def test_the_audit_is_lerobots_expert_on_the_same_frame(kind, models, flows):
     plain, velocities = load_policy(flows[kind], "plain", **CPU).session.model, []
     flow = plain.policy.model
     flow.action_out_proj.register_forward_hook(lambda *call: velocities.append(call[2][0, :, :6]))
-    for level, noise, move in zip((0.3, 0.5), auditor.noise, *found, strict=True):
+    noise = auditor.noise
+    for level, move in zip((0.3, 0.5), *found, strict=True):
         fixed = {
             "sample_noise": lambda *_, n=noise: n[None],
             "sample_time": lambda *_, t=level: torch.tensor([t]),
@@ -255,7 +256,7 @@ def test_sessions_and_warm_ups_leave_no_licence_behind(models, drafted_flows):
 
 def test_the_draft_alone_never_runs_the_policy(drafted_flows):
     policy = load_policy(drafted_flows["smolvla"], "draft", **CPU)
-    policy.session.model.engine.encode = policy.session.sampler.drafted.auditor.denoise = None
+    policy.session.model.engine.encode = policy.session.model.engine.velocities = None
     first, second = (policy.predict(observe(seed), TASK) for seed in range(2))
     assert (first.actions.shape, first.passes, first.lossy) == ((ROWS, 6), 0, True)
     assert not np.allclose(first.actions, second.actions)
@@ -360,3 +361,31 @@ def test_a_camera_that_is_masked_out_gets_the_exact_chunk(models):
     sampler = models["smolvla"].drafted.sampler(model.target)
     chunks = [next(sampler.sample(each)).about for each in (batch, masked, batch)]
     assert "".join(map(kind_of, chunks)) == "Eed"
+
+
+@pytest.mark.parametrize("changes_first", [False, True])
+def test_accelerate_drops_a_draft_while_the_weights_are_not_its_targets(
+    changes_first, models, drafted_flows, caplog
+):
+    batch = models["smolvla"].exact.batch(observe(), TASK)
+    batch = {key: value / 255 if "images" in key else value for key, value in batch.items()}
+    policy, lerobots = (
+        get_policy_class("smolvla").from_pretrained(drafted_flows["smolvla"]) for _ in range(2)
+    )
+
+    def change():
+        for changed in (policy, lerobots):
+            changed.model.action_out_proj.weight.data.mul_(-1)
+
+    def distance():
+        return apart(*(seeded(one.predict_action_chunk, dict(batch)) for one in (policy, lerobots.float())))
+
+    if changes_first:
+        change()
+    accelerate(policy, dtype="float32", decoding="draft")
+    if not changes_first:
+        policy.float()  # which changes no value
+        assert distance() > 0.1
+        change()
+    assert max(distance(), distance()) < 1e-4
+    assert caplog.text.count("not those that its draft learnt from") == 1

@@ -6,6 +6,10 @@ import signal
 import subprocess
 import sys
 from contextlib import contextmanager
+from importlib import metadata
+
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
 
 _LONGEST_S = 300
 
@@ -17,6 +21,23 @@ _WARM.set_forkserver_preload(
         *(f"lerobot.policies.{name}.modeling_{name}" for name in ("smolvla", "pi0", "pi05")),
     ]
 )
+
+
+def modules_outside(*packages):
+    """The installed modules that neither these packages nor their requirements provide."""
+    present, waiting = {"vlachunk"}, list(packages)
+    while waiting:
+        if (name := canonicalize_name(waiting.pop())) not in present:
+            present.add(name)
+            needs = map(Requirement, metadata.requires(name) or ())
+            waiting += [need.name for need in needs if not need.marker or need.marker.evaluate({"extra": ""})]
+    owners = metadata.packages_distributions()
+    is_gpus = ("nvidia", "cuda")  # which torch asks for through extras
+    return [
+        module
+        for module, names in owners.items()
+        if not any(canonicalize_name(name) in present or name.startswith(is_gpus) for name in names)
+    ]
 
 
 def run_without(modules, *arguments):

@@ -29,7 +29,7 @@ _SETTINGS = {
 }
 
 
-def save_policy(folder, kind, cameras, joints=_JOINTS):
+def save_policy(folder, kind, cameras, joints=_JOINTS, **settings):
     size = joints["mean"].shape
     images = {
         f"observation.images.{name}": PolicyFeature(FeatureType.VISUAL, (3, height, width))
@@ -40,10 +40,14 @@ def save_policy(folder, kind, cameras, joints=_JOINTS):
         device="cpu",
         input_features=images | {"observation.state": PolicyFeature(FeatureType.STATE, size)},
         output_features={"action": PolicyFeature(FeatureType.ACTION, size)},
-        **_SETTINGS[kind],
+        **_SETTINGS[kind] | settings,
     )
     torch.manual_seed(0)
-    get_policy_class(kind)(config).save_pretrained(folder)
+    policy = get_policy_class(kind)(config)
+    for name, values in policy.state_dict().items():
+        if name.endswith(("running_mean", "running_var")):  # or a batch norm that was left out would not show
+            values.add_(0.2 * torch.rand_like(values))
+    policy.save_pretrained(folder)
     statistics = {"observation.state": joints, "action": joints} | dict.fromkeys(images, _PIXELS)
     for pipeline in make_pre_post_processors(config, dataset_stats=statistics):
         pipeline.save_pretrained(folder)

@@ -53,7 +53,7 @@ type Predict = Callable[[dict[str, Tensor]], Tensor]
 def measure_random_policy(
     name: str, device: torch.device, dtype: torch.dtype | None, count: int, seed: int
 ) -> list[Json]:
-    """Return a row for each way to run "act" or "diffusion". The baseline is torch's own operators in float32.
+    """Return a row for each way to run "act" or "diffusion". The baseline is torch's operators in float32.
 
     A row has a `fault` if its actions are not the baseline's, or its graphs were not captured.
     """

@@ -42,9 +42,9 @@ def benchmark_stages(
     played_rows: int,
     budget_s: float = math.inf,
 ) -> list[Json]:
-    """Return a row for each mode. Speed-ups are over the fastest baseline, and differences from the first mode.
+    """Return a row for each mode. Speed-ups are over the fastest baseline, and differences from the first.
 
-    A robot executes `played_rows` of each chunk. Requests that would take longer than `budget_s` are left out.
+    A robot executes `played_rows` of each chunk. Requests that do not fit in `budget_s` are left out.
     """
 
     def from_the_same_noise(predict: Predict, observation: Observation, task: str) -> Chunk:

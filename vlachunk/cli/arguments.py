@@ -29,8 +29,9 @@ HELP = {  # by a setting's name
     "tolerance": "for relaxed decoding (lossy): bins (default: 6), or times an audit's threshold (1)",
     "refresh": "for an audited draft, the chunks between audits; 0 audits each first (default: 4)",
     "flow_steps": "a flow policy's Euler steps, in place of its own number (lossy)",
-    "depth": "tokens to draft a round: a number, or dynamic (default)",
-    "dtype": "float32, float64 or bfloat16 (default: float32; for a flow policy, as fine as its checkpoint)",
+    "blend_ticks": "for ACT and Diffusion, the ticks over which each chunk fades in (lossy)",
+    "depth": "tokens to draft a round, or Diffusion's steps in a pass: a number, or dynamic (default)",
+    "dtype": "float32, float64 or bfloat16 (default: float32 for tokens, or else as fine as LeRobot)",
     "device": "cpu, cuda, cuda:N or mps (default: the best present)",
     "trust_remote_code": "run the repository's own Python",
     "env": f"{SCENE_HELP} (default: {DEFAULT_SCENE})",
@@ -41,7 +42,16 @@ HELP = {  # by a setting's name
     "steps": "of optimisation, in each stage (default: the recipe's)",
 }
 MODEL_FLAGS = ("device", "dtype", "trust_remote_code")
-POLICY_FLAGS = ("policy", "decoding", "tolerance", "refresh", "flow_steps", "depth", *MODEL_FLAGS)
+POLICY_FLAGS = (
+    "policy",
+    "decoding",
+    "tolerance",
+    "refresh",
+    "flow_steps",
+    "blend_ticks",
+    "depth",
+    *MODEL_FLAGS,
+)
 SCENE_FLAGS = ("env", "task", "rename_map", "seed")
 RECIPE_SCENES_HELP = f"{SCENE_HELP}, or a group (default: the recipe's)"
 _LEROBOT_SPELLINGS = {
@@ -54,7 +64,17 @@ _LEROBOT_GROUPS = {
     "env": ("--env.NAME=VALUE", "one of LeRobot's scenes and its settings, as in --env.type=pusht"),
 }
 _CANDIDATE_SETTINGS = (*POLICY_FLAGS[:-1], "replan_ticks")  # all but whom to trust
-STORED_SETTINGS = ("policy", "decoding", "tolerance", "refresh", "flow_steps", "depth", "dtype", "overrides")
+STORED_SETTINGS = (
+    "policy",
+    "decoding",
+    "tolerance",
+    "refresh",
+    "flow_steps",
+    "blend_ticks",
+    "depth",
+    "dtype",
+    "overrides",
+)
 
 
 def flag(name: str) -> str:
@@ -124,6 +144,7 @@ _PARSING: dict[str, dict[str, Any]] = {
     "tolerance": {"type": _tolerance},
     "refresh": {"type": whole_number(0)},
     "flow_steps": {"type": whole_number(1)},
+    "blend_ticks": {"type": whole_number(1)},
     "replan_ticks": {"type": whole_number(1)},
     "depth": {"type": lambda text: int(text) if text.isdecimal() else text, "default": "dynamic"},
     "trust_remote_code": {"action": "store_true"},

@@ -42,6 +42,7 @@ _CROSSED = "policy", "decoding", "variants", "executor", "pass_ms", "cost_profil
 _MAY_GROW = (*_CROSSED, "exclude", "episodes", "conditions")
 _AUDITS = "audits"  # which an older release's relaxed flow policy did without
 _STEPS = "prices steps"  # of a denoiser on LeRobot's code, which an older release counted as one pass
+_SPECULATES = "speculates steps"  # of Diffusion, for each of which an older release charged a pass
 _BY_LABEL = ("weights", "policy options", "environments", "costs")
 
 
@@ -172,6 +173,23 @@ def _clear(out: Path) -> None:
         (out / name).unlink(missing_ok=True)
 
 
+def with_stored_precisions(plan: Plan, out: Path) -> Plan:
+    """Return the plan, in which a policy that was given no dtype has that of its stored episodes."""
+    try:
+        with (out / JOURNAL).open("rb") as file:
+            stored = json.loads(file.readline())["run"]["policy options"]
+        dtypes = {label: options["dtype"] for label, options in stored.items() if options}
+    except (OSError, ValueError, KeyError, TypeError, AttributeError):
+        return plan  # `require_resumable` says what is wrong, if anything is
+    policies = dict(plan.policies)
+    for label in dtypes.keys() & plan.labels_with("arguments"):
+        arguments = policies[label]["arguments"]
+        policies[label] = policies[label] | {
+            "arguments": arguments | {"dtype": arguments["dtype"] or dtypes[label]}
+        }
+    return plan.model_copy(update={"policies": policies})
+
+
 def identity_of(plan: Plan) -> Identity:
     """All that an episode depends on, but the simulator's version."""
     weights = {label: each.get("fingerprint") or each for label, each in plan.policies.items()}
@@ -196,6 +214,8 @@ def identity_of(plan: Plan) -> Identity:
         identity[_AUDITS] = True
     if plan.labels_with("denoises"):
         identity[_STEPS] = True
+    if plan.labels_with("speculates"):
+        identity[_SPECULATES] = True
     return json.loads(json.dumps(identity))
 
 
@@ -208,6 +228,9 @@ def grown(stored: Identity, asked: Identity) -> Identity:
         raise InputError(
             "its episodes are from a release that charged all of a denoiser's steps as one pass."
         )
+    if _SPECULATES in asked.keys() - stored.keys() and _has_latency_with_speculation(stored):
+        raise InputError("its episodes are from a release that took a pass for each of Diffusion's steps.")
+    stored = _with_named_decodings(stored, asked)
     if not all(relaxes):  # a tolerance changes only relaxed episodes
         source = stored if relaxes[0] else asked
         stored, asked = (_with_tolerance_of(source, each) for each in (stored, asked))
@@ -218,11 +241,31 @@ def grown(stored: Identity, asked: Identity) -> Identity:
             for label in value.keys() & stored[key].keys():
                 if key != "weights" or not is_same_digest(stored[key][label], value[label]):
                     _require_same(f"{key} of {label}", stored[key][label], value[label])
-        elif key not in (*_MAY_GROW, _AUDITS, _STEPS) and (key in stored or not key.endswith(" version")):
+        elif key not in (*_MAY_GROW, _AUDITS, _STEPS, _SPECULATES) and (
+            key in stored or not key.endswith(" version")
+        ):
             _require_same(key, stored.get(key), value)
     added = [each for each in asked["conditions"] if each not in stored["conditions"]]
     labelled = {key: stored[key] | asked[key] for key in _BY_LABEL}
     return stored | asked | labelled | {"conditions": stored["conditions"] + added}
+
+
+def _has_latency_with_speculation(identity: Identity) -> bool:
+    return any(
+        condition["pass_ms"] and condition["decoding"] != "plain" for condition in identity["conditions"]
+    )
+
+
+def _with_named_decodings(stored: Identity, asked: Identity) -> Identity:
+    """An older release named no decoding for a LeRobot policy that it could run in only one way."""
+    named = {condition["policy"] for condition in asked["conditions"] if condition["decoding"]}
+    conditions = [
+        condition | {"decoding": "exact"}
+        if not condition["decoding"] and condition["policy"] in named
+        else condition
+        for condition in stored["conditions"]
+    ]
+    return stored | {"conditions": conditions}
 
 
 def _with_tolerance_of(source: Identity, identity: Identity) -> Identity:

@@ -30,7 +30,7 @@ type Description = Json
 _FACTORY = re.compile(r"\w[\w.]+:\w[\w.]*")
 POLICY_SETTINGS = ("tolerance", "device", "dtype", "depth")
 # These are among a policy's arguments only where they are given.
-GIVEN_SETTINGS = ("refresh", "flow_steps", "overrides")
+GIVEN_SETTINGS = ("refresh", "flow_steps", "blend_ticks", "overrides")
 
 
 class Condition(Settings):
@@ -43,6 +43,7 @@ class Condition(Settings):
     tolerance: Tolerance | None = None
     refresh: int | None = None
     flow_steps: int | None = None
+    blend_ticks: int | None = None
     replan_ticks: int | None = None
 
     @property
@@ -50,9 +51,13 @@ class Condition(Settings):
         return {name: value for name in OWN_SETTINGS if (value := getattr(self, name)) is not None}
 
     @property
+    def has_lossy_settings(self) -> bool:
+        return self.flow_steps is not None or self.blend_ticks is not None
+
+    @property
     def decoder(self) -> tuple[object, ...]:
         """Conditions with the same one can share a loaded policy."""
-        return self.policy, self.decoding, self.tolerance, self.refresh, self.flow_steps
+        return self.policy, self.decoding, self.tolerance, self.refresh, self.flow_steps, self.blend_ticks
 
     def matches(self, exclusion: Exclusion) -> bool:
         return all(values is None or getattr(self, key) in values for key, values in exclusion)
@@ -137,7 +142,9 @@ def make_plan(suite: Suite, policies: Mapping[str, Any], envs: Mapping[str, Any]
 
 def _variants(suite: Suite, policy: Json) -> list[Json]:
     if suite.variants and "decodings" in policy:
-        return [each.model_dump() for each in dict.fromkeys(suite.variants)]
+        offered = [variant for variant in suite.variants if variant.decoding in policy["decodings"]]
+        if offered:
+            return [variant.model_dump() for variant in dict.fromkeys(offered)]
     return [{"decoding": each} for each in policy.get("decodings", [None])]
 
 
@@ -148,8 +155,10 @@ def _require_decodings(suite: Suite, policies: Sequence[Json]) -> None:
             "Only a vlachunk checkpoint, or a policy to which `vlachunk distill` gave an audited draft, "
             f"can decode {lossy[0]}, and no policy here is one."
         )
-    if not decodings and (suite.variants or suite.flow_steps):
-        raise InputError("No policy here has decodings to vary, so leave out variants and flow_steps.")
+    if not decodings and (suite.variants or suite.flow_steps or suite.blend_ticks):
+        raise InputError(
+            "No policy here has decodings to vary, so leave out variants, flow_steps and blend_ticks."
+        )
     if suite.overrides and not any("arguments" in each for each in policies):
         raise InputError("No policy here is a checkpoint, so leave out the --policy.* settings.")
     for name in ("tolerance", "refresh"):
@@ -199,8 +208,10 @@ def describe_policy(given: Any, suite: Suite) -> Description:
         description["audits"] = True
     if family and family.denoises:
         description["denoises"] = True
-    if isinstance(policy, LoadedPolicy) and policy.decodings:
-        description["decodings"] = decodings
+    if family and family.speculates_steps:
+        description["speculates"] = True
+    if isinstance(policy, LoadedPolicy):  # one that has no draft can still be compared with those that do
+        description["decodings"] = [name for name in decodings if name in policy.decodings] or ["exact"]
     return description
 
 

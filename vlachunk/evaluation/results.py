@@ -85,7 +85,7 @@ def gather_results(plan: Plan, journal: Journal, versions: dict[str, str]) -> Js
         {
             "mode": _mode(plan, condition, pool.lossy),
             **condition.model_dump(),
-            "lossy": pool.lossy or condition.decoding in LOSSY_DECODINGS or condition.flow_steps is not None,
+            "lossy": pool.lossy or condition.decoding in LOSSY_DECODINGS or condition.has_lossy_settings,
             **pool.summary(),
             "envs": {
                 env: _success([each for each in pool.episodes if each["env"] == env]) for env in plan.envs
@@ -136,7 +136,7 @@ def _mode(plan: Plan, condition: Condition, lossy: bool) -> str:
     parts = [policy, executor, decoding_label(str(condition.decoding)) if decoding is None else decoding]
     name = " ".join(filter(None, parts)).removesuffix(":") or condition.policy
     name += "".join(f", {key.replace('_', ' ')} {value:g}" for key, value in condition.own_settings.items())
-    if (lossy or condition.flow_steps) and condition.decoding not in LOSSY_DECODINGS:
+    if (lossy or condition.has_lossy_settings) and condition.decoding not in LOSSY_DECODINGS:
         name += " (lossy)"
     return f"{name}, costs of {condition.cost_profile}" if condition.cost_profile else name
 

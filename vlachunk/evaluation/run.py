@@ -24,6 +24,7 @@ from vlachunk.evaluation.journal import (
     open_journal,
     require_resumable,
     video_name,
+    with_stored_precisions,
 )
 from vlachunk.evaluation.plan import Plan, by_label, make_plan
 from vlachunk.evaluation.results import gather_results
@@ -58,6 +59,7 @@ def evaluate(
     with ExitStack() as stack:
         place = out if out is not None else stack.enter_context(tempfile.TemporaryDirectory())
         folder = Path(place).expanduser()
+        plan = plan if overwrite else with_stored_precisions(plan, folder)
         identity = identity_of(plan)
         require_resumable(folder, identity, overwrite)
         workers = _start_workers(plan, given["policy"], given["env"], stack)

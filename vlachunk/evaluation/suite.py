@@ -76,6 +76,7 @@ class Variant(Settings):
     tolerance: Tolerance | None = None
     refresh: Refresh | None = None
     flow_steps: Count | None = None
+    blend_ticks: Count | None = None
     replan_ticks: Count | None = None
 
     @pydantic.model_validator(mode="after")
@@ -85,7 +86,7 @@ class Variant(Settings):
         return self
 
 
-OWN_SETTINGS = ("tolerance", "refresh", "flow_steps", "replan_ticks")
+OWN_SETTINGS = ("tolerance", "refresh", "flow_steps", "blend_ticks", "replan_ticks")
 
 
 class Suite(Settings):
@@ -118,6 +119,7 @@ class Suite(Settings):
     tolerance: Tolerance | None = None
     refresh: Refresh | None = None
     flow_steps: Count | None = None
+    blend_ticks: Count | None = None
     depth: Annotated[int, pydantic.Field(ge=0)] | Literal["dynamic"] = "dynamic"
     dtype: str | None = None
     device: str | None = None

@@ -129,7 +129,7 @@ class _Interception(TorchFunctionMode):
 
     @cached_property
     def _parameter_storages(self) -> set[int]:
-        """A weight may be a view of a parameter. One that is computed at each call is not worth converting."""
+        """A weight may be a view of a parameter. One that is computed at each call is left to torch."""
         lowered = self._lowered
         parameters = (each for each in lowered.module.parameters() if type(each) is nn.Parameter)
         storages = {_storage(each) for each in parameters if each.is_cpu and each.layout == torch.strided}

@@ -71,8 +71,8 @@ class Family:
 
     def description(self, kind: str, options: Options) -> str:
         title = self.title.format(kind=kind)
-        steps = f", in {options.flow_steps} steps (lossy)" if options.flow_steps else ""
-        return f"{title}, with {decoding_label(options.decoding)} decoding{steps}."
+        parts = title, f"with {decoding_label(options.decoding)} decoding", options.lossy_settings
+        return f"{', '.join(filter(None, parts))}."
 
 
 def _describe_native(folder: Path, overrides: Json | None) -> PolicySpec:
@@ -96,7 +96,13 @@ def _load_lerobot(folder: Path, options: Options) -> Model:
     return load_lerobot(folder, options)
 
 
-_LOWERED = Family("lerobot", read_lerobot_spec, _load_lerobot, default_dtype=None)
+_LOWERED = Family(
+    "lerobot",
+    read_lerobot_spec,
+    _load_lerobot,
+    default_dtype=None,
+    require_options=Options.require_those_without_a_draft,
+)
 _AUDITED = replace(
     _LOWERED,
     name="audited",
@@ -166,11 +172,10 @@ class LoadedPolicy(BasePolicy):
         self.batches = options.decoding in family.batches
         self.stores_joints = family.stores_joints
         self.is_lossy = options.decoding in LOSSY_DECODINGS or options.is_lossy
-        steps = f" in {options.flow_steps} steps (lossy)" if options.flow_steps else ""
-        self.decoding_name = options.decoding + steps  # for `decoding_label`
+        self.decoding_name = f"{options.decoding} {options.lossy_settings}".strip()  # for `decoding_label`
         self.arguments: Json = {"source": str(self.folder), **asdict(options)}  # of `open_policy`
         # A stored evaluation resumes only on the same arguments.
-        for name in ("refresh", "flow_steps", "overrides"):
+        for name in ("refresh", "flow_steps", "overrides", "blend_ticks"):
             if self.arguments[name] is None:
                 del self.arguments[name]
         if family is _NATIVE:
@@ -251,6 +256,7 @@ def load_policy(
     refresh: int | None = None,
     flow_steps: int | None = None,
     overrides: Json | None = None,
+    blend_ticks: int | None = None,
 ) -> OpenedPolicy:
     """Load and check a policy from a bundled name, a folder or a Hub id. It may be one of LeRobot's own.
 
@@ -261,10 +267,11 @@ def load_policy(
     `tolerance` says how near: in bins for tokens, or for a flow policy as a multiple of its calibrated
     threshold (default: 1). Its draft gives `refresh` chunks between two audits (default: 4; with 0, each
     is audited before it is used). It takes `flow_steps` Euler steps in place of its own number, which is
-    lossy too.
-    `device` defaults to the best present. `dtype` defaults to float32, or for a flow policy to its
-    checkpoint's own where the device is fast in that. `depth` is the tokens to draft a round: a number, or
-    "dynamic". `trust_remote_code` lets a checkpoint's own Python run, as pi0_fast's tokenizer needs.
+    lossy too. So is `blend_ticks`, which fades each chunk of ACT or Diffusion in over so many ticks.
+    `device` defaults to the best present. By default, continuous actions are rounded no more than LeRobot's
+    commands round them, and tokens are decoded in float32; `dtype` sets another precision. `depth` is the
+    tokens to draft a round, or Diffusion's steps in a pass: a number, or "dynamic". `trust_remote_code` lets
+    a checkpoint's own Python run, as pi0_fast's tokenizer needs.
     `revision` is a branch, tag or commit of a Hub id. `overrides` change a LeRobot policy's config, as
     `{"n_action_steps": 10}` does what LeRobot's --policy.n_action_steps=10 would.
     """
@@ -283,6 +290,7 @@ def load_policy(
         refresh=_builtin(refresh),
         flow_steps=_builtin(flow_steps),
         overrides=overrides or None,
+        blend_ticks=_builtin(blend_ticks),
     )
     policy.session  # noqa: B018 (which loads it)
     if isinstance(policy, RemotePolicy) and policy.is_lossy:  # which the server chose, and not the caller

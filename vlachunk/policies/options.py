@@ -1,16 +1,18 @@
 """How a policy is asked to run."""
 
 import json
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from vlachunk.errors import InputError
 from vlachunk.files import Json
 from vlachunk.types import LOSSY_DECODINGS
 
-_RANGES = {  # for a flow policy
+_RANGES = {  # for a policy with continuous actions
     "tolerance": (int | float, "a number", 0, 1_000_000),
     "refresh": (int, "a whole number", 0, 1_000_000),
     "flow_steps": (int, "a whole number", 1, 1000),
+    "blend_ticks": (int, "a whole number", 1, 1000),
 }
 
 
@@ -27,6 +29,7 @@ class Options:
     refresh: int | None = None
     flow_steps: int | None = None
     overrides: Json | None = None  # of a LeRobot policy's config, as its --policy.* flags give them
+    blend_ticks: int | None = None
 
     def __post_init__(self) -> None:
         if self.overrides is None:
@@ -43,25 +46,52 @@ class Options:
     @property
     def is_lossy(self) -> bool:
         is_drafted = self.decoding in LOSSY_DECODINGS and self.tolerance != 0
-        return is_drafted or self.flow_steps is not None
+        return is_drafted or bool(self.lossy_settings)
+
+    @property
+    def lossy_settings(self) -> str:
+        """Words for the lossy settings other than the decoding, such as "in 2 steps (lossy)"."""
+        if self.flow_steps:
+            return f"in {self.flow_steps} steps (lossy)"
+        return f"blended over {self.blend_ticks} ticks (lossy)" if self.blend_ticks else ""
 
     def require_those_of_tokens(self) -> None:
+        self._require_no_blend()
+        self.require_those_without_a_draft()
+
+    def require_those_without_a_draft(self) -> None:
         if self.refresh is not None:
             raise InputError("Only a flow policy, Diffusion or ACT takes refresh.")
         self._require_own_steps()
+        self._require_ranges(["blend_ticks"])
 
     def require_those_of_audits(self) -> None:
         self._require_own_steps()
-        self.require_those_of_flow()
+        self._require_ranges(_RANGES)
+        if self.blend_ticks and self.decoding in LOSSY_DECODINGS:
+            raise InputError(
+                f"blend_ticks joins a policy's own chunks, so it cannot go with {self.decoding}."
+            )
 
     def require_those_of_flow(self) -> None:
-        for name, (kind, noun, least, most) in _RANGES.items():
+        self._require_no_blend()
+        self._require_ranges(_RANGES)
+
+    def _require_ranges(self, names: Iterable[str]) -> None:
+        for name in names:
             if (value := getattr(self, name)) is None:
                 continue
+            kind, noun, least, most = _RANGES[name]
             if isinstance(value, bool) or not isinstance(value, kind) or not least <= value <= most:
                 raise InputError(f"The {name} must be {noun} from {least} to {most}, not {value!r}.")
-            if name != "flow_steps" and self.decoding != "relaxed":
+            if name in ("tolerance", "refresh") and self.decoding != "relaxed":
                 raise InputError(f"A {name} applies to relaxed decoding only, not to {self.decoding}.")
+
+    def _require_no_blend(self) -> None:
+        if self.blend_ticks is not None:
+            raise InputError(
+                "blend_ticks is for policies such as ACT and Diffusion, and not for flow or token policies."
+            )
 
     def _require_own_steps(self) -> None:
         if self.flow_steps is not None:

@@ -54,7 +54,7 @@ class EulerSchedule:
 
 
 class StepGains(NamedTuple):
-    """One step: `following = actions * predicted actions + sample * sample + output * output + noise * noise`."""
+    """The next step's input is the sum of four terms, and these are their factors."""
 
     actions: float
     sample: float
@@ -64,7 +64,7 @@ class StepGains(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class DiffusionSchedule:
-    """The steps of diffusers' `DDPMScheduler` and `DDIMScheduler`. Samples are float32 arrays of any shape."""
+    """The steps of diffusers' `DDPMScheduler` and `DDIMScheduler`. Samples are float32 arrays."""
 
     alphas_cumprod: np.ndarray  # float32 [training timesteps]
     timesteps: np.ndarray  # int64 [steps], falling

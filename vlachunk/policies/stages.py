@@ -1,4 +1,4 @@
-"""The interface to a policy with continuous actions, against which samplers, audits and distillation are written."""
+"""The interface to a policy with continuous actions. Samplers, audits and distillation all use it."""
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext

@@ -89,7 +89,7 @@ def measure_curve(
     min_count: int,
     now_s: Callable[[], float] = time.perf_counter,
 ) -> CostCurve:
-    """Time passes over more and more tokens or steps: up to `min_count`, and on until they are compute-bound."""
+    """Time passes over rising counts of tokens or steps, up to `min_count` and then until compute-bound."""
     stop_s = now_s() + _MEASURING_S
     time_s(1)  # warms up
     least_s: dict[int, float] = {}

@@ -283,8 +283,8 @@ def _with_threshold(trials: Trials, scale: Tensor, calibration: Calibration) -> 
     own, drafted, other, flipped, other_motion = distance.unbind(1)
     usual = float(own.median())
     widest = float(own.quantile(_OWN_PASSED))
-    # A policy that gives one answer, as ACT does, agrees with its own chunks exactly. They then say nothing of
-    # how near is near enough, so the drafts stand in for them.
+    # A policy that gives one answer, as ACT does, agrees with its own chunks exactly. They then say
+    # nothing of how near is near enough, so the drafts stand in for them.
     if widest < _NEGLIGIBLE:
         usual = max(usual, min(float(drafted.median()), _NEGLIGIBLE))
         widest = max(widest, float(drafted.quantile(_OWN_PASSED)))

@@ -39,8 +39,8 @@ def choose_backend(
 ) -> Backend:
     """Return the backend for weights that LeRobot runs in `stored`.
 
-    Unless a precision is `asked` for, it rounds no more than LeRobot's commands do: to bfloat16 for a bfloat16
-    checkpoint, and to TF32 for a float32 one. int16 is finer than both.
+    Unless a precision is `asked` for, it rounds no more than LeRobot's commands do: to bfloat16 for a
+    bfloat16 checkpoint, and to TF32 for a float32 one. int16 is finer than both.
     """
     allows_bfloat16 = (asked or stored) == torch.bfloat16
     needs_our_kernels = device.type == "cpu" and (asked != torch.float32 or has_convolutions)
@@ -134,8 +134,8 @@ def _x86_backend(kind: type[X86Backend], instruction_set: str) -> X86Backend:
 def _cpu_times_s() -> dict[str, float]:
     """Return the time of int16 by instruction set, and of torch's bfloat16 where the CPU has that.
 
-    It is empty if our kernels cannot run. float32 is no rival, as int16 multiplies as fast at worst, and reads
-    half as much.
+    It is empty if our kernels cannot run. float32 is no rival, as int16 multiplies as fast at worst, and
+    reads half as much.
     """
     try:
         candidates = _int16_candidates()

@@ -3,9 +3,33 @@
 // Each output pixel is a row, which holds the patch of the image that it reads. A block of those rows is
 // gathered just before it is multiplied, so the whole matrix never exists.
 #include "convolution.h"
-#include "tasks.h"
 
-#define PATCH_STRIDE (BLOCK + LANES)
+INLINE const void *weights_at(Weights weights, size block, size panel) {
+    if (weights.is_int16) return panel_block(weights.data, weights.columns, weights.depth, block, panel);
+    return (const float *)weights.data + (panel * weights.depth + block * BLOCK) * PANEL;
+}
+
+void multiply_block(float patches[][PATCH_STRIDE], size rows, Weights weights, size block, Task task, Sums sums) {
+    RowBlock rounded[TASK_ROWS] __attribute__((aligned(64)));
+    float squares[TASK_ROWS];
+    size count = least(BLOCK, weights.depth - block * BLOCK);
+    if (weights.is_int16) {
+        // In two loops, so that one row's latency hides behind the next row's work.
+        for (size row = 0; row < rows; row++) squares[row] = squares_of(patches[row], count);
+        for (size row = 0; row < rows; row++) round_block(patches[row], count, squares[row], rounded + row);
+    }
+    int is_last_block = (block + 1) * BLOCK >= weights.depth;
+    for (size panel = task.first_panel; panel < task.end_panel; panel++, sums.first_row += PANEL) {
+        const void *own = weights_at(weights, block, panel);
+        const void *next = panel + 1 < task.end_panel ? weights_at(weights, block, panel + 1)
+                           : is_last_block            ? NULL
+                                                      : weights_at(weights, block + 1, task.first_panel);
+        if (weights.is_int16)
+            multiply_panel(rounded, rows, own, count, sums, sums, next);
+        else
+            multiply_float_panel(patches[0], PATCH_STRIDE, rows, own, count, 1, sums, next);
+    }
+}
 
 typedef struct {
     const float *image;
@@ -79,22 +103,10 @@ INLINE int gather_patch(const Geometry *g, Pixel pixel, const Run *runs, size ru
     return is_inside;
 }
 
-typedef struct {
-    const void *data;
-    size is_int16, columns, depth;
-} Weights;
-
-INLINE const void *weights_at(Weights weights, size block, size panel) {
-    if (weights.is_int16) return panel_block(weights.data, weights.columns, weights.depth, block, panel);
-    return (const float *)weights.data + (panel * weights.depth + block * BLOCK) * PANEL;
-}
-
 // Adds the products of one block of the patches to `sums`.
 static void add_block(const Geometry *g, const Pixel *pixels, Task task, Weights weights, size block,
                       float sums[][STRIP_STRIDE]) {
     float patches[TASK_ROWS][PATCH_STRIDE] __attribute__((aligned(64)));
-    RowBlock rounded[TASK_ROWS] __attribute__((aligned(64)));
-    float squares[TASK_ROWS];
     Run runs[BLOCK];
     size count = least(BLOCK, weights.depth - block * BLOCK);
     size run_count = find_runs(g, block * BLOCK, count, runs);
@@ -106,36 +118,11 @@ static void add_block(const Geometry *g, const Pixel *pixels, Task task, Weights
         top = least(top, row);
         bottom = row + 1;
     }
-    if (top >= bottom) return;
-    if (weights.is_int16) {
-        // In two loops, so that one row's latency hides behind the next row's work.
-        for (size row = top; row < bottom; row++) squares[row] = squares_of(patches[row], count);
-        for (size row = top; row < bottom; row++) round_block(patches[row], count, squares[row], rounded + row);
-    }
-
-    int is_last_block = (block + 1) * BLOCK >= weights.depth;
-    for (size panel = task.first_panel; panel < task.end_panel; panel++) {
-        const void *own = weights_at(weights, block, panel);
-        const void *next = panel + 1 < task.end_panel ? weights_at(weights, block, panel + 1)
-                           : is_last_block            ? NULL
-                                                      : weights_at(weights, block + 1, task.first_panel);
-        Sums out = {sums[top] + (panel - task.first_panel) * PANEL, STRIP_STRIDE};
-        if (weights.is_int16)
-            multiply_panel(rounded + top, bottom - top, own, count, out, out, next);
-        else
-            multiply_float_panel(patches[top], PATCH_STRIDE, bottom - top, own, count, 1, out, next);
-    }
-}
-
-INLINE void store_pixel(float *sums, size count, const float *residual, size activation, float *out) {
-    for (size at = 0; residual && at < count; at++) sums[at] += residual[at];
-    for (size at = 0; at + LANES <= count; at += LANES) AT(out + at) = activated(AT(sums + at), activation);
-    for (size at = count / LANES * LANES; at < count; at++) out[at] = activated(splat(sums[at]), activation)[0];
+    if (top < bottom) multiply_block(patches + top, bottom - top, weights, block, task, (Sums){sums[top], STRIP_STRIDE});
 }
 
 // out = activation(convolution(x) + bias + residual). `residual` may be NULL, and `bias` is padded to whole
-// panels. Each filter of `weight` was [height, width, channels] before it was packed. In float32, it is packed
-// as [panels, depth, PANEL].
+// panels. Each filter of `weight` was [height, width, channels] before it was packed.
 void convolve(const float *x, const Geometry *g, const void *weight, size is_int16, const float *bias,
               const float *residual, size activation, float *out, size threads) {
     Weights weights = {weight, is_int16, g->out_channels, g->kernel[0] * g->kernel[1] * g->channels};

@@ -8,13 +8,12 @@ import torch
 from torch import Tensor
 
 from vlachunk.models.kernels.backend import Activated, Activation, LayerWeights, Norm, Rotation
-from vlachunk.models.kernels.library import ACTIVATION_CODES
+from vlachunk.models.kernels.library import ACTIVATION_CODES, BLOCK
 from vlachunk.models.kernels.memory import allocate, temporary
 from vlachunk.models.kernels.x86 import X86Backend
 from vlachunk.models.linear import Linear
 
 # As in the C source. An operand is int16 [blocks, rows, _ROW_BLOCK]: a block's values, and then its scale.
-_BLOCK = 256
 _ROW_BLOCK = 288
 
 
@@ -136,7 +135,7 @@ class Int16Backend(X86Backend):
     def attend(self, queries: Tensor, keys: Tensor, values: Tensor, bias: Tensor | None) -> Tensor:
         batch, heads, rows, size = queries.shape
         tokens = keys.shape[2]
-        if size > _BLOCK:
+        if size > BLOCK:
             return super().attend(queries, keys, values, bias)
         memory_bytes = batch * heads * self.library.memory_bytes(tokens, size)
         out = self._buffers.take("attended", (batch, rows, heads, size), torch.float32)
@@ -158,7 +157,7 @@ class Int16Backend(X86Backend):
         return out
 
     def _operand_buffer(self, use: str, rows: int, width: int) -> Tensor:
-        return self._buffers.take(use, (math.ceil(width / _BLOCK), rows, _ROW_BLOCK), torch.int16)
+        return self._buffers.take(use, (math.ceil(width / BLOCK), rows, _ROW_BLOCK), torch.int16)
 
 
 class Int16Linear(Linear):
@@ -175,7 +174,7 @@ class Int16Linear(Linear):
     def operand(self, x: Tensor) -> Tensor:
         """`x` itself if it is one, and otherwise rounded from float32 [rows, depth]."""
         if x.dtype == torch.int16:
-            assert len(x) == math.ceil(self.depth / _BLOCK)
+            assert len(x) == math.ceil(self.depth / BLOCK)
             return x
         assert x.shape[1] == self.depth
         return self._backend.norm(x.contiguous(), None)

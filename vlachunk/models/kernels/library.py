@@ -32,6 +32,7 @@ _COMPILER_LIMIT_S = 120
 
 _POINTER = ctypes.c_void_p
 _SIZE = ctypes.c_int64
+_CONVOLUTION_ARGUMENTS = (*[_POINTER] * 3, _SIZE, _POINTER, _POINTER, _SIZE, _POINTER, _SIZE)
 _ARGUMENTS = {
     "panel_columns": (),
     "packed_bytes": (_SIZE, _SIZE),
@@ -41,15 +42,17 @@ _ARGUMENTS = {
     "product": (_POINTER, _SIZE, _POINTER, _POINTER, *[_SIZE] * 5, *[_POINTER, _SIZE] * 2),
     "rotate": (*[_POINTER] * 3, *[_SIZE] * 5, *[_POINTER] * 3, _SIZE),
     "attend": (*[_POINTER] * 4, *[_SIZE] * 5, _POINTER, _POINTER, _SIZE),
-    "convolve": (*[_POINTER] * 3, _SIZE, _POINTER, _POINTER, _SIZE, _POINTER, _SIZE),
+    "convolve": _CONVOLUTION_ARGUMENTS,
+    "winograd_1d": _CONVOLUTION_ARGUMENTS,
     "winograd_scratch_floats": (_POINTER, _SIZE),
-    "winograd": (*[_POINTER] * 5, _SIZE, _POINTER, _POINTER, _SIZE),
+    "winograd_2d": (*[_POINTER] * 5, _SIZE, _POINTER, _POINTER, _SIZE),
     "group_norm": (
         *(_POINTER, *[_SIZE] * 4, ctypes.c_double, *[_POINTER] * 3, _SIZE),
         *(_POINTER, _SIZE, _POINTER, _SIZE, _SIZE, _POINTER, _POINTER, _SIZE),
     ),
     "max_pool": (_POINTER, *[_SIZE] * 4, _POINTER, _SIZE),
 }
+BLOCK = 256  # as in int16.h: the values of a row that share a scale
 ACTIVATION_CODES = {None: 0, "silu": 1, "gelu_pytorch_tanh": 2, "relu": 3, "mish": 4}  # as in activation.h
 
 

@@ -9,18 +9,23 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from vlachunk.models.kernels.backend import Activation, Backend, Convolution, ConvolutionWeights, GroupNorm
-from vlachunk.models.kernels.library import ACTIVATION_CODES, load_library
+from vlachunk.models.kernels.library import ACTIVATION_CODES, BLOCK, load_library
 from vlachunk.models.kernels.memory import allocate, temporary
 
-# Winograd's filters are four times as large, so with fewer pixels it takes longer to read them than it saves.
+# Winograd's filters are larger, so with few pixels it takes longer to read them than it saves.
 _MIN_WINOGRAD_PIXELS = 200
-_WINOGRAD_POINTS = (0.0, 0.625, -0.625, 1.5, -1.5)  # as in winograd.c
+_MIN_WINOGRAD_ROWS = (
+    8  # of a sequence, for each thread with AVX2, as all threads share the memory's bandwidth
+)
+_WINOGRAD_POINTS = (0.0, 0.625, -0.625, 1.5, -1.5)  # as in convolution.h
+_FILTERS_AT_ONCE = 32
 
 
 class X86Backend(Backend):
     def __init__(self, instruction_set: str) -> None:
         super().__init__(torch.float32)
         self.name = f"float32 ({instruction_set})"
+        self._is_avx2 = instruction_set == "AVX2"
         self.library = load_library(instruction_set)
         self.panel_columns: int = self.library.panel_columns()
 
@@ -40,10 +45,16 @@ class X86Backend(Backend):
 
     def convolution(self, weights: ConvolutionWeights, has_relu: bool = False) -> Convolution:
         outputs, inputs, *kernel = weights.filters.shape
-        is_3x3 = kernel == [3, 3] and weights.stride == weights.padding == weights.dilation == (1, 1)
+        keeps_size = weights.stride == weights.dilation == (1, 1) and kernel == [
+            2 * side + 1 for side in weights.padding
+        ]
         fills_panels = outputs % self.panel_columns == inputs % self.panel_columns == 0
-        by_winograd = is_3x3 and fills_panels and weights.pixels >= _MIN_WINOGRAD_PIXELS
-        return (WinogradConvolution if by_winograd else DirectConvolution)(self, weights, has_relu)
+        min_rows = _MIN_WINOGRAD_ROWS * torch.get_num_threads() * (1 if self._is_avx2 else 2)
+        if keeps_size and kernel == [3, 3] and fills_panels and weights.pixels >= _MIN_WINOGRAD_PIXELS:
+            return Winograd2d(self, weights, has_relu)
+        if keeps_size and kernel == [1, 5] and inputs % BLOCK == 0 and weights.pixels >= min_rows:
+            return Winograd1d(self, weights, has_relu)
+        return DirectConvolution(self, weights, has_relu)
 
     def group_norm(
         self,
@@ -101,8 +112,11 @@ class X86Backend(Backend):
 class DirectConvolution:
     """Runs `convolve` of convolution.c, in its backend's precision."""
 
+    kernel = "convolve"
+
     def __init__(self, backend: X86Backend, weights: ConvolutionWeights, has_relu: bool) -> None:
         self._backend = backend
+        self._kernel = getattr(backend.library, self.kernel)
         self._has_relu = has_relu
         self._outputs, self._inputs, *kernel = weights.filters.shape
         self._settings = *kernel, *weights.stride, *weights.padding, *weights.dilation
@@ -121,7 +135,7 @@ class DirectConvolution:
         return self._backend.pack(weights.matrix())
 
     def _run(self, x: int | None, geometry: ctypes.Array, residual: int | None, out: Tensor) -> None:
-        self._backend.library.convolve(
+        self._kernel(
             x,
             geometry,
             self._packed.data_ptr(),
@@ -134,16 +148,31 @@ class DirectConvolution:
         )
 
 
-class WinogradConvolution(DirectConvolution):
-    """Runs winograd.c, which is in float32 for every backend."""
+class Winograd1d(DirectConvolution):
+    """Runs winograd_1d.c, in its backend's precision."""
+
+    kernel = "winograd_1d"
+
+    def _pack(self, weights: ConvolutionWeights) -> Tensor:
+        blocks = weights.filters[:, :, 0].unflatten(1, (-1, BLOCK))
+        points = blocks.new_empty(*blocks.shape[:2], 6, BLOCK, dtype=torch.float32)
+        for filters, out in zip(blocks.split(_FILTERS_AT_ONCE), points.split(_FILTERS_AT_ONCE), strict=True):
+            out.copy_((filters.double() @ _winograd_transform(5).T).mT)
+        return self._backend.pack(points.flatten(1))
+
+
+class Winograd2d(DirectConvolution):
+    """Runs winograd_2d.c, which is in float32 for every backend."""
+
+    kernel = "winograd_2d"
 
     def _pack(self, weights: ConvolutionWeights) -> Tensor:
         panels = weights.filters.float().unflatten(0, (-1, self._backend.panel_columns))
         taps = panels.permute(0, 3, 4, 2, 1).flatten(3).flatten(1, 2)  # [panels, 9, in * columns]
         packed = allocate(4 * 4 * taps.numel()).view(torch.float32).view(len(taps), 36, -1)
-        # In float64, as the process may allow torch to round a float32 matmul.
+        transform = torch.kron(_winograd_transform(3), _winograd_transform(3))
         for panel, out in zip(taps, packed, strict=True):
-            out.copy_(_winograd_transform() @ panel.double())
+            out.copy_(transform @ panel.double())
         return packed
 
     def _run(self, x: int | None, geometry: ctypes.Array, residual: int | None, out: Tensor) -> None:
@@ -151,20 +180,20 @@ class WinogradConvolution(DirectConvolution):
         threads = torch.get_num_threads()
         scratch = temporary(library.winograd_scratch_floats(geometry, threads))
         weights = self._packed.data_ptr(), self._bias.data_ptr()
-        library.winograd(
+        self._kernel(
             x, geometry, *weights, residual, self._has_relu, scratch.data_ptr(), out.data_ptr(), threads
         )
 
 
 @cache
-def _winograd_transform() -> Tensor:
-    """Return float64 [36, 9], which takes a 3x3 filter to its values at the 6x6 points."""
+def _winograd_transform(taps: int) -> Tensor:
+    """Return [6, taps], which takes a filter to the six points. No setting of torch rounds float64."""
     rows = []
     for point in _WINOGRAD_POINTS:
         divisor = math.prod(point - other for other in _WINOGRAD_POINTS if other != point)
-        rows.append([point**power / divisor for power in range(3)])
-    one_axis = torch.tensor([*rows, [0, 0, 1]], dtype=torch.float64, device="cpu")
-    return torch.kron(one_axis, one_axis)
+        rows.append([point**power / divisor for power in range(taps)])
+    at_infinity = [0] * (taps - 1) + [1]
+    return torch.tensor([*rows, at_infinity], dtype=torch.float64, device="cpu")
 
 
 @cache

@@ -63,7 +63,8 @@ def denoise_chunk(
 ) -> Denoised:
     """Take all steps from `start` [batch, rows, size], adding `noise` [noise draws, batch, rows, size].
 
-    A step is kept if its input was right to within `tolerance` times the noise in it. DDIM needs a window of 1.
+    A step is kept if its input was right to within `tolerance` times the noise in it.
+    DDIM needs a window of 1.
     """
     sample = start
     step = 0

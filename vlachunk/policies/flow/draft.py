@@ -127,7 +127,10 @@ class Auditor[Context]:
         return len(self.levels) * len(self.noise) if self._schedule else 0
 
     def moves(self, context: Context, actions: Tensor) -> Tensor:
-        """Return how far the policy would move the actions [rows, joints], in deviations: [levels, rows, joints]."""
+        """Return how far the policy would move the actions [rows, joints].
+
+        The result is [levels, rows, joints], in standard deviations.
+        """
         joints = actions.shape[1]
         if self._schedule:
             padded = pad(actions, (0, self.noise.shape[1] - joints))

@@ -225,7 +225,7 @@ class TimeEncoding:
     _tables: dict[int, Tensor] = field(default_factory=dict, init=False)
 
     def __call__(self, actions: Tensor, codes: Tensor) -> tuple[Tensor, Sequence[Norm]]:
-        """Return the expert's input [n, width] and its norms, for actions [n, size] and codes [n or 1, ...]."""
+        """Return the input [n, width] and the norms, for actions [n, size] and codes [n or 1, ...]."""
         raise NotImplementedError
 
     def codes(self, sinusoids: Tensor) -> Tensor:

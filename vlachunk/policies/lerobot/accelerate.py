@@ -46,8 +46,8 @@ def accelerate[Policy](
     """Make a LeRobot policy object give its chunks sooner, and return that same object.
 
     The faster path is compared with LeRobot's code first, and follows later changes to the policy. The other
-    arguments are as for `load_policy`. The lossy decodings are for SmolVLA, pi0 and pi0.5, and use the draft in
-    the folder that the policy came from.
+    arguments are as for `load_policy`. The lossy decodings are for SmolVLA, pi0 and pi0.5, and use the
+    draft in the folder that the policy came from.
     """
     given: Any = policy
     inner = given.get_base_model() if hasattr(given, "get_base_model") else given  # PEFT's wrapper

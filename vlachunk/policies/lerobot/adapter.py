@@ -1,4 +1,4 @@
-"""What a policy type that has stages of ours must say about itself, and the models that are made from that."""
+"""What a policy type must provide to run on our stages, and the models that are made from it."""
 
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping

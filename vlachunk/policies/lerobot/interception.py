@@ -1,4 +1,4 @@
-"""The stages of a LeRobot policy that has none of ours, found by intercepting its call of `euler_integrate`."""
+"""The stages of any LeRobot policy, found by intercepting its call of `euler_integrate`."""
 
 import sys
 from collections.abc import Callable, Iterator, Mapping
@@ -98,7 +98,7 @@ _callback: ContextVar[Callable[[CapturedDenoiser], None] | None] = ContextVar("c
 
 
 def intercept_euler_steps(policy: PreTrainedPolicy) -> None:
-    """Have its modules call `euler_integrate` through us. That changes nothing outside `InterceptedStages`."""
+    """Have its modules call `euler_integrate` through us. Only `InterceptedStages` is affected."""
     for name in {kind.__module__ for module in policy.modules() for kind in type(module).__mro__}:
         if vars(source := sys.modules[name]).get("euler_integrate") is euler_integrate:
             vars(source)["euler_integrate"] = _euler_integrate

@@ -1,4 +1,4 @@
-"""Decides whether a policy that has no stages of ours runs its layers on our backend, and in what precision."""
+"""Decides whether a policy without stages of ours runs its layers on our backend, and in what precision."""
 
 import math
 import time
@@ -92,7 +92,7 @@ def _require_same_and_faster(lowered: LoweredModule, trial: Trial, expected: Ten
 
 
 def _run(trial: Trial, context: AbstractContextManager[object]) -> tuple[Tensor, float]:
-    """Return the chunk, and this thread's CPU time in seconds, which other work on the machine disturbs least."""
+    """Return the chunk, and this thread's CPU time in seconds, which a busy machine disturbs least."""
     predict = trial()
     seed_trial(_CPU)
     started_s = time.thread_time()

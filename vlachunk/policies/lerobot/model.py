@@ -36,6 +36,7 @@ from vlachunk.observations import (
 from vlachunk.policies.engine import ANY_INSTRUCTION, Batcher, Job, OneAtATime
 from vlachunk.policies.lerobot.draft_inputs import QUERIES, Batch, DraftReader, RawFrameReader
 from vlachunk.policies.lerobot.folder import read_lerobot_folder
+from vlachunk.policies.lerobot.joins import Ensemble, blend_in
 from vlachunk.policies.lerobot.loading import load_processors
 from vlachunk.policies.lerobot.sampler import OwnSampler, Sampled, Sampler, Sampling, StagedSampler
 from vlachunk.policies.options import Options
@@ -66,7 +67,8 @@ class Prepared(NamedTuple):
     batch: Batch
     sampling: Sampling
     anchor: Tensor | None  # the state from which relative actions count
-    executed: int | None = None  # as a `Request` has it
+    executed: int | None = None  # as a `Request` has it, like the next
+    committed: np.ndarray | None = None
 
 
 class LeRobotModel:
@@ -81,6 +83,7 @@ class LeRobotModel:
         self.spec = described.spec
         self.camera_keys = described.camera_keys
         self.is_lossy = options.is_lossy
+        self.blend_ticks = options.blend_ticks
         self.policy = policy
         self.config = policy.config
         self.device = torch.device(device or self.config.device)
@@ -241,34 +244,6 @@ class LeRobotModel:
         return mode
 
 
-class Ensemble:
-    """ACT's temporal ensembling: a tick's action is the mean of all that were predicted for it.
-
-    The nth prediction for a tick, from the oldest on, has the weight exp(-coefficient * n).
-    """
-
-    def __init__(self, coefficient: float) -> None:
-        self._coefficient = coefficient
-        self._place = 0  # of the first row, in actions executed
-        self._tallies: Tensor | None = None  # [rows, joints + 2]: the weighted sums, the weights, the count
-
-    def add(self, actions: Tensor, executed: int | None) -> Tensor:
-        """The means for a new chunk's ticks, like it [1, rows, joints]. By default, one tick has passed."""
-        place = self._place + 1 if executed is None else executed
-        _, rows, joints = actions.shape
-        tallies = torch.zeros(rows, joints + 2, dtype=torch.float64)
-        if self._tallies is not None and 0 <= (passed := place - self._place) < rows:
-            tallies[: rows - passed] = self._tallies[passed:]
-        sums, weights, counts = tallies.split([joints, 1, 1], dim=1)
-        weight = torch.exp(-self._coefficient * counts)
-        self._tallies = torch.cat([sums + weight * actions[0].cpu(), weights + weight, counts + 1], dim=1)
-        self._place = place
-        return (self._tallies[:, :joints] / (weights + weight)).float()[None]
-
-    def clear(self) -> None:
-        self._tallies = None
-
-
 class LeRobotSession(Session):
     def __init__(self, model: LeRobotModel, sampler: Sampler | None = None) -> None:
         """A `sampler` of its own takes the place of the model's, except for batches."""
@@ -292,7 +267,7 @@ class LeRobotSession(Session):
 
     def prepare(self, request: Request) -> Prepared:
         prepared = self.model.prepare(request.observation, request.task, self._continuation(request))
-        return prepared._replace(executed=request.executed)
+        return prepared._replace(executed=request.executed, committed=request.committed)
 
     def finish(self, parts: Iterable[Sampled], prepared: Prepared) -> Iterator[Chunk]:
         """One chunk as it grows, in the robot's units."""
@@ -300,6 +275,10 @@ class LeRobotSession(Session):
         for part in parts:
             prediction = self.model.postprocess(self._ensembled(part, prepared.executed), prepared.anchor)
             chunk = self._chunk(prediction, part.about)
+            if self.model.blend_ticks and prepared.committed is not None:
+                chunk = replace(
+                    chunk, actions=blend_in(chunk.actions, prepared.committed, self.model.blend_ticks)
+                )
             chunk_id = self._remember(prediction, chunk_id)
             yield replace(chunk, id=chunk_id)
 

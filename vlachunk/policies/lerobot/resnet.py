@@ -19,7 +19,7 @@ _LAYERS_IN_A_BLOCK = {BasicBlock: 2, Bottleneck: 3}
 def convert_resnet(
     converter: WeightConverter, backend: Backend, children: Iterable[Any], pixels: int
 ) -> ResNet:
-    """Convert a ResNet's children, up to `layer4`. `pixels` is the size of a usual input, over its whole batch."""
+    """Convert a ResNet's children, up to `layer4`. `pixels` counts those of a usual batch of images."""
     stem, stem_norm, _, _, *stages = children
     pixels //= math.prod(stem.stride)
     first = _convolution(converter, backend, stem, stem_norm, pixels)

@@ -1,4 +1,4 @@
-"""From a LeRobot policy's batch to its chunk: the interface, and its default, which runs LeRobot's own code."""
+"""From a LeRobot policy's batch to its chunk: the interface, and a default on LeRobot's own code."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext

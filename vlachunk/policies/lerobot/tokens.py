@@ -231,7 +231,7 @@ class LeRobotTokens(LeRobotSession):
     @torch.inference_mode()
     def own_chunk(self, observation: Observation, task: str) -> Chunk:
         """By LeRobot's decoding, to compare with."""
-        batch, _, anchor, _ = self.model.prepare(observation, task, None)
+        batch, _, anchor, *_ = self.model.prepare(observation, task, None)
         try:
             actions = self.model.policy.predict_action_chunk(batch)
         except AssertionError as error:
@@ -242,7 +242,7 @@ class LeRobotTokens(LeRobotSession):
     def __call__(self, observation: Observation, task: str, committed: np.ndarray | None) -> CachedWriter:
         model = self.model
         continuation = self._continuation(Request.of(observation, task, committed, streams=True))
-        batch, _, anchor, _ = model.prepare(observation, task, None)
+        batch, _, anchor, *_ = model.prepare(observation, task, None)
 
         def finish(actions: Tensor) -> np.ndarray:
             prediction = model.postprocess(actions, anchor)

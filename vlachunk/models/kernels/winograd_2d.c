@@ -6,22 +6,7 @@
 #include "convolution.h"
 
 #define POINTS 36
-// The polynomials are evaluated at 0, +-NEAR, +-FAR and infinity, which round less than +-1 and +-2 do.
-#define NEAR 0.625f
-#define FAR 1.5f
 #define STRIP 64  // output channels whose sums are held at once
-
-INLINE void transform_input(const floats in[6], floats out[6]) {
-    const float product = NEAR * NEAR * FAR * FAR, sum = NEAR * NEAR + FAR * FAR;
-    floats near_even = in[4] - FAR * FAR * in[2], near_odd = in[3] - FAR * FAR * in[1];
-    floats far_even = in[4] - NEAR * NEAR * in[2], far_odd = in[3] - NEAR * NEAR * in[1];
-    out[0] = in[4] - sum * in[2] + product * in[0];
-    out[1] = near_even + NEAR * near_odd;
-    out[2] = near_even - NEAR * near_odd;
-    out[3] = far_even + FAR * far_odd;
-    out[4] = far_even - FAR * far_odd;
-    out[5] = in[5] - sum * in[3] + product * in[1];
-}
 
 INLINE void transform_output(const floats in[6], floats out[4]) {
     floats near_even = in[1] + in[2], near_odd = in[1] - in[2];
@@ -100,10 +85,10 @@ typedef struct {
     size tiles, bands, groups;
     size input_stride, input_point_stride, sum_point_stride;  // none is a power of two, for the cache's sake
     size scratch;                                             // floats for each thread
-} Plan;
+} Bands;
 
-INLINE Plan plan_for(const Geometry *g, size threads) {
-    Plan plan = {g->batch * parts(g->height, 4) * parts(g->width, 4)};
+INLINE Bands plan_for(const Geometry *g, size threads) {
+    Bands plan = {g->batch * parts(g->height, 4) * parts(g->width, 4)};
     // Each band reads all weights, so bands are larger where those are too many for the caches.
     size most_tiles = g->channels * g->out_channels <= 128 * 128 ? 24 : 84;
     plan.bands = parts(plan.tiles, most_tiles);
@@ -119,9 +104,9 @@ INLINE Plan plan_for(const Geometry *g, size threads) {
 size winograd_scratch_floats(const Geometry *g, size threads) { return threads * plan_for(g, threads).scratch; }
 
 // As `convolve`, with a stride and a padding of 1. `weight` is [panels, POINTS, channels, PANEL].
-void winograd(const float *x, const Geometry *g, const float *weight, const float *bias, const float *residual,
+void winograd_2d(const float *x, const Geometry *g, const float *weight, const float *bias, const float *residual,
               size has_relu, float *scratch, float *out, size threads) {
-    Plan plan = plan_for(g, threads);
+    Bands plan = plan_for(g, threads);
     size panel_floats = g->channels * PANEL;
     size strips = parts(g->out_channels, STRIP);
     size threads_started = 0;
