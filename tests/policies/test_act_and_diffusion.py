@@ -167,23 +167,21 @@ def another_epsilon(policy):
         *(("diffusion", change) for change in (negate_a_weight, fewer_steps, to_ddim)),
     ],
 )
-def test_accelerate_follows_its_owners_changes_on_our_stages(kind, change, folders, monkeypatch):
+def test_accelerate_follows_its_owners_changes_on_our_stages(kind, change, folders):
     accelerated, reference = Reference(folders[kind]), Reference(folders[kind])
     accelerate(accelerated.policy, dtype="float32")
     before = seeded(lerobots_chunk, accelerated, observe(0))
     untouched = copy.deepcopy(accelerated)
     for one in (accelerated, reference):
         change(one.policy)
-    seeded(lerobots_chunk, accelerated, observe(0))
     expected = seeded(lerobots_chunk, reference, observe(0))
-    monkeypatch.setattr(type(reference.policy), "predict_action_chunk", None)
     assert (
-        apart(seeded(lerobots_chunk, accelerated, observe(0)), expected)
+        0
+        < apart(seeded(lerobots_chunk, accelerated, observe(0)), expected)
         < 1e-4
         < 1e-3
         < apart(before, expected)
     )
-    monkeypatch.undo()
     assert apart(seeded(lerobots_chunk, untouched, observe(0)), before) == 0
 
 
@@ -211,14 +209,21 @@ def another_scheduler(policy):
 
 
 def another_unet_activation(policy):
-    policy.diffusion.unet.final_conv[0].block[2] = torch.nn.ReLU()
+    policy.diffusion.unet.final_conv[0].block[2] = torch.nn.SiLU().eval()
+
+
+def training_mode(policy):
+    policy.train()
 
 
 @pytest.mark.parametrize(
     ("kind", "change"),
     [
         *(("act", change) for change in (another_activation, another_norm)),
-        *(("diffusion", change) for change in (another_spacing, another_scheduler, another_unet_activation)),
+        *(
+            ("diffusion", change)
+            for change in (another_spacing, another_scheduler, another_unet_activation, training_mode)
+        ),
     ],
 )
 def test_what_our_stages_do_not_know_runs_plain(kind, change, folders):

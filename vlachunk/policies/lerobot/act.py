@@ -16,7 +16,13 @@ from vlachunk.policies.lerobot.adapter import Adapter
 from vlachunk.policies.lerobot.draft_inputs import Batch
 from vlachunk.policies.lerobot.resnet import convert_resnet
 from vlachunk.policies.lerobot.sampler import NeedsSteps, Sampled, Sampling, StagedSampler, about
-from vlachunk.policies.lerobot.weights import Part, UnsupportedModelError, WeightConverter, layer_norm_of
+from vlachunk.policies.lerobot.weights import (
+    Part,
+    UnsupportedModelError,
+    WeightConverter,
+    layer_norm_of,
+    require_type,
+)
 from vlachunk.policies.stages import ChunkLayout
 from vlachunk.types import ENVIRONMENT_COLUMN, STATE, Work
 
@@ -137,8 +143,7 @@ def _layer(
 
 
 def _attention(converter: WeightConverter, attention: Any, part: Part, attended: Part) -> Attention:
-    if type(attention) is not nn.MultiheadAttention:
-        raise UnsupportedModelError(f"the engine does not know the layer {type(attention).__name__}")
+    require_type(attention, nn.MultiheadAttention)
     matrices = attention.in_proj_weight.detach().chunk(3)
     biases = attention.in_proj_bias.detach().chunk(3)
     queries, keys, values = map(converter.linear, (part, attended, attended), matrices, biases)

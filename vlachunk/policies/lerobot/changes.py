@@ -90,6 +90,8 @@ def owners_code(policy: nn.Module) -> str | None:
     if name := next(filter(vars(policy).__contains__, _INFERENCE_METHODS[2:]), None):
         return f"its {name} was replaced"
     for place, module in _layers(policy):
+        if module.training:
+            return f"{place} is in training mode"
         for name in vars(module).keys() - _OF_EVERY_MODULE:
             if callable(value := vars(module)[name]) and _replaces_method(module, name, value):
                 return f"{place}.{name} was replaced"

@@ -38,7 +38,12 @@ from vlachunk.policies.lerobot.sampler import (
     StagedSampler,
     about,
 )
-from vlachunk.policies.lerobot.weights import UnsupportedModelError, WeightConverter, group_norm_of
+from vlachunk.policies.lerobot.weights import (
+    UnsupportedModelError,
+    WeightConverter,
+    group_norm_of,
+    require_type,
+)
 from vlachunk.policies.schedules import DiffusionSchedule
 from vlachunk.policies.stages import ChunkLayout, Stages
 from vlachunk.types import ENVIRONMENT_COLUMN, STATE, Work
@@ -102,7 +107,7 @@ class Diffusion(Adapter):
         config = self.config
         cameras = list(config.image_features)
         queues = self.policy._queues
-        if any(module.training for module in self.policy.modules()) or sampling.keys() - {"noise"}:
+        if sampling.keys() - {"noise"}:
             return None
         if any(queues.values()):
             batch = {key: torch.stack(list(queues[key]), dim=1) for key in batch if queues.get(key)}
@@ -177,6 +182,7 @@ class Diffusion(Adapter):
 
 def _encoder(converter: WeightConverter, backend: Backend, encoder: Any, pixels: int) -> KeypointEncoder:
     transforms = [encoder.resize, encoder.center_crop if encoder.do_crop else None]
+    require_type(encoder.relu, nn.ReLU)
     to_keypoints = converter.filters(encoder.pool.nets, 0)
     return KeypointEncoder(
         deepcopy(nn.Sequential(*filter(None, transforms))),
@@ -225,7 +231,8 @@ class _UNetConverter:
         return list(map(self._block, blocks))
 
     def _block(self, block: Any) -> FilmBlock:
-        _, film_layer = block.cond_encoder
+        activation, film_layer = block.cond_encoder
+        require_type(activation, nn.Mish)
         self._film_layers.append(film_layer)
         scales = self._take_columns(block.out_channels) if block.use_film_scale_modulation else None
         shifts = self._take_columns(block.out_channels)
@@ -241,7 +248,8 @@ class _UNetConverter:
         return slice(self._film_columns - count, self._film_columns)
 
     def _normed(self, block: Any) -> NormedConvolution:
-        layer, norm, _ = block.block
+        layer, norm, activation = block.block
+        require_type(activation, nn.Mish)
         return NormedConvolution(self._convolution(layer), group_norm_of(norm))
 
     def _convolution(self, layer: nn.Module) -> Convolution:
@@ -256,6 +264,7 @@ class _UNetConverter:
     def _upsampling(self, layer: Any) -> Callable[[Tensor], Tensor] | None:
         if isinstance(layer, nn.Identity):
             return None
+        require_type(layer, nn.ConvTranspose1d)
         upsample = upsampling(self._backend, layer.weight.detach(), layer.bias.detach(), self._rows)
         self._rows *= 2
         return upsample

@@ -23,6 +23,7 @@ _CPU = torch.device("cpu")
 _MIN_SPEED_UP = 1.05
 _MAX_TURNS = 5
 _TIMING_S = 2.0
+_LAYERS = frozenset({"linear", "conv1d", "conv2d", "multi_head_attention_forward"})
 _CHOICES = frozenset({"argmax", "argmin", "argsort", "sort", "topk", "multinomial", "round", "bernoulli"})
 
 type Trial = Callable[[], Callable[[], Tensor]]
@@ -102,14 +103,17 @@ def _run(trial: Trial, context: AbstractContextManager[object]) -> tuple[Tensor,
 
 
 class _ChoiceWatcher(TorchFunctionMode):
-    """Notices a discrete choice that is made from floating-point values."""
+    """Notices a discrete choice that is made from floating-point values, once a layer has run."""
 
+    saw_a_layer = False
     saw_a_choice = False
 
     def __torch_function__(self, function: Any, types: Any, arguments: Any = (), named: Any = None) -> Any:
         name = getattr(function, "__name__", "")
         result = function(*arguments, **named or {})
-        is_choice = name in _CHOICES or (name in ("max", "min") and isinstance(result, tuple))
+        self.saw_a_layer |= name in _LAYERS
+        gives_indices = name in ("max", "min") and isinstance(result, tuple)
+        is_choice = self.saw_a_layer and (name in _CHOICES or gives_indices)
         if is_choice and arguments and isinstance(arguments[0], Tensor) and arguments[0].is_floating_point():
             self.saw_a_choice = True
         return result

@@ -11,7 +11,7 @@ from torchvision.ops.misc import FrozenBatchNorm2d
 
 from vlachunk.models.kernels.backend import Backend, Convolution, ConvolutionWeights
 from vlachunk.models.resnet import ResidualBlock, ResNet, normed_convolution
-from vlachunk.policies.lerobot.weights import UnsupportedModelError, WeightConverter, group_norm_of
+from vlachunk.policies.lerobot.weights import WeightConverter, group_norm_of, require_type
 
 _LAYERS_IN_A_BLOCK = {BasicBlock: 2, Bottleneck: 3}
 
@@ -20,14 +20,16 @@ def convert_resnet(
     converter: WeightConverter, backend: Backend, children: Iterable[Any], pixels: int
 ) -> ResNet:
     """Convert a ResNet's children, up to `layer4`. `pixels` counts those of a usual batch of images."""
-    stem, stem_norm, _, _, *stages = children
+    stem, stem_norm, activation, pool, *stages = children
+    require_type(activation, nn.ReLU)
+    require_type(pool, nn.MaxPool2d)
     pixels //= math.prod(stem.stride)
     first = _convolution(converter, backend, stem, stem_norm, pixels)
     pixels //= 4  # by the max pool
     blocks = []
     for block in (block for stage in stages for block in stage.children()):
-        if type(block) not in _LAYERS_IN_A_BLOCK:
-            raise UnsupportedModelError(f"the engine does not know the block {type(block).__name__}")
+        require_type(block, *_LAYERS_IN_A_BLOCK)
+        require_type(block.relu, nn.ReLU)
         layers = []
         for number in range(1, _LAYERS_IN_A_BLOCK[type(block)] + 1):
             layer = block.get_submodule(f"conv{number}")
@@ -47,8 +49,7 @@ def _convolution(
     weights = converter.filters(layer, pixels)
     if type(norm) is nn.GroupNorm:
         return normed_convolution(backend, weights, group_norm_of(norm), has_relu)
-    if type(norm) not in (nn.BatchNorm2d, FrozenBatchNorm2d):
-        raise UnsupportedModelError(f"the engine does not know the norm {type(norm).__name__}")
+    require_type(norm, nn.BatchNorm2d, FrozenBatchNorm2d)
     return normed_convolution(backend, _with_batch_norm(weights, norm), None, has_relu)
 
 

@@ -79,7 +79,8 @@ class WeightConverter:
 
     def filters(self, module: Any, pixels: int) -> ConvolutionWeights:
         """Take the weights of a `Conv1d` or `Conv2d`, whose usual output has so many pixels."""
-        if type(module) not in (nn.Conv1d, nn.Conv2d) or module.groups != 1 or module.padding_mode != "zeros":
+        require_type(module, nn.Conv1d, nn.Conv2d)
+        if module.groups != 1 or module.padding_mode != "zeros":
             raise UnsupportedModelError(f"the engine does not know this kind of {type(module).__name__}")
         filters = module.weight.detach()
         bias = None if module.bias is None else module.bias.detach()
@@ -221,13 +222,21 @@ def free_weights(module: nn.Module) -> None:
         parameter.data = parameter.data.new_empty(0)
 
 
+def require_type(module: nn.Module, *kinds: type[nn.Module]) -> None:
+    """Refuse another layer in this place, as it might be too like the usual one for the check to notice."""
+    if type(module) not in kinds:
+        raise UnsupportedModelError(f"the engine does not know the layer {type(module).__name__}")
+
+
 def group_norm_of(module: nn.GroupNorm) -> GroupNorm:
+    require_type(module, nn.GroupNorm)
     return GroupNorm(
         module.num_groups, module.eps, module.weight.detach().float(), module.bias.detach().float()
     )
 
 
 def layer_norm_of(module: nn.LayerNorm) -> Norm:
+    require_type(module, nn.LayerNorm)
     return Norm(module.eps, module.weight.detach().float(), module.bias.detach().float(), is_centred=True)
 
 
