@@ -68,7 +68,7 @@ def test_a_stage_is_charged_its_own_time_and_the_baseline_is_the_faster_one(cloc
         return stages.BenchMode(label, predict, {"encode": (model, "encode")}, is_baseline)
 
     modes = [mode("slow", 27, 4.0, True), mode("fast", 7, 4.0, True), mode("ours", 2, 4.25, False)]
-    *_, ours = stages.benchmark_stages(modes, [({}, "")] * 3, 0, CPU)
+    *_, ours = stages.benchmark_stages(modes, [({}, "")] * 3, 0, CPU, 4)
     assert ours["stage_ms"] == pytest.approx({"encode": 3, "other": 2})
     assert (ours["speed_up"], ours["largest_difference"]) == pytest.approx((2, 0.25))
 
@@ -179,7 +179,7 @@ def test_without_lerobot_a_random_flow_policy_is_timed_on_the_engine(name, monke
     assert "(lossy)" in drafted["mode"] and drafted["stage_ms"]["audit"] > 0
     assert read_profile(f"{tmp_path}:{name}")["tokens"][-2:] == [50, 100]
     assert row["mode"].startswith("exact") and 0 < row["largest_action"] < 100
-    monkeypatch.setattr(flow_cost, "_fault", lambda *_: "a graph was not captured")
+    monkeypatch.setattr(flow_cost, "find_fault", lambda *_: "a graph was not captured")
     assert main(["bench", "--flow", name, "--device=cpu", "--observations=1", f"--out={tmp_path}"]) == 2
     assert "fault" in json.loads((tmp_path / "bench.json").read_text())["flow_cost"][name][0]
     monkeypatch.setattr(flow_cost, "free_memory_bytes", lambda device: 10**9)

@@ -305,7 +305,7 @@ def test_growth_refuses_other_weights_and_takes_a_first_tolerance():
             "environments": {},
             "costs": {},
             "tolerance": tolerance,
-            "conditions": [{"decoding": decoding}],
+            "conditions": [{"policy": "p", "decoding": decoding}],
         }
 
     relaxed = identities.grown(identity(), identity(decoding="relaxed", tolerance=3))
@@ -368,9 +368,9 @@ def test_an_environment_that_hangs_is_an_error_and_the_rest_go_on(call):
 def test_a_run_resumes_whether_or_not_its_caller_had_imported_lerobot():
     def identity(**options):
         labelled = {"weights": {}, "environments": {}, "costs": {}, "policy options": {"mine": options}}
-        return labelled | {"conditions": [{"decoding": "exact"}], "tolerance": None}
+        return labelled | {"conditions": [{"policy": "mine", "decoding": "exact"}], "tolerance": None}
 
     stored = identity(dtype=None, plugin="lerobot.policies.smolvla")
-    assert grown(stored, identity(dtype=None, plugin=None))["conditions"] == [{"decoding": "exact"}]
+    assert grown(stored, identity(dtype=None, plugin=None))["conditions"] == stored["conditions"]
     with pytest.raises(VlachunkError, match="policy options of mine"):
         grown(stored, identity(dtype="float32", plugin=None))

@@ -14,7 +14,8 @@ from lerobot.configs import PreTrainedConfig
 from lerobot.envs.utils import preprocess_observation
 from processes import output_of, running
 from tiny_flow import save_flow
-from tiny_lerobot import Reference
+from tiny_lerobot import Reference, save_policy
+from tiny_types import save_type
 
 import vlachunk.lerobot_plugin  # noqa: F401
 from vlachunk import Executor, VlachunkError, load_policy
@@ -96,6 +97,34 @@ def test_lerobot_eval_runs_an_unedited_smolvla_on_the_engine(smolvla, tmp_path):
     flags = ["--env.type=vlachunk_conveyor", "--eval.n_episodes=2", "--eval.batch_size=2"]
     flags += ["--eval.use_async_envs=false", f"--output_dir={tmp_path}"]
     assert engine_runs("lerobot_eval", f"--policy.path={smolvla}", *flags) > 1
+
+
+@pytest.mark.parametrize("kind", ["act", "diffusion"])
+@pytest.mark.slow
+def test_lerobot_eval_runs_an_unedited_act_or_diffusion_on_our_stages(kind, tmp_path):
+    program = """
+from lerobot.scripts.lerobot_eval import main
+from vlachunk.models.resnet import ResNet
+encode = ResNet.__call__
+ResNet.__call__ = lambda *each: print("On our stages", flush=True) or encode(*each)
+main()
+"""
+    folder = save_policy(tmp_path / kind, kind, {"wrist": CAMERAS["wrist"]})
+    flags = ["--env.type=vlachunk_conveyor", "--eval.n_episodes=1", "--eval.batch_size=1"]
+    output = output_of(program, PLUGIN, f"--policy.path={folder}", *flags, f"--output_dir={tmp_path}/out")
+    assert output.count("On our stages") > 2 and "runs plain" not in output
+
+
+@pytest.mark.slow
+def test_the_plugin_accelerates_a_type_that_is_imported_after_it(tmp_path):
+    program = """
+import sys
+import vlachunk.lerobot_plugin.patches
+assert "lerobot.policies.tdmpc.modeling_tdmpc" not in sys.modules
+from lerobot.policies import get_policy_class
+print("Accelerated:", "select_action" in vars(get_policy_class("tdmpc").from_pretrained(sys.argv[1])))
+"""
+    assert "Accelerated: True" in output_of(program, str(save_type(tmp_path / "tdmpc", "tdmpc")))
 
 
 @pytest.mark.parametrize("is_flow", [False, True])

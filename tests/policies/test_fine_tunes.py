@@ -170,8 +170,9 @@ def test_bench_times_any_lerobot_policy_by_stage(flows, tmp_path, capsys):
     assert all(
         each["stage_ms"][stage] > 0 for each in (lerobots, *ours) for stage in ("encode", "prefill", "steps")
     )
-    (act,) = rows(save_policy(tmp_path / "act", "act", CAMERAS))
-    assert (act["speed_up"], list(act["stage_ms"])) == (1, ["prepare", "model", "other"])
+    act, tuned = rows(save_policy(tmp_path / "act", "act", CAMERAS))
+    assert act["speed_up"] == 1 and tuned["mode"].startswith("exact, float32")
+    assert 0 < tuned["largest_difference"] < 1e-4 * tuned["largest_action"]
     assert "largest difference" in capsys.readouterr().out
     (in_a_scene, *_) = rows(flows["smolvla"], "--env=vlachunk/UnwrappedConveyorSort-v0")
     assert in_a_scene["largest_action"] != lerobots["largest_action"]

@@ -28,16 +28,15 @@ def copy(act, tmp_path):
     return shutil.copytree(act, tmp_path / "copy")
 
 
-def test_actions_are_lerobots_own_and_it_says_that_nothing_is_speculated(act, start, caplog):
-    chunk = seeded(load_policy(act, device="cpu").predict, *start)
+def test_actions_are_lerobots_own(act, start):
+    chunk = seeded(load_policy(act, device="cpu", dtype="float32").predict, *start)
     np.testing.assert_allclose(chunk.actions, seeded(Reference(act).actions, *start, 20), atol=1e-4)
     assert chunk.actions.std(0).min() > 0
-    assert "without speculation" in caplog.text
 
 
 def test_a_policy_with_history_sees_the_tick_before(tmp_path, env):
     folder = save_policy(tmp_path, "diffusion", {"wrist": (48, 48, 3)})
-    policy, reference = load_policy(folder, device="cpu"), Reference(folder)
+    policy, reference = load_policy(folder, device="cpu", dtype="float32"), Reference(folder)
     seen, answer = [], policy.session.answer
     policy.session.answer = lambda request: seen.append(request.observation) or answer(request)
     ticks, executor = (
@@ -158,8 +157,22 @@ def test_a_policy_that_samples_repeats_in_an_evaluation(tmp_path):
     folder = save_policy(tmp_path, "diffusion", dict.fromkeys(["wrist"], (48, 48, 3)))
     settings = {"env": lambda: gym.make("vlachunk/ConveyorSort-v0"), "max_ticks": 6, "device": "cpu"}
     among = evaluate(folder, episodes=2, decoding=["plain", "exact"], **settings)
-    assert [each["decoding"] for each in among["conditions"]] == [None] and among["errors"] == 0
-    assert evaluate(folder, episodes=1, seed=1, **settings)["episodes"] == among["episodes"][1:]
+    assert [each["decoding"] for each in among["conditions"]] == ["plain", "exact"] and among["errors"] == 0
+    (alone,) = evaluate(folder, episodes=1, seed=1, **settings)["episodes"]
+    assert alone | {"condition": 1} == among["episodes"][-1]
+
+
+def test_an_evaluation_from_before_act_had_decodings_resumes_in_float32(act, tmp_path):
+    settings = {"max_ticks": 6, "device": "cpu", "videos": 0, "out": tmp_path / "out"}
+    first = evaluate(act, episodes=1, dtype="float32", **settings)
+    journal = tmp_path / "out" / "episodes.jsonl"
+    header, *episodes = journal.read_text().splitlines(keepends=True)
+    journal.write_text("".join([header.replace('"decoding": "exact"', '"decoding": null'), *episodes]))
+    assert journal.read_text().count('"decoding": null') == 1
+    resumed = evaluate(act, episodes=2, **settings)
+    header, *episodes = map(json.loads, journal.read_text().splitlines())
+    assert (len(episodes), resumed["episodes"][0]) == (2, first["episodes"][0])
+    assert [options["dtype"] for options in header["run"]["policy options"].values()] == ["float32"]
 
 
 def test_a_rename_map_whose_names_overlap_is_applied_once(tmp_path):
@@ -172,5 +185,5 @@ def test_a_rename_map_whose_names_overlap_is_applied_once(tmp_path):
     frames = np.random.default_rng(0).integers(256, size=(2, 48, 48, 3), dtype=np.uint8)
     observation = {"pixels": {"one": frames[0], "two": frames[1] // 9}, "agent_pos": np.zeros(6, np.float32)}
     expected = seeded(Reference(folder).actions, observation, "go", 8)
-    chunk = seeded(load_policy(folder, device="cpu").predict, observation, "go")
+    chunk = seeded(load_policy(folder, device="cpu", dtype="float32").predict, observation, "go")
     np.testing.assert_allclose(chunk.actions, expected, atol=1e-3)

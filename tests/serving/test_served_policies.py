@@ -158,7 +158,7 @@ def test_with_a_seed_a_served_flow_policy_gives_the_local_chunks(flows):
 
 
 def test_a_lerobot_policy_that_remembers_has_a_memory_for_each_session(tmp_path, start, monkeypatch):
-    local = load_policy(save_policy(tmp_path, "act", CAMERAS), device="cpu")
+    local = load_policy(save_policy(tmp_path, "act", CAMERAS), "plain", device="cpu")
     kind = type(local.session.model.policy)
     predict = kind.predict_action_chunk
 

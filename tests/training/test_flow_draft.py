@@ -118,6 +118,15 @@ def test_a_chunk_that_only_starts_in_the_right_place_is_refused():
     assert report["other_motion_refused"] > 0.9 and report["drafts_passed"] > 0.5
 
 
+def test_a_policy_that_agrees_with_itself_exactly_still_passes_a_close_draft():
+    """As ACT does, whose audit compares a draft with its one answer."""
+    trials = trials_with(torch.tensor([0, 0.05, 2, -2, 2]))
+    trials["moves"][:, 0] = 0
+    chosen, report = calibration.calibrate(trials, torch.ones(2), (), 1)
+    assert report["drafts_passed"] > 0.9 and 0 < chosen.threshold < 0.3
+    assert report["other_scene_refused"] == report["flipped_refused"] == report["other_motion_refused"] == 1
+
+
 def test_flips_that_change_nothing_do_not_close_the_audit():
     spoilers = torch.tensor([0, 0.01, 2, -2, 2]).repeat(400, 1)
     spoilers[:200, 3] = 0

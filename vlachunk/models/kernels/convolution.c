@@ -9,7 +9,8 @@ INLINE const void *weights_at(Weights weights, size block, size panel) {
     return (const float *)weights.data + (panel * weights.depth + block * BLOCK) * PANEL;
 }
 
-void multiply_block(float patches[][PATCH_STRIDE], size rows, Weights weights, size block, Task task, Sums sums) {
+void multiply_block(float patches[][PATCH_STRIDE], size rows, Weights weights, size block, Task task,
+                    Sums sums) {
     RowBlock rounded[TASK_ROWS] __attribute__((aligned(64)));
     float squares[TASK_ROWS];
     size count = least(BLOCK, weights.depth - block * BLOCK);
@@ -49,8 +50,8 @@ INLINE void locate_pixels(const Geometry *g, const float *x, Task task, Pixel *p
     size column = task.top / g->batch % g->out_width;
     size line = task.top / g->batch / g->out_width;
     for (size row = 0; row < task.rows; row++) {
-        pixels[row] = (Pixel){x + image * g->height * g->width * g->channels, line * g->stride[0] - g->padding[0],
-                              column * g->stride[1] - g->padding[1],
+        pixels[row] = (Pixel){x + image * g->height * g->width * g->channels,
+                              line * g->stride[0] - g->padding[0], column * g->stride[1] - g->padding[1],
                               ((image * g->out_height + line) * g->out_width + column) * g->out_channels};
         if (++image < g->batch) continue;
         image = 0;
@@ -118,7 +119,8 @@ static void add_block(const Geometry *g, const Pixel *pixels, Task task, Weights
         top = least(top, row);
         bottom = row + 1;
     }
-    if (top < bottom) multiply_block(patches + top, bottom - top, weights, block, task, (Sums){sums[top], STRIP_STRIDE});
+    if (top < bottom)
+        multiply_block(patches + top, bottom - top, weights, block, task, (Sums){sums[top], STRIP_STRIDE});
 }
 
 // out = activation(convolution(x) + bias + residual). `residual` may be NULL, and `bias` is padded to whole

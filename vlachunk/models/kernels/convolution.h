@@ -19,16 +19,19 @@ typedef struct {
 } Weights;
 
 // Multiplies one block of each row, which zeros pad to a whole panel, by the task's panels. Adds to `sums`.
-void multiply_block(float patches[][PATCH_STRIDE], size rows, Weights weights, size block, Task task, Sums sums);
+void multiply_block(float patches[][PATCH_STRIDE], size rows, Weights weights, size block, Task task,
+                    Sums sums);
 
 // out = activation(sums + residual)
 INLINE void store_pixel(float *sums, size count, const float *residual, size activation, float *out) {
     for (size at = 0; residual && at < count; at++) sums[at] += residual[at];
     for (size at = 0; at + LANES <= count; at += LANES) AT(out + at) = activated(AT(sums + at), activation);
-    for (size at = count / LANES * LANES; at < count; at++) out[at] = activated(splat(sums[at]), activation)[0];
+    for (size at = count / LANES * LANES; at < count; at++)
+        out[at] = activated(splat(sums[at]), activation)[0];
 }
 
-// Winograd's polynomials are evaluated at 0, +-NEAR, +-FAR and infinity, which round less than +-1 and +-2 do.
+// Winograd's polynomials are evaluated at 0, +-NEAR, +-FAR and infinity, which round less than +-1 and +-2
+// do.
 #define NEAR 0.625f
 #define FAR 1.5f
 

@@ -2,8 +2,8 @@
 #include "convolution.h"
 
 // x is [batch, pixels, channels]. out = activation(norm(x) + residual) * scale + shift, where the last three
-// may be NULL. `scale` is [batch, channels]. `shift` is that too if `shift_pixel_stride` is 0, and else like x.
-// `scratch` has room for [batch, 2, channels].
+// may be NULL. `scale` is [batch, channels]. `shift` is that too if `shift_pixel_stride` is 0, and else like
+// x. `scratch` has room for [batch, 2, channels].
 void group_norm(const float *x, size batch, size pixels, size channels, size groups, double eps,
                 const float *gain, const float *bias, const float *residual, size activation,
                 const float *scale, size scale_stride, const float *shift, size shift_stride,

@@ -25,7 +25,8 @@ INLINE void multiply_tile(const float *rows, size stride, int count, const float
     }
 #pragma GCC unroll 12
     for (int row = 0; row < count; row++)
-        for (int half = 0; half < 2; half++) AT(out.first_row + row * out.stride + half * LANES) = tile[row][half];
+        for (int half = 0; half < 2; half++)
+            AT(out.first_row + row * out.stride + half * LANES) = tile[row][half];
 }
 
 #define TILE(COUNT) \

@@ -26,12 +26,14 @@ INLINE void read_tile(const Geometry *g, const float *sequence, size first, size
 }
 
 // Leaves the tile's two rows in the place of its first two points.
-INLINE void transform_output(float sums[][MAX_TILES][STRIP_STRIDE], size tile, size count, const float *bias) {
+INLINE void transform_output(float sums[][MAX_TILES][STRIP_STRIDE], size tile, size count,
+                             const float *bias) {
     for (size at = 0; at < count; at += LANES) {
         floats points[POINTS];
         for (int i = 0; i < POINTS; i++) points[i] = AT(sums[i][tile] + at);
         floats odd = NEAR * (points[1] - points[2]) + FAR * (points[3] - points[4]);
-        AT(sums[0][tile] + at) = AT(bias + at) + points[0] + (points[1] + points[2]) + (points[3] + points[4]);
+        AT(sums[0][tile] + at) =
+            AT(bias + at) + points[0] + (points[1] + points[2]) + (points[3] + points[4]);
         AT(sums[1][tile] + at) = AT(bias + at) + odd + points[5];
     }
 }
@@ -55,16 +57,19 @@ void winograd_1d(const float *x, const Geometry *g, const void *weight, size is_
         for (size strip = 0; strip < strips; strip++)
             for (size band = 0; band < bands; band++) {
                 size top = band * tiles / bands;
-                Task task = {top, (band + 1) * tiles / bands - top, strip, strip * panels / strips, (strip + 1) * panels / strips};
+                Task task = {top, (band + 1) * tiles / bands - top, strip, strip * panels / strips,
+                             (strip + 1) * panels / strips};
                 size first = task.first_panel * PANEL;
                 size width = least(task.end_panel * PANEL, weights.columns) - first;
                 if (width <= 0) continue;
-                for (int point = 0; point < POINTS; point++) memset(sums[point], 0, task.rows * sizeof sums[0][0]);
+                for (int point = 0; point < POINTS; point++)
+                    memset(sums[point], 0, task.rows * sizeof sums[0][0]);
 
                 for (size block = 0; block < g->channels / BLOCK; block++) {
                     for (size tile = 0; tile < task.rows; tile++) {
                         const float *sequence = x + (top + tile) / per_sequence * g->width * g->channels;
-                        read_tile(g, sequence + block * BLOCK, (top + tile) % per_sequence * 2, tile, patches);
+                        read_tile(g, sequence + block * BLOCK, (top + tile) % per_sequence * 2, tile,
+                                  patches);
                     }
                     for (int point = 0; point < POINTS; point++)
                         multiply_block(patches[point], task.rows, weights, block * POINTS + point, task,
@@ -76,7 +81,8 @@ void winograd_1d(const float *x, const Geometry *g, const void *weight, size is_
                     size offset = ((top + tile) / per_sequence * g->width + row) * weights.columns + first;
                     transform_output(sums, tile, width, bias + first);
                     for (int i = 0; i < least(2, g->width - row); i++, offset += weights.columns)
-                        store_pixel(sums[i][tile], width, residual ? residual + offset : NULL, activation, out + offset);
+                        store_pixel(sums[i][tile], width, residual ? residual + offset : NULL, activation,
+                                    out + offset);
                 }
             }
         _mm_setcsr(state);

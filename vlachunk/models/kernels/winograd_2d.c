@@ -34,7 +34,8 @@ static void read_tile(const Geometry *g, const float *x, Tile tile, const float 
         for (int j = 0; j < 6; j++) {
             size down = tile.top + i - 1, across = tile.left + j - 1;
             int is_inside = down >= 0 && down < g->height && across >= 0 && across < g->width;
-            pixels[i][j] = is_inside ? x + ((tile.image * g->height + down) * g->width + across) * g->channels : zeros;
+            pixels[i][j] =
+                is_inside ? x + ((tile.image * g->height + down) * g->width + across) * g->channels : zeros;
         }
     for (size channel = 0; channel < g->channels; channel += LANES) {
         floats lines[6][6];
@@ -101,11 +102,13 @@ INLINE Bands plan_for(const Geometry *g, size threads) {
     return plan;
 }
 
-size winograd_scratch_floats(const Geometry *g, size threads) { return threads * plan_for(g, threads).scratch; }
+size winograd_scratch_floats(const Geometry *g, size threads) {
+    return threads * plan_for(g, threads).scratch;
+}
 
 // As `convolve`, with a stride and a padding of 1. `weight` is [panels, POINTS, channels, PANEL].
-void winograd_2d(const float *x, const Geometry *g, const float *weight, const float *bias, const float *residual,
-              size has_relu, float *scratch, float *out, size threads) {
+void winograd_2d(const float *x, const Geometry *g, const float *weight, const float *bias,
+                 const float *residual, size has_relu, float *scratch, float *out, size threads) {
     Bands plan = plan_for(g, threads);
     size panel_floats = g->channels * PANEL;
     size strips = parts(g->out_channels, STRIP);
@@ -125,7 +128,8 @@ void winograd_2d(const float *x, const Geometry *g, const float *weight, const f
                     read_tile(g, x, tile_at(g, top + row), zeros, inputs + row * plan.input_stride,
                               plan.input_point_stride);
 
-                for (size strip = group * strips / plan.groups; strip < (group + 1) * strips / plan.groups; strip++) {
+                for (size strip = group * strips / plan.groups; strip < (group + 1) * strips / plan.groups;
+                     strip++) {
                     size first = strip * STRIP;
                     size panels = least(STRIP, g->out_channels - first) / PANEL;
                     const float *own = weight + first * POINTS * g->channels;
@@ -133,9 +137,9 @@ void winograd_2d(const float *x, const Geometry *g, const float *weight, const f
                         for (size panel = 0; panel < panels; panel++) {
                             size next = panel + 1 < panels ? (panel + 1) * POINTS + point : point + 1;
                             Sums out = {sums + point * plan.sum_point_stride + panel * PANEL, STRIP};
-                            multiply_float_panel(inputs + point * plan.input_point_stride, plan.input_stride, rows,
-                                                 own + (panel * POINTS + point) * panel_floats, g->channels, 0,
-                                                 out, own + next * panel_floats);
+                            multiply_float_panel(inputs + point * plan.input_point_stride, plan.input_stride,
+                                                 rows, own + (panel * POINTS + point) * panel_floats,
+                                                 g->channels, 0, out, own + next * panel_floats);
                         }
                     for (size row = 0; row < rows; row++)
                         write_tile(g, sums + row * STRIP, plan.sum_point_stride, panels * PANEL,
