@@ -12,6 +12,7 @@ costs the same. Latency and compute are simulated. Repeat the command to resume.
 
 import argparse
 import json
+from collections.abc import Sequence
 from pathlib import Path
 from unittest.mock import patch
 
@@ -22,6 +23,7 @@ from vlachunk.cli import main as run_command
 from vlachunk.evaluation.suite import read_profile
 
 LATENCIES_MS = (0, 200, 400)  # of an exact chunk
+BLEND_LATENCIES_MS = (200, 300, 400)
 PROFILE = "pusht-cpu"
 STEPS = 10  # of the policy's denoiser
 SETTINGS = {"dtype": "float32", "overrides": {"noise_scheduler_type": "DDIM", "num_inference_steps": STEPS}}
@@ -51,7 +53,12 @@ def distil_half(run: Path, out: Path) -> None:
 
 
 def run_cells(
-    mode: str, folder: str, out: Path, options: argparse.Namespace, **settings: object
+    mode: str,
+    folder: str,
+    out: Path,
+    options: argparse.Namespace,
+    latencies_ms: Sequence[int] = LATENCIES_MS,
+    **settings: object,
 ) -> list[dict]:
     """One for each latency."""
     if (stored := out / "results.json").exists() and (results := json.loads(stored.read_bytes()))["complete"]:
@@ -65,7 +72,7 @@ def run_cells(
         suite="pusht",
         decoding="exact" if drafted else decoding,
         priced_as=PROFILE,
-        pass_ms=[share * each for each in LATENCIES_MS],
+        pass_ms=[share * each for each in latencies_ms],
         episodes=options.episodes,
         seed=options.seed,
         videos=0,
@@ -77,9 +84,9 @@ def run_cells(
 def compare_blends(options: argparse.Namespace) -> None:
     print("| blend_ticks | ms | avg_max_reward | Successes | Median roughness |")
     for ticks in (None, *options.blend):
-        out = options.out / (f"blend-{ticks}" if ticks else "exact")
-        cells = run_cells("exact", "pusht", out, options, blend_ticks=ticks)
-        for latency_ms, cell in zip(LATENCIES_MS, cells, strict=True):
+        out = options.out / f"blend-{ticks}"
+        cells = run_cells("exact", "pusht", out, options, BLEND_LATENCIES_MS, blend_ticks=ticks)
+        for latency_ms, cell in zip(BLEND_LATENCIES_MS, cells, strict=True):
             scores = (
                 f"{cell['avg_max_reward']:.3f} | {cell['success_rate']:.0%} | {cell['roughness']['p50']:.3g}"
             )

@@ -322,6 +322,7 @@ def test_a_blend_leads_from_the_committed_actions_to_the_policys_own(tmp_path):
     )
     assert np.array_equal(chunk.actions[5:], own.actions[5:])
     assert np.array_equal(policy.predict(observe(0)).actions, own.actions)
+    assert np.array_equal(policy.predict(observe(0), committed=own.actions[:6] + 1).actions, own.actions)
     assert (chunk.lossy, own.lossy) == (True, False) and "blended over 3 ticks (lossy)" in policy.description
 
 

@@ -3,13 +3,16 @@
 import copy
 from itertools import count
 from types import SimpleNamespace
+from unittest.mock import patch
 
 import numpy as np
 import pytest
 import torch
+import toy_dataset
 from cpu import needs_kernels
 from tiny_flow import apart, seeded
 from tiny_lerobot import Reference
+from tiny_token_policies import save_token_policy
 from tiny_types import SETTINGS, TASK, observe, save_type, tiny_backbones
 from torch import nn
 
@@ -136,3 +139,24 @@ def test_a_verdict_of_too_slow_is_not_kept_and_one_in_favour_is(dit, empty_cache
 
     assert [is_lowered(1, 2), is_lowered(2, 1), is_lowered(1, 2)] == [False, True, True]
     assert caplog.text.count("no faster") == 1
+
+
+@pytest.mark.parametrize("kind", ["pi0_fast", "nat_vla"])
+@pytest.mark.slow
+def test_a_token_policy_is_lowered_in_float32_and_keeps_its_tokens(kind, tmp_path, caplog):
+    folder = save_token_policy(tmp_path / kind, kind, 250)
+    seen, task = toy_dataset.request(toy_dataset.episode(5, 1, 7)[0])
+    exact, plain = (
+        load_policy(folder, name, device="cpu", trust_remote_code=True) for name in ("exact", "plain")
+    )
+    with patch.object(
+        layers._Interception, "_layer", autospec=True, side_effect=layers._Interception._layer
+    ) as run:
+        chunk = exact.predict(seen, task)
+        assert {call.args[0]._backend.precision for call in run.call_args_list} == {"float32"}
+    assert chunk.tokens == plain.predict(seen, task).tokens
+
+    accelerated = Reference(folder, trust_remote_code=True)
+    accelerate(accelerated.policy)
+    np.testing.assert_allclose(accelerated.chunk(seen, task), chunk.actions, atol=1e-4)
+    assert "runs plain" not in caplog.text

@@ -70,6 +70,7 @@ def both_evaluations(policy, flags, episodes, work):
                 "eval",
                 *flags,
                 "--executor=sync",
+                "--decoding=plain",
                 f"--max-ticks={TICKS}",
                 "--videos=0",
                 f"--out={work / 'ours'}",

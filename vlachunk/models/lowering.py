@@ -38,6 +38,7 @@ class LoweredModule:
         self.backend = backend
         self.follows_changes = follows_changes
         self.converted: dict[Hashable, _Converted] = {}
+        self._storages: set[int] = set()
 
     def __deepcopy__(self, memo: object) -> "LoweredModule":
         """Copies of a module that share its parameters can share their conversions too."""
@@ -46,6 +47,19 @@ class LoweredModule:
     def running(self) -> TorchFunctionMode:
         """Return a context for one inference, in which this thread runs the layers on the backend."""
         return _Interception(self)
+
+    def parameter_storages(self) -> set[int]:
+        """Return the addresses of its parameters' storages, and drop the conversions of any that are gone.
+
+        A weight may be a view of a parameter. One that is computed at each call is left to torch.
+        """
+        if self.follows_changes or not self._storages:
+            ordinary = (weight for weight in self.module.parameters() if type(weight) is nn.Parameter)
+            self._storages = {_storage(weight) for weight in ordinary if weight.layout == torch.strided}
+            self.converted = {
+                key: kept for key, kept in self.converted.items() if kept.storage in self._storages
+            }
+        return self._storages
 
 
 class _Interception(TorchFunctionMode):
@@ -129,12 +143,7 @@ class _Interception(TorchFunctionMode):
 
     @cached_property
     def _parameter_storages(self) -> set[int]:
-        """A weight may be a view of a parameter. One that is computed at each call is left to torch."""
-        lowered = self._lowered
-        parameters = (each for each in lowered.module.parameters() if type(each) is nn.Parameter)
-        storages = {_storage(each) for each in parameters if each.is_cpu and each.layout == torch.strided}
-        lowered.converted = {key: kept for key, kept in lowered.converted.items() if kept.storage in storages}
-        return storages
+        return self._lowered.parameter_storages()
 
     def _layer(
         self, weight: Tensor, bias: Tensor | None, settings: Hashable, convert: Callable[[], Layer]

@@ -21,7 +21,7 @@ from vlachunk.policies.folders import find_policy
 from vlachunk.policies.lerobot import changes, checking
 from vlachunk.policies.lerobot.adapter import Adapter
 from vlachunk.policies.lerobot.draft_inputs import Batch
-from vlachunk.policies.lerobot.families import ADAPTERS
+from vlachunk.policies.lerobot.families import ADAPTERS, WRITERS
 from vlachunk.policies.lerobot.flow import FlowAdapter
 from vlachunk.policies.lerobot.lowering import checked_lowering
 from vlachunk.policies.lerobot.relaxed import AuditedDraft, StoredDraft, load_flow_draft
@@ -75,7 +75,8 @@ def _install(policy: PreTrainedPolicy, dtype: torch.dtype | None, options: Optio
         if not isinstance(inspect.unwrap(vars(policy)[name]), _Method):
             checking.warn_of_plain(kind, f"its {name} was replaced. Call accelerate before you replace it")
             return
-    accelerated: _Accelerated = _Lowered(policy, dtype)
+    # nat_vla chooses its tokens in a thread of its own, where the check would not see that.
+    accelerated: _Accelerated = _Lowered(policy, torch.float32 if kind in WRITERS else dtype)
     if kind in ADAPTERS:
         draft = _Draft(policy) if options.decoding in LOSSY_DECODINGS else None
         if draft:

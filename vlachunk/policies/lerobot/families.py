@@ -17,7 +17,7 @@ from vlachunk.policies.lerobot.diffusion import Diffusion
 from vlachunk.policies.lerobot.folder import policy_type
 from vlachunk.policies.lerobot.interception import intercept_euler_steps
 from vlachunk.policies.lerobot.loading import WithoutRandomWeights, load_weights
-from vlachunk.policies.lerobot.lowering import checked_lowering
+from vlachunk.policies.lerobot.lowering import lowering_or_plain
 from vlachunk.policies.lerobot.model import LeRobotModel
 from vlachunk.policies.lerobot.pi0 import Pi0, Pi05
 from vlachunk.policies.lerobot.relaxed import RelaxedModel, load_flow_draft
@@ -43,7 +43,7 @@ def load_lerobot(folder: Path, options: Options) -> Model:
     if kind in WRITERS:
         return TokenModel(folder, options, WRITERS[kind])
     draft = load_flow_draft(folder) if options.decoding in LOSSY_DECODINGS else None
-    model = _load_tuned(folder, options, kind) if kind in ADAPTERS else _load_lowered(folder, options, kind)
+    model = _load_tuned(folder, options, kind) if kind in ADAPTERS else _load_lowered(folder, options)
     return RelaxedModel(model, draft, options) if draft and not isinstance(model, PlainModel) else model
 
 
@@ -77,7 +77,7 @@ def _load_tuned(folder: Path, options: Options, kind: str) -> LeRobotModel:
     return load().plain_model(folder)
 
 
-def _load_lowered(folder: Path, options: Options, kind: str) -> LeRobotModel:
+def _load_lowered(folder: Path, options: Options) -> LeRobotModel:
     model = LeRobotModel(folder, load_weights(folder, resolve_device(options.device), options), options)
     intercept_euler_steps(model.policy)
     model.require_no_other_inputs()
@@ -91,9 +91,6 @@ def _load_lowered(folder: Path, options: Options, kind: str) -> LeRobotModel:
         return partial(sampler.predict, model.stand_in())
 
     dtype = resolve_dtype(options.dtype) if options.dtype else None
-    try:
-        sampler.lowered = checked_lowering(model.policy, dtype, trial, follows_changes=False)
-    except UnsupportedModelError as why:
-        warn_of_plain(kind, why)
+    sampler.lowered = lowering_or_plain(model.policy, dtype, trial)
     model.reset()
     return model

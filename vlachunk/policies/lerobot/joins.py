@@ -39,7 +39,8 @@ def blend_in(actions: np.ndarray, committed: np.ndarray, ticks: int) -> np.ndarr
     Its first n rows are the committed ones. The gap between the two plans then fades over so many ticks.
     """
     count = len(committed)
-    if not 0 < count < len(actions):
+    # With half of a chunk already gone, the plan is stale, and delaying it further costs success.
+    if not 0 < 2 * count < len(actions):
         return actions
     fading = np.arange(1, len(actions) - count + 1).clip(max=ticks + 1)
     weights = (1 + np.cos(np.pi * fading / (ticks + 1))) / 2

@@ -16,7 +16,13 @@ from vlachunk.models.devices import free_memory_bytes
 from vlachunk.models.kernels.backend import Backend
 from vlachunk.models.kernels.choice import choose_backend
 from vlachunk.models.lowering import LoweredModule
-from vlachunk.policies.lerobot.checking import checking, describe_mismatch, seed_trial, verdict_key
+from vlachunk.policies.lerobot.checking import (
+    checking,
+    describe_mismatch,
+    seed_trial,
+    verdict_key,
+    warn_of_plain,
+)
 from vlachunk.policies.lerobot.weights import UnsupportedModelError
 
 _CPU = torch.device("cpu")
@@ -28,6 +34,17 @@ _CHOICES = frozenset({"argmax", "argmin", "argsort", "sort", "topk", "multinomia
 
 type Trial = Callable[[], Callable[[], Tensor]]
 """Returns a function that makes the policy's chunk, each time from the same inputs and state."""
+
+
+def lowering_or_plain(
+    policy: PreTrainedPolicy, dtype: torch.dtype | None, trial: Trial
+) -> LoweredModule | None:
+    """Lower a policy whose weights will not change, or say why it runs plain and return None."""
+    try:
+        return checked_lowering(policy, dtype, trial, follows_changes=False)
+    except UnsupportedModelError as why:
+        warn_of_plain(policy.config.type, why)
+        return None
 
 
 def checked_lowering(

@@ -1,6 +1,7 @@
 """LeRobot's token policies, nat_vla and pi0_fast, as writers whose caches roll back."""
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -16,8 +17,11 @@ from transformers import DynamicCache
 from vlachunk.control.messages import Request
 from vlachunk.errors import ChunkError
 from vlachunk.models.devices import resolve_place
+from vlachunk.models.linear import TOKEN_ROWS
+from vlachunk.models.lowering import LoweredModule
 from vlachunk.policies.lerobot.draft_inputs import Batch
 from vlachunk.policies.lerobot.loading import load_weights
+from vlachunk.policies.lerobot.lowering import lowering_or_plain
 from vlachunk.policies.lerobot.model import Continuation, LeRobotModel, LeRobotSession, as_array
 from vlachunk.policies.options import Options
 from vlachunk.policies.tokens.drafts import TokenDraft, load_token_draft
@@ -32,6 +36,7 @@ class CachedWriter:
     budget: int
     chunk_id: int | None = None
     features: Tensor  # [n, width], behind the last logits
+    lowered: LoweredModule | None = None  # which then runs the policy's linear and convolution layers
 
     def __init__(self, policy: PreTrainedPolicy, head: Tensor, batch: Batch, finish: Finish) -> None:
         """`head` is what `output_weights` gave, in float32: bfloat16 would round logits into ties."""
@@ -50,11 +55,12 @@ class CachedWriter:
         """Join the running chunk, if this policy has real-time chunking."""
 
     def logits(self, tokens: list[int], first: int) -> Tensor:
-        if self._cache is None:
-            features = self._prefill(self._ids(tokens))
-        else:
-            self._cache.crop(first - 1 - self._held)
-            features = self._extend(self._ids(tokens[first - 1 :]), len(tokens))
+        with self.lowered.running() if self.lowered else nullcontext():
+            if self._cache is None:
+                features = self._prefill(self._ids(tokens))
+            else:
+                self._cache.crop(first - 1 - self._held)
+                features = self._extend(self._ids(tokens[first - 1 :]), len(tokens))
         self._held = len(tokens)
         self.features = features[0, first - len(tokens) - 1 :]
         return linear(self.features.float(), self._head)
@@ -209,6 +215,15 @@ class TokenModel(LeRobotModel):
         self._probe_results = ProbeResults()
         self.writer = writer
         self.head = writer.output_weights(self.policy).detach().float()
+        self.lowered: LoweredModule | None = None
+        if options.decoding != "plain" and dtype == torch.float32:
+            self.lowered = lowering_or_plain(self.policy, dtype, self._trial)
+
+    def _trial(self) -> Callable[[], Tensor]:
+        """Prepare a prefill and one short pass. A whole chunk may not decode on made-up inputs."""
+        writer = self.writer(self.policy, self.head, self.stand_in(), as_array)
+        tokens = list(range(TOKEN_ROWS))
+        return lambda: torch.cat([writer.logits([], 0), writer.logits(tokens, 1)])
 
     def session(self) -> TokenPolicy:
         start = LeRobotTokens(self)
@@ -250,6 +265,7 @@ class LeRobotTokens(LeRobotSession):
             return as_array(prediction.in_robot_units)
 
         writer = model.writer(model.policy, model.head, batch, finish)
+        writer.lowered = model.lowered
         if continuation:
             writer.continue_from(continuation)
         return writer
