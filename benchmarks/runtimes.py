@@ -4,6 +4,7 @@
     uv run --group benchmarks benchmarks/runtimes.py ours               # only LeRobot and our two ways in
     uv run --group benchmarks benchmarks/runtimes.py precision          # each one's distance from float32
     uv run --group benchmarks benchmarks/runtimes.py start              # first chunk and peak memory
+    uv run --group benchmarks benchmarks/runtimes.py speculation --type diffusion
 
 The frames are crops of the photographs that come with scikit-image. Without --policy, a checkpoint with two
 640x480 cameras is made. Its SmolVLM2 or ResNet-18 is trained, and all else is random.
@@ -407,6 +408,42 @@ def compare_precision(folder: Path, count: int) -> Iterator[str]:
         yield f"| {name} | {' | '.join(cells)} |"
 
 
+def compare_speculation(folder: Path, count: int, trained: str = "pusht") -> Iterator[str]:
+    """An untrained U-Net says nothing of acceptance, so it repeats the passes of a trained, small one."""
+    import gymnasium as gym
+
+    import vlachunk
+    from vlachunk.bench.timer import time_calls
+
+    model = vlachunk.load_policy(folder, device=DEVICE.type).session.model
+    stages = model.target.stages
+    frames = observations(count)
+    zeros = torch.zeros(1, model.config.horizon, JOINTS)
+    cost_s = model.target.sampler.measured_cost(stages.encode(model.batch(frames[0], TASK)), zeros.numpy())
+    with gym.make("gym_pusht:gym_pusht/PushT-v0", obs_type="environment_state_agent_pos") as env:
+        starts = [env.reset(seed=1000 + seed)[0] for seed in range(count)]
+    windows = {}
+    for depth in (0, 8, "dynamic"):
+        small = vlachunk.load_policy(trained, device=DEVICE.type, depth=depth)
+        rows = small.session.model.config.horizon
+        small.assume_cost(lambda scored, rows=rows: cost_s(scored // rows))
+        chunks = [seeded(small.predict, start, seed) for seed, start in enumerate(starts)]
+        windows[depth] = [[work.size // rows for work in chunk.listed_work[1:]] for chunk in chunks]
+
+    def repeat_passes(depth: int | str, index: int) -> None:
+        context = stages.encode(model.batch(frames[index], TASK))
+        for window in windows[depth][index]:
+            stages.denoise(context, torch.randn(window, *zeros.shape[1:]), torch.zeros(window)).cpu()
+
+    modes = {depth: partial(repeat_passes, depth) for depth in windows}
+    timings = time_calls(modes, [(index,) for index in range(count)], seed=0, warm_ups=1)
+    yield "| depth | Passes | ms | Against depth 0 |"
+    for depth, timing in timings.items():
+        passes = np.mean(list(map(len, windows[depth])))
+        speed_up = np.median(np.divide(timings[0].ms, timing.ms))
+        yield f"| {depth} | {passes:.1f} | {np.median(timing.ms):.0f} | {speed_up:.2f}x |"
+
+
 def compare_starts(folder: Path, count: int) -> Iterator[str]:
     from vlachunk.bench.timer import interleave
 
@@ -427,6 +464,7 @@ COMPARISONS = {  # each with its usual number of turns
     "speed": (partial(compare_speed, with_rivals=True), 11),
     "ours": (partial(compare_speed, with_rivals=False), 11),
     "precision": (compare_precision, 20),
+    "speculation": (compare_speculation, 7),
     "start": (compare_starts, 5),
 }
 

@@ -1,6 +1,8 @@
 """Where a model runs, and in what precision. On CUDA, launches are recorded once and replayed as a graph."""
 
+import ctypes
 import gc
+import platform
 import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -124,10 +126,17 @@ def free_memory_bytes(device: torch.device) -> int | None:
 
 
 def release_memory(device: torch.device) -> None:
-    """Hand back what freed tensors held, so that other processes can use it."""
+    """Free unreachable tensors, and hand their memory back."""
     gc.collect()
+    return_freed_memory(device)
+
+
+def return_freed_memory(device: torch.device) -> None:
+    """Hand back to the system what freed tensors held, which the allocator would keep for itself."""
     if device.type == "cuda":
         torch.cuda.empty_cache()
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 class Pool:

@@ -5,7 +5,7 @@ The module is not changed. Its own code runs, and its calls to `torch.nn.functio
 
 from collections.abc import Callable, Hashable, Sequence
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import xxhash
@@ -69,7 +69,9 @@ class _Interception(TorchFunctionMode):
         self._backend = lowered.backend
         self._layers: dict[Hashable, Layer] = {}  # those that are known to be up to date
 
-    def __torch_function__(self, function: Any, types: Any, arguments: Any = (), named: Any = None) -> Any:
+    def __torch_function__(
+        self, function: Callable[..., object], types: object, arguments: tuple = (), named: dict | None = None
+    ) -> object:
         named = named or {}
         if (replacement := _REPLACEMENTS.get(function)) is not None:
             result = replacement(self, *arguments, **named)

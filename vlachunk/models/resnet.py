@@ -3,9 +3,12 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 
 from vlachunk.models.kernels.backend import Backend, Convolution, ConvolutionWeights, GroupNorm
+
+_PIXELS_AT_ONCE = 2**19
 
 
 def normed_convolution(
@@ -42,7 +45,15 @@ class ResNet:
 
     def __call__(self, images: Tensor) -> Tensor:
         """Turn images [batch, 3, H, W] into features [batch, H / 32, W / 32, channels]."""
+        # The first blocks have large images and few weights, so on a CPU they take the batch in parts.
+        count = max(1, _PIXELS_AT_ONCE // images[0, 0].numel()) if images.is_cpu else len(images)
+        x = torch.cat([self._first_half(part) for part in images.split(count)])
+        for block in self.blocks[len(self.blocks) // 2 :]:
+            x = block(x)
+        return x
+
+    def _first_half(self, images: Tensor) -> Tensor:
         x = self.backend.max_pool(self.stem(images.movedim(1, 3).to(self.backend.dtype)))
-        for block in self.blocks:
+        for block in self.blocks[: len(self.blocks) // 2]:
             x = block(x)
         return x

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from threading import RLock
-from typing import Any, Protocol
+from typing import Protocol
 
 import torch
 from torch import Tensor
@@ -23,7 +23,7 @@ class Denoiser[Context](Protocol):
 
 
 class Stages[Context](Denoiser[Context], Protocol):
-    def encode(self, batch: Mapping[str, Any]) -> Context:
+    def encode(self, batch: Mapping[str, Tensor]) -> Context:
         """Run everything that does not depend on the denoising step. The result lasts until the next call.
 
         For a policy that takes no steps, such as ACT, the context is its actions, [batch, rows, size].

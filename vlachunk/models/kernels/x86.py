@@ -18,7 +18,7 @@ _MIN_WINOGRAD_ROWS = (
     8  # of a sequence, for each thread with AVX2, as all threads share the memory's bandwidth
 )
 _WINOGRAD_POINTS = (0.0, 0.625, -0.625, 1.5, -1.5)  # as in convolution.h
-_FILTERS_AT_ONCE = 32
+_FILTERS_AT_ONCE = 8  # whose float64 copies stay in the cache
 
 
 class X86Backend(Backend):

@@ -101,7 +101,7 @@ class _Method:
         return inspect.signature(self.accelerated.lerobots(self.__name__))
 
     @torch.compiler.disable
-    def __call__(self, *arguments: object, **named: object) -> Any:
+    def __call__(self, *arguments: object, **named: object) -> object:
         with self.accelerated.turn:
             return getattr(self.accelerated, self.__name__)(*arguments, **named)
 
@@ -139,15 +139,15 @@ class _Lowered(_Accelerated):
         """A copy of the policy converts its own weights."""
         return type(self), (self.policy, self._dtype)
 
-    def select_action(self, *arguments: object, **named: object) -> Any:
+    def select_action(self, *arguments: object, **named: object) -> object:
         if self.policy.count_queued_actions():
             return self.lerobots("select_action")(*arguments, **named)
         return self._run("select_action", arguments, named)
 
-    def predict_action_chunk(self, *arguments: object, **named: object) -> Any:
+    def predict_action_chunk(self, *arguments: object, **named: object) -> object:
         return self._run("predict_action_chunk", arguments, named)
 
-    def _run(self, name: str, arguments: tuple[object, ...], named: dict[str, object]) -> Any:
+    def _run(self, name: str, arguments: tuple[object, ...], named: dict[str, object]) -> object:
         if self._is_running:  # `select_action` has called `predict_action_chunk`
             return self.lerobots(name)(*arguments, **named)
         lowered = self._checked_for(partial(self._trial, name, arguments, named))
@@ -237,7 +237,7 @@ class _Staged(_Accelerated):
         if self._drafting:
             self._drafting.reset()
 
-    def select_action(self, batch: Batch, **sampling: Any) -> Tensor:
+    def select_action(self, batch: Batch, **sampling: object) -> Tensor:
         queue = self._adapter.bypassed_queue()
         if queue is not None and not queue:
             actions = self._chunk(batch, {"noise": sampling.get("noise")})
@@ -245,13 +245,13 @@ class _Staged(_Accelerated):
                 queue.extend(actions.transpose(0, 1)[: self.policy.config.n_action_steps])
         return self.lerobots("select_action")(batch, **sampling)
 
-    def predict_action_chunk(self, batch: Batch, **sampling: Any) -> Tensor:
+    def predict_action_chunk(self, batch: Batch, **sampling: object) -> Tensor:
         """Return [batch, rows, joints]."""
         actions = self._chunk(batch, sampling)
         return self.lerobots("predict_action_chunk")(batch, **sampling) if actions is None else actions
 
     @torch.no_grad()
-    def _chunk(self, batch: Batch, sampling: dict[str, Any]) -> Tensor | None:
+    def _chunk(self, batch: Batch, sampling: dict[str, object]) -> Tensor | None:
         """Return None where LeRobot's own code must answer."""
         given: Any = {name: value for name, value in sampling.items() if value is not None}
         if (inputs := self._adapter.inputs(batch, given)) is None:

@@ -1,25 +1,27 @@
 """LeRobot's ACT, on our stages."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from copy import deepcopy
 from functools import cache
-from typing import Any, Unpack
+from typing import Unpack
 
 import torch
+from lerobot.policies.act.modeling_act import ACTDecoderLayer, ACTEncoderLayer
 from torch import Tensor, nn
 from torch.nn import functional
 
 from vlachunk.models.kernels.backend import Activation, Backend
 from vlachunk.policies.act import ActNetwork, ActStages, Attention, CameraEncoder, TransformerLayer
-from vlachunk.policies.lerobot.adapter import Adapter
+from vlachunk.policies.lerobot.adapter import Adapter, TunedSampler
 from vlachunk.policies.lerobot.draft_inputs import Batch
 from vlachunk.policies.lerobot.resnet import convert_resnet
-from vlachunk.policies.lerobot.sampler import NeedsSteps, Sampled, Sampling, StagedSampler, about
+from vlachunk.policies.lerobot.sampler import NeedsSteps, Sampled, Sampling, about
 from vlachunk.policies.lerobot.weights import (
     Part,
     UnsupportedModelError,
     WeightConverter,
+    free_weights,
     layer_norm_of,
     require_type,
 )
@@ -55,7 +57,7 @@ class Act(Adapter):
     def build(self, converter: WeightConverter, fixed_shapes: bool) -> "ActSampler":
         backend = converter.backend_for_convolutions(self.policy)
         return ActSampler(
-            self, ActStages(self._network(converter, backend), converter.runner(fixed_shapes)), backend
+            self, ActStages(self._network(converter, backend), converter.runner(fixed_shapes)), [backend]
         )
 
     def inputs(self, batch: Batch, sampling: Sampling) -> Batch | None:
@@ -92,15 +94,20 @@ class Act(Adapter):
         encoder = Part(backend, 2 + pixels // _PIXELS_A_TOKEN)
         decoder = Part(backend, config.chunk_size)
         zero_latent = torch.zeros(1, config.latent_dim, device=converter.device)
+        # What shrinks is converted first, which keeps the peak memory low.
+        if converter.owns and config.use_vae:
+            free_weights(model.vae_encoder)
+        encoder_layers = [_layer(converter, encoder, layer) for layer in model.encoder.layers]
+        decoder_layers = [_layer(converter, decoder, layer, encoder) for layer in model.decoder.layers]
         return ActNetwork(
             converter.small(model.encoder_latent_input_proj)(zero_latent)[0],
             {key: converter.small(layer) for key, layer in self._vector_layers().items()},
             model.encoder_1d_feature_pos_embed.weight.detach().float(),
             self._cameras(converter, encoder, pixels) if config.image_features else None,
-            [_layer(converter, encoder, layer) for layer in model.encoder.layers],
+            encoder_layers,
             None if isinstance(model.encoder.norm, nn.Identity) else layer_norm_of(model.encoder.norm),
             model.decoder_pos_embed.weight.detach().float(),
-            [_layer(converter, decoder, layer, encoder) for layer in model.decoder.layers],
+            decoder_layers,
             layer_norm_of(model.decoder.norm),
             converter.small(model.action_head),
         )
@@ -126,7 +133,10 @@ class Act(Adapter):
 
 
 def _layer(
-    converter: WeightConverter, part: Part, layer: Any, encoder: Part | None = None
+    converter: WeightConverter,
+    part: Part,
+    layer: ACTEncoderLayer | ACTDecoderLayer,
+    encoder: Part | None = None,
 ) -> TransformerLayer:
     """Convert a layer of the encoder, or one of the decoder, which attends to the `encoder`."""
     if layer.activation not in _ACTIVATIONS:
@@ -142,33 +152,20 @@ def _layer(
     )
 
 
-def _attention(converter: WeightConverter, attention: Any, part: Part, attended: Part) -> Attention:
+def _attention(
+    converter: WeightConverter, attention: nn.MultiheadAttention, part: Part, attended: Part
+) -> Attention:
     require_type(attention, nn.MultiheadAttention)
     matrices = attention.in_proj_weight.detach().chunk(3)
     biases = attention.in_proj_bias.detach().chunk(3)
     queries, keys, values = map(converter.linear, (part, attended, attended), matrices, biases)
     out = converter.linear(part, attention.out_proj.weight.detach(), attention.out_proj.bias.detach())
+    if converter.owns:
+        free_weights(attention)
     return Attention(part.backend, attention.num_heads, queries, keys, values, out)
 
 
-class ActSampler(StagedSampler):
-    def __init__(self, adapter: Act, stages: ActStages, backend: Backend) -> None:
-        self._adapter = adapter
-        self._stages = stages
-        self._backend = backend
-
-    @property
-    def stages(self) -> ActStages:
-        return self._stages
-
-    @property
-    def layout(self) -> ChunkLayout:
-        return self._adapter.layout
-
-    @property
-    def backends(self) -> Sequence[Backend]:
-        return [self._backend]
-
+class ActSampler(TunedSampler[ActStages]):
     def sample(
         self,
         batch: Batch,
@@ -176,7 +173,7 @@ class ActSampler(StagedSampler):
         needs_steps: NeedsSteps | None = None,
         **sampling: Unpack[Sampling],
     ) -> Iterator[Sampled]:
-        actions = self._stages.encode(batch)
+        actions = self.stages.encode(batch)
         if needs_steps:
             needs_steps(actions)  # the chunk is made already, so it is given whatever the answer
         yield Sampled(actions, about((*self.encoding_work(batch), Work("pass"))))

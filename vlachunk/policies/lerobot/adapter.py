@@ -1,7 +1,7 @@
 """What a policy type must provide to run on our stages, and the models that are made from it."""
 
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import MISSING, fields
 from pathlib import Path
@@ -12,11 +12,13 @@ from lerobot.configs import PreTrainedConfig
 from lerobot.policies import PreTrainedPolicy
 from torch import Tensor
 
+from vlachunk.models.kernels.backend import Backend
 from vlachunk.policies.lerobot.draft_inputs import Batch
 from vlachunk.policies.lerobot.model import LeRobotModel
 from vlachunk.policies.lerobot.sampler import OwnSampler, Sampler, Sampling, StagedSampler
 from vlachunk.policies.lerobot.weights import UnsupportedModelError, WeightConverter
 from vlachunk.policies.options import Options
+from vlachunk.policies.stages import ChunkLayout, Stages
 from vlachunk.spec import Shape
 
 _FOR_TRAINING = ("optimizer_", "scheduler_", "time_sampling_", "compile_", "train_", "freeze_", "gradient_")
@@ -36,6 +38,9 @@ class Adapter:
     uncopied_weights: ClassVar[
         tuple[str, ...]
     ] = ()  # parts of the names of those that the stages do not copy
+    stores_parameters_as_they_are: ClassVar[bool] = (
+        True  # or else LeRobot may edit its file's tensors as it loads
+    )
 
     def __init__(self, policy: PreTrainedPolicy, options: Options | None = None) -> None:
         self.policy = policy
@@ -48,6 +53,11 @@ class Adapter:
     @property
     def device(self) -> torch.device:
         return next(self.policy.parameters()).device
+
+    @property
+    def layout(self) -> ChunkLayout:
+        """The shape and schedule of a chunk, by the policy's present settings."""
+        raise NotImplementedError
 
     def build(self, converter: WeightConverter, fixed_shapes: bool) -> StagedSampler:
         """Convert the weights. With `fixed_shapes`, which needs CUDA, each stage is a graph."""
@@ -106,6 +116,27 @@ class Adapter:
             is_known = field.name in self.settings or field.name.startswith(_FOR_TRAINING)
             if not is_known and (value := getattr(self.config, field.name)) != default:
                 raise UnsupportedModelError(f"the engine does not know the setting {field.name}={value!r}")
+
+
+class TunedSampler[OwnStages: Stages](StagedSampler):
+    """Samples from the stages that an adapter built."""
+
+    def __init__(self, adapter: Adapter, stages: OwnStages, backends: Sequence[Backend]) -> None:
+        self.adapter = adapter
+        self._stages = stages
+        self._backends = backends
+
+    @property
+    def stages(self) -> OwnStages:
+        return self._stages
+
+    @property
+    def layout(self) -> ChunkLayout:
+        return self.adapter.layout
+
+    @property
+    def backends(self) -> Sequence[Backend]:
+        return self._backends
 
 
 class PlainModel(LeRobotModel):

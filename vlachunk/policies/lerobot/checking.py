@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from vlachunk.errors import logger
 from vlachunk.files import remembered
-from vlachunk.models.devices import rounds_float32_products
+from vlachunk.models.devices import return_freed_memory, rounds_float32_products
 from vlachunk.models.kernels.library import cpu_description
 from vlachunk.policies.lerobot.adapter import Adapter, Cameras
 from vlachunk.policies.lerobot.changes import code_key, hooks_of, structure_of, weights_digest
@@ -54,6 +54,7 @@ def unchecked_sampler(adapter: Adapter, converter: WeightConverter, fixed_shapes
         sampler = adapter.build(converter, fixed_shapes)
     if converter.owns:
         free_weights(adapter.policy)
+        return_freed_memory(converter.device)
     return sampler
 
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from copy import deepcopy
 from dataclasses import replace
-from typing import Any, Unpack
+from typing import TYPE_CHECKING, Unpack
 
 import torch
 from lerobot.utils.constants import OBS_IMAGES
@@ -26,7 +26,7 @@ from vlachunk.policies.diffusion.network import (
     upsampling,
 )
 from vlachunk.policies.diffusion.sampler import DiffusionSampler
-from vlachunk.policies.lerobot.adapter import Adapter, Cameras
+from vlachunk.policies.lerobot.adapter import Adapter, Cameras, TunedSampler
 from vlachunk.policies.lerobot.draft_inputs import Batch
 from vlachunk.policies.lerobot.resnet import convert_resnet
 from vlachunk.policies.lerobot.sampler import (
@@ -35,7 +35,6 @@ from vlachunk.policies.lerobot.sampler import (
     Sampled,
     Sampler,
     Sampling,
-    StagedSampler,
     about,
 )
 from vlachunk.policies.lerobot.weights import (
@@ -45,8 +44,16 @@ from vlachunk.policies.lerobot.weights import (
     require_type,
 )
 from vlachunk.policies.schedules import DiffusionSchedule
-from vlachunk.policies.stages import ChunkLayout, Stages
+from vlachunk.policies.stages import ChunkLayout
 from vlachunk.types import ENVIRONMENT_COLUMN, STATE, Work
+
+if TYPE_CHECKING:  # importing it would load diffusers for every policy
+    from lerobot.policies.diffusion.modeling_diffusion import (
+        DiffusionConditionalResidualBlock1d,
+        DiffusionConv1dBlock,
+        DiffusionModel,
+        DiffusionRgbEncoder,
+    )
 
 _TRIAL_STEPS = 3  # LeRobot may take a minute over all of them
 _SCHEDULER_SETTINGS = {  # that LeRobot leaves as they are, though an owner may not
@@ -88,6 +95,7 @@ class Diffusion(Adapter):
 
     def build(self, converter: WeightConverter, fixed_shapes: bool) -> "DiffusionChunkSampler":
         backend = converter.backend_for_convolutions(self.policy)
+        unet = _UNetConverter(converter, backend, self.policy.diffusion).unet()  # first, as that frees memory
         network = DiffusionNetwork(
             self.config.n_obs_steps,
             STATE,
@@ -96,11 +104,10 @@ class Diffusion(Adapter):
                 for keys, encoder in self._encoders()
             ],
             ENVIRONMENT_COLUMN if self.config.env_state_feature else None,
-            _UNetConverter(converter, backend, self.policy.diffusion).unet(),
+            unet,
         )
         stages = DiffusionStages(network, converter.runner(fixed_shapes))
-        sampler = DiffusionSampler(stages, converter.device, self.options.depth, converter.precision(backend))
-        return DiffusionChunkSampler(self, sampler, backend)
+        return DiffusionChunkSampler(self, stages, converter.precision(backend))
 
     def inputs(self, batch: Batch, sampling: Sampling) -> Batch | None:
         """Once `select_action` has filled its queues, LeRobot reads those in place of the batch's values."""
@@ -180,7 +187,9 @@ class Diffusion(Adapter):
         return config.n_obs_steps * math.prod(size)
 
 
-def _encoder(converter: WeightConverter, backend: Backend, encoder: Any, pixels: int) -> KeypointEncoder:
+def _encoder(
+    converter: WeightConverter, backend: Backend, encoder: "DiffusionRgbEncoder", pixels: int
+) -> KeypointEncoder:
     transforms = [encoder.resize, encoder.center_crop if encoder.do_crop else None]
     require_type(encoder.relu, nn.ReLU)
     to_keypoints = converter.filters(encoder.pool.nets, 0)
@@ -194,7 +203,7 @@ def _encoder(converter: WeightConverter, backend: Backend, encoder: Any, pixels:
 
 
 class _UNetConverter:
-    def __init__(self, converter: WeightConverter, backend: Backend, model: Any) -> None:
+    def __init__(self, converter: WeightConverter, backend: Backend, model: "DiffusionModel") -> None:
         self._converter = converter
         self._backend = backend
         self._model = model
@@ -227,10 +236,10 @@ class _UNetConverter:
             Stored(torch.cat([matrix[:, width:] for matrix in matrices]), torch.cat(biases)),
         )
 
-    def _blocks(self, blocks: Sequence[Any]) -> list[FilmBlock]:
+    def _blocks(self, blocks: Sequence["DiffusionConditionalResidualBlock1d"]) -> list[FilmBlock]:
         return list(map(self._block, blocks))
 
-    def _block(self, block: Any) -> FilmBlock:
+    def _block(self, block: "DiffusionConditionalResidualBlock1d") -> FilmBlock:
         activation, film_layer = block.cond_encoder
         require_type(activation, nn.Mish)
         self._film_layers.append(film_layer)
@@ -247,7 +256,7 @@ class _UNetConverter:
         self._film_columns += count
         return slice(self._film_columns - count, self._film_columns)
 
-    def _normed(self, block: Any) -> NormedConvolution:
+    def _normed(self, block: "DiffusionConv1dBlock") -> NormedConvolution:
         layer, norm, activation = block.block
         require_type(activation, nn.Mish)
         return NormedConvolution(self._convolution(layer), group_norm_of(norm))
@@ -261,35 +270,23 @@ class _UNetConverter:
         self._rows //= 2
         return self._convolution(layer)
 
-    def _upsampling(self, layer: Any) -> Callable[[Tensor], Tensor] | None:
+    def _upsampling(self, layer: nn.ConvTranspose1d | nn.Identity) -> Callable[[Tensor], Tensor] | None:
         if isinstance(layer, nn.Identity):
             return None
         require_type(layer, nn.ConvTranspose1d)
+        assert layer.bias is not None
         upsample = upsampling(self._backend, layer.weight.detach(), layer.bias.detach(), self._rows)
         self._rows *= 2
         return upsample
 
 
-class DiffusionChunkSampler(StagedSampler):
-    def __init__(self, adapter: Diffusion, sampler: DiffusionSampler[Tensor], backend: Backend) -> None:
-        self._adapter = adapter
-        self.sampler = sampler
-        self._backend = backend
-
-    @property
-    def stages(self) -> Stages[Tensor]:
-        return self.sampler.stages
-
-    @property
-    def layout(self) -> ChunkLayout:
-        return self._adapter.layout
-
-    @property
-    def backends(self) -> Sequence[Backend]:
-        return [self._backend]
+class DiffusionChunkSampler(TunedSampler[DiffusionStages]):
+    def __init__(self, adapter: Diffusion, stages: DiffusionStages, precision: str) -> None:
+        super().__init__(adapter, stages, [stages.network.unet.backend])
+        self.sampler = DiffusionSampler(stages, stages.runner.device, adapter.options.depth, precision)
 
     def assume_cost(self, pass_cost: RelativeCost | None) -> None:
-        rows = self._adapter.config.horizon
+        rows = self.adapter.config.horizon
         self.sampler.assumed_cost = None if pass_cost is None else lambda window: pass_cost(window * rows)
 
     def sample(

@@ -51,13 +51,15 @@ def _load_tuned(folder: Path, options: Options, kind: str) -> LeRobotModel:
     device = resolve_device(options.device)
     dtype = resolve_dtype(options.dtype) if options.dtype else None
 
+    in_pieces = ADAPTERS[kind].stores_parameters_as_they_are
+
     def cast(policy: PreTrainedPolicy) -> None:
         if dtype:
             ADAPTERS[kind](policy).cast(dtype)
 
     def load() -> Adapter:
         with WithoutRandomWeights():
-            return ADAPTERS[kind](load_weights(folder, device, options, dtype, cast), options)
+            return ADAPTERS[kind](load_weights(folder, device, options, dtype, cast, in_pieces), options)
 
     def load_on_our_stages() -> LeRobotModel:
         adapter = load()
@@ -71,8 +73,7 @@ def _load_tuned(folder: Path, options: Options, kind: str) -> LeRobotModel:
             if options.decoding == "draft":
                 raise CheckpointError(f"The draft in {folder} cannot run, since {why}.") from why
             warn_of_plain(kind, why)
-        finally:
-            release_memory(device)
+        release_memory(device)
     # The conversion has taken those weights apart, so they are read again.
     return load().plain_model(folder)
 

@@ -19,11 +19,17 @@ from torch.nn.utils.rnn import pad_sequence
 
 from vlachunk.control.draft import DraftInput, views_of
 from vlachunk.control.messages import RelativeCost, Request
-from vlachunk.models.kernels.backend import Backend
 from vlachunk.policies.engine import Batcher, Job, Outcome
 from vlachunk.policies.flow.engine import Camera, FlowEngine, FlowNetwork, FlowRequest
 from vlachunk.policies.flow.network import NoisyRows, PrefixCache
-from vlachunk.policies.lerobot.adapter import Adapter, BuildSampler, Cameras, PlainModel, TunedModel
+from vlachunk.policies.lerobot.adapter import (
+    Adapter,
+    BuildSampler,
+    Cameras,
+    PlainModel,
+    TunedModel,
+    TunedSampler,
+)
 from vlachunk.policies.lerobot.draft_inputs import Batch, DraftReader
 from vlachunk.policies.lerobot.model import LeRobotModel, LeRobotSession, Prepared, SeededTurns
 from vlachunk.policies.lerobot.sampler import (
@@ -32,7 +38,6 @@ from vlachunk.policies.lerobot.sampler import (
     Sampled,
     Sampler,
     Sampling,
-    StagedSampler,
     about,
 )
 from vlachunk.policies.lerobot.weights import UnsupportedModelError, WeightConverter
@@ -59,6 +64,7 @@ class FlowAdapter(Adapter):
     read_at_each_chunk: ClassVar[tuple[str, ...]] = ("n_action_steps", "rtc_config")
     # The engine reads the embeddings where they lie, and nothing reads the heads.
     uncopied_weights = ("embed_tokens.weight", "lm_head.weight")
+    stores_parameters_as_they_are = False
 
     def __init__(self, policy: PreTrainedPolicy, options: Options | None = None) -> None:
         super().__init__(policy, options)
@@ -78,6 +84,11 @@ class FlowAdapter(Adapter):
     def rtc(self) -> Any:
         """Its settings for real-time chunking, if that is on."""
         return self.policy.model.rtc_processor.rtc_config if self.policy._rtc_enabled() else None
+
+    @property
+    def layout(self) -> ChunkLayout:
+        shape = self.config.chunk_size, self.config.max_action_dim
+        return ChunkLayout(*shape, slice(0, None), EulerSchedule(self.steps), max_audit_levels=2)
 
     def build(self, converter: WeightConverter, fixed_shapes: bool) -> "ExactSampler":
         return ExactSampler(self, FlowEngine(self.network(converter), converter.device, fixed_shapes))
@@ -219,7 +230,7 @@ class FlowStages(Stages[PrefixCache]):
     adapter: FlowAdapter
     engine: FlowEngine
 
-    def encode(self, batch: Mapping[str, Any]) -> PrefixCache:
+    def encode(self, batch: Mapping[str, Tensor]) -> PrefixCache:
         config = self.adapter.config
         unused = torch.zeros(len(batch[OBS_LANGUAGE_TOKENS]), config.chunk_size, config.max_action_dim)
         return self.engine.context(self.adapter.request(dict(batch), noise=unused))
@@ -228,29 +239,15 @@ class FlowStages(Stages[PrefixCache]):
         return self.engine.denoise(context, x, t)
 
 
-class ExactSampler(StagedSampler):
+class ExactSampler(TunedSampler[FlowStages]):
     """It takes the Euler steps inside the engine, where they stream, follow RTC, and make one CUDA graph."""
 
+    adapter: FlowAdapter
+
     def __init__(self, adapter: FlowAdapter, engine: FlowEngine) -> None:
-        self.adapter = adapter
+        super().__init__(adapter, FlowStages(adapter, engine), engine.network.backends)
         self.engine = engine
         self.draft_reader = EmbeddingReader(adapter, engine)
-
-    @property
-    def stages(self) -> FlowStages:
-        return FlowStages(self.adapter, self.engine)
-
-    @property
-    def layout(self) -> ChunkLayout:
-        config = self.adapter.config
-        schedule = EulerSchedule(self.adapter.steps)
-        return ChunkLayout(
-            config.chunk_size, config.max_action_dim, slice(0, None), schedule, max_audit_levels=2
-        )
-
-    @property
-    def backends(self) -> Sequence[Backend]:
-        return self.engine.network.backends
 
     def sample(
         self,

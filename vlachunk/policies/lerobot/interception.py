@@ -63,7 +63,7 @@ class _StepsSkippedError(Exception):
 class InterceptedStages(Stages[Context]):
     predict: Callable[..., Tensor]  # LeRobot's own code, from a batch to its chunk
 
-    def encode(self, batch: Mapping[str, Any]) -> Context:
+    def encode(self, batch: Mapping[str, Tensor]) -> Context:
         return self.run(batch, lambda _: False)[0]
 
     def denoise(self, context: Context, x: Tensor, t: Tensor) -> Tensor:
@@ -73,7 +73,7 @@ class InterceptedStages(Stages[Context]):
         return torch.cat([context.velocity(part, time) for part, time in parts])
 
     def run(
-        self, batch: Mapping[str, Any], needs_steps: Callable[[Context], bool] | None, **sampling: object
+        self, batch: Mapping[str, Tensor], needs_steps: Callable[[Context], bool] | None, **sampling: object
     ) -> tuple[Context, Tensor | None]:
         """Return the context, and the chunk unless `needs_steps` declined the steps."""
         captured: list[CapturedDenoiser] = []

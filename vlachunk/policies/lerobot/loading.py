@@ -53,8 +53,12 @@ def load_weights(
     options: Options,
     dtype: torch.dtype | None = None,
     on_built: Callable[[PreTrainedPolicy], None] = lambda policy: None,
+    in_pieces: bool = False,
 ) -> PreTrainedPolicy:
-    """The policy. `dtype` goes into its config, and `on_built` may change it before its tensors are read."""
+    """Load the policy. `dtype` goes into its config, and `on_built` may change it before it is filled.
+
+    Reading `in_pieces` halves the peak memory. It is for types whose file holds their parameters unchanged.
+    """
     trust_remote_code = options.trust_remote_code
     is_adapter = (folder / _ADAPTER_CONFIG).is_file() and not any(folder.glob("model*.safetensors"))
     base = _base_of(folder, trust_remote_code) if is_adapter else folder
@@ -74,7 +78,7 @@ def load_weights(
         if getattr(config, "compile_model", False):
             config.compile_model = False  # it would compile again for RTC's first prefix, with the arm live
         with _no_larger_than_its_files(base):
-            policy = _with_every_tensor(get_policy_class(config.type), base, config, on_built)
+            policy = _with_every_tensor(get_policy_class(config.type), base, config, on_built, in_pieces)
         if is_adapter:
             _add_adapter(policy, folder)
     for name, weight in policy.named_parameters():
@@ -195,7 +199,11 @@ def _add_adapter(policy: PreTrainedPolicy, folder: Path) -> None:
 
 
 def _with_every_tensor(
-    policy_class: Any, folder: Path, config: PreTrainedConfig, on_built: Callable[[PreTrainedPolicy], None]
+    policy_class: Any,
+    folder: Path,
+    config: PreTrainedConfig,
+    on_built: Callable[[PreTrainedPolicy], None],
+    in_pieces: bool,
 ) -> Any:
     """The pi0 family catches a failure to load, and returns random weights. So watch the loading itself."""
     outcomes: list[Exception | None] = []
@@ -207,6 +215,8 @@ def _with_every_tensor(
 
         def load_state_dict(self, tensors: Weights, *arguments: object, **settings: object) -> Any:
             try:
+                if in_pieces:
+                    tensors = tensors | _read_large_parameters(self, folder, tensors)
                 result = super().load_state_dict(_as_uncompiled(tensors), *arguments, **settings)
             except Exception as error:
                 outcomes.append(error)
@@ -225,6 +235,20 @@ def _with_every_tensor(
         raise CheckpointError("its weights were not read")
     policy.__class__ = policy_class
     return policy
+
+
+def _read_large_parameters(policy: PreTrainedPolicy, folder: Path, mapped: Weights) -> Weights:
+    """Fill them from the policy's file, and return them to stand in for the `mapped` tensors of that file.
+
+    A mapped file's pages count as the process's own until it is closed, so each tensor gets its own mapping.
+    """
+    path = folder / "model.safetensors"
+    filled = {}
+    for name, weight in policy.named_parameters() if path.is_file() else ():
+        if name in mapped and mapped[name].shape == weight.shape and weight.numel() >= _LARGE_WEIGHTS:
+            with safe_open(path, "pt") as file:
+                filled[name] = weight.detach().copy_(file.get_tensor(name))
+    return filled
 
 
 def _as_uncompiled(tensors: Weights) -> Weights:

@@ -4,7 +4,6 @@ import math
 import time
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any
 
 import torch
 from lerobot.policies import PreTrainedPolicy
@@ -125,7 +124,9 @@ class _ChoiceWatcher(TorchFunctionMode):
     saw_a_layer = False
     saw_a_choice = False
 
-    def __torch_function__(self, function: Any, types: Any, arguments: Any = (), named: Any = None) -> Any:
+    def __torch_function__(
+        self, function: Callable[..., object], types: object, arguments: tuple = (), named: dict | None = None
+    ) -> object:
         name = getattr(function, "__name__", "")
         result = function(*arguments, **named or {})
         self.saw_a_layer |= name in _LAYERS

@@ -9,6 +9,7 @@ from torch import nn
 from torchvision.models.resnet import BasicBlock, Bottleneck
 from torchvision.ops.misc import FrozenBatchNorm2d
 
+from vlachunk.models.devices import return_freed_memory
 from vlachunk.models.kernels.backend import Backend, Convolution, ConvolutionWeights
 from vlachunk.models.resnet import ResidualBlock, ResNet, normed_convolution
 from vlachunk.policies.lerobot.weights import WeightConverter, group_norm_of, require_type
@@ -20,6 +21,7 @@ def convert_resnet(
     converter: WeightConverter, backend: Backend, children: Iterable[Any], pixels: int
 ) -> ResNet:
     """Convert a ResNet's children, up to `layer4`. `pixels` counts those of a usual batch of images."""
+    return_freed_memory(converter.device)  # Winograd's filters are four times as large as these
     stem, stem_norm, activation, pool, *stages = children
     require_type(activation, nn.ReLU)
     require_type(pool, nn.MaxPool2d)
@@ -44,7 +46,12 @@ def convert_resnet(
 
 
 def _convolution(
-    converter: WeightConverter, backend: Backend, layer: Any, norm: Any, pixels: int, has_relu: bool = True
+    converter: WeightConverter,
+    backend: Backend,
+    layer: nn.Module,
+    norm: nn.GroupNorm | nn.BatchNorm2d | FrozenBatchNorm2d,
+    pixels: int,
+    has_relu: bool = True,
 ) -> Convolution:
     weights = converter.filters(layer, pixels)
     if type(norm) is nn.GroupNorm:
@@ -53,7 +60,7 @@ def _convolution(
     return normed_convolution(backend, _with_batch_norm(weights, norm), None, has_relu)
 
 
-def _with_batch_norm(weights: ConvolutionWeights, norm: Any) -> ConvolutionWeights:
+def _with_batch_norm(weights: ConvolutionWeights, norm: FrozenBatchNorm2d) -> ConvolutionWeights:
     gain = norm.weight.detach().float() * torch.rsqrt(norm.running_var.float() + norm.eps)
     mean = norm.running_mean.float() if weights.bias is None else norm.running_mean.float() - weights.bias
     bias = norm.bias.detach().float() - mean * gain

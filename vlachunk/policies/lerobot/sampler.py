@@ -74,7 +74,7 @@ class StagedSampler(Sampler):
     draft_reader: DraftReader | None = None  # None has a draft read the raw frames
 
     @property
-    def stages(self) -> Stages[Any]:
+    def stages(self) -> Stages:
         raise NotImplementedError
 
     @property
