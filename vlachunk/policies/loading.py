@@ -3,10 +3,11 @@
 A checkpoint is described without torch or LeRobot. Those are imported only as its weights are read.
 """
 
+import gc
 import os
 import sys
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, replace
 from importlib import import_module
 from pathlib import Path
@@ -91,9 +92,21 @@ def _load_native(folder: Path, options: Options) -> Model:
 
 
 def _load_lerobot(folder: Path, options: Options) -> Model:
-    from vlachunk.policies.lerobot.families import load_lerobot
+    with _without_garbage_collection():  # importing LeRobot would set off many full collections
+        from vlachunk.policies.lerobot.families import load_lerobot
 
     return load_lerobot(folder, options)
+
+
+@contextmanager
+def _without_garbage_collection() -> Iterator[None]:
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 _LOWERED = Family(

@@ -68,35 +68,35 @@ def denoise_chunk(
     """
     sample = start
     step = 0
-    latest: np.ndarray | None = None  # the clean actions that the last kept step predicted
-    guesses: list[np.ndarray] = []  # the same for this step and those after it, from earlier passes
+    guesses: list[np.ndarray] = []  # the clean actions that this step and those after it will predict
     windows = []
     while step < schedule.steps:
         wanted = window.choose() if isinstance(window, DynamicWindow) else window
-        count = 1 if latest is None else min(wanted, schedule.steps - step)
-        if latest is not None:
-            guesses += [guesses[-1] if guesses else latest] * (count - len(guesses))
+        count = min(wanted if guesses else 1, schedule.steps - step)
+        guesses += guesses[-1:] * (count - len(guesses))
+        # A lone step's guess is checked too, which tells for free when to start speculating again.
+        checked = min(max(1, count - 1), schedule.steps - step - 1)
         inputs = [sample]
-        for offset, guess in enumerate(guesses[: count - 1]):
+        for offset, guess in enumerate(guesses[:checked]):
             inputs.append(schedule.advance(step + offset, inputs[-1], guess, guess, noise))
-        outputs = denoise(np.stack(inputs), schedule.timesteps[step : step + count])
+        outputs = denoise(np.stack(inputs[:count]), schedule.timesteps[step : step + count])
 
         predictions = []
         corrected = [sample]
-        for offset, (fed, output) in enumerate(zip(inputs, outputs, strict=True)):
-            predictions.append(schedule.actions(step + offset, fed, output))
+        for offset, output in enumerate(outputs):
+            predictions.append(schedule.actions(step + offset, inputs[offset], output))
             corrected.append(schedule.advance(step + offset, corrected[-1], predictions[-1], output, noise))
-        distances = (
-            float(np.abs(fed - right).max()) for fed, right in zip(inputs[1:], corrected[1:], strict=False)
+        guessed = range(1, len(inputs))
+        distances = (float(np.abs(inputs[offset] - corrected[offset]).max()) for offset in guessed)
+        accepted = accepted_prefix(
+            distances, (tolerance * schedule.noise_std(step + offset) for offset in guessed)
         )
-        tolerances = (tolerance * schedule.noise_std(later) for later in range(step + 1, step + count))
-        kept = 1 + accepted_prefix(distances, tolerances)
+        if isinstance(window, DynamicWindow):
+            window.record(len(guessed), accepted)
 
-        if isinstance(window, DynamicWindow) and count > 1:
-            window.record(count - 1, kept - 1)
+        kept = min(count, 1 + accepted)
         windows.append(count)
         sample = corrected[kept]
-        latest = predictions[kept - 1]
-        guesses = predictions[kept:] + guesses[count:]
+        guesses = predictions[kept:] + guesses[count:] or predictions[-1:]
         step += kept
     return Denoised(sample, windows)
