@@ -227,3 +227,25 @@ def test_a_relaxed_flow_policy_drives_the_arm_and_every_output_says_lossy(
     drove = [tick.get("drafted", False) for tick in ticks if tick["action"] and tick["hold"] != "going home"]
     assert not drove[0] and any(drove)
     assert json.loads((tmp_path / "data/meta/real_times/episode_000000.json").read_text())["drafted"] == drove
+
+
+@pytest.mark.slow
+def test_a_run_from_when_act_defaulted_to_float32_resumes_in_it(tmp_path):
+    from tiny_lerobot import save_policy
+
+    from vlachunk.sim.conveyor.world import CAMERAS
+
+    policy = save_policy(tmp_path / "act", "act", {"wrist": CAMERAS["wrist"]})
+    flags = ["robot", "--robot.type=vlachunk_conveyor", "--duration=0.1", "--episodes=2", f"--out={tmp_path}"]
+    flags += ["--compare", str(policy), f"{{policy: {policy}, replan_ticks: 2}}"]
+    assert main([*flags, "--dtype=float32"]) == 0
+    (path,) = tmp_path.glob("runs/*/report.json")
+    stored = json.loads(path.read_text())
+    for settings in (stored["settings"], *stored["settings"]["compare"]):
+        del settings["blend_ticks"]
+    path.write_text(json.dumps(stored))
+
+    assert main([*flags, "--episodes=3", "--resume=true"]) == 0
+    resumed = json.loads(path.read_text())
+    assert [settings["dtype"] for settings in resumed["settings"]["compare"]] == ["float32"] * 2
+    assert len(resumed["episodes"]) == 6

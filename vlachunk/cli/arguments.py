@@ -42,16 +42,8 @@ HELP = {  # by a setting's name
     "steps": "of optimisation, in each stage (default: the recipe's)",
 }
 MODEL_FLAGS = ("device", "dtype", "trust_remote_code")
-POLICY_FLAGS = (
-    "policy",
-    "decoding",
-    "tolerance",
-    "refresh",
-    "flow_steps",
-    "blend_ticks",
-    "depth",
-    *MODEL_FLAGS,
-)
+_DECODING_FLAGS = ("policy", "decoding", "tolerance", "refresh", "flow_steps", "blend_ticks", "depth")
+POLICY_FLAGS = (*_DECODING_FLAGS, *MODEL_FLAGS)
 SCENE_FLAGS = ("env", "task", "rename_map", "seed")
 RECIPE_SCENES_HELP = f"{SCENE_HELP}, or a group (default: the recipe's)"
 _LEROBOT_SPELLINGS = {
@@ -64,17 +56,7 @@ _LEROBOT_GROUPS = {
     "env": ("--env.NAME=VALUE", "one of LeRobot's scenes and its settings, as in --env.type=pusht"),
 }
 _CANDIDATE_SETTINGS = (*POLICY_FLAGS[:-1], "replan_ticks")  # all but whom to trust
-STORED_SETTINGS = (
-    "policy",
-    "decoding",
-    "tolerance",
-    "refresh",
-    "flow_steps",
-    "blend_ticks",
-    "depth",
-    "dtype",
-    "overrides",
-)
+STORED_SETTINGS = (*_DECODING_FLAGS, "dtype", "overrides")
 
 
 def flag(name: str) -> str:

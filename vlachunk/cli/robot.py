@@ -133,7 +133,7 @@ def run(options: Namespace) -> None:
     from vlachunk.robots import lerobot
     from vlachunk.robots.display import Display
     from vlachunk.robots.recorder import Recorder
-    from vlachunk.robots.report import RobotReport, find_run_to_resume
+    from vlachunk.robots.report import RobotReport, find_run_to_resume, stored_dtypes
     from vlachunk.robots.trials import RobotSession, SessionPlan
 
     safety = chosen_safety(options)
@@ -161,6 +161,8 @@ def run(options: Namespace) -> None:
     with ExitStack() as stack:
         if options.resume and plan.episodes > 1:
             folder = find_run_to_resume(options.out, settings)
+            candidates = list(map(_in_dtype, candidates, stored_dtypes(folder)))
+            settings |= _stored_settings(candidates)
         else:
             folder = stack.enter_context(run_folder(options.out))
         report = RobotReport(options.out, folder, settings)
@@ -229,6 +231,13 @@ def _candidates(options: Namespace, safety: "Safety", is_simulated: bool) -> lis
         name = "" if text is None else f"{ascii_uppercase[index]}, {printable(text)}{lossy}"
         candidates.append(_Candidate(name, flags, policy, weights))
     return candidates
+
+
+def _in_dtype(candidate: _Candidate, dtype: str | None) -> _Candidate:
+    if candidate.flags.dtype == dtype:
+        return candidate
+    candidate.flags.dtype = dtype
+    return candidate._replace(policy=chosen_policy(candidate.flags))
 
 
 def _stored_settings(candidates: list[_Candidate]) -> "Json":

@@ -150,13 +150,8 @@ class _Interception(TorchFunctionMode):
     def _layer(
         self, weight: Tensor, bias: Tensor | None, settings: Hashable, convert: Callable[[], Layer]
     ) -> Layer:
-        key = (
-            weight.data_ptr(),
-            weight.shape,
-            weight.stride(),
-            None if bias is None else bias.data_ptr(),
-            settings,
-        )
+        bias_address = None if bias is None else bias.data_ptr()
+        key = weight.data_ptr(), weight.shape, weight.stride(), bias_address, settings
         if key not in self._layers:
             lowered = self._lowered
             digest = _digest(weight, bias) if lowered.follows_changes else b""

@@ -88,9 +88,8 @@ class CameraEncoder:
         # In one batch, the cameras share each read of the weights.
         features = self.resnet(torch.cat([image.movedim(1, 3) for image in images]).movedim(3, 1))
         _, height, width, _ = features.shape
-        values = (
-            self.to_tokens(features.flatten(0, 2)).float().unflatten(0, (len(images), -1, height * width))
-        )
+        tokens = self.to_tokens(features.flatten(0, 2)).float()
+        values = tokens.unflatten(0, (len(images), -1, height * width))
         return [Tokens(camera, self.positions(height, width)) for camera in values]
 
 

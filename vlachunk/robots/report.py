@@ -110,8 +110,7 @@ def find_run_to_resume(out: Path, settings: Json) -> Path:
         stored = read_report(path)["settings"]
         if is_same_digest(stored.get("weights_hash"), settings["weights_hash"]):
             stored["weights_hash"] = settings["weights_hash"]
-        fixed = {key: value for key, value in settings.items() if key not in _MAY_CHANGE}
-        changed = [key for key, value in fixed.items() if stored.get(key) != value]
+        changed = [key for key in _changed_settings(stored, settings) if key not in _MAY_CHANGE]
         if not changed:
             return path.parent
         if index == 0:
@@ -119,6 +118,24 @@ def find_run_to_resume(out: Path, settings: Json) -> Path:
             now = settings[changed[0]]
             problem = f"Cannot resume the latest run in {out}: its {changed[0]} was {was}, not {now}."
     raise InputError(problem)
+
+
+def stored_dtypes(folder: Path) -> list[str | None]:
+    """Return the dtype of each policy in that run."""
+    settings = read_report(folder / REPORT_FILE)["settings"]
+    return [policy.get("dtype") for policy in settings.get("compare") or [settings]]
+
+
+def _changed_settings(stored: Json, settings: Json) -> list[str]:
+    """A setting that an older release lacked counts as None. Given no dtype, a run keeps its own."""
+
+    def is_same(key: str, value: object) -> bool:
+        was = stored.get(key)
+        if key == "compare" and isinstance(was, list) and isinstance(value, list) and len(was) == len(value):
+            return not any(map(_changed_settings, was, value))
+        return was == value or (key == "dtype" and value is None)
+
+    return [key for key, value in settings.items() if not is_same(key, value)]
 
 
 def describe_run(report: RunReport) -> Json:

@@ -2,6 +2,7 @@
 
 import ctypes
 import math
+import os
 from functools import cache
 
 import torch
@@ -14,9 +15,7 @@ from vlachunk.models.kernels.memory import allocate, temporary
 
 # Winograd's filters are larger, so with few pixels it takes longer to read them than it saves.
 _MIN_WINOGRAD_PIXELS = 200
-_MIN_WINOGRAD_ROWS = (
-    8  # of a sequence, for each thread with AVX2, as all threads share the memory's bandwidth
-)
+_MIN_WINOGRAD_ROWS = 8  # of a sequence, for each core with AVX2, as all cores share the memory's bandwidth
 _WINOGRAD_POINTS = (0.0, 0.625, -0.625, 1.5, -1.5)  # as in convolution.h
 _FILTERS_AT_ONCE = 8  # whose float64 copies stay in the cache
 
@@ -25,15 +24,16 @@ class X86Backend(Backend):
     def __init__(self, instruction_set: str) -> None:
         super().__init__(torch.float32)
         self.name = f"float32 ({instruction_set})"
-        self._is_avx2 = instruction_set == "AVX2"
+        # By the machine's cores, as the number of threads must not change a result.
+        cores = len(os.sched_getaffinity(0))
+        self._min_winograd_rows = _MIN_WINOGRAD_ROWS * cores * (1 if instruction_set == "AVX2" else 2)
         self.library = load_library(instruction_set)
         self.panel_columns: int = self.library.panel_columns()
 
     def pack(self, matrix: Tensor) -> Tensor:
         """Lay out a matrix [out, in] as this backend's kernels read it."""
-        panels = pad(matrix, (0, 0, 0, -len(matrix) % self.panel_columns)).unflatten(
-            0, (-1, self.panel_columns)
-        )
+        padded = pad(matrix, (0, 0, 0, -len(matrix) % self.panel_columns))
+        panels = padded.unflatten(0, (-1, self.panel_columns))
         return allocate(4 * panels.numel()).view(torch.float32).view(panels.mT.shape).copy_(panels.mT)
 
     def padded_bias(self, bias: Tensor | None, columns: int) -> Tensor:
@@ -45,14 +45,17 @@ class X86Backend(Backend):
 
     def convolution(self, weights: ConvolutionWeights, has_relu: bool = False) -> Convolution:
         outputs, inputs, *kernel = weights.filters.shape
-        keeps_size = weights.stride == weights.dilation == (1, 1) and kernel == [
-            2 * side + 1 for side in weights.padding
-        ]
+        is_centred = kernel == [2 * side + 1 for side in weights.padding]
+        keeps_size = is_centred and weights.stride == weights.dilation == (1, 1)
         fills_panels = outputs % self.panel_columns == inputs % self.panel_columns == 0
-        min_rows = _MIN_WINOGRAD_ROWS * torch.get_num_threads() * (1 if self._is_avx2 else 2)
         if keeps_size and kernel == [3, 3] and fills_panels and weights.pixels >= _MIN_WINOGRAD_PIXELS:
             return Winograd2d(self, weights, has_relu)
-        if keeps_size and kernel == [1, 5] and inputs % BLOCK == 0 and weights.pixels >= min_rows:
+        if (
+            keeps_size
+            and kernel == [1, 5]
+            and inputs % BLOCK == 0
+            and weights.pixels >= self._min_winograd_rows
+        ):
             return Winograd1d(self, weights, has_relu)
         return DirectConvolution(self, weights, has_relu)
 

@@ -35,13 +35,8 @@ _PIXELS_A_TOKEN = 32 * 32
 class Act(Adapter):
     settings = (
         *Adapter.settings,
-        *(
-            "chunk_size",
-            "vision_backbone",
-            "pretrained_backbone_weights",
-            "replace_final_stride_with_dilation",
-        ),
-        *("pre_norm", "dim_model", "n_heads", "dim_feedforward", "feedforward_activation"),
+        *("vision_backbone", "pretrained_backbone_weights", "replace_final_stride_with_dilation"),
+        *("chunk_size", "pre_norm", "dim_model", "n_heads", "dim_feedforward", "feedforward_activation"),
         *("n_encoder_layers", "n_decoder_layers", "latent_dim", "temporal_ensemble_coeff"),
         *("use_vae", "n_vae_encoder_layers", "dropout", "kl_weight"),  # only training reads these
     )

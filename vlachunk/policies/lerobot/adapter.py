@@ -35,12 +35,10 @@ class Adapter:
     # Those that the stages follow, or that only LeRobot's own processors and queues read.
     settings: ClassVar[tuple[str, ...]] = (*_COMMON_SETTINGS, "n_action_steps", "normalization_mapping")
     read_at_each_chunk: ClassVar[tuple[str, ...]] = ("n_action_steps",)
-    uncopied_weights: ClassVar[
-        tuple[str, ...]
-    ] = ()  # parts of the names of those that the stages do not copy
-    stores_parameters_as_they_are: ClassVar[bool] = (
-        True  # or else LeRobot may edit its file's tensors as it loads
-    )
+    # Parts of the names of the weights that the stages do not copy.
+    uncopied_weights: ClassVar[tuple[str, ...]] = ()
+    # False if LeRobot may edit the file's tensors as it loads them.
+    stores_parameters_as_they_are: ClassVar[bool] = True
 
     def __init__(self, policy: PreTrainedPolicy, options: Options | None = None) -> None:
         self.policy = policy

@@ -181,9 +181,8 @@ class Diffusion(Adapter):
     def _pixels(self) -> int:
         """Count those that an encoder reads of one camera."""
         config = self.config
-        size = (
-            config.crop_shape or config.resize_shape or next(iter(config.image_features.values())).shape[1:]
-        )
+        camera = next(iter(config.image_features.values()))
+        size = config.crop_shape or config.resize_shape or camera.shape[1:]
         return config.n_obs_steps * math.prod(size)
 
 
@@ -245,9 +244,8 @@ class _UNetConverter:
         self._film_layers.append(film_layer)
         scales = self._take_columns(block.out_channels) if block.use_film_scale_modulation else None
         shifts = self._take_columns(block.out_channels)
-        shortcut = (
-            None if isinstance(block.residual_conv, nn.Identity) else self._convolution(block.residual_conv)
-        )
+        keeps_channels = isinstance(block.residual_conv, nn.Identity)
+        shortcut = None if keeps_channels else self._convolution(block.residual_conv)
         return FilmBlock(
             self._backend, self._normed(block.conv1), self._normed(block.conv2), shortcut, scales, shifts
         )
