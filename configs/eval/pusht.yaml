@@ -5,3 +5,4 @@ env_options: {obs_type: environment_state_agent_pos}
 episodes: 100
 seed: 1000
 decoding: [exact, relaxed, draft]
+depth: 8

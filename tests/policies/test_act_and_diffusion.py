@@ -14,7 +14,7 @@ from tiny_lerobot import Reference, save_policy
 from tiny_types import ENVIRONMENT, STATE, TASK, observe, ours, save_type
 
 from vlachunk import VlachunkError, accelerate, load_policy
-from vlachunk.control.clocks import work_of
+from vlachunk.control.clocks import MeasuredCost, PassCost, work_of
 from vlachunk.files import bundled
 from vlachunk.models.kernels import choice
 from vlachunk.policies.act import ActStages
@@ -270,9 +270,11 @@ def test_a_trained_policy_needs_a_third_of_its_passes_for_lerobots_chunk(dtype, 
 
 def test_the_window_follows_the_cost_of_a_pass_and_a_seed_repeats(pusht):
     policy, (observation, _) = load_policy("pusht", device="cpu"), pusht[0]
-    policy.assume_cost(float)
-    assert policy.predict(observation).passes == 100
-    policy.assume_cost(lambda rows: 1 + rows / 200)
+    instant = PassCost(0), MeasuredCost((1,), (3.0,), 1.0, 1.0, scale=0)
+    for pass_cost in (lambda rows: 1 + rows, *(cost.relative for cost in instant)):
+        policy.assume_cost(pass_cost)
+        assert policy.predict(observation).passes == 100
+    policy.assume_cost(PassCost(5).relative)
     first, second = (seeded(policy.predict, observation) for _ in range(2))
     assert first.passes < 33 and np.array_equal(first.actions, second.actions)
     assert load_policy("pusht", device="cpu", depth=0).predict(observation).passes == 100

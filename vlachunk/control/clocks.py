@@ -64,7 +64,7 @@ class PassCost:
         return self.pass_ms / 1000 * passes
 
     def relative(self, tokens: int) -> float:
-        return 1 + tokens / _TOKENS_A_PASS_COST
+        return 1 + tokens / _TOKENS_A_PASS_COST if tokens or self.pass_ms else 0.0
 
 
 @dataclass(frozen=True)
@@ -85,7 +85,7 @@ class MeasuredCost:
         return self.scale * sum(self._work_ms(each, cameras) for each in work_of(chunk)) / 1000
 
     def relative(self, tokens: int) -> float:
-        return self._pass_ms(tokens) / self.ms[0] if self.scale else 1.0
+        return self._pass_ms(tokens) / self.ms[0] if self.scale else float(tokens > 0)
 
     def _work_ms(self, work: Work, cameras: int) -> float:
         if work.stage == "draft":

@@ -12,7 +12,10 @@ from vlachunk.errors import ChunkError, PolicyError, VlachunkError
 from vlachunk.types import Chunk, ChunkRow, Committed, Observation
 
 type RelativeCost = Callable[[int], float]
-"""The cost of a pass over so many tokens or rows, in any unit."""
+"""The cost of a pass over so many tokens or rows, in any unit.
+
+For no tokens it is 0 only if nothing is saved by sharing a pass, as where inference is taken to be instant.
+"""
 
 
 @dataclass(frozen=True, eq=False)

@@ -285,7 +285,14 @@ class DiffusionChunkSampler(TunedSampler[DiffusionStages]):
 
     def assume_cost(self, pass_cost: RelativeCost | None) -> None:
         rows = self.adapter.config.horizon
-        self.sampler.assumed_cost = None if pass_cost is None else lambda window: pass_cost(window * rows)
+        if pass_cost is None:
+            self.sampler.assumed_cost = None
+        elif (
+            pass_cost(0) == 0
+        ):  # speculation could only cost real time, and its measured cost would not repeat
+            self.sampler.assumed_cost = float
+        else:
+            self.sampler.assumed_cost = lambda window: pass_cost(window * rows)
 
     def sample(
         self,

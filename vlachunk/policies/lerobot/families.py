@@ -50,7 +50,6 @@ def load_lerobot(folder: Path, options: Options) -> Model:
 def _load_tuned(folder: Path, options: Options, kind: str) -> LeRobotModel:
     device = resolve_device(options.device)
     dtype = resolve_dtype(options.dtype) if options.dtype else None
-
     in_pieces = ADAPTERS[kind].stores_parameters_as_they_are
 
     def cast(policy: PreTrainedPolicy) -> None:

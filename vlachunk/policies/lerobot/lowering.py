@@ -67,7 +67,7 @@ def checked_lowering(
         return backend.precision.encode()
 
     with checking(_CPU):
-        key = verdict_key(policy), repr(policy.config), choose_backend(_CPU, torch.float32, dtype, True).name
+        key = verdict_key(policy), repr(policy.config), _backend(policy, dtype).name
         is_float32 = remembered("lowering", key, compare) == b"float32"
     if built:
         return built[0]
@@ -75,12 +75,10 @@ def checked_lowering(
 
 
 def _backend(policy: PreTrainedPolicy, dtype: torch.dtype | None) -> Backend:
-    backend = choose_backend(
-        _CPU, torch.float32, None if dtype != torch.float32 else dtype, has_convolutions=True
-    )
-    needed = (2 if backend.precision == "int16" else 4) * sum(
-        weight.numel() for weight in policy.parameters()
-    )
+    asked = torch.float32 if dtype == torch.float32 else None  # bfloat16 asks for 16 bits, which int16 has
+    backend = choose_backend(_CPU, torch.float32, asked, has_convolutions=True)
+    weights = sum(weight.numel() for weight in policy.parameters())
+    needed = weights * (2 if backend.precision == "int16" else 4)
     if (free := free_memory_bytes(_CPU)) is not None and free < needed:
         raise UnsupportedModelError(
             f"a faster copy of its weights needs {needed / 1e9:.1f} GB of free memory"
@@ -93,9 +91,8 @@ def _require_same_and_faster(lowered: LoweredModule, trial: Trial, expected: Ten
     if not lowered.converted:
         raise UnsupportedModelError("its layers are too small to gain from our kernels")
     has_bfloat16 = any(weight.dtype == torch.bfloat16 for weight in lowered.module.parameters())
-    if mismatch := describe_mismatch(
-        chunk, expected, ["bfloat16" if has_bfloat16 else lowered.backend.precision]
-    ):
+    precision = "bfloat16" if has_bfloat16 else lowered.backend.precision
+    if mismatch := describe_mismatch(chunk, expected, [precision]):
         raise UnsupportedModelError(mismatch)
     plain_s = lowered_s = math.inf
     stop_s = time.perf_counter() + _TIMING_S
