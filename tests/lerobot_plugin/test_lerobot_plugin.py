@@ -116,15 +116,20 @@ main()
 
 
 @pytest.mark.slow
-def test_the_plugin_accelerates_a_type_that_is_imported_after_it(tmp_path):
+def test_the_plugin_accelerates_types_from_before_and_after_its_import(tmp_path):
     program = """
 import sys
+from lerobot.policies.tdmpc.modeling_tdmpc import TDMPCPolicy
 import vlachunk.lerobot_plugin.patches
-assert "lerobot.policies.tdmpc.modeling_tdmpc" not in sys.modules
-from lerobot.policies import get_policy_class
-print("Accelerated:", "select_action" in vars(get_policy_class("tdmpc").from_pretrained(sys.argv[1])))
+
+class Later(TDMPCPolicy):
+    pass
+
+for kind in (TDMPCPolicy, Later):
+    print("Accelerated:", "select_action" in vars(kind.from_pretrained(sys.argv[1])))
 """
-    assert "Accelerated: True" in output_of(program, str(save_type(tmp_path / "tdmpc", "tdmpc")))
+    output = output_of(program, str(save_type(tmp_path / "tdmpc", "tdmpc")))
+    assert output.count("Accelerated: True") == 2
 
 
 @pytest.mark.parametrize("is_flow", [False, True])
