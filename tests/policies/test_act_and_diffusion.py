@@ -271,7 +271,7 @@ def test_a_trained_policy_needs_a_third_of_its_passes_for_lerobots_chunk(dtype, 
 def test_the_window_follows_the_cost_of_a_pass_and_a_seed_repeats(pusht):
     policy, (observation, _) = load_policy("pusht", device="cpu"), pusht[0]
     instant = PassCost(0), MeasuredCost((1,), (3.0,), 1.0, 1.0, scale=0)
-    for pass_cost in (lambda rows: 1 + rows, *(cost.relative for cost in instant)):
+    for pass_cost in (lambda rows: 0.1 + rows, *(cost.relative for cost in instant)):
         policy.assume_cost(pass_cost)
         assert policy.predict(observation).passes == 100
     policy.assume_cost(PassCost(5).relative)
