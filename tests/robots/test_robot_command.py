@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 from lerobot.datasets import LeRobotDataset
 from lerobot.robots.so_follower import SO101Follower
+from tiny_lerobot import save_policy
 
 from vlachunk import load_policy
 from vlachunk.bench.engines import benchmark_engines, read_commands
@@ -231,10 +232,6 @@ def test_a_relaxed_flow_policy_drives_the_arm_and_every_output_says_lossy(
 
 @pytest.mark.slow
 def test_a_run_from_when_act_defaulted_to_float32_resumes_in_it(tmp_path):
-    from tiny_lerobot import save_policy
-
-    from vlachunk.sim.conveyor.world import CAMERAS
-
     policy = save_policy(tmp_path / "act", "act", {"wrist": CAMERAS["wrist"]})
     flags = ["robot", "--robot.type=vlachunk_conveyor", "--duration=0.1", "--episodes=2", f"--out={tmp_path}"]
     flags += ["--compare", str(policy), f"{{policy: {policy}, replan_ticks: 2}}"]
@@ -249,3 +246,13 @@ def test_a_run_from_when_act_defaulted_to_float32_resumes_in_it(tmp_path):
     resumed = json.loads(path.read_text())
     assert [settings["dtype"] for settings in resumed["settings"]["compare"]] == ["float32"] * 2
     assert len(resumed["episodes"]) == 6
+
+
+@pytest.mark.slow
+def test_the_simulated_so101_gives_an_act_frames_of_its_own_size(tmp_path):
+    policy = save_policy(tmp_path / "act", "act", {"top": (96, 130, 3), "wrist": (30, 40, 3)})
+    flags = ["--robot.type=vlachunk_so101", "--rename-map={front: top}", "--duration=2", f"--out={tmp_path}"]
+    assert main(["robot", f"--policy={policy}", *flags]) == 0
+    (path,) = tmp_path.glob("runs/*/report.json")
+    (episode,) = json.loads(path.read_text())["episodes"]
+    assert episode["starved_ticks"] < episode["ticks"]

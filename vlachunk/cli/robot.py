@@ -142,6 +142,7 @@ def run(options: Namespace) -> None:
     robot = lerobot.make_robot(configs.robot)
     arm = lerobot.simulation_of(robot)
     candidates = _candidates(options, safety, is_simulated=arm is not None)
+    lerobot.fit_simulated_cameras(robot, candidates[0].policy.spec, options.rename_map or {})
     names = [each.name for each in candidates]
     bindings = [
         bind(each.policy.spec, describe_robot(robot), each.flags.fps, safety, options.rename_map)

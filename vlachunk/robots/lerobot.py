@@ -2,7 +2,7 @@
 
 import pkgutil
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from importlib import import_module
@@ -17,8 +17,11 @@ from lerobot.teleoperators import TeleoperatorConfig, make_teleoperator_from_con
 from lerobot.utils.import_utils import register_third_party_plugins
 
 from vlachunk.errors import InputError, RobotError, require_choice
+from vlachunk.sim.conveyor.lerobot import SimulatedSO101
 from vlachunk.sim.robot import SimulatedRobot
 from vlachunk.sim.scenes import register_with_lerobot
+from vlachunk.spec import PolicySpec
+from vlachunk.types import camera_name
 
 
 @dataclass
@@ -79,3 +82,12 @@ def simulation_of(robot: Any) -> SimulatedRobot | None:
     """The robot itself, or the `arm` behind its driver, if that is simulated."""
     parts = (robot, getattr(robot, "arm", None))
     return next((each for each in parts if isinstance(each, SimulatedRobot)), None)
+
+
+def fit_simulated_cameras(robot: object, policy: PolicySpec, rename_map: Mapping[str, str]) -> None:
+    """Have the simulated SO-101 give frames of the policy's size, so that any policy can be tried on it."""
+    if isinstance(robot, SimulatedSO101) and not policy.resizes:
+        names = {name: camera_name(rename_map.get(name, name)) for name in robot.cameras}
+        robot.resize_cameras(
+            {own: policy.cameras[name] for own, name in names.items() if name in policy.cameras}
+        )

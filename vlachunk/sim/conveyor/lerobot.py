@@ -1,5 +1,6 @@
 """The conveyor for LeRobot: a robot, an environment, and the arm behind LeRobot's own SO-101 driver."""
 
+from collections.abc import Mapping
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
@@ -14,6 +15,7 @@ from vlachunk.control.clocks import Clock
 from vlachunk.errors import InputError
 from vlachunk.sim.conveyor.env import SimulatedArm
 from vlachunk.sim.conveyor.world import CAMERAS, JOINT_KEYS, JOINTS, RATE_HZ
+from vlachunk.spec import Shape
 from vlachunk.types import ACTION, IMAGE_PREFIX, STATE
 
 _FEATURES = {
@@ -91,6 +93,11 @@ class SimulatedSO101(SO101Follower):
         self.bus = _Bus(self.arm, self.bus.motors)
         self.cameras = {name: _Camera(self.arm, name) for name in CAMERAS}
 
+    def resize_cameras(self, shapes: Mapping[str, Shape]) -> None:
+        """Give the named cameras these sizes [H, W, ...]. Call it before the features are read."""
+        for name in shapes.keys() & self.cameras.keys():
+            self.cameras[name].height, self.cameras[name].width = shapes[name][:2]
+
 
 class _Bus:
     is_calibrated = True
@@ -141,4 +148,9 @@ class _Camera:
         self.is_connected = False
 
     def read_latest(self) -> np.ndarray:
-        return self._arm.sorting.world.frame(self._name)
+        frame = self._arm.sorting.world.frame(self._name)
+        if frame.shape[:2] == (self.height, self.width):
+            return frame
+        # Rendering a large frame would outlast the tick, so the small one is stretched.
+        columns = np.arange(self.width) * frame.shape[1] // self.width
+        return frame[:, columns][np.arange(self.height) * len(frame) // self.height]
