@@ -16,12 +16,11 @@ from lerobot.robots import RobotConfig, make_robot_from_config
 from lerobot.teleoperators import TeleoperatorConfig, make_teleoperator_from_config
 from lerobot.utils.import_utils import register_third_party_plugins
 
+from vlachunk.control.binding import renamed
 from vlachunk.errors import InputError, RobotError, require_choice
-from vlachunk.sim.conveyor.lerobot import SimulatedSO101
 from vlachunk.sim.robot import SimulatedRobot
 from vlachunk.sim.scenes import register_with_lerobot
 from vlachunk.spec import PolicySpec
-from vlachunk.types import camera_name
 
 
 @dataclass
@@ -84,10 +83,10 @@ def simulation_of(robot: Any) -> SimulatedRobot | None:
     return next((each for each in parts if isinstance(each, SimulatedRobot)), None)
 
 
-def fit_simulated_cameras(robot: object, policy: PolicySpec, rename_map: Mapping[str, str]) -> None:
-    """Have the simulated SO-101 give frames of the policy's size, so that any policy can be tried on it."""
-    if isinstance(robot, SimulatedSO101) and not policy.resizes:
-        names = {name: camera_name(rename_map.get(name, name)) for name in robot.cameras}
+def fit_simulated_cameras(robot: Any, policy: PolicySpec, rename_map: Mapping[str, str]) -> None:
+    """Have a simulated robot that can do so give frames of the policy's size."""
+    if simulation_of(robot) and hasattr(robot, "resize_cameras") and not policy.resizes:
+        names = renamed([*robot.action_features, *robot.cameras], rename_map)
         robot.resize_cameras(
             {own: policy.cameras[name] for own, name in names.items() if name in policy.cameras}
         )
