@@ -29,7 +29,7 @@ from vlachunk.policies.stages import ChunkLayout
 from vlachunk.types import ENVIRONMENT_COLUMN, STATE, Work
 
 _ACTIVATIONS: dict[object, Activation] = {functional.relu: "relu", functional.gelu: "gelu"}
-_PIXELS_A_TOKEN = 32 * 32
+_PIXELS_PER_TOKEN = 32 * 32
 
 
 class Act(Adapter):
@@ -86,7 +86,7 @@ class Act(Adapter):
         model = self.policy.model
         config = self.config
         pixels = sum(math.prod(feature.shape[1:]) for feature in config.image_features.values())
-        encoder = Part(backend, 2 + pixels // _PIXELS_A_TOKEN)
+        encoder = Part(backend, 2 + pixels // _PIXELS_PER_TOKEN)
         decoder = Part(backend, config.chunk_size)
         zero_latent = torch.zeros(1, config.latent_dim, device=converter.device)
         # What shrinks is converted first, which keeps the peak memory low.

@@ -179,7 +179,7 @@ class Diffusion(Adapter):
         return [(cameras, encoders)]
 
     def _pixels(self) -> int:
-        """Count those that an encoder reads of one camera."""
+        """Count the pixels that an encoder reads from one camera, over all observation steps."""
         config = self.config
         camera = next(iter(config.image_features.values()))
         size = config.crop_shape or config.resize_shape or camera.shape[1:]
@@ -287,10 +287,10 @@ class DiffusionChunkSampler(TunedSampler[DiffusionStages]):
         rows = self.adapter.config.horizon
         if pass_cost is None:
             self.sampler.assumed_cost = None
-        elif (
-            pass_cost(0) == 0
-        ):  # speculation could only cost real time, and its measured cost would not repeat
-            self.sampler.assumed_cost = float
+        elif pass_cost(0) == 0:
+            # With no simulated latency there is nothing to save, and a measured cost would not repeat.
+            # A cost that grows in step with the window makes the sampler take single steps.
+            self.sampler.assumed_cost = lambda window: float(window)
         else:
             self.sampler.assumed_cost = lambda window: pass_cost(window * rows)
 

@@ -91,7 +91,7 @@ class StagedSampler(Sampler):
         raise NotImplementedError
 
     def encoding_work(self, batch: Batch) -> tuple[Work, ...]:
-        """List all that comes before the steps."""
+        """List the work that is done before the first denoising step."""
         return (Work("encode"),)
 
     def actions(self, denoised: Tensor) -> Tensor:
