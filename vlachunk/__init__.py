@@ -12,7 +12,7 @@ from vlachunk.sim.opengl import load_triton_before as _load_triton_before
 if TYPE_CHECKING:
     from vlachunk.control.controller import Controller
     from vlachunk.control.executor import Executor
-    from vlachunk.control.limits import Safety
+    from vlachunk.control.safety import Safety
     from vlachunk.evaluation.run import evaluate
     from vlachunk.policies.lerobot.accelerate import accelerate
     from vlachunk.policies.loading import load_policy
@@ -46,7 +46,7 @@ _HOMES = {
     "ConveyorRobotConfig": "sim.conveyor.lerobot",
     "Executor": "control.executor",
     "Policy": "types",
-    "Safety": "control.limits",
+    "Safety": "control.safety",
     "TokenPolicy": "policies.tokens.writers",
     "accelerate": "policies.lerobot.accelerate",
     "evaluate": "evaluation.run",

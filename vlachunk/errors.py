@@ -1,12 +1,15 @@
 """The errors that a user can cause, and the log for what is short of one."""
 
 import logging
+import math
 import sys
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from difflib import get_close_matches
 from importlib.util import find_spec
-from typing import TYPE_CHECKING, Self
+from numbers import Real
+from types import UnionType
+from typing import TYPE_CHECKING, Self, TypeGuard
 
 if TYPE_CHECKING:
     from vlachunk.types import Chunk
@@ -67,6 +70,22 @@ def describe_unknown(kind: str, value: object, choices: Collection[str]) -> str:
 def require_choice(kind: str, value: object, choices: Collection[str]) -> None:
     if not isinstance(value, str) or value not in choices:
         raise InputError(describe_unknown(kind, value, choices))
+
+
+def require_type(name: str, value: object, kind: type | UnionType, description: str) -> None:
+    if not isinstance(value, kind):
+        raise InputError(f"{name} must be {description}, not {value!r}.")
+
+
+def is_number(value: object) -> TypeGuard[float]:
+    return isinstance(value, Real) and not isinstance(value, bool)
+
+
+def require_positive(name: str, value: object, finite: bool = True) -> None:
+    if not is_number(value) or not value > 0 or (finite and value == math.inf):
+        raise InputError(
+            f"{name} must be a {'finite number' if finite else 'number'} above 0, not {value!r}."
+        )
 
 
 @contextmanager

@@ -8,6 +8,7 @@ import sys
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -16,12 +17,7 @@ from vlachunk.errors import InputError
 from vlachunk.spec import PolicySpec, Shape, joint_name
 from vlachunk.types import ACTION, ENVIRONMENT, ENVIRONMENT_COLUMN, STATE, Observation, Reading, camera_name
 
-FROZEN_S = 1.0
 _MOST_BUFFERS = 32
-_SAMPLES_A_SIDE = 16
-_NOISY_SHARE = 0.25  # of a frame's values. A sensor's noise changes more, and a small moving object fewer
-_NOISY_LOOKS = 3  # in a row, with the robot still
-_STILL = 1e-3  # in a joint's own units
 MAX_INSTRUCTION_CHARS = 1000
 MAX_VALUE = 1e15  # of a joint; its square must fit in float32, even once it is scaled
 _FEW_VALUES = 1000  # which Python checks sooner than NumPy does in a tick, whose caches are cold
@@ -220,28 +216,62 @@ def _read_image(name: str, value: object, shape: Shape, any_size: bool, is_frame
     return image
 
 
-def read_state(reading: Reading, keys: Sequence[str], cameras: Iterable[str] = ()) -> np.ndarray:
-    """These joints of a robot's reading, float32 [keys]. It must have the `cameras` too."""
-    if missing := [key for key in (*cameras, *keys) if reading.get(key) is None]:
-        raise InputError(f"The robot's observation lacks {', '.join(missing)}; it has {list(reading)}.")
-    values = [reading[key] for key in keys]
-    if all(type(value) is float and abs(value) <= MAX_VALUE for value in values):
-        return np.array(values, np.float32)  # the usual case, at a third of the cost
-    return finite_array("The robot's state", values, keys, rows=False)
+@dataclass(frozen=True, eq=False, slots=True)
+class RobotObservation:
+    """One reading of a robot, checked. Its frames may still be the driver's own memory."""
+
+    state: np.ndarray  # float32 [state], read-only, in the policy's order
+    positions: dict[int, float]  # of the measured joints, by their index among the policy's actions
+    frames: dict[str, np.ndarray]  # by the robot's keys
+    source: Reading  # for the `environment_state`, which is read only if the policy is asked
+    time_s: float
 
 
-class FrameCopier:
-    """Makes observations with copies of the frames, as a driver may refill its own while the policy reads."""
+class ObservationReader:
+    """Reads a robot for one policy."""
 
-    def __init__(self, cameras: Mapping[str, str]) -> None:
-        """`cameras` go from the policy's names to the robot's."""
+    def __init__(
+        self, state_keys: Sequence[str], position_keys: Mapping[int, str], cameras: Mapping[str, str]
+    ) -> None:
+        """`position_keys` are by the action's index. `cameras` go from the policy's names to the robot's."""
+        self._keys = list(dict.fromkeys([*state_keys, *position_keys.values()]))
+        self._state_size = len(state_keys)
+        self._columns = {index: self._keys.index(key) for index, key in position_keys.items()}
         self._cameras = cameras
         # Memory is used again once its copy is gone. Fresh pages would cost a tick 1 ms for each frame.
         self._buffers: list[tuple[bytearray, Callable[[], object]]] = []
 
-    def observe(self, reading: Reading, state: np.ndarray) -> Observation:
-        pixels = {name: self._copy(_frame(reading, key)) for name, key in self._cameras.items()}
-        return {"pixels": pixels, "agent_pos": state.copy()} | find_environment(reading)
+    def read(self, reading: Reading, time_s: float) -> RobotObservation:
+        """Read an observation that has a number for each joint's key."""
+        self._require_keys(reading, self._keys)
+        values = [reading[key] for key in self._keys]
+        if all(type(value) is float and abs(value) <= MAX_VALUE for value in values):
+            return self._observation(np.array(values, np.float32), reading, time_s)  # a third of the cost
+        return self.read_vector(values, reading, time_s)
+
+    def read_vector(self, state: object, arrays: Reading, time_s: float) -> RobotObservation:
+        """Read a state [joints] that is in the policy's order, and the cameras' arrays beside it."""
+        return self._observation(
+            finite_array("The robot's state", state, self._keys, rows=False), arrays, time_s
+        )
+
+    def for_policy(self, observation: RobotObservation) -> Observation:
+        """Return a copy as `predict` takes it, since a driver may refill its frames while the policy reads."""
+        pixels = {name: self._copy(observation.frames[key]) for name, key in self._cameras.items()}
+        return {"pixels": pixels, "agent_pos": observation.state.copy()} | find_environment(
+            observation.source
+        )
+
+    def _observation(self, values: np.ndarray, reading: Reading, time_s: float) -> RobotObservation:
+        self._require_keys(reading, self._cameras.values())
+        frames = {key: _frame(reading, key) for key in self._cameras.values()}
+        numbers = values.tolist()  # rounded as commands are
+        positions = {index: numbers[column] for index, column in self._columns.items()}
+        return RobotObservation(read_only(values[: self._state_size]), positions, frames, reading, time_s)
+
+    def _require_keys(self, reading: Reading, keys: Iterable[str]) -> None:
+        if missing := [key for key in keys if reading.get(key) is None]:
+            raise InputError(f"The robot's observation lacks {', '.join(missing)}; it has {list(reading)}.")
 
     def _copy(self, frame: np.ndarray) -> np.ndarray:
         buffers = enumerate(self._buffers)
@@ -254,50 +284,10 @@ class FrameCopier:
         return copy
 
 
-class CameraWatch:
-    """Tells a camera that has frozen from a simulated one whose scene is still."""
-
-    def __init__(self, key: str) -> None:
-        self.key = key
-        self._sample = self._state = np.empty(0)
-        self._changed_s = math.inf  # when the frame last did
-        self._changed_at = np.empty(0)  # the state then
-        self._changed_all_over = False
-        self._changed_alone = False  # whether the robot was still then
-        self._noisy_looks = 0
-
-    def is_frozen(self, reading: Reading, state: np.ndarray, now_s: float) -> bool:
-        frame = _frame(reading, self.key)
-        sparse = tuple(slice(None, None, 1 + side // _SAMPLES_A_SIDE) for side in frame.shape[:2])
-        earlier = self._sample
-        earlier_state = self._state
-        self._sample = frame[sparse].copy()
-        self._state = state
-        if earlier.shape != self._sample.shape:
-            return False
-        if changed := np.count_nonzero(self._sample != earlier):
-            self._changed_s = now_s
-            self._changed_at = state
-            self._changed_all_over = bool(changed >= _NOISY_SHARE * earlier.size)
-            self._changed_alone = not _has_moved(earlier_state, state)
-            if self._noisy_looks < _NOISY_LOOKS:
-                is_noise = self._changed_all_over and self._changed_alone
-                self._noisy_looks = self._noisy_looks + 1 if is_noise else 0
-        if now_s - self._changed_s <= FROZEN_S:
-            return False
-        # A rendered view goes still along with the robot, which a frozen camera does not.
-        stopped_alone = self._changed_alone or _has_moved(self._changed_at, state)
-        return self._noisy_looks >= _NOISY_LOOKS or (self._changed_all_over and stopped_alone)
-
-
-def _has_moved(earlier: np.ndarray, state: np.ndarray) -> bool:
-    return bool((np.abs(state - earlier) > _STILL).any())
-
-
 def _frame(reading: Reading, key: str) -> np.ndarray:
     frame = np.asarray(reading[key])
-    if frame.dtype.kind not in "uif":
-        raise InputError(f"The camera {key!r} gave {type(reading[key]).__name__}, not an array of numbers.")
+    if frame.dtype.kind not in "uif" or frame.ndim < 2:
+        raise InputError(f"The camera {key!r} gave {type(reading[key]).__name__}, not an image.")
     return frame
 
 

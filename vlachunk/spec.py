@@ -1,6 +1,7 @@
 """What a policy says of the robot that it was trained on. It is known without torch or the weights."""
 
 import math
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
@@ -12,6 +13,8 @@ from vlachunk.types import ENVIRONMENT, Observation
 type Shape = tuple[int, ...]
 
 USUAL_RATE_HZ = 30.0  # for a policy that does not state its own
+MAX_FPS = 10_000
+SAME_RATE = 0.01  # a share by which two rates may differ, as 29.97 Hz does from 30
 REPLAN_TICKS = 4
 MOST_CHUNK_STEPS = 10_000
 _MOST = {
@@ -25,6 +28,7 @@ _MOST = {
 _MOST_PIXEL_BYTES = 2**29  # in one observation
 _MOVE_SUFFIXES = (".vel", "_velocity")
 _POSITION_SUFFIXES = (".pos", ".q")
+_GRIPPER = re.compile(r"grip|finger|jaw|thumb|(?<![a-z])(claw|index|middle|ring|pinky)(?![a-z])")
 _CONTROL_MODES = {"position": False, "eef_pose": False, "delta": True, "velocity": True}  # is it a move?
 
 
@@ -133,5 +137,5 @@ def with_margin(low: np.ndarray, high: np.ndarray, share: float) -> np.ndarray:
 
 
 def is_gripper(name: str) -> bool:
-    """For reports, and for LeRobot's scenes. No command to a real robot depends on it."""
-    return "gripper" in name.lower()
+    """Return whether a joint's name is that of a gripper or a finger, which is meant to press on objects."""
+    return bool(_GRIPPER.search(name.lower()))

@@ -17,7 +17,7 @@ OF_THE_DAY = ("stall", "ctrl-c", "second ctrl-c", "sigterm", "pause", "blink", "
 KEYS, MAX_AGE_S = ("a.pos", "x.vel", "y.vel"), 0.5
 SAFETY = Safety(
     limits={"a": (-5, 5), "x.vel": (-0.8, 0.8)},
-    max_step={"a": 1, "x.vel": 0.5},
+    max_step={"a": 1, "x.vel": 0.5, "y.vel": np.inf},
     max_age_s=MAX_AGE_S,
     policy_timeout_s=1,
 )

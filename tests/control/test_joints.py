@@ -9,8 +9,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from vlachunk import Controller, Executor, Safety, VlachunkError
-from vlachunk.control.binding import RobotSpec, bind
-from vlachunk.control.robot import describe_robot
+from vlachunk.control.binding import bind
+from vlachunk.hardware import RobotSpec, describe_robot
 from vlachunk.spec import PolicySpec, listed_names
 
 

@@ -260,21 +260,3 @@ def test_a_speed_does_not_outlive_its_ticks_when_the_users_callback_blocks():
     with Executor(Fixed([[1]] * 12), arm) as executor:
         executor.run("go", until=lambda: bool(waits), on_tick=block)
     assert waits == [True]
-
-
-@pytest.mark.parametrize(("lasts_ticks", "goes_on_from"), [(4, 20), (99, 60)])
-def test_a_reading_that_leaps_is_believed_only_once_it_has_lasted(lasts_ticks, goes_on_from):
-    arm = Arm()
-    read = arm.get_observation
-    leaps = []
-
-    def misread():
-        if arm.pose["a.pos"] == 20 and len(leaps) < lasts_ticks:
-            leaps.append(len(arm.sent))
-            return read() | {"a.pos": 60.0}
-        return read()
-
-    arm.get_observation = misread
-    safety = Safety(max_step=2, return_to_start=False)
-    Executor(Fixed([[90]] * 12), arm, clock=VirtualClock(), safety=safety).run("go", 1)
-    assert arm.path()[leaps[0]] == goes_on_from + 2

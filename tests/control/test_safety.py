@@ -210,5 +210,8 @@ def test_a_dry_run_infers_and_sends_nothing():
 @pytest.mark.parametrize(("ticks", "verdict"), [(6, "keeps up"), (7, "hold between"), (200, "would expire")])
 def test_the_verdict_on_speed_needs_no_connection(ticks, verdict):
     arm = Arm()
-    assert verdict in Executor(Numbered(), arm, clock=latencies(ticks - 0.1)).describe_speed("go")
+    safety = Safety(max_age_s=5)
+    assert verdict in Executor(Numbered(), arm, clock=latencies(ticks - 0.1), safety=safety).describe_speed(
+        "go"
+    )
     assert arm.log == []

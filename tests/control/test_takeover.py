@@ -9,8 +9,8 @@ import pytest
 from fakes import TICK_S, Arm, Fixed, MockLeader, latencies
 
 from vlachunk import Chunk, Controller, Executor, Safety, VlachunkError
-from vlachunk.control.limits import Unit
 from vlachunk.control.trace import Hold
+from vlachunk.hardware import Unit
 
 KEYS = ("a.pos", "b.pos")
 STEP, REACH = 12.0, 80.0

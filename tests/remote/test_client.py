@@ -27,11 +27,13 @@ from vlachunk import Chunk, ChunkError, load_policy
 from vlachunk.control.clocks import VirtualClock
 from vlachunk.control.messages import Cancel, ChunkUpdate, Reset
 from vlachunk.control.runners import QueueRunner
-from vlachunk.control.scheduler import ChunkScheduler, ReplanRules
+from vlachunk.control.safety import Safety, Timeouts
+from vlachunk.control.scheduler import ChunkScheduler, PolicySource, ReplanRules
 from vlachunk.control.trace import RunReport
 from vlachunk.errors import InputError, PolicyError
 from vlachunk.remote import policy as remote
 from vlachunk.remote.connection import read_address
+from vlachunk.spec import PolicySpec
 
 
 @pytest.fixture(scope="module")
@@ -185,9 +187,11 @@ print(command["a.pos"])
 @pytest.mark.parametrize(("is_remote", "rows"), [(False, 5), (True, 9)])
 def test_a_remote_chunk_is_cut_short_only_once_it_covers_a_much_slower_answer(is_remote, rows):
     runner, report, due = QueueRunner(), RunReport(simulated=True), []
-    scheduler = ChunkScheduler(runner, itertools.count(), ReplanRules(2, 5), VirtualClock(), ["a"], report)
+    rules = ReplanRules(2, Timeouts(Safety(max_age_s=5), 30, PolicySpec()))
+    source = PolicySource(runner, rules, VirtualClock(), ["a"], report)
+    scheduler = ChunkScheduler(source, source, itertools.count())
     scheduler.request({}, "Go.", 0.0)
-    scheduler._timeline.executed = report.ticks = 2
+    scheduler.timeline.executed = report.ticks = 2
     for count in range(3, 12):
         runner._replies.put(ChunkUpdate(0, Chunk(np.zeros((count, 1)), complete=False), 0.0, is_remote))
         assert list(scheduler.receive())

@@ -72,8 +72,7 @@ def operator(monkeypatch, tmp_path):
         return code
 
     monkeypatch.setattr("vlachunk.control.binding.CRAWL", 30.0)
-    monkeypatch.setattr("vlachunk.control.limits._LEAST_HOMING_S", 0.1)
-    monkeypatch.setattr("vlachunk.control.executor._SETTLE_S", 0)
+    monkeypatch.setattr("vlachunk.control.limits._MIN_HOMING_S", 0.1)
     return run
 
 

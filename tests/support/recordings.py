@@ -4,8 +4,9 @@ import numpy as np
 from lerobot.datasets import LeRobotDataset
 
 from vlachunk import Safety
-from vlachunk.control.binding import RobotSpec, bind
+from vlachunk.control.binding import bind
 from vlachunk.control.trace import Tick
+from vlachunk.hardware import RobotSpec
 from vlachunk.robots.recorder import Recorder
 from vlachunk.spec import PolicySpec
 

@@ -17,9 +17,9 @@ from vlachunk.bench.timer import interleave
 from vlachunk.control.clocks import WallClock
 from vlachunk.control.controller import Controller
 from vlachunk.control.executor import Executor
-from vlachunk.control.limits import Safety
 from vlachunk.control.messages import Request, Session
 from vlachunk.control.runners import BasePolicy
+from vlachunk.control.safety import Safety
 from vlachunk.control.trace import Tick
 from vlachunk.files import Json
 from vlachunk.remote.process import ProcessRunner

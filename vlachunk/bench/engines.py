@@ -29,7 +29,7 @@ from tqdm import tqdm
 
 from vlachunk.bench.timer import interleave
 from vlachunk.control.executor import Executor
-from vlachunk.control.limits import Safety
+from vlachunk.control.safety import Safety
 from vlachunk.files import Json
 from vlachunk.policies.loading import open_policy
 from vlachunk.tables import format_rows

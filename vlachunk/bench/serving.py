@@ -30,9 +30,9 @@ from vlachunk.bench.families import requests_for
 from vlachunk.bench.inputs import recorded_requests
 from vlachunk.bench.timer import interleave
 from vlachunk.control.controller import Controller
-from vlachunk.control.limits import Safety
 from vlachunk.control.messages import Request, Session
 from vlachunk.control.runners import BasePolicy
+from vlachunk.control.safety import Safety
 from vlachunk.errors import PolicyError, logger
 from vlachunk.evaluation.charts import COLORS, drawing, write_text
 from vlachunk.files import Json

@@ -19,7 +19,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def run(options: Namespace) -> None:
     from vlachunk.control.executor import Executor
-    from vlachunk.control.limits import Safety
+    from vlachunk.control.safety import Safety
 
     versions = (f"{each.name} {each.version}" for name in _PACKAGES for each in distributions(name=name))
     print(f"Versions: python {platform.python_version()}, {', '.join(dict.fromkeys(versions))}")

@@ -1,9 +1,10 @@
 """Run a policy on any LeRobot robot, through the executor."""
 
 import logging
+import re
 import sys
 from argparse import Action, ArgumentError, ArgumentParser, ArgumentTypeError, Namespace
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -27,7 +28,7 @@ from vlachunk.errors import InputError, RobotError, VlachunkError, muted, policy
 
 if TYPE_CHECKING:
     from vlachunk.control.binding import Binding
-    from vlachunk.control.limits import Safety
+    from vlachunk.control.safety import Safety
     from vlachunk.files import Json
     from vlachunk.policies.loading import OpenedPolicy
     from vlachunk.robots.recorder import Recorder
@@ -35,8 +36,8 @@ if TYPE_CHECKING:
     from vlachunk.robots.trials import SessionPlan
 
 _TIMES = {
-    "max_age_s": "of the observation behind an action (default: 5, or enough for a long chunk)",
-    "policy_timeout_s": "with no action to send (default: 10)",
+    "max_age_s": "of the observation behind an action (default: 5, or what a slow policy needs)",
+    "policy_timeout_s": "with no action to send (default: 10, or what a slow policy needs)",
     "robot_timeout_s": "for one reading or command (default: 2)",
 }
 _SETTINGS = (*STORED_SETTINGS, "fps", "replan_ticks", "dry_run")
@@ -89,12 +90,15 @@ def add_arguments(parser: ArgumentParser) -> None:
     add_switch("--dataset.video", "(default: true)", True, dest="video")
 
 
-def chosen_safety(options: Namespace) -> "Safety":
-    from vlachunk.control.limits import Safety
+def chosen_safety(options: Namespace, robot_flags: Sequence[str] = ()) -> "Safety":
+    from vlachunk.control.safety import Safety
 
+    # LeRobot's default is to cut the torque, so only the flag itself is the user's word.
+    cuts_torque = re.search(r"disable_torque_on_disconnect[= ]true", " ".join(robot_flags).lower())
     return Safety(
         **given(Safety, options),
         return_to_start=options.return_to_initial_position,
+        keep_torque=options.return_to_initial_position or not cuts_torque,
         refuse_untrained_state=not options.force,
         refuse_untrained_rate=not options.force,
     )
@@ -127,16 +131,16 @@ def run(options: Namespace) -> None:
     from vlachunk.control.binding import bind, require_same_robot
     from vlachunk.control.executor import Executor
     from vlachunk.control.leader import Leader
-    from vlachunk.control.robot import describe_robot, require_leader
     from vlachunk.control.trace import Trace, run_folder
     from vlachunk.evaluation.episodes import EpisodeRunner
+    from vlachunk.hardware import describe_robot, keyboards
     from vlachunk.robots import lerobot
     from vlachunk.robots.display import Display
     from vlachunk.robots.recorder import Recorder
     from vlachunk.robots.report import RobotReport, find_run_to_resume, stored_dtypes
     from vlachunk.robots.trials import RobotSession, SessionPlan
 
-    safety = chosen_safety(options)
+    safety = chosen_safety(options, options.robot_flags)
     dataset = _dataset_folder(options)
     configs = lerobot.read_configs(options.robot_flags, options.discover_packages_path)
     robot = lerobot.make_robot(configs.robot)
@@ -168,9 +172,11 @@ def run(options: Namespace) -> None:
             folder = stack.enter_context(run_folder(options.out))
         report = RobotReport(options.out, folder, settings)
         trace = Trace(folder, settings, first_episode=report.begun)
-        leader = configs.teleop and stack.enter_context(closing(Leader(lerobot.make_leader(configs.teleop))))
+        leader = configs.teleop and stack.enter_context(
+            closing(Leader(lerobot.make_leader(configs.teleop, robot)))
+        )
         if leader:
-            require_leader(leader, binding)
+            leader.match_joints(binding.joints)
         runners = []
         for (name, flags, policy, _), own in zip(candidates, bindings, strict=True):
             executor = Executor(
@@ -205,7 +211,8 @@ def run(options: Namespace) -> None:
             stack.enter_context(muted(policy_logger))
         if arm is None:  # a simulated one is connected for each episode, which is when its time runs
             stack.enter_context(runners[0].executor.connected(*(each.executor for each in runners[1:])))
-        RobotSession(plan, runners, report, recorder, watchers).run()
+        has_keyboard = bool(leader and keyboards(leader.device))
+        RobotSession(replace(plan, has_keyboard=has_keyboard), runners, report, recorder, watchers).run()
 
 
 class _Candidate(NamedTuple):
@@ -258,7 +265,7 @@ def _stored_settings(candidates: list[_Candidate]) -> "Json":
 
 def _settle(options: Namespace, policy: "OpenedPolicy", is_simulated: bool) -> None:
     """Fill in the defaults that depend on the policy, and refuse flags that do not fit it."""
-    from vlachunk.control.limits import require_positive
+    from vlachunk.errors import require_positive
 
     if options.duration:
         require_positive("--duration", options.duration)

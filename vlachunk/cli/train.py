@@ -9,6 +9,8 @@ from vlachunk.errors import InputError
 def add_arguments(parser: ArgumentParser) -> None:
     add_dataset(parser, "its folder or Hub id", required=True)
     add_flags(parser, "recipe", "steps", "device")
+    meaning = "the actions that are velocities or changes, if the dataset does not show it"
+    parser.add_argument("--differences", nargs="*", metavar="JOINT", help=meaning)
     add_out(parser)
 
 
@@ -24,7 +26,9 @@ def run(options: Namespace) -> None:
     if isinstance(recipe, TokenRecipe):
         from vlachunk.training.train import train
 
-        train(recipe, source, options.out, resolve_device(options.device))
+        train(recipe, source, options.out, resolve_device(options.device), options.differences)
+    elif options.differences is not None:
+        raise InputError("A SmolVLA stores no kinds of joints. Give --differences when you run it.")
     elif isinstance(recipe, SmolVlaRecipe):
         from vlachunk.training.smolvla import train_smolvla
 

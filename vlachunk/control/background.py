@@ -7,11 +7,13 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import cache, partial
 from queue import SimpleQueue
-from threading import Event, Thread, current_thread
+from threading import Event, RLock, Thread, current_thread
 
 from vlachunk.errors import logger
 
 _FLUSH_TIMEOUT_S = 1.0
+_freezing = RLock()  # the collector itself may close a controller
+_freezers = 0  # of the garbage collector
 
 
 def start_thread(work: Callable[..., object], *arguments: object) -> Thread:
@@ -32,9 +34,10 @@ def never_preempt() -> None:
 
 
 class JobThread:
-    """Does jobs in the order in which they are put."""
+    """Does jobs in the order in which they are put. One that fails does not stop the rest."""
 
     def __init__(self) -> None:
+        self.error: Exception | None = None  # the first, which is the owner's to raise
         self._jobs: SimpleQueue[Callable[[], object] | None] = SimpleQueue()
         self._thread = start_thread(self._do_jobs)
 
@@ -56,7 +59,10 @@ class JobThread:
 
     def _do_jobs(self) -> None:
         while job := self._jobs.get():
-            job()
+            try:
+                job()
+            except Exception as error:
+                self.error = self.error or error
 
 
 _log_thread = cache(JobThread)
@@ -65,7 +71,7 @@ _log_thread = cache(JobThread)
 def notify(message: str, log: logging.Logger = logger) -> None:
     """Log a warning, from a thread."""
     if log.isEnabledFor(logging.WARNING):
-        _log_thread().put(_log, message, log)
+        _log_thread().put(log.warning, message)
 
 
 def flush_notices() -> None:
@@ -73,16 +79,17 @@ def flush_notices() -> None:
     _log_thread().wait(_FLUSH_TIMEOUT_S)
 
 
-def _log(message: str, log: logging.Logger) -> None:
-    with suppress(Exception):  # a closed stream may be open again for the next
-        log.warning(message)
-
-
 @contextmanager
 def short_garbage_collections() -> Iterator[None]:
     """Hide existing objects from the collector: with torch imported, a full pass outlasts a tick."""
-    gc.freeze()
+    global _freezers
+    with _freezing:
+        _freezers += 1
+        gc.freeze()
     try:
         yield
     finally:
-        gc.unfreeze()
+        with _freezing:
+            _freezers -= 1
+            if not _freezers:
+                gc.unfreeze()

@@ -3,41 +3,63 @@
 import math
 import statistics
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import cached_property
 from types import MappingProxyType
 
 import numpy as np
 
-from vlachunk.control.limits import Joint, Safety, Unit
+from vlachunk.control.safety import Safety
 from vlachunk.errors import InputError, describe_unknown
-from vlachunk.observations import is_joint_key, renamed_cameras, require_environment
-from vlachunk.spec import PolicySpec, joint_name, states_a_move, states_a_position
+from vlachunk.hardware import Range, RobotSpec, Unit
+from vlachunk.observations import ObservationReader, is_joint_key, renamed_cameras, require_environment
+from vlachunk.spec import PolicySpec, is_gripper, joint_name, states_a_move, states_a_position
 from vlachunk.types import IMAGE_PREFIX
 
 _HOW_TO_RENAME = """To match names, give a rename map: --rename_map='{"robot name": "policy name"}'."""
-_SPEEDS = {Unit.DEGREES: 300.0, Unit.PERCENT: 300.0}  # a second, which is about an SO-101's own best
+_UNITS_PER_DEGREE = {Unit.DEGREES: 1.0, Unit.PERCENT: 1.0, Unit.RADIANS: math.radians(1)}
+_DEGREES_PER_S = 300.0  # which is about an SO-101's own best
 _SPANS_A_SECOND = 1.5
 CRAWL = 2.0  # units a second, which is slow even in radians
+CRAWL_VELOCITY = 1.0  # units, which is a walk in m/s
+_TOLERANCE_DEGREES = 2.0
+_MAX_SAG_TOLERANCES = 5
 _TURNS = (2 * math.pi, 360.0)
 _MOST_TURNS = 5  # that a trained range spans, with its margins, if its angle wraps
+_GRIPPER_START_SPANS = 10  # by which a gripper may start outside its trained range
+_UNLIMITED = (-math.inf, math.inf)
 
 
 @dataclass(frozen=True)
-class RobotSpec:
-    """Everything is by the robot's own keys."""
+class Joint:
+    """One of the policy's actions. Values are in the robot's unit, and no limit is an infinite one."""
 
-    action_keys: Sequence[str]
-    state_keys: Sequence[str]
-    shapes: Mapping[str, tuple[int, ...]]  # of its cameras
-    differences: Collection[str] | None = None  # all of its moves, if a control mode states them
-    units: Mapping[str, Unit] = field(default_factory=dict)
-    ranges: Mapping[str, tuple[float, float]] = field(default_factory=dict)
-    holds_positions: bool = False  # it says that repeating a command keeps it still
-    holds_itself: bool = False  # it has a `hold()`
-    is_lerobots: bool = False
-    is_simulated: bool = False
-    environment_shape: tuple[int, ...] | None = None  # of a simulator's `environment_state`
+    key: str  # by which the robot takes it
+    measured_by: str | None  # the key of its reading
+    is_move: bool  # a velocity or a difference, which is zero at rest, and not a position
+    unit: Unit | None
+    is_gripper: bool
+    own_range: Range  # as the robot's calibration or driver states it
+    low: float = -math.inf
+    high: float = math.inf
+    leader_range: Range = _UNLIMITED
+    max_step: float = math.inf  # in a tick. For a move, it is the size of the command
+    tolerance: float = _TOLERANCE_DEGREES  # a small distance for this joint: 2 degrees, or the like
+    has_given_range: bool = False  # by the user
+    crawls: bool = False  # as nothing says how fast it may go
+
+    @cached_property
+    def noise(self) -> float:
+        """The most by which a reading changes while the joint is still."""
+        return self.tolerance / 4
+
+    @cached_property
+    def max_sag(self) -> float:
+        """The most by which a loaded joint rests short of its command. Any further, and it is blocked."""
+        return _MAX_SAG_TOLERANCES * self.tolerance
+
+    def can_reach(self, position: float) -> bool:
+        return self.own_range[0] - self.max_sag <= position <= self.own_range[1] + self.max_sag
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,6 +74,41 @@ class Binding:
     @cached_property
     def action_keys(self) -> list[str]:
         return [joint.key for joint in self.joints]
+
+    def make_reader(self) -> ObservationReader:
+        measured = enumerate(None if joint.is_move else joint.measured_by for joint in self.joints)
+        return ObservationReader(
+            self.state_keys, {index: key for index, key in measured if key}, self.cameras
+        )
+
+    def describe_untrained_state(self, state: np.ndarray) -> str | None:
+        """Say what is wrong with a state [joints] that is unlike the policy's training.
+
+        A joint may sag a little past its trained range, and a gripper may have been left wide open.
+        """
+        if (trained := self.policy.state_range) is None:
+            return None
+        low, high = trained
+        keys = self.state_keys
+        margins = np.zeros(len(keys))
+        for joint in self.joints:
+            if joint.measured_by in keys and not joint.is_move:
+                index = keys.index(joint.measured_by)
+                wide_open = _GRIPPER_START_SPANS * (high[index] - low[index])
+                margins[index] = wide_open if joint.is_gripper else joint.max_sag
+        outside = np.flatnonzero((state < low - margins) | (state > high + margins)).tolist()
+        if not outside:
+            return None
+        listed = "; ".join(f"{keys[i]} is {state[i]:.3g}, not {low[i]:.3g} to {high[i]:.3g}" for i in outside)
+        message = f"The robot's state is outside the range that the policy was trained on: {listed}."
+        for convert, given, wanted in (
+            (np.degrees, "radians", "degrees"),
+            (np.radians, "degrees", "radians"),
+        ):
+            small = (np.abs(state if given == "radians" else trained)[..., outside] < 7).all()
+            if small and ((convert(state) >= low) & (convert(state) <= high))[outside].all():
+                return f"{message} The robot may be reporting {given} where the policy expects {wanted}."
+        return message
 
     @property
     def order_notice(self) -> str | None:
@@ -80,8 +137,10 @@ def bind(
     joints = []
     for key in action_keys:
         measured_by = key if key in robot.state_keys else readings.get(joint_name(names[key]))
-        joints.append(Joint(key, measured_by, key in moves, robot.units.get(key)))
-    joints = list(_with_ranges(joints, policy, robot, safety))
+        grips = is_gripper(key) or is_gripper(names[key])
+        own_range = robot.ranges.get(key, _UNLIMITED)
+        joints.append(Joint(key, measured_by, key in moves, robot.units.get(key), grips, own_range))
+    joints = list(_with_ranges(joints, policy, safety))
     joints = list(_with_steps(joints, policy, robot, safety, fps, state_keys))
     return Binding(policy, robot, fps, tuple(joints), tuple(state_keys), MappingProxyType(cameras))
 
@@ -220,19 +279,21 @@ def _find_moves(policy: PolicySpec, robot: RobotSpec, keys: list[str], safety: S
     return moves
 
 
-def _with_ranges(
-    joints: list[Joint], policy: PolicySpec, robot: RobotSpec, safety: Safety
-) -> Iterator[Joint]:
+def _with_ranges(joints: list[Joint], policy: PolicySpec, safety: Safety) -> Iterator[Joint]:
     given = _by_key(safety.limits, [joint.key for joint in joints])
     for index, joint in enumerate(joints):
-        low, high = robot.ranges.get(joint.key, (-math.inf, math.inf))
+        low, high = joint.own_range
         if joint.key in given:
             low, high = given[joint.key]
         elif policy.action_range is not None:
             low, high = policy.action_range[:, index].clip(low, high)
         if joint.is_move and not low <= 0 <= high and joint.key in given:
             raise InputError(f"{joint.key} rests at 0, outside its limits, {low:g} to {high:g}.")
-        yield replace(joint, low=float(low), high=float(high), has_given_range=joint.key in given)
+        limits = float(low), float(high)
+        # An operator may show what training lacked, as far as the robot itself can go.
+        leader_range = limits if joint.key in given or joint.own_range == _UNLIMITED else joint.own_range
+        joint = replace(joint, leader_range=leader_range, has_given_range=joint.key in given)
+        yield replace(joint, low=limits[0], high=limits[1])
 
 
 def _with_steps(
@@ -251,9 +312,11 @@ def _with_steps(
         if joint.key in given:
             step = float(given[joint.key])
         elif joint.is_move:
-            step = math.inf
+            is_bounded = robot.is_simulated or joint.has_given_range or math.isfinite(joint.high - joint.low)
+            step = math.inf if is_bounded else CRAWL_VELOCITY
+            joint = replace(joint, crawls=not is_bounded)
         elif joint.unit:
-            step = _SPEEDS[joint.unit] / fps
+            step = _DEGREES_PER_S * _UNITS_PER_DEGREE[joint.unit] / fps
         elif robot.is_simulated:
             step = joint.high - joint.low  # a scene's own physics limits its speed
         elif _may_wrap(joint):
@@ -275,7 +338,18 @@ def _with_steps(
                 f"that measures it, with --rename_map, or let it leap: --max-step='{{{joint.key}: .inf}}', "
                 "or `Safety(max_step=...)`."
             )
-        yield replace(joint, max_step=step)
+        yield replace(joint, max_step=step, tolerance=_tolerance(joint, step, spans.get(joint.key)))
+
+
+def _tolerance(joint: Joint, max_step: float, span: float | None) -> float:
+    """Return 2 degrees in the joint's unit. With no unit, its span or its speed limit gives the scale."""
+    if joint.is_move:
+        return min(joint.high - joint.low, 2 * max_step) / 50
+    if joint.unit:
+        return _TOLERANCE_DEGREES * _UNITS_PER_DEGREE[joint.unit]
+    if span is None:
+        return min(max_step / 2, _TOLERANCE_DEGREES)
+    return min(span / 50, max(_TOLERANCE_DEGREES, span / 200))  # the last is for an encoder's raw counts
 
 
 def _spans(joints: list[Joint], policy: PolicySpec, state_keys: list[str]) -> dict[str, float]:

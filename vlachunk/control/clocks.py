@@ -4,7 +4,7 @@ import math
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Protocol, runtime_checkable
 
 import numpy as np
 
@@ -14,6 +14,7 @@ from vlachunk.types import Chunk, Work
 _TOKENS_A_PASS_COST = 200
 
 
+@runtime_checkable
 class Clock(Protocol):
     def now(self) -> float:
         """Seconds from an arbitrary origin."""

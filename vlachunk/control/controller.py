@@ -3,37 +3,56 @@
 import itertools
 import math
 import os
+import time
 import weakref
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from numbers import Real
 from pathlib import Path
 from typing import NoReturn, Self
 
 import numpy as np
 
+from vlachunk.cameras import CameraWatch
 from vlachunk.control.background import flush_notices, notify, short_garbage_collections
-from vlachunk.control.binding import Binding, RobotSpec, bind, renamed
+from vlachunk.control.binding import Binding, bind, renamed, require_rename_map
 from vlachunk.control.clocks import Clock, MonotonicClock, VirtualClock
-from vlachunk.control.drafting import DraftingRunner, DraftingScheduler
-from vlachunk.control.leader import Leader, Teleoperator
-from vlachunk.control.limits import Limiter, Safety, require_positive
+from vlachunk.control.drafting import DraftingRunner, DraftSource
+from vlachunk.control.leader import Leader
+from vlachunk.control.limits import Limiter
 from vlachunk.control.messages import Reset
-from vlachunk.control.robot import require_leader
+from vlachunk.control.orders import Mode, OperatorState
 from vlachunk.control.runners import InlineRunner, Runner, as_policy, await_reply
-from vlachunk.control.scheduler import MODES, ChunkScheduler, ReplanRules
-from vlachunk.control.tick import Mode, OperatorState, TickLoop
+from vlachunk.control.safety import Safety, Timeouts
+from vlachunk.control.scheduler import MODES, ChunkScheduler, PolicySource, ReplanRules
+from vlachunk.control.tick import TickLoop
 from vlachunk.control.trace import RunReport, Trace, new_run_folder
-from vlachunk.errors import CheckpointError, InputError, PolicyError, require_choice
-from vlachunk.observations import find_environment, is_joint_key, require_task, split_observation
-from vlachunk.spec import PolicySpec, joint_name
-from vlachunk.types import Observation, Policy, Reading
+from vlachunk.errors import (
+    CheckpointError,
+    InputError,
+    PolicyError,
+    is_number,
+    require_choice,
+    require_positive,
+    require_type,
+)
+from vlachunk.hardware import RobotSpec, Teleoperator
+from vlachunk.observations import (
+    ObservationReader,
+    RobotObservation,
+    find_environment,
+    is_joint_key,
+    require_task,
+    split_observation,
+)
+from vlachunk.spec import SAME_RATE, PolicySpec, joint_name
+from vlachunk.types import Observation, Policy
 
 type TraceTarget = str | os.PathLike[str] | Trace | None
 """A folder, in which a new trace is made, or a trace that a command has set up."""
 type Command = dict[str, float]
 
 _STAMP_SLACK_S = 0.1
+_EARLY_TICKS = 2.5  # by which a caller may be ahead of the rate, as it is when it catches up
 
 
 class BaseController:
@@ -49,6 +68,10 @@ class BaseController:
         trace: TraceTarget,
         leader: Teleoperator | Leader | None,
     ) -> None:
+        require_type("safety", safety, Safety | None, "a vlachunk.Safety")
+        require_type("trace", trace, str | os.PathLike | Trace | None, "a folder")
+        require_type("clock", clock, Clock, "an object with `now` and `sleep_until`")
+        require_rename_map({} if rename_map is None else rename_map)
         self._policy = as_policy(policy)
         self._clock = clock
         self._safety = safety or Safety()
@@ -58,11 +81,14 @@ class BaseController:
         replan_ticks = spec.replan_ticks if replan_ticks is None else replan_ticks
         require_positive("replan_ticks", replan_ticks)
         require_choice("executor mode", mode, MODES)
-        max_age_s = self._safety.choose_max_age_s(self.fps, spec)
+        self._timeouts = Timeouts(self._safety, self.fps, spec)
         is_sync = mode == "sync"
-        self._schedule = ReplanRules(replan_ticks, max_age_s, is_sync, spec.chunk_steps if is_sync else None)
+        self._rules = ReplanRules(
+            replan_ticks, self._timeouts, is_sync, spec.chunk_steps if is_sync else None
+        )
         self.report: RunReport | None = None  # of the latest run, even one that ended in an error
         self._operator = OperatorState()
+        self._cameras = CameraWatch()
         self._ids = itertools.count()
         self._runner: Runner | None = None
         self._close_runner: Callable[[], object] = lambda: None
@@ -112,8 +138,8 @@ class BaseController:
         self._drop_worker()
         if self.taken_over:
             self.pause()
-        if self._leader and self._owns_leader:
-            self._leader.close()
+        if self._leader:
+            self._leader.close() if self._owns_leader else self._leader.await_release()
         flush_notices()
         if self._trace:
             self._trace.flush()
@@ -132,13 +158,19 @@ class BaseController:
                 self._runner = InlineRunner(self._policy, clock)
             else:
                 self._runner = self._policy.make_runner()
-            if self._policy.spec.is_audited and not self._schedule.stops_to_think:
+            if self._policy.spec.is_audited and not self._rules.stops_to_think:
                 self._runner = DraftingRunner(self._runner, self._policy.spec, self._clock)
             self._close_runner = weakref.finalize(self, self._runner.close)
         self._runner.send(message := Reset(next(self._ids), task))
         with self._dropping_a_failed_worker():
-            await_reply(self._runner, message.id, lambda: self._operator.orders.is_stopped)
+            await_reply(self._runner, message.id, self._stops_waiting)
         return self._runner
+
+    def _stops_waiting(self) -> bool:
+        """Return whether a stop has come. Loading may be slow, but a `reset` that is slow raises."""
+        if time.monotonic() - self._policy.reset_started_s > self._timeouts.policy_s:
+            raise PolicyError(f"The policy's reset has not returned after {self._timeouts.policy_s:g} s.")
+        return self._operator.orders.is_stopped
 
     @contextmanager
     def _dropping_a_failed_worker(self) -> Iterator[None]:
@@ -155,26 +187,38 @@ class BaseController:
     def _bind(self, robot: RobotSpec) -> Binding:
         binding = bind(self._policy.spec, robot, self.fps, self._safety, self._rename_map)
         if self._leader:
-            require_leader(self._leader, binding)
+            self._leader.match_joints(binding.joints)
         if binding.order_notice not in (None, self._announced):
             notify(str(binding.order_notice))
         self._announced = binding.order_notice
         return binding
 
     def _new_loop(
-        self, binding: Binding, task: str, runner: Runner, is_warm: bool, home: Sequence[float] | None = None
+        self, binding: Binding, task: str, runner: Runner, is_warm: bool, home: dict[int, float] | None = None
     ) -> TickLoop:
         clock = self._clock
         self.report = RunReport(simulated=isinstance(clock, VirtualClock))
-        kind = DraftingScheduler if isinstance(runner, DraftingRunner) else ChunkScheduler
-        scheduler = kind(runner, self._ids, self._schedule, clock, binding.action_keys, self.report)
+        policy = PolicySource(runner, self._rules, clock, binding.action_keys, self.report)
+        source = (
+            DraftSource(policy, runner, self._ids, self.fps) if isinstance(runner, DraftingRunner) else policy
+        )
+        scheduler = ChunkScheduler(policy, source, self._ids)
         if not is_warm:
             scheduler.restart(task)
         if self._trace:
             self._trace.begin_episode(binding, self._safety, self._identity)
-        operator = self._operator
         return TickLoop(
-            binding, self._safety, task, scheduler, operator, clock, self.report, home, self._leader
+            binding,
+            self._safety,
+            self._timeouts,
+            task,
+            scheduler,
+            self._operator,
+            clock,
+            self.report,
+            self._cameras,
+            home,
+            self._leader,
         )
 
     def _record_fault(self, error: BaseException) -> None:
@@ -203,14 +247,20 @@ class Controller(BaseController):
         """`joints` are the keys of the commands, and default to the policy's. See `Executor` too."""
         clock = clock or MonotonicClock()
         super().__init__(policy, fps, clock, "async", replan_ticks, safety, rename_map, trace, leader)
-        self._adapter = ObservationAdapter(self._policy.spec, joints, rename_map or {})
         self._loop: TickLoop | None = None
         self._limiter: Limiter | None = None  # of the last command, which stands even across a reset
         self._is_moving = False  # whether that has a velocity in it
         self._fault: Exception | None = None
         self._stepped_s = math.inf
-        self._prepare(None)
+        self._due_s = -math.inf  # when the next tick is
+        self._is_open = True
         self._open = ExitStack()
+        try:
+            self._adapter = ObservationAdapter(self._policy.spec, joints, rename_map or {})
+            self._prepare(None)
+        except BaseException:
+            self.close()
+            raise
         self._open.enter_context(short_garbage_collections())
 
     @property
@@ -222,14 +272,17 @@ class Controller(BaseController):
         """The command to send now, or None if there is nothing to send. It never blocks.
 
         `observation` is as `predict` takes it, and `stamp` is the `time.monotonic()` of its reading.
+        A call that comes faster than `fps` returns None, so that the robot keeps the policy's pace.
         If a fault finds a velocity standing, this call returns a zero, and the next one raises the fault.
         """
         with self._operator.sending:
             if self._fault:
                 self._raise_fault()
-            if self._runner is None:
+            if not self._is_open:
                 raise InputError("The controller is closed.")
             orders = self._operator.orders
+            if self._is_early(task):
+                return None
             try:
                 action = self._tick(observation, task, stamp)
             except Exception as error:
@@ -237,6 +290,8 @@ class Controller(BaseController):
                 self._record_fault(error)
                 if not self._is_moving:
                     self._raise_fault()
+                assert self._limiter
+                self._limiter.restart()
                 action = None
             command = self._give(action)
             # The order may be from a signal's handler, which no lock keeps out.
@@ -247,7 +302,10 @@ class Controller(BaseController):
         """The last command to send, which holds the robot. Every later step holds too. From any thread."""
         self._operator.stop()
         with self._operator.sending:
-            return self._as_command(self._limiter.hold()) if self._limiter else None
+            if self._limiter is None:
+                return None
+            self._limiter.restart()
+            return self._as_command(self._limiter.hold())
 
     def reset(self) -> None:
         """Start a new episode, from the next observation's pose. It clears a stop or fault, but no pause.
@@ -256,17 +314,31 @@ class Controller(BaseController):
         """
         with self._operator.sending:
             fault = self._fault
+            if self._loop:
+                self._loop.finish(may_go_home=False)
             self._loop = self._fault = None
             self._limiter = self._limiter if self._is_moving else None
             self._stepped_s = math.inf
+            self._due_s = -math.inf
             self._operator.end_episode()
-        if self._runner and isinstance(fault, PolicyError | CheckpointError):
+        if self._is_open and isinstance(fault, PolicyError | CheckpointError):
             self._drop_worker()
-            self._prepare(None)
+            try:
+                self._prepare(None)
+            except (PolicyError, CheckpointError) as error:
+                self._fault = error  # so that the next reset tries again
+                raise
 
     def close(self) -> None:
+        self._is_open = False
         self._open.close()
         super().close()
+
+    def _is_early(self, task: str) -> bool:
+        """Return whether it is too soon for a tick. An order or a new instruction never waits."""
+        loop = self._loop
+        is_news = loop is None or task != loop.task or loop.orders is not self._operator.orders
+        return not is_news and self._clock.now() < self._due_s - _EARLY_TICKS / self.fps
 
     def _raise_fault(self) -> NoReturn:
         """After bad input, the caller may mend it and call again. Any other fault lasts until `reset`."""
@@ -280,7 +352,7 @@ class Controller(BaseController):
 
     def _tick(self, observation: Observation, task: str, stamp: float | None) -> np.ndarray | None:
         now_s = self._clock.now()
-        has_passed = isinstance(stamp, float | Real) and -math.inf < stamp <= now_s + _STAMP_SLACK_S
+        has_passed = is_number(stamp) and -math.inf < stamp <= now_s + _STAMP_SLACK_S
         if stamp is not None and not has_passed:
             raise InputError(
                 f"stamp must be a time.monotonic() that has passed, unlike {stamp!r}; it is {now_s:.1f}."
@@ -289,14 +361,15 @@ class Controller(BaseController):
             require_task(task, self._policy.spec)
         if self._trace:
             self._trace.require_working()
-        reading = self._adapter.read(observation)
         if self._loop is None:
-            assert self._runner
-            binding = self._bind(self._adapter.describe(reading))
+            if self._runner is None:  # another thread's `reset` is loading the policy
+                return None
+            binding = self._bind(self._adapter.describe(observation))
             self._loop = self._new_loop(binding, task, self._runner, False)
         loop = self._loop
+        observed_s = now_s if stamp is None else min(float(stamp), now_s)
         loop.begin(task)
-        loop.observe(reading, now_s if stamp is None else min(float(stamp), now_s))
+        loop.observe(self._adapter.read(observation, loop.reader, observed_s))
         assert loop.limiter
         if self._limiter and self._limiter is not loop.limiter and self._limiter.last is not None:
             loop.limiter.inherit(self._limiter.last)
@@ -304,9 +377,11 @@ class Controller(BaseController):
         decision = loop.decide(task)
         tick = loop.end(decision, max(0.0, now_s - self._stepped_s - 1 / self.fps))
         self._stepped_s = now_s
+        self._due_s = max(self._due_s, now_s) + (1 - SAME_RATE) / self.fps
         if self._trace:
             self._trace.add(tick)
         loop.require_progress(tick)
+        self._stops_waiting()
         return decision.command
 
     def _give(self, action: np.ndarray | None) -> Command | None:
@@ -332,38 +407,38 @@ class ObservationAdapter:
     def __init__(self, spec: PolicySpec, joints: Sequence[str] | None, rename_map: Mapping[str, str]) -> None:
         self._spec = spec
         self._rename_map = dict(rename_map)
-        self._joints = None if joints is None else list(joints)
-        self._state_keys: list[str] | None = None  # for a state that comes as a vector
+        self._joints = list(joints) if isinstance(joints, Iterable) and not isinstance(joints, str) else None
         self._reading_key = ""  # one by which a robot's own reading is known at a glance
         if joints is None:
             return
-        names = [joint_name(each) for each in joints if isinstance(each, str)]
-        if isinstance(joints, str) or not names or len(set(names)) != len(self._joints or ()):
+        names = [joint_name(key) for key in self._joints or () if isinstance(key, str)]
+        if not names or len(set(names)) != len(self._joints or ()):
             raise InputError(f"joints must be a list of different names, not {joints!r}.")
         size = len(spec.action_keys or ()) or spec.action_size
         if size not in (None, len(names)):
             raise InputError(f"The policy drives {size} joints, but joints has {len(names)}: {self._joints}.")
 
-    def read(self, observation: Observation) -> Reading:
-        """As a LeRobot robot would give it."""
+    def read(self, observation: Observation, reader: ObservationReader, time_s: float) -> RobotObservation:
         if isinstance(observation, dict) and self._reading_key in observation:
-            return observation
+            return reader.read(observation, time_s)
         if (parts := split_observation(observation)) is None:
             self._reading_key = next(iter(observation))
-            return observation
+            return reader.read(observation, time_s)
         pixels, state = parts
-        keys = self._state_keys or self._name_state(len(state), list(pixels))
-        if len(state) != len(keys):
-            raise InputError(f"The state has {len(state)} values, but needs {len(keys)}: {', '.join(keys)}.")
-        self._state_keys = keys
-        return dict(zip(keys, state.tolist(), strict=True)) | pixels | find_environment(observation)
+        return reader.read_vector(state, pixels | find_environment(observation), time_s)
 
-    def describe(self, reading: Reading) -> RobotSpec:
-        arrays = {key: np.asarray(value) for key, value in reading.items()}
-        numbers = {key: each for key, each in arrays.items() if each.dtype.kind in "buif"}
-        state_keys = [key for key, each in numbers.items() if each.ndim == 0]
-        shapes = {key: each.shape for key, each in numbers.items() if each.ndim > 1}
-        environment = next((each.shape for each in find_environment(reading).values()), None)
+    def describe(self, observation: Observation) -> RobotSpec:
+        """Describe the robot that gave its first observation."""
+        parts = split_observation(observation)
+        arrays = {key: np.asarray(value) for key, value in (parts[0] if parts else observation).items()}
+        numbers = {key: array for key, array in arrays.items() if array.dtype.kind in "buif"}
+        shapes = {key: array.shape for key, array in numbers.items() if array.ndim > 1}
+        state_keys = [key for key, array in numbers.items() if array.ndim == 0]
+        if parts and len(state_keys := self._name_state(len(parts[1]), list(shapes))) != len(parts[1]):
+            raise InputError(
+                f"The state has {len(parts[1])} values, but needs {len(state_keys)}: {', '.join(state_keys)}."
+            )
+        environment = next((array.shape for array in find_environment(observation).values()), None)
         return RobotSpec(self._action_keys(state_keys), state_keys, shapes, environment_shape=environment)
 
     def _action_keys(self, seen: Sequence[str]) -> list[str]:

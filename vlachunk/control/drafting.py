@@ -1,7 +1,7 @@
 """A draft on the robot's side. It drives while its licence holds, and the policy audits it meanwhile."""
 
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
 
@@ -12,14 +12,14 @@ from vlachunk.control.clocks import Clock, VirtualClock
 from vlachunk.control.draft import Draft, known_values
 from vlachunk.control.messages import ChunkUpdate, Error, Message, Proposal, Ready, Reply, Request, Reset
 from vlachunk.control.runners import Runner
-from vlachunk.control.scheduler import ChunkScheduler, RequestStamp
+from vlachunk.control.scheduler import PolicySource, RequestStamp
 from vlachunk.observations import read_inputs
 from vlachunk.spec import PolicySpec
 from vlachunk.speculation.acceptance import Licence
-from vlachunk.types import Chunk, Observation, Work
+from vlachunk.types import Chunk, Work
 
-_LEAST_PATIENCE_S = 0.5  # for a verdict
-_PATIENCE_MARGIN = 3  # times the last one's latency
+_MIN_AUDIT_TIMEOUT_S = 0.5
+_AUDIT_TIMEOUT_MARGIN = 3  # times the last one's latency
 
 
 class DraftingRunner:
@@ -47,6 +47,8 @@ class DraftingRunner:
         self._do(partial(self._guess, self.draft, request, audit, drives))
 
     def receive(self, timeout_s: float = 0.0) -> Reply | None:
+        if self._jobs and self._jobs.error:
+            return Error.of(None, self._jobs.error)
         if self._guesses and self._guesses[0][0] <= self._clock.now():
             return self._guesses.popleft()[1]
         reply = self._runner.receive(timeout_s)
@@ -83,44 +85,56 @@ class DraftingRunner:
             self._runner.send(replace(audit, proposal=replace(audit.proposal, actions=own)))
 
 
-class DraftingScheduler(ChunkScheduler):
-    """While the draft has no licence, the policy's chunks are asked for as usual, each with an audit."""
+class DraftSource:
+    """Gives the draft's chunks while it has a licence, and otherwise the policy's, each with an audit."""
 
-    _runner: DraftingRunner
-    _licence: Licence | None = None  # from the first request on
-    _guessed: RequestStamp | None = None  # the newest of the draft's requests
-    _is_guessing = False
-    _awaits_verdict = False
-    _patience_s = _LEAST_PATIENCE_S
+    def __init__(self, policy: PolicySource, runner: DraftingRunner, ids: Iterator[int], fps: float) -> None:
+        self._policy = policy
+        self._runner = runner
+        self._ids = ids
+        self._fps = fps
+        self._timeline = policy.timeline
+        self._licence: Licence | None = None  # from the first request on
+        self._guessed: RequestStamp | None = None  # the newest of the draft's requests
+        self._is_guessing = False
+        self._awaits_verdict = False
+        self._audit_timeout_s = _MIN_AUDIT_TIMEOUT_S
 
     @property
     def is_due(self) -> bool:
-        if not self._draft_drives:
-            return super().is_due
+        policy = self._policy
+        if not (self._licence and self._licence.is_valid and policy.newest):
+            return policy.is_due
+        is_running_out = self._timeline.lead <= 1
         if self._guessed is None:  # the chunk that won the licence has its turn first
-            assert self._newest
-            executed = self._timeline.executed - self._newest.executed
-            return executed >= self._schedule.replan_ticks or self.lead <= 1
-        is_stale = self._report.ticks - self._guessed.tick >= self._schedule.replan_ticks
-        return not self._is_guessing and (is_stale or self.lead <= 1)
+            return (
+                is_running_out
+                or self._timeline.executed - policy.newest.executed >= policy.rules.replan_ticks
+            )
+        ticks = policy.report.ticks
+        is_stale = ticks - self._guessed.tick >= policy.rules.replan_ticks
+        needs_audit = (
+            not policy.is_in_flight and ticks - policy.newest.tick >= self._licence.max_gap_s * self._fps
+        )
+        return not self._is_guessing and (is_stale or is_running_out or needs_audit)
 
-    def request(self, observation: Observation, task: str, observed_s: float) -> None:
+    def request(self, stamp: RequestStamp, request: Request) -> None:
+        policy = self._policy
         if (draft := self._runner.draft) is None:
-            return super().request(observation, task, observed_s)
-        self._licence = self._licence or Licence(draft.refresh, draft.audit_cost)
-        turn = self._licence.next_turn(policy_is_free=not self._is_in_flight)
-        stamp, request = self._new_request(observation, task, observed_s)
-        if turn.draft_drives:
-            self._guessed = stamp._replace(request_id=next(self._ids))
-            self._is_guessing = True
+            return policy.request(stamp, request)
+        chunk_s = policy.rules.replan_ticks / self._fps
+        self._licence = self._licence or Licence(draft.refresh, draft.audit_cost, chunk_s)
+        turn = self._licence.next_turn(policy_is_free=not policy.is_in_flight)
         if turn.is_audited or not turn.draft_drives:
-            self._listen_to(stamp)
+            policy.await_reply(stamp)
             self._awaits_verdict = turn.is_audited
         # With no licence to follow, the accepted rows must last until the next answer comes.
         waited = 0 if request.committed is None else len(request.committed)
         least_rows = self._licence.least_rows(turn, 2 * waited + 1)
         asked = replace(request, proposal=Proposal(None, least_rows, turn.draft_drives))
-        if turn.draft_drives and self._guessed:
+        if turn.draft_drives:
+            self._guessed = stamp._replace(request_id=next(self._ids))
+            self._is_guessing = True
             guessed = replace(request, id=self._guessed.request_id)
             self._runner.guess(guessed, asked if turn.is_audited else None, True)
         elif turn.is_audited:
@@ -128,58 +142,59 @@ class DraftingScheduler(ChunkScheduler):
         else:
             self._runner.send(asked)
 
+    def accept(self, reply: ChunkUpdate | Error) -> bool:
+        policy = self._policy
+        if self._guessed and reply.id == self._guessed.request_id:
+            self._is_guessing = False
+            if (actions := policy.check(self._guessed, reply)) is None or isinstance(reply, Error):
+                self._revoke_licence()
+                return False
+            self._timeline.splice(self._guessed, actions, reply.chunk)
+            return True
+        if (actions := policy.take_actions(reply)) is None or isinstance(reply, Error):
+            self._notice_a_lost_verdict()
+            return False
+        drove = self._draft_drives
+        if self._licence and self._awaits_verdict and policy.newest:
+            self._awaits_verdict = False
+            latency_s = policy.clock.now() - policy.newest.time_s
+            self._audit_timeout_s = max(_MIN_AUDIT_TIMEOUT_S, _AUDIT_TIMEOUT_MARGIN * latency_s)
+            self._licence.hear(reply.chunk.verdict == "passed")
+        if drove and not self._draft_drives:
+            self._revoke_licence()
+        if not (drove and self._draft_drives):  # or the draft has newer rows than these
+            policy.splice(actions, reply)
+        if self._draft_drives and policy.is_in_flight:
+            policy.cancel()  # the rest of the exact chunk would go unused
+        return True
+
+    def expire(self) -> None:
+        policy = self._policy
+        audit = policy.newest if self._draft_drives and self._awaits_verdict else None
+        if audit and policy.clock.now() - audit.time_s > self._audit_timeout_s:
+            policy.warn("An audit is overdue, so the draft's licence expired, and the robot holds.")
+            self._revoke_licence()
+        policy.expire()
+        self._notice_a_lost_verdict()
+
     def drop(self) -> None:
-        super().drop()
+        self._policy.drop()
+        self._revoke_licence()
         self._licence = None
 
     @property
     def _draft_drives(self) -> bool:
         return bool(self._licence and self._licence.is_valid)
 
-    def _hear(self, reply: ChunkUpdate | Error) -> ChunkUpdate | None:
-        if not (self._guessed and reply.id == self._guessed.request_id):
-            return super()._hear(reply)
-        self._is_guessing = False
-        if (actions := self._vetted(self._guessed, reply)) is None or isinstance(reply, Error):
-            return None
-        self._timeline.splice(self._guessed, actions, reply.chunk)
-        return reply
-
-    def _use(self, stamp: RequestStamp, delivery: ChunkUpdate, actions: np.ndarray) -> None:
-        drove = self._draft_drives
-        if self._licence and self._awaits_verdict:
+    def _notice_a_lost_verdict(self) -> None:
+        if self._awaits_verdict and not self._policy.is_in_flight:
             self._awaits_verdict = False
-            self._patience_s = max(_LEAST_PATIENCE_S, _PATIENCE_MARGIN * (self._clock.now() - stamp.time_s))
-            self._licence.hear(delivery.chunk.verdict == "passed")
-        if drove and not self._draft_drives:
-            self._take_the_draft_off()
-        if not (drove and self._draft_drives):  # or the draft has newer rows than these
-            self._timeline.splice(stamp, actions, delivery.chunk)
-        self._time(stamp, delivery, len(actions))
-        if self._draft_drives and self._is_in_flight:
-            super()._stop_listening()  # the rest of the exact chunk would go unused
+            if self._draft_drives:
+                self._revoke_licence()
 
-    def _warn_of_holds(self) -> None:
-        if not self._draft_drives:
-            super()._warn_of_holds()
-
-    def _expire(self) -> None:
-        is_waiting = self._draft_drives and self._awaits_verdict
-        if is_waiting and self._newest and self._clock.now() - self._newest.time_s > self._patience_s:
-            self._warn("An audit is overdue, so the draft's licence expired, and the robot holds.")
-            self._take_the_draft_off()
-        super()._expire()
-
-    def _stop_listening(self) -> None:
-        """An answer was lost, spoilt or too old, or the plan is dropped."""
-        if self._draft_drives:
-            self._take_the_draft_off()
-        self._awaits_verdict = False
-        super()._stop_listening()
-
-    def _take_the_draft_off(self) -> None:
-        assert self._licence
-        self._licence.expire()
+    def _revoke_licence(self) -> None:
+        if self._licence:
+            self._licence.expire()
         self._timeline.clear()
         self._guessed = None
         self._is_guessing = False

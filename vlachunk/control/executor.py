@@ -1,33 +1,40 @@
 """The real-time executor: a clock and a robot around the tick."""
 
 import atexit
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from threading import RLock, current_thread
-
-import numpy as np
 
 from vlachunk.control.background import flush_notices, notify, short_garbage_collections
 from vlachunk.control.binding import Binding, require_same_robot
 from vlachunk.control.clocks import Clock, VirtualClock, WallClock
 from vlachunk.control.controller import BaseController, TraceTarget
 from vlachunk.control.interrupts import SignalMode, Signals
-from vlachunk.control.leader import Leader, Teleoperator
-from vlachunk.control.limits import Safety, read_pose, require_positive
+from vlachunk.control.leader import Leader
 from vlachunk.control.messages import Cancel
-from vlachunk.control.robot import PASSING_ERRORS, GuardedRobot, Robot, describe_robot, require_robot
+from vlachunk.control.orders import OperatorState
+from vlachunk.control.robot import GuardedRobot
 from vlachunk.control.runners import describe_keeping_up, time_request
-from vlachunk.control.tick import Decision, Mode, OperatorState, TickLoop
-from vlachunk.control.trace import Hold, RunReport, Tick, Trace
-from vlachunk.errors import ChunkError, InputError
+from vlachunk.control.safety import Safety
+from vlachunk.control.tick import Decision, TickLoop
+from vlachunk.control.trace import RunReport, Tick, Trace
+from vlachunk.errors import (
+    CheckpointError,
+    ChunkError,
+    InputError,
+    PolicyError,
+    WriteError,
+    require_positive,
+    require_type,
+)
+from vlachunk.hardware import PASSING_ERRORS, Robot, Teleoperator, describe_robot, require_robot
 from vlachunk.observations import require_task
 from vlachunk.types import Policy, Reading
 
 _ROUNDING_S = 1e-9
 _HEAD_START_MARGIN = 2.0  # times the last reading's cost
 _MAX_HEAD_START = 1 / 3  # of a period
-_SETTLE_S = 0.25  # for a servo to reach its last command
 _EXIT_TIMEOUT_S = 10.0  # for a run in another thread to go home
 
 
@@ -35,7 +42,7 @@ _EXIT_TIMEOUT_S = 10.0  # for a run in another thread to go home
 class _Connection:
     robot: GuardedRobot
     signals: Signals
-    home: Sequence[float] | None = None
+    home: dict[int, float] | None = None
 
 
 class Executor(BaseController):
@@ -71,10 +78,13 @@ class Executor(BaseController):
         )
         self._robot = robot
         self._dry_run = dry_run
+        if dry_run and self._leader:
+            self._leader.is_motorised = False  # so that nothing at all moves
         self._connection: _Connection | None = None
         self._binding: Binding | None = None  # for that connection, with the robot's calibration
         self._running = RLock()
         self._is_running = False
+        self._is_ending = False  # whether the run has stopped its policy
         self._closes_after_run = False
 
     def run(
@@ -94,6 +104,8 @@ class Executor(BaseController):
         require_task(task, self._policy.spec)
         if seconds is not None:
             require_positive("seconds", seconds)
+        for name, function in (("until", until), ("on_tick", on_tick)):
+            require_type(name, function, Callable | None, "a function")  # type: ignore[arg-type]
         with self._one_run(), self._dropping_a_failed_worker():
             binding = self._binding or self._bind_robot()
             runner = self._prepare(task)
@@ -122,6 +134,7 @@ class Executor(BaseController):
         """
         binding = self._bind_robot()
         for other in others:
+            require_type("Each of others", other, Executor, "an Executor")
             require_same_robot(binding, other._bind_robot())
         with self._connected(binding) as connection, ExitStack() as sharing:
             for other in others:
@@ -135,7 +148,10 @@ class Executor(BaseController):
         self._operator.set_task(task)
 
     def stop(self) -> None:
-        """End the run as if its time were up, or the next one if none is under way. From any thread."""
+        """End the run as if its time were up. From any thread.
+
+        If the policy is not running, this ends the next run instead, and a robot on its way home stops.
+        """
         self._operator.stop()
 
     def describe_speed(self, task: str) -> str:
@@ -146,13 +162,14 @@ class Executor(BaseController):
                 deliveries = time_request(self._prepare(task), self._ids, self._policy.spec, task)
             except ChunkError:
                 return "The policy's speed is not known, as it has no valid answer to blank frames."
-        verdict = describe_keeping_up(deliveries, self.fps, self._schedule.max_age_s)
+        if self._timeouts.is_provisional:
+            self._timeouts.adapt(deliveries[-1].inference_s, len(deliveries[-1].chunk.actions))
+        verdict = describe_keeping_up(deliveries, self.fps, self._timeouts.max_age_s)
         return verdict + " That is while its draft has no licence to drive." * self._policy.spec.is_audited
 
     def close(self) -> None:
         """End the worker. A run that is under way is stopped first."""
-        if self._is_running:
-            self.stop()
+        self._stop_policy()
         with self._running:
             self._closes_after_run = self._is_running  # only the run's own thread gets here during it
             if not self._is_running:
@@ -164,6 +181,7 @@ class Executor(BaseController):
             raise InputError("This executor is already running. Call stop() first.")
         with self._running, _ending_with(self._end_run):
             self._is_running = True
+            self._is_ending = False
             self.report = None
             if current_thread().daemon:
                 atexit.register(self._stop_at_exit)
@@ -174,22 +192,32 @@ class Executor(BaseController):
                 raise
 
     def _bind_robot(self) -> Binding:
+        if self._robot is None:
+            raise InputError("The executor was given no robot.")
         require_robot(self._robot, is_ready=True)
         return self._bind(describe_robot(self._robot))
 
     def _end_run(self) -> None:
         atexit.unregister(self._stop_at_exit)
-        self._operator.end_episode()
+        if not self._is_ending:
+            self._operator.end_episode()
         self._is_running = False
+        if self._leader:
+            self._leader.await_release()
         flush_notices()
         if self._closes_after_run:
             self.close()
         elif self._trace:
             self._trace.flush()
 
+    def _stop_policy(self) -> None:
+        """Stop a run that is under way, but let its robot go home."""
+        if self._is_running and not self._is_ending:
+            self.stop()
+
     def _stop_at_exit(self) -> None:
         """Python would end a run in a daemon thread wherever it stood."""
-        self.stop()
+        self._stop_policy()
         if self._running.acquire(timeout=_EXIT_TIMEOUT_S):
             self._running.release()
 
@@ -232,19 +260,28 @@ class Executor(BaseController):
                     break
             with signals.taking(SignalMode.SECOND):
                 tick = ticker.tick(task)
+            self._stops_waiting()
             if on_tick:
                 with signals.taking(SignalMode.ANY):
                     on_tick(tick)
         ticker.require_a_reading()
 
     def _wind_down(self, loop: TickLoop, ticker: "_Ticker", connection: _Connection) -> None:
+        """Take the robot home or stop it where it is, by the same ticks. After its own fault, only stop it."""
         robot = connection.robot
-        if loop.limiter is None or robot.is_stopped:  # as it is if a call was stuck for long
+        self._is_ending = True
+        loop.finish(may_go_home=robot.is_away and robot.returns_home)
+        if (limiter := loop.limiter) is None or robot.is_stopped:  # as it is if a call was stuck for long
             return
-        connection.home = loop.limiter.home
-        with _ending_with(robot.rest):
-            if robot.is_away and robot.returns_home and (robot.takes_commands or loop.bears_lost_commands):
-                robot.is_away = not ticker.go_home(lambda: connection.signals.is_insistent)
+        connection.home = limiter.home
+        is_scene = loop.binding.robot.is_simulated and loop.is_finished  # whose episode takes no more steps
+        with _ending_with(robot.rest), _ending_with(lambda: robot.brake(limiter)):
+            while not (is_scene or ticker.has_robot_failed or connection.signals.is_insistent):
+                ticker.wait()
+                ticker.tick(loop.task)
+                if loop.is_finished:
+                    robot.is_away = not limiter.is_home
+                    return
 
 
 @dataclass(eq=False)
@@ -262,7 +299,8 @@ class _Ticker:
         self._period_s = 1 / self._loop.binding.fps
         self._head_start_s = 0.0
         self._started_s = self._deadline_s = self._clock.now()
-        self._read_error: Exception | None = None
+        self._read_error: Exception | None = None  # of the last reading
+        self.has_robot_failed = False
 
     @property
     def next_tick_s(self) -> float:
@@ -274,6 +312,17 @@ class _Ticker:
         self._clock.sleep_until(self._deadline_s - self._head_start_s)
 
     def tick(self, task: str) -> Tick:
+        try:
+            return self._tick(task)
+        except BaseException as error:
+            self.has_robot_failed = not isinstance(error, PolicyError | CheckpointError | WriteError)
+            raise
+
+    def require_a_reading(self) -> None:
+        if self._read_error and not self._loop.limiter:
+            raise self._read_error
+
+    def _tick(self, task: str) -> Tick:
         loop = self._loop
         reading = self._read() if loop.begin(task) or self._reads_every_tick else None
         if not loop.report.ticks:  # the deadlines count from the first observation
@@ -283,51 +332,13 @@ class _Ticker:
             decision = loop.decide(task)
             lateness_s = self._send(decision)
         tick = loop.end(decision, lateness_s)
-        if self._trace:
+        if self._trace and (decision.command is not None or not loop.is_ending):
             self._trace.add(tick)
-            self._trace.require_working()
-        loop.require_progress(tick)
-        return replace(tick, reading=reading)  # for the caller only, so that no frame is kept
-
-    def require_a_reading(self) -> None:
-        if self._read_error and not self._loop.limiter:
-            raise self._read_error
-
-    def go_home(self, is_skipped: Callable[[], bool]) -> bool:
-        """After the run, so with no policy, which may be what failed. Returns whether the robot got there."""
-        limiter = self._loop.limiter
-        assert limiter
-        limiter.restart()
-        way = limiter.way_home()
-        settled_s = 0.0
-        while not is_skipped():
-            self.wait()
-            if self._robot.gives_readings and not self._loop.binding.robot.is_simulated:
-                with suppress(*PASSING_ERRORS, InputError):
-                    limiter.measure(read_pose(self._robot.read(), self._loop.binding.joints))
-            self._clock.sleep_until(self._deadline_s)
-            with self._operator.sending:
-                if self._operator.orders.mode is Mode.PAUSED:
-                    return limiter.is_home
-                decision = self._next_towards_home(way)
-                if decision is None:
-                    break
-                lateness_s = self._send(decision)
-            settled_s = self._deadline_s + _SETTLE_S
+        if not loop.is_ending:
             if self._trace:
-                self._trace.add(self._loop.describe(decision, lateness_s))
-        else:
-            return False
-        self._clock.sleep_until(settled_s)
-        return limiter.is_home
-
-    def _next_towards_home(self, way: Iterator[np.ndarray]) -> Decision | None:
-        limiter = self._loop.limiter
-        assert limiter
-        if not self._robot.takes_commands and (command := limiter.hold()) is not None:
-            return Decision(command, hold=Hold.LOST_COMMAND)
-        command = next(way, None)
-        return None if command is None else Decision(command, hold=Hold.HOMING)
+                self._trace.require_working()
+            loop.require_progress(tick)
+        return replace(tick, reading=reading)  # for the caller only, so that no frame is kept
 
     def _read(self) -> Reading | None:
         started_s = self._clock.now()
@@ -337,7 +348,8 @@ class _Ticker:
             self._read_error = error
             self._loop.miss_reading(error)
             return None
-        self._loop.observe(reading, started_s)
+        self._read_error = None
+        self._loop.observe(self._loop.reader.read(reading, started_s))
         cost_s = self._clock.now() - started_s
         self._head_start_s = min(_HEAD_START_MARGIN * cost_s, _MAX_HEAD_START * self._period_s)
         return reading

@@ -1,85 +1,120 @@
 """A leader arm, or any teleoperator, in the policy's place. A thread talks to it, so that no tick waits."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
-from typing import Any, NamedTuple, Protocol
+from collections.abc import Callable, Sequence
+from threading import Lock
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from vlachunk.control.background import JobThread, notify
+from vlachunk import hardware
+from vlachunk.control.background import notify, start_thread
+from vlachunk.control.binding import Joint
 from vlachunk.control.clocks import Clock, VirtualClock
-from vlachunk.control.limits import Joint, Limiter, Safety, eased
+from vlachunk.control.limits import Limiter, eased
+from vlachunk.control.safety import Safety
 from vlachunk.errors import InputError, RobotError
 from vlachunk.observations import finite_array
 from vlachunk.spec import joint_name
-from vlachunk.types import Features
 
 _LEADER_EASING_S = 2.0  # at least, like the next
 _FOLLOWER_EASING_S = 1.0
 _STALE_S = 0.25  # for which a reading may move the robot
 _STALE_TICKS = 3  # or these, at a slow rate
 _READINGS_A_TICK = 2
-_NEAR = 0.02  # of a joint's range
-_CLOSE_TIMEOUT_S = 2.0
-
-
-class Teleoperator(Protocol):
-    """The part of `lerobot.teleoperators.Teleoperator` that every leader needs."""
-
-    @property
-    def action_features(self) -> Features: ...
-    @property
-    def is_connected(self) -> bool: ...
-    def connect(self) -> None: ...
-    def disconnect(self) -> None: ...
-    def get_action(self) -> Mapping[str, float]: ...
+_RELEASE_TRIES = 5
+_RELEASE_TIMEOUT_S = 2.0
+_MAX_RADIANS = 7.0  # a turn, and a margin
+_MIN_DEGREES = 20.0  # that cannot be taken for radians
 
 
 class Leader:
-    """Only here is a teleoperator asked what else it has. It is connected if need be, until `close`."""
+    """A teleoperator, which is connected if need be, until `close`."""
 
-    def __init__(self, device: Teleoperator) -> None:
-        needed = "action_features", "is_connected", "get_action"
-        if lacks := [name for name in needed if not hasattr(device, name)]:
-            raise InputError(f"A leader needs LeRobot's interface, but {device!r} lacks {', '.join(lacks)}.")
+    def __init__(self, device: hardware.Teleoperator) -> None:
+        if missing := hardware.missing_members(device, ("action_features", "is_connected", "get_action")):
+            raise InputError(
+                f"A leader needs LeRobot's interface, but {device!r} lacks {', '.join(missing)}."
+            )
         self.device: Any = device
         self.name = f"The leader {getattr(device, 'name', type(device).__name__)}"
         # By LeRobot's own test.
         has_torque = hasattr(device, "enable_torque") and hasattr(device, "disable_torque")
         self.is_motorised = has_torque and bool(getattr(device, "feedback_features", None))
+        self.is_powered = False
+        self.units = hardware.leader_units(device)
+        self.in_use = Lock()  # by one takeover's thread at a time
+        hardware.leader_processor(device, ())  # now, as the first one imports much of LeRobot
         self._disconnects = not device.is_connected
         if self._disconnects:
             try:
                 device.connect()
             except Exception as error:  # a driver raises what it likes
                 raise RobotError(f"{self.name} did not connect: {error}") from error
-        self.jobs = JobThread()  # which has the device to itself
+        if not all(keyboard.is_connected for keyboard in hardware.keyboards(device)):
+            self.close()
+            raise RobotError(f"{self.name} cannot read keys here. On Linux, LeRobot's keyboard needs X11.")
 
-    def keys_for(self, joints: Sequence[Joint]) -> list[str | None]:
-        """Its key for each joint. It may lack a velocity, which then rests."""
-        features = self.device.action_features
-        is_nested = {"dtype", "names"} <= features.keys()  # as a gamepad's are
-        names = features["names"] if is_nested else features
-        own = {joint_name(key): key for key in names}
-        keys = [own.get(joint_name(joint.key)) for joint in joints]
-        lacks = [joint.key for joint, key in zip(joints, keys, strict=True) if not (key or joint.is_move)]
-        if lacks or not any(keys):
-            wanted = ", ".join(lacks or [joint.key for joint in joints])
-            raise InputError(f"{self.name} does not give the robot's {wanted}. It gives {list(names)}.")
+    def match_joints(self, joints: Sequence[Joint]) -> list[str | None]:
+        """Return the leader's key for each joint, or refuse a leader that does not fit. It may lack a velocity."""
+        process = hardware.leader_processor(self.device, [joint.key for joint in joints])
+        unknown_pose = {joint.key: math.nan for joint in joints}
+        names = {joint_name(joint.key) for joint in joints}
+        action = process(hardware.neutral_action(self.device), unknown_pose)
+        if action and not names & set(map(joint_name, action)):
+            action = hardware.sample_action(self.device) or action
+        given = {joint_name(key): key for key in action}
+        keys = [given.get(joint_name(joint.key)) for joint in joints]
+        driven = [
+            key for key, value in action.items() if value == value
+        ]  # LeRobot holds the others, here at NaN
+        missing = [joint.key for joint, key in zip(joints, keys, strict=True) if not (key or joint.is_move)]
+        arm = [joint_name(key) for key in driven if key.endswith(".pos")]
+        if missing or not set(driven) & set(keys) or (arm and not names.intersection(arm)):
+            wanted = ", ".join(missing or [joint.key for joint in joints if joint.key not in driven])
+            has_base = any(joint.key == "x.vel" for joint in joints)
+            hint = " For an arm and a base, use LeRobot's --teleop.type=composite." if has_base else ""
+            raise InputError(
+                f"{self.name} does not give the robot's {wanted}. It gives {driven or 'key presses'}.{hint}"
+            )
+        for joint, key in zip(joints, keys, strict=True):
+            if joint.unit and (unit := self.units.get(key or "", joint.unit)) != joint.unit:
+                raise InputError(
+                    f"{self.name} gives {key} in {unit}, but the robot takes {joint.unit}. Give both the same use_degrees."
+                )
         return keys
 
-    def close(self) -> None:
-        if self._disconnects:
-            self._disconnects = False
-            self.jobs.put(self._disconnect)
-        self.jobs.wait(_CLOSE_TIMEOUT_S)
+    def release(self) -> None:
+        """Cut the motors' torque, or else tell the operator. The caller holds `in_use`."""
+        for tries_left in reversed(range(_RELEASE_TRIES if self.is_powered else 0)):
+            try:
+                self.device.disable_torque()
+                self.is_powered = False
+                return
+            except Exception as error:  # a driver raises what it likes
+                if not tries_left:
+                    notify(f"{self.name} may still be powered, so switch it off. It failed with {error!r}.")
 
-    def _disconnect(self) -> None:
-        try:
-            self.device.disconnect()
-        except Exception as error:
-            notify(f"{self.name} did not disconnect: {error!r}")
+    def await_release(self) -> None:
+        """Wait until the last takeover's thread has let go of the leader."""
+        if self.in_use.acquire(timeout=_RELEASE_TIMEOUT_S):
+            self.in_use.release()
+        elif self.is_powered:
+            notify(f"{self.name} does not answer, and may still be powered, so switch it off.")
+
+    def close(self) -> None:
+        start_thread(self._close).join(_RELEASE_TIMEOUT_S)  # in a thread, as the driver may hang
+        self.await_release()
+
+    def _close(self) -> None:
+        with self.in_use:
+            self.release()
+            try:
+                if self._disconnects:
+                    self._disconnects = False
+                    self.device.disconnect()
+            except Exception as error:
+                notify(f"{self.name} did not disconnect: {error!r}")
 
 
 class LeaderTarget(NamedTuple):
@@ -98,22 +133,23 @@ class Takeover:
         self._safety = safety
         self._clock = clock
         self._is_wanted = is_wanted
-        self._keys = leader.keys_for(limiter.joints)
+        self._robot_keys = [joint.key for joint in limiter.joints]
         self._is_position = np.array([not joint.is_move for joint in limiter.joints])
         self._stale_s = min(safety.robot_timeout_s, max(_STALE_S, _STALE_TICKS / limiter.fps))
-
-        # The thread's, which the tick only reads.
-        self._heard_s = clock.now()
-        self._latest: np.ndarray | None = None
-        self._failures: list[Exception] = []  # in a row
-        self._is_powered = False
-        self._leader_way: list[np.ndarray] | None = None if leader.is_motorised else []
-
         self._robot_pose = np.array(limiter.starts())
         self._robot_way: list[np.ndarray] | None = None  # offsets from the leader, for the ticks to come
         self._is_followed = False
+
+        # The thread's, which the tick only reads.
+        self._process = hardware.leader_processor(leader.device, self._robot_keys)
+        self._keys: list[str | None] = []
+        self._heard_s = clock.now()
+        self._latest: np.ndarray | None = None
+        self._failures: list[Exception] = []  # in a row
+        self._wrong_unit: str | None = None
+        self._leader_way: list[np.ndarray] | None = None  # goals for its motors, the last one first
         if not isinstance(clock, VirtualClock):
-            leader.jobs.put(self._poll_while_wanted)
+            start_thread(self._poll_while_wanted)
 
     @property
     def problem(self) -> str | None:
@@ -124,10 +160,10 @@ class Takeover:
         is_silent = self._clock.now() - self._heard_s > timeout_s
         if failures and (is_silent or len(failures) > self._safety.max_failed_reads):
             return f"{self._leader.name} failed: {failures[-1]!r}."
-        return f"{self._leader.name} has not answered for {timeout_s:g} s." if is_silent else None
+        return f"{self._leader.name} has not answered for {timeout_s:g} s." if is_silent else self._wrong_unit
 
     def next_target(self) -> LeaderTarget | None:
-        """For this tick. None if the robot should hold."""
+        """Return this tick's action, or None if the robot should hold."""
         if isinstance(self._clock, VirtualClock):
             self._poll()
         is_stale = self._clock.now() - self._heard_s > self._stale_s
@@ -141,38 +177,49 @@ class Takeover:
         return LeaderTarget(action, is_easing=False)
 
     def restart(self) -> None:
-        """After a break, the robot eases to the leader again."""
+        """Have the robot ease to the leader again, after a break."""
         self._robot_way = None
 
     def end(self) -> None:
-        """On the virtual clock. A thread sees to this itself."""
+        """Release the leader on the virtual clock. In real time, its thread does that."""
         if isinstance(self._clock, VirtualClock):
-            self._let_go()
+            self._leader.release()
 
     def _way(self, offset: np.ndarray, least_s: float) -> list[np.ndarray]:
-        """What is left of the offset at each tick, the last tick first. A short one needs no ticks."""
+        """Return what is left of the offset at each tick, the last tick first. A short one needs no ticks."""
         offset = np.nan_to_num(offset) * self._is_position
-        if (np.abs(offset) <= [min(joint.max_step, _near(joint)) for joint in self._limiter.joints]).all():
+        if (
+            np.abs(offset) <= [min(joint.max_step, 2 * joint.tolerance) for joint in self._limiter.joints]
+        ).all():
             return []
         ticks = self._limiter.easing_ticks(offset, least_s)
         return [offset * (1 - eased(tick / ticks)) for tick in range(ticks, 0, -1)]
 
     def _poll_while_wanted(self) -> None:
-        while self._is_wanted():
-            started_s = self._clock.now()
-            self._poll()
-            # While it eases, each poll is a tick's worth of its way.
-            polls = 1 if self._is_powered else _READINGS_A_TICK
-            self._clock.sleep_until(started_s + 1 / self._limiter.fps / polls)
-        self._let_go()
+        with self._leader.in_use:
+            try:
+                while self._is_wanted():
+                    started_s = self._clock.now()
+                    self._poll()
+                    # While it eases, each poll is a tick's worth of its way.
+                    polls = 1 if self._leader.is_powered else _READINGS_A_TICK
+                    self._clock.sleep_until(started_s + 1 / self._limiter.fps / polls)
+            finally:
+                self._leader.release()
 
     def _poll(self) -> None:
         asked_s = self._clock.now()
         try:
             action = self._read()
-            if self._leader_way is None or self._leader_way or self._is_powered:
-                self._ease_leader(action)
-            else:
+            if self._leader_way is None:
+                self._start(action)
+            elif self._leader_way:
+                self._send(self._leader_way[-1])
+                self._leader_way.pop()
+            elif self._leader.is_powered:
+                self._leader.device.disable_torque()
+                self._leader.is_powered = False
+            if self._leader_way == [] and not self._leader.is_powered:
                 self._latest = action
         except Exception as error:  # a driver raises what it likes
             self._latest = None
@@ -182,38 +229,50 @@ class Takeover:
             self._failures = []
 
     def _read(self) -> np.ndarray:
-        given = self._leader.device.get_action()
+        self._keys = self._keys or self._leader.match_joints(self._limiter.joints)
+        pose = dict(zip(self._robot_keys, self._robot_pose.tolist(), strict=True))
+        given = self._process(self._leader.device.get_action(), pose)
         values = [given[key] if key else 0.0 for key in self._keys]
-        return finite_array("Its action", values, [joint.key for joint in self._limiter.joints], rows=False)
+        return finite_array("Its action", values, self._robot_keys, rows=False)
 
-    def _ease_leader(self, action: np.ndarray) -> None:
-        if self._leader_way is None:
-            goal = np.where(np.isnan(self._robot_pose), action, self._robot_pose)
-            way = [goal + each for each in self._way(action - goal, _LEADER_EASING_S)]
-            if way:
-                self._send(action)  # or its motors would leap to the last goal that they had
-                self._is_powered = True
-                self._leader.device.enable_torque()
-            self._leader_way = way
-        elif self._leader_way:
-            self._send(self._leader_way[-1])
-            self._leader_way.pop()
+    def _start(self, action: np.ndarray) -> None:
+        """Check the leader's first action, and start its motors if it has some."""
+        self._wrong_unit = self._describe_wrong_unit(action)
+        if self._wrong_unit:
+            return
+        goal = np.where(np.isnan(self._robot_pose), action, self._robot_pose)
+        way = self._way(action - goal, _LEADER_EASING_S) if self._leader.is_motorised else []
+        if way:
+            self._send(action)  # or its motors would leap to the last goal that they had
+            self._leader.is_powered = True
+            self._leader.device.enable_torque()
+        self._leader_way = [goal + offset for offset in way]
+
+    def _describe_wrong_unit(self, action: np.ndarray) -> str | None:
+        """Where no unit is stated, say so if one arm seems to be in degrees and the other in radians."""
+        joints = self._limiter.joints
+        unstated = [
+            index
+            for index, joint in enumerate(joints)
+            if not (
+                joint.is_move or joint.is_gripper or (joint.unit and self._keys[index] in self._leader.units)
+            )
+        ]
+        if not unstated:
+            return None
+        leader = np.abs(action[unstated]).max()
+        robot = np.nan_to_num(np.abs(self._robot_pose[unstated])).max()
+        ranges = np.abs([(joints[index].low, joints[index].high) for index in unstated]).max()
+        is_in_radians = ranges < _MAX_RADIANS or joints[unstated[0]].unit is hardware.Unit.RADIANS
+        leader_is_stated = self._keys[unstated[0]] in self._leader.units
+        if 0 < leader < _MAX_RADIANS and robot > _MIN_DEGREES and not leader_is_stated:
+            units = "radians, and the robot in degrees"
+        elif leader > _MIN_DEGREES and is_in_radians:
+            units = "degrees, and the robot in radians"
         else:
-            self._leader.device.disable_torque()
-            self._is_powered = False
+            return None
+        return f"{self._leader.name} seems to be in {units}. If not, move it near the robot's pose, and take over again."
 
     def _send(self, pose: np.ndarray) -> None:
         goals = zip(self._keys, pose.tolist(), self._is_position, strict=True)
         self._leader.device.send_feedback({key: value for key, value, is_position in goals if is_position})
-
-    def _let_go(self) -> None:
-        if self._is_powered:
-            with suppress(Exception):  # it may be what failed
-                self._leader.device.disable_torque()
-            self._is_powered = False
-
-
-def _near(joint: Joint) -> float:
-    """A gap that needs no easing, even where a step may be long, as a simulated joint's is."""
-    span = joint.high - joint.low
-    return _NEAR * span if math.isfinite(span) else math.inf

@@ -1,4 +1,4 @@
-"""A robot with LeRobot's interface: what it states, its time limits, and the one stop that every run has."""
+"""The time limits on a robot's calls, and the one stop that every run has."""
 
 import math
 import os
@@ -6,47 +6,28 @@ from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from threading import Event, RLock
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 
-from vlachunk.control.background import notify, start_thread
-from vlachunk.control.binding import Binding, RobotSpec
+from vlachunk.control.background import flush_notices, notify, start_thread
+from vlachunk.control.binding import Binding
 from vlachunk.control.clocks import Clock, VirtualClock
 from vlachunk.control.interrupts import time_limit
-from vlachunk.control.leader import Leader
-from vlachunk.control.limits import Limiter, Safety, Unit
+from vlachunk.control.limits import Limiter
+from vlachunk.control.safety import Safety
 from vlachunk.control.tick import STALL_S, Decision
-from vlachunk.errors import InputError, RobotError
+from vlachunk.errors import RobotError
+from vlachunk.hardware import PASSING_ERRORS, Robot, always_cuts_torque, keeping_torque
 from vlachunk.observations import finite_array
-from vlachunk.spec import moves_by_control_mode
-from vlachunk.types import ENVIRONMENT, ENVIRONMENT_COLUMN, Features, Reading
+from vlachunk.types import Reading
 
-PASSING_ERRORS = (OSError, RuntimeError)  # what LeRobot's buses and cameras raise when one call fails
 _SLOW_CALL_TIMEOUTS = 5  # cameras take a while to start and to stop
 _CONNECT_TIMEOUTS = 30
 _RESCUE_TIMEOUTS = 2  # for another thread to send a zero and disconnect
 _POLL_S = 0.1
+_DROP_WARNING_S = 5.0
 _NOTHING = nullcontext()
-_METHODS = ("get_observation", "send_action")
-_INTERFACE = ("observation_features", "action_features", "is_connected", *_METHODS)
-_DEGREES_A_MOTOR_STEP = 360 / 4095
-_PERCENT_RANGES = {"RANGE_0_100": (0.0, 100.0), "RANGE_M100_100": (-100.0, 100.0)}
-
-
-class Robot(Protocol):
-    """The part of `lerobot.robots.Robot` that the executor uses."""
-
-    @property
-    def observation_features(self) -> Features: ...
-    @property
-    def action_features(self) -> Features: ...
-    @property
-    def is_connected(self) -> bool: ...
-    def connect(self) -> None: ...
-    def disconnect(self) -> None: ...
-    def get_observation(self) -> Reading: ...
-    def send_action(self, action: dict[str, float]) -> dict[str, float]: ...
 
 
 class GuardedRobot:
@@ -55,8 +36,6 @@ class GuardedRobot:
     def __init__(self, robot: Robot, binding: Binding, safety: Safety, clock: Clock, dry_run: bool) -> None:
         self.will_disconnect = False
         self.is_stopped = False
-        self.gives_readings = True  # unless the last call failed, like the next
-        self.takes_commands = True
         self.is_away = False  # from its home, where it could be switched off without dropping
         self._robot = robot
         self._binding = binding
@@ -93,10 +72,9 @@ class GuardedRobot:
                 self.will_disconnect = self.will_disconnect or self._robot.is_connected
 
     def read(self) -> Reading:
-        self.gives_readings = False
         with self._watching("get_observation", 1 if self._has_read else _SLOW_CALL_TIMEOUTS):
             reading = dict(self._robot.get_observation())
-        self.gives_readings = self._has_read = True
+        self._has_read = True
         return reading
 
     def send(self, decision: Decision, limiter: Limiter) -> None:
@@ -107,8 +85,16 @@ class GuardedRobot:
             self.is_away |= decision.moves
             self._write(decision.command, decision.moves, limiter)
 
+    def brake(self, limiter: Limiter) -> None:
+        """Have `rest` stop the joints that are still on their way to the last command."""
+        last = limiter.last
+        limiter.restart()
+        if not (self._unrested or self._dry_run or self._binding.robot.is_simulated):
+            limiter.hold()
+            self._unrested = None if limiter.last is last else limiter
+
     def rest(self) -> None:
-        """Servos keep their last target, so only a velocity or a robot's own hold needs a command."""
+        """Hold the robot, if it may be moving by itself."""
         limiter = self._unrested
         if limiter is None:
             return
@@ -164,11 +150,17 @@ class GuardedRobot:
         if not self.will_disconnect:
             return
         with ExitStack() as stack:
-            is_stranded = self.is_away and self._safety.return_to_start is not False
-            if is_stranded and stack.enter_context(keeping_torque(self._robot)):
-                notify(
-                    "The arm is not home, so its motors stay powered. Support it before you switch it off."
-                )
+            if self.is_away and self._safety.keep_torque:
+                if stack.enter_context(keeping_torque(self._robot)):
+                    notify(
+                        "The arm is not home, so its motors stay powered. Support it before you switch it off."
+                    )
+                elif always_cuts_torque(self._robot) and not self._rescued:
+                    notify(
+                        f"Support the arm: it is not home, and its driver cuts the torque in {_DROP_WARNING_S:g} s."
+                    )
+                    flush_notices()
+                    self._clock.sleep_until(self._clock.now() + _DROP_WARNING_S)
             with self._watching("disconnect", _SLOW_CALL_TIMEOUTS):
                 self._robot.disconnect()
 
@@ -184,7 +176,6 @@ class GuardedRobot:
         command = dict(zip(keys, action.tolist(), strict=True))
         is_restless = holds_itself or limiter.is_moving
         robot: Any = self._robot
-        self.takes_commands = False
         with self._watching("send_action"):
             self._commanded_s = self._clock.now()
             if is_restless:
@@ -196,8 +187,7 @@ class GuardedRobot:
                 raise
         if isinstance(executed, Mapping):
             values = [executed.get(key, command[key]) for key in keys]
-            limiter.confirm(finite_array("The executed action", values, keys, rows=False))
-        self.takes_commands = True
+            limiter.confirm(finite_array("The executed action", values, keys, rows=False).tolist())
         self._unrested = limiter if is_restless else None
 
     @contextmanager
@@ -212,97 +202,3 @@ class GuardedRobot:
             yield
         if self._clock.now() - started_s > timeout_s:
             raise RobotError(message)
-
-
-def describe_robot(robot: Any) -> RobotSpec:
-    """A calibration may be known only once the robot is connected."""
-    features = robot.observation_features
-    shapes = {key: tuple(each) for key, each in features.items() if isinstance(each, tuple | list)}
-    action_keys = list(robot.action_features)
-    # LeRobot's simulated robot has a descriptor.
-    descriptor_mode = getattr(getattr(robot, "descriptor", None), "control_mode", None)
-    units, ranges = _units_and_ranges(robot)
-    return RobotSpec(
-        action_keys,
-        [key for key in features if key not in shapes],
-        {key: shape for key, shape in shapes.items() if key not in (ENVIRONMENT, ENVIRONMENT_COLUMN)},
-        moves_by_control_mode(descriptor_mode or getattr(robot, "control_mode", None), action_keys),
-        units,
-        ranges,
-        holds_positions=getattr(robot, "supports_position_hold", False),
-        holds_itself=getattr(robot, "supports_command_hold", False),
-        is_lerobots=hasattr(robot, "supports_position_hold"),
-        is_simulated=getattr(robot, "is_simulated", descriptor_mode is not None),
-        environment_shape=shapes.get(ENVIRONMENT) or shapes.get(ENVIRONMENT_COLUMN),
-    )
-
-
-def _units_and_ranges(robot: object) -> tuple[dict[str, Unit], dict[str, tuple[float, float]]]:
-    units = dict(getattr(robot, "joint_units", {}))
-    ranges = {}
-    for prefix, arm in _arms(robot):
-        for name, unit, ends in _motors(getattr(arm, "bus", None)):
-            units[f"{prefix}{name}.pos"] = unit
-            if ends:
-                ranges[f"{prefix}{name}.pos"] = ends
-    return units, ranges
-
-
-def require_leader(leader: Leader, binding: Binding) -> None:
-    """It must give each of the robot's positions, in the robot's unit."""
-    units, _ = _units_and_ranges(leader.device)
-    for joint, key in zip(binding.joints, leader.keys_for(binding.joints), strict=True):
-        if joint.unit and (unit := units.get(key or "", joint.unit)) != joint.unit:
-            raise InputError(
-                f"{leader.name} gives {key} in {unit}, but the robot takes {joint.unit}. "
-                "Give both the same use_degrees."
-            )
-
-
-def require_robot(robot: object, is_ready: bool) -> None:
-    """Until it is ready, as a simulated one is after its reset, a robot may lack its features."""
-    lacks = [name for name in _INTERFACE if not hasattr(type(robot), name) and not hasattr(robot, name)]
-    if is_ready and not lacks and not robot.is_connected:  # type: ignore[attr-defined]
-        lacks = [name for name in ("connect", "disconnect") if not hasattr(robot, name)]
-    if lacks and (is_ready or set(lacks) & set(_METHODS)):
-        hint = " For a gymnasium environment, use `vlachunk.evaluate`." * hasattr(robot, "action_space")
-        raise InputError(
-            f"A robot needs LeRobot's interface, but {type(robot).__name__} lacks {', '.join(lacks)}.{hint}"
-        )
-
-
-@contextmanager
-def keeping_torque(robot: object) -> Iterator[bool]:
-    """Within the block, disconnecting leaves the motors powered. Yields whether it would not have."""
-    configs: list[Any] = [getattr(arm, "config", None) for _, arm in _arms(robot)]
-    cutting = [each for each in configs if getattr(each, "disable_torque_on_disconnect", False)]
-    for config in cutting:
-        config.disable_torque_on_disconnect = False
-    try:
-        yield bool(cutting)
-    finally:
-        for config in cutting:
-            config.disable_torque_on_disconnect = True
-
-
-def _arms(robot: object) -> Iterator[tuple[str, object]]:
-    """The robot itself and each arm of a pair, after the prefix of their keys."""
-    yield "", robot
-    for side in ("left", "right"):
-        if (arm := getattr(robot, f"{side}_arm", None)) is not None:
-            yield f"{side}_", arm
-
-
-def _motors(bus: object) -> Iterator[tuple[str, Unit, tuple[float, float] | None]]:
-    """Each one's name, unit and range. LeRobot's buses do not themselves limit commands in degrees."""
-    motors = getattr(bus, "motors", None)
-    calibration = getattr(bus, "calibration", None) or {}
-    for name, motor in motors.items() if isinstance(motors, Mapping) else ():
-        mode = getattr(getattr(motor, "norm_mode", None), "name", "")
-        if mode in _PERCENT_RANGES:
-            yield name, Unit.PERCENT, _PERCENT_RANGES[mode]
-        elif mode == "DEGREES" and name in calibration and motor.model == "sts3215":
-            half = (calibration[name].range_max - calibration[name].range_min) / 2 * _DEGREES_A_MOTOR_STEP
-            yield name, Unit.DEGREES, (-half, half)
-        elif mode == "DEGREES":
-            yield name, Unit.DEGREES, None

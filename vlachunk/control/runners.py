@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
 from queue import Empty, SimpleQueue
+from threading import Thread, current_thread
 from typing import Any, Protocol
 
 import numpy as np
@@ -36,6 +37,8 @@ _ROUNDING_S = 1e-9
 _POLL_S = 0.1
 READY_TIMEOUT_S = 600.0  # long enough to download and load a model
 _MOST_REQUESTS = 7
+_STUCK_CALL_TIMEOUT_S = 2.0
+_closed_threads: dict[Thread, object] = {}  # that may still be in a call, and the object that they call
 _TIMING_S = 2.0
 
 
@@ -54,6 +57,7 @@ class BasePolicy:
 
     spec: PolicySpec
     batches = False  # whether it has `predict_batch`
+    reset_started_s = math.inf  # on the monotonic clock, while its session's `reset` is running
 
     @cached_property
     def session(self) -> Session:
@@ -91,7 +95,7 @@ class BasePolicy:
         return {"policy": type(self).__qualname__}
 
     def make_runner(self) -> Runner:
-        return ThreadRunner(self)
+        return ThreadRunner(self, self)
 
     def _open_session(self) -> Session:
         raise NotImplementedError
@@ -114,6 +118,9 @@ class UserPolicy(BasePolicy):
 
     def describe_weights(self) -> Json:
         return {"policy": type(self._policy).__qualname__}
+
+    def make_runner(self) -> Runner:
+        return ThreadRunner(self, self._policy)
 
 
 class _UserSession(Session):
@@ -172,7 +179,11 @@ def respond(policy: BasePolicy, message: Message) -> Iterator[Reply]:
             return
         if message.task is not None:
             policy.warm_up(message.task)
-            session.reset()
+            policy.reset_started_s = time.monotonic()
+            try:
+                session.reset()
+            finally:
+                policy.reset_started_s = math.inf
         yield session.ready(message)
     except (KeyboardInterrupt, GeneratorExit):
         raise
@@ -277,9 +288,31 @@ class QueueRunner:
 
 
 class ThreadRunner(QueueRunner):
-    def __init__(self, policy: BasePolicy) -> None:
+    """Runs a policy in a thread. That cannot be killed, so a new one waits for the last to leave the policy."""
+
+    def __init__(self, policy: BasePolicy, called: object) -> None:
+        """`called` is the user's own object, which may outlast its wrapper."""
         super().__init__()
-        start_thread(serve, policy, self._messages, self._replies.put)
+        self._called = called
+        earlier = [thread for thread, other in list(_closed_threads.items()) if other is called]
+        self._thread = start_thread(self._serve, policy, earlier)
+
+    def close(self) -> None:
+        super().close()
+        _closed_threads[self._thread] = self._called
+        if not self._thread.is_alive():
+            _closed_threads.pop(self._thread, None)
+
+    def _serve(self, policy: BasePolicy, earlier: list[Thread]) -> None:
+        try:
+            for thread in earlier:
+                thread.join(_STUCK_CALL_TIMEOUT_S)
+                if thread.is_alive():
+                    stuck = PolicyError("The policy has still not returned from an earlier call.")
+                    return self._replies.put(Error(None, stuck))
+            serve(policy, self._messages, self._replies.put)
+        finally:
+            _closed_threads.pop(current_thread(), None)
 
 
 def time_request(runner: Runner, ids: Iterator[int], spec: PolicySpec, task: str) -> list[ChunkUpdate]:
@@ -307,6 +340,6 @@ def describe_keeping_up(deliveries: Sequence[ChunkUpdate], fps: float, max_age_s
     if any(2 * ticks <= rows for ticks, rows in zip(waited_ticks, usable_rows, strict=True)):
         return f"This machine keeps up at {fps:g} Hz: {facts}."
     expires = deliveries[0].inference_s >= max_age_s
-    expiring = f"Every action would expire, at {max_age_s:g} s (`robot --max-age-s`)"
+    expiring = f"Every action would expire, at the given limit of {max_age_s:g} s"
     result = expiring if expires else "The robot will hold between chunks"
     return f"This machine cannot keep up at {fps:g} Hz: {facts}. {result}."

@@ -2,18 +2,19 @@
 
 from collections import deque
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import takewhile
 from statistics import median_low
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
 from vlachunk.control.clocks import Clock
 from vlachunk.control.messages import Cancel, ChunkUpdate, Error, Ready, Request, Reset
 from vlachunk.control.runners import Runner
+from vlachunk.control.safety import Timeouts
 from vlachunk.control.trace import RunReport, Seam
-from vlachunk.errors import InputError, VlachunkError, policy_logger
+from vlachunk.errors import InputError, policy_logger
 from vlachunk.observations import finite_array, read_only
 from vlachunk.spec import MOST_CHUNK_STEPS
 from vlachunk.types import Chunk, ChunkRow, Observation
@@ -26,7 +27,7 @@ _MOST_TICKS_BEHIND = 256  # that an observation's stamp is lined up over
 @dataclass(frozen=True)
 class ReplanRules:
     replan_ticks: int
-    max_age_s: float
+    timeouts: Timeouts
     stops_to_think: bool = False  # the robot runs a whole chunk, then holds until all of the next has come
     most_rows: int | None = None  # of a chunk that are run
 
@@ -100,190 +101,243 @@ class Timeline:
         self._chunks = {stamp: each for stamp, each in self._chunks.items() if self.lead_of(stamp)}
 
 
-@dataclass(eq=False)
-class ChunkScheduler:
-    """For one run. Everything queued lives here, so nothing can outlast its episode."""
-
-    _runner: Runner
-    _ids: Iterator[int]
-    _schedule: ReplanRules
-    _clock: Clock
-    _joints: Sequence[str]
-    _report: RunReport
-
-    def __post_init__(self) -> None:
-        self._timeline = Timeline()
-        self._taken: deque[tuple[float, np.ndarray]] = deque(maxlen=_MOST_TICKS_BEHIND)  # when, and what
-        self._preparing: int | None = None  # the id of the message
-        self._running: RequestStamp | None = None
-        self._newest: RequestStamp | None = None
-        self._is_listening = False  # to the newest request, like the next two
-        self._is_in_flight = False
-        self._is_timed = False
-        self._latest: ChunkUpdate | None = None
-        self._latencies: deque[int] = deque(maxlen=_LATENCY_SAMPLES)
-        self._latency_ticks = 0
-        self._chunk_steps = 0  # known once a chunk is complete
-
-    @property
-    def is_ready(self) -> bool:
-        return self._preparing is None
-
-    @property
-    def lead(self) -> int:
-        return self._timeline.lead
+class ChunkSource(Protocol):
+    """Fills a timeline with chunks. The policy is one source, and an audited draft is another."""
 
     @property
     def is_due(self) -> bool:
-        if not self.is_ready or self._newest is None:
-            return self.is_ready
-        lead = self.lead
-        if self._schedule.stops_to_think:
-            return not (self._is_in_flight or lead)
-        latency = self._latency_ticks
-        is_stale = self._report.ticks - self._newest.tick >= self._schedule.replan_ticks
-        if self._is_in_flight:
+        """Whether it needs an observation now."""
+        ...
+
+    def request(self, stamp: RequestStamp, request: Request) -> None: ...
+
+    def accept(self, reply: ChunkUpdate | Error) -> bool:
+        """Splice a reply in, and return True, if it was awaited and is sound."""
+        ...
+
+    def expire(self) -> None:
+        """Give up on what is too old."""
+        ...
+
+    def drop(self) -> None:
+        """Forget every request."""
+        ...
+
+
+@dataclass(eq=False)
+class PolicySource:
+    """Asks the policy for chunks, one request at a time."""
+
+    runner: Runner
+    rules: ReplanRules
+    clock: Clock
+    joints: Sequence[str]
+    report: RunReport
+
+    def __post_init__(self) -> None:
+        self.timeline = Timeline()
+        self.newest: RequestStamp | None = None
+        self.is_in_flight = False  # the newest request, like the next two
+        self._is_awaited = False
+        self._is_timed = False
+        self.latency_ticks = 0
+        self._latencies: deque[int] = deque(maxlen=_LATENCY_SAMPLES)
+        self._latest: ChunkUpdate | None = None
+        self._chunk_steps = 0  # known once a chunk is complete
+
+    @property
+    def is_due(self) -> bool:
+        if self.newest is None:
+            return True
+        lead = self.timeline.lead
+        if self.rules.stops_to_think:
+            return not (self.is_in_flight or lead)
+        latency = self.latency_ticks
+        is_stale = self.report.ticks - self.newest.tick >= self.rules.replan_ticks
+        if self.is_in_flight:
             # Once its verified rows cover the next request, the rest of this chunk would go unused.
             cover = 2 * latency + 2 if self._latest and self._latest.is_remote else latency
-            return is_stale and self._timeline.lead_of(self._newest) > cover
+            return is_stale and self.timeline.lead_of(self.newest) > cover
         if self._outlasts_half_a_chunk and not (self._latest and self._latest.chunk.drafted):
             # Asked any sooner, most of the answer would be for ticks that have passed.
             return 2 * lead <= self._chunk_steps
         return is_stale or lead <= latency + (latency > 0)
 
-    def request(self, observation: Observation, task: str, observed_s: float) -> None:
-        stamp, request = self._new_request(observation, task, observed_s)
-        self._runner.send(request)
-        self._listen_to(stamp)
+    def request(self, stamp: RequestStamp, request: Request) -> None:
+        self.runner.send(request)
+        self.await_reply(stamp)
 
-    def take(self) -> Step | None:
-        """The action for this tick, if there is one."""
-        if step := self._timeline.peek():
-            if self._running and self._running != step.stamp:
-                step = step._replace(seam=self._timeline.seam_at(step, self._running))
-            self._running = step.stamp
-            self._timeline.advance()
-            self._taken.append((self._clock.now(), step.action))
-        return step
+    def accept(self, reply: ChunkUpdate | Error) -> bool:
+        if (actions := self.take_actions(reply)) is not None and isinstance(reply, ChunkUpdate):
+            self.splice(actions, reply)
+        return actions is not None
+
+    def expire(self) -> None:
+        timeouts = self.rules.timeouts
+        oldest_s = self.clock.now() - timeouts.max_age_s
+        stamp = self.newest if self._is_awaited and not timeouts.is_provisional else None
+        if stamp and stamp.time_s < oldest_s and (self.is_in_flight or self.timeline.lead_of(stamp)):
+            self._expire(stamp, timeouts.max_age_s)
+        self.timeline.expire(oldest_s)
 
     def drop(self) -> None:
-        """Forget every action that is queued or on its way. A request is then due at once."""
-        self._timeline.clear()
-        self._timeline.executed += MOST_CHUNK_STEPS  # so that no policy blends the old plan into the new
-        self._taken.clear()
-        self._stop_listening()
-        self._newest = None
+        self.cancel()
+        self.newest = None
 
-    def restart(self, task: str) -> None:
-        """Drop everything, and have the policy reset and warm up. No request is due until it has."""
-        self.drop()
-        self._preparing = next(self._ids)
-        self._runner.send(Reset(self._preparing, task))
+    def await_reply(self, stamp: RequestStamp) -> None:
+        self.newest = stamp
+        self._is_awaited = self.is_in_flight = True
+        self._is_timed = False
 
-    def receive(self) -> Iterator[ChunkUpdate]:
-        """Vet and splice what has arrived for the newest request, and yield what passed."""
-        self._expire()
-        while (reply := self._runner.receive()) is not None:
-            if isinstance(reply, Error) and not reply.is_passing:
-                raise reply.error
-            if reply.id == self._preparing:
-                self._preparing = None
-            elif not isinstance(reply, Ready) and (delivery := self._hear(reply)):
-                yield delivery
+    def cancel(self) -> None:
+        self.runner.send(Cancel())
+        self._is_awaited = self.is_in_flight = False
+
+    def take_actions(self, reply: ChunkUpdate | Error) -> np.ndarray | None:
+        """Return the actions [rows, joints] of a reply to the newest request, unless they cannot be used."""
+        stamp = self.newest
+        if not (stamp and self._is_awaited and reply.id == stamp.request_id):
+            return None
+        if (actions := self.check(stamp, reply)) is None or isinstance(reply, Error):
+            return None
+        if self.rules.stops_to_think and not reply.chunk.complete:
+            return None
+        if (timeouts := self.rules.timeouts).is_provisional:
+            # A slow first answer may have compiled something, so it only sets the limit for the next.
+            max_age_s = timeouts.max_age_s
+            timeouts.adapt(reply.inference_s, len(actions))
+            if self.clock.now() - stamp.time_s > max_age_s:
+                self._expire(stamp, max_age_s)
+                return None
+            timeouts.is_provisional = False
+        self._time(stamp, reply, len(actions))
+        return actions
+
+    def splice(self, actions: np.ndarray, reply: ChunkUpdate) -> None:
+        assert self.newest
+        self.timeline.splice(self.newest, actions[: self.rules.most_rows], reply.chunk)
+        if self._outlasts_half_a_chunk and not self.rules.stops_to_think and reply.chunk.verdict != "passed":
+            self.warn("Inference outlasts half a chunk, so the robot holds between chunks.")
+
+    def check(self, stamp: RequestStamp, reply: ChunkUpdate | Error) -> np.ndarray | None:
+        """Return a reply's actions if they are valid, or else reject it."""
+        try:
+            if isinstance(reply, ChunkUpdate):
+                return read_only(
+                    finite_array("The policy's chunk", reply.chunk.actions, self.joints, rows=True)
+                )
+            problem = reply.error
+        except InputError as error:
+            problem = error
+        self.timeline.cancel(stamp)
+        self.cancel()
+        self.report.rejected_deliveries += 1
+        self.warn(f"A delivery was rejected, with its request's unsent actions. {problem}")
+        return None
+
+    def warn(self, message: str) -> None:
+        self.report.warn(message, log=policy_logger)
 
     @property
     def _outlasts_half_a_chunk(self) -> bool:
-        return 0 < self._chunk_steps < 2 * self._latency_ticks
+        return 0 < self._chunk_steps < 2 * self.latency_ticks
 
-    def _new_request(
-        self, observation: Observation, task: str, observed_s: float
-    ) -> tuple[RequestStamp, Request]:
-        """The chunk's first row is for the tick of the observation, which may be some ticks ago."""
-        timeline = self._timeline
-        since = [action for _, action in takewhile(lambda each: each[0] > observed_s, reversed(self._taken))]
+    def _time(self, stamp: RequestStamp, reply: ChunkUpdate, rows: int) -> None:
+        """Follow how many ticks recent requests took to give a usable action."""
+        chunk = reply.chunk
+        self._latest = reply
+        self.is_in_flight = not chunk.complete
+        if chunk.drafted and not chunk.passes:  # which says nothing of how long the policy takes
+            return
+        if not self._is_timed and (chunk.complete or stamp.executed + rows > self.timeline.executed):
+            self._is_timed = True
+            self._latencies.append(self.report.ticks - stamp.tick)
+            # A low median, so that one slow warm-up is forgotten with the next request.
+            self.latency_ticks = median_low(self._latencies)
+        if chunk.complete and not chunk.drafted:
+            self._chunk_steps = rows
+
+    def _expire(self, stamp: RequestStamp, max_age_s: float) -> None:
+        self.timeline.cancel(stamp)
+        self.cancel()
+        self.report.expired_requests += 1
+        self.warn(f"Actions expired, as their observation was over {max_age_s:g} s old.")
+
+
+class ChunkScheduler:
+    """Gives each tick its action, for one run. Nothing that is queued can outlast it."""
+
+    def __init__(self, policy: PolicySource, source: ChunkSource, ids: Iterator[int]) -> None:
+        """`source` is the policy itself, or a draft in front of it."""
+        self.timeline = policy.timeline
+        self._policy = policy
+        self._source = source
+        self._ids = ids
+        self._taken: deque[tuple[float, np.ndarray]] = deque(maxlen=_MOST_TICKS_BEHIND)  # when, and what
+        self._reset_id: int | None = None  # until the policy has answered it
+        self._running: RequestStamp | None = None
+
+    @property
+    def is_ready(self) -> bool:
+        return self._reset_id is None
+
+    @property
+    def is_due(self) -> bool:
+        return self.is_ready and self._source.is_due
+
+    def request(self, observation: Observation, task: str, observed_s: float) -> None:
+        """Ask for a chunk whose first row is for the observation's tick, which may be some ticks ago."""
+        timeline = self.timeline
+        since = [
+            action for _, action in takewhile(lambda taken: taken[0] > observed_s, reversed(self._taken))
+        ]
         continues = None
         if (running := timeline.peek()) and running.chunk.id is not None:
             del since[running.row :]  # stamps jitter, and this one must not precede the running chunk's
             continues = ChunkRow(running.chunk.id, running.row - len(since))
-        coming = filter(None, map(timeline.peek, range(self._latency_ticks)))
+        coming = filter(None, map(timeline.peek, range(self._policy.latency_ticks)))
         steps = [*reversed(since), *(step.action for step in coming)]
-        stamp = RequestStamp(next(self._ids), self._report.ticks, observed_s, timeline.executed - len(since))
-        request = Request(stamp.request_id, observation, task, None, self.lead, executed=stamp.executed)
+        executed = timeline.executed - len(since)
+        stamp = RequestStamp(next(self._ids), self._policy.report.ticks, observed_s, executed)
         # There is nothing to join if no action runs meanwhile.
-        return stamp, replace(request, committed=np.array(steps), continues=continues) if steps else request
+        committed, continues = (np.array(steps), continues) if steps else (None, None)
+        request = Request(
+            stamp.request_id, observation, task, committed, timeline.lead, True, continues, None, executed
+        )
+        self._source.request(stamp, request)
 
-    def _listen_to(self, stamp: RequestStamp) -> None:
-        self._newest = stamp
-        self._is_listening = self._is_in_flight = True
-        self._is_timed = False
+    def take(self) -> Step | None:
+        """Return the action for this tick, if there is one."""
+        if step := self.timeline.peek():
+            if self._running and self._running != step.stamp:
+                step = step._replace(seam=self.timeline.seam_at(step, self._running))
+            self._running = step.stamp
+            self.timeline.advance()
+            self._taken.append((self._policy.clock.now(), step.action))
+        return step
 
-    def _hear(self, reply: ChunkUpdate | Error) -> ChunkUpdate | None:
-        """The reply, if it was awaited and is sound."""
-        stamp = self._newest if self._is_listening else None
-        if stamp is None or reply.id != stamp.request_id:
-            return None
-        if (actions := self._vetted(stamp, reply)) is None or isinstance(reply, Error):
-            return None
-        if self._schedule.stops_to_think and not reply.chunk.complete:
-            return None
-        self._use(stamp, reply, actions)
-        return reply
+    def drop(self) -> None:
+        """Forget every action that is queued or on its way. A request is then due at once."""
+        self.timeline.clear()
+        self.timeline.executed += MOST_CHUNK_STEPS  # so that no policy blends the old plan into the new
+        self._taken.clear()
+        self._source.drop()
 
-    def _vetted(self, stamp: RequestStamp, reply: ChunkUpdate | Error) -> np.ndarray | None:
-        """Its actions, or None if it is rejected."""
-        if isinstance(reply, Error):
-            self._reject(stamp, reply.error)
-            return None
-        try:
-            return read_only(finite_array("The policy's chunk", reply.chunk.actions, self._joints, rows=True))
-        except InputError as error:
-            self._reject(stamp, error)
-            return None
+    def restart(self, task: str) -> None:
+        """Drop everything, and have the policy reset and warm up. No request is due until it has."""
+        self.drop()
+        self._reset_id = next(self._ids)
+        self._policy.runner.send(Reset(self._reset_id, task))
 
-    def _use(self, stamp: RequestStamp, delivery: ChunkUpdate, actions: np.ndarray) -> None:
-        self._timeline.splice(stamp, actions[: self._schedule.most_rows], delivery.chunk)
-        self._time(stamp, delivery, len(actions))
-
-    def _time(self, stamp: RequestStamp, delivery: ChunkUpdate, rows: int) -> None:
-        """Follow how many ticks recent requests took to give a usable action."""
-        chunk = delivery.chunk
-        self._latest = delivery
-        self._is_in_flight = not chunk.complete
-        if chunk.drafted and not chunk.passes:  # which says nothing of how long the policy takes
-            return
-        if not self._is_timed and (chunk.complete or self._timeline.lead_of(stamp)):
-            self._is_timed = True
-            self._latencies.append(self._report.ticks - stamp.tick)
-            # A low median, so that one slow warm-up is forgotten with the next request.
-            self._latency_ticks = median_low(self._latencies)
-        if chunk.complete and not chunk.drafted:
-            self._chunk_steps = rows
-        if self._outlasts_half_a_chunk and not self._schedule.stops_to_think:
-            self._warn_of_holds()
-
-    def _warn_of_holds(self) -> None:
-        self._warn("Inference outlasts half a chunk, so the robot holds between chunks.")
-
-    def _expire(self) -> None:
-        max_age_s = self._schedule.max_age_s
-        oldest_s = self._clock.now() - max_age_s
-        stamp = self._newest if self._is_listening else None
-        if stamp and stamp.time_s < oldest_s and (self._is_in_flight or self._timeline.lead_of(stamp)):
-            self._timeline.cancel(stamp)
-            self._stop_listening()
-            self._report.expired_requests += 1
-            self._warn(f"Actions expired, as their observation was over {max_age_s:g} s old.")
-        self._timeline.expire(oldest_s)
-
-    def _reject(self, stamp: RequestStamp, error: VlachunkError) -> None:
-        self._timeline.cancel(stamp)
-        self._stop_listening()
-        self._report.rejected_deliveries += 1
-        self._warn(f"A delivery was rejected, with its request's unsent actions. {error}")
-
-    def _warn(self, message: str) -> None:
-        self._report.warn(message, log=policy_logger)
-
-    def _stop_listening(self) -> None:
-        self._runner.send(Cancel())
-        self._is_listening = self._is_in_flight = False
+    def receive(self) -> Iterator[ChunkUpdate]:
+        """Pass what has arrived to the source, and yield what it accepted."""
+        self._source.expire()
+        while (reply := self._policy.runner.receive()) is not None:
+            if isinstance(reply, Error) and not reply.is_passing:
+                raise reply.error
+            if reply.id == self._reset_id:
+                self._reset_id = None
+            elif (
+                not isinstance(reply, Ready) and self._source.accept(reply) and isinstance(reply, ChunkUpdate)
+            ):
+                yield reply

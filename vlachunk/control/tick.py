@@ -1,145 +1,39 @@
 """The one tick, under both `Controller` and `Executor`. It neither sleeps nor touches a robot.
 
-Its caller takes it through `begin`, `observe` if there is a reading, `decide` and `end`. Any thread gives
-orders, and the tick follows them:
-
-    RUNNING --pause--> PAUSED --resume--> RUNNING
-    RUNNING or PAUSED --go_home--> HOMING --arrival--> PAUSED, or RUNNING if `resume` came on the way
-    any mode --take_over--> LEADING --resume--> RUNNING, or PAUSED if the leader fails
-
-A stop lies over whichever mode it finds, and lasts to the end of the episode. A pause outlasts the episode.
+Its caller takes it through `begin`, `observe` if there is a reading, `decide` and `end`.
 """
 
 import math
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
-from enum import Enum
-from functools import partial
-from threading import RLock
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from itertools import pairwise
+from statistics import median
 from types import MappingProxyType
 from typing import NamedTuple
 
 import numpy as np
 
+from vlachunk.cameras import FROZEN_S, CameraWatch
 from vlachunk.control.background import notify
-from vlachunk.control.binding import CRAWL, Binding
+from vlachunk.control.binding import CRAWL, CRAWL_VELOCITY, Binding
 from vlachunk.control.clocks import Clock
 from vlachunk.control.leader import Leader, Takeover
-from vlachunk.control.limits import Limiter, Safety, describe_untrained_state, read_pose
+from vlachunk.control.limits import Limiter
 from vlachunk.control.messages import ChunkUpdate
+from vlachunk.control.orders import Mode, OperatorState
+from vlachunk.control.pose import DOUBT_S
 from vlachunk.control.runners import READY_TIMEOUT_S
+from vlachunk.control.safety import Safety, Timeouts
 from vlachunk.control.scheduler import ChunkScheduler, Step
-from vlachunk.control.trace import Hold, RunReport, Tick
+from vlachunk.control.trace import LAST_TICKS, Hold, RunReport, Tick
 from vlachunk.errors import InputError, PolicyError, RobotError
-from vlachunk.observations import FROZEN_S, CameraWatch, FrameCopier, History, read_only, read_state
-from vlachunk.types import Reading
+from vlachunk.observations import History, RobotObservation
 
-_SENDING_TIMEOUT_S = 0.5  # the driver may be stuck
 STALL_S = 0.5  # a tick that is this late ends the plan, and any speed
 _FIRST_ACTION_TIMEOUTS = 3  # a policy's first call may compile, and nothing is moving yet
-_DOUBT_S = 0.25  # for which a joint's sudden new pose may be a wrong reading
 _WATCH_S = 0.09  # between two looks for a frozen camera
-
-
-class Mode(Enum):
-    RUNNING = "running"
-    PAUSED = "paused"
-    HOMING = "going home"
-    LEADING = "taken over"
-
-
-@dataclass(frozen=True)
-class Orders:
-    mode: Mode = Mode.RUNNING
-    is_stopped: bool = False
-    resumes_at_home: bool = False
-    task: str | None = None  # in place of the run's own
-    interruptions: int = 0  # counted, so that a pause between two ticks is not missed
-
-    @property
-    def lets_the_policy_drive(self) -> bool:
-        return self.mode is Mode.RUNNING and not self.is_stopped
-
-    def interrupted(self, mode: Mode) -> "Orders":
-        return replace(self, mode=mode, resumes_at_home=False, interruptions=self.interruptions + 1)
-
-
-class OperatorState:
-    def __init__(self) -> None:
-        self.orders = Orders()
-        self._lock = RLock()  # a signal's handler may give an order in the midst of another
-        # A tick holds this from reading the orders until its command has left.
-        self.sending = RLock()
-
-    def pause(self) -> None:
-        self._interrupt(lambda now: now.interrupted(Mode.PAUSED))
-
-    def go_home(self) -> None:
-        self._interrupt(lambda now: now if now.is_stopped else now.interrupted(Mode.HOMING))
-
-    def take_over(self) -> None:
-        self._interrupt(lambda now: now if now.mode is Mode.LEADING else now.interrupted(Mode.LEADING))
-
-    def stop(self) -> None:
-        self._interrupt(lambda now: replace(now.interrupted(now.mode), is_stopped=True))
-
-    def resume(self) -> None:
-        def resumed(now: Orders) -> Orders:
-            if now.is_stopped:
-                return now
-            if now.mode is Mode.HOMING:
-                return replace(now, resumes_at_home=True)
-            if now.mode is Mode.LEADING:
-                return now.interrupted(Mode.RUNNING)
-            return replace(now, mode=Mode.RUNNING)
-
-        order = self._interrupt if self.orders.mode is Mode.LEADING else self._change
-        order(resumed)
-
-    def set_task(self, task: str) -> None:
-        self._change(lambda now: replace(now, task=task))
-
-    def arrive_home(self, followed: Orders) -> None:
-        """From the tick, which was following these orders."""
-
-        def arrived(now: Orders) -> Orders:
-            if now.interruptions != followed.interruptions:
-                return now
-            return replace(now, mode=Mode.RUNNING if now.resumes_at_home else Mode.PAUSED)
-
-        self._change(arrived)
-
-    def is_leading(self, followed: Orders) -> bool:
-        """Whether the takeover of these orders still stands."""
-        now = self.orders
-        return now.mode is Mode.LEADING and now.interruptions == followed.interruptions
-
-    def lose_leader(self, followed: Orders) -> None:
-        """From the tick."""
-        self._change(lambda now: now.interrupted(Mode.PAUSED) if self.is_leading(followed) else now)
-
-    def end_episode(self) -> None:
-        def ended(now: Orders) -> Orders:
-            is_running = now.mode is Mode.RUNNING or (now.mode is Mode.HOMING and now.resumes_at_home)
-            return Orders(Mode.RUNNING if is_running else Mode.PAUSED, interruptions=now.interruptions)
-
-        self._change(ended)
-
-    def _interrupt(self, change: Callable[[Orders], Orders]) -> None:
-        """Once this returns, no command that was decided before it is still to be sent."""
-        self._change(change)
-        if self.sending.acquire(timeout=_SENDING_TIMEOUT_S):
-            self.sending.release()
-
-    def _change(self, change: Callable[[Orders], Orders]) -> None:
-        with self._lock:
-            while True:
-                before = self.orders
-                after = change(before)
-                if self.orders is before:  # or a signal's handler came between
-                    self.orders = after
-                    return
+_SLOW_RATE = 0.85  # of the one that was asked for
 
 
 class Decision(NamedTuple):
@@ -160,30 +54,30 @@ class Decision(NamedTuple):
 class TickLoop:
     binding: Binding
     _safety: Safety
+    _timeouts: Timeouts
     task: str
     _scheduler: ChunkScheduler
     _operator: OperatorState
     _clock: Clock
     report: RunReport
-    _home: Sequence[float] | None = None  # a pose [joints], by default the first one
+    _cameras: CameraWatch
+    _home: dict[int, float] | None = None  # by default the first pose
     _leader: Leader | None = None
 
     def __post_init__(self) -> None:
+        self.reader = self.binding.make_reader()
         self.limiter: Limiter | None = None  # from the first observation on
-        self._orders = self._operator.orders  # as last followed
+        self.is_ending = False  # the episode is over, so the policy is no longer asked
+        self.orders = self._operator.orders  # as last followed
+        self._mode = self.orders.mode  # which the episode's end overrides
         self._way_home: Iterator[np.ndarray] | None = None
         self._takeover: Takeover | None = None
         self._has_led = False  # in this takeover
         self._is_new_task = not self._scheduler.is_ready
-        binding = self.binding
-        spec = binding.policy
-        self._frames = FrameCopier(binding.cameras)
-        self._history = History(spec)
-        self._watches = [] if binding.robot.is_simulated else list(map(CameraWatch, binding.cameras.values()))
+        self._history = History(self.binding.policy)
         self._watched_s = -math.inf
         self._frozen: list[str] = []  # the cameras that the robot holds for
-        self._strayed_s: float | None = None  # since when a joint is not where it was sent
-
+        self._untrusted_s: float | None = None  # since when the robot holds for a wrong reading
         self._wants_chunk = False
         self._deliveries: list[ChunkUpdate] = []
         self._state: np.ndarray | None = None
@@ -194,53 +88,53 @@ class TickLoop:
         self._alive_s = math.inf  # when the loop was last seen to run
 
     @property
-    def bears_lost_commands(self) -> bool:
-        """Whether the last command failed in a way that may pass."""
-        return 0 < self._lost_commands <= self._safety.max_failed_reads
+    def is_finished(self) -> bool:
+        """Whether the robot needs no more ticks, after `finish`."""
+        is_waiting = (
+            self._failed_reads or self._lost_commands or not (self.limiter and self.limiter.is_settled)
+        )
+        return self._mode is Mode.PAUSED and not is_waiting
 
     def begin(self, task: str) -> bool:
-        """Whether this tick needs a reading. A simulation's are costly, and nobody moves it by hand."""
-        self._notice_a_stall()
-        self._follow_orders(task)
-        self._deliveries += self._scheduler.receive()
+        """Return whether this tick needs a reading. A simulation's are costly, and the policy's are enough."""
+        self._update(task)
         self._wants_chunk = self._scheduler.is_due
-        is_blind = self.limiter is None or self._failed_reads > 0 or self._strayed_s is not None
         always_reads = self.binding.policy.history > 1 or not self.binding.robot.is_simulated
-        return is_blind or self._is_due or always_reads or self._orders.mode is Mode.LEADING
+        is_blind = self.limiter is None or self._failed_reads > 0
+        return always_reads or is_blind or self._wants_chunk or self._mode is not Mode.RUNNING
 
-    def observe(self, reading: Reading, observed_s: float) -> None:
-        spec = self.binding.policy
-        state = read_only(read_state(reading, self.binding.state_keys, self.binding.cameras.values()))
-        pose = read_pose(reading, self.binding.joints)
-        self.limiter = self.limiter or self._start(state, pose)
-        self.limiter.measure(pose)
-        self._state = state
+    def observe(self, observation: RobotObservation) -> None:
+        limiter = self.limiter = self.limiter or self._start(observation)
+        limiter.measure(observation, is_paused=self._was_paused)
+        self._state = observation.state
         self._failed_reads = 0
-        self._watch_pose(self.limiter)
+        if limiter.pose.untrusted or self._untrusted_s is not None:
+            self._doubt_pose(limiter, observation)
+        if self.is_ending or not limiter.trusts_pose:
+            return
         # A tick that copies the frames is the slowest, so the watch prefers another.
-        if self._frozen or self._clock.now() - self._watched_s >= _WATCH_S * (1 + self._is_due):
-            self._watch_cameras(reading, state)
-        if self._is_due or spec.history > 1:
-            self._history.add(self._frames.observe(reading, state))
-        if self._is_due:
-            self._scheduler.request(self._history.latest(), self.task, observed_s)
+        if self._frozen or self._clock.now() - self._watched_s >= _WATCH_S * (1 + self._wants_chunk):
+            self._watch_cameras(limiter, observation)
+        is_due = self._wants_chunk and self._mode is Mode.RUNNING and not self._frozen
+        if is_due or self.binding.policy.history > 1:
+            self._history.add(self.reader.for_policy(observation))
+        if is_due:
+            self._scheduler.request(self._history.latest(), self.task, observation.time_s)
 
     def miss_reading(self, error: Exception) -> None:
-        """The tick holds. After too many in a row, this raises the error."""
+        """Hold for this tick. After too many in a row, raise the error."""
         self._failed_reads += 1
-        self._bear(error, "reading", self._failed_reads)
+        self._raise_if_too_many(error, "reading", self._failed_reads)
 
     def sent(self, error: Exception | None) -> None:
-        """After a lost command, the next tick holds. After too many in a row, this raises the error."""
+        """After a lost command, hold for the next tick. After too many in a row, raise the error."""
         self._lost_commands = self._lost_commands + 1 if error else 0
         if error:
-            self._bear(error, "command", self._lost_commands)
+            self._raise_if_too_many(error, "command", self._lost_commands)
 
     def decide(self, task: str) -> Decision:
         """Call it while holding the operator's `sending`, and send the command before letting go."""
-        is_pose_stale = self._notice_a_stall()
-        self._follow_orders(task)  # again, so that an order that came during the reading counts
-        self._deliveries += self._scheduler.receive()
+        is_pose_stale = self._update(task)  # again, so that an order that came during the reading counts
         limiter = self.limiter
         cause = Hold.STALLED if is_pose_stale else self._cause_to_hold()
         if limiter is None or (is_pose_stale and not limiter.is_moving):
@@ -249,25 +143,20 @@ class TickLoop:
             self._way_home = self._way_home or limiter.way_home()
             if (command := next(self._way_home, None)) is not None:
                 return Decision(command, hold=Hold.HOMING)
-            self._operator.arrive_home(self._orders)
-            limiter.restart()
+            self._end_homing(limiter)
             cause = Hold.PAUSED
         if cause is Hold.HANDING_OVER:
             return self._follow_leader(limiter)
         if not cause and (step := self._scheduler.take()):
-            command, causes = limiter.follow(step.action)
+            command, causes = limiter.follow(step.action.tolist())
             return Decision(command, step, None, causes)
-        return Decision(limiter.hold(), hold=cause or Hold.STARVED)
+        last = limiter.last
+        command = limiter.hold()
+        is_needless = self.is_ending and command is last and not self._lost_commands
+        return Decision(None if is_needless else command, hold=cause or Hold.STARVED)
 
     def end(self, decision: Decision, lateness_s: float) -> Tick:
-        """Once the command is sent, and the limiter knows what the robot made of it."""
-        tick = self.describe(decision, lateness_s)
-        self.report.add(tick)
-        if tick.limited:
-            self._warn_of_limits(tick)
-        return tick
-
-    def describe(self, decision: Decision, lateness_s: float) -> Tick:
+        """Describe the tick, once the command is sent and the limiter knows what the robot made of it."""
         now_s = self._clock.now()
         step = decision.step
         if not self.report.ticks:
@@ -280,7 +169,7 @@ class TickLoop:
             request_id=step.stamp.request_id if step else None,
             row=step.row if step else None,
             observation_age_s=now_s - step.stamp.time_s if step else None,
-            lead=self._scheduler.lead,
+            lead=self._scheduler.timeline.lead,
             overrun=lateness_s > 0.5 / self.binding.fps,
             deliveries=tuple(self._deliveries),
             limited=bool(decision.limited_by),
@@ -294,23 +183,29 @@ class TickLoop:
             limits=self.limiter.joints if self.limiter else None,
             seam=step.seam if step else None,
             drafted=bool(step and step.chunk.drafted),
+            intervention=decision.led is not None and decision.hold is None,
         )
-        tick.intervention = self._orders.mode is Mode.LEADING and not tick.paused
         self._deliveries = []
         self._state = None
+        if not self.is_ending:
+            self.report.add(tick)
+            self._warn_of(tick)
         return tick
 
     def require_progress(self, tick: Tick) -> None:
-        """Both the ticks and the time must have run out, as a caller's own loop may be fast or late."""
+        """Raise if there has been no action for too long, in ticks and in time, as a caller may be late."""
         now_s = self._clock.now()
         fps = self.binding.fps
-        is_held_by_order = not self._orders.lets_the_policy_drive
-        if not tick.starved or is_held_by_order or (self._is_new_task and self._scheduler.is_ready):
+        if (
+            not tick.starved
+            or self._mode is not Mode.RUNNING
+            or (self._is_new_task and self._scheduler.is_ready)
+        ):
             self._starved_ticks = 0
             self._fed_s = now_s
         self._is_new_task &= not self._scheduler.is_ready
         self._starved_ticks += tick.starved
-        timeout_s = self._safety.policy_timeout_s
+        timeout_s = self._timeouts.policy_s
         if tick.action is None:
             timeout_s = max(timeout_s * _FIRST_ACTION_TIMEOUTS, self.binding.policy.start_timeout_s)
         if self._is_new_task:  # a new wording may load an encoder
@@ -326,38 +221,70 @@ class TickLoop:
             f"and {report.stalls} were dropped as the loop stalled."
         )
 
+    def finish(self, may_go_home: bool) -> None:
+        """End the episode. Later ticks take the robot home, unless the operator has it paused or taken over."""
+        last = self._operator.end_episode()
+        self.orders = last.interrupted(last.mode)  # so that any later order counts as a new one
+        self._mode = Mode.HOMING if may_go_home and last.mode in (Mode.RUNNING, Mode.HOMING) else Mode.PAUSED
+        self.is_ending = True
+        self._end_takeover()
+        self._break_off()
+
     @property
-    def _is_due(self) -> bool:
-        trusts_reading = not self._frozen and self._strayed_s is None
-        return self._wants_chunk and self._orders.lets_the_policy_drive and trusts_reading
+    def _was_paused(self) -> bool:
+        ticks = self.report.last_ticks
+        return self._mode is Mode.PAUSED or bool(ticks and ticks[-1].hold is Hold.PAUSED)
+
+    def _update(self, task: str) -> bool:
+        """Take in new orders and chunks. Return whether the loop has stalled since the last call."""
+        has_stalled = self._notice_a_stall()
+        self._follow_orders(task)
+        if not self.is_ending:
+            self._deliveries += self._scheduler.receive()
+        return has_stalled
 
     def _cause_to_hold(self) -> Hold | None:
-        orders = self._orders
-        if orders.mode is Mode.PAUSED or orders.is_stopped:
+        if self._mode is Mode.PAUSED:
             return Hold.PAUSED
         if self._failed_reads:
             return Hold.FAILED_READING
         if self._lost_commands:
             return Hold.LOST_COMMAND
-        if self._strayed_s is not None:
+        if self.limiter and not self.limiter.trusts_pose:
             return Hold.STRAYED
-        if orders.mode is Mode.HOMING:
+        if self._mode is Mode.HOMING:
             return Hold.HOMING
         if self._frozen:
             return Hold.FROZEN_CAMERA
-        if orders.mode is Mode.LEADING:
+        if self._mode is Mode.LEADING:
             return Hold.HANDING_OVER
         return Hold.WARMING_UP if self._is_new_task and not self._scheduler.is_ready else None
+
+    def _end_homing(self, limiter: Limiter) -> None:
+        if not limiter.is_home:
+            self.report.warn("The robot could not get home, so it holds where it is. A joint may be blocked.")
+        if self.is_ending:
+            self._mode = Mode.PAUSED
+        else:
+            self._operator.end_mode(self.orders, has_arrived=limiter.is_home)
+        limiter.restart()
 
     def _follow_leader(self, limiter: Limiter) -> Decision:
         assert self._leader
         if self._takeover is None:
-            is_wanted = partial(self._operator.is_leading, self._orders)
-            self._takeover = Takeover(self._leader, limiter, self._safety, self._clock, is_wanted)
+            operator = self._operator
+            began = self.orders.interruptions
+            self._takeover = Takeover(
+                self._leader,
+                limiter,
+                self._safety,
+                self._clock,
+                lambda: operator.orders.interruptions == began,
+            )
         target = self._takeover.next_target()
         if problem := self._takeover.problem:
-            self.report.warn(f"{problem} The robot is paused.", f"leader {self._orders.interruptions}")
-            self._operator.lose_leader(self._orders)
+            self.report.warn(f"{problem} The robot is paused.", f"leader {self.orders.interruptions}")
+            self._operator.end_mode(self.orders)
             return Decision(limiter.hold(), hold=Hold.PAUSED)
         if target is None:
             return Decision(limiter.hold(), hold=Hold.HANDING_OVER)
@@ -365,25 +292,33 @@ class TickLoop:
             self._has_led = True
             self.report.takeovers += 1
             notify("The leader has the robot.")
-        command, causes = limiter.follow(target.action)
+        command, causes = limiter.follow(target.action.tolist(), is_leader=True)
         return Decision(command, None, Hold.HANDING_OVER if target.is_easing else None, causes, target.action)
 
     def _follow_orders(self, task: str) -> None:
-        earlier = self._orders
-        self._orders = self._operator.orders
-        task = task if self._orders.task is None else self._orders.task
-        is_interrupted = self._orders.interruptions != earlier.interruptions
+        orders = self._operator.orders
+        is_interrupted = orders.interruptions != self.orders.interruptions
+        self.orders = orders
+        if self.is_ending:
+            if is_interrupted and (orders.is_stopped or orders.mode is not Mode.HOMING):
+                self._mode = Mode.PAUSED
+                self._break_off()
+            return
+        self._mode = Mode.PAUSED if orders.is_stopped else orders.mode
+        task = task if orders.task is None else orders.task
         if is_interrupted:
-            self._way_home = None
-            if self._takeover:
-                self._takeover.end()
-            self._takeover = None
-            self._has_led = False
+            self._end_takeover()
         if is_interrupted or task != self.task:
             self._is_new_task |= task != self.task
             self.task = task
             self._break_off()
             self._scheduler.restart(task)
+
+    def _end_takeover(self) -> None:
+        if self._takeover:
+            self._takeover.end()
+        self._takeover = None
+        self._has_led = False
 
     def _notice_a_stall(self) -> bool:
         """After one, the plan is about a scene that has gone."""
@@ -395,59 +330,78 @@ class TickLoop:
         self.report.stalls += 1
         self.report.warn(f"The loop stood still for {stood_s:.1f} s, so its plan was dropped.", "stall")
         self._break_off()
-        self._way_home = None
         return True
 
     def _break_off(self) -> None:
-        """What follows starts from a new observation, and from the measured pose."""
+        """Have whatever follows start from a new observation, and from the measured pose."""
         self._history.clear()
         self._scheduler.drop()
+        self._way_home = None
         if self.limiter:
             self.limiter.restart()
         if self._takeover:
             self._takeover.restart()
 
-    def _bear(self, error: Exception, call: str, in_a_row: int) -> None:
+    def _raise_if_too_many(self, error: Exception, call: str, in_a_row: int) -> None:
         if in_a_row > self._safety.max_failed_reads:
             error.add_note(f"Failed {call}s in a row: {in_a_row}.")
             raise error
         self.report.warn(f"A {call} failed, so the robot held for a tick: {error!r}", f"failed {call}")
 
-    def _start(self, state: np.ndarray, pose: list[float]) -> Limiter:
-        binding = self.binding
-        if problem := describe_untrained_state(state, binding.state_keys, binding.policy):
+    def _start(self, observation: RobotObservation) -> Limiter:
+        if problem := self.binding.describe_untrained_state(observation.state):
             if self._safety.refuse_untrained_state:
                 raise InputError(
                     f"{problem} To run it so, pass --force, or `Safety(refuse_untrained_state=False)`."
                 )
             self.report.warn(problem)
-        return Limiter(binding.joints, binding.fps, pose, self._home)
+        return Limiter(self.binding, observation, self._clock, self._home)
 
-    def _warn_of_limits(self, tick: Tick) -> None:
-        if any(joint.crawls and joint.key in tick.limited_by for joint in self.binding.joints):
+    def _warn_of(self, tick: Tick) -> None:
+        if tick.limited and any(
+            joint.crawls and joint.key in tick.limited_by for joint in self.binding.joints
+        ):
             self.report.warn(
-                f"Nothing states some joints' units or ranges, so they move by {CRAWL:g} a second at most. "
-                "Give --max-step, or `Safety(max_step=...)`."
+                f"Nothing states some joints' units or ranges, so a position moves by {CRAWL:g} a second at "
+                f"most, and a velocity is at most {CRAWL_VELOCITY:g}. Give --max-step, or `Safety(max_step=...)`."
             )
-        else:
+        elif tick.limited:
             self.report.warn("An action was past a limit on position or step, and was cut to it.")
+        if self.report.ticks % (LAST_TICKS // 4) == 0:
+            period_s = median(
+                later.time_s - earlier.time_s for earlier, later in pairwise(self.report.last_ticks)
+            )
+            if period_s * self.binding.fps * _SLOW_RATE > 1:
+                rates = f"{1 / period_s:.3g} Hz, not {self.binding.fps:g}"
+                self.report.warn(f"The loop runs at {rates}, so the robot is slower than the policy.", "rate")
 
-    def _watch_pose(self, limiter: Limiter) -> None:
-        """To follow a wrong reading at once would fling the arm, so the robot holds until it has lasted."""
+    def _doubt_pose(self, limiter: Limiter, observation: RobotObservation) -> None:
+        """Hold for as long as a reading cannot be true, and end the run if it stays so."""
         now_s = self._clock.now()
-        if not limiter.has_strayed:
-            self._strayed_s = None
-        elif self._strayed_s is None:
-            self._strayed_s = now_s
-        elif now_s - self._strayed_s >= _DOUBT_S:
-            self.report.warn("A joint was moved by something else, so the robot went on from its new pose.")
-            self._strayed_s = None
-            self._way_home = None
-            self._break_off()
+        if (tracker := limiter.pose.untrusted) is None:
+            self._untrusted_s = None
+            if limiter.last is None:  # the first reading may have been the wrong one
+                self.limiter = self._start(observation)
+                self._break_off()
+            return
+        if self._untrusted_s is None or self._mode is Mode.PAUSED:
+            self._untrusted_s = now_s
+        if now_s - self._untrusted_s < DOUBT_S - 1 / self.binding.fps:
+            return
+        leap = f"{tracker.joint.key} leapt from {tracker.position:.4g} to {tracker.reading:.4g}"
+        if now_s - self._untrusted_s > self._safety.robot_timeout_s:
+            raise RobotError(
+                f"The reading of {leap}, which no command explains, and stayed. Check its sensor."
+            )
+        self.report.warn(f"The reading of {leap}, so the robot held.", "wrong reading")
+        self._break_off()
 
-    def _watch_cameras(self, reading: Reading, state: np.ndarray) -> None:
+    def _watch_cameras(self, limiter: Limiter, observation: RobotObservation) -> None:
         self._watched_s = self._clock.now()
-        frozen = [each.key for each in self._watches if each.is_frozen(reading, state, self._watched_s)]
+        if self.binding.robot.is_simulated:
+            return
+        moved = limiter.take_moved_joints()
+        frozen = self._cameras.find_frozen(observation.frames, observation.state, moved, self._watched_s)
         for key in frozen:
             self.report.warn(f"The camera {key!r} has repeated one frame for {FROZEN_S:g} s.")
         if self._safety.hold_on_frozen_camera:

@@ -20,9 +20,9 @@ from typing import IO, Any, NamedTuple
 import numpy as np
 
 from vlachunk.control.background import JobThread, notify
-from vlachunk.control.binding import Binding
-from vlachunk.control.limits import Joint, Safety
+from vlachunk.control.binding import Binding, Joint
 from vlachunk.control.messages import ChunkUpdate
+from vlachunk.control.safety import Safety
 from vlachunk.errors import WriteError, logger
 from vlachunk.files import Json, make_folder
 from vlachunk.spec import joint_name
@@ -260,6 +260,8 @@ class Trace:
 
     def require_working(self) -> None:
         """Lines wait in memory while the disk stalls or is full, but not for ever."""
+        if error := self._jobs.error:
+            raise WriteError(f"Cannot write the trace {self.path}: {error!r}.") from error
         if self._jobs.backlog > _MOST_WAITING:
             raise WriteError(f"Cannot write the trace {self.path}: the disk has stalled.")
         if time.monotonic() - self._file.failing_since_s > _PATIENCE_S:
@@ -268,8 +270,8 @@ class Trace:
     def flush(self) -> None:
         """Wait for all that was added to be on the disk."""
         self._jobs.put(self._file.close)
-        cause = self._file.failure if self._jobs.wait(_FLUSH_TIMEOUT_S) else "the disk has stalled"
-        if cause:
+        is_done = self._jobs.wait(_FLUSH_TIMEOUT_S)
+        if cause := (self._file.failure or self._jobs.error) if is_done else "the disk has stalled":
             raise WriteError(f"The trace {self.path} lacks its end: {cause}.")
 
 

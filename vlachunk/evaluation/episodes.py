@@ -15,9 +15,9 @@ import numpy as np
 
 from vlachunk.control.clocks import Clock, MeasuredCost, PassCost, VirtualClock, WallClock
 from vlachunk.control.executor import Executor
-from vlachunk.control.limits import Safety
 from vlachunk.control.messages import Ready, Request, Reset, Session
 from vlachunk.control.runners import BasePolicy, Runner, as_policy
+from vlachunk.control.safety import Safety
 from vlachunk.control.trace import RunReport, Tick, Trace
 from vlachunk.errors import InputError, PolicyError, VlachunkError
 from vlachunk.evaluation.statistics import TickTally, roughness

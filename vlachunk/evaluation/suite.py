@@ -8,7 +8,6 @@ from typing import Annotated, Any, Literal, Self
 
 import pydantic
 
-from vlachunk.control.limits import MAX_FPS
 from vlachunk.control.scheduler import MODES
 from vlachunk.errors import InputError, require_choice
 from vlachunk.files import Json, bundled
@@ -16,6 +15,7 @@ from vlachunk.observations import require_instruction
 from vlachunk.settings import Count, Many, Settings, describe_invalid, read_yaml, typed, validated
 from vlachunk.sim.env import MAX_TICKS
 from vlachunk.sim.scenes import DEFAULT_POLICY, DEFAULT_SCENE, SCENE_NAMES
+from vlachunk.spec import MAX_FPS
 from vlachunk.types import DECODINGS
 
 MAX_EPISODES = 200_000  # in a whole suite

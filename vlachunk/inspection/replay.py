@@ -8,12 +8,12 @@ from pathlib import Path
 import numpy as np
 from tqdm import tqdm
 
-from vlachunk.control.binding import RobotSpec, bind
-from vlachunk.control.limits import Safety
+from vlachunk.control.binding import bind
 from vlachunk.control.runners import BasePolicy
+from vlachunk.control.safety import Safety
 from vlachunk.errors import ChunkError, InputError, logger
+from vlachunk.hardware import RobotSpec
 from vlachunk.inspection.trace import RunTrace
-from vlachunk.observations import FrameCopier, read_state
 from vlachunk.robots.spool import WALL_TIME
 from vlachunk.spec import REPLAN_TICKS
 from vlachunk.training.dataset import Dataset, spread
@@ -39,15 +39,14 @@ def replay(
         logger.warning(binding.order_notice)
     columns = [trace.joints.index(key) for key in binding.action_keys]
     actions = np.full_like(trace["action"], np.nan)
-    observer = FrameCopier(binding.cameras)
+    reader = binding.make_reader()
     frames = spread(list(ticks)[::REPLAN_TICKS], most_requests)
     for frame in tqdm(frames, "replay", unit="chunk", mininterval=1):
         seen, task = next(dataset.requests(range(frame, frame + 1)))
         reading = dict(zip(dataset.state_names, seen["agent_pos"].tolist(), strict=True)) | seen["pixels"]
         policy.reset()
         with suppress(ChunkError):
-            state = read_state(reading, binding.state_keys, binding.cameras.values())
-            rows = policy.predict(observer.observe(reading, state), task).actions
+            rows = policy.predict(reader.for_policy(reader.read(reading, 0.0)), task).actions
             tick = ticks[frame]
             count = int((trace["episode"][tick : tick + len(rows)] == trace["episode"][tick]).sum())
             actions[tick : tick + count, columns] = rows[:count]

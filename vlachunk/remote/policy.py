@@ -66,9 +66,13 @@ class RemoteRunner(QueueRunner):
             raise PolicyError(str(error)) from None
 
     def send(self, message: Message) -> None:
-        self._loop.call_soon_threadsafe(self._queue, message)
+        try:
+            self._loop.call_soon_threadsafe(self._queue, message)
+        except RuntimeError:  # another thread has closed it
+            self.close()
 
     def close(self) -> None:
+        self._replies.put(Error(None, PolicyError("The policy was closed.")))  # for a thread that is waiting
         with suppress(RuntimeError):  # it is closed already
             self._loop.call_soon_threadsafe(self._task.cancel)
 
@@ -143,10 +147,15 @@ class _RemoteSession(Session):
 
     def __init__(self, runner: RemoteRunner) -> None:
         self.runner = runner
-        self.close = weakref.finalize(self, self.runner.close)
+        self._close_runner = weakref.finalize(self, self.runner.close)
         self._newest = -1  # the id of the last message
         self._turn = RLock()  # or one thread could take the reply that another waits for
         self._others: list[_RemoteSession] = []  # for batches
+
+    def close(self) -> None:
+        self._close_runner()
+        for other in self._others:
+            other.close()
 
     def answer(self, request: Request) -> Iterator[Chunk]:
         yield from self._chunks(self._send(request))
@@ -208,7 +217,7 @@ class _RemoteSession(Session):
                         yield (chunk := reply.chunk)
         finally:
             with self._turn:
-                if request.id == self._newest and not (chunk and chunk.complete) and self.close.alive:
+                if request.id == self._newest and not (chunk and chunk.complete) and self._close_runner.alive:
                     self.runner.send(Cancel())
 
 

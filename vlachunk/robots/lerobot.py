@@ -18,6 +18,7 @@ from lerobot.utils.import_utils import register_third_party_plugins
 
 from vlachunk.control.binding import renamed
 from vlachunk.errors import InputError, RobotError, require_choice
+from vlachunk.hardware import Robot
 from vlachunk.sim.robot import SimulatedRobot
 from vlachunk.sim.scenes import register_with_lerobot
 from vlachunk.spec import PolicySpec
@@ -69,10 +70,12 @@ def make_robot(config: RobotConfig) -> Any:
         raise RobotError(f"LeRobot cannot set up the robot: {error}") from error
 
 
-def make_leader(config: TeleoperatorConfig) -> Any:
+def make_leader(config: TeleoperatorConfig, robot: Robot) -> Any:
     """It is not connected."""
     try:
-        return make_teleoperator_from_config(config)
+        return make_teleoperator_from_config(
+            config, arm_action_prefix=getattr(robot, "arm_action_prefix", "")
+        )
     except Exception as error:
         raise RobotError(f"LeRobot cannot set up the leader: {error}") from error
 

@@ -84,7 +84,11 @@ class Recorder:
             raise WriteError(f"The run ends, since its recording has: {self._cut_short}.")
         if tick.hold is Hold.HANDING_OVER:  # a gap that the operator asked for
             self._last_s = None
-        if tick.action is None or tick.reading is None or tick.paused:
+        is_false = tick.hold in (
+            Hold.FROZEN_CAMERA,
+            Hold.STRAYED,
+        )  # the reading, which no policy should learn from
+        if tick.action is None or tick.reading is None or tick.paused or is_false:
             return
         if self._last_s is not None and tick.time_s - self._last_s > _GAP_PERIODS / self._fps:
             self._gaps += 1

@@ -32,6 +32,7 @@ class Console:
         self.lines: deque[str] = deque()  # stripped, and the oldest first
         self.typed = ""  # since the last line
         self.hotkeys: Mapping[str, str] = {}  # during an episode, the line that each key stands for
+        self.takes_only_commands = False  # in an episode, since other keys are driving the robot
         self._on_key: Callable[[], object] | None = None
         self._arrived = Event()
         self._reader = Thread(target=self._read, daemon=True)
@@ -93,13 +94,16 @@ class Console:
             self._take("\n")
 
     def _take(self, key: str) -> None:
-        # Where the terminal passes each key on, it passes Enter as it is.
-        if key == "\n" or (key == "\r" and self._on_key):
+        is_in_command = self.typed.startswith("/")
+        if key in self.hotkeys and self._on_key and not (is_in_command and key == " "):
+            self.lines.append(self.hotkeys[key])
+            self.typed = ""  # a stray key must not keep the operator from the robot
+        elif self.takes_only_commands and self._on_key and not (is_in_command or key in "/\r\n"):
+            self.typed = ""
+        elif key == "\n" or (key == "\r" and self._on_key):  # where each key is passed on, so is Enter
             self.lines.append(self.typed.strip())
             self.typed = ""
             self._arrived.set()
-        elif key in self.hotkeys and self._on_key and not self.typed:
-            self.lines.append(self.hotkeys[key])
         elif key in _ERASE:
             self.typed = self.typed[:-1]
         else:

@@ -37,6 +37,7 @@ class SessionPlan:
     first_seed: int | None  # None for a real robot
     is_interactive: bool
     has_leader: bool = False
+    has_keyboard: bool = False  # in the leader, whose keys also reach our terminal
 
     @property
     def is_judged(self) -> bool:
@@ -174,13 +175,14 @@ class RobotSession:
         self._working_s += 0 if self._runner.outcome else spent_s
         self._last_tick_s = tick.time_s
         is_time_up = plan.duration_s and self._active_s + 1 / plan.fps >= plan.duration_s - _ROUNDING_S
-        if is_time_up and not tick.paused:
+        if is_time_up and not (tick.paused or self._executor.taken_over):
             if plan.is_open_ended:
                 self._active_s = 0.0
                 self._executor.pause()
                 notify("The time is up, and the robot holds. /start goes on.")
             else:
                 self._is_episode_over = True
+        self._console.takes_only_commands = plan.has_keyboard and self._executor.taken_over
         if self._console.is_terminal or plan.is_interactive or plan.is_judged:
             self._console.listen()
             self._read_a_line()

@@ -10,9 +10,9 @@ from PIL import Image, ImageOps
 
 from vlachunk.control.binding import bind
 from vlachunk.control.clocks import Clock
-from vlachunk.control.limits import Safety
-from vlachunk.control.robot import Robot, describe_robot
+from vlachunk.control.safety import Safety
 from vlachunk.errors import InputError
+from vlachunk.hardware import Robot, describe_robot
 from vlachunk.observations import find_environment
 from vlachunk.sim.env import MAX_TICKS, EnvOptions, Simulation
 from vlachunk.spec import PolicySpec, joint_name

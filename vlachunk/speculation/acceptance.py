@@ -153,6 +153,7 @@ class ProbeBudget:
 
 
 DEFAULT_REFRESH = 4
+_MAX_AUDIT_GAP_S = 1.0  # unless the user asks for more than the default refresh
 _PASSES_TO_WIN_BACK = 2  # in a row, so that the draft and the policy do not flutter
 _AUDITED_CHUNK = DraftSource("audited chunk", 0.5)
 
@@ -170,9 +171,16 @@ class Licence:
 
     row = 0  # in its record of acceptance
 
-    def __init__(self, refresh: int, audit_cost: float) -> None:
-        """`refresh` drafted chunks lie between two audits. `audit_cost` is a share of an exact chunk's."""
+    def __init__(self, refresh: int, audit_cost: float, chunk_s: float = 0.0) -> None:
+        """At most `refresh` drafted chunks, each played for `chunk_s`, lie between two audits.
+
+        `audit_cost` is a share of an exact chunk's.
+        """
         self.is_valid = False
+        self.max_gap_s = (
+            _MAX_AUDIT_GAP_S if refresh <= DEFAULT_REFRESH else math.inf
+        )  # between audits' starts
+        self._chunk_s = chunk_s
         self._refresh = refresh
         self._audit_cost = audit_cost
         self._acceptance = Acceptance()
@@ -185,7 +193,8 @@ class Licence:
 
     def next_turn(self, policy_is_free: bool = True) -> Turn:
         if self.is_valid:
-            is_audited = policy_is_free and self._unaudited >= self._refresh
+            would_be_late = (self._unaudited + 2) * self._chunk_s > self.max_gap_s  # at the next chunk
+            is_audited = policy_is_free and (self._unaudited >= self._refresh or would_be_late)
             self._unaudited = 0 if is_audited else self._unaudited + 1
             return Turn(draft_drives=True, is_audited=is_audited, needs_exact=False)
         needs_exact = self._is_first or self._passes + 1 < self._passes_needed

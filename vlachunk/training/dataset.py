@@ -173,7 +173,7 @@ class Dataset:
         wordings_path = self.root / PARAPHRASES_FILE
         self.paraphrases: dict[str, list[str]] = _read_extra(wordings_path, "paraphrases", dict, {})
         self.rate_hz = _read_extra(self.root / PLAN_FILE, "rate_hz", float, meta.fps)
-        self.stated_moves: list[int] = _read_extra(self.root / MOVES_FILE, "moves", list, [])
+        self.stated_moves: list[int] | None = _read_extra(self.root / MOVES_FILE, "moves", list, None)
         self._scan()
         self.cameras = {name: image.shape for name, image in next(self.images(range(1))).items()}
 

@@ -1,5 +1,6 @@
 """Train a VLA on a dataset: the encoder first, then the decoder on its features."""
 
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
@@ -11,7 +12,7 @@ from vlachunk.policies.native.config import Architecture, PolicyConfig, mean_vie
 from vlachunk.policies.native.model import Checkpoint, SentenceEncoder, prefixed
 from vlachunk.policies.native.tokenizer import ActionTokenizer, JointLayout, without_outliers
 from vlachunk.settings import validated
-from vlachunk.spec import states_a_move
+from vlachunk.spec import is_gripper, states_a_move
 from vlachunk.training import stages
 from vlachunk.training.dataset import Dataset, DatasetSource, spans, spread
 from vlachunk.training.fit import fit, require_room
@@ -20,16 +21,22 @@ from vlachunk.training.store import build_store, process_group
 
 _FIRST_VIEWS = 32
 _FEATURES_A_SHARD = 256
-GRIPPER_WORDS = ("grip", "finger", "jaw")  # whose actions are tokenized as they are
 _LEAST_CORRELATION = 0.5
 _MOST_TRACKING_ERROR = 0.7  # of the action's own spread
 
 
-def train(recipe: TokenRecipe, source: DatasetSource, out: Path, device: torch.device) -> None:
+def train(
+    recipe: TokenRecipe,
+    source: DatasetSource,
+    out: Path,
+    device: torch.device,
+    differences: Sequence[str] | None = None,
+) -> None:
+    """`differences` lists the actions that are moves, in place of the recipe's list."""
     settings = recipe.train
     with process_group(out, device) as group:
         dataset = Dataset(source, recipe.policy.chunk_steps)
-        size = with_joint_kinds(recipe.policy, dataset)
+        size = with_joint_kinds(recipe.policy, dataset, differences)
         sample = dataset.sample
         if size.backbone and not dataset.cameras:
             raise InputError(f"{dataset.root} has no camera, and a backbone needs one.")
@@ -99,7 +106,9 @@ def _describe(
     return config
 
 
-def with_joint_kinds(size: Architecture, dataset: Dataset) -> Architecture:
+def with_joint_kinds(size: Architecture, dataset: Dataset, differences: Sequence[str] | None) -> Architecture:
+    if differences is not None:
+        size = size.model_copy(update={"difference_joints": tuple(differences)})
     for key in ("absolute_joints", "difference_joints"):
         for joint in getattr(size, key) or ():
             require_choice(f"joint in {key}", joint, dataset.joints)
@@ -109,13 +118,29 @@ def with_joint_kinds(size: Architecture, dataset: Dataset) -> Architecture:
         joint: "difference" if joint in size.difference_joints else _kind(joint, dataset)
         for joint in dataset.joints
     }
-    absolute = tuple(joint for joint, kind in kinds.items() if kind == "absolute")
+    unknown = [joint for joint, kind in kinds.items() if kind is None]
+    if unknown and differences is None and not size.difference_joints:
+        raise InputError(
+            f"The actions {', '.join(unknown)} do not follow a measured joint. Is each a position, which a hold "
+            "repeats, or a velocity or change, which it must set to zero? List those of the second kind, even "
+            "if there are none: --differences, or the recipe's policy.difference_joints."
+        )
+    absolute = tuple(joint for joint, kind in kinds.items() if kind in ("absolute", None))
     moves = tuple(joint for joint, kind in kinds.items() if kind == "difference")
     return size.model_copy(update={"absolute_joints": absolute, "difference_joints": moves})
 
 
 def find_moves(dataset: Dataset) -> list[bool]:
-    return [_kind(joint, dataset) == "difference" for joint in dataset.joints]
+    """Return which actions seem to be moves. It is a guess where nothing says, so no hold may depend on it."""
+    moves = []
+    for joint in dataset.joints:
+        kind = _kind(joint, dataset)
+        action, _, change = _samples(joint, dataset)
+        follows = kind is None and len(change) and change.std() > 0 and action.std() > 0
+        moves.append(
+            kind == "difference" or bool(follows and np.corrcoef(action, change)[0, 1] > _LEAST_CORRELATION)
+        )
+    return moves
 
 
 def describe_joint_kinds(layout: JointLayout) -> str:
@@ -128,23 +153,28 @@ def describe_joint_kinds(layout: JointLayout) -> str:
     return " ".join(f"{meaning}: {joints}." for meaning, joints in listed.items() if joints)
 
 
-def _kind(joint: str, dataset: Dataset) -> str:
+def _kind(joint: str, dataset: Dataset) -> str | None:
+    """Return "difference", "offset" or "absolute", or None if the dataset does not show which."""
+    if states_a_move(joint) or dataset.joints.index(joint) in (dataset.stated_moves or ()):
+        return "difference"
+    action, state, _ = _samples(joint, dataset)
+    # As an offset, a joint that never moves would follow its own sag.
+    if len(values := np.unique(action)) == 1 or (len(values) == 2 and is_gripper(joint)):
+        return "absolute"
+    if len(action) and np.sqrt(np.mean((action - state) ** 2)) < _MOST_TRACKING_ERROR * action.std():
+        is_offset = joint in dataset.state_names and len(values) > 2 and not is_gripper(joint)
+        return "offset" if is_offset else "absolute"
+    return "absolute" if is_gripper(joint) or dataset.stated_moves is not None else None
+
+
+def _samples(joint: str, dataset: Dataset) -> np.ndarray:
+    """Return [3, frames]: the joint's action, its state, and the state's change. It is empty with no state."""
     index = dataset.joints.index(joint)
     names = dataset.state_names
-    name = joint.lower()
-    if states_a_move(joint) or index in dataset.stated_moves:
-        return "difference"
     column = names.index(joint) if joint in names else index
     if column >= len(names):
-        return "absolute"
+        return np.empty((3, 0))
     sample = dataset.sample
     columns = [sample.chunks[:, 0, index], sample.states[:, column], dataset.sample_moves[:, column]]
     together = np.stack(columns, 1)
-    action, state, move = together[~np.isnan(without_outliers(together)).any(1)].astype(np.float64).T
-    # As an offset, a joint that never moves would follow its own sag.
-    if len(np.unique(action)) <= 2:
-        return "absolute"
-    if np.sqrt(np.mean((action - state) ** 2)) < _MOST_TRACKING_ERROR * action.std():
-        return "offset" if joint in names and not any(word in name for word in GRIPPER_WORDS) else "absolute"
-    is_move = move.std() > 0 and np.corrcoef(action, move)[0, 1] > _LEAST_CORRELATION
-    return "difference" if is_move else "absolute"
+    return together[~np.isnan(without_outliers(together)).any(1)].astype(np.float64).T

@@ -28,6 +28,7 @@ from vlachunk.policies.lerobot.relaxed import AuditedDraft, StoredDraft, load_fl
 from vlachunk.policies.lerobot.sampler import Sampler, StagedSampler, as_actions
 from vlachunk.policies.lerobot.weights import UnsupportedModelError, WeightConverter
 from vlachunk.policies.options import Options
+from vlachunk.spec import USUAL_RATE_HZ
 from vlachunk.speculation.acceptance import DYNAMIC, require_depth
 from vlachunk.types import DECODINGS, LOSSY_DECODINGS, STATE, decoding_label
 
@@ -298,7 +299,10 @@ class _Staged(_Accelerated):
         if not (sampler and sampler.draft_reader and self._draft):
             return
         if self._draft.fits(self.policy):
-            drafted = AuditedDraft(sampler, sampler.draft_reader, self._draft.stored, self._adapter.options)
+            chunk_s = self.policy.config.n_action_steps / USUAL_RATE_HZ  # as LeRobot's loop plays it
+            drafted = AuditedDraft(
+                sampler, sampler.draft_reader, self._draft.stored, self._adapter.options, chunk_s
+            )
             self._drafting = drafted.sampler(sampler)
         elif "draft" not in self._warned:
             self._warned.add("draft")

@@ -1,6 +1,7 @@
 """What a LeRobot policy's folder says of itself, read without LeRobot or torch."""
 
 import json
+import os
 import re
 import shlex
 from dataclasses import dataclass
@@ -13,7 +14,7 @@ from vlachunk.errors import CheckpointError
 from vlachunk.files import Json, read_json
 from vlachunk.hub import cached_datasets
 from vlachunk.policies.folders import CONFIG_FILE
-from vlachunk.spec import REPLAN_TICKS, PolicySpec, joint_name, listed_names, with_margin
+from vlachunk.spec import REPLAN_TICKS, PolicySpec, is_gripper, joint_name, listed_names, with_margin
 from vlachunk.types import ACTION, ENVIRONMENT_COLUMN, STATE, camera_name
 
 VLM_FOLDER = "vlm"  # in a SmolVLA that `train` wrote, what its `vlm_model_name` points to
@@ -109,9 +110,11 @@ def _read(folder: Path, config: Json) -> LeRobotFolder:
         state_size = inputs[STATE]["shape"][0]
         scales = {name: each[:state_size] for name, each in scales.items() if each.ndim}
         action_scales = {name: each[:action_size] for name, each in action_scales.items() if each.ndim}
-    # These statistics are then of offsets, and say nothing of where a joint may go.
-    relative_steps = [step for step in before if "relative" in str(step.get("registry_name"))]
-    is_relative = any(step["config"].get("enabled") for step in relative_steps)
+    state_range = _range(scales, STATE, state_size)
+    action_range = _range(action_scales, ACTION, action_size)
+    for step in before:
+        if "relative" in str(step.get("registry_name")) and step["config"].get("enabled"):
+            action_range = _absolute_range(step["config"], action_range, state_range)
     names = {key: dataset.get("features", {}).get(key, {}).get("names") for key in (STATE, ACTION)}
     cameras, other_names = _camera_names(images, renames)
     shapes = {name: inputs[key]["shape"] for key, name in cameras.items()}
@@ -124,8 +127,8 @@ def _read(folder: Path, config: Json) -> LeRobotFolder:
         action_size,
         state_keys=listed_names(names[STATE], state_size),
         action_keys=listed_names(config.get("action_feature_names") or names[ACTION], action_size),
-        state_range=_range(scales, STATE, state_size),
-        action_range=None if is_relative else _range(action_scales, ACTION, action_size),
+        state_range=state_range,
+        action_range=action_range,
         cameras={name: (height, width, channels) for name, (channels, height, width) in shapes.items()},
         resizes=any(config.get(name) for name in _RESIZING_SETTINGS),
         renames=other_names,
@@ -222,6 +225,23 @@ def _range(found: _Statistics, key: str, size: int) -> np.ndarray | None:
     return None
 
 
+def _absolute_range(step: Json, actions: np.ndarray | None, states: np.ndarray | None) -> np.ndarray | None:
+    """Return the range [2, joints] of a policy whose action statistics are of offsets from the state.
+
+    A relative joint keeps to its trained states. A gripper also gets its offsets, by which it squeezes.
+    """
+    if actions is None or states is None or states.shape[1] < actions.shape[1]:
+        return None
+    ranges = states[:, : actions.shape[1]].copy()
+    excluded = [str(word).lower() for word in step.get("exclude_joints") or () if word]
+    for index, name in enumerate((step.get("action_names") or [])[: actions.shape[1]]):
+        if any(word in str(name).lower() for word in excluded):  # as LeRobot matches them
+            ranges[:, index] = actions[:, index]
+        elif is_gripper(str(name)):
+            ranges[:, index] += actions[:, index]
+    return ranges
+
+
 def _dataset_info(folder: Path) -> Json:
     """Most checkpoints name neither their joints nor their rate. Their dataset does, if it is at hand."""
     if (folder / DATASET_FILE).is_file():
@@ -231,7 +251,9 @@ def _dataset_info(folder: Path) -> Json:
         return info
     try:
         dataset = json.loads((folder / "train_config.json").read_bytes())["dataset"]
-        root = Path(dataset.get("root") or cached_datasets(dataset["repo_id"])[0]).expanduser()
+        root = Path(dataset.get("root") or "").expanduser()
+        if not (dataset.get("root") and os.access(root / "meta" / "info.json", os.R_OK)):
+            root = cached_datasets(dataset["repo_id"])[0]  # it may have been trained on another machine
         return dict(json.loads((root / "meta" / "info.json").read_bytes()))
     except (AttributeError, LookupError, OSError, TypeError, ValueError):
         return {}

@@ -23,7 +23,7 @@ from torch.nn.functional import pad
 from torch.nn.utils.rnn import pad_sequence
 
 from vlachunk.control.messages import RelativeCost, Request, Session
-from vlachunk.errors import CheckpointError, InputError, PolicyError
+from vlachunk.errors import CheckpointError, ChunkError, InputError
 from vlachunk.models.kernels.backend import backend_names
 from vlachunk.observations import (
     finite_array,
@@ -309,7 +309,7 @@ class LeRobotSession(Session):
 
     def _checked_actions(self, prediction: ChunkActions) -> np.ndarray:
         if not all(each.isfinite().all() for each in prediction):
-            raise PolicyError(f"The {self.model.config.type} policy's chunk is not finite.")
+            raise ChunkError(f"The {self.model.config.type} policy's chunk is not finite.")
         return as_array(prediction.in_robot_units)
 
     def _remember(self, prediction: ChunkActions, chunk_id: int | None = None) -> int | None:

@@ -39,7 +39,7 @@ from vlachunk.policies.weights import (
     write_part,
 )
 from vlachunk.settings import Settings, Width
-from vlachunk.spec import PolicySpec
+from vlachunk.spec import USUAL_RATE_HZ, PolicySpec
 from vlachunk.speculation.acceptance import DEFAULT_REFRESH, Licence
 from vlachunk.types import ENVIRONMENT, Chunk, ChunkRow, Observation, Round, Work
 
@@ -126,8 +126,14 @@ class AuditedDraft:
     """A draft with its audit. Sessions share it."""
 
     def __init__(
-        self, target: StagedSampler, reader: DraftReader, stored: StoredDraft, options: Options
+        self,
+        target: StagedSampler,
+        reader: DraftReader,
+        stored: StoredDraft,
+        options: Options,
+        chunk_s: float,
     ) -> None:
+        """`chunk_s` is how long the robot plays each chunk."""
         config = stored.config
         self.layout = layout = target.layout
         if config.rows != layout.rows:
@@ -141,6 +147,7 @@ class AuditedDraft:
         target.prepare_audits(len(config.levels))
         self.threshold = config.threshold * (1 if options.tolerance is None else options.tolerance)
         self.refresh = DEFAULT_REFRESH if options.refresh is None else options.refresh
+        self.chunk_s = chunk_s
         self._options = options
 
     @property
@@ -198,7 +205,9 @@ class RelaxedSampler(DraftSampler):
         self.reset()
 
     def reset(self) -> None:
-        self._licence = Licence(self.drafted.refresh, self.drafted.audit_cost + _DRAFT_COST)
+        self._licence = Licence(
+            self.drafted.refresh, self.drafted.audit_cost + _DRAFT_COST, self.drafted.chunk_s
+        )
         self._instruction: Hashable = None
 
     def audit(
@@ -249,7 +258,8 @@ class RelaxedSampler(DraftSampler):
 class RelaxedModel:
     def __init__(self, exact: LeRobotModel, stored: StoredDraft, options: Options) -> None:
         self.exact = exact
-        self.drafted = AuditedDraft(exact.target, exact.draft_reader, stored, options)
+        chunk_s = exact.spec.replan_ticks / (exact.spec.rate_hz or USUAL_RATE_HZ)
+        self.drafted = AuditedDraft(exact.target, exact.draft_reader, stored, options, chunk_s)
         (seen,) = exact.draft_reader.inputs(exact.stand_in())
         if len(seen.state) != stored.config.state:
             raise CheckpointError(

@@ -10,12 +10,11 @@ from PIL import Image
 from pydantic import Field, model_validator
 from safetensors import SafetensorError, safe_open
 
-from vlachunk.control.limits import MAX_FPS
 from vlachunk.errors import InputError
 from vlachunk.policies.folders import read_config
 from vlachunk.policies.native.tokenizer import JointLayout
 from vlachunk.settings import Count, Settings, Width
-from vlachunk.spec import PolicySpec, position_key, with_margin
+from vlachunk.spec import MAX_FPS, PolicySpec, position_key, with_margin
 
 _FROM_SCRATCH = ("text_encoder", "hidden_size", "intermediate_size", "layers", "heads")
 

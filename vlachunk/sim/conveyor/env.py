@@ -9,8 +9,8 @@ import numpy as np
 from gymnasium import spaces
 
 from vlachunk.control.clocks import Clock, WallClock
-from vlachunk.control.limits import Unit
 from vlachunk.errors import InputError, VlachunkError, require_choice
+from vlachunk.hardware import Unit
 from vlachunk.sim.conveyor.spectator import Spectator, draw
 from vlachunk.sim.conveyor.task import MAX_TICKS, SortingTask, episode_rng
 from vlachunk.sim.conveyor.world import CAMERAS, JOINT_KEYS, RATE_HZ, STEPS_PER_TICK
