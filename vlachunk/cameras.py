@@ -10,10 +10,12 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 FROZEN_S = 1.0
+BASE = -1  # among the moving joints, it stands for all velocities
 _SAMPLES_PER_SIDE = 16
 _DETAIL_ROW_STRIDE = 4
 _NOISY_SHARE = 0.25  # of a frame's values. A sensor's noise changes more, and a small moving object fewer
 _CHANGES_TO_LEARN = 3  # in a row, so that a video's keyframe teaches nothing
+_NOISE_WEIGHT = 1 / 3  # of a change while the joints flicker, as they may be creeping
 _MAX_CHANGE_GAP_S = 0.75  # between two changes in a row
 _MAX_CAUSES = 64
 _STILL = 1e-3  # in a joint's own units
@@ -48,10 +50,10 @@ class _Camera:
         self._sample = b""
         self._detail: bytes | None = None  # more of the frame, which is read only once the sample repeats
         self._looked_s = self._changed_s = now_s
-        self._has_changed = False
+        self._can_be_quiet = False  # whether it has been still for a while, and then shown that it works
         self._causes: list[frozenset[int]] = []  # sets of joints whose motion has changed the frame
         self._motion = _NOISE  # the joints that have moved since the frame last changed
-        self._motion_changes = self._noise_changes = 0  # in a row
+        self._motion_changes = self._noise_changes = 0.0  # in a row
         self._blind_s = 0.0  # for how long the frame should have changed
 
     def is_frozen(self, frame: np.ndarray, motion: frozenset[int], is_still: bool, now_s: float) -> bool:
@@ -65,31 +67,33 @@ class _Camera:
             return False
         if earlier != self._sample:
             self._detail = None
-            self._on_change(now_s, is_still and _differs_all_over(earlier, self._sample))
+            is_noise = not self._motion and _differs_all_over(earlier, self._sample)
+            self._on_change(now_s, (1 if is_still else _NOISE_WEIGHT) if is_noise else 0)
         elif self._should_change(motion):
             earlier_detail = self._detail
             self._detail = frame[::_DETAIL_ROW_STRIDE].tobytes()
             if earlier_detail in (None, self._detail):
                 self._blind_s += elapsed_s if _NOISE in self._causes else min(elapsed_s, FROZEN_S / 2)
             else:
-                self._on_change(now_s, False)
+                self._on_change(now_s, 0)
         return self._blind_s > FROZEN_S
 
     def _should_change(self, motion: frozenset[int]) -> bool:
-        if self._has_changed:
+        if self._causes or self._can_be_quiet:
             return any(cause <= motion for cause in self._causes)
-        # It may have stopped before we first saw it. A frame of one colour stands in for no camera.
+        # It may have stopped before we could learn anything. A frame of one colour stands in for no camera.
         return bool(motion) and len(set(self._sample)) > 3
 
-    def _on_change(self, now_s: float, is_noise: bool) -> None:
+    def _on_change(self, now_s: float, noise: float) -> None:
         if now_s - self._changed_s > _MAX_CHANGE_GAP_S:
+            self._can_be_quiet = True
             self._motion_changes = self._noise_changes = 0
         self._motion_changes = self._motion_changes + 1 if self._motion else 0
-        self._noise_changes = self._noise_changes + 1 if is_noise else 0
+        self._noise_changes = self._noise_changes + noise if noise else 0
         is_learnt = max(self._motion_changes, self._noise_changes) >= _CHANGES_TO_LEARN
-        if is_learnt and not any(cause <= self._motion for cause in self._causes):
-            self._causes = [*self._causes[-_MAX_CAUSES:], self._motion]
-        self._has_changed = True
+        motion = frozenset([BASE]) if BASE in self._motion else self._motion  # a base moves all that is on it
+        if is_learnt and not any(cause <= motion for cause in self._causes):
+            self._causes = [*self._causes[-_MAX_CAUSES:], motion]
         self._changed_s = now_s
         self._motion = _NOISE
         self._blind_s = 0.0

@@ -23,7 +23,13 @@ import pytest
 from fakes import TICK_S, MockLeader
 from hypothesis import HealthCheck, settings
 from hypothesis import strategies as st
-from hypothesis.stateful import RuleBasedStateMachine, initialize, precondition, rule, run_state_machine_as_test
+from hypothesis.stateful import (
+    RuleBasedStateMachine,
+    initialize,
+    precondition,
+    rule,
+    run_state_machine_as_test,
+)
 from physics import PhysicalRobot, Servo
 
 from vlachunk import Chunk, Controller, Executor, Safety, VlachunkError
@@ -59,13 +65,14 @@ class Halt:
     position: float
     time_s: float
     allowed: float  # degrees
-    is_watched: bool  # whether readings go on, by which an unknown sag can be corrected
+    is_watched: bool  # whether the readings that follow show a sag that was not known before
 
 
 class Rig(PhysicalRobot):
     """The robot, the policy, and the judge, which knows only what was ordered and how the arm truly moves."""
 
     has_time_limits = False
+    tick_s = TICK_S
 
     def __init__(self, seed, servo, camera_hz, seen):
         self.rng = random.Random(seed)
@@ -87,6 +94,8 @@ class Rig(PhysicalRobot):
         self.sighted = deque(maxlen=2)  # the times of the last two true readings
         self.driven_blind_s = 0.0
         self.home = None
+        self.broken_s = self.unblocked_s = -math.inf
+        self.actions_s = []  # when each of the last second's was sent
         self.break_off()
 
     def begin(self):
@@ -97,6 +106,7 @@ class Rig(PhysicalRobot):
         self.break_off()
 
     def break_off(self):
+        self.broken_before_s = max(self.broken_s, self.mishap_s)
         self.broken_s = self.clock.now()
 
     def end(self):
@@ -126,7 +136,12 @@ class Rig(PhysicalRobot):
 
     def must_halt(self):
         if self.halt is None:
-            self.halt = Halt(self.pose[ELBOW], self.clock.now(), NEAR + self.motion_in(TICK_S), True)
+            is_settling = (
+                self.clock.now() - max(self.broken_before_s, self.unblocked_s) < SETTLED_S
+            )  # from an earlier hold
+            allowed = NEAR + self.motion_in(self.tick_s)
+            is_watched = not is_settling and bool(self.commands) and self.servo.walls[0] == -math.inf
+            self.halt = Halt(self.pose[ELBOW], self.clock.now(), allowed, is_watched)
             self.allow_for_mishaps()
 
     def motion_in(self, seconds):
@@ -139,7 +154,9 @@ class Rig(PhysicalRobot):
         if self.halt and (self.clock.now() - self.mishap_s < 0.3 or self.losses or self.wrong_readings):
             lately = [position for time_s, position, _ in self.path if time_s >= self.sighted[0]]
             reach = [self.servo.goal - self.servo.sag, self.servo.position, *lately]
-            self.halt.allowed = max(self.halt.allowed, NEAR + max(abs(self.halt.position - end) for end in reach))
+            self.halt.allowed = max(
+                self.halt.allowed, NEAR + max(abs(self.halt.position - end) for end in reach)
+            )
 
     def mishap(self):
         self.catch_up()
@@ -209,9 +226,12 @@ class Rig(PhysicalRobot):
             self.path.popleft()
         if self.halt and now_s - self.halt.time_s >= SETTLED_S:
             self.seen["halt"] += 1
-            # The one command of a stop cannot make up for a sag that was never measured.
+            # Nothing can make up for a sag that was never measured.
             allowed = self.halt.allowed + (0 if self.halt.is_watched else self.servo.sag)
-            self.require(abs(position - self.halt.position) <= allowed, f"it stops where it was: {self.halt}, {position}")
+            self.require(
+                abs(position - self.halt.position) <= allowed,
+                f"it stops where it was: {self.halt}, {position}",
+            )
 
     def judge(self, command):
         now_s = self.clock.now()
@@ -220,22 +240,29 @@ class Rig(PhysicalRobot):
         lately = [position for time_s, position, _ in self.path if time_s >= self.sighted[0]]
         reach = [self.pose[ELBOW], *lately, servo.goal - servo.sag]
         beyond = max(min(reach) - target, target - max(reach) - servo.sag)
-        self.require(beyond <= 2 * MAX_STEP + NEAR or now_s - self.mishap_s < 0.1 or not self.commands, f"no command leaps {beyond}")
+        self.require(
+            beyond <= 2 * MAX_STEP + NEAR or now_s - self.mishap_s < 0.1 or not self.commands,
+            f"no command leaps {beyond}",
+        )
         self.require(abs(target) <= REACH, "a joint keeps to its range")
         self.require(abs(command["x.vel"]) <= 1, "a velocity has a limit")
         if number := int(command[NUMBER]):
             self.seen["policy"] += 1
             self.require(not self.is_stopped, "nothing ends a stop")
-            self.require(self.mode == "running" or self.resumes_at_home, "only the operator ends a pause or a takeover")
+            self.require(
+                self.mode == "running" or self.resumes_at_home, "only the operator ends a pause or a takeover"
+            )
             self.require(self.asked_s[number] >= self.broken_s, "no plan outlasts a pause or a stall")
             self.require(now_s - self.asked_s[number] <= MAX_AGE_S + 1e-6, "actions expire")
             if self.resumes_at_home:
-                self.require(abs(self.pose[ELBOW] - self.home) <= 2 * NEAR + servo.sag, "home is a measured pose")
+                self.require(
+                    abs(self.pose[ELBOW] - self.home) <= 2 * NEAR + servo.sag, "home is a measured pose"
+                )
             self.mode = "running"
             self.resumes_at_home = False
             self.driven_blind_s = 0 if self.frozen_s is None else self.driven_blind_s + TICK_S
             self.require(self.driven_blind_s <= 2, "a frozen camera holds the robot")
-            self.actions_s = [time_s for time_s in getattr(self, "actions_s", []) if time_s > now_s - 1] + [now_s]
+            self.actions_s = [time_s for time_s in self.actions_s if time_s > now_s - 1] + [now_s]
             self.require(len(self.actions_s) <= 34, "actions keep the policy's pace")
         else:
             self.require(not any(command[key] for key in MOVES), "a hold has no speed")
@@ -308,6 +335,7 @@ class ControllerFront:
     def __init__(self, rig, goes_home, period_s):
         self.rig = rig
         self.period_s = period_s
+        rig.tick_s = max(TICK_S, period_s)
         joints = list(rig.action_features)
         self.orders = Controller(rig, joints=joints, safety=SAFETY, clock=rig.clock, leader=rig.leader)
         rig.begin()
@@ -380,7 +408,8 @@ def machine(make_front, seen):
         def check(self, was_leading=False):
             rig = self.rig
             assert not rig.faults
-            assert was_leading or rig.mode == "leading" or not rig.leader.has_torque
+            may_be_powered = was_leading or rig.mode == "leading" or rig.clock.now() - rig.mishap_s < 0.1
+            assert may_be_powered or not rig.leader.has_torque
             if (report := self.front.orders.report) and report.ticks:
                 tick = report.last_ticks[-1]
                 seen[tick.hold or ("leader" if tick.intervention else "action")] += 1
@@ -447,13 +476,19 @@ def machine(make_front, seen):
         @rule(is_blocked=st.booleans())
         def block(self, is_blocked):
             position = self.rig.pose[ELBOW]
+            if self.rig.servo.walls[0] > -math.inf:
+                self.rig.unblocked_s = self.rig.clock.now()
             self.rig.servo.walls = (position, position) if is_blocked else (-math.inf, math.inf)
             if is_blocked and self.rig.halt:
-                self.rig.halt.allowed = max(self.rig.halt.allowed, abs(position - self.rig.halt.position) + NEAR)
+                self.rig.halt.is_watched = False
+                self.rig.halt.allowed = max(
+                    self.rig.halt.allowed, abs(position - self.rig.halt.position) + NEAR
+                )
 
         @rule(is_frozen=st.booleans())
         def freeze(self, is_frozen):
             self.has_frozen |= is_frozen
+            self.rig.driven_blind_s *= is_frozen
             self.rig.frozen_s = (self.rig.frozen_s or self.rig.clock.now()) if is_frozen else None
 
         @rule(to=st.floats(-70, 70), after=st.integers(0, 12))

@@ -84,7 +84,8 @@ class PhysicalRobot:
             for key, value in self.pose.items()
         }
         filmed_s = self.clock.now() if self.frozen_s is None else self.frozen_s
-        return pose | {"top": self._frames[int(filmed_s * self.camera_hz + 1e-6) % 7]}
+        number = int(filmed_s * self.camera_hz + 1e-6)
+        return pose | {"top": self._frames[number % 7] + np.uint8(number % 101)}
 
     def send_action(self, command):
         self.catch_up()

@@ -97,6 +97,6 @@ def test_a_damaged_file_is_named(root, tmp_path, name):
 def test_a_recipe_too_large_for_memory_is_refused_before_any_stage(root, tmp_path, capsys):
     work = save_recipe(tmp_path, hidden_size=16384, intermediate_size=16384, layers=128)
     flags = ["--dataset", root, "--rename-map", json.dumps(RENAMES), "--episodes", 0, "--out", work / "out"]
-    assert command(work, "train", *flags) == 2
+    assert command(work, "train", *flags, "--differences") == 2
     assert "this machine's" in capsys.readouterr().err
     assert not list(work.glob("out*"))

@@ -305,7 +305,7 @@ class Controller(BaseController):
             if self._limiter is None:
                 return None
             self._limiter.restart()
-            return self._as_command(self._limiter.hold())
+            return self._give(self._limiter.hold())
 
     def reset(self) -> None:
         """Start a new episode, from the next observation's pose. It clears a stop or fault, but no pause.

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from vlachunk.cameras import BASE
 from vlachunk.control.binding import Binding, Joint
 from vlachunk.control.clocks import Clock
 from vlachunk.control.pose import Pose
@@ -57,7 +58,9 @@ class Limiter:
         self._before = self._values  # what stands if that command was lost
         self._has_new_reading = True  # since the last step
         self._held_at: dict[int, float] | None = None  # the pose at which the last break found the robot
-        self._held_s = self._braked_s = -math.inf
+        self._held_s = -math.inf
+        self._is_held_blind = False  # so that it is only an estimate
+        self._has_braked = False  # since then
         self._require_within_given_range()
 
     @property
@@ -77,16 +80,17 @@ class Limiter:
     @property
     def is_settled(self) -> bool:
         """Whether a hold needs no more readings to keep the robot where it stopped."""
-        return self._clock.now() - self._braked_s > _SETTLING_S
+        is_still = not self._has_braked and all(tracker.is_at_rest for tracker in self.pose.trackers.values())
+        return is_still or self._clock.now() - self._held_s > _SETTLING_S
 
     def measure(self, observation: RobotObservation, is_paused: bool) -> None:
         self.pose.measure(observation.positions, observation.time_s, is_paused or self.last is None)
         self._has_new_reading = True
 
     def take_moved_joints(self) -> list[int]:
-        """Return the joints that have moved since the last call, and the velocities that stand."""
-        driven = [index for index in self._moves if abs(self._values[index]) > self.joints[index].tolerance]
-        return self.pose.take_moved_joints() + driven
+        """Return the joints that have moved since the last call, and `BASE` if a velocity stands."""
+        is_driven = any(abs(self._values[index]) > self.joints[index].tolerance for index in self._moves)
+        return self.pose.take_moved_joints() + ([BASE] if is_driven else [])
 
     def inherit(self, standing: np.ndarray) -> None:
         """Take over an earlier episode's command, whose velocities still stand."""
@@ -97,6 +101,10 @@ class Limiter:
         """Note a break in the motion."""
         self.is_restarting = True
         self._held_at = self._held_at or None
+
+    def miss_reading(self) -> None:
+        """Note that the last reading is too old to say where the robot is."""
+        self._has_new_reading = False
 
     def follow(self, action: Sequence[float], is_leader: bool = False) -> Limited:
         """Return the command for an action [joints], as far as that is allowed. No limit forces a move."""
@@ -113,36 +121,40 @@ class Limiter:
             values.append(value)
         self.is_restarting = self._has_new_reading = False
         self._held_at = None
-        self._braked_s = -math.inf
+        self._has_braked = False
         return Limited(self._command(values, origins), causes)
 
     def hold(self) -> np.ndarray | None:
         """Return the command that keeps the robot still. None if it has had none, or someone has moved it."""
         if self.last is None:
             return None
-        now_s = self._clock.now()
         trackers = self.pose.trackers
-        if self.is_restarting and self._held_at is None:
-            self._held_at = {
-                index: tracker.estimate(now_s)
+        is_displaced = any(tracker.is_displaced for tracker in trackers.values())
+        can_see = self._has_new_reading and self.pose.is_confirmed
+        values = self._values
+        if self.is_restarting and (
+            self._held_at is None or (self._is_held_blind and can_see and not is_displaced)
+        ):
+            now_s = self._held_s = self._clock.now()
+            # With no speed limit and no motion ever, a reading may be a placeholder.
+            measured = [
+                index
                 for index, tracker in trackers.items()
                 if tracker.has_moved or tracker.joint.max_step < math.inf
-            }
-            self._held_s = now_s
-        values = list(self._values)
-        if self._held_at and (self._held_s == now_s or not self.is_settled):
-            for index, position in self._held_at.items():
-                values[index] = _within_given_range(
-                    self.joints[index], trackers[index].holding_command(position)
-                )
-            if np.array(values, np.float32).tolist() != self._values:
-                self._braked_s = self._held_s
-                return self._command(self._without_moves(values), values)
-        if any(tracker.is_displaced for tracker in trackers.values()):
+            ]
+            self._held_at = {index: trackers[index].estimate(now_s) for index in measured}
+            self._is_held_blind = not can_see
+            values = self._holding(self._held_at)
+        elif is_displaced:
             self.is_restarting = True
             self._held_at = self._held_at or {}  # to hold the new pose would be to obey a wrong reading
-            if not self.is_moving:
-                return None
+        elif self._held_at:  # the sag may be known better by now
+            values = self._holding(
+                {index: at for index, at in self._held_at.items() if not self.joints[index].is_gripper}
+            )
+        self._has_braked |= values != self._values
+        if is_displaced and values == self._values and not self.is_moving:
+            return None
         return self._command(self._without_moves(values), values)
 
     def way_home(self) -> Iterator[np.ndarray]:
@@ -193,6 +205,14 @@ class Limiter:
                     command = tracker.holding_command(tracker.estimate(now_s))
                     origins[index] = _within_given_range(tracker.joint, command)
         return origins
+
+    def _holding(self, positions: dict[int, float]) -> list[float]:
+        """Return the last command, changed to hold these joints at these positions."""
+        values = list(self._values)
+        for index, position in positions.items():
+            command = self.pose.trackers[index].holding_command(position)
+            values[index] = _within_given_range(self.joints[index], command)
+        return values if values == self._values else np.array(values, np.float32).tolist()
 
     def _home_command(self, start: np.ndarray) -> np.ndarray:
         """Moves are zero in it, and a joint that is not measured stays at its `start`."""

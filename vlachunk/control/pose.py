@@ -17,7 +17,7 @@ class JointTracker:
     """Follows one measured joint. Values are in the robot's unit."""
 
     def __init__(self, joint: Joint, position: float, time_s: float, fps: float, is_exact: bool) -> None:
-        """A simulator's readings are exact, and are never doubted."""
+        """No reading is doubted if it is a simulator's, which is exact, or if the joint may leap."""
         self.joint = joint
         self.position = position  # the last reading that was believed
         self.reading = position  # the last one of all
@@ -27,17 +27,20 @@ class JointTracker:
         self.sag = 0.0  # the command less the position, when the joint last came to rest
         self.is_at_rest = True
         self._period_s = 1 / fps
-        self._tolerance = math.inf if is_exact else joint.tolerance
+        self._tolerance = math.inf if is_exact or joint.max_step == math.inf else joint.tolerance
         self._noise = joint.tolerance if joint.is_gripper else joint.noise  # a soft object yields a little
         self._slack = max(joint.max_step, joint.max_sag)
         self._max_leap = joint.max_step + self._slack  # between two readings
         self._read_s = self._believed_s = time_s
-        self._speed = 0.0  # per second, at the most, of late
+        self._velocity = 0.0  # per second
+        self._speed = 0.0  # the highest of late
+        self._has_lagged = False  # ever, behind a command
         self._is_possible = False  # whether the doubted readings could be true
-        self._gap = 0.0  # between the command and the position, as far as our own commands opened it
+        self._gap = 0.0  # the command less the position, as far as our own commands opened it
         self._moved_s = -math.inf
         self._moved_to = position
-        self._moved_by = math.nan  # the command that stood then
+        self._commanded_s = -math.inf  # when the command last changed by more than noise
+        self._commanded_to = math.nan
         self._has_new_command = False  # since the joint last came to rest
 
     @property
@@ -48,7 +51,9 @@ class JointTracker:
     @property
     def is_displaced(self) -> bool:
         """Whether something other than our commands has moved the joint."""
-        return abs(self.command - self.reading) > max(self._gap, abs(self.sag)) + 2 * self.joint.max_step
+        return (
+            _distance_outside(self.reading, self.command, self.command - self._gap) > 2 * self.joint.max_step
+        )
 
     @property
     def is_far_behind(self) -> bool:
@@ -57,7 +62,10 @@ class JointTracker:
     def set_command(self, command: float) -> None:
         if command != self.command:
             self.command = command
-            self._gap = abs(command - self.position)
+            self._gap = command - self.position
+        if not abs(command - self._commanded_to) <= self._noise:
+            self._commanded_s = self._read_s
+            self._commanded_to = command
             self._has_new_command = True
 
     def measure(self, reading: float, time_s: float, may_be_moved_by_hand: bool) -> None:
@@ -69,26 +77,33 @@ class JointTracker:
         change = abs(reading - self.position)
         reach = self._tolerance + self._speed * min(elapsed_s, 2 * self._period_s)
         goal = self.position if math.isnan(self.command) else self.command - self.sag
+        self._has_lagged = self._has_lagged or abs(reading - goal) > self.joint.noise
         if change <= reach or (change <= self._max_leap and abs(reading - goal) <= self._tolerance):
-            return self._believe(change)
+            return self._believe()
 
-        off_course = max(min(self.position, goal) - reading, reading - max(self.position, goal))
+        off_course = _distance_outside(reading, self.position, goal)
         self.is_trusted = off_course <= reach + self._slack
         max_leap = self._max_leap * elapsed_s / self._period_s
         if self.doubted_s is None or since_last > max_leap:
             self.doubted_s = time_s
             self._is_possible = change <= max_leap or (may_be_moved_by_hand and self.joint.can_reach(reading))
         elif self._is_possible or self.is_trusted:
-            is_speeding_up = off_course <= self._tolerance and change <= 2 * max_leap
-            if is_speeding_up or time_s - self.doubted_s >= DOUBT_S:
-                self._believe(change)
+            is_on_its_way = (reading - self.position) * (
+                goal - self.position
+            ) > 0 and off_course <= self.joint.max_sag
+            if (is_on_its_way and change <= 2 * max_leap) or time_s - self.doubted_s >= DOUBT_S:
+                self._believe()
 
     def estimate(self, now_s: float) -> float:
         """Return where the joint is by now, if it has gone on towards its command since it was measured."""
         way = self.command - self.sag - self.position
-        if self.is_at_rest or math.isnan(way):
+        if self.has_moved and not (self._has_lagged or math.isnan(way)):
+            return self.position + way
+        if self.is_at_rest or not way * self._velocity > 0:
             return self.position
-        return self.position + math.copysign(min(abs(way), self._speed * (now_s - self._believed_s)), way)
+        return self.position + math.copysign(
+            min(abs(way), abs(self._velocity) * (now_s - self._believed_s)), way
+        )
 
     def holding_command(self, position: float) -> float:
         """Return the command that keeps the joint at this position. A gripper at rest keeps its grip."""
@@ -98,34 +113,34 @@ class JointTracker:
         if abs(self.command - command) <= self.joint.noise:
             return self.command
         is_gripping = self.joint.is_gripper and self.is_at_rest
-        push = self._gap if is_gripping else min(self._gap, self.joint.tolerance)
+        push = abs(self._gap) if is_gripping else min(abs(self._gap), self.joint.tolerance / 2)
         return min(max(self.command, command - push), command + push)
 
-    def _believe(self, change: float) -> None:
+    def _believe(self) -> None:
         position = self.reading
         time_s = self._read_s
-        self._speed = max(change / max(time_s - self._believed_s, self._period_s), _SPEED_DECAY * self._speed)
+        self._velocity = (position - self.position) / max(time_s - self._believed_s, self._period_s)
+        self._speed = max(abs(self._velocity), _SPEED_DECAY * self._speed)
         self.position = position
         self._believed_s = time_s
         self.doubted_s = None
         self.is_trusted = True
         gap = self.command - position
-        if abs(gap) < self._gap:
-            self._gap = abs(gap)
+        if gap * self._gap < self._gap**2:
+            self._gap = gap if gap * self._gap > 0 else 0.0
         if abs(position - self._moved_to) > self._noise:
             self._moved_s = time_s
             self._moved_to = position
-            self._moved_by = self.command
         self.is_at_rest = time_s - self._moved_s >= _REST_S
-        # If the command went on after the joint had stopped, the joint is blocked, and its gap is no sag.
-        if (
-            self.is_at_rest
-            and abs(self.command - self._moved_by) <= self._noise
-            and not self.joint.is_gripper
-        ):
-            if abs(gap) <= (self.joint.max_sag if self._has_new_command else abs(self.sag)):
-                self.sag = gap
-            self._has_new_command = False
+        if self.is_at_rest and time_s - self._commanded_s >= _REST_S and not self.joint.is_gripper:
+            self._measure_sag(gap)
+
+    def _measure_sag(self, gap: float) -> None:
+        """Only the first rest after a command shows the sag. Whatever moves the joint later is someone's hand."""
+        is_blocked = self._moved_s <= self._commanded_s  # it has not answered its last command
+        if not is_blocked and abs(gap) <= (self.joint.max_sag if self._has_new_command else abs(self.sag)):
+            self.sag = self._gap = gap
+        self._has_new_command = False
 
 
 class Pose:
@@ -178,3 +193,7 @@ class Pose:
         ]
         marks |= {index: self.trackers[index].position for index in moved}
         return moved
+
+
+def _distance_outside(value: float, one_end: float, other_end: float) -> float:
+    return max(min(one_end, other_end) - value, value - max(one_end, other_end))

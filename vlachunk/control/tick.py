@@ -124,6 +124,8 @@ class TickLoop:
     def miss_reading(self, error: Exception) -> None:
         """Hold for this tick. After too many in a row, raise the error."""
         self._failed_reads += 1
+        if self.limiter:
+            self.limiter.miss_reading()
         self._raise_if_too_many(error, "reading", self._failed_reads)
 
     def sent(self, error: Exception | None) -> None:
@@ -327,6 +329,8 @@ class TickLoop:
         self._alive_s = now_s if self.limiter else math.inf  # the first reading waits for the cameras
         if stood_s <= 1 / self.binding.fps + STALL_S:
             return False
+        assert self.limiter
+        self.limiter.miss_reading()
         self.report.stalls += 1
         self.report.warn(f"The loop stood still for {stood_s:.1f} s, so its plan was dropped.", "stall")
         self._break_off()
@@ -380,7 +384,7 @@ class TickLoop:
         now_s = self._clock.now()
         if (tracker := limiter.pose.untrusted) is None:
             self._untrusted_s = None
-            if limiter.last is None:  # the first reading may have been the wrong one
+            if limiter.last is None and now_s - self._started_s < 2 * DOUBT_S:  # the first reading was wrong
                 self.limiter = self._start(observation)
                 self._break_off()
             return
