@@ -1,8 +1,8 @@
 """Noticing a camera that has stopped.
 
 A repeated frame proves nothing by itself, because a rendered or compressed view of a still scene repeats too.
-So each camera's watch learns what changes its frames: sensor noise, or the motion of certain joints. The camera
-is frozen when that has gone on for `FROZEN_S` and the frame has not changed.
+So the watch learns what changes each camera's frames: sensor noise, or the motion of certain joints. The
+camera is frozen when that has gone on for `FROZEN_S` and the frame has not changed.
 """
 
 from collections.abc import Mapping, Sequence

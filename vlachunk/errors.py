@@ -78,7 +78,7 @@ def require_type(name: str, value: object, kind: type | UnionType, description: 
 
 
 def is_number(value: object) -> TypeGuard[float]:
-    return isinstance(value, Real) and not isinstance(value, bool)
+    return isinstance(value, float | Real) and not isinstance(value, bool)  # the first is quick to check
 
 
 def require_positive(name: str, value: object, finite: bool = True) -> None:

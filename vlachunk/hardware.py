@@ -23,7 +23,7 @@ _ROBOT_METHODS = ("get_observation", "send_action")
 _ROBOT_INTERFACE = ("observation_features", "action_features", "is_connected", *_ROBOT_METHODS)
 _DEGREES_PER_MOTOR_STEP = 360 / 4095
 _PERCENT_RANGES = {"RANGE_0_100": (0.0, 100.0), "RANGE_M100_100": (-100.0, 100.0)}
-# In m/s and degrees/s. LeKiwi's driver scales any command down to its wheels' top speed, which is within these.
+# In m/s and degrees/s. LeKiwi's driver scales a command down to its wheels' top speed, which is less.
 _LEKIWI_RANGES = {"x.vel": (-0.5, 0.5), "y.vel": (-0.5, 0.5), "theta.vel": (-180.0, 180.0)}
 _BASE_RANGES = {
     "lekiwi": _LEKIWI_RANGES,
@@ -147,7 +147,7 @@ def always_cuts_torque(robot: Robot) -> bool:
 
 
 def leader_units(leader: Teleoperator) -> dict[str, Unit]:
-    """Return the units of a leader's action. A gripper's motor tells nothing, as its driver may convert it."""
+    """Return the units of a leader's action. A gripper's is unknown, as its driver may convert it."""
     return _stated_units(leader) | {key: unit for key, unit, _ in _motors(leader) if not is_gripper(key)}
 
 

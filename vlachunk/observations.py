@@ -256,7 +256,7 @@ class ObservationReader:
         )
 
     def for_policy(self, observation: RobotObservation) -> Observation:
-        """Return a copy as `predict` takes it, since a driver may refill its frames while the policy reads."""
+        """Return a copy as `predict` takes it, as a driver may refill its frames meanwhile."""
         pixels = {name: self._copy(observation.frames[key]) for name, key in self._cameras.items()}
         return {"pixels": pixels, "agent_pos": observation.state.copy()} | find_environment(
             observation.source

@@ -1,4 +1,4 @@
-"""Whatever the operator, the clock, the bus, the camera and a hand do, the robot's true motion keeps the rules.
+"""Whatever the operator, the clock, the bus, the camera and a hand do, the true motion keeps the rules.
 
 A. The robot is where its readings say: it stops where it was stopped, a wrong reading does not move it, and
    its torque is cut only at home.
@@ -150,7 +150,7 @@ class Rig(PhysicalRobot):
         return seconds * max([abs(self.servo.velocity), *recent])
 
     def allow_for_mishaps(self):
-        """While nothing can be read or sent, the arm goes on to its last command, and may then be taken back."""
+        """While nothing can be read or sent, the arm goes on to its last command, and may be taken back."""
         if self.halt and (self.clock.now() - self.mishap_s < 0.3 or self.losses or self.wrong_readings):
             lately = [position for time_s, position, _ in self.path if time_s >= self.sighted[0]]
             reach = [self.servo.goal - self.servo.sag, self.servo.position, *lately]

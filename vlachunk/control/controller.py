@@ -89,6 +89,8 @@ class BaseController:
         self.report: RunReport | None = None  # of the latest run, even one that ended in an error
         self._operator = OperatorState()
         self._cameras = CameraWatch()
+        if fps is None and spec.rate_hz is None and spec.state_range is not None:
+            notify(f"The checkpoint does not state its rate, so `fps` is {self.fps:g}.")
         self._ids = itertools.count()
         self._runner: Runner | None = None
         self._close_runner: Callable[[], object] = lambda: None
@@ -199,10 +201,10 @@ class BaseController:
         clock = self._clock
         self.report = RunReport(simulated=isinstance(clock, VirtualClock))
         policy = PolicySource(runner, self._rules, clock, binding.action_keys, self.report)
-        source = (
-            DraftSource(policy, runner, self._ids, self.fps) if isinstance(runner, DraftingRunner) else policy
+        draft = (
+            DraftSource(policy, runner, self._ids, self.fps) if isinstance(runner, DraftingRunner) else None
         )
-        scheduler = ChunkScheduler(policy, source, self._ids)
+        scheduler = ChunkScheduler(policy, draft or policy, self._ids)
         if not is_warm:
             scheduler.restart(task)
         if self._trace:

@@ -201,6 +201,8 @@ class Executor(BaseController):
         atexit.unregister(self._stop_at_exit)
         if not self._is_ending:
             self._operator.end_episode()
+        if self.taken_over:  # or the next run would start under the operator's hand
+            self.pause()
         self._is_running = False
         if self._leader:
             self._leader.await_release()
@@ -267,7 +269,7 @@ class Executor(BaseController):
         ticker.require_a_reading()
 
     def _wind_down(self, loop: TickLoop, ticker: "_Ticker", connection: _Connection) -> None:
-        """Take the robot home or stop it where it is, by the same ticks. After its own fault, only stop it."""
+        """Take the robot home, or stop it where it is. After a fault of its own, only stop it."""
         robot = connection.robot
         self._is_ending = True
         loop.finish(may_go_home=robot.is_away and robot.returns_home)

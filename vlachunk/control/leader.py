@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from itertools import compress
 from threading import Lock
 from typing import Any, NamedTuple
 
@@ -15,7 +16,7 @@ from vlachunk.control.limits import Limiter, eased
 from vlachunk.control.safety import Safety
 from vlachunk.errors import InputError, RobotError
 from vlachunk.observations import finite_array
-from vlachunk.spec import joint_name
+from vlachunk.spec import joint_name, states_a_position
 
 _LEADER_EASING_S = 2.0  # at least, like the next
 _FOLLOWER_EASING_S = 1.0
@@ -56,32 +57,27 @@ class Leader:
             raise RobotError(f"{self.name} cannot read keys here. On Linux, LeRobot's keyboard needs X11.")
 
     def match_joints(self, joints: Sequence[Joint]) -> list[str | None]:
-        """Return the leader's key for each joint, or refuse a leader that does not fit. It may lack a velocity."""
-        process = hardware.leader_processor(self.device, [joint.key for joint in joints])
-        unknown_pose = {joint.key: math.nan for joint in joints}
+        """Return the leader's key for each joint, or refuse it. It may lack a velocity, which then rests."""
         names = {joint_name(joint.key) for joint in joints}
-        action = process(hardware.neutral_action(self.device), unknown_pose)
-        if action and not names & set(map(joint_name, action)):
+        process = hardware.leader_processor(self.device, [joint.key for joint in joints])
+        # For a joint that a composite leader does not drive, LeRobot repeats the pose, which is NaN here.
+        action = process(hardware.neutral_action(self.device), {joint.key: math.nan for joint in joints})
+        if action and names.isdisjoint(map(joint_name, action)):
             action = hardware.sample_action(self.device) or action
         given = {joint_name(key): key for key in action}
         keys = [given.get(joint_name(joint.key)) for joint in joints]
-        driven = [
-            key for key, value in action.items() if value == value
-        ]  # LeRobot holds the others, here at NaN
+        driven = [key for key, value in action.items() if not math.isnan(value)]
+        arm = [joint_name(key) for key in driven if states_a_position(key)]
         missing = [joint.key for joint, key in zip(joints, keys, strict=True) if not (key or joint.is_move)]
-        arm = [joint_name(key) for key in driven if key.endswith(".pos")]
-        if missing or not set(driven) & set(keys) or (arm and not names.intersection(arm)):
+        if missing or set(driven).isdisjoint(keys) or (arm and names.isdisjoint(arm)):
             wanted = ", ".join(missing or [joint.key for joint in joints if joint.key not in driven])
-            has_base = any(joint.key == "x.vel" for joint in joints)
-            hint = " For an arm and a base, use LeRobot's --teleop.type=composite." if has_base else ""
-            raise InputError(
-                f"{self.name} does not give the robot's {wanted}. It gives {driven or 'key presses'}.{hint}"
-            )
+            hint = " For an arm on a base, use --teleop.type=composite." if "x.vel" in names else ""
+            gives = driven or "key presses"
+            raise InputError(f"{self.name} does not give the robot's {wanted}. It gives {gives}.{hint}")
         for joint, key in zip(joints, keys, strict=True):
             if joint.unit and (unit := self.units.get(key or "", joint.unit)) != joint.unit:
-                raise InputError(
-                    f"{self.name} gives {key} in {unit}, but the robot takes {joint.unit}. Give both the same use_degrees."
-                )
+                mismatch = f"{self.name} gives {key} in {unit}, but the robot takes {joint.unit}."
+                raise InputError(f"{mismatch} Give both the same use_degrees.")
         return keys
 
     def release(self) -> None:
@@ -251,27 +247,26 @@ class Takeover:
     def _describe_wrong_unit(self, action: np.ndarray) -> str | None:
         """Where no unit is stated, say so if one arm seems to be in degrees and the other in radians."""
         joints = self._limiter.joints
-        unstated = [
-            index
-            for index, joint in enumerate(joints)
-            if not (
-                joint.is_move or joint.is_gripper or (joint.unit and self._keys[index] in self._leader.units)
-            )
+        is_stated = np.array([key in self._leader.units for key in self._keys])
+        is_arm = self._is_position & [not joint.is_gripper for joint in joints]
+        robot_is_in_radians = [
+            joint.unit is hardware.Unit.RADIANS or max(-joint.low, joint.high) < _MAX_RADIANS
+            for joint in joints
         ]
-        if not unstated:
-            return None
-        leader = np.abs(action[unstated]).max()
-        robot = np.nan_to_num(np.abs(self._robot_pose[unstated])).max()
-        ranges = np.abs([(joints[index].low, joints[index].high) for index in unstated]).max()
-        is_in_radians = ranges < _MAX_RADIANS or joints[unstated[0]].unit is hardware.Unit.RADIANS
-        leader_is_stated = self._keys[unstated[0]] in self._leader.units
-        if 0 < leader < _MAX_RADIANS and robot > _MIN_DEGREES and not leader_is_stated:
-            units = "radians, and the robot in degrees"
-        elif leader > _MIN_DEGREES and is_in_radians:
+        leader = np.abs(action)
+        robot = np.abs(self._robot_pose)
+        unstated = is_arm & ~is_stated
+        if 0 < leader[unstated].max(initial=0) < _MAX_RADIANS and (robot[unstated] > _MIN_DEGREES).any():
+            units = "radians, and the robot in degrees. If not, move it near the robot's pose"
+        elif (
+            is_arm.any()
+            and all(compress(robot_is_in_radians, is_arm))
+            and leader[is_arm].max() > _MIN_DEGREES
+        ):
             units = "degrees, and the robot in radians"
         else:
             return None
-        return f"{self._leader.name} seems to be in {units}. If not, move it near the robot's pose, and take over again."
+        return f"{self._leader.name} seems to be in {units}."
 
     def _send(self, pose: np.ndarray) -> None:
         goals = zip(self._keys, pose.tolist(), self._is_position, strict=True)

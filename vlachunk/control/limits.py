@@ -16,7 +16,7 @@ from vlachunk.observations import RobotObservation, read_only
 
 _MAX_LEAD_S = 1 / 3  # how far a command may run ahead of a blocked joint, at its speed limit
 _MIN_LEAD_STEPS = 3
-_SETTLING_S = 1.5  # after braking, in which the joints' sag is measured and corrected
+_SETTLING_S = 1.5  # after braking, for the joints to come to rest and show their sag
 _MIN_HOMING_S = 2.0
 _HOMING_PATIENCE_S = 1.5  # without getting nearer
 _HOME_TOLERANCES = 1.5
@@ -33,8 +33,8 @@ class Limited(NamedTuple):
 class Limiter:
     """Turns actions into commands, for one episode.
 
-    In motion, a step counts from the last command, because a real joint is always a little behind that. After a
-    break, the robot is held where it was measured, and the next motion starts from there.
+    In motion, a step counts from the last command, because a real joint is always a little behind that.
+    After a break, the robot is held where it was measured, and the next motion starts from there.
     """
 
     def __init__(
@@ -48,7 +48,7 @@ class Limiter:
             _stretched(joint, positions.get(index), self.home.get(index))
             for index, joint in enumerate(binding.joints)
         )
-        self.pose = Pose(self.joints, positions, observation.time_s, self.fps, binding.robot.is_simulated)
+        self.pose = Pose(binding, observation)
         self.last: np.ndarray | None = None  # the command that stands
         self.is_restarting = True
         self._clock = clock
@@ -56,7 +56,6 @@ class Limiter:
         self._moves = [index for index, joint in enumerate(self.joints) if joint.is_move]
         self._values = [math.nan] * len(self.joints)  # of the last command
         self._before = self._values  # what stands if that command was lost
-        self._has_new_reading = True  # since the last step
         self._held_at: dict[int, float] | None = None  # the pose at which the last break found the robot
         self._held_s = -math.inf
         self._is_held_blind = False  # so that it is only an estimate
@@ -80,12 +79,8 @@ class Limiter:
     @property
     def is_settled(self) -> bool:
         """Whether a hold needs no more readings to keep the robot where it stopped."""
-        is_still = not self._has_braked and all(tracker.is_at_rest for tracker in self.pose.trackers.values())
+        is_still = not self._has_braked and self.pose.is_at_rest
         return is_still or self._clock.now() - self._held_s > _SETTLING_S
-
-    def measure(self, observation: RobotObservation, is_paused: bool) -> None:
-        self.pose.measure(observation.positions, observation.time_s, is_paused or self.last is None)
-        self._has_new_reading = True
 
     def take_moved_joints(self) -> list[int]:
         """Return the joints that have moved since the last call, and `BASE` if a velocity stands."""
@@ -102,10 +97,6 @@ class Limiter:
         self.is_restarting = True
         self._held_at = self._held_at or None
 
-    def miss_reading(self) -> None:
-        """Note that the last reading is too old to say where the robot is."""
-        self._has_new_reading = False
-
     def follow(self, action: Sequence[float], is_leader: bool = False) -> Limited:
         """Return the command for an action [joints], as far as that is allowed. No limit forces a move."""
         if self.is_restarting:
@@ -119,7 +110,7 @@ class Limiter:
             if value != target and not math.isclose(value, target, rel_tol=1e-6):
                 causes[joint.key] = "step" if low < value < high else "position"
             values.append(value)
-        self.is_restarting = self._has_new_reading = False
+        self.is_restarting = self.pose.is_fresh = False
         self._held_at = None
         self._has_braked = False
         return Limited(self._command(values, origins), causes)
@@ -128,30 +119,21 @@ class Limiter:
         """Return the command that keeps the robot still. None if it has had none, or someone has moved it."""
         if self.last is None:
             return None
-        trackers = self.pose.trackers
-        is_displaced = any(tracker.is_displaced for tracker in trackers.values())
-        can_see = self._has_new_reading and self.pose.is_confirmed
+        is_displaced = self.pose.is_displaced
+        can_see = self.pose.is_fresh and self.pose.is_confirmed
+        can_improve = self._is_held_blind and can_see and not is_displaced
         values = self._values
-        if self.is_restarting and (
-            self._held_at is None or (self._is_held_blind and can_see and not is_displaced)
-        ):
-            now_s = self._held_s = self._clock.now()
-            # With no speed limit and no motion ever, a reading may be a placeholder.
-            measured = [
-                index
-                for index, tracker in trackers.items()
-                if tracker.has_moved or tracker.joint.max_step < math.inf
-            ]
-            self._held_at = {index: trackers[index].estimate(now_s) for index in measured}
+        if self.is_restarting and (self._held_at is None or can_improve):
+            self._held_s = self._clock.now()
+            self._held_at = self.pose.estimate(self._held_s)
             self._is_held_blind = not can_see
             values = self._holding(self._held_at)
         elif is_displaced:
             self.is_restarting = True
-            self._held_at = self._held_at or {}  # to hold the new pose would be to obey a wrong reading
+            self._held_at = self._held_at or {}  # to hold the new pose could be to obey a wrong reading
         elif self._held_at:  # the sag may be known better by now
-            values = self._holding(
-                {index: at for index, at in self._held_at.items() if not self.joints[index].is_gripper}
-            )
+            arm = {index: at for index, at in self._held_at.items() if not self.joints[index].is_gripper}
+            values = self._holding(arm)
         self._has_braked |= values != self._values
         if is_displaced and values == self._values and not self.is_moving:
             return None
@@ -169,7 +151,7 @@ class Limiter:
             distance = self.pose.distance_from(self.home)
             if tick == ticks and self.is_home:
                 return
-            if tick < ticks and not any(tracker.is_far_behind for tracker in self.pose.trackers.values()):
+            if tick < ticks and not self.pose.is_far_behind:
                 tick += 1
                 nearest = math.inf
             waited = 0 if distance < nearest - _HOMING_PROGRESS else waited + 1
@@ -188,7 +170,7 @@ class Limiter:
             self._set_last(executed)
 
     def lose(self) -> None:
-        """Note that the last command may not have arrived. Positions count as they were, and a move as standing."""
+        """Note that the last command may be lost. Positions count as they were, and a move as standing."""
         doubtful = [
             (last or before) if joint.is_move else last if math.isnan(before) else before
             for joint, last, before in zip(self.joints, self._values, self._before, strict=True)
@@ -197,14 +179,12 @@ class Limiter:
 
     def starts(self) -> list[float]:
         """Return what each joint's next step counts from. It is NaN if nothing says."""
-        origins = self._without_moves(self._values)
-        if self.is_restarting:
-            now_s = self._clock.now()
-            for index, tracker in self.pose.trackers.items():
-                if tracker.has_moved or self.last is None:
-                    command = tracker.holding_command(tracker.estimate(now_s))
-                    origins[index] = _within_given_range(tracker.joint, command)
-        return origins
+        if not self.is_restarting:
+            return self._without_moves(self._values)
+        trackers = self.pose.trackers
+        moved = [index for index, tracker in trackers.items() if tracker.has_moved or self.last is None]
+        now_s = self._clock.now()
+        return self._without_moves(self._holding({index: trackers[index].estimate(now_s) for index in moved}))
 
     def _holding(self, positions: dict[int, float]) -> list[float]:
         """Return the last command, changed to hold these joints at these positions."""
@@ -228,7 +208,7 @@ class Limiter:
         step = self.joints[index].max_step
         low = origin - step
         high = origin + step
-        if self._has_new_reading and (tracker := self.pose.trackers.get(index)):
+        if self.pose.is_fresh and (tracker := self.pose.trackers.get(index)):
             low = min(max(low, tracker.reading - self._lead_steps * step), origin)
             high = max(min(high, tracker.reading + self._lead_steps * step), origin)
         return min(max(target, low), high)
@@ -256,9 +236,8 @@ class Limiter:
         for tracker in self.pose.trackers.values():
             joint = tracker.joint
             if abs(tracker.position - _within_given_range(joint, tracker.position)) > joint.max_sag:
-                raise InputError(
-                    f"{joint.key} rests at {tracker.position:g}, outside its limits, {joint.low:g} to {joint.high:g}."
-                )
+                limits = f"{joint.low:g} to {joint.high:g}"
+                raise InputError(f"{joint.key} rests at {tracker.position:g}, outside its limits, {limits}.")
 
 
 def eased(share: float) -> float:
@@ -277,6 +256,5 @@ def _stretched(joint: Joint, start: float | None, home: float | None) -> Joint:
     rests = [0.0] if joint.is_move else [position for position in (start, home) if position is not None]
     low, high = joint.leader_range
     leader_range = min([low, *rests]), max([high, *rests])
-    return replace(
-        joint, low=min([joint.low, *rests]), high=max([joint.high, *rests]), leader_range=leader_range
-    )
+    low, high = min([joint.low, *rests]), max([joint.high, *rests])
+    return replace(joint, low=low, high=high, leader_range=leader_range)

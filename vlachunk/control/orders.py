@@ -86,7 +86,7 @@ class OperatorState:
         self._change(ended)
 
     def end_episode(self) -> Orders:
-        """Clear the stop and the instruction, and return the orders as they were. A takeover ends in a pause."""
+        """Clear the stop and the instruction, pause after a takeover, and return the earlier orders."""
         with self._lock:
             before = self.orders
             is_running = before.mode is Mode.RUNNING or (

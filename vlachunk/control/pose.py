@@ -6,7 +6,8 @@ This works on plain floats: after a tick's sleep, each NumPy call costs 20 us.
 
 import math
 
-from vlachunk.control.binding import Joint
+from vlachunk.control.binding import Binding, Joint
+from vlachunk.observations import RobotObservation
 
 DOUBT_S = 0.25  # for which a surprising reading must last before it is believed
 _REST_S = 0.15  # without motion
@@ -51,9 +52,8 @@ class JointTracker:
     @property
     def is_displaced(self) -> bool:
         """Whether something other than our commands has moved the joint."""
-        return (
-            _distance_outside(self.reading, self.command, self.command - self._gap) > 2 * self.joint.max_step
-        )
+        distance = _distance_outside(self.reading, self.command, self.command - self._gap)
+        return distance > 2 * self.joint.max_step
 
     @property
     def is_far_behind(self) -> bool:
@@ -88,10 +88,9 @@ class JointTracker:
             self.doubted_s = time_s
             self._is_possible = change <= max_leap or (may_be_moved_by_hand and self.joint.can_reach(reading))
         elif self._is_possible or self.is_trusted:
-            is_on_its_way = (reading - self.position) * (
-                goal - self.position
-            ) > 0 and off_course <= self.joint.max_sag
-            if (is_on_its_way and change <= 2 * max_leap) or time_s - self.doubted_s >= DOUBT_S:
+            heads_for_goal = (reading - self.position) * (goal - self.position) > 0
+            is_speeding_up = heads_for_goal and off_course <= self.joint.max_sag and change <= 2 * max_leap
+            if is_speeding_up or time_s - self.doubted_s >= DOUBT_S:
                 self._believe()
 
     def estimate(self, now_s: float) -> float:
@@ -101,9 +100,8 @@ class JointTracker:
             return self.position + way
         if self.is_at_rest or not way * self._velocity > 0:
             return self.position
-        return self.position + math.copysign(
-            min(abs(way), abs(self._velocity) * (now_s - self._believed_s)), way
-        )
+        covered = abs(self._velocity) * (now_s - self._believed_s)
+        return self.position + math.copysign(min(abs(way), covered), way)
 
     def holding_command(self, position: float) -> float:
         """Return the command that keeps the joint at this position. A gripper at rest keeps its grip."""
@@ -136,7 +134,7 @@ class JointTracker:
             self._measure_sag(gap)
 
     def _measure_sag(self, gap: float) -> None:
-        """Only the first rest after a command shows the sag. Whatever moves the joint later is someone's hand."""
+        """Take the sag from the first rest after a command. Whatever moves the joint later is a hand."""
         is_blocked = self._moved_s <= self._commanded_s  # it has not answered its last command
         if not is_blocked and abs(gap) <= (self.joint.max_sag if self._has_new_command else abs(self.sag)):
             self.sag = self._gap = gap
@@ -146,52 +144,62 @@ class JointTracker:
 class Pose:
     """The measured joints of one episode, by their index among the policy's actions."""
 
-    def __init__(
-        self,
-        joints: tuple[Joint, ...],
-        positions: dict[int, float],
-        time_s: float,
-        fps: float,
-        is_exact: bool,
-    ) -> None:
+    def __init__(self, binding: Binding, first: RobotObservation) -> None:
+        settings = first.time_s, binding.fps, binding.robot.is_simulated
         self.trackers = {
-            index: JointTracker(joints[index], position, time_s, fps, is_exact)
-            for index, position in positions.items()
+            index: JointTracker(binding.joints[index], position, *settings)
+            for index, position in first.positions.items()
         }
         self.untrusted: JointTracker | None = None  # the first joint whose last reading is not trusted
         self.is_confirmed = True  # whether every joint's last reading was believed
-        self._marks = dict(positions)
+        self.is_fresh = True  # until the robot is sent on, a reading fails or the loop stalls
+        self._marks = dict(first.positions)
 
-    def measure(self, positions: dict[int, float], time_s: float, may_be_moved_by_hand: bool) -> None:
+    @property
+    def is_at_rest(self) -> bool:
+        return all(tracker.is_at_rest for tracker in self.trackers.values())
+
+    @property
+    def is_displaced(self) -> bool:
+        return any(tracker.is_displaced for tracker in self.trackers.values())
+
+    @property
+    def is_far_behind(self) -> bool:
+        return any(tracker.is_far_behind for tracker in self.trackers.values())
+
+    def measure(self, observation: RobotObservation, may_be_moved_by_hand: bool) -> None:
         self.untrusted = None
-        self.is_confirmed = True
+        self.is_confirmed = self.is_fresh = True
         for index, tracker in self.trackers.items():
-            tracker.measure(positions[index], time_s, may_be_moved_by_hand)
+            tracker.measure(observation.positions[index], observation.time_s, may_be_moved_by_hand)
             if tracker.doubted_s is not None:
                 self.is_confirmed = False
                 self.untrusted = self.untrusted or (None if tracker.is_trusted else tracker)
 
+    def estimate(self, now_s: float) -> dict[int, float]:
+        """Return where the joints are by now. One that may leap and has never moved may have no sensor."""
+        return {
+            index: tracker.estimate(now_s)
+            for index, tracker in self.trackers.items()
+            if tracker.has_moved or tracker.joint.max_step < math.inf
+        }
+
     def distance_from(self, positions: dict[int, float]) -> float:
         """Return how far the furthest joint is, in its tolerances. A gripper may be closed on an object."""
-        arm = [
-            (tracker, positions[index])
+        distances = (
+            abs(tracker.position - positions[index]) / tracker.joint.tolerance
             for index, tracker in self.trackers.items()
             if not tracker.joint.is_gripper
-        ]
-        return max(
-            (abs(tracker.position - position) / tracker.joint.tolerance for tracker, position in arm),
-            default=0,
         )
+        return max(distances, default=0)
 
     def take_moved_joints(self) -> list[int]:
         """Return the joints that have moved since the last call."""
-        marks = self._marks
-        moved = [
-            index
-            for index, tracker in self.trackers.items()
-            if abs(tracker.position - marks[index]) > tracker.joint.noise
-        ]
-        marks |= {index: self.trackers[index].position for index in moved}
+        moved = []
+        for index, tracker in self.trackers.items():
+            if abs(tracker.position - self._marks[index]) > tracker.joint.noise:
+                self._marks[index] = tracker.position
+                moved.append(index)
         return moved
 
 

@@ -150,17 +150,13 @@ class GuardedRobot:
         if not self.will_disconnect:
             return
         with ExitStack() as stack:
-            if self.is_away and self._safety.keep_torque:
-                if stack.enter_context(keeping_torque(self._robot)):
-                    notify(
-                        "The arm is not home, so its motors stay powered. Support it before you switch it off."
-                    )
-                elif always_cuts_torque(self._robot) and not self._rescued:
-                    notify(
-                        f"Support the arm: it is not home, and its driver cuts the torque in {_DROP_WARNING_S:g} s."
-                    )
-                    flush_notices()
-                    self._clock.sleep_until(self._clock.now() + _DROP_WARNING_S)
+            must_not_drop = self.is_away and self._safety.keep_torque
+            if must_not_drop and stack.enter_context(keeping_torque(self._robot)):
+                notify("The arm is not home, so its motors stay powered. Support it as you switch it off.")
+            elif must_not_drop and always_cuts_torque(self._robot) and not self._rescued:
+                notify(f"Support the arm. It is not home, and its driver lets go in {_DROP_WARNING_S:g} s.")
+                flush_notices()
+                self._clock.sleep_until(self._clock.now() + _DROP_WARNING_S)
             with self._watching("disconnect", _SLOW_CALL_TIMEOUTS):
                 self._robot.disconnect()
 

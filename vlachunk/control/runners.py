@@ -288,7 +288,7 @@ class QueueRunner:
 
 
 class ThreadRunner(QueueRunner):
-    """Runs a policy in a thread. That cannot be killed, so a new one waits for the last to leave the policy."""
+    """Runs a policy in a thread. A thread cannot be killed, so a new one waits for the last to return."""
 
     def __init__(self, policy: BasePolicy, called: object) -> None:
         """`called` is the user's own object, which may outlast its wrapper."""

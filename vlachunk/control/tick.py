@@ -96,7 +96,7 @@ class TickLoop:
         return self._mode is Mode.PAUSED and not is_waiting
 
     def begin(self, task: str) -> bool:
-        """Return whether this tick needs a reading. A simulation's are costly, and the policy's are enough."""
+        """Return whether this tick needs a reading. A simulation's are costly, so it is read less."""
         self._update(task)
         self._wants_chunk = self._scheduler.is_due
         always_reads = self.binding.policy.history > 1 or not self.binding.robot.is_simulated
@@ -105,7 +105,7 @@ class TickLoop:
 
     def observe(self, observation: RobotObservation) -> None:
         limiter = self.limiter = self.limiter or self._start(observation)
-        limiter.measure(observation, is_paused=self._was_paused)
+        limiter.pose.measure(observation, may_be_moved_by_hand=self._was_paused or limiter.last is None)
         self._state = observation.state
         self._failed_reads = 0
         if limiter.pose.untrusted or self._untrusted_s is not None:
@@ -125,7 +125,7 @@ class TickLoop:
         """Hold for this tick. After too many in a row, raise the error."""
         self._failed_reads += 1
         if self.limiter:
-            self.limiter.miss_reading()
+            self.limiter.pose.is_fresh = False
         self._raise_if_too_many(error, "reading", self._failed_reads)
 
     def sent(self, error: Exception | None) -> None:
@@ -224,7 +224,7 @@ class TickLoop:
         )
 
     def finish(self, may_go_home: bool) -> None:
-        """End the episode. Later ticks take the robot home, unless the operator has it paused or taken over."""
+        """End the episode. Later ticks take the robot home, unless it is paused or taken over."""
         last = self._operator.end_episode()
         self.orders = last.interrupted(last.mode)  # so that any later order counts as a new one
         self._mode = Mode.HOMING if may_go_home and last.mode in (Mode.RUNNING, Mode.HOMING) else Mode.PAUSED
@@ -330,7 +330,7 @@ class TickLoop:
         if stood_s <= 1 / self.binding.fps + STALL_S:
             return False
         assert self.limiter
-        self.limiter.miss_reading()
+        self.limiter.pose.is_fresh = False
         self.report.stalls += 1
         self.report.warn(f"The loop stood still for {stood_s:.1f} s, so its plan was dropped.", "stall")
         self._break_off()
@@ -367,7 +367,8 @@ class TickLoop:
         ):
             self.report.warn(
                 f"Nothing states some joints' units or ranges, so a position moves by {CRAWL:g} a second at "
-                f"most, and a velocity is at most {CRAWL_VELOCITY:g}. Give --max-step, or `Safety(max_step=...)`."
+                f"most, and a velocity is at most {CRAWL_VELOCITY:g}. "
+                "Give --max-step, or `Safety(max_step=...)`."
             )
         elif tick.limited:
             self.report.warn("An action was past a limit on position or step, and was cut to it.")

@@ -121,9 +121,9 @@ def with_joint_kinds(size: Architecture, dataset: Dataset, differences: Sequence
     unknown = [joint for joint, kind in kinds.items() if kind is None]
     if unknown and differences is None and not size.difference_joints:
         raise InputError(
-            f"The actions {', '.join(unknown)} do not follow a measured joint. Is each a position, which a hold "
-            "repeats, or a velocity or change, which it must set to zero? List those of the second kind, even "
-            "if there are none: --differences, or the recipe's policy.difference_joints."
+            f"The actions {', '.join(unknown)} do not follow a measured joint. Is each a position, which a "
+            "hold repeats, or a velocity or change, which it must set to zero? List those of the second "
+            "kind, even if there are none: --differences, or the recipe's policy.difference_joints."
         )
     absolute = tuple(joint for joint, kind in kinds.items() if kind in ("absolute", None))
     moves = tuple(joint for joint, kind in kinds.items() if kind == "difference")
@@ -131,7 +131,7 @@ def with_joint_kinds(size: Architecture, dataset: Dataset, differences: Sequence
 
 
 def find_moves(dataset: Dataset) -> list[bool]:
-    """Return which actions seem to be moves. It is a guess where nothing says, so no hold may depend on it."""
+    """Return which actions seem to be moves. It may guess, so no hold may depend on it."""
     moves = []
     for joint in dataset.joints:
         kind = _kind(joint, dataset)
@@ -168,7 +168,7 @@ def _kind(joint: str, dataset: Dataset) -> str | None:
 
 
 def _samples(joint: str, dataset: Dataset) -> np.ndarray:
-    """Return [3, frames]: the joint's action, its state, and the state's change. It is empty with no state."""
+    """Return [3, frames]: the joint's action, its state, and that state's change, if it has one."""
     index = dataset.joints.index(joint)
     names = dataset.state_names
     column = names.index(joint) if joint in names else index
