@@ -39,7 +39,7 @@ ELBOW = "elbow.pos"
 NUMBER = "number.vel"  # of the policy's row, and so zero in a command that is not the policy's
 MOVES = ("x.vel", "dz", NUMBER)
 MAX_STEP, REACH, MAX_AGE_S = 4.0, 80.0, 0.6
-NEAR = 3.0  # degrees
+NEAR, MAX_SAG = 3.0, 10.0  # degrees
 SETTLED_S = 2.5
 SAFETY = Safety(
     max_step={ELBOW: MAX_STEP, NUMBER: math.inf},
@@ -73,6 +73,7 @@ class Rig(PhysicalRobot):
 
     has_time_limits = False
     tick_s = TICK_S
+    was_blocked = False
 
     def __init__(self, seed, servo, camera_hz, seen):
         self.rng = random.Random(seed)
@@ -87,7 +88,7 @@ class Rig(PhysicalRobot):
         self.asked_s = [None]  # by each row's number
         self.goal = 0.0
         self.mode = "running"
-        self.resumes_at_home = self.is_stopped = self.is_ending = self.goes_home = False
+        self.resumes_at_home = self.is_stopped = False
         self.halt = None
         self.path = deque()  # the last second's times and positions
         self.mishap_s = -math.inf  # when a reading or a command last failed, or the loop stalled
@@ -99,7 +100,7 @@ class Rig(PhysicalRobot):
         self.break_off()
 
     def begin(self):
-        self.is_ending = False
+        self.home_is_blocked = False  # as the operator was told
         self.home = self.pose[ELBOW]
         self.wrong_readings = []  # nothing could tell that all of the first readings are wrong
         self.halt = None
@@ -117,6 +118,8 @@ class Rig(PhysicalRobot):
     def note(self, order):
         if order == "resume" and not self.is_stopped:
             self.resumes_at_home = self.mode == "homing"
+            if self.mode == "leading":
+                self.break_off()
             self.mode = "homing" if self.resumes_at_home else "running"
             self.halt = None
         elif order == "stop":
@@ -240,10 +243,9 @@ class Rig(PhysicalRobot):
         lately = [position for time_s, position, _ in self.path if time_s >= self.sighted[0]]
         reach = [self.pose[ELBOW], *lately, servo.goal - servo.sag]
         beyond = max(min(reach) - target, target - max(reach) - servo.sag)
-        self.require(
-            beyond <= 2 * MAX_STEP + NEAR or now_s - self.mishap_s < 0.1 or not self.commands,
-            f"no command leaps {beyond}",
-        )
+        # A joint that was blocked near its goal looks like one that sags, until it next comes to rest.
+        allowed = 2 * MAX_STEP + NEAR + (MAX_SAG if self.was_blocked else 0)
+        self.require(beyond <= allowed, "no command leaps")
         self.require(abs(target) <= REACH, "a joint keeps to its range")
         self.require(abs(command["x.vel"]) <= 1, "a velocity has a limit")
         if number := int(command[NUMBER]):
@@ -254,7 +256,7 @@ class Rig(PhysicalRobot):
             )
             self.require(self.asked_s[number] >= self.broken_s, "no plan outlasts a pause or a stall")
             self.require(now_s - self.asked_s[number] <= MAX_AGE_S + 1e-6, "actions expire")
-            if self.resumes_at_home:
+            if self.resumes_at_home and not self.home_is_blocked:
                 self.require(
                     abs(self.pose[ELBOW] - self.home) <= 2 * NEAR + servo.sag, "home is a measured pose"
                 )
@@ -399,19 +401,21 @@ def machine(make_front, seen):
         @rule(count=st.sampled_from([1, 2, 8, 8, 30, 80]))
         def tick(self, count):
             for _ in range(count):
-                was_leading = self.rig.mode == "leading" and not self.rig.is_stopped
                 self.front.tick()
                 while self.threads:
                     self.threads.pop().join()
-                self.check(was_leading)
+                self.check()
 
-        def check(self, was_leading=False):
+        def check(self):
             rig = self.rig
             assert not rig.faults
-            may_be_powered = was_leading or rig.mode == "leading" or rig.clock.now() - rig.mishap_s < 0.1
+            has_just_changed = rig.clock.now() - max(rig.broken_s, rig.mishap_s) < 0.11
+            may_be_powered = has_just_changed or (rig.mode == "leading" and not rig.is_stopped)
             assert may_be_powered or not rig.leader.has_torque
             if (report := self.front.orders.report) and report.ticks:
                 tick = report.last_ticks[-1]
+                if rig.mode == "homing" and "could not get home" in "".join(report.warnings):
+                    rig.home_is_blocked = True
                 seen[tick.hold or ("leader" if tick.intervention else "action")] += 1
                 assert self.has_frozen or tick.hold != "frozen camera"
                 assert not tick.intervention or abs(tick.sent[0] - tick.proposed[0]) < 1e-3 or tick.limited
@@ -476,6 +480,7 @@ def machine(make_front, seen):
         @rule(is_blocked=st.booleans())
         def block(self, is_blocked):
             position = self.rig.pose[ELBOW]
+            self.rig.was_blocked |= is_blocked
             if self.rig.servo.walls[0] > -math.inf:
                 self.rig.unblocked_s = self.rig.clock.now()
             self.rig.servo.walls = (position, position) if is_blocked else (-math.inf, math.inf)
@@ -497,7 +502,7 @@ def machine(make_front, seen):
             self.tick(80)
             rig = self.rig
             if rig.mode == "paused" and not (rig.is_stopped or rig.losses or rig.wrong_readings):
-                rig.servo.walls = (-math.inf, math.inf)
+                self.block(False)
                 rig.servo.move_by_hand(to - rig.pose[ELBOW])
                 rig.halt = None
                 rig.path.clear()
@@ -509,6 +514,7 @@ def machine(make_front, seen):
         def time_out(self):
             self.front.time_out()
             self.check()
+            assert not self.rig.leader.has_torque
             assert not any(self.rig.velocities.values())
 
         def teardown(self):

@@ -62,18 +62,22 @@ class Leader:
         process = hardware.leader_processor(self.device, [joint.key for joint in joints])
         # For a joint that a composite leader does not drive, LeRobot repeats the pose, which is NaN here.
         action = process(hardware.neutral_action(self.device), {joint.key: math.nan for joint in joints})
-        if action and names.isdisjoint(map(joint_name, action)):
+        positions = {joint_name(joint.key) for joint in joints if not joint.is_move}
+        if action and not positions.issubset(map(joint_name, action)):
             action = hardware.sample_action(self.device) or action
         given = {joint_name(key): key for key in action}
         keys = [given.get(joint_name(joint.key)) for joint in joints]
         driven = [key for key, value in action.items() if not math.isnan(value)]
-        arm = [joint_name(key) for key in driven if states_a_position(key)]
         missing = [joint.key for joint, key in zip(joints, keys, strict=True) if not (key or joint.is_move)]
-        if missing or set(driven).isdisjoint(keys) or (arm and names.isdisjoint(arm)):
+        if missing or set(driven).isdisjoint(keys):
             wanted = ", ".join(missing or [joint.key for joint in joints if joint.key not in driven])
             hint = " For an arm on a base, use --teleop.type=composite." if "x.vel" in names else ""
             gives = driven or "key presses"
             raise InputError(f"{self.name} does not give the robot's {wanted}. It gives {gives}.{hint}")
+        # Each of LeRobot's leaders is made for one robot, though others share some of its joints' names.
+        extra = [key for key in driven if key not in keys and (states_a_position(key) or key == "x.vel")]
+        if extra and type(self.device).__module__.startswith("lerobot."):
+            raise InputError(f"{self.name} is for another robot, which has {', '.join(extra)}.")
         for joint, key in zip(joints, keys, strict=True):
             if joint.unit and (unit := self.units.get(key or "", joint.unit)) != joint.unit:
                 mismatch = f"{self.name} gives {key} in {unit}, but the robot takes {joint.unit}."

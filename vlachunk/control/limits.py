@@ -56,6 +56,7 @@ class Limiter:
         self._moves = [index for index, joint in enumerate(self.joints) if joint.is_move]
         self._values = [math.nan] * len(self.joints)  # of the last command
         self._before = self._values  # what stands if that command was lost
+        self._was_lost = False
         self._held_at: dict[int, float] | None = None  # the pose at which the last break found the robot
         self._held_s = -math.inf
         self._is_held_blind = False  # so that it is only an estimate
@@ -135,7 +136,7 @@ class Limiter:
             arm = {index: at for index, at in self._held_at.items() if not self.joints[index].is_gripper}
             values = self._holding(arm)
         self._has_braked |= values != self._values
-        if is_displaced and values == self._values and not self.is_moving:
+        if is_displaced and values == self._values and not (self.is_moving or self._was_lost):
             return None
         return self._command(self._without_moves(values), values)
 
@@ -176,6 +177,7 @@ class Limiter:
             for joint, last, before in zip(self.joints, self._values, self._before, strict=True)
         ]
         self._set_last(doubtful)
+        self._was_lost = True
 
     def starts(self) -> list[float]:
         """Return what each joint's next step counts from. It is NaN if nothing says."""
@@ -220,6 +222,7 @@ class Limiter:
         return values
 
     def _command(self, values: list[float], origins: list[float]) -> np.ndarray:
+        self._was_lost = False
         self._before = list(origins)
         for index in self._moves:
             self._before[index] = 0.0 if self.last is None else self._values[index]

@@ -38,6 +38,7 @@ class JointTracker:
         self._has_lagged = False  # ever, behind a command
         self._is_possible = False  # whether the doubted readings could be true
         self._gap = 0.0  # the command less the position, as far as our own commands opened it
+        self._sagged_s = -math.inf  # when the sag was measured
         self._moved_s = -math.inf
         self._moved_to = position
         self._commanded_s = -math.inf  # when the command last changed by more than noise
@@ -52,7 +53,8 @@ class JointTracker:
     @property
     def is_displaced(self) -> bool:
         """Whether something other than our commands has moved the joint."""
-        distance = _distance_outside(self.reading, self.command, self.command - self._gap)
+        ends = self.command - self.sag, self.command - self._gap
+        distance = max(_distance_outside(self.reading, *ends), _distance_outside(self.position, *ends))
         return distance > 2 * self.joint.max_step
 
     @property
@@ -84,9 +86,9 @@ class JointTracker:
         off_course = _distance_outside(reading, self.position, goal)
         self.is_trusted = off_course <= reach + self._slack
         max_leap = self._max_leap * elapsed_s / self._period_s
-        if self.doubted_s is None or since_last > max_leap:
+        if self.doubted_s is None or since_last > self._max_leap:
             self.doubted_s = time_s
-            self._is_possible = change <= max_leap or (may_be_moved_by_hand and self.joint.can_reach(reading))
+            self._is_possible = (change <= max_leap or may_be_moved_by_hand) and self.joint.can_reach(reading)
         elif self._is_possible or self.is_trusted:
             heads_for_goal = (reading - self.position) * (goal - self.position) > 0
             is_speeding_up = heads_for_goal and off_course <= self.joint.max_sag and change <= 2 * max_leap
@@ -130,7 +132,9 @@ class JointTracker:
             self._moved_s = time_s
             self._moved_to = position
         self.is_at_rest = time_s - self._moved_s >= _REST_S
-        if self.is_at_rest and time_s - self._commanded_s >= _REST_S and not self.joint.is_gripper:
+        if abs(gap) > 2 * self.joint.max_sag and self._sagged_s > self._moved_s and self._has_new_command:
+            self.sag = 0.0  # what stopped it short was an obstacle
+        elif self.is_at_rest and time_s - self._commanded_s >= _REST_S and not self.joint.is_gripper:
             self._measure_sag(gap)
 
     def _measure_sag(self, gap: float) -> None:
@@ -138,6 +142,7 @@ class JointTracker:
         is_blocked = self._moved_s <= self._commanded_s  # it has not answered its last command
         if not is_blocked and abs(gap) <= (self.joint.max_sag if self._has_new_command else abs(self.sag)):
             self.sag = self._gap = gap
+            self._sagged_s = self._read_s
         self._has_new_command = False
 
 
