@@ -2,6 +2,7 @@
 
 import math
 import threading
+from dataclasses import replace
 from itertools import chain, groupby, repeat
 from types import SimpleNamespace
 
@@ -180,3 +181,15 @@ def test_the_trace_says_who_drove_and_why_that_changed(tmp_path):
     assert f"refused {refusals} of {refusals + 1} audited" in trace.note_of_drivers
     causes = {each.cause for each in worst_jumps(trace, 2)}
     assert causes == {"The draft took over from the policy.", "The policy took over from the draft."}
+
+
+@pytest.mark.parametrize("audit_ticks", [5, 45])
+@pytest.mark.parametrize("replan_ticks", [4, 12, 20, 100])
+def test_an_audit_starts_each_second_or_once_the_last_has_ended(replan_ticks, audit_ticks, monkeypatch):
+    monkeypatch.setattr(SteadyDraft, "guess", lambda *inputs: (np.full((100, 1), DRAFTS, np.float32),) * 2)
+    policy = Auditing(100, refresh=4)
+    policy.spec = replace(policy.spec, replan_ticks=replan_ticks)
+    drivers, ticks, _ = run(policy, 400, audit_ticks)
+    verdicts = [tick.index for tick in ticks if any(delivery.chunk.verdict for delivery in tick.deliveries)]
+    assert set(drivers[100:]) == {"d"}
+    assert np.diff(verdicts[1:]).max() <= max(30, audit_ticks) + 1

@@ -230,7 +230,9 @@ class Rig(PhysicalRobot):
         if self.halt and now_s - self.halt.time_s >= SETTLED_S:
             self.seen["halt"] += 1
             # Nothing can make up for a sag that was never measured.
-            allowed = self.halt.allowed + (0 if self.halt.is_watched else self.servo.sag)
+            allowed = self.halt.allowed + (
+                0 if self.halt.is_watched else MAX_SAG if self.was_blocked else self.servo.sag
+            )
             self.require(
                 abs(position - self.halt.position) <= allowed,
                 f"it stops where it was: {self.halt}, {position}",

@@ -3,6 +3,7 @@
 import math
 import threading
 from itertools import pairwise
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -11,6 +12,7 @@ from fakes import TICK_S, Arm, Fixed, MockLeader, latencies
 from vlachunk import Chunk, Controller, Executor, Safety, VlachunkError
 from vlachunk.control.trace import Hold
 from vlachunk.hardware import Unit
+from vlachunk.spec import PolicySpec
 
 KEYS = ("a.pos", "b.pos")
 STEP, REACH = 12.0, 80.0
@@ -179,3 +181,68 @@ def test_a_leader_that_does_not_fit_is_refused_before_any_motion():
     with pytest.raises(VlachunkError, match="no leader"):
         Executor(Fixed([[0, 0]]), arm).take_over()
     assert not arm.log
+
+
+def take_over_at_once(arm, leader, seconds=3, on_tick=None, spec=None, **options):
+    policy = Fixed([[0] * len(arm.pose)] * 9, **({"spec": spec} if spec else {}))
+    with Executor(policy, arm, clock=latencies(0), leader=leader, **options) as executor:
+        executor.take_over()
+        return executor.run("go", seconds, on_tick=on_tick)
+
+
+@pytest.mark.parametrize("losses", [0, 1, 99])
+def test_a_leader_ends_limp_when_the_run_ends_while_it_moves_or_the_operator_is_told(losses, caplog):
+    leader = MockLeader(dict.fromkeys(KEYS, 60), motorised=True)
+    failures = [ConnectionError("no status packet")] * losses
+    release = leader.disable_torque
+
+    def release_or_fail():
+        if failures:
+            raise failures.pop()
+        release()
+
+    leader.disable_torque = release_or_fail
+    take_over_at_once(Arm(KEYS), leader, 0.5, safety=SAFETY)
+    assert len(leader.path) > 5
+    assert leader.has_torque == ("may still be powered" in caplog.text) == (losses == 99)
+
+
+def test_the_robot_stays_with_the_leader_when_the_time_runs_out():
+    take_over_at_once(arm := Arm(KEYS), MockLeader(dict.fromkeys(KEYS, 60)), safety=Safety(max_step=STEP))
+    assert arm.log[-2:] == [dict.fromkeys(KEYS, 60), "stop"]
+
+
+def test_a_dry_run_does_not_move_a_motorised_leader():
+    leader = MockLeader(dict.fromkeys(KEYS, 60), motorised=True)
+    take_over_at_once(Arm(KEYS), leader, safety=SAFETY, dry_run=True)
+    assert len(leader.path) == 1
+
+
+def test_a_leader_has_the_robots_own_range_where_that_is_known():
+    (arm := Arm(KEYS)).config = SimpleNamespace(joint_limits={"a": (-70, 70)})
+    spec = PolicySpec(action_range=np.float32([[-20] * 2, [20] * 2]))
+    take_over_at_once(arm, MockLeader(dict.fromkeys(KEYS, 90)), 5, spec=spec, safety=Safety(max_step=STEP))
+    assert arm.pose == {"a.pos": 70, "b.pos": 20}
+
+
+@pytest.mark.parametrize(("robot_at", "leader_at", "unit"), [(80, 1.4, "degrees"), (1.4, 80, "radians")])
+def test_a_leader_that_seems_to_be_in_another_unit_moves_neither_arm(robot_at, leader_at, unit):
+    (arm := Arm(KEYS, start=robot_at)).joint_units = dict.fromkeys(KEYS, unit)
+    leader = MockLeader(dict.fromkeys(KEYS, leader_at), motorised=True)
+    assert f"and the robot in {unit}" in take_over_at_once(arm, leader).warnings[0]
+    assert not arm.sent and len(leader.path) == 1
+
+
+def test_ticks_that_a_frozen_camera_holds_are_not_the_leaders():
+    arm, leader, ticks = Arm(KEYS), MockLeader(dict.fromkeys(KEYS, 0.0)), []
+    arm.frames["top"] = np.arange(12, dtype=np.uint8).reshape(2, 2, 3)
+
+    def operate(tick):
+        ticks.append(tick)
+        leader.pose["a.pos"] += 0.5
+
+    take_over_at_once(arm, leader, on_tick=operate, safety=SAFETY)
+    assert [(tick.hold, tick.intervention) for tick in (ticks[9], ticks[-1])] == [
+        (None, True),
+        ("frozen camera", False),
+    ]

@@ -433,7 +433,7 @@ class ObservationAdapter:
         """Describe the robot that gave its first observation."""
         parts = split_observation(observation)
         arrays = {key: np.asarray(value) for key, value in (parts[0] if parts else observation).items()}
-        numbers = {key: array for key, array in arrays.items() if array.dtype.kind in "buif"}
+        numbers = {str(key): array for key, array in arrays.items() if array.dtype.kind in "buif"}
         shapes = {key: array.shape for key, array in numbers.items() if array.ndim > 1}
         state_keys = [key for key, array in numbers.items() if array.ndim == 0]
         if parts and len(state_keys := self._name_state(len(parts[1]), list(shapes))) != len(parts[1]):

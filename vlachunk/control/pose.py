@@ -97,24 +97,37 @@ class JointTracker:
 
     def estimate(self, now_s: float) -> float:
         """Return where the joint is by now, if it has gone on towards its command since it was measured."""
-        way = self.command - self.sag - self.position
+        position = self.position
+        way = self.command - self.sag - position
         if self.has_moved and not (self._has_lagged or math.isnan(way)):
-            return self.position + way
+            return position + way
+        if way * (self.reading - position) > 0 and abs(self.reading - position) <= self.joint.max_step:
+            return self.reading  # it has just set off, so that this reading is not yet believed
         if self.is_at_rest or not way * self._velocity > 0:
-            return self.position
+            return position
         covered = abs(self._velocity) * (now_s - self._believed_s)
-        return self.position + math.copysign(min(abs(way), covered), way)
+        return position + math.copysign(min(abs(way), covered), way)
 
     def holding_command(self, position: float) -> float:
-        """Return the command that keeps the joint at this position. A gripper at rest keeps its grip."""
+        """Return the command that keeps the joint at this position.
+
+        A joint at rest goes on carrying its load, and a gripper keeps its grip. A blocked one stops pushing.
+        """
         command = position + self.sag
         if math.isnan(self.command):
             return command
         if abs(self.command - command) <= self.joint.noise:
             return self.command
-        is_gripping = self.joint.is_gripper and self.is_at_rest
-        push = abs(self._gap) if is_gripping else min(abs(self._gap), self.joint.tolerance / 2)
+        push = abs(self._gap)
+        is_loaded = self._is_steady and push <= self.joint.max_sag
+        if not (is_loaded or (self.joint.is_gripper and self.is_at_rest)):
+            push = min(push, self.joint.tolerance / 2)
         return min(max(self.command, command - push), command + push)
+
+    @property
+    def _is_steady(self) -> bool:
+        """Whether neither the joint nor its command has changed for a while."""
+        return self.is_at_rest and self._believed_s - self._commanded_s >= _REST_S
 
     def _believe(self) -> None:
         position = self.reading
@@ -134,7 +147,7 @@ class JointTracker:
         self.is_at_rest = time_s - self._moved_s >= _REST_S
         if abs(gap) > 2 * self.joint.max_sag and self._sagged_s > self._moved_s and self._has_new_command:
             self.sag = 0.0  # what stopped it short was an obstacle
-        elif self.is_at_rest and time_s - self._commanded_s >= _REST_S and not self.joint.is_gripper:
+        elif self._is_steady and not self.joint.is_gripper:
             self._measure_sag(gap)
 
     def _measure_sag(self, gap: float) -> None:

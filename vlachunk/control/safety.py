@@ -12,6 +12,13 @@ from vlachunk.spec import MAX_FPS, SAME_RATE, USUAL_RATE_HZ, PolicySpec, joint_n
 
 _USUAL_MAX_AGE_S = 5.0
 _USUAL_POLICY_TIMEOUT_S = 10.0
+_SWITCHES = (
+    "return_to_start",
+    "keep_torque",
+    "refuse_untrained_state",
+    "refuse_untrained_rate",
+    "hold_on_frozen_camera",
+)
 _AGE_MARGIN = 1.5
 _TIMEOUT_MARGIN = 3  # times a chunk's inference
 
@@ -46,6 +53,8 @@ class Safety:
         steps = self.max_step.values() if isinstance(self.max_step, Mapping) else [self.max_step]
         for step in [] if self.max_step is None else steps:
             require_positive("max_step", step, finite=False)
+        for name in _SWITCHES:
+            require_type(name, getattr(self, name), Integral | np.bool_ | None, "True or False")
         require_type("differences", self.differences, list | tuple | set | None, "a list of joints")
         require_type("limits", self.limits, Mapping, "a map from joints to [lowest, highest]")
         for joint, pair in self.limits.items():
