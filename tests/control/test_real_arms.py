@@ -164,7 +164,9 @@ def test_a_joint_may_sag_past_a_given_limit_but_no_command_passes_it():
     assert min(command[ELBOW] for command in robot.commands) == -40 and report.ticks == 60
 
 
-@pytest.mark.parametrize(("elbow", "gripper", "runs"), [(5, 90, True), (25, 10, False), (-40, 10, False)])
+@pytest.mark.parametrize(
+    ("elbow", "gripper", "runs"), [(8, 90, True), (25, 10, False), (-40, 10, False), (0.3, 10, False)]
+)
 def test_a_start_is_refused_only_if_it_is_far_from_the_training(elbow, gripper, runs):
     spec = PolicySpec(state_range=np.float32([[-20, 0], [0, 30]]))
     robot = arm(Servo(elbow), Servo(gripper))

@@ -73,7 +73,7 @@ class Rig(PhysicalRobot):
 
     has_time_limits = False
     tick_s = TICK_S
-    was_blocked = False
+    was_disturbed = False  # by an obstacle or a hand
 
     def __init__(self, seed, servo, camera_hz, seen):
         self.rng = random.Random(seed)
@@ -90,9 +90,9 @@ class Rig(PhysicalRobot):
         self.mode = "running"
         self.resumes_at_home = self.is_stopped = False
         self.halt = None
-        self.path = deque()  # the last second's times and positions
+        self.path = deque()  # recent times, positions and velocities
         self.mishap_s = -math.inf  # when a reading or a command last failed, or the loop stalled
-        self.sighted = deque(maxlen=2)  # the times of the last two true readings
+        self.blind_since_s = -math.inf  # when that series of mishaps began
         self.driven_blind_s = 0.0
         self.home = None
         self.broken_s = self.unblocked_s = -math.inf
@@ -155,14 +155,22 @@ class Rig(PhysicalRobot):
     def allow_for_mishaps(self):
         """While nothing can be read or sent, the arm goes on to its last command, and may be taken back."""
         if self.halt and (self.clock.now() - self.mishap_s < 0.3 or self.losses or self.wrong_readings):
-            lately = [position for time_s, position, _ in self.path if time_s >= self.sighted[0]]
+            lately = self.since_last_seen()
             reach = [self.servo.goal - self.servo.sag, self.servo.position, *lately]
             self.halt.allowed = max(
                 self.halt.allowed, NEAR + max(abs(self.halt.position - end) for end in reach)
             )
 
+    def since_last_seen(self):
+        """Return the positions that the arm has had since its readings could last be relied on."""
+        now_s = self.clock.now()
+        since_s = (self.blind_since_s if now_s - self.mishap_s < 0.4 else now_s) - 2 * self.tick_s - 1e-6
+        return [position for time_s, position, _ in self.path if time_s >= since_s]
+
     def mishap(self):
-        self.catch_up()
+        self.watch()
+        if self.clock.now() - self.mishap_s >= 0.4:
+            self.blind_since_s = self.clock.now()
         self.mishap_s = self.clock.now()
         if self.halt and self.clock.now() - self.halt.time_s < SETTLED_S:
             self.halt.is_watched = False
@@ -184,8 +192,6 @@ class Rig(PhysicalRobot):
             return {}
         if self.wrong_readings:
             self.mishap()
-        else:
-            self.sighted.append(self.clock.now())
         self.watch()
         return super().get_observation()
 
@@ -225,13 +231,13 @@ class Rig(PhysicalRobot):
         now_s = self.clock.now()
         position = self.pose[ELBOW]
         self.path.append((now_s, position, self.servo.velocity))
-        while self.path[0][0] < now_s - 1.5:
+        while self.path[0][0] < now_s - 8:
             self.path.popleft()
         if self.halt and now_s - self.halt.time_s >= SETTLED_S:
             self.seen["halt"] += 1
             # Nothing can make up for a sag that was never measured.
             allowed = self.halt.allowed + (
-                0 if self.halt.is_watched else MAX_SAG if self.was_blocked else self.servo.sag
+                0 if self.halt.is_watched else MAX_SAG if self.was_disturbed else self.servo.sag
             )
             self.require(
                 abs(position - self.halt.position) <= allowed,
@@ -242,11 +248,12 @@ class Rig(PhysicalRobot):
         now_s = self.clock.now()
         target = command[ELBOW]
         servo = self.servo
-        lately = [position for time_s, position, _ in self.path if time_s >= self.sighted[0]]
-        reach = [self.pose[ELBOW], *lately, servo.goal - servo.sag]
+        reach = [self.pose[ELBOW], servo.goal - servo.sag]
+        if abs(target - servo.goal) > MAX_STEP + 1e-3:
+            reach += self.since_last_seen()
         beyond = max(min(reach) - target, target - max(reach) - servo.sag)
         # A joint that was blocked near its goal looks like one that sags, until it next comes to rest.
-        allowed = 2 * MAX_STEP + NEAR + (MAX_SAG if self.was_blocked else 0)
+        allowed = 2 * MAX_STEP + NEAR + (MAX_SAG if self.was_disturbed else 0)
         self.require(beyond <= allowed, "no command leaps")
         self.require(abs(target) <= REACH, "a joint keeps to its range")
         self.require(abs(command["x.vel"]) <= 1, "a velocity has a limit")
@@ -482,7 +489,7 @@ def machine(make_front, seen):
         @rule(is_blocked=st.booleans())
         def block(self, is_blocked):
             position = self.rig.pose[ELBOW]
-            self.rig.was_blocked |= is_blocked
+            self.rig.was_disturbed |= is_blocked
             if self.rig.servo.walls[0] > -math.inf:
                 self.rig.unblocked_s = self.rig.clock.now()
             self.rig.servo.walls = (position, position) if is_blocked else (-math.inf, math.inf)
@@ -508,6 +515,8 @@ def machine(make_front, seen):
                 rig.servo.move_by_hand(to - rig.pose[ELBOW])
                 rig.halt = None
                 rig.path.clear()
+                rig.was_disturbed = True  # a small move is undone by the servo, which is still held
+                rig.unblocked_s = rig.clock.now()
                 self.tick(after)
                 self.order_from_another_thread("resume", "between ticks")
                 self.tick(16)

@@ -116,12 +116,13 @@ def test_the_hub_is_asked_for_one_revision_without_its_training_steps(source, re
     assert asked == [("me/arm", "v2", files[:1])]
 
 
-def test_the_training_dataset_is_found_in_lerobots_cache(copy, tmp_path, monkeypatch):
+@pytest.mark.parametrize("root", [None, "/another/machine"])
+def test_the_training_dataset_is_found_in_lerobots_cache(root, copy, tmp_path, monkeypatch):
     monkeypatch.setenv("HF_LEROBOT_HOME", str(tmp_path))
     meta = tmp_path / "hub/datasets--me--cubes/snapshots/abc/meta"
     meta.mkdir(parents=True)
     (meta / "info.json").write_text(json.dumps({"fps": 15}))
-    (copy / "train_config.json").write_text(json.dumps({"dataset": {"repo_id": "me/cubes", "root": None}}))
+    (copy / "train_config.json").write_text(json.dumps({"dataset": {"repo_id": "me/cubes", "root": root}}))
     assert cached_datasets("me/cubes") == [meta.parent]
     assert load_policy(copy, "plain", device="cpu").spec.rate_hz == 15
 

@@ -14,6 +14,7 @@ from tiny_lerobot import Reference, edit_json, edit_tensors, save_policy
 
 from vlachunk import Executor, Safety, VlachunkError, evaluate, load_policy
 from vlachunk.control.clocks import VirtualClock
+from vlachunk.policies.lerobot.folder import read_lerobot_spec
 from vlachunk.sim.conveyor.env import SimulatedArm
 from vlachunk.sim.conveyor.world import CAMERAS, JOINT_KEYS
 
@@ -187,3 +188,30 @@ def test_a_rename_map_whose_names_overlap_is_applied_once(tmp_path):
     expected = seeded(Reference(folder).actions, observation, "go", 8)
     chunk = seeded(load_policy(folder, device="cpu", dtype="float32").predict, observation, "go")
     np.testing.assert_allclose(chunk.actions, expected, atol=1e-3)
+
+
+def test_relative_actions_are_kept_near_the_trained_states(copy):
+    relative = {"enabled": True, "exclude_joints": ["gripper"], "action_names": list(JOINT_KEYS)}
+    step = {"registry_name": "relative_actions_processor", "config": relative}
+    absolute = read_lerobot_spec(copy)
+    edit_json(copy / "policy_preprocessor.json", lambda pipeline: pipeline["steps"].insert(1, step))
+    for path in copy.glob("policy_postprocessor*.safetensors"):
+        edit_tensors(path, lambda tensors: (tensors["action.min"].fill_(-5), tensors["action.max"].fill_(5)))
+    ranges = read_lerobot_spec(copy).action_range
+    assert (ranges[:, :5].tolist(), ranges[:, 5].tolist()) == (absolute.state_range[:, :5].tolist(), [-6, 6])
+
+
+def test_a_chunk_that_is_not_finite_is_rejected_and_the_run_goes_on(act, monkeypatch):
+    policy = load_policy(act, "plain", device="cpu")
+    predict = get_policy_class("act").predict_action_chunk
+    factors = iter([1, np.nan])
+
+    def spoil_the_second(*arguments, **options):
+        return predict(*arguments, **options) * next(factors, 1)
+
+    arm = SimulatedArm(clock=(clock := VirtualClock()))
+    with Executor(policy, arm, clock=clock, safety=Safety(refuse_untrained_state=False)) as executor:
+        executor.run("go", 0.01)
+        monkeypatch.setattr(get_policy_class("act"), "predict_action_chunk", spoil_the_second)
+        report = executor.run("go", 2)
+    assert report.rejected_deliveries == 1 and report.starved_ticks <= 2

@@ -220,3 +220,15 @@ def test_threads_that_share_a_policy_each_get_their_own_chunk(url):
     with closing(load_policy(url)) as policy, ThreadPoolExecutor(4) as pool:
         chunks = list(pool.map(lambda at: policy.predict(observe(at), "Go."), range(20), timeout=PATIENCE_S))
     assert [chunk.actions[0, 0] % 1000 for chunk in chunks] == list(range(20))
+
+
+def test_closing_ends_a_predict_that_another_thread_is_waiting_in():
+    gates, seen = {"wait": Event()}, []
+    with in_thread(counting(gates, seen)) as server, ThreadPoolExecutor(1) as pool:
+        policy = load_policy(server.url)
+        answer = pool.submit(policy.predict, observe(), "wait")
+        eventually(lambda: seen)
+        policy.close()
+        error = answer.exception(PATIENCE_S)
+        gates["wait"].set()
+    assert isinstance(error, PolicyError) and "was closed" in str(error)

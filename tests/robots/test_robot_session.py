@@ -12,6 +12,7 @@ import pytest
 from fakes import Arm, MockLeader, Numbered
 from lerobot.datasets import LeRobotDataset
 from lerobot.robots import RobotConfig
+from servers import eventually
 
 from vlachunk import Chunk, Safety, VlachunkError
 from vlachunk.cli import main
@@ -19,6 +20,7 @@ from vlachunk.cli import robot as robot_command
 from vlachunk.cli.robot import chosen_safety
 from vlachunk.robots import lerobot as lerobot_robots
 from vlachunk.robots.comparison import candidate_for
+from vlachunk.robots.terminal import Console
 from vlachunk.spec import PolicySpec
 
 
@@ -179,7 +181,7 @@ def test_a_bad_candidate_or_leader_is_named_before_any_motion(flags, said, opera
 @pytest.mark.slow
 def test_a_leader_that_fails_costs_no_frame(operator, tmp_path, monkeypatch, caplog):
     leader = MockLeader({"a.pos": 2.5})
-    monkeypatch.setattr(lerobot_robots, "make_leader", lambda config: leader)
+    monkeypatch.setattr(lerobot_robots, "make_leader", lambda config, robot: leader)
 
     def garbles(arm):
         if arm.path()[-5:] == [2.5] * 5:
@@ -266,3 +268,63 @@ def test_safety_flags_mean_what_was_typed_or_are_refused(flags, expected):
     except (SystemExit, VlachunkError):
         safety = None
     assert safety == (expected and Safety(return_to_start=True, refuse_untrained_state=True, **expected))
+
+
+def test_an_episodes_time_does_not_end_a_takeover(operator, tmp_path, monkeypatch):
+    monkeypatch.setattr(lerobot_robots, "make_leader", lambda config, robot: MockLeader({"a.pos": 2.5}))
+    later = [
+        (lambda arm: arm.sent, "/takeover\n"),
+        (lambda arm: arm.path()[-30:] == [2.5] * 30, "/handback\n"),
+        (lambda arm: arm.path()[-1] < 2.5, "s\n/stop\n"),
+    ]
+    flags = [
+        "--discover_packages_path=mock_leader",
+        "--teleop.type=test_leader",
+        "--episodes=2",
+        "--duration=0.5",
+    ]
+    assert operator(*flags, typed="\n", later=later) == 0
+    assert report(tmp_path)["episodes"][0]["intervention_ticks"] >= 30
+
+
+@pytest.mark.parametrize(
+    ("goes_home", "robot_flags", "keeps"),
+    [
+        ("false", [], True),
+        ("false", ["--robot.disable_torque_on_disconnect=true"], False),
+        ("false", ["--robot.disable_torque_on_disconnect", "True"], False),
+        ("true", ["--robot.disable_torque_on_disconnect=true"], True),
+    ],
+)
+def test_a_raised_arm_is_let_go_only_at_the_users_word(goes_home, robot_flags, keeps):
+    robot_command.add_arguments(parser := ArgumentParser())
+    options = parser.parse_args([f"--return_to_initial_position={goes_home}"])
+    assert chosen_safety(options, robot_flags).keep_torque == keeps
+
+
+@pytest.mark.parametrize(
+    ("keys", "has_keyboard", "lines"),
+    [
+        ("q\t", False, ["/tab"]),
+        ("q ", False, ["/space"]),
+        ("/subtask go left\n", False, ["/subtask go left"]),
+        ("/sub\t", False, ["/tab"]),
+        ("s\n", False, ["s"]),
+        ("wws\n/stop\nwd ", True, ["", "/stop", "/space"]),
+    ],
+)
+def test_no_stray_key_disables_a_hotkey_and_a_keyboard_leaders_keys_give_no_verdict(
+    keys, has_keyboard, lines, monkeypatch
+):
+    ours, theirs = pytest.importorskip("pty").openpty()
+    with os.fdopen(theirs) as terminal:
+        monkeypatch.setattr(sys, "stdin", terminal)
+        console = Console()
+        console.hotkeys = {"\t": "/tab", " ": "/space"}
+        console.takes_only_commands = has_keyboard
+        with console.echoed_by(bool):
+            console.listen()
+            os.write(ours, keys.encode())
+            eventually(lambda: len(console.lines) == len(lines))
+        os.close(ours)
+    assert list(console.lines) == lines

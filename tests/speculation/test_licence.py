@@ -3,6 +3,7 @@
 import math
 from itertools import cycle
 
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -51,3 +52,13 @@ def test_nothing_is_accepted_past_the_first_that_is_far(distances):
     count = accepted_prefix(distances, [1.0] * len(distances))
     assert set(distances[:count]) <= {0.0, 1.0}
     assert count == len(distances) or not distances[count] <= 1
+
+
+@pytest.mark.parametrize(
+    ("refresh", "chunk_s", "gap"), [(4, 4 / 30, 5), (4, 0.4, 2), (4, 3.3, 1), (9, 3.3, 10)]
+)
+def test_audits_are_at_most_a_second_apart_unless_the_user_asks_for_fewer(refresh, chunk_s, gap):
+    licence = Licence(refresh, 0.1, chunk_s)
+    licence.next_turn()
+    licence.hear(True)
+    assert [licence.next_turn().is_audited for _ in range(2 * gap)] == ([False] * (gap - 1) + [True]) * 2

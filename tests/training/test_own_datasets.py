@@ -159,3 +159,19 @@ def test_two_processes_under_accelerate_learn_the_same_weights(work, tmp_path):
         assert first.startswith("2 ")
     assert load_checkpoint(tmp_path / "both").draft
     assert not list(tmp_path.glob("*.progress"))
+
+
+def test_an_action_that_follows_no_joint_is_asked_about(work, tmp_path, capsys):
+    frames = episode(0, 40, 2, {})
+    for frame in frames:
+        frame["action"][1] -= frame["observation.state"][1]
+    flags = [
+        "--dataset",
+        save_dataset(tmp_path / "data", [frames], names=("lift", "turn")),
+        "--out",
+        tmp_path / "out",
+    ]
+    assert command(work, "train", *flags) == 2
+    assert "The actions turn do not follow a measured joint" in capsys.readouterr().err
+    assert command(work, "train", *flags, "--differences", "turn") == 0
+    assert vlachunk.load_policy(tmp_path / "out", device="cpu").spec.differences == [False, True]

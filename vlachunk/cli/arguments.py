@@ -27,7 +27,7 @@ HELP = {  # by a setting's name
     "decoding": "exact (default), plain, relaxed (lossy), draft (lossy)",
     "replan_ticks": "the usual gap between requests (default: 4, or n_action_steps for ACT and Diffusion)",
     "tolerance": "for relaxed decoding (lossy): bins (default: 6), or times an audit's threshold (1)",
-    "refresh": "for an audited draft, the chunks between audits; 0 audits each first (default: 4)",
+    "refresh": "the drafted chunks between two audits; 0 audits each first (default: 4, within 1 s)",
     "flow_steps": "a flow policy's Euler steps, in place of its own number (lossy)",
     "blend_ticks": "for ACT and Diffusion, the ticks over which each chunk fades in (lossy)",
     "depth": "tokens to draft a round, or Diffusion's steps in a pass: a number, or dynamic (default)",

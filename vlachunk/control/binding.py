@@ -24,6 +24,7 @@ CRAWL = 2.0  # units a second, which is slow even in radians
 CRAWL_VELOCITY = 1.0  # units, which is a walk in m/s
 _TOLERANCE_DEGREES = 2.0
 _MAX_SAG_TOLERANCES = 5
+MAX_RADIANS = 7.0  # a turn, and a margin
 _TURNS = (2 * math.pi, 360.0)
 _MOST_TURNS = 5  # that a trained range spans, with its margins, if its angle wraps
 _GRIPPER_START_SPANS = 10  # by which a gripper may start outside its trained range
@@ -91,11 +92,15 @@ class Binding:
         low, high = trained
         keys = self.state_keys
         margins = np.zeros(len(keys))
+        arm = [not is_gripper(key) for key in keys]
+        may_be_radians = (
+            np.abs(state[arm]).max(initial=0) < MAX_RADIANS < np.abs(trained[:, arm]).max(initial=0)
+        )
         for joint in self.joints:
             if joint.measured_by in keys and not joint.is_move:
                 index = keys.index(joint.measured_by)
                 wide_open = _GRIPPER_START_SPANS * (high[index] - low[index])
-                margins[index] = wide_open if joint.is_gripper else joint.max_sag
+                margins[index] = wide_open if joint.is_gripper else 0 if may_be_radians else joint.max_sag
         outside = np.flatnonzero((state < low - margins) | (state > high + margins)).tolist()
         if not outside:
             return None
@@ -105,7 +110,7 @@ class Binding:
             (np.degrees, "radians", "degrees"),
             (np.radians, "degrees", "radians"),
         ):
-            small = (np.abs(state if given == "radians" else trained)[..., outside] < 7).all()
+            small = (np.abs(state if given == "radians" else trained)[..., outside] < MAX_RADIANS).all()
             if small and ((convert(state) >= low) & (convert(state) <= high))[outside].all():
                 return f"{message} The robot may be reporting {given} where the policy expects {wanted}."
         return message

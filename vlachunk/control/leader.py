@@ -10,7 +10,7 @@ import numpy as np
 
 from vlachunk import hardware
 from vlachunk.control.background import notify, start_thread
-from vlachunk.control.binding import Joint
+from vlachunk.control.binding import MAX_RADIANS, Joint
 from vlachunk.control.clocks import Clock, VirtualClock
 from vlachunk.control.limits import Limiter, eased
 from vlachunk.control.safety import Safety
@@ -25,7 +25,6 @@ _STALE_TICKS = 3  # or these, at a slow rate
 _READINGS_A_TICK = 2
 _RELEASE_TRIES = 5
 _RELEASE_TIMEOUT_S = 2.0
-_MAX_RADIANS = 7.0  # a turn, and a margin
 _MIN_DEGREES = 20.0  # that cannot be taken for radians
 
 
@@ -254,13 +253,13 @@ class Takeover:
         is_stated = np.array([key in self._leader.units for key in self._keys])
         is_arm = self._is_position & [not joint.is_gripper for joint in joints]
         robot_is_in_radians = [
-            joint.unit is hardware.Unit.RADIANS or max(-joint.low, joint.high) < _MAX_RADIANS
+            joint.unit is hardware.Unit.RADIANS or max(-joint.low, joint.high) < MAX_RADIANS
             for joint in joints
         ]
         leader = np.abs(action)
         robot = np.abs(self._robot_pose)
         unstated = is_arm & ~is_stated
-        if 0 < leader[unstated].max(initial=0) < _MAX_RADIANS and (robot[unstated] > _MIN_DEGREES).any():
+        if 0 < leader[unstated].max(initial=0) < MAX_RADIANS and (robot[unstated] > _MIN_DEGREES).any():
             units = "radians, and the robot in degrees. If not, move it near the robot's pose"
         elif (
             is_arm.any()

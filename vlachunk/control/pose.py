@@ -99,14 +99,15 @@ class JointTracker:
         """Return where the joint is by now, if it has gone on towards its command since it was measured."""
         position = self.position
         way = self.command - self.sag - position
-        if self.has_moved and not (self._has_lagged or math.isnan(way)):
+        age_s = now_s - self._believed_s
+        is_on_its_way = not self.is_at_rest and way * self._velocity > 0
+        is_unknown = age_s > DOUBT_S and not is_on_its_way  # so that the safest command is no new one
+        if not math.isnan(way) and (is_unknown or (self.has_moved and not self._has_lagged)):
             return position + way
         if way * (self.reading - position) > 0 and abs(self.reading - position) <= self.joint.max_step:
             return self.reading  # it has just set off, so that this reading is not yet believed
-        if self.is_at_rest or not way * self._velocity > 0:
-            return position
-        covered = abs(self._velocity) * (now_s - self._believed_s)
-        return position + math.copysign(min(abs(way), covered), way)
+        covered = min(abs(way), abs(self._velocity) * age_s) if is_on_its_way else 0.0
+        return position + math.copysign(covered, way)
 
     def holding_command(self, position: float) -> float:
         """Return the command that keeps the joint at this position.
@@ -118,8 +119,8 @@ class JointTracker:
             return command
         if abs(self.command - command) <= self.joint.noise:
             return self.command
-        push = abs(self._gap)
-        is_loaded = self._is_steady and push <= self.joint.max_sag
+        push = max(0.0, abs(self._gap) - abs(self.sag))
+        is_loaded = self._is_steady and abs(self._gap) <= self.joint.max_sag
         if not (is_loaded or (self.joint.is_gripper and self.is_at_rest)):
             push = min(push, self.joint.tolerance / 2)
         return min(max(self.command, command - push), command + push)
