@@ -18,6 +18,7 @@ _CHANGES_TO_LEARN = 3  # in a row, so that a video's keyframe teaches nothing
 _NOISE_WEIGHT = 1 / 3  # of a change while the joints flicker, as they may be creeping
 _MAX_CHANGE_GAP_S = 0.75  # between two changes in a row
 _MAX_CAUSES = 64
+_CHANNELS = 3
 _STILL = 1e-3  # in a joint's own units
 _NOISE = frozenset[int]()  # the cause that needs no joint to move
 
@@ -49,7 +50,8 @@ class _Camera:
     def __init__(self, now_s: float) -> None:
         self._sample = b""
         self._detail: bytes | None = None  # more of the frame, which is read only once the sample repeats
-        self._looked_s = self._changed_s = now_s
+        self._looked_s = now_s
+        self._quiet_s = 0.0  # for how long the frame has been seen to repeat
         self._can_be_quiet = False  # whether it has been still for a while, and then shown that it works
         self._causes: list[frozenset[int]] = []  # sets of joints whose motion has changed the frame
         self._motion = _NOISE  # the joints that have moved since the frame last changed
@@ -68,24 +70,27 @@ class _Camera:
         if earlier != self._sample:
             self._detail = None
             is_noise = not self._motion and _differs_all_over(earlier, self._sample)
-            self._on_change(now_s, (1 if is_still else _NOISE_WEIGHT) if is_noise else 0)
-        elif self._should_change(motion):
+            self._on_change((1 if is_still else _NOISE_WEIGHT) if is_noise else 0)
+            return False
+        self._quiet_s += min(elapsed_s, FROZEN_S / 2)  # nobody looked between two episodes
+        if self._should_change(motion):
             earlier_detail = self._detail
             self._detail = frame[::_DETAIL_ROW_STRIDE].tobytes()
             if earlier_detail in (None, self._detail):
                 self._blind_s += elapsed_s if _NOISE in self._causes else min(elapsed_s, FROZEN_S / 2)
             else:
-                self._on_change(now_s, 0)
+                self._on_change(0)
         return self._blind_s > FROZEN_S
 
     def _should_change(self, motion: frozenset[int]) -> bool:
         if self._causes or self._can_be_quiet:
             return any(cause <= motion for cause in self._causes)
         # It may have stopped before we could learn anything. A frame of one colour stands in for no camera.
-        return bool(motion) and len(set(self._sample)) > 3
+        return bool(motion) and len(set(self._sample)) > _CHANNELS
 
-    def _on_change(self, now_s: float, noise: float) -> None:
-        if now_s - self._changed_s > _MAX_CHANGE_GAP_S:
+    def _on_change(self, noise: float) -> None:
+        """Learn from a new frame. `noise` is how much it counts as evidence of a noisy sensor, up to 1."""
+        if self._quiet_s > _MAX_CHANGE_GAP_S:
             self._can_be_quiet = True
             self._motion_changes = self._noise_changes = 0
         self._motion_changes = self._motion_changes + 1 if self._motion else 0
@@ -94,9 +99,8 @@ class _Camera:
         motion = frozenset([BASE]) if BASE in self._motion else self._motion  # a base moves all that is on it
         if is_learnt and not any(cause <= motion for cause in self._causes):
             self._causes = [*self._causes[-_MAX_CAUSES:], motion]
-        self._changed_s = now_s
         self._motion = _NOISE
-        self._blind_s = 0.0
+        self._blind_s = self._quiet_s = 0.0
 
 
 def _is_same(state: np.ndarray, earlier: np.ndarray) -> bool:
