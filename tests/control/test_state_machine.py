@@ -66,6 +66,7 @@ class Halt:
     time_s: float
     allowed: float  # degrees
     is_watched: bool  # whether the readings that follow show a sag that was not known before
+    is_blind: bool = False
 
 
 class Rig(PhysicalRobot):
@@ -95,7 +96,8 @@ class Rig(PhysicalRobot):
         self.blind_since_s = -math.inf  # when that series of mishaps began
         self.driven_blind_s = 0.0
         self.home = None
-        self.broken_s = self.unblocked_s = -math.inf
+        self.inherited_way = 0
+        self.broken_s = self.unsettled_s = -math.inf
         self.actions_s = []  # when each of the last second's was sent
         self.break_off()
 
@@ -103,6 +105,9 @@ class Rig(PhysicalRobot):
         self.home_is_blocked = False  # as the operator was told
         self.home = self.pose[ELBOW]
         self.wrong_readings = []  # nothing could tell that all of the first readings are wrong
+        # A joint that was blocked while nothing could be read still has a command from the last episode.
+        was_blind = self.halt and self.halt.is_blind
+        self.inherited_way = abs(self.servo.goal - self.servo.sag - self.home) if was_blind else 0
         self.halt = None
         self.break_off()
 
@@ -139,12 +144,11 @@ class Rig(PhysicalRobot):
 
     def must_halt(self):
         if self.halt is None:
-            is_settling = (
-                self.clock.now() - max(self.broken_before_s, self.unblocked_s) < SETTLED_S
-            )  # from an earlier hold
-            allowed = NEAR + self.motion_in(self.tick_s)
+            last_hold_s = max(self.broken_before_s, self.unsettled_s)
+            is_settling = self.clock.now() - last_hold_s < SETTLED_S
+            allowed = NEAR + self.motion_in(self.tick_s) + self.inherited_way
             is_watched = not is_settling and bool(self.commands) and self.servo.walls[0] == -math.inf
-            self.halt = Halt(self.pose[ELBOW], self.clock.now(), allowed, is_watched)
+            self.halt = Halt(self.pose[ELBOW], self.clock.now(), allowed, is_watched, bool(self.inherited_way))
             self.allow_for_mishaps()
 
     def motion_in(self, seconds):
@@ -155,6 +159,7 @@ class Rig(PhysicalRobot):
     def allow_for_mishaps(self):
         """While nothing can be read or sent, the arm goes on to its last command, and may be taken back."""
         if self.halt and (self.clock.now() - self.mishap_s < 0.3 or self.losses or self.wrong_readings):
+            self.halt.is_blind = True
             lately = self.since_last_seen()
             reach = [self.servo.goal - self.servo.sag, self.servo.position, *lately]
             self.halt.allowed = max(
@@ -200,6 +205,7 @@ class Rig(PhysicalRobot):
         is_lost = bool(self.losses)
         if not is_lost or self.losses.pop():
             super().send_action(command)
+            self.inherited_way = 0
         self.watch()
         self.happen("sending")
         if is_lost:
@@ -231,6 +237,8 @@ class Rig(PhysicalRobot):
         now_s = self.clock.now()
         position = self.pose[ELBOW]
         self.path.append((now_s, position, self.servo.velocity))
+        if self.frozen_s is not None:  # which may begin a hold at any time
+            self.unsettled_s = now_s
         while self.path[0][0] < now_s - 8:
             self.path.popleft()
         if self.halt and now_s - self.halt.time_s >= SETTLED_S:
@@ -491,7 +499,7 @@ def machine(make_front, seen):
             position = self.rig.pose[ELBOW]
             self.rig.was_disturbed |= is_blocked
             if self.rig.servo.walls[0] > -math.inf:
-                self.rig.unblocked_s = self.rig.clock.now()
+                self.rig.unsettled_s = self.rig.clock.now()
             self.rig.servo.walls = (position, position) if is_blocked else (-math.inf, math.inf)
             if is_blocked and self.rig.halt:
                 self.rig.halt.is_watched = False
@@ -516,7 +524,7 @@ def machine(make_front, seen):
                 rig.halt = None
                 rig.path.clear()
                 rig.was_disturbed = True  # a small move is undone by the servo, which is still held
-                rig.unblocked_s = rig.clock.now()
+                rig.unsettled_s = rig.clock.now()
                 self.tick(after)
                 self.order_from_another_thread("resume", "between ticks")
                 self.tick(16)

@@ -101,7 +101,8 @@ class JointTracker:
         way = self.command - self.sag - position
         age_s = now_s - self._believed_s
         is_on_its_way = not self.is_at_rest and way * self._velocity > 0
-        is_unknown = age_s > DOUBT_S and not is_on_its_way  # so that the safest command is no new one
+        is_blocked = self.is_at_rest and self.is_far_behind
+        is_unknown = age_s > DOUBT_S and not (is_on_its_way or is_blocked)  # so its command is safest
         if not math.isnan(way) and (is_unknown or (self.has_moved and not self._has_lagged)):
             return position + way
         if way * (self.reading - position) > 0 and abs(self.reading - position) <= self.joint.max_step:
