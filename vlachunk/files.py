@@ -92,7 +92,8 @@ def atomic_folder(folder: Path) -> Iterator[Path]:
         with writing(folder):
             yield staging
             for path in staging.rglob("*"):
-                if path.is_file():
+                is_link = path.is_symlink() or path.stat().st_nlink > 1  # to data that is stored already
+                if path.is_file() and not is_link:
                     _flush(path)
             if folder.exists():
                 folder.rmdir()
@@ -113,6 +114,12 @@ def remove_own(folder: Path, names: str) -> None:
 def remove_folder(folder: Path, through: Path | None = None) -> None:
     """At one stroke, so that a kill leaves no half of it under its own name. What is left is in `through`."""
     shutil.rmtree(folder.rename(_staging_path((through or folder.parent) / folder.name)))
+
+
+def files_in(folder: Path) -> Iterator[Path]:
+    """Yield the files under a folder, by their names within it. A link counts as a file."""
+    paths = sorted(folder.rglob("*"))
+    return (path.relative_to(folder) for path in paths if path.is_symlink() or not path.is_dir())
 
 
 def write_json(path: Path, value: object) -> None:

@@ -157,7 +157,9 @@ def _from_ours(observation: Observation, keys: list[str]) -> tuple[Mapping[str, 
                 "a LeRobot dataset's frame, or a LeRobot robot's observation."
             )
     pixels = observation.get("pixels")
-    return pixels if isinstance(pixels, Mapping) else {}, observation["agent_pos"]
+    if not isinstance(pixels, Mapping):  # one image, which LeRobot calls "observation.image"
+        pixels = {} if pixels is None else {"image": pixels}
+    return pixels, observation["agent_pos"]
 
 
 def _from_frame(frame: Observation, spec: PolicySpec) -> tuple[Mapping[str, Any], Any]:

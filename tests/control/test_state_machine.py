@@ -148,7 +148,9 @@ class Rig(PhysicalRobot):
             is_settling = self.clock.now() - last_hold_s < SETTLED_S
             allowed = NEAR + self.motion_in(self.tick_s) + self.inherited_way
             is_watched = not is_settling and bool(self.commands) and self.servo.walls[0] == -math.inf
-            self.halt = Halt(self.pose[ELBOW], self.clock.now(), allowed, is_watched, bool(self.inherited_way))
+            self.halt = Halt(
+                self.pose[ELBOW], self.clock.now(), allowed, is_watched, bool(self.inherited_way)
+            )
             self.allow_for_mishaps()
 
     def motion_in(self, seconds):

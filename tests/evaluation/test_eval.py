@@ -232,3 +232,28 @@ def test_the_example_runs_a_users_own_scene_as_a_script_and_through_the_command(
     command = [sys.executable, "-Pm", "vlachunk", "eval", *flags, "--out", tmp_path / "command"]
     subprocess.run(command, check=True, cwd=examples, env=bare)
     assert json.loads((tmp_path / "command" / "results.json").read_text())["success_rate"] == 1
+
+
+@pytest.mark.parametrize("passes", [1, 30])
+def test_latency_ms_delays_a_whole_chunk_whatever_its_passes(passes, tmp_path):
+    results = evaluate(
+        Forward(passes), "Line-v0", episodes=3, latency_ms=[0, 200, 1500], out=tmp_path, videos=0
+    )
+    assert [condition["latency_ms"]["p50"] for condition in results["conditions"]] == [0, 200, 1500]
+    page = (tmp_path / "report.html").read_text()
+    assert "chunk ms" in page and "<h2>Reward" not in page
+    assert results["conditions"][0]["success_rate"] > 0.8 > results["conditions"][2]["success_rate"]
+    assert "crosses 80%" not in page  # as three episodes cannot show that
+    with pytest.raises(VlachunkError, match="leave out pass_ms"):
+        evaluate(Forward(), "Line-v0", latency_ms=100, pass_ms=10)
+
+
+def test_a_scenes_reward_is_charted_with_its_interval(tmp_path):
+    env = gym.wrappers.TransformReward(Line(), lambda _: 0.5)
+    results = evaluate(Forward(), env, episodes=6, out=tmp_path, videos=0)
+    sums = [episode["ticks"] / 2 for episode in results["episodes"]]
+    half = 2.571 * np.std(sums, ddof=1) / np.sqrt(6)
+    assert results["avg_sum_reward_interval"] == pytest.approx(
+        np.mean(sums) + np.array([-half, half]), abs=0.01
+    )
+    assert "summed reward" in (tmp_path / "chart_sum_reward.svg").read_text()

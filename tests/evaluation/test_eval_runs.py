@@ -253,7 +253,7 @@ def filmed(count, outcomes, envs="a", latencies=(0, 0, 0)):
         for seed, word in enumerate(outcomes.split())
         for condition, digit in enumerate(word)
     ]
-    conditions = [{"pass_ms": each} for each in latencies]
+    conditions = [{"pass_ms": each, "chunk_ms": 0} for each in latencies]
     chosen = _worth_filming({"episodes": episodes, "conditions": conditions}, count)
     return " ".join(f"{each['env']}{each['seed']}:{each['condition']}" for each in chosen)
 

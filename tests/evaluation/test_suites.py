@@ -5,19 +5,14 @@ import json
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from scipy.stats import binomtest
+from scipy.stats import binomtest, ttest_1samp
 
 from vlachunk import VlachunkError
 from vlachunk.evaluation.plan import make_plan
 from vlachunk.evaluation.report import percent
-from vlachunk.evaluation.statistics import (
-    first_fall,
-    mcnemar_p,
-    paired_interval,
-    percentiles,
-    wilson_interval,
-)
+from vlachunk.evaluation.statistics import first_fall, percentiles
 from vlachunk.evaluation.suite import load_suite
+from vlachunk.intervals import mcnemar_p, mean_interval, paired_interval, wilson_interval
 from vlachunk.settings import parse_yaml, typed
 
 TEXT = """\
@@ -140,9 +135,19 @@ def test_the_paired_interval_is_walds_with_half_a_pair_added_to_each_cell():
 
 
 def test_the_slowest_pass_is_the_last_before_success_first_falls():
-    assert first_fall([(1, 1.0), (10, 0.9), (20, 0.5), (40, 0.85)], 0.8) == (10, pytest.approx(12.5))
-    assert first_fall([(1, 1.0), (10, 0.8)], 0.8) == (10, None)
-    assert first_fall([(1, 0.7), (10, 0.9)], 0.8) == (None, None)
+    def fall(episodes, *curve):
+        return first_fall([(ms, round(rate * episodes), episodes) for ms, rate in curve], 0.8)
+
+    assert fall(100, (1, 1.0), (10, 0.9), (20, 0.5), (40, 0.85)) == (10, 10, 20, pytest.approx(12.5))
+    assert fall(100, (1, 1.0), (10, 0.8)) == (10, 1, None, None)
+    assert fall(100, (1, 0.7), (10, 0.9)) == (None, None, 1, None)
+    assert fall(3, (1, 1.0), (10, 1 / 3)) == (1, None, 10, None)
+
+
+@given(st.lists(st.integers(-100, 100), min_size=2, max_size=40, unique=True))
+def test_a_means_interval_is_students(values):
+    expected = ttest_1samp(values, 0).confidence_interval()
+    assert mean_interval(values) == pytest.approx(expected, abs=1e-3 * (expected.high - expected.low))
 
 
 def test_percentiles_weigh_each_count():

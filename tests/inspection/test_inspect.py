@@ -251,3 +251,14 @@ def test_a_leap_that_both_chunks_have_is_not_put_down_to_their_seam(tmp_path):
     (jump,) = worst_jumps(trace, 1)
     assert trace["request"][jump.tick] != trace["request"][jump.tick - 1]
     assert "own chunk" in jump.cause
+
+
+def test_the_page_lists_the_episodes_of_every_part_and_users_text_stays_text(tmp_path, monkeypatch):
+    tasks = [f"<script>task {index}</script>" for index in range(5)]
+    with Executor(Numbered(), Arm(), clock=VirtualClock(), trace=tmp_path) as executor:
+        for task in tasks:
+            executor.run(task, 1)
+    monkeypatch.setattr("vlachunk.inspection.trace.PART_TICKS", 40)
+    assert main(["inspect", str(tmp_path), f"--out={tmp_path / 'page.html'}"]) == 0
+    page = (tmp_path / "page.html").read_text()
+    assert "<script>" not in page and all(task in unescape(page) for task in tasks) and "--part" in page

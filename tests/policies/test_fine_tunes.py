@@ -99,7 +99,7 @@ def test_a_runs_folder_stands_for_its_last_checkpoint(within, flows, tmp_path):
 def test_a_checkpoint_from_before_processors_names_the_migration(copy):
     for path in copy.glob("policy_p*"):
         path.unlink()
-    with pytest.raises(VlachunkError, match=r"lerobot\.processor\.migrate_policy_normalization"):
+    with pytest.raises(VlachunkError, match=r"vlachunk migrate"):
         load_policy(copy)
 
 

@@ -6,7 +6,7 @@ from dataclasses import fields
 import numpy as np
 import pytest
 import torch
-from fakes import TICK_S
+from fakes import TICK_S, Arm
 from lerobot.configs import PreTrainedConfig
 from lerobot.policies import get_policy_class
 from tiny_lerobot import Reference
@@ -26,7 +26,7 @@ from tiny_types import (
 )
 from toy_dataset import episode
 
-from vlachunk import Controller, VlachunkError, load_policy
+from vlachunk import Controller, Executor, VlachunkError, load_policy
 from vlachunk.cli import main
 from vlachunk.control.clocks import VirtualClock
 from vlachunk.files import bundled
@@ -223,3 +223,10 @@ def test_an_override_can_turn_ensembling_off(ensembling):
 def test_servers_with_other_overrides_are_not_replicas(ensembling):
     policies = (open_policy(ensembling, overrides=each) for each in (None, {"temporal_ensemble_coeff": 0.5}))
     assert len({_identity(each, each.fingerprint) for each in policies}) == 2
+
+
+def test_an_ensembled_act_is_timed_by_its_whole_chunk(ensembling):
+    policy = load_policy(ensembling, device="cpu", dtype="float32")
+    with Executor(policy, Arm(), fps=1, clock=VirtualClock()) as executor:
+        assert "This machine keeps up" in (said := executor.describe_speed(""))
+    assert "a chunk of 1 steps" not in said

@@ -1,8 +1,11 @@
 """`vlachunk robot` under an operator's hand, on a robot that has LeRobot's interface and no more."""
 
+import base64
+import io
 import json
 import os
 import re
+import subprocess
 import sys
 from argparse import ArgumentParser
 from dataclasses import dataclass
@@ -12,6 +15,7 @@ import pytest
 from fakes import Arm, MockLeader, Numbered
 from lerobot.datasets import LeRobotDataset
 from lerobot.robots import RobotConfig
+from PIL import Image
 from servers import eventually
 
 from vlachunk import Chunk, Safety, VlachunkError
@@ -115,7 +119,13 @@ def test_an_interactive_run_stops_when_its_input_ends(operator):
 def test_episodes_are_judged_counted_and_resumed(operator, tmp_path, capsys):
     flags = ["--episodes=3", "--duration=0.5"]
     assert operator(*flags, typed="\ns\n\nwhat\nd\n\r\nF\r\n") == 0
-    assert "Success: 1/2" in capsys.readouterr().out
+    said = capsys.readouterr().out
+    assert re.findall(r"Episode \d: .*", said) == [
+        "Episode 0: success. Successes so far: 1 of 1.",
+        "Episode 1: discarded. Successes so far: 1 of 1.",
+        "Episode 1: failure. Successes so far: 1 of 2.",
+    ]
+    assert "Success: 1/2" in said
     assert (operator.arm.log.count("stop"), operator.arm.path().count(0)) == (1, 3)
     assert operator(*flags, "--resume=true", "--fps=20") == 2
     assert "its fps was 30.0, not 20.0" in capsys.readouterr().err
@@ -124,10 +134,15 @@ def test_episodes_are_judged_counted_and_resumed(operator, tmp_path, capsys):
     stored = report(tmp_path)
     assert [(each["episode"], each["success"]) for each in stored["episodes"]] == [
         (0, True),
-        (2, False),
-        (3, True),
+        (1, False),
+        (2, True),
     ]
-    assert {each["episode"] for each in trace(tmp_path)} == {0, 1, 2, 3}
+    assert {(line["episode"], line["attempt"]) for line in trace(tmp_path)} == {
+        (0, 0),
+        (1, 1),
+        (1, 2),
+        (2, 3),
+    }
 
 
 def test_a_verdict_can_change_until_the_next_episode_starts(operator, tmp_path):
@@ -141,23 +156,98 @@ def test_a_comparison_is_blind_until_its_end_and_resumes_in_its_order(operator, 
     flags = ["--compare", "old", "{policy: new, replan_ticks: 2}", "--episodes=3", "--duration=0.3"]
     assert operator(*flags, typed="\ns\n\nd\n\nf\n\ns\n") == 0
     said = capsys.readouterr()
-    during = (said.out + said.err).partition("Episode 1 of 6")[2]
-    assert "stays hidden" in during and not re.search(r"\b(old|new|lead|starved)\b", during)
+    during = (said.out + said.err).partition("Episode 0 (6 to go)")[2]
+    assert "stays hidden" in during and not re.search(r"\b(old|new|lead|starved|so far)\b", during)
     assert operator.arm.log.count("stop") == 1 and report(tmp_path)["comparison"] is None
 
     assert operator(*flags[:2], "new", *flags[3:], "--resume=true") == 2
     assert "its compare was" in capsys.readouterr().err
+    assert main(["inspect", str(tmp_path), f"--out={tmp_path / 'early.html'}"]) == 0
+    assert ">candidate<" not in (tmp_path / "early.html").read_text()
     assert operator(*flags, "--resume=true", typed="\ns\n" * 3) == 0
     stored = report(tmp_path)
     order = [candidate_for(place, 2, stored["order_seed"]) for place in range(6)]
     assert [each["candidate"] for each in stored["episodes"]] == order
     assert stored["discarded"][0]["candidate"] == order[1]
-    proposed = {each["episode"]: each["proposed"] for each in trace(tmp_path) if each["proposed"]}
-    assert [proposed[each["episode"]] for each in stored["episodes"]] == [[3 + each] for each in order]
+    proposed = {each["attempt"]: each["proposed"] for each in trace(tmp_path) if each["proposed"]}
+    assert [proposed[each["attempt"]] for each in stored["episodes"]] == [[3 + each] for each in order]
     assert [each["successes"] for each in stored["comparison"]["candidates"]] == [
         3 - (each == order[1]) for each in (0, 1)
     ]
     assert "That could be chance." in capsys.readouterr().out
+    assert main(["inspect", str(tmp_path), f"--out={tmp_path / 'page.html'}"]) == 0
+    shown = re.findall(r"<td>([AB]), ", (tmp_path / "page.html").read_text())
+    assert shown == ["AB"[candidate] for candidate in [*order[:2], *order[1:]]]
+
+
+@pytest.mark.parametrize("changed", ["--task=stay", "--duration=0.2"])
+def test_a_comparison_resumes_only_with_its_task_and_duration(changed, operator, capsys):
+    flags = ["--compare", "old", "new", "--episodes=2", "--duration=0.1"]
+    assert operator(*flags, typed="\ns\n") == 0
+    assert (operator(*flags, changed, "--resume=true"), operator.arm.log) == (2, [])
+    assert f"its {changed[2:].partition('=')[0]} was" in capsys.readouterr().err
+
+
+def test_a_subtask_in_a_comparison_ends_with_its_episode(operator, tmp_path):
+    later = [
+        (lambda arm: arm.sent, "/subtask come here\n"),
+        (lambda arm: len(arm.sent) > 10, "s\n/subtask and here\n\n"),
+        (lambda arm: arm.path().count(0) and arm.path()[-1] > 2, "s\n\n"),
+        (lambda arm: arm.path().count(0) > 1 and arm.path()[-1] > 2, "s\n/stop\n"),
+    ]
+    assert operator("--compare", "old", "new", "--episodes=2", typed="\n", later=later) == 0
+    assert [line["task"] for line in trace(tmp_path) if "task" in line] == ["go", "come here", "go", "go"]
+
+
+def test_a_session_that_still_runs_cannot_be_resumed(operator, tmp_path, capsys):
+    flags = ["--episodes=2", "--duration=0.2"]
+    codes = []
+
+    def resumes(arm):
+        codes.append(
+            main(["robot", "--robot.type=test_bare", "--task=go", f"--out={tmp_path}", *flags, "--resume"])
+        )
+        return True
+
+    assert operator(*flags, typed="\n", later=[(resumes, "s\n/stop\n")]) == 0
+    assert codes == [2] and "is still running" in capsys.readouterr().err
+    assert [episode["success"] for episode in report(tmp_path)["episodes"]] == [True]
+
+
+@pytest.mark.parametrize(
+    ("flag", "code", "said"),
+    [
+        ("--dataset.push_to_hub=false", 0, ""),
+        ("--dataset.num_image_writer_processes=2", 0, ""),
+        ("--dataset.push_to_hub=true", 2, "Nothing is uploaded"),
+        ("--dataset.colour=red", 2, "has no flag --dataset.colour"),
+    ],
+)
+def test_a_dataset_flag_is_never_blamed_on_the_robot(flag, code, said, operator, capsys):
+    assert operator("--duration=0.1", flag) == code
+    assert said in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("flag", "said"),
+    [
+        ("--limits={a: [0, 1]}", "a.pos was past its highest value, 1, which comes from --limits"),
+        ("--max-step=0.5", "a.pos was past its largest step, 0.5 a tick, which comes from --max-step"),
+    ],
+)
+def test_a_warning_names_the_joint_the_limit_and_its_origin(flag, said, operator, caplog):
+    assert operator("--duration=1.2", flag) == 0
+    assert said in caplog.text
+
+
+@pytest.mark.slow
+def test_a_rehearsal_asks_for_resets_and_verdicts(tmp_path):
+    command = [sys.executable, "-m", "vlachunk", "robot", "--robot.type=vlachunk_so101", "--rehearse"]
+    command += ["--episodes=2", "--duration=0.5", f"--out={tmp_path}"]
+    done = subprocess.run(command, input="\ns\n\nf\n", capture_output=True, text=True)
+    assert done.stdout.count("reset the scene") == done.stdout.count("Was that a [s]uccess") == 2
+    assert [episode["success"] for episode in report(tmp_path)["episodes"]] == [True, False]
+    assert re.search(r"(?s)Loading LeRobot.*Reading the checkpoint.*Loading and timing", done.stderr)
 
 
 @pytest.mark.parametrize(
@@ -220,6 +310,17 @@ def test_a_resumed_run_adds_to_its_dataset_and_a_discard_is_left_out(operator, t
         (0, "again", 5),
         (1, "go", 2),
     }
+    assert (
+        operator(*flags, "--fps=30", "--replan-ticks=2", "--resume=true", typed="\ns\n") == 0
+    )  # a new session
+    assert [episode["episode"] for episode in report(tmp_path)["episodes"]] == [2]
+    assert LeRobotDataset("local/rollout", tmp_path / "data").num_episodes == 3
+
+    assert main(["inspect", str(tmp_path), f"--out={tmp_path / 'page.html'}"]) == 0
+    (strip,) = re.findall(
+        r'episode 2" src="data:image/jpeg;base64,([^"]+)', (tmp_path / "page.html").read_text()
+    )
+    assert np.array(Image.open(io.BytesIO(base64.b64decode(strip))))[60, 80::160].max() < 10
 
 
 def test_a_second_run_keeps_the_first_ones_trace_and_report(operator, tmp_path):

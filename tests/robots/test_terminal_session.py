@@ -35,6 +35,8 @@ class Terminal:
                 if select.select([self.ours], [], [], 0.1)[0]:
                     self.unread += os.read(self.ours, 65536).decode(errors="replace")
             self.unread = self.unread.partition(text)[2]
+        if keys == "\n":
+            time.sleep(0.6)  # since an Enter just after a verdict is taken for a habit
         os.write(self.ours, keys.encode())
 
     def take_over_and_hand_back(self):
@@ -58,19 +60,21 @@ def test_take_over_hand_back_mark_kill_resume_and_train(tmp_path):
     command = ["robot", "--robot.type=vlachunk_so101", "--episodes=2", "--duration=600", f"--out={out}"]
     command += ["--discover_packages_path=mock_leader", "--teleop.type=test_leader", f"--dataset.root={data}"]
     with Terminal(*command) as terminal:
-        terminal.type_after("Episode 1 of 2", "\n")
+        terminal.type_after("Episode 0 (2 to go)", "\n")
         terminal.take_over_and_hand_back()
-        terminal.type_after("lead ", "f\n")
-        terminal.type_after("changes the last verdict", "s\n")
-        terminal.type_after("Episode 2 of 2", "\n")
+        terminal.type_after("lead ", "f")
+        terminal.type_after("changes the last verdict", "s")
+        terminal.type_after("Episode 0: success. Successes so far: 1 of 1.")
+        terminal.type_after("Episode 1 (1 to go)", "\n")
         terminal.type_after("lead ", times=6)
     with Terminal(*command, "--resume=true") as terminal:
-        terminal.type_after("Episode 2 of 2", "\n")
-        terminal.type_after("lead ", "s\n", times=4)
-        terminal.type_after("That was the last", "d\n")
-        terminal.type_after("Episode 2 of 2", "\n")
+        terminal.type_after("The last episode was cut short")
+        terminal.type_after("Episode 2 (1 to go)", "\n")
+        terminal.type_after("lead ", "s", times=4)
+        terminal.type_after("That was the last", "d")
+        terminal.type_after("Episode 2 (1 to go)", "\n")
         terminal.take_over_and_hand_back()
-        terminal.type_after("lead ", "f\n")
+        terminal.type_after("lead ", "f")
         terminal.type_after("That was the last", "\n")
         terminal.type_after("Success (simulated): 1/2")
         assert terminal.process.wait(240) == 0

@@ -13,12 +13,13 @@ from vlachunk.spec import PolicySpec
 IMAGE = "observation.images.top"
 
 
-def start(folder, side=8, resume=False, fps=30):
-    binding = bind(PolicySpec(), RobotSpec(["a.pos"], ["a.pos"], {"top": (side, side, 3)}), fps, Safety())
-    return Recorder(folder, "local/test", binding, "test", video=True, resume=resume)
+def start(folder, side=8, resume=False, fps=30, cameras=None, report=None):
+    robot = RobotSpec(["a.pos"], ["a.pos"], cameras or {"top": (side, side, 3)})
+    binding = bind(PolicySpec(), robot, fps, Safety())
+    return Recorder(folder, "local/test", binding, "test", video=True, resume=resume, report=report)
 
 
-def record(recorder, values, side=8, late_from=np.inf):
+def record(recorder, values, side=8, late_from=np.inf, **frames):
     for index, value in enumerate(values):
         reading, at_s = {"a.pos": value, "top": np.full((side, side, 3), value, np.uint8)}, index / 30
         at_s += 0.8 * (index >= late_from)
@@ -33,7 +34,7 @@ def record(recorder, values, side=8, late_from=np.inf):
             0,
             False,
             (),
-            reading=reading,
+            reading=reading | frames,
             task="go",
             wall_time_s=at_s,
         )

@@ -22,6 +22,7 @@ from vlachunk.training import fit as fitting
 from vlachunk.training import segments
 from vlachunk.training import smolvla as stages
 from vlachunk.training.distill_flow import LEVELS
+from vlachunk.training.draft_verdict import DraftVerdict
 from vlachunk.training.segments import DistillDataset
 
 
@@ -45,6 +46,7 @@ def test_a_distilled_folder_loads_here_and_in_lerobot(kind, flows, data, tmp_pat
     assert distill(flows[kind], tmp_path / "out", "--dataset", data, "--steps", 3) == 0
     said = capsys.readouterr().out
     assert all(each in said for each in ("of drafts pass", "flipped are refused", "fewer drafts may pass"))
+    assert "own units" in said and "95% interval" in said and "unchecked for up to" in said
     request = toy_dataset.request(toy_dataset.episode(9, 1, 6, CAMERAS)[0])
     policy = load_policy(tmp_path / "out", "relaxed", device="cpu")
     assert policy.predict(*request).verdict
@@ -207,3 +209,21 @@ assert "vlachunk" not in sys.modules
 def test_the_bundled_smolvla_and_its_draft_are_under_15_mb():
     files = [each for each in bundled("policies", "smolvla-mini").rglob("*") if each.is_file()]
     assert 1e6 < sum(each.stat().st_size for each in files) < 15e6
+
+
+@pytest.mark.parametrize(
+    ("passes", "segments", "inference_s", "said"),
+    [
+        (True, 20, 3.0, "Worth using"),
+        (True, 2, 3.0, "too few to tell"),
+        (True, 20, 0.1, "Not needed"),
+        (False, 20, 3.0, "Not worth using"),
+    ],
+)
+def test_the_verdict_on_a_draft_follows_its_interval_and_this_machine(passes, segments, inference_s, said):
+    errors = np.broadcast_to([0.5, 3.0], (100, 50, 2))
+    spec = PolicySpec(action_keys=("elbow.pos", "gripper.pos"), rate_hz=30)
+    verdict = DraftVerdict(spec, errors, np.full(100, passes), segments, inference_s, audit_cost=0.1)
+    assert verdict.drive_share == (0.99 if passes else 0)  # an episode's first chunk is the policy's
+    assert verdict.unchecked_s == pytest.approx(6.6 if inference_s > 1 else 5 * 4 / 30 + 0.11)
+    assert said in verdict.describe() and "gripper: 3, 3" in verdict.describe()

@@ -9,7 +9,10 @@ from pathlib import Path
 from vlachunk.cli.arguments import take_lerobot_flags
 from vlachunk.errors import InstallError, VlachunkError
 
-_COMMANDS = "demo rollout robot serve inspect recover eval generate bench collect train distill doctor"
+_COMMANDS = (
+    *("demo", "rollout", "robot", "serve", "inspect", "recover", "eval", "generate", "bench"),
+    *("collect", "train", "distill", "migrate", "doctor"),
+)
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -31,7 +34,7 @@ def _run(arguments: Sequence[str]) -> None:
     description = "Run robot policies faster, with the same actions."
     parser = argparse.ArgumentParser(prog="vlachunk", description=description)
     commands = parser.add_subparsers(title="commands", dest="command", required=True)
-    for name in _COMMANDS.split():
+    for name in _COMMANDS:
         module = import_module(f"{__name__}.{name}")
         summary = module.__doc__
         command = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)

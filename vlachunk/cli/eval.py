@@ -6,7 +6,7 @@ from vlachunk.cli.arguments import HELP, accept_lerobot_flags, add_out, flag, na
 from vlachunk.errors import VlachunkError
 from vlachunk.sim.scenes import LEROBOT_FIRST_SEED
 
-_CROSSED = ("policy", "env", "decoding", "executor", "pass_ms", "cost_profile")
+_CROSSED = ("policy", "env", "decoding", "executor", "latency_ms", "pass_ms", "cost_profile")
 _JSON = {"env_options": values, "rename_map": names}
 _LISTS = {"action_names": "+", "differences": "*"}
 _SPELLINGS = {  # as lerobot-eval has them

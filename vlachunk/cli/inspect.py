@@ -1,10 +1,16 @@
-"""Explain a run: its worst jumps and their causes, and a page of plots by joint and time."""
+"""Write one page for a run: each episode with its verdict and frames, the worst jumps, and plots."""
 
 from argparse import ArgumentParser, Namespace
+from dataclasses import replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from vlachunk.cli.arguments import POLICY_FLAGS, add_flags, chosen_policy, user_path, whole_number
 from vlachunk.errors import InputError
+from vlachunk.progress import stage
+
+if TYPE_CHECKING:
+    from vlachunk.inspection.page import Inspection
 
 _PAGE = "inspect.html"
 _JUMPS = 10
@@ -23,33 +29,61 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(options: Namespace) -> None:
-    from vlachunk.inspection.jumps import worst_jumps
-    from vlachunk.inspection.page import jumps_table, write_page
-    from vlachunk.inspection.trace import find_trace, read_trace
-    from vlachunk.tables import format_table
-    from vlachunk.types import decoding_label
+    with stage("Reading the trace"):
+        from vlachunk.inspection.episodes import read_episodes
+        from vlachunk.inspection.jumps import worst_jumps
+        from vlachunk.inspection.page import Inspection, jumps_table, write_page
+        from vlachunk.inspection.trace import find_trace, read_trace
+        from vlachunk.tables import format_table
 
-    trace = read_trace(find_trace(options.source), options.episode, options.part)
-    other = None
-    other_name = ""
-    if options.policy:
-        if not (dataset := options.dataset or trace.header.get("settings", {}).get("dataset")):
-            raise InputError(
-                "--policy needs the run's frames. Record them with `vlachunk robot --dataset.root`."
-            )
-        from vlachunk.inspection.replay import replay
-
-        policy = chosen_policy(options)
-        other = replay(trace, policy, Path(dataset), options.requests, options.rename_map)
-        other_name = f"{options.policy}, decoding {decoding_label(policy.decoding_name)}"
-    jumps = worst_jumps(trace, _JUMPS)
+        trace = read_trace(find_trace(options.source), options.episode, options.part)
+        episodes = [
+            episode for episode in read_episodes(trace.path) if options.episode in (None, episode.number)
+        ]
+        jumps = worst_jumps(trace, _JUMPS)
+    inspection = _with_recording(Inspection(trace, jumps, episodes), options)
     out = options.out or trace.path.parent
-    write_page(path := out if out.suffix == ".html" else out / _PAGE, trace, jumps, other, other_name)
+    with stage("Drawing the page"):
+        write_page(path := out if out.suffix == ".html" else out / _PAGE, inspection)
 
     header, rows = jumps_table(trace, jumps)
     lines = format_table(header[:-1], [row[:-1] for row in rows]).splitlines()
     causes = [header[-1], "-----", *(row[-1] for row in rows)]
     print("\n".join(map("  ".join, zip(lines, causes, strict=True))) if jumps else "Nothing jumped.")
-    for episode, fault in trace.faults.items():
-        print(f"Episode {episode} ended in a fault: {fault}")
+    for episode in episodes:
+        if episode.fault:
+            print(f"Episode {episode.number} ended in a fault: {episode.fault}")
     print(*filter(None, (trace.note_of_drivers, f"Wrote {path}", trace.note_of_parts)), sep="\n")
+
+
+def _with_recording(inspection: "Inspection", options: Namespace) -> "Inspection":
+    """Add the run's frames, and what --policy makes of them. A missing dataset costs only the frames."""
+    from vlachunk.inspection.page import with_frames
+    from vlachunk.types import decoding_label
+
+    dataset = options.dataset or inspection.trace.header.get("settings", {}).get("dataset")
+    if not dataset:
+        how = "Record them with `vlachunk robot --dataset.root`."
+        if options.policy:
+            raise InputError(f"--policy needs the run's frames. {how}")
+        return replace(inspection, note_of_frames=f"This run has no camera frames. {how}")
+    try:
+        with stage("Reading the frames"):
+            if not Path(dataset).is_dir():
+                raise InputError(f"The dataset {dataset} is not there. If it has moved, give --dataset.")
+            from vlachunk.inspection.frames import RecordedFrames
+
+            inspection = with_frames(inspection, frames := RecordedFrames(Path(dataset)))
+    except InputError as error:
+        if options.policy or options.dataset:
+            raise
+        print(note := f"The page has no camera frames. {error}")
+        return replace(inspection, note_of_frames=note)
+    if not options.policy:
+        return inspection
+    from vlachunk.inspection.replay import replay
+
+    policy = chosen_policy(options)
+    other = replay(inspection.trace, policy, frames, options.requests, options.rename_map)
+    name = f"{options.policy}, decoding {decoding_label(policy.decoding_name)}"
+    return replace(inspection, other=other, other_name=name)

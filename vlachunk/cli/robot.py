@@ -25,6 +25,7 @@ from vlachunk.cli.arguments import (
     whole_number,
 )
 from vlachunk.errors import InputError, RobotError, VlachunkError, muted, policy_logger
+from vlachunk.progress import stage
 
 if TYPE_CHECKING:
     from vlachunk.control.binding import Binding
@@ -41,6 +42,9 @@ _TIMES = {
     "robot_timeout_s": "for one reading or command (default: 2)",
 }
 _SETTINGS = (*STORED_SETTINGS, "fps", "replan_ticks", "dry_run")
+_NEEDLESS_FLAG = re.compile(
+    r"--dataset\.(num_image_writer_\w+|video_encoding_batch_size|streaming_encoding|encoder_\w+|no_stamp)"
+)
 _MOST_CANDIDATES = 8  # each keeps its weights loaded
 
 
@@ -54,7 +58,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     add_flags(parser, *POLICY_FLAGS, "replan_ticks", "rename_map")
     add = parser.add_argument
     add("--task", "--dataset.single_task", help="the instruction (default: a simulated arm's own)")
-    add("--fps", type=float, help="(default: the policy's own rate, or 30)")
+    add("--fps", "--dataset.fps", type=float, help="(default: the policy's own rate, or 30)")
     add("--duration", "--dataset.episode_time_s", type=float, default=0, help="in s (default: until Enter)")
     add("--joints", nargs="+", metavar="NAME", help="the policy's order, if its checkpoint does not say")
     add("--dry-run", "--dry_run", action="store_true", help="read and infer, but send nothing")
@@ -68,7 +72,8 @@ def add_arguments(parser: ArgumentParser) -> None:
     meaning = "run two or more blind, --episodes each: policies, or settings as in '{decoding: relaxed}'"
     add("--compare", nargs="+", metavar="CANDIDATE", help=meaning)
     add_switch("--interactive", "wait for /start, and take LeRobot's /subtask, /reset and /stop, and /pause")
-    add_switch("--resume", "go on with the latest such run of --episodes in --out, and add to the dataset")
+    add_switch("--rehearse", "have the simulated arm ask for resets and verdicts, as a real session does")
+    add_switch("--resume", "add to the dataset, and go on with the latest such run of --episodes in --out")
     add_switch("--display_data", "show the cameras, and the proposed and sent actions, in Rerun")
     add_switch("--display_compressed_images", "send Rerun JPEG")
     add("--display_ip", metavar="ADDRESS", help="of a Rerun viewer that is running (default: start one)")
@@ -87,6 +92,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     add = parser.add_argument_group("recording, which either of the first two turns on").add_argument
     add("--dataset.repo_id", dest="repo_id", metavar="OWNER/NAME", help="nothing is uploaded")
     add("--dataset.root", dest="root", type=user_path, metavar="DIR", help="(default: LeRobot's own)")
+    add_switch("--dataset.push_to_hub", "only false, as nothing is uploaded", dest="push_to_hub")
     add_switch("--dataset.video", "(default: true)", True, dest="video")
 
 
@@ -128,24 +134,29 @@ def run(options: Namespace) -> None:
     # Before LeRobot does, as the operator is answered through the log. A message clears the live line's row.
     logging.basicConfig(format="\x1b[K" * sys.stderr.isatty() + "%(message)s")
 
-    from vlachunk.control.binding import bind, require_same_robot
-    from vlachunk.control.executor import Executor
-    from vlachunk.control.leader import Leader
-    from vlachunk.control.trace import Trace, run_folder
-    from vlachunk.evaluation.episodes import EpisodeRunner
-    from vlachunk.hardware import describe_robot, keyboards
-    from vlachunk.robots import lerobot
-    from vlachunk.robots.display import Display
-    from vlachunk.robots.recorder import Recorder
-    from vlachunk.robots.report import RobotReport, find_run_to_resume, stored_dtypes
-    from vlachunk.robots.trials import RobotSession, SessionPlan
-
     safety = chosen_safety(options, options.robot_flags)
-    dataset = _dataset_folder(options)
-    configs = lerobot.read_configs(options.robot_flags, options.discover_packages_path)
-    robot = lerobot.make_robot(configs.robot)
+    robot_flags = _without_dataset_flags(options.robot_flags)
+    with stage("Loading LeRobot"):
+        from vlachunk.control.binding import bind, require_same_robot
+        from vlachunk.control.executor import Executor
+        from vlachunk.control.leader import Leader
+        from vlachunk.control.trace import Trace, run_folder
+        from vlachunk.evaluation.episodes import EpisodeRunner
+        from vlachunk.hardware import describe_robot, keyboards
+        from vlachunk.robots import lerobot
+        from vlachunk.robots.display import Display
+        from vlachunk.robots.recorder import Recorder
+        from vlachunk.robots.report import RobotReport, find_run_to_resume, locked_session, stored_dtypes
+        from vlachunk.robots.trials import RobotSession, SessionPlan
+
+        dataset = _dataset_folder(options)
+        configs = lerobot.read_configs(robot_flags, options.discover_packages_path)
+        robot = lerobot.make_robot(configs.robot)
     arm = lerobot.simulation_of(robot)
-    candidates = _candidates(options, safety, is_simulated=arm is not None)
+    if options.rehearse and arm is None:
+        raise InputError("--rehearse needs the simulated arm: --robot.type=vlachunk_so101.")
+    with stage("Reading the checkpoint"):
+        candidates = _candidates(options, safety, is_simulated=arm is not None)
     lerobot.fit_simulated_cameras(robot, candidates[0].policy.spec, options.rename_map or {})
     names = [each.name for each in candidates]
     bindings = [
@@ -160,18 +171,22 @@ def run(options: Namespace) -> None:
     settings["dataset"] = dataset and str(dataset)
     first_seed = getattr(configs.robot, "seed", 0) if arm else None
     episodes = options.episodes * len(candidates)
+    settings |= {"episodes": episodes, "task": options.task, "duration": options.duration}
     has_leader = configs.teleop is not None
     plan = SessionPlan(episodes, options.duration, binding.fps, first_seed, options.interactive, has_leader)
+    plan = replace(plan, is_rehearsal=options.rehearse)
 
     with ExitStack() as stack:
-        if options.resume and plan.episodes > 1:
-            folder = find_run_to_resume(options.out, settings)
+        has_dataset = bool(dataset and (dataset / "meta").exists())
+        may_resume = options.resume and plan.episodes > 1
+        if may_resume and (folder := find_run_to_resume(options.out, settings, has_dataset)):
             candidates = list(map(_in_dtype, candidates, stored_dtypes(folder)))
             settings |= _stored_settings(candidates)
         else:
             folder = stack.enter_context(run_folder(options.out))
+        stack.enter_context(locked_session(folder))
         report = RobotReport(options.out, folder, settings)
-        trace = Trace(folder, settings, first_episode=report.begun)
+        trace = Trace(folder, settings)
         leader = configs.teleop and stack.enter_context(
             closing(Leader(lerobot.make_leader(configs.teleop, robot)))
         )
@@ -197,22 +212,30 @@ def run(options: Namespace) -> None:
         if dataset:
             repo_id = options.repo_id or "local/rollout"
             robot_type = getattr(robot, "name", configs.robot.type)
-            recorder = Recorder(dataset, repo_id, binding, robot_type, options.video, options.resume)
-            stack.enter_context(_finishing(recorder)).await_ready()
+            with stage("Trying the recording"):
+                recorder = Recorder(
+                    dataset, repo_id, binding, robot_type, options.video, options.resume, report.path
+                )
+                stack.enter_context(_finishing(recorder)).await_ready()
         if options.display_data:
             viewer = options.display_ip, options.display_port, options.display_compressed_images
             watchers.append(stack.enter_context(closing(Display(binding.action_keys, *viewer))).add)
         for name, runner in zip(names, runners, strict=True):
-            print(f"{name}: " * bool(name) + runner.executor.describe_speed(runner.begin(first_seed)))
+            with stage(f"Loading and timing {name or 'the policy'}"):
+                speed = runner.executor.describe_speed(runner.begin(first_seed))
+            print(f"{name}: " * bool(name) + speed)
         print(_describe_controls(plan, options.dry_run), flush=True)
         stack.callback(_print_summary, report, plan, names)
         stack.enter_context(_as_robot_error())
         if len(runners) > 1:
             stack.enter_context(muted(policy_logger))
         if arm is None:  # a simulated one is connected for each episode, which is when its time runs
+            print("Connecting the robot...", file=sys.stderr, flush=True)  # it may ask about its calibration
             stack.enter_context(runners[0].executor.connected(*(each.executor for each in runners[1:])))
         has_keyboard = bool(leader and keyboards(leader.device))
-        RobotSession(replace(plan, has_keyboard=has_keyboard), runners, report, recorder, watchers).run()
+        RobotSession(
+            replace(plan, has_keyboard=has_keyboard), runners, report, trace, recorder, watchers
+        ).run()
 
 
 class _Candidate(NamedTuple):
@@ -281,9 +304,28 @@ def _settle(options: Namespace, policy: "OpenedPolicy", is_simulated: bool) -> N
         policy.spec = replace(policy.spec, action_keys=options.joints, state_keys=None)
 
 
+def _without_dataset_flags(flags: Sequence[str]) -> list[str]:
+    """Return the robot's and the leader's flags. Those that only tune LeRobot's recorder are dropped."""
+    kept = []
+    is_dropped = False
+    for word in flags:
+        if word.startswith("--"):
+            name = word.partition("=")[0]
+            is_dropped = bool(_NEEDLESS_FLAG.fullmatch(name))
+            if not (is_dropped or name.startswith(("--robot", "--teleop"))):
+                raise InputError(f"`vlachunk robot` has no flag {name}. `--help` lists those that it has.")
+        if not is_dropped:
+            kept.append(word)
+    return kept
+
+
 def _dataset_folder(options: Namespace) -> Path | None:
     from lerobot.utils.constants import HF_LEROBOT_HOME
 
+    if options.push_to_hub:
+        raise InputError(
+            "Nothing is uploaded, so give --dataset.push_to_hub=false. Afterwards, use `hf upload`."
+        )
     if not (options.repo_id or options.root):
         if options.resume and options.episodes == 1 and not options.compare:
             raise InputError("--resume needs --episodes, or a dataset to add to.")
@@ -311,7 +353,7 @@ def _describe_controls(plan: "SessionPlan", is_dry_run: bool) -> str:
 
     lines = ["Dry run: nothing is sent." if is_dry_run else "Keep the robot's power switch within reach."]
     if plan.is_judged:
-        lines.append("Enter ends an episode, as does s, f or d: success, failure or discard.")
+        lines.append("Enter ends an episode. So does its verdict: [s]uccess, [f]ailure or [d]iscard.")
     elif plan.is_interactive:
         lines.append("The robot will not move until you type /start.")
     else:
@@ -352,12 +394,16 @@ def _as_robot_error() -> Iterator[None]:
 
 @contextmanager
 def _finishing(recorder: "Recorder") -> Iterator["Recorder"]:
+    def finish() -> str:
+        with stage("Finishing the dataset"):
+            return recorder.finish()
+
     try:
         yield recorder
     except BaseException:
         try:
-            print(recorder.finish())
+            print(finish())
         except VlachunkError as second:  # the first error is the one to end with
             print(second, file=sys.stderr)
         raise
-    print(recorder.finish())
+    print(finish())

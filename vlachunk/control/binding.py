@@ -48,6 +48,7 @@ class Joint:
     tolerance: float = _TOLERANCE_DEGREES  # a small distance for this joint: 2 degrees, or the like
     has_given_range: bool = False  # by the user
     crawls: bool = False  # as nothing says how fast it may go
+    step_origin: str = ""  # where `max_step` came from, for messages
 
     @cached_property
     def noise(self) -> float:
@@ -58,6 +59,12 @@ class Joint:
     def max_sag(self) -> float:
         """The most by which a loaded joint rests short of its command. Any further, and it is blocked."""
         return _MAX_SAG_TOLERANCES * self.tolerance
+
+    def describe_range_origin(self, end: float) -> str:
+        """Say where one end of the joint's range came from."""
+        if self.has_given_range:
+            return "--limits, or `Safety(limits=...)`"
+        return "the robot's own range" if end in self.own_range else "the policy's training data"
 
     def can_reach(self, position: float) -> bool:
         return self.own_range[0] - self.max_sag <= position <= self.own_range[1] + self.max_sag
@@ -238,7 +245,15 @@ def _match_cameras(policy: PolicySpec, robot: RobotSpec, names: Mapping[str, str
                 f"it has {list(cameras)}. {_HOW_TO_RENAME}"
             )
         if (own := robot.shapes[cameras[name]]) != tuple(shape) and not policy.resizes:
-            raise InputError(f"The camera {name!r} has shape {own}, but the policy needs {shape}.")
+            height, width = shape[:2]
+            remedy = f"Give it `width: {width}, height: {height}` in --robot.cameras."
+            if robot.is_simulated:
+                remedy = (
+                    "Have the scene draw that size. In LeRobot's scenes, give "
+                    f"--env.observation_height={height} --env.observation_width={width}. "
+                    "In others, give its own arguments as --env-options."
+                )
+            raise InputError(f"The camera {name!r} has shape {own}, but the policy needs {shape}. {remedy}")
     return {name: cameras[name] for name in policy.cameras or cameras}
 
 
@@ -314,14 +329,17 @@ def _with_steps(
     given = _by_key(given, keys) if isinstance(given, Mapping) else dict.fromkeys(keys, given)
     spans = _spans(joints, policy, state_keys)
     for index, joint in enumerate(joints):
+        origin = "the policy's training data"
         if joint.key in given:
             step = float(given[joint.key])
+            origin = "--max-step, or `Safety(max_step=...)`"
         elif joint.is_move:
             is_bounded = robot.is_simulated or joint.has_given_range or math.isfinite(joint.high - joint.low)
             step = math.inf if is_bounded else CRAWL_VELOCITY
             joint = replace(joint, crawls=not is_bounded)
         elif joint.unit:
             step = _DEGREES_PER_S * _UNITS_PER_DEGREE[joint.unit] / fps
+            origin = f"the default of {step * fps:.3g} {joint.unit} a second"
         elif robot.is_simulated:
             step = joint.high - joint.low  # a scene's own physics limits its speed
         elif _may_wrap(joint):
@@ -334,6 +352,7 @@ def _with_steps(
             step = float(policy.max_step[index])
         elif joint.key in spans:
             step = _SPANS_A_SECOND * spans[joint.key] / fps
+            origin = f"the default of {_SPANS_A_SECOND:g} times its range a second"
         else:
             step = CRAWL / fps
             joint = replace(joint, crawls=True)
@@ -343,7 +362,8 @@ def _with_steps(
                 f"that measures it, with --rename_map, or let it leap: --max-step='{{{joint.key}: .inf}}', "
                 "or `Safety(max_step=...)`."
             )
-        yield replace(joint, max_step=step, tolerance=_tolerance(joint, step, spans.get(joint.key)))
+        tolerance = _tolerance(joint, step, spans.get(joint.key))
+        yield replace(joint, max_step=step, step_origin=origin, tolerance=tolerance)
 
 
 def _tolerance(joint: Joint, max_step: float, span: float | None) -> float:

@@ -51,9 +51,11 @@ class PassCost:
     """Inference time as on a memory-bound GPU, in units of `pass_ms`.
 
     Encoding costs 1, a pass of the draft 0.1, and a prefill or a pass of the target over n tokens 1 + n/200.
+    `chunk_ms` is added once to each of the policy's answers, whatever work that took.
     """
 
     pass_ms: float = 0.0
+    chunk_ms: float = 0.0
 
     def __post_init__(self) -> None:
         if not 0 <= self.pass_ms < math.inf:
@@ -62,7 +64,8 @@ class PassCost:
     def __call__(self, chunk: Chunk) -> float:
         fixed = {"encode": 1.0, "draft": 0.1}
         passes = sum(fixed.get(each.stage, self.relative(each.size)) for each in work_of(chunk))
-        return self.pass_ms / 1000 * passes
+        is_from_policy = any(work.stage != "draft" for work in work_of(chunk))
+        return self.pass_ms / 1000 * passes + (self.chunk_ms / 1000 if is_from_policy else 0.0)
 
     def relative(self, tokens: int) -> float:
         return 1 + tokens / _TOKENS_A_PASS_COST if tokens or self.pass_ms else 0.0

@@ -116,6 +116,27 @@ class Limiter:
         self._has_braked = False
         return Limited(self._command(values, origins), causes)
 
+    def describe_cut(self, key: str, cause: str, is_leader: bool) -> str:
+        """Say which limit cut the last command for this joint, and where that limit came from."""
+        index, joint = next((index, joint) for index, joint in enumerate(self.joints) if joint.key == key)
+        value = self._values[index]
+        tracker = self.pose.trackers.get(index)
+        if cause == "position":
+            low, high = joint.leader_range if is_leader else (joint.low, joint.high)
+            name, end = ("lowest", low) if value - low < high - value else ("highest", high)
+            limit = f"its {name} value, {end:.3g}, which comes from {joint.describe_range_origin(end)}"
+        elif joint.crawls:
+            return (
+                f"Nothing states the unit or range of {key}, so its step is limited to {joint.max_step:.3g}. "
+                "Give --max-step, or `Safety(max_step=...)`."
+            )
+        elif tracker and abs(value - tracker.reading) > (self._lead_steps - 1) * joint.max_step:
+            lead = self._lead_steps * joint.max_step
+            return f"{key} is blocked or slow, so its commands were kept within {lead:.3g} of its reading."
+        else:
+            limit = f"its largest step, {joint.max_step:.3g} a tick, which comes from {joint.step_origin}"
+        return f"An action for {key} was past {limit}, and was cut to it."
+
     def hold(self) -> np.ndarray | None:
         """Return the command that keeps the robot still. None if it has had none, or someone has moved it."""
         if self.last is None:

@@ -30,7 +30,7 @@ from vlachunk.control.messages import (
 )
 from vlachunk.errors import InputError, PolicyError
 from vlachunk.files import Json
-from vlachunk.spec import PolicySpec
+from vlachunk.spec import MOST_CHUNK_STEPS, PolicySpec
 from vlachunk.types import Chunk, Observation, Policy
 
 _ROUNDING_S = 1e-9
@@ -319,7 +319,11 @@ def time_request(runner: Runner, ids: Iterator[int], spec: PolicySpec, task: str
     """The deliveries of the median request among a few. It may raise a ChunkError."""
     answers: list[list[ChunkUpdate]] = []
     while len(answers) < _MOST_REQUESTS and sum(each[-1].inference_s for each in answers) < _TIMING_S:
-        runner.send(request := Request(next(ids), spec.stand_in_observation(), task, None))
+        # It says how far the robot has come, as the control loop does, or an ensemble would give one row.
+        request = Request(
+            next(ids), spec.stand_in_observation(), task, executed=len(answers) * MOST_CHUNK_STEPS
+        )
+        runner.send(request)
         deliveries: list[ChunkUpdate] = []
         answers.append(deliveries)
         while not deliveries or not deliveries[-1].chunk.complete:

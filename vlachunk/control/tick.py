@@ -16,7 +16,7 @@ import numpy as np
 
 from vlachunk.cameras import FROZEN_S, CameraWatch
 from vlachunk.control.background import notify
-from vlachunk.control.binding import CRAWL, CRAWL_VELOCITY, Binding
+from vlachunk.control.binding import Binding
 from vlachunk.control.clocks import Clock
 from vlachunk.control.leader import Leader, Takeover
 from vlachunk.control.limits import Limiter
@@ -27,7 +27,7 @@ from vlachunk.control.runners import READY_TIMEOUT_S
 from vlachunk.control.safety import Safety, Timeouts
 from vlachunk.control.scheduler import ChunkScheduler, Step
 from vlachunk.control.trace import LAST_TICKS, Hold, RunReport, Tick
-from vlachunk.errors import InputError, PolicyError, RobotError
+from vlachunk.errors import InputError, PolicyError, RobotError, policy_logger
 from vlachunk.observations import History, RobotObservation
 
 STALL_S = 0.5  # a tick that is this late ends the plan, and any speed
@@ -78,6 +78,7 @@ class TickLoop:
         self._watched_s = -math.inf
         self._frozen: list[str] = []  # the cameras that the robot holds for
         self._untrusted_s: float | None = None  # since when the robot holds for a wrong reading
+        self._reported_cuts: set[tuple[str, str]] = set()  # a joint's key, and the kind of limit
         self._wants_chunk = False
         self._deliveries: list[ChunkUpdate] = []
         self._state: np.ndarray | None = None
@@ -362,16 +363,10 @@ class TickLoop:
         return Limiter(self.binding, observation, self._clock, self._home)
 
     def _warn_of(self, tick: Tick) -> None:
-        if tick.limited and any(
-            joint.crawls and joint.key in tick.limited_by for joint in self.binding.joints
-        ):
-            self.report.warn(
-                f"Nothing states some joints' units or ranges, so a position moves by {CRAWL:g} a second at "
-                f"most, and a velocity is at most {CRAWL_VELOCITY:g}. "
-                "Give --max-step, or `Safety(max_step=...)`."
-            )
-        elif tick.limited:
-            self.report.warn("An action was past a limit on position or step, and was cut to it.")
+        for cut in tick.limited_by.items():
+            if self.limiter and cut not in self._reported_cuts:
+                self._reported_cuts.add(cut)
+                self.report.warn(self.limiter.describe_cut(*cut, tick.intervention), log=policy_logger)
         if self.report.ticks % (LAST_TICKS // 4) == 0:
             period_s = median(
                 later.time_s - earlier.time_s for earlier, later in pairwise(self.report.last_ticks)

@@ -220,13 +220,13 @@ def latest_run_folder(out: Path) -> Path | None:
 class Trace:
     """A thread does the work, so that no tick waits for the disk. A trace that is there is added to."""
 
-    def __init__(self, folder: Path, settings: Json, first_episode: int = 0) -> None:
+    def __init__(self, folder: Path, settings: Json) -> None:
         self.path = folder / TRACE_FILE
         self.labels: Json = {}  # for each line of the episodes that begin from now on
         # A simulator's way to give its joints at less cost than a reading.
         self.measure: Callable[[], Mapping[str, float]] | None = None
         self._settings = settings
-        self._episodes = itertools.count(first_episode)
+        self._episodes = itertools.count()
         self._file = _TraceFile(self.path)
         self._jobs = JobThread()
         weakref.finalize(self, _finish, self._jobs, self._file)

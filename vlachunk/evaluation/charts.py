@@ -17,7 +17,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, NullLocator, PercentFormatter
 
-from vlachunk.evaluation.results import SUCCESS_LEVEL, Results
+from vlachunk.evaluation.results import SUCCESS_LEVEL, Results, has_reward, latency_of, latency_unit
 from vlachunk.files import Json, atomic_file
 from vlachunk.types import printable
 
@@ -88,6 +88,19 @@ def success_chart(results: Results) -> str:
 
 def _success_spread(condition: ConditionSummary) -> Spread:
     return condition["success_rate"], *(condition["success_interval"] or (None, None))
+
+
+def reward_chart(results: Results, key: str, label: str) -> str | None:
+    """Draw the mean of one of the episodes' rewards, with its interval. Return None if the scene has none."""
+    if not has_reward(results):
+        return None
+
+    def spread(condition: ConditionSummary) -> Spread:
+        return condition[f"avg_{key}"], *(condition[f"avg_{key}_interval"] or (None, None))
+
+    with _chart(_NARROW if _latencies(results)[1:] else _fit(results, _NARROW)) as (axes, svg):
+        _draw(axes, results, label, spread, legend=False)
+    return svg.getvalue()
 
 
 def compute_chart(results: Results) -> str | None:
@@ -164,7 +177,7 @@ def _draw(
     for index, (mode, conditions) in enumerate(modes.items()):
         look = _look(index, conditions)
         values, lows, highs = np.array([spread(each) for each in conditions], float).T
-        costs = [each["pass_ms"] for each in conditions]
+        costs = list(map(latency_of, conditions))
         if latencies[1:] and conditions[1:]:
             axes.fill_between(costs, lows, highs, color=look["color"], alpha=0.13, linewidth=0)
             (lines[mode],) = axes.plot(costs, values, **look)
@@ -188,7 +201,7 @@ def _draw(
     axes.set_xticks(ticks, [f"{each:.3g}" for each in ticks])
     axes.xaxis.set_minor_locator(NullLocator())
     limits = (0.9 * latencies[0] or -least / 8, 1.1 * latencies[-1])
-    axes.set(xlabel="cost of a pass, ms", ylabel=label, xlim=limits)
+    axes.set(xlabel=f"latency of a {latency_unit(results)}, ms", ylabel=label, xlim=limits)
     if legend:
         _legend(axes, lines)
     return axes.yaxis
@@ -218,7 +231,7 @@ def _by_mode(results: Results) -> dict[str, list[ConditionSummary]]:
 
 
 def _latencies(results: Results) -> list[float]:
-    return sorted({each["pass_ms"] for each in results["conditions"]})
+    return sorted(set(map(latency_of, results["conditions"])))
 
 
 def _fit(results: Results, size: tuple[float, float]) -> tuple[float, float]:

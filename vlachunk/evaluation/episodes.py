@@ -152,7 +152,7 @@ class Trial(EpisodeRunner):
         naming = suite.action_names, suite.rename_map
         self.robot = GymRobot(env, policy.spec, clock, suite.fps, suite.max_ticks, *naming, safety)
         self.simulation = robot = own_robot(clock) or self.robot
-        is_slowed = cost.pass_ms if isinstance(cost, PassCost) else cost.scale
+        is_slowed = cost.pass_ms + cost.chunk_ms if isinstance(cost, PassCost) else cost.scale
         executor = Executor(
             Delayed(policy, cost) if suite.clock == "wall" and is_slowed else policy,
             robot,

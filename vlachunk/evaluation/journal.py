@@ -23,7 +23,7 @@ RESULTS = "results.json"
 REPORT = "report.html"
 FIGURE = "success.svg"
 VIDEOS = "videos"
-_CHARTS = "compute", "time", "age", "roughness", "acceptance"
+_CHARTS = "max_reward", "sum_reward", "compute", "time", "age", "roughness", "acceptance"
 CHART_FILES = {"success": FIGURE} | {name: f"chart_{name}.svg" for name in _CHARTS}
 _TABLES = ("conditions", "tasks", "comparisons", "slowest_pass", "episodes")
 TABLE_FILES = {name: f"table_{name}.csv" for name in _TABLES}
@@ -38,7 +38,7 @@ type Identity = Json
 """JSON values, as the journal's header stores them."""
 
 # These choose which episodes there are, and change none of them.
-_CROSSED = "policy", "decoding", "variants", "executor", "pass_ms", "cost_profile", "env"
+_CROSSED = "policy", "decoding", "variants", "executor", "latency_ms", "pass_ms", "cost_profile", "env"
 _MAY_GROW = (*_CROSSED, "exclude", "episodes", "conditions")
 _AUDITS = "audits"  # which an older release's relaxed flow policy did without
 _STEPS = "prices steps"  # of a denoiser on LeRobot's code, which an older release counted as one pass

@@ -39,6 +39,7 @@ class Condition(Settings):
     executor: str
     pass_ms: float  # a profile's is its pass over one token
     cost_profile: str | None
+    chunk_ms: float = 0.0  # one of the suite's `latency_ms`
     # A variant's own, in place of the suite's.
     tolerance: Tolerance | None = None
     refresh: int | None = None
@@ -79,6 +80,8 @@ class Plan(Settings):
         return product(range(len(self.conditions)), self.envs, self.suite.seeds)
 
     def cost(self, condition: Condition) -> PassCost | MeasuredCost:
+        if self.suite.latency_ms:
+            return PassCost(chunk_ms=condition.chunk_ms)
         if condition.cost_profile:
             return MeasuredCost(**self.profiles[condition.cost_profile])
         if prices := self.prices(condition):
@@ -116,18 +119,18 @@ def make_plan(suite: Suite, policies: Mapping[str, Any], envs: Mapping[str, Any]
         for label in expand(suite.env, suite.env_options)
     }
     profiles = {source: read_profile(source) for source in suite.cost_profile or ()}
-    latencies: list[tuple[float, str | None]] = [
-        *((ms, None) for ms in sorted(set(suite.pass_ms or ([] if profiles else [0.0])))),
-        *((profile["ms"][0], source) for source, profile in profiles.items()),
-    ]
+    free: Json = {"pass_ms": 0.0, "cost_profile": None}
+    latencies = [
+        *(free | {"chunk_ms": ms} for ms in sorted(set(suite.latency_ms or ()))),
+        *(free | {"pass_ms": ms} for ms in sorted(set(suite.pass_ms or ()))),
+        *({"pass_ms": profile["ms"][0], "cost_profile": source} for source, profile in profiles.items()),
+    ] or [free]
     profiles |= {suite.priced_as: read_profile(suite.priced_as)} if suite.priced_as else {}
     crossed = []
     for label, description in described.items():
         variants = _variants(suite, description)
-        for variant, mode, (ms, profile) in product(variants, dict.fromkeys(suite.executor), latencies):
-            crossed.append(
-                Condition(policy=label, **variant, executor=mode, pass_ms=ms, cost_profile=profile)
-            )
+        for variant, mode, latency in product(variants, dict.fromkeys(suite.executor), latencies):
+            crossed.append(Condition(policy=label, **variant, executor=mode, **latency))
     for exclusion in suite.exclude or ():
         for label in exclusion.policy or ():
             require_choice("policy in exclude", label, described)

@@ -9,7 +9,7 @@ from typing import Any
 from vlachunk.evaluation import charts
 from vlachunk.evaluation.charts import render, write_text
 from vlachunk.evaluation.journal import CHART_FILES, REPORT, TABLE_FILES
-from vlachunk.evaluation.results import Results
+from vlachunk.evaluation.results import Results, has_reward, latency_of, latency_unit
 from vlachunk.files import Json
 from vlachunk.tables import Table, format_number
 
@@ -22,6 +22,8 @@ def write_report(results: Results, folder: Path) -> None:
     is_rough = results["roughness"]["p50"] is not None
     drawn = {
         "success": charts.success_chart(results),
+        "max_reward": charts.reward_chart(results, "max_reward", "highest reward"),
+        "sum_reward": charts.reward_chart(results, "sum_reward", "summed reward"),
         "compute": charts.compute_chart(results),
         "time": charts.band_chart(results, "seconds to success", "seconds_to_success"),
         "age": charts.band_chart(results, "observation age, ms", "observation_age_ms", ("p50", "p50", "p95")),
@@ -67,18 +69,19 @@ def _shown(value: object) -> str:
 
 
 def describe_time(results: Results) -> str:
+    unit = latency_unit(results)
     if results["simulated"]:
         source = results["settings"].get("priced_as")
         compute = f". Compute is simulated too: each stage is priced as in {source}" if source else ""
-        return f"Simulated time: physics runs on while each pass is charged its stated cost{compute}"
-    slowed = any(each["pass_ms"] for each in results["conditions"])
-    return "Real time, with each pass slowed to its stated cost" if slowed else "Real time"
+        return f"Simulated time: physics runs on while each {unit} is charged its stated cost{compute}"
+    slowed = any(map(latency_of, results["conditions"]))
+    return f"Real time, with each {unit} slowed to its stated cost" if slowed else "Real time"
 
 
 def conditions_table(results: Results) -> Table:
-    rewards = ["avg_max_reward", "avg_sum_reward"] * any(each["sum_reward"] for each in results["episodes"])
+    rewards = ["avg_max_reward", "avg_sum_reward"] if has_reward(results) else []
     return Table.of(
-        _success_cells(each)
+        _success_cells(results, each)
         | {
             "95% interval": describe_interval(each["success_interval"]),
             **{name: format_number(each[name], 3) for name in rewards},
@@ -96,7 +99,7 @@ def conditions_table(results: Results) -> Table:
 def compute_table(results: Results) -> Table:
     """No rows unless a cost profile priced the work."""
     return Table.of(
-        _success_cells(each)
+        _success_cells(results, each)
         | {
             "simulated compute, ms an action": f"{each['compute_ms_per_action']:.3g}",
             "the draft drove": percent(each["drafted_tick_share"]),
@@ -107,8 +110,12 @@ def compute_table(results: Results) -> Table:
     )
 
 
-def _success_cells(condition: Json) -> dict[str, str]:
-    return {"mode": condition["mode"], "pass ms": f"{condition['pass_ms']:.4g}", "success": _count(condition)}
+def _success_cells(results: Results, condition: Json) -> dict[str, str]:
+    return {"mode": condition["mode"], **_latency_cell(results, condition), "success": _count(condition)}
+
+
+def _latency_cell(results: Results, condition: Json) -> dict[str, str]:
+    return {f"{latency_unit(results)} ms": f"{latency_of(condition):.4g}"}
 
 
 def tasks_table(results: Results) -> Table:
@@ -121,11 +128,19 @@ def tasks_table(results: Results) -> Table:
 
 
 def slowest_pass_table(results: Results) -> Table:
-    rows = []
-    for each in results["slowest_pass"]:
-        measured = "none" if each["measured_ms"] is None else f"{each['measured_ms']:.4g}"
-        rows.append([each["mode"], measured, format_number(each["crossing_ms"])])
-    return Table(["mode", "slowest pass tried with 80% success, ms", "crosses 80% at about, ms"], rows)
+    """Tabulate only what the 95% intervals support."""
+    unit = f"ms a {latency_unit(results)}"
+    columns = {
+        "above_ms": f"success is above 80% up to, {unit}",
+        "below_ms": "is below 80% from",
+        "crossing_ms": "crosses 80% at about",
+    }
+    falls = [fall for fall in results["slowest_pass"] if any(fall[key] is not None for key in columns)]
+    shown = [key for key in columns if key == "above_ms" or any(fall[key] is not None for fall in falls)]
+    rows = [
+        [fall["mode"], *("-" if fall[key] is None else f"{fall[key]:.4g}" for key in shown)] for fall in falls
+    ]
+    return Table(["mode", *(columns[key] for key in shown)], rows)
 
 
 def comparisons_table(results: Results) -> Table:
@@ -133,7 +148,7 @@ def comparisons_table(results: Results) -> Table:
     return Table.of(
         {
             "mode, against baseline": f"{modes[each['other']]}, against {modes[each['baseline']]}",
-            "pass ms": f"{results['conditions'][each['other']]['pass_ms']:.4g}",
+            **_latency_cell(results, results["conditions"][each["other"]]),
             "seeds": str(each["pairs"]),
             "gained": str(each["gained"]),
             "lost": str(each["lost"]),
@@ -148,8 +163,9 @@ def comparisons_table(results: Results) -> Table:
 
 
 def condition_name(results: Results, condition: Json) -> str:
-    has_latency = any(each["pass_ms"] for each in results["conditions"])
-    return f"{condition['mode']}, {condition['pass_ms']:.4g} ms a pass" if has_latency else condition["mode"]
+    if not any(map(latency_of, results["conditions"])):
+        return condition["mode"]
+    return f"{condition['mode']}, {latency_of(condition):.4g} ms a {latency_unit(results)}"
 
 
 def _count(summary: Json) -> str:
@@ -170,7 +186,7 @@ def csv_tables(results: Results) -> dict[str, str]:
     """A table with no rows is empty text."""
     conditions = results["conditions"]
     named = [
-        {"condition": index, "mode": each["mode"], "pass_ms": each["pass_ms"]}
+        {"condition": index, "mode": each["mode"], "pass_ms": each["pass_ms"], "chunk_ms": each["chunk_ms"]}
         for index, each in enumerate(conditions)
     ]
     rows = {

@@ -11,6 +11,7 @@ from vlachunk.evaluation.episodes import Record
 from vlachunk.evaluation.journal import Journal
 from vlachunk.evaluation.plan import POLICY_SETTINGS, Condition, Plan
 from vlachunk.files import Json
+from vlachunk.intervals import mean_interval, wilson_interval
 from vlachunk.types import LOSSY_DECODINGS, decoding_label
 
 _FORMAT_VERSION = 1
@@ -19,6 +20,7 @@ _OUTCOME_KEYS = "success", "error", "ticks", "starved_ticks", "seconds", "action
 _EPISODE_KEYS = ("condition", "env", "seed", "task", *_OUTCOME_KEYS)
 _REWARDS = "sum_reward", "max_reward"
 _LATER_KEYS = ("roughness", *_REWARDS)  # which a crash, or an older release's episode, lacks
+_LATENCY_KEYS = ("chunk_ms", "pass_ms", "cost_profile")
 _EXECUTOR_LABELS = {"sync": "stop-and-think", "async": "asynchronous"}
 type Results = Json
 
@@ -104,7 +106,7 @@ def gather_results(plan: Plan, journal: Journal, versions: dict[str, str]) -> Js
         "comparisons": [
             {"baseline": first, "other": second, **_compare(pools[first].episodes, pools[second].episodes)}
             for (first, one), (second, another) in combinations(enumerate(plan.conditions), 2)
-            if (one.pass_ms, one.cost_profile) == (another.pass_ms, another.cost_profile)
+            if all(getattr(one, key) == getattr(another, key) for key in _LATENCY_KEYS)
         ],
         "slowest_pass": _slowest_passes(conditions),
         "warnings": dict(everything.warnings),
@@ -115,6 +117,20 @@ def gather_results(plan: Plan, journal: Journal, versions: dict[str, str]) -> Js
         "videos": [],
         "episodes": everything.episodes,
     }
+
+
+def latency_of(condition: Json) -> float:
+    """Return a condition's stated latency in ms, which is either a whole chunk's or one pass's."""
+    return condition["chunk_ms"] or condition["pass_ms"]
+
+
+def latency_unit(results: Results) -> str:
+    """Return what the stated latencies are of."""
+    return "chunk" if results["settings"]["latency_ms"] else "pass"
+
+
+def has_reward(results: Results) -> bool:
+    return any(episode["sum_reward"] for episode in results["episodes"])
 
 
 def _settings(plan: Plan) -> Json:
@@ -128,7 +144,7 @@ def _settings(plan: Plan) -> Json:
 
 
 def _mode(plan: Plan, condition: Condition, lossy: bool) -> str:
-    """A name that conditions share if they differ only in `pass_ms`."""
+    """A name that conditions share if they differ only in their latency."""
     decoding = {None: "", "draft": "draft alone (lossy)"}.get(condition.decoding)
     names_executor = len(plan.suite.executor) > 1 or condition.executor == "sync"
     policy = f"{condition.policy}:" if len(plan.policies) > 1 else ""
@@ -147,19 +163,22 @@ def _success(episodes: Sequence[Record]) -> Json:
     finished = len(episodes) - errors
     return {
         "success_rate": _share(successes, finished),
-        "success_interval": statistics.wilson_interval(successes, finished) if finished else None,
+        "success_interval": wilson_interval(successes, finished) if finished else None,
         "successes": successes,
         "failures": finished - successes,
         "errors": errors,
         "pc_success": _share(100 * successes, finished),
-        **{f"avg_{name}": _mean_reward(episodes, name) for name in _REWARDS},
+        **_mean_reward(episodes, "sum_reward"),
+        **_mean_reward(episodes, "max_reward"),
     }
 
 
-def _mean_reward(episodes: Sequence[Record], name: str) -> float | None:
-    """None unless every finished episode has one."""
-    rewards = [each[name] for each in episodes if each["error"] is None]
-    return None if None in rewards else _share(sum(rewards), len(rewards))
+def _mean_reward(episodes: Sequence[Record], name: str) -> Json:
+    """Return the mean and its interval, which are None unless every finished episode has a reward."""
+    rewards = [episode[name] for episode in episodes if episode["error"] is None]
+    rewards = [] if None in rewards else rewards
+    mean = _share(sum(rewards), len(rewards))
+    return {f"avg_{name}": mean, f"avg_{name}_interval": mean_interval(rewards)}
 
 
 def _compare(baseline: Sequence[Record], other: Sequence[Record]) -> Json:
@@ -175,14 +194,13 @@ def _compare(baseline: Sequence[Record], other: Sequence[Record]) -> Json:
 
 def _slowest_passes(conditions: Sequence[Json]) -> list[Json]:
     curves = defaultdict(list)
-    for each in conditions:
-        if each["success_rate"] is not None:
-            curves[each["mode"]].append((each["pass_ms"], each["success_rate"]))
-    lines = {mode: curve for mode, curve in curves.items() if len(curve) > 1}
-    falls = {mode: statistics.first_fall(curve, SUCCESS_LEVEL) for mode, curve in lines.items()}
+    for condition in conditions:
+        if finished := condition["successes"] + condition["failures"]:
+            curves[condition["mode"]].append((latency_of(condition), condition["successes"], finished))
     return [
-        {"mode": mode, "level": SUCCESS_LEVEL, "measured_ms": measured, "crossing_ms": crossing}
-        for mode, (measured, crossing) in falls.items()
+        {"mode": mode, "level": SUCCESS_LEVEL, **statistics.first_fall(curve, SUCCESS_LEVEL)._asdict()}
+        for mode, curve in curves.items()
+        if len(curve) > 1
     ]
 
 

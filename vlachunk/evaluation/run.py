@@ -27,7 +27,7 @@ from vlachunk.evaluation.journal import (
     with_stored_precisions,
 )
 from vlachunk.evaluation.plan import Plan, by_label, make_plan
-from vlachunk.evaluation.results import gather_results
+from vlachunk.evaluation.results import gather_results, latency_of
 from vlachunk.evaluation.suite import load_suite
 from vlachunk.evaluation.workers import ChildWorker, Worker, distribute, ray_workers
 from vlachunk.files import Json, atomic_file, write_json
@@ -189,11 +189,11 @@ def _worth_filming(results: Json, count: int) -> list[Record]:
     rarest: near the edge of what works. A group is cut short only if not even one fits.
     """
     conditions = results["conditions"]
-    compares_modes = len({each["pass_ms"] for each in conditions}) < len(conditions)
+    compares_modes = len(set(map(latency_of, conditions))) < len(conditions)
     groups: dict[tuple[object, ...], list[Record]] = defaultdict(list)
     for each in results["episodes"]:
         if each["error"] is None:
-            latency = conditions[each["condition"]]["pass_ms"] if compares_modes else None
+            latency = latency_of(conditions[each["condition"]]) if compares_modes else None
             groups[each["env"], latency, each["seed"]].append(each)
     outcomes = {key: frozenset(each["success"] for each in group) for key, group in groups.items()}
     alike = Counter((*key[:2], outcome) for key, outcome in outcomes.items())

@@ -1,47 +1,21 @@
-"""Intervals at 95%, comparisons of success, smoothness, and counts that add up in constant memory."""
+"""Comparisons of success, smoothness, and counts that add up in constant memory."""
 
-import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
 from vlachunk.control.trace import RunReport, Tick
 from vlachunk.files import Json
+from vlachunk.intervals import mcnemar_p, paired_interval, wilson_interval
 from vlachunk.spec import is_gripper
 from vlachunk.types import Chunk
 
-_Z = 1.959964
 type Tallies = dict[str, Counter[str]]
 
 PERCENTILES = (50, 90, 95, 99)
 _TOTALS = ("drafted", "accepted", "overruns", "limited_ticks", "drafted_ticks", "audits", "refusals")
-
-
-def wilson_interval(successes: int, trials: int) -> list[float]:
-    centre = (successes + _Z**2 / 2) / (trials + _Z**2)
-    half = _Z * math.sqrt(successes * (trials - successes) / trials + _Z**2 / 4) / (trials + _Z**2)
-    return [centre - half if successes else 0.0, centre + half if successes < trials else 1.0]
-
-
-def paired_interval(gained: int, lost: int, pairs: int) -> list[float]:
-    """Agresti and Min's, for the change in success from the pairs that only one side solved."""
-    count = pairs + 2
-    changed = gained + lost + 1
-    net = gained - lost
-    half = _Z * math.sqrt(changed - net**2 / count) / count
-    return [max(-1.0, net / count - half), min(1.0, net / count + half)]
-
-
-def mcnemar_p(gained: int, lost: int) -> float:
-    """Exact and two-sided: the chance of so uneven a split if neither side were better."""
-    changed = gained + lost
-    log_scale = math.lgamma(changed + 1) - changed * math.log(2)
-    tail = sum(
-        math.exp(log_scale - math.lgamma(fewer + 1) - math.lgamma(changed - fewer + 1))
-        for fewer in range(min(gained, lost) + 1)
-    )
-    return min(1.0, 2 * tail)
 
 
 def compare_pairs(pairs: Sequence[tuple[bool, bool]]) -> Json:
@@ -58,16 +32,28 @@ def compare_pairs(pairs: Sequence[tuple[bool, bool]]) -> Json:
     }
 
 
-def first_fall(curve: Sequence[tuple[float, float]], level: float) -> tuple[float | None, float | None]:
-    """For (cost, success) by rising cost: the last cost before success is below the level, and the crossing.
+class Fall(NamedTuple):
+    """Where success falls below a level as the latency rises. Each value is None if the data has none."""
 
-    The first is None if success starts below the level; the second also if it never falls.
-    """
-    fallen = next((index for index, (_, rate) in enumerate(curve) if rate < level), len(curve))
-    if fallen in (0, len(curve)):
-        return curve[-1][0] if fallen else None, None
-    (cost, rate), (next_cost, next_rate) = curve[fallen - 1 : fallen + 1]
-    return cost, cost + (next_cost - cost) * (rate - level) / (rate - next_rate)
+    measured_ms: float | None  # the last latency before the measured success is below the level
+    above_ms: float | None  # the last of those whose whole interval is above it
+    below_ms: float | None  # the first whose whole interval is below it
+    crossing_ms: float | None  # interpolated, and only if the intervals show both sides
+
+
+def first_fall(curve: Sequence[tuple[float, int, int]], level: float) -> Fall:
+    """Find the fall in a curve of (latency, successes, episodes), ordered by latency."""
+    latencies = [latency for latency, _, _ in curve]
+    rates = [successes / episodes for _, successes, episodes in curve]
+    lows, highs = zip(*(wilson_interval(*point[1:]) for point in curve), strict=True)
+    fallen = next((index for index, rate in enumerate(rates) if rate < level), len(curve))
+    above = max((latencies[index] for index in range(fallen) if lows[index] >= level), default=None)
+    below = min((latencies[index] for index, high in enumerate(highs) if high < level), default=None)
+    crossing = None
+    if above is not None and below is not None:
+        around = [fallen, fallen - 1]
+        crossing = float(np.interp(level, np.take(rates, around), np.take(latencies, around)))
+    return Fall(latencies[fallen - 1] if fallen else None, above, below, crossing)
 
 
 def roughness(actions: np.ndarray, names: Sequence[str], is_move: Sequence[bool]) -> float | None:

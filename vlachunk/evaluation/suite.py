@@ -21,6 +21,7 @@ from vlachunk.types import DECODINGS
 MAX_EPISODES = 200_000  # in a whole suite
 POLICY = "policy"  # the benchmarked policy's own curve, beside those of random decoders
 _BUNDLED = ("smolvla-cpu", "pusht-cpu")
+_LATENCIES = ("latency_ms", "pass_ms", "cost_profile")
 _MAX_BYTES = 10_000_000
 
 
@@ -96,7 +97,8 @@ class Suite(Settings):
     decoding: Many[Decoding] = _key(("exact",), "exact, plain, relaxed (lossy) or draft (lossy)")
     variants: Many[Variant] | None = None  # in place of `decoding`
     executor: Many[ExecutorMode] = _key(("async",), "async, or sync, which stops to think")
-    pass_ms: Many[PassMs] | None = _key(None, "a pass's cost (default: 0, no latency)")
+    latency_ms: Many[PassMs] | None = _key(None, "the time that a whole chunk takes (default: 0)")
+    pass_ms: Many[PassMs] | None = _key(None, "the cost of one pass, in place of --latency-ms")
     cost_profile: Many[str] | None = _key(None, "a bench.json, or PATH:DECODER, in place of --pass-ms")
     exclude: Many[Exclusion] | None = None
     env: Many[str] = _key((DEFAULT_SCENE,), SCENE_NAMES)
@@ -134,7 +136,8 @@ class Suite(Settings):
 
     @pydantic.model_validator(mode="after")
     def _batches_have_no_latency(self) -> Self:
-        if self.batch > 1 and (self.clock == "wall" or self.cost_profile or any(self.pass_ms or ())):
+        has_latency = self.cost_profile or any(self.pass_ms or ()) or any(self.latency_ms or ())
+        if self.batch > 1 and (self.clock == "wall" or has_latency):
             raise ValueError("a batch has no latency, so it needs the virtual clock and a pass_ms of 0")
         return self
 
@@ -142,6 +145,8 @@ class Suite(Settings):
     def _has_one_of_each(self) -> Self:
         if self.variants and "decoding" in self.model_fields_set and self.decoding != ("exact",):
             raise ValueError("give decoding or variants, and not both")
+        if self.latency_ms and (self.pass_ms or self.cost_profile):
+            raise ValueError("latency_ms is a whole chunk's time, so leave out pass_ms and cost_profile")
         if self.priced_as and self.cost_profile:
             raise ValueError("give priced_as or cost_profile, and not both")
         return self
@@ -169,8 +174,8 @@ def load_suite(source: str | Path | None, overrides: Json) -> Suite:
     values = {key: value for key, value in values.items() if key not in blank}
     for key in {"env_options", "overrides"} & values.keys():
         values[key] = typed(values[key])
-    if {"pass_ms", "cost_profile"} & overrides.keys():  # either flag stands for all of the file's latencies
-        values |= {"pass_ms": None, "cost_profile": None}
+    if overrides.keys() & _LATENCIES:  # any of these flags stands for all of the file's latencies
+        values |= dict.fromkeys(_LATENCIES)
     if "cost_profile" in overrides:
         values |= {"priced_as": None}
     if {"decoding", "variants"} & overrides.keys():

@@ -1,9 +1,12 @@
-"""A run as one HTML file, with its plots inside and no script."""
+"""A run as one HTML file, with its plots and frames inside and no script."""
 
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from datetime import datetime
 from functools import partial
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -11,11 +14,19 @@ from matplotlib.axes import Axes
 from vlachunk.control.trace import Hold
 from vlachunk.evaluation.charts import COLORS, drawing, render, write_text
 from vlachunk.files import Json
+from vlachunk.inspection.episodes import EpisodeSummary
 from vlachunk.inspection.jumps import Jump
 from vlachunk.inspection.trace import HOLDS, RunTrace
 from vlachunk.tables import Table, format_number
 from vlachunk.types import printable
 
+if TYPE_CHECKING:
+    from vlachunk.inspection.frames import RecordedFrames
+
+_STRIP_FRAMES = 6
+_JUMP_FRAMES = 5
+_AROUND_A_JUMP_S = 0.3  # on each side
+_VERDICT_WORDS = {None: "none", "discard": "discarded"}
 _CLOSE_UPS = 4
 _MOST_JOINTS = 64
 _GREY, _RED, _BLUE, _GREEN, _, _AMBER = COLORS[:6]
@@ -28,15 +39,44 @@ _MOST_SHADES = 1000
 _MOST_VECTOR_TICKS = 5000  # past which lines are drawn as pixels, to keep the page small
 
 
-def write_page(
-    path: Path, trace: RunTrace, jumps: Sequence[Jump], other: np.ndarray | None, other_name: str
-) -> None:
-    """`other` is another policy's actions [ticks, joints], if it was asked."""
+@dataclass(frozen=True)
+class Inspection:
+    """All that the page shows."""
+
+    trace: RunTrace
+    jumps: Sequence[Jump]
+    episodes: Sequence[EpisodeSummary]  # of all the trace's parts
+    other: np.ndarray | None = None  # another policy's actions [ticks, joints], if it was asked
+    other_name: str = ""
+    episode_strips: Mapping[int, bytes | None] = field(default_factory=dict)  # JPEG, by attempt
+    jump_strips: Mapping[int, bytes | None] = field(default_factory=dict)  # by rank
+    note_of_frames: str = ""  # why there are none
+
+
+def with_frames(inspection: Inspection, frames: "RecordedFrames") -> Inspection:
+    """Add a strip of frames for each episode, and one around each jump."""
+    trace = inspection.trace
+    episode_strips = {
+        episode.attempt: frames.strip(episode.started_s, episode.started_s + episode.seconds, _STRIP_FRAMES)
+        for episode in inspection.episodes
+    }
+    jump_strips = {}
+    for rank, jump in enumerate(inspection.jumps, 1):
+        time_s = trace["wall_time_s"][jump.tick]
+        jump_strips[rank] = frames.strip(time_s - _AROUND_A_JUMP_S, time_s + _AROUND_A_JUMP_S, _JUMP_FRAMES)
+    return replace(inspection, episode_strips=episode_strips, jump_strips=jump_strips)
+
+
+def write_page(path: Path, inspection: Inspection) -> None:
+    trace = inspection.trace
+    jumps = inspection.jumps
+    other = inspection.other
     header = trace.header
     joints = list(dict.fromkeys([*trace.joints, *trace.state_joints]))
     settings = {**header.get("settings", {}), **header.get("weights", {})}
     page = render(
         "inspect.html.jinja",
+        inspection=inspection,
         trace=trace,
         settings={key: value for key, value in settings.items() if value is not None},
         safety={key: value for key, value in header.get("safety", {}).items() if value not in (None, {})},
@@ -47,9 +87,10 @@ def write_page(
         joints={joint: joint_plot(trace, joint, jumps, other) for joint in joints[:_MOST_JOINTS]},
         joints_left_out=len(joints[_MOST_JOINTS:]),
         timing=timing_plot(trace),
-        episodes=_episodes_table(trace),
+        episodes=_episodes_table(inspection.episodes),
+        tally=Counter(episode.verdict for episode in inspection.episodes),
+        holds=_holds_table(trace),
         limits=_limits_table(trace, other),
-        other_name=other_name,
     )
     write_text(path, page)
 
@@ -63,19 +104,35 @@ def jumps_table(trace: RunTrace, jumps: Sequence[Jump]) -> Table:
     return Table(["", "joint", "episode", "s", "time of day", "jump", "cause"], rows)
 
 
-def _episodes_table(trace: RunTrace) -> Table:
+def _episodes_table(episodes: Sequence[EpisodeSummary]) -> Table:
+    is_judged = any(episode.takeovers is not None for episode in episodes)
+    is_compared = any(episode.candidate for episode in episodes)
+
+    def describe(episode: EpisodeSummary) -> dict[str, str]:
+        cells = {
+            "episode": str(episode.number),
+            "time of day": _time_of_day(episode.started_s),
+            "s": f"{episode.seconds:.1f}",
+        }
+        if is_judged:
+            cells["verdict"] = _VERDICT_WORDS.get(episode.verdict, str(episode.verdict))
+            cells["takeovers"] = format_number(episode.takeovers, 0)
+        if is_compared:
+            cells["candidate"] = episode.candidate or "-"
+        fault = f" Fault: {episode.fault}" if episode.fault else ""
+        return cells | {"instruction": " Then: ".join(episode.tasks) + fault}
+
+    return Table.of(map(describe, episodes))
+
+
+def _holds_table(trace: RunTrace) -> Table:
     def describe(ticks: slice) -> dict[str, str]:
-        number = int(trace["episode"][ticks.start])
         counts = {hold: (trace["hold"][ticks] == HOLDS.index(hold)).sum() for hold in Hold}
-        tasks = [task for tick, task in trace.tasks.items() if ticks.start <= tick < ticks.stop]
-        fault = f" Fault: {trace.faults[number]}" if number in trace.faults else ""
         return {
-            "episode": str(number),
-            "time of day": _time_of_day(trace["wall_time_s"][ticks.start]),
+            "episode": f"{trace['episode'][ticks.start]:.0f}",
             "s on the plots": f"{trace['run_s'][ticks.start]:.1f} to {trace['run_s'][ticks.stop - 1]:.1f}",
             "overruns": str(int(np.nansum(trace["overrun"][ticks]))),
             "held ticks": ", ".join(f"{count} {hold}" for hold, count in counts.items() if count) or "-",
-            "instruction": " Then: ".join(tasks) + fault,
         }
 
     return Table.of(map(describe, trace.episodes()))
@@ -122,7 +179,7 @@ def joint_plot(trace: RunTrace, joint: str, jumps: Sequence[Jump], other: np.nda
 
 def close_up(trace: RunTrace, jump: Jump, other: np.ndarray | None) -> str:
     is_near = np.abs(trace["run_s"] - trace["run_s"][jump.tick]) <= _CLOSE_UP_S
-    ticks = np.flatnonzero(is_near & (trace["episode"] == trace["episode"][jump.tick]))
+    ticks = np.flatnonzero(is_near & (trace["attempt"] == trace["attempt"][jump.tick]))
     with drawing(_NARROW) as (figure, svg):
         _draw_joint(figure.subplots(), trace, jump.joint, slice(ticks[0], ticks[-1] + 1), "time_s", other)
     return svg.getvalue()
@@ -190,8 +247,8 @@ def _mark_time(axes: Axes, trace: RunTrace, ticks: slice, clock: str) -> None:
     boundaries_s = times_s[1:][(np.diff(requests) != 0) & np.isfinite(requests[1:])]
     if 0 < len(boundaries_s) <= _MOST_BOUNDARIES:
         axes.vlines(boundaries_s, 0, 0.07, _GREY, transform=along, linewidth=0.8, label="new chunk")
-    new_episodes_s = times_s[1:][np.diff(trace["episode"][ticks]) != 0]
+    new_episodes_s = times_s[1:][np.diff(trace["attempt"][ticks]) != 0]
     axes.vlines(new_episodes_s, 0, 1, "black", ":", transform=along, linewidth=0.8)
-    is_one_episode = clock == "time_s" or len(set(trace["episode"][[0, -1]])) == 1
+    is_one_episode = clock == "time_s" or len(set(trace["attempt"][[0, -1]])) == 1
     axes.set_xlabel("s" if is_one_episode else "s, episodes end to end")
     axes.margins(x=0)

@@ -1,9 +1,7 @@
 """What another policy would have done, asked about a run's recorded frames. The robot never followed it."""
 
-import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
-from pathlib import Path
 
 import numpy as np
 from tqdm import tqdm
@@ -13,23 +11,24 @@ from vlachunk.control.runners import BasePolicy
 from vlachunk.control.safety import Safety
 from vlachunk.errors import ChunkError, InputError, logger
 from vlachunk.hardware import RobotSpec
+from vlachunk.inspection.frames import RecordedFrames
 from vlachunk.inspection.trace import RunTrace
-from vlachunk.robots.spool import WALL_TIME
 from vlachunk.spec import REPLAN_TICKS
-from vlachunk.training.dataset import Dataset, spread
-from vlachunk.types import REAL_TIMES
+from vlachunk.training.dataset import spread
 
 
 def replay(
     trace: RunTrace,
     policy: BasePolicy,
-    source: Path,
+    recorded_frames: RecordedFrames,
     most_requests: int,
     rename_map: Mapping[str, str] | None,
 ) -> np.ndarray:
     """Its actions [ticks, joints]: each chunk's rows up to the next request, and NaN elsewhere."""
-    dataset = Dataset(source)
-    ticks = dict(_ticks_of_frames(trace, dataset))
+    dataset = recorded_frames.dataset
+    by_time = {time_s: tick for tick, time_s in enumerate(trace["wall_time_s"].tolist())}
+    times_s = recorded_frames.times_s.tolist()
+    ticks = {frame: by_time[time_s] for frame, time_s in enumerate(times_s) if time_s in by_time}
     if not ticks:
         raise InputError(f"{dataset.root} holds no frame of this run. Give the dataset that it recorded.")
     parts = trace.joints, dataset.state_names, dataset.cameras
@@ -48,18 +47,6 @@ def replay(
         with suppress(ChunkError):
             rows = policy.predict(reader.for_policy(reader.read(reading, 0.0)), task).actions
             tick = ticks[frame]
-            count = int((trace["episode"][tick : tick + len(rows)] == trace["episode"][tick]).sum())
+            count = int((trace["attempt"][tick : tick + len(rows)] == trace["attempt"][tick]).sum())
             actions[tick : tick + count, columns] = rows[:count]
     return actions
-
-
-def _ticks_of_frames(trace: RunTrace, dataset: Dataset) -> Iterator[tuple[int, int]]:
-    """A frame and its tick have the same time of day."""
-    ticks = {time_s: tick for tick, time_s in enumerate(trace["wall_time_s"].tolist())}
-    for episode, start in enumerate(dataset.episode_starts):
-        if (path := dataset.root / REAL_TIMES.format(episode)).exists():
-            try:
-                times_s = json.loads(path.read_bytes())[WALL_TIME]
-            except (ValueError, KeyError, TypeError) as error:
-                raise InputError(f"{path} is damaged: {error!r}") from error
-            yield from ((frame, ticks[each]) for frame, each in enumerate(times_s, start) if each in ticks)

@@ -3,10 +3,10 @@
 import json
 import re
 from array import array
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
-from itertools import islice
+from itertools import groupby, islice
 from pathlib import Path
 from typing import Any
 
@@ -15,12 +15,12 @@ import numpy as np
 from vlachunk.control.trace import TRACE_FILE, TRACE_FORMAT, TRACE_VERSION, Hold, latest_run_folder
 from vlachunk.errors import InputError
 from vlachunk.files import Json
-from vlachunk.robots.report import REPORT_FILE, read_report
+from vlachunk.robots.report import REPORT_FILE, attempt_of, read_report
 from vlachunk.spec import joint_name, states_a_move
 
 PART_TICKS = 40_000  # of six joints, and fewer of more
 _USUAL_JOINTS = 6
-_EPISODE = re.compile(rb'\{"episode": (\d+)')
+_LABELS = re.compile(rb'\{"episode": (\d+)(?:, "attempt": (\d+))?')
 HOLDS = (None, *Hold)
 LIMITS = (None, "position", "step")
 _LONGEST_LINE = 2**22
@@ -36,12 +36,13 @@ class RunTrace:
     state_joints: list[str]
     # By the trace's own keys, with NaN for null: [ticks], or [ticks, joints] for `state`, `proposed`, `sent`,
     # `action` and `limited`. `hold` and `limited` index HOLDS and LIMITS. `run_s` puts episodes end to end.
+    # An episode that is done again keeps its number, and has another `attempt`.
     columns: dict[str, np.ndarray] = field(default_factory=dict)
     tasks: dict[int, str] = field(default_factory=dict)  # by the tick from which each holds
     seams: dict[int, dict[str, list[float] | None]] = field(default_factory=dict)  # by tick
-    faults: dict[int, str] = field(default_factory=dict)  # by episode
+    faults: dict[int, str] = field(default_factory=dict)  # by attempt
     latencies: list[tuple[int, float]] = field(default_factory=list)  # a delivery's tick, and its inference_s
-    verdicts: dict[tuple[int, int], tuple[int, str]] = field(default_factory=dict)  # by episode and request
+    verdicts: dict[tuple[int, int], tuple[int, str]] = field(default_factory=dict)  # by attempt and request
     damaged_lines: int = 0
     part: int = 1
     parts: int = 1
@@ -69,7 +70,7 @@ class RunTrace:
         return f"This is part {self.part} of {self.parts}. --part chooses another." if self.parts > 1 else ""
 
     def episodes(self) -> Iterator[slice]:
-        starts = np.flatnonzero(np.diff(self["episode"], prepend=-1)).tolist()
+        starts = np.flatnonzero(np.diff(self["attempt"], prepend=-1)).tolist()
         return map(slice, starts, [*starts[1:], len(self["episode"])])
 
 
@@ -103,9 +104,29 @@ def read_trace(path: Path, episode: int | None = None, part: int | None = None) 
     if not trace.columns:
         raise InputError(f"{path} has no ticks{'' if episode is None else f' in episode {episode}'}.")
     steps_s = np.diff(trace["time_s"], prepend=0.0)
-    is_first = np.diff(trace["episode"], prepend=trace["episode"][0]) != 0
+    is_first = np.diff(trace["attempt"], prepend=trace["attempt"][0]) != 0
     trace.columns["run_s"] = np.cumsum(np.where(is_first, np.median(np.abs(steps_s)), steps_s))
     return trace
+
+
+def outline_lines(path: Path) -> Iterator[Json]:
+    """Yield each episode's first and last lines, and those with an instruction or a fault, from all parts."""
+    if path.name == REPORT_FILE:
+        yield from filter(None, islice(_lines_of_report(path), 1, None))
+        return
+
+    def labels(text: bytes) -> bytes | None:
+        return found[0] if (found := _LABELS.match(text)) else None
+
+    for _, texts in groupby(islice(_texts(path), 1, None), labels):
+        kept: list[bytes] = []
+        latest = deque[bytes](maxlen=2)  # as a kill may have cut the last one short
+        for text in texts:
+            if not kept or b'"task": ' in text or b'"fault": ' in text:
+                kept.append(text)
+            else:
+                latest.append(text)
+        yield from filter(None, map(_parsed, [*kept, *latest]))
 
 
 def _fill(trace: RunTrace, lines: Iterable[Json | None], wanted: int | None) -> None:
@@ -119,10 +140,11 @@ def _fill(trace: RunTrace, lines: Iterable[Json | None], wanted: int | None) -> 
             episode = line["episode"] if "episode" in line else by_seed.setdefault(line["seed"], len(by_seed))
             if wanted not in (None, episode):
                 continue
+            attempt: int = line.get("attempt", int(episode))
             if "fault" in line:
-                trace.faults[episode] = str(line["fault"])
+                trace.faults[attempt] = str(line["fault"])
                 continue
-            row = _row(trace, line) | {"episode": array("d", [episode])}
+            row = _row(trace, line) | {"episode": array("d", [episode]), "attempt": array("d", [attempt])}
             deliveries = line["deliveries"] if "deliveries" in line else line.get("chunks", ())
             latencies = [(count, float(each["inference_s"])) for each in deliveries]
             verdicts = {each["request"]: (count, each["verdict"]) for each in deliveries if "verdict" in each}
@@ -133,7 +155,7 @@ def _fill(trace: RunTrace, lines: Iterable[Json | None], wanted: int | None) -> 
             values[key].extend(each)
         trace.latencies += latencies
         for request, verdict in verdicts.items():
-            trace.verdicts.setdefault((episode, request), verdict)
+            trace.verdicts.setdefault((attempt, request), verdict)
         if isinstance(seam := line.get("seam"), dict):
             trace.seams[count] = seam
         if "task" in line:
@@ -141,7 +163,8 @@ def _fill(trace: RunTrace, lines: Iterable[Json | None], wanted: int | None) -> 
         count += 1
     for key, each in values.items():
         column = np.frombuffer(each)
-        trace.columns[key] = column if key in (*_NUMBERS, "episode", "hold") else column.reshape(count, -1)
+        is_flat = key in (*_NUMBERS, "episode", "attempt", "hold")
+        trace.columns[key] = column if is_flat else column.reshape(count, -1)
 
 
 def _row(trace: RunTrace, line: Json) -> dict[str, array[float]]:
@@ -167,7 +190,7 @@ def _lines_of_part(trace: RunTrace, episode: int | None, part: int | None) -> It
 
     def texts() -> Iterator[bytes]:
         for text in islice(_texts(trace.path), 1, None):
-            if episode is None or (found := _EPISODE.match(text)) is None or int(found[1]) == episode:
+            if episode is None or (found := _LABELS.match(text)) is None or int(found[1]) == episode:
                 yield text
 
     size = max(1, PART_TICKS * _USUAL_JOINTS // max(_USUAL_JOINTS, len(trace.joints)))
@@ -204,8 +227,9 @@ def _lines_of_report(path: Path) -> Iterator[Json | None]:
     joints = list(map(joint_name, report["settings"]["joints"]))
     stated = {"format": TRACE_FORMAT, "format_version": TRACE_VERSION}
     yield stated | {"joints": joints, "settings": report["settings"]}
-    for number, episode in enumerate(report["episodes"]):
+    for index, episode in enumerate(report["episodes"]):
+        labels = {"episode": episode.get("episode", index), "attempt": attempt_of(episode, index)}
         for tick in episode["last_ticks"]:
-            yield tick | {"episode": number, "request": tick["request_id"], "limited": {}}
+            yield tick | labels | {"request": tick["request_id"], "limited": {}}
         if episode["fault"]:
-            yield {"episode": number, "fault": episode["fault"]}
+            yield labels | {"fault": episode["fault"]}

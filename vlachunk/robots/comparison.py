@@ -6,8 +6,9 @@ from itertools import combinations
 from statistics import median
 
 from vlachunk.evaluation.report import describe_interval, percent
-from vlachunk.evaluation.statistics import compare_pairs, wilson_interval
+from vlachunk.evaluation.statistics import compare_pairs
 from vlachunk.files import Json
+from vlachunk.intervals import wilson_interval
 from vlachunk.tables import Table, format_number, format_table
 
 _CHANCE = 0.05  # of calling any two equal candidates different

@@ -8,6 +8,8 @@ import math
 import os
 import shlex
 import sys
+import time
+import timeit
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
@@ -30,6 +32,10 @@ _LEAST_VIDEO_SIDE = 64  # the encoder's
 _GAP_PERIODS = 3  # between two frames, from which the dataset's even timestamps mislead
 _ANOTHER = "Choose another --dataset.root or --dataset.repo_id"
 _LEAST_PRIORITY = 19
+_TIMINGS = 5
+_MAX_BUSY_SHARE = 0.8  # of a tick
+_TRY_FIRST = "try"
+_READY = b"ready\n"
 
 
 class Recorder:
@@ -43,7 +49,9 @@ class Recorder:
         robot_type: str,
         video: bool,
         resume: bool = False,
+        report: Path | None = None,
     ) -> None:
+        """`report` is the session's report.json, whose verdicts count if the run is killed."""
         fps = binding.fps
         if fps != int(fps):
             raise InputError(f"A LeRobotDataset needs a whole number of frames a second, not {fps:g}.")
@@ -51,44 +59,53 @@ class Recorder:
         self._folder = folder.resolve()
         self._fps = fps
         self._recover = f"`vlachunk recover {shlex.quote(str(folder))}`"
-        self._cameras = {name: shape for name, shape in binding.robot.shapes.items() if shape[2:] == (3,)}
+        self._cameras = {
+            name: shape for name, shape in binding.robot.shapes.items() if shape[2:] in ((3,), (1,))
+        }
         self._most_waiting = MAX_BACKLOG_BYTES // max(1, sum(map(math.prod, self._cameras.values())))
         video &= all(min(shape[:2]) >= _LEAST_VIDEO_SIDE for shape in self._cameras.values())
-        settings = {"repo_id": repo_id, "fps": int(fps), "robot_type": robot_type, "use_videos": video}
-        settings["features"] = features = self._features(video)
+        settings: Json = {"repo_id": repo_id, "fps": int(fps), "robot_type": robot_type, "use_videos": video}
+        settings["features"] = self._features(video)
+        self._ended_episodes = 0  # with those that the dataset had
         work = spool.work_folder(self._folder)
         self._make_room(work, settings, resume)
-        write_json(work / spool.SETTINGS_FILE, spool.FORMAT | {"dataset": settings})
+        video_keys = [key for key, feature in settings["features"].items() if spool.is_compressed(feature)]
+        self._spool = spool.SpoolWriter(work, video_keys)
+        self._require_fast_compression(video_keys)
+        write_json(
+            work / spool.SETTINGS_FILE,
+            spool.FORMAT | {"dataset": settings, "report": report and str(report.resolve())},
+        )
 
         self.frames = self._episode_frames = self._gaps = 0
         self._last_s: float | None = None
+        self._saving_s = 0.0  # in all
         self._cut_short = ""  # why, if it was
         self._is_finishing = self._is_discarded = False
-        video_keys = [key for key, each in features.items() if each["dtype"] == "video"]
-        self._spool = spool.SpoolWriter(work, video_keys)
+        self._attempt: int | None = None
         self._jobs = JobThread()
         self._is_broken = False  # whether a write has failed
-        self._process = self._start_process()
+        self._process = self._start_process(_TRY_FIRST)
 
     def await_ready(self) -> None:
+        """Wait until a trial episode has been stored, and raise if it could not be."""
         assert self._process.stdout
-        if not self._process.stdout.readline():
-            raise VlachunkError(f"The recorder could not start a dataset in {self._folder}.")
+        if (answer := self._process.stdout.readline()) != _READY:
+            problem = answer.decode(errors="replace").strip() or f"Cannot start a dataset in {self._folder}."
+            raise InputError(f"{problem} {_ANOTHER}.")
         start_thread(self._watch, self._process)
 
     def add(self, tick: Tick) -> None:
         """It raises once frames can no longer be saved, and so ends the run."""
         if self._jobs.backlog > self._most_waiting:
-            self._cut("the disk fell too far behind")
+            is_encoding = self._spool.encoding_s > self._saving_s / 2
+            self._cut(f"{'compressing the frames' if is_encoding else 'the disk'} fell too far behind")
         if self._cut_short:
             raise WriteError(f"The run ends, since its recording has: {self._cut_short}.")
         if tick.hold is Hold.HANDING_OVER:  # a gap that the operator asked for
             self._last_s = None
-        is_false = tick.hold in (
-            Hold.FROZEN_CAMERA,
-            Hold.STRAYED,
-        )  # the reading, which no policy should learn from
-        if tick.action is None or tick.reading is None or tick.paused or is_false:
+        has_wrong_reading = tick.hold in (Hold.FROZEN_CAMERA, Hold.STRAYED)
+        if tick.action is None or tick.reading is None or tick.paused or has_wrong_reading:
             return
         if self._last_s is not None and tick.time_s - self._last_s > _GAP_PERIODS / self._fps:
             self._gaps += 1
@@ -101,6 +118,7 @@ class Recorder:
             ACTION: tick.action,
             "task": tick.task,
             spool.WALL_TIME: tick.wall_time_s,
+            spool.ATTEMPT: self._attempt,
             spool.DRAFTED: tick.drafted,
             spool.INTERVENTION: tick.intervention,
         }
@@ -109,6 +127,19 @@ class Recorder:
         self.frames += 1
         self._episode_frames += 1
 
+    def begin_episode(self, attempt: int) -> None:
+        self.end_episode()
+        self._attempt = attempt
+
+    @property
+    def episodes(self) -> int:
+        """How many the dataset will hold, the present one included unless it is empty or discarded."""
+        return self._ended_episodes + bool(self._episode_frames and not self._is_discarded)
+
+    def flush(self) -> None:
+        """Wait until every frame so far is saved."""
+        self._jobs.wait()
+
     def judge(self, verdict: str) -> None:
         """One of `spool.VERDICTS`, for the episode so far. A later one replaces it, until `end_episode`."""
         self._jobs.put(self._save, self._spool.judge, verdict)
@@ -116,6 +147,7 @@ class Recorder:
 
     def end_episode(self) -> None:
         self._jobs.put(self._save, self._spool.end_episode)
+        self._ended_episodes = self.episodes
         self.frames -= self._episode_frames if self._is_discarded else 0
         self._is_discarded = False
         self._last_s = None
@@ -126,6 +158,7 @@ class Recorder:
         self.end_episode()
         self._jobs.wait()
         self._jobs.close()
+        self._spool.close()
         self._is_finishing = True
         if _finish(self._process) and _finish(self._start_process()):
             raise VlachunkError(f"The recorder failed. Its frames are kept, and {self._recover} tries again.")
@@ -153,15 +186,25 @@ class Recorder:
             return require_vacant(self._folder, _ANOTHER + adding)
         try:
             info = json.loads(info_path.read_bytes())
-            stored = {key: info[key] for key in ("fps", "robot_type")} | _layout(info["features"])
-        except (ValueError, KeyError, TypeError) as error:
+            self._ended_episodes = int(info["total_episodes"])
+            stored = {key: info[key] for key in ("fps", "robot_type")}
+            for key in self._cameras:  # they are stored as the dataset stores them, by its own encoder
+                if theirs := info["features"].get(IMAGE_PREFIX + key):
+                    settings["features"][IMAGE_PREFIX + key] |= {
+                        "dtype": theirs["dtype"],
+                        "info": theirs.get("info"),
+                    }
+        except (ValueError, KeyError, TypeError, AttributeError) as error:
             raise InputError(f"{info_path} is damaged: {error!r}") from error
-        ours = {key: settings[key] for key in ("fps", "robot_type")} | _layout(settings["features"])
-        for key in sorted(stored.keys() | ours.keys()):
-            if stored.get(key) != ours.get(key):
-                raise InputError(
-                    f"The {key} of {self._folder} is {stored.get(key)}, not {ours.get(key)}. {_ANOTHER}."
-                )
+        settings["use_videos"] = any(feature["dtype"] == "video" for feature in settings["features"].values())
+        for key, value in stored.items():
+            if value != settings[key]:
+                raise InputError(f"The {key} of {self._folder} is {value}, not {settings[key]}. {_ANOTHER}.")
+        # A dataset from before we recorded depth goes on without it.
+        for name in [name for name, shape in self._cameras.items() if shape[2] == 1]:
+            if IMAGE_PREFIX + name not in info["features"]:
+                notify(f"{self._folder} has no {name}, so that depth is not recorded.")
+                del self._cameras[name], settings["features"][IMAGE_PREFIX + name]
         if lacks := [key for key in spool.MARKS if key not in info["features"]]:
             notify(f"{self._folder} has no {', '.join(lacks)}, so those marks go to {self._notes} only.")
             settings["features"] = {
@@ -179,8 +222,23 @@ class Recorder:
             features[key] = {"dtype": "float32", "shape": [len(keys)], "names": list(keys)}
         return features | {key: {"dtype": "bool", "shape": [1], "names": None} for key in spool.MARKS}
 
-    def _start_process(self) -> Popen[bytes]:
-        return start_child(__name__, os.fspath(self._folder), threads=1)
+    def _require_fast_compression(self, keys: list[str]) -> None:
+        """Time the compression of frames that have a camera's noise."""
+        rng = np.random.default_rng(0)
+        shapes = {key: self._cameras[key.removeprefix(IMAGE_PREFIX)] for key in keys}
+        frame = {key: rng.integers(124, 132, shape, np.uint8) for key, shape in shapes.items()}
+        seconds = min(timeit.repeat(lambda: self._spool.compress(frame), number=1, repeat=_TIMINGS))
+        self._spool.encoding_s = 0.0
+        if seconds > _MAX_BUSY_SHARE / self._fps:
+            self._spool.close()
+            raise InputError(
+                f"This machine takes {1000 * seconds:.0f} ms to compress one frame from each camera, and a "
+                f"tick lasts {1000 / self._fps:.0f} ms, so the recording would fall behind. Give the cameras "
+                "a lower width and height, or record fewer of them."
+            )
+
+    def _start_process(self, *options: str) -> Popen[bytes]:
+        return start_child(__name__, os.fspath(self._folder), *options, threads=1)
 
     def _watch(self, process: Popen[bytes]) -> None:
         code = process.wait()
@@ -191,9 +249,11 @@ class Recorder:
             )
 
     def _save[*Values](self, write: Callable[[*Values], None], *values: *Values) -> None:
+        started_s = time.perf_counter()
         try:
             if not self._is_broken:
                 write(*values)
+                self._saving_s += time.perf_counter() - started_s
         except Exception as error:  # a full disk, or a frame that is no image
             self._is_broken = True
             self._cut(f"a frame could not be saved: {error}")
@@ -208,25 +268,23 @@ def _finish(process: Popen[bytes]) -> int:
     return process.returncode
 
 
-def _layout(features: Json) -> Json:
-    return {
-        key: [each["dtype"], list(each["shape"]), list(each["names"] or ())]
-        for key, each in features.items()
-        if key.startswith((ACTION, "observation."))
-    }
-
-
-def main(folder: str) -> int:
+def main(folder: str, *options: str) -> int:
     ready = become_child("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT", "SIGTSTP")
     spool.quieten_libraries()
 
-    from vlachunk.robots.recording import NoRecordingError, locked, write_dataset
+    from vlachunk.robots.recording import NoRecordingError, locked, try_recording, write_dataset
 
     (parent := Thread(target=os.read, args=(0, 1), daemon=True)).start()
     try:
         with locked(work := spool.work_folder(Path(folder)), waits=True) as settings:
+            answer = _READY
+            try:
+                if _TRY_FIRST in options:
+                    try_recording(work, Path(folder), settings)
+            except InputError as error:
+                answer = " ".join(str(error).splitlines()).rstrip(".").encode(errors="replace") + b".\n"
             with suppress(BrokenPipeError), ready:
-                ready.write(b"ready\n")
+                ready.write(answer)
             _give_way()  # not before the imports, which the run waits for
             write_dataset(work, Path(folder), settings, parent.is_alive)
     except NoRecordingError:  # the process that it waited for has finished it

@@ -9,38 +9,35 @@ import json
 import re
 import shutil
 import sys
-from collections import Counter
-from collections.abc import Callable, Iterator
+import tempfile
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 
-import av
+import av.logging
 import numpy as np
 import pyarrow as pa
-import xxhash
 from filelock import FileLock, Timeout
+from lerobot.configs.video import DepthEncoderConfig, RGBEncoderConfig
 from lerobot.datasets import LeRobotDataset
-from lerobot.datasets.aggregate import aggregate_datasets
-from pyarrow import ArrowException, parquet
+from pyarrow import parquet
 
 from vlachunk import files
 from vlachunk.errors import InputError, VlachunkError
 from vlachunk.robots import spool
+from vlachunk.robots.append import append_episodes
+from vlachunk.robots.dataset_checks import INFO, UNREADABLE, Copy, adds_frames, count, find_damage
+from vlachunk.robots.report import read_report, verdicts_by_attempt
 from vlachunk.types import REAL_TIMES
 
 _LOCK = "lock"
 _MERGED = "merged"  # the new dataset, until it takes the old one's place
 _ADDED = "added"  # the episodes that are in it
 _REPLACED = "replaced"
-_VIDEO = re.compile(r"videos/.+/file-\d+\.mp4")
+_TRIAL_PREFIX = "trial-"
+_TRIAL_FRAMES = 3
 _APART = "Nothing was changed there, and `vlachunk recover --out DIR` writes the new episodes apart."
-INFO = "meta/info.json"
-_ROWS = re.compile(r"data/[^/]+/file-\d+\.parquet")
-# LeRobot works these out again for a copy.
-_SUMMARIES = re.compile(r"meta/(episodes/[^/]+/file-\d+\.parquet|tasks\.parquet|info\.json|stats\.json)")
-_RENUMBERED = ("index", "episode_index", "task_index")
-_ROWS_AT_ONCE = 64
-_UNREADABLE = (OSError, ValueError, LookupError, TypeError, ArrowException, av.FFmpegError)
 
 
 class NoRecordingError(InputError):
@@ -53,7 +50,7 @@ class _NoEpisodeError(Exception):
 
 @contextmanager
 def locked(work: Path, waits: bool) -> Iterator[files.Json]:
-    """Yields the arguments of `LeRobotDataset.create`. If the block succeeds, the recording is finished."""
+    """Yield the dataset's settings. If the block succeeds, the recording is finished."""
     lock = FileLock(work / _LOCK)
     try:
         _acquire(lock, work, waits)
@@ -65,30 +62,29 @@ def locked(work: Path, waits: bool) -> Iterator[files.Json]:
     finally:
         lock.release()
         if not spool.is_unfinished(work):
-            files.remove_own(work, f"{_LOCK}|{files.LEFTOVER}")
+            files.remove_own(work, f"{_LOCK}|{files.LEFTOVER}|{_TRIAL_PREFIX}.+")
 
 
 def write_dataset(work: Path, folder: Path, settings: files.Json, is_live: Callable[[], bool]) -> int:
     """Add the episodes in `work` to the dataset, and count its frames. More come while it `is_live()`."""
     merged = work / _MERGED
     replaced = work / _REPLACED
-    if merged.exists() and (damage := find_damage(merged, decodes=False)):
+    if merged.exists() and (damage := find_damage(merged)):
         _set_aside(work, merged, damage)
     if not merged.exists():
         if replaced.exists() and not folder.exists():
             shutil.move(replaced, folder)
         _write_episodes(work, settings, is_live)
         if parts := [part for part in _parts(work) if _is_whole(work, part)]:
-            _merge(folder, parts, merged, settings["repo_id"])
+            _merge(folder, parts, merged)
     if merged.exists():
         for part in _parts(work):
             part.rename(files.make_folder(work / _ADDED) / part.name)
         if folder.exists():
-            _retire(work, replaced, folder)
+            _retire(work, [replaced], folder)
             folder.rename(replaced)
         shutil.move(merged, folder)
-    for source in (*(work / _ADDED).glob("*"), replaced):
-        _retire(work, source, folder)
+    _retire(work, [*(work / _ADDED).glob("*"), replaced], folder)
     files.remove_own(work / _ADDED, "")
     for path in list(work.iterdir()):
         if re.fullmatch(files.LEFTOVER, path.name) and adds_frames(path, folder):
@@ -102,6 +98,26 @@ def write_dataset(work: Path, folder: Path, settings: files.Json, is_live: Calla
         return count(folder, "frames") if (folder / INFO).exists() else 0
     except (ValueError, LookupError, TypeError) as error:
         raise InputError(f"{folder / INFO} is damaged: {error!r}") from error
+
+
+def try_recording(work: Path, folder: Path, settings: files.Json) -> None:
+    """Prove that episodes can be stored: encode a few frames, and add them to a copy of the dataset."""
+    frame: spool.DatasetFrame = {
+        "task": "trial",
+        spool.WALL_TIME: 0.0,
+        spool.DRAFTED: False,
+        spool.INTERVENTION: False,
+    }
+    for key, feature in settings["features"].items():
+        frame.setdefault(key, np.ones(feature["shape"], spool.stored_dtypes(feature)[0]))
+    with tempfile.TemporaryDirectory(prefix=_TRIAL_PREFIX, dir=work) as name:
+        part = Path(name, "part")
+        try:
+            _write_episode((dict(frame) for _ in range(_TRIAL_FRAMES)), lambda: None, part, settings)
+            if (folder / INFO).exists():
+                _append(folder, [part], Path(name, _MERGED))
+        except Exception as error:  # an encoder raises what it likes
+            raise InputError(f"Cannot record into {folder}: {error}") from error
 
 
 def _acquire(lock: FileLock, work: Path, waits: bool) -> None:
@@ -126,11 +142,16 @@ def _read_settings(work: Path) -> files.Json:
             raise ValueError
         settings = stored["dataset"]
         features = {
-            key: {"dtype": each["dtype"], "shape": tuple(each["shape"]), "names": each["names"]}
+            key: {
+                "dtype": each["dtype"],
+                "shape": tuple(each["shape"]),
+                "names": each["names"],
+                "info": each.get("info"),
+            }
             for key, each in settings["features"].items()
         }
         kept = {key: settings[key] for key in ("repo_id", "fps", "robot_type", "use_videos")}
-        return kept | {"features": features}
+        return kept | {"features": features, "report": stored.get("report")}
     except (FileNotFoundError, ValueError, KeyError, TypeError, AttributeError) as error:
         raise InputError(
             f"{path} is missing, damaged, or from a newer release. Nothing was changed."
@@ -152,42 +173,71 @@ def _write_episodes(work: Path, settings: files.Json, is_live: Callable[[], bool
                 _set_aside(work, path, "its episode had been written already")
             continue
         reader = spool.SpoolReader(path, settings["features"], is_live)
-        _write_episode(reader, part, settings)
+        _write_episode(reader.frames(), partial(_final_verdict, reader, settings["report"]), part, settings)
         if reader.unread_bytes:
             _set_aside(work, path, f"{reader.unread_bytes} of its bytes are no whole frame")
         else:
             path.write_bytes(b"")
 
 
-def _write_episode(reader: spool.SpoolReader, part: Path, settings: files.Json) -> None:
+def _final_verdict(reader: spool.SpoolReader, report: str | None) -> str | None:
+    """Return the episode's verdict. The report gets each one first, so after a kill it has the last word."""
+    if report and reader.attempt is not None and not reader.has_ended:
+        with suppress(OSError, InputError):
+            return verdicts_by_attempt(read_report(Path(report))).get(reader.attempt) or reader.verdict
+    return reader.verdict
+
+
+def _create(root: Path, settings: files.Json) -> LeRobotDataset:
+    """Create a dataset whose videos are encoded as the features' `info` says, or else as LeRobot's are."""
+    av.logging.set_libav_level(av.logging.ERROR)  # or x264 prints a page for each video
+    features = {}
+    encoders: files.Json = {}
+    for key, feature in settings["features"].items():
+        features[key] = {name: feature[name] for name in ("dtype", "shape", "names")}
+        if feature["dtype"] in ("image", "video"):
+            is_depth = feature["shape"][-1] == 1
+            features[key]["info"] = {"is_depth_map": is_depth}
+            name, kind = (
+                ("depth_encoder", DepthEncoderConfig) if is_depth else ("rgb_encoder", RGBEncoderConfig)
+            )
+            encoders[name] = kind.from_video_info(feature.get("info"))
+    plain = {key: settings[key] for key in ("repo_id", "fps", "robot_type", "use_videos")}
+    # Nothing is decoded, and LeRobot's search for a decoder may warn at each episode.
+    streaming = {"streaming_encoding": True, "encoder_drop_on_full": False, "video_backend": "pyav"}
+    return LeRobotDataset.create(root=root, features=features, **plain, **encoders, **streaming)
+
+
+def _write_episode(
+    frames: Iterable[spool.DatasetFrame],
+    final_verdict: Callable[[], str | None],
+    part: Path,
+    settings: files.Json,
+) -> None:
     notes: dict[str, list[object]] = {key: [] for key in spool.NOTES}
     with suppress(_NoEpisodeError), files.atomic_folder(part) as staging:
-        encoding = {"streaming_encoding": True, "encoder_drop_on_full": False}
-        dataset = LeRobotDataset.create(root=staging, **encoding, **settings)
+        dataset = _create(staging, settings)
+        verdict = None
         try:
-            for frame, following in itertools.pairwise(itertools.chain(reader.frames(), [None])):
+            for frame, following in itertools.pairwise(itertools.chain(frames, [None])):
                 assert frame
-                verdict = None if following else reader.verdict
+                verdict = None if following else final_verdict()
                 marks = frame[spool.INTERVENTION], verdict == spool.SUCCESS, verdict is not None
                 for key, values in notes.items():
                     values.append(frame.pop(key))
                 columns = zip(spool.MARKS, marks, strict=True)
                 frame |= {key: np.array([mark]) for key, mark in columns if key in settings["features"]}
                 dataset.add_frame(frame)
-            if reader.verdict == spool.DISCARD or not notes[spool.WALL_TIME]:
+            if verdict == spool.DISCARD or not notes[spool.WALL_TIME]:
                 dataset.clear_episode_buffer()
                 raise _NoEpisodeError
             dataset.save_episode()
         finally:
             dataset.finalize()
         _make_statistics_numbers(staging)
-        files.write_json(
-            staging / REAL_TIMES.format(0), {"format_version": 1, **notes, "verdict": reader.verdict}
-        )
-        if damage := find_damage(staging, decodes=True):
-            raise VlachunkError(
-                f"The episode in {reader.path} did not read back: {damage}. Its frames are kept."
-            )
+        files.write_json(staging / REAL_TIMES.format(0), {"format_version": 1, **notes, "verdict": verdict})
+        if damage := find_damage(staging, reads_rows=True, decodes=True):
+            raise VlachunkError(f"The episode {part} did not read back: {damage}. Its frames are kept.")
 
 
 def _make_statistics_numbers(dataset: Path) -> None:
@@ -203,50 +253,51 @@ def _make_statistics_numbers(dataset: Path) -> None:
 
 def _is_whole(work: Path, part: Path) -> bool:
     """If not, it is set aside."""
-    if damage := find_damage(part, decodes=False):
+    if damage := find_damage(part, reads_rows=True):
         _set_aside(work, part, damage)
     return not damage
 
 
-def _merge(folder: Path, parts: list[Path], merged: Path, repo_id: str) -> None:
-    earlier = [folder] if any(files_in(folder)) else []
-    if earlier and (damage := find_damage(folder, decodes=False)):
-        raise InputError(f"{folder} is not a dataset that can be read whole: {damage}. {_APART}")
-    roots = earlier + parts
-    if len(roots) == 1:
-        roots[0].rename(merged)
+def _merge(folder: Path, parts: list[Path], merged: Path) -> None:
+    first, *others = [folder, *parts] if any(files.files_in(folder)) else parts
+    if not others:
+        first.rename(merged)
         return
+    try:
+        _append(first, others, merged)
+    except ValueError as error:
+        raise InputError(f"The new episodes do not fit {folder}: {error}. {_APART}") from error
+
+
+def _append(earlier: Path, parts: list[Path], merged: Path) -> None:
+    """Raise a ValueError, which says why, if the episodes cannot be added."""
+    if damage := find_damage(earlier):
+        raise ValueError(f"it cannot be read whole: {damage}")
     with files.atomic_folder(merged) as staging:
         try:
-            apart = {"concatenate_videos": False, "concatenate_data": False}
-            aggregate_datasets([repo_id] * len(roots), repo_id, roots, staging, **apart)
-        except (ValueError, LookupError, TypeError) as error:
-            raise InputError(f"The new episodes do not fit {folder}: {error} {_APART}") from error
-        for episode, part in enumerate(parts, sum(count(each, "episodes") for each in earlier)):
-            with suppress(FileNotFoundError):
-                target = staging / REAL_TIMES.format(episode)
-                shutil.copyfile(part / REAL_TIMES.format(0), files.make_folder(target.parent) / target.name)
-        _carry_over(folder, staging)
-        is_short = count(staging, "frames") != sum(count(each, "frames") for each in roots)
-        if damage := find_damage(staging, decodes=False) or "it lacks frames" * is_short:
-            raise VlachunkError(f"The new copy of {folder} did not read back: {damage}. {_APART}")
+            append_episodes(earlier, parts, staging)
+        except OSError:
+            raise
+        except UNREADABLE as error:
+            raise ValueError(str(error)) from error
+        frames = sum(count(source, "frames") for source in (earlier, *parts))
+        if damage := find_damage(staging) or (
+            "it lacks frames" if count(staging, "frames") != frames else None
+        ):
+            raise ValueError(f"the new copy did not read back: {damage}")
 
 
-def _carry_over(folder: Path, staging: Path) -> None:
-    """All that LeRobot did not write again, such as the user's own notes."""
-    for name in files_in(folder):
-        if not (is_rewritten(name) or _VIDEO.fullmatch(name.as_posix()) or (staging / name).exists()):
-            files.make_folder((staging / name).parent)
-            shutil.copy2(folder / name, staging / name, follow_symlinks=False)
-
-
-def _retire(work: Path, source: Path, copy: Path) -> None:
-    if not source.exists():
+def _retire(work: Path, sources: list[Path], folder: Path) -> None:
+    """Delete each dataset that the one in `folder` holds whole, and set the others aside."""
+    sources = [source for source in sources if source.exists()]
+    if not sources:
         return
-    if holds(copy, source) and not find_damage(copy, decodes=False):
-        files.remove_folder(source, through=work)
-    else:
-        _set_aside(work, source, f"{copy} does not hold all of it")
+    copy = Copy(folder, sources)
+    for source in sources:
+        if copy.holds(source):
+            files.remove_folder(source, through=work)
+        else:
+            _set_aside(work, source, f"{folder} does not hold all of it")
 
 
 def _set_aside(work: Path, path: Path, why: str) -> None:
@@ -255,104 +306,3 @@ def _set_aside(work: Path, path: Path, why: str) -> None:
     names = (kept / (shown if number == 1 else f"{number}-{shown}") for number in itertools.count(1))
     target = path.rename(next(name for name in names if not name.exists()))
     print(f"{target} is kept, as {why}.", file=sys.stderr)
-
-
-def count(dataset: Path, what: str) -> int:
-    return json.loads((dataset / INFO).read_bytes())[f"total_{what}"]
-
-
-def find_damage(dataset: Path, decodes: bool) -> str | None:
-    """Why it cannot be read whole. Without `decodes`, its videos need only be there."""
-    try:
-        info = json.loads((dataset / INFO).read_bytes())
-        frames = info["total_frames"]
-        json.loads((dataset / "meta/stats.json").read_bytes())
-        parquet.read_table(dataset / "meta/tasks.parquet").to_pylist()
-        tables = map(parquet.read_table, dataset.glob("meta/episodes/*/*.parquet"))
-        episodes = [episode for table in tables for episode in table.to_pylist()]
-        listed = sum(each["length"] for each in episodes)
-        counts = {"its episodes": listed, "its tables": _rows(dataset).total()}
-        for key in (key for key, feature in info["features"].items() if feature["dtype"] == "video"):
-            columns = f"videos/{key}/chunk_index", f"videos/{key}/file_index"
-            places = {(each[columns[0]], each[columns[1]]) for each in episodes}
-            paths = [
-                dataset / info["video_path"].format(video_key=key, chunk_index=chunk, file_index=file)
-                for chunk, file in places
-            ]
-            if missing := [path for path in paths if not path.is_file()]:
-                return f"{missing[0]} is missing"
-            if decodes:
-                counts[f"the videos of {key}"] = sum(map(_decoded_frames, paths))
-    except _UNREADABLE as error:
-        return f"{type(error).__name__}: {error}"
-    wrong = (f"{what} have {found} of {frames} frames" for what, found in counts.items() if found != frames)
-    return next(wrong, None)
-
-
-def holds(copy: Path, source: Path) -> bool:
-    """Whether each of the source's frames, and each of its other files, is in the copy."""
-    try:
-        return _rows(source) <= _rows(copy) and _other_files(source) <= _other_files(copy)
-    except _UNREADABLE:
-        return False
-
-
-def adds_frames(unfinished: Path, dataset: Path) -> bool:
-    """Whether a copy that was cut short has a frame which the dataset has since lost."""
-    return not _readable_rows(unfinished) <= _readable_rows(dataset)
-
-
-def is_rewritten(name: Path) -> bool:
-    """Whether LeRobot writes this file anew when it joins datasets."""
-    return bool(_ROWS.fullmatch(name.as_posix()) or _SUMMARIES.fullmatch(name.as_posix()))
-
-
-def files_in(folder: Path) -> Iterator[Path]:
-    """By their names within it. A link counts as a file."""
-    paths = sorted(folder.rglob("*"))
-    return (path.relative_to(folder) for path in paths if path.is_symlink() or not path.is_dir())
-
-
-def _rows(dataset: Path) -> Counter[bytes]:
-    """A digest of each frame."""
-    return Counter(digest for table in _tables(dataset) for digest in _row_digests(table))
-
-
-def _readable_rows(dataset: Path) -> set[bytes]:
-    digests: set[bytes] = set()
-    for table in _tables(dataset):
-        with suppress(*_UNREADABLE):
-            digests.update(_row_digests(table))
-    return digests
-
-
-def _tables(dataset: Path) -> list[Path]:
-    return [dataset / name for name in files_in(dataset) if _ROWS.fullmatch(name.as_posix())]
-
-
-def _row_digests(table: Path) -> Iterator[bytes]:
-    with parquet.ParquetFile(table) as file:
-        columns = sorted(set(file.schema_arrow.names) - set(_RENUMBERED))
-        for batch in file.iter_batches(_ROWS_AT_ONCE, columns=columns):
-            yield from map(_row_digest, batch.to_pylist())
-
-
-def _row_digest(row: dict[str, object]) -> bytes:
-    digest = xxhash.xxh3_128()
-    for value in row.values():
-        image = value.get("bytes") if isinstance(value, dict) else None
-        digest.update(image or repr(value).encode())
-    return digest.digest()
-
-
-def _other_files(dataset: Path) -> Counter[bytes]:
-    paths = (dataset / name for name in files_in(dataset) if not is_rewritten(name))
-    return Counter(
-        bytes(path.readlink()) if path.is_symlink() else files.content_digest(path) for path in paths
-    )
-
-
-def _decoded_frames(path: Path) -> int:
-    with av.open(path) as video:
-        frames = sum(1 for _ in video.decode(video=0))
-    return frames

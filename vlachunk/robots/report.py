@@ -1,21 +1,27 @@
 """The report.json of `vlachunk robot`, from which a session resumes."""
 
 import json
+import math
 import secrets
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
+from filelock import FileLock, Timeout
 
 from vlachunk.control.trace import RUNS_FOLDER, RunReport
 from vlachunk.errors import InputError
-from vlachunk.evaluation.statistics import wilson_interval
 from vlachunk.files import Json, is_same_digest, write_json
+from vlachunk.intervals import wilson_interval
 from vlachunk.robots import spool
 
 REPORT_FILE = "report.json"
 _FORMAT = {"format": "vlachunk.robot", "format_version": 1}
 _SEED_BITS = 53  # which JSON keeps
-_MAY_CHANGE = ("policy", "depth", "candidates")  # the weights' hash is compared in place of their path
+_MAY_CHANGE = ("policy", "depth", "candidates", "episodes")  # the weights' hash stands for their path
+_FIXED_IN_A_COMPARISON = ("task", "duration")  # which older releases did not store
+_LOCK_FILE = "session.lock"
 _TICK_FIELDS = ("index", "time_s", "request_id", "row", "observation_age_s", "lead", "limited", "lateness_s")
 
 
@@ -61,6 +67,15 @@ class RobotReport:
         for path in (self.path, self._copy):
             write_json(path, self._contents())
 
+    @property
+    def next_episode(self) -> int:
+        """The number of the next episode, where no dataset numbers them. A discarded one is done again."""
+        return max((episode.get("episode", 0) + 1 for episode in self.episodes), default=0)
+
+    @property
+    def was_killed_in_an_episode(self) -> bool:
+        return self.begun > 0 and self.begun - 1 not in map(attempt_of, [*self.episodes, *self.discarded])
+
     def describe_success(self) -> str | None:
         if not (verdicts := self.verdicts):
             return None
@@ -92,6 +107,33 @@ class RobotReport:
         )
 
 
+@contextmanager
+def locked_session(folder: Path) -> Iterator[None]:
+    """Keep a second command from writing the same run's report."""
+    lock = FileLock(folder / _LOCK_FILE)
+    try:
+        lock.acquire(timeout=0)
+    except Timeout:
+        raise InputError(f"The session in {folder} is still running. End it before you resume it.") from None
+    try:
+        yield
+    finally:
+        lock.release()
+        (folder / _LOCK_FILE).unlink(missing_ok=True)
+
+
+def verdicts_by_attempt(report: Json) -> dict[int, str | None]:
+    """Return each listed episode's verdict, by the number that the trace also has for that attempt."""
+    names = {True: spool.SUCCESS, False: spool.FAILURE, None: None}
+    verdicts = {attempt_of(episode): names[episode.get("success")] for episode in report["episodes"]}
+    return verdicts | {attempt_of(episode): spool.DISCARD for episode in report.get("discarded", ())}
+
+
+def attempt_of(episode: Json, default: int = 0) -> int:
+    """Return an episode's place among all that were begun. An older report numbered its episodes so."""
+    return int(episode["attempt"] if "attempt" in episode else episode.get("episode", default))
+
+
 def read_report(path: Path) -> Json:
     try:
         report = json.loads(path.read_bytes())
@@ -103,21 +145,34 @@ def read_report(path: Path) -> Json:
     raise InputError(f"{path} is damaged, from a newer release, or not a robot's report.")
 
 
-def find_run_to_resume(out: Path, settings: Json) -> Path:
-    """The folder of the latest run with these settings."""
-    problem = f"{out} holds no run to resume. Give that run's --out, or leave --resume out."
+def find_run_to_resume(out: Path, settings: Json, has_dataset: bool) -> Path | None:
+    """Return the folder of the latest run with these settings.
+
+    Return None if `--resume` can only mean a new session, which adds to a dataset that is there.
+    """
+    problem = None
+    if not has_dataset:
+        problem = f"{out} holds no run to resume. Give that run's --out, or leave --resume out."
     for index, path in enumerate(sorted((out / RUNS_FOLDER).glob(f"*/{REPORT_FILE}"), reverse=True)):
-        stored = read_report(path)["settings"]
+        report = read_report(path)
+        stored = report["settings"]
         if is_same_digest(stored.get("weights_hash"), settings["weights_hash"]):
             stored["weights_hash"] = settings["weights_hash"]
-        changed = [key for key in _changed_settings(stored, settings) if key not in _MAY_CHANGE]
-        if not changed:
+        free = [key for key in _FIXED_IN_A_COMPARISON if not (settings["compare"] and key in stored)]
+        changed = [key for key in _changed_settings(stored, settings) if key not in (*_MAY_CHANGE, *free)]
+        was_single = stored.get("episodes") == 1
+        if not (changed or (was_single and has_dataset)):
             return path.parent
-        if index == 0:
-            was = stored.get(changed[0])
-            now = settings[changed[0]]
-            problem = f"Cannot resume the latest run in {out}: its {changed[0]} was {was}, not {now}."
-    raise InputError(problem)
+        verdicts = sum(episode.get("success") is not None for episode in report["episodes"])
+        is_finished = was_single or verdicts >= stored.get("episodes", math.inf)
+        if index == 0 and changed and not (has_dataset and is_finished and not settings["compare"]):
+            key = changed[0]
+            problem = f"Cannot resume the latest run in {out}: its {key} was {stored.get(key)}, "
+            problem += f"not {settings[key]}."
+            problem += " To add a new session to the dataset, give another --out." if has_dataset else ""
+    if problem:
+        raise InputError(problem)
+    return None
 
 
 def stored_dtypes(folder: Path) -> list[str | None]:

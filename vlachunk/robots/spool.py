@@ -10,7 +10,8 @@ import mmap
 import os
 import struct
 import time
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import IO, Any
 
@@ -20,8 +21,8 @@ from PIL import Image
 from vlachunk.files import Json
 from vlachunk.hub import hide_dataset_bars
 
-FORMAT = {"format": "vlachunk.recording", "format_version": 2}
-OLDER_VERSIONS = (1,)
+FORMAT = {"format": "vlachunk.recording", "format_version": 3}
+OLDER_VERSIONS = (1, 2)
 SETTINGS_FILE = "recording.json"
 SUCCESS, FAILURE, DISCARD = VERDICTS = "success", "failure", "discard"  # messages, of which the last counts
 END = "keep"  # an episode's last message
@@ -29,10 +30,11 @@ INTERVENTION = "intervention"
 MARKS = INTERVENTION, "next.success", "next.done"  # LeRobot's columns
 WALL_TIME = "wall_time_s"
 DRAFTED = "drafted"
+ATTEMPT = "attempt"  # by which the report knows the episode
 NOTES = WALL_TIME, DRAFTED, INTERVENTION
 _SYNC_S = 1.0
 _POLL_S = 0.1
-_JPEG: dict[str, Any] = {"quality": 95, "subsampling": 0}  # far finer than the video that is made of it
+_JPEG: dict[str, Any] = {"quality": 95, "subsampling": "4:2:0"}  # finer than the video that is made of it
 _SIZES = struct.Struct("<II")  # of a message's JSON, and of the arrays after it
 type DatasetFrame = dict[str, Any]
 """As `LeRobotDataset.add_frame` takes it, with `NOTES` in place of the `MARKS`."""
@@ -54,16 +56,29 @@ def spool_path(work: Path, episode: int) -> Path:
 
 
 class SpoolWriter:
-    def __init__(self, work: Path, video_keys: Collection[str]) -> None:
+    def __init__(self, work: Path, video_keys: Sequence[str]) -> None:
         self._work = work
         self._video_keys = video_keys
         self._episodes = 0
         self._synced_s = 0.0
         self._file: IO[bytes] | None = None
+        self._encoders = ThreadPoolExecutor(thread_name_prefix="vlachunk-jpeg")
+        self.encoding_s = 0.0  # in all
+
+    def compress(self, frame: DatasetFrame) -> DatasetFrame:
+        """Return the frame with its video cameras' images as JPEG, which are encoded side by side."""
+        started_s = time.perf_counter()
+        images = self._encoders.map(_as_jpeg, [frame[key] for key in self._video_keys])
+        frame = frame | dict(zip(self._video_keys, images, strict=True))
+        self.encoding_s += time.perf_counter() - started_s
+        return frame
+
+    def close(self) -> None:
+        self._encoders.shutdown()
 
     def add(self, frame: DatasetFrame) -> None:
         self._file = self._file or spool_path(self._work, self._episodes).open("xb")
-        _write_message(self._file, frame | {key: _as_jpeg(frame[key]) for key in self._video_keys})
+        _write_message(self._file, self.compress(frame))
         if time.monotonic() - self._synced_s >= _SYNC_S:
             os.fsync(self._file.fileno())
             self._synced_s = time.monotonic()
@@ -89,21 +104,22 @@ class SpoolReader:
     def __init__(self, path: Path, features: Mapping[str, Any], may_grow: Callable[[], bool]) -> None:
         self.path = path
         self.verdict: str | None = None
+        self.attempt: int | None = None
         self.unread_bytes = 0
-        self._has_ended = False
+        self.has_ended = False
         self._features = {key: each for key, each in features.items() if key not in MARKS}
         self._may_grow = may_grow
 
     def frames(self) -> Iterator[DatasetFrame]:
         with self.path.open("rb") as file:
-            following = _Following(file, lambda: not self._has_ended and self._may_grow())
+            following = _Following(file, lambda: not self.has_ended and self._may_grow())
             while following.has(1):
                 start = file.tell()
                 try:
                     message = _read_message(following)
                     if message in (*VERDICTS, END):
                         self.verdict = self.verdict if message == END else message
-                        self._has_ended = message == END
+                        self.has_ended = message == END
                         continue
                     frame = self._checked(message)
                 except Exception:  # damaged bytes can raise anything
@@ -117,12 +133,25 @@ class SpoolReader:
         frame["task"].encode()
         json.dumps(frame[WALL_TIME], allow_nan=False)
         for key, feature in self._features.items():
-            is_video = feature["dtype"] == "video"
-            value = frame[key] = np.array(Image.open(io.BytesIO(message[key]))) if is_video else message[key]
-            dtype = "uint8" if feature["dtype"] in ("video", "image") else feature["dtype"]
-            if value.shape != feature["shape"] or value.dtype != dtype or not np.isfinite(value).all():
+            is_jpeg = is_compressed(feature)
+            value = frame[key] = np.array(Image.open(io.BytesIO(message[key]))) if is_jpeg else message[key]
+            has_layout = value.shape == feature["shape"] and value.dtype in stored_dtypes(feature)
+            if not (has_layout and np.isfinite(value).all()):
                 raise ValueError
+        self.attempt = message.get(ATTEMPT)
         return frame
+
+
+def is_compressed(feature: Json) -> bool:
+    """Return whether a column's frames are spooled as JPEG. Depth never is."""
+    return feature["dtype"] == "video" and feature["shape"][-1] == 3
+
+
+def stored_dtypes(feature: Json) -> tuple[str, ...]:
+    """Return the dtypes that a column's values may have. Depth is in whole millimetres, or in metres."""
+    if feature["dtype"] not in ("video", "image"):
+        return (feature["dtype"],)
+    return ("uint16", "float32") if feature["shape"][-1] == 1 else ("uint8",)
 
 
 def spools_in(work: Path) -> list[Path]:

@@ -1,9 +1,11 @@
 """The operator's terminal: typed lines, which a tick can look for without waiting, and a live line."""
 
+import math
 import os
 import re
 import shutil
 import sys
+import time
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext, suppress
@@ -15,6 +17,7 @@ from vlachunk.tables import format_number, format_table
 from vlachunk.types import printable
 
 _POLL_S = 0.1
+_HABIT_S = 0.5
 _LONGEST_LINE = 10_000
 _ERASE = ("\x7f", "\b")
 _ERASE_LINE = "\x15"
@@ -32,6 +35,8 @@ class Console:
         self.lines: deque[str] = deque()  # stripped, and the oldest first
         self.typed = ""  # since the last line
         self.hotkeys: Mapping[str, str] = {}  # during an episode, the line that each key stands for
+        self.answer_keys = ""  # each of which is a whole line at a terminal, with no Enter
+        self._answered_s = -math.inf
         self.takes_only_commands = False  # in an episode, since other keys are driving the robot
         self._on_key: Callable[[], object] | None = None
         self._arrived = Event()
@@ -55,10 +60,11 @@ class Console:
         self.listen()
         if self.is_terminal:
             self.lines.clear()  # or a stray Enter could start the robot while a hand is in its way
-        print(question, flush=True)
-        while not self.lines and not self.has_ended:
-            self._arrived.wait(_POLL_S)
-            self._arrived.clear()
+        with self.echoed_by(self._echo):
+            print(question, flush=True)
+            while not self.lines and not self.has_ended:
+                self._arrived.wait(_POLL_S)
+                self._arrived.clear()
         return self.lines.popleft() if self.lines else None
 
     @contextmanager
@@ -80,6 +86,10 @@ class Console:
             with suppress(termios.error):  # the terminal has gone
                 termios.tcsetattr(sys.stdin, termios.TCSANOW, before)
 
+    def _echo(self) -> None:
+        print(f"\r{printable(self.typed)}\x1b[K", end="", flush=True)
+        self._arrived.set()
+
     def _read(self) -> None:
         # A file of its own, since Python cannot exit while a thread is reading sys.stdin.
         with (
@@ -100,6 +110,11 @@ class Console:
             self.typed = ""  # a stray key must not keep the operator from the robot
         elif self.takes_only_commands and self._on_key and not (is_in_command or key in "/\r\n"):
             self.typed = ""
+        elif key.lower() in self.answer_keys and self._on_key and not self.typed:
+            self.lines.append(key)
+            self._answered_s = time.monotonic()
+        elif key in "\r\n" and not self.typed and time.monotonic() - self._answered_s < _HABIT_S:
+            self._answered_s = -math.inf  # an Enter out of habit must not start the robot
         elif key == "\n" or (key == "\r" and self._on_key):  # where each key is passed on, so is Enter
             self.lines.append(self.typed.strip())
             self.typed = ""

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from vlachunk.control.background import notify
 from vlachunk.control.executor import Executor
-from vlachunk.control.trace import Tick
+from vlachunk.control.trace import Tick, Trace
 from vlachunk.errors import InputError
 from vlachunk.evaluation.episodes import EpisodeRunner
 from vlachunk.files import Json
@@ -38,11 +38,12 @@ class SessionPlan:
     is_interactive: bool
     has_leader: bool = False
     has_keyboard: bool = False  # in the leader, whose keys also reach our terminal
+    is_rehearsal: bool = False  # the operator treats a simulated robot as a real one
 
     @property
     def is_judged(self) -> bool:
         """Whether a person resets the scene, and says how each episode went."""
-        return (self.first_seed is None or self.has_leader) and self.episodes > 1
+        return self.is_rehearsal or ((self.first_seed is None or self.has_leader) and self.episodes > 1)
 
     @property
     def is_open_ended(self) -> bool:
@@ -55,12 +56,15 @@ class RobotSession:
     _plan: SessionPlan
     _runners: Sequence[EpisodeRunner]  # one for each candidate of a blind comparison
     _report: RobotReport
+    _trace: Trace
     _recorder: Recorder | None
     _watchers: Sequence[Callable[[Tick], None]]
 
     def __post_init__(self) -> None:
         self._console = Console()
         self._console.hotkeys = _HOTKEYS if self._plan.has_leader else {}
+        self._console.answer_keys = "".join(verdict[0] for verdict in spool.VERDICTS)
+        self._is_blind = len(self._runners) > 1
         self._runner = self._runners[0]
         self._first_task = self._runner.given_task
         self._is_stopped = self._is_episode_over = False
@@ -72,17 +76,27 @@ class RobotSession:
     def _executor(self) -> Executor:
         return self._runner.executor
 
+    @property
+    def _next_episode(self) -> int:
+        """The number that the next episode has in the terminal, the report, the trace and the dataset."""
+        return self._recorder.episodes if self._recorder else self._report.next_episode
+
     def run(self) -> None:
         plan = self._plan
+        if len(self._report.verdicts) >= plan.episodes:
+            print("That session is complete. For more, raise --episodes, or give another --out.")
+        elif self._report.was_killed_in_an_episode:
+            print("The last episode was cut short, so it has no verdict and does not count.")
         while not self._is_stopped and self._await_episode():
             done = len(self._report.verdicts)
             candidate = candidate_for(done, len(self._runners), self._report.order_seed)
-            self._runners[candidate].given_task = self._runner.given_task
             self._runner = self._runners[candidate]
+            if self._is_blind:  # every candidate gets the same instruction, whatever /subtask did before
+                self._runner.given_task = self._first_task
             # The episodes of one block have the same scene.
             seed = None if plan.first_seed is None else plan.first_seed + done // len(self._runners)
             self._run_episode(seed, candidate)
-            if plan.episodes == 1:
+            if plan.episodes == 1 and not plan.is_rehearsal:
                 return
 
     def _await_episode(self) -> bool:
@@ -93,13 +107,19 @@ class RobotSession:
             is_left = done < plan.episodes
             if not plan.is_judged or not (is_left or (self._latest and self._console.is_terminal)):
                 return is_left
-            question = f"Episode {done + 1} of {plan.episodes}: reset the scene, then press Enter."
-            question = question if is_left else "That was the last. Press Enter to finish."
-            line = self._console.ask(question + " s, f or d changes the last verdict." * bool(self._latest))
+            question = "That was the last. Press Enter to finish."
+            if is_left:
+                left = plan.episodes - done
+                question = f"Episode {self._next_episode} ({left} to go): reset the scene, then press Enter."
+            if self._latest:
+                question += " s, f or d changes the last verdict."
+            line = self._console.ask(question)
             if line in (None, "", "/start"):
                 return is_left and line is not None
             if self._latest and (verdict := _as_verdict(line)):
                 self._judge(verdict)
+            elif line.startswith("/subtask") and self._is_blind:
+                print("In a comparison, every episode starts with the same instruction.")
             elif line.startswith(("/subtask", "/stop", "/help")):
                 self._obey(line)
         return False
@@ -108,7 +128,7 @@ class RobotSession:
         plan = self._plan
         report = self._report
         runner = self._runner
-        is_blind = len(self._runners) > 1
+        is_blind = self._is_blind
         self._is_episode_over = False
         self._verdict = self._latest = None
         self._active_s = self._last_tick_s = self._working_s = 0.0
@@ -116,21 +136,24 @@ class RobotSession:
             self._executor.resume()
         elif plan.is_interactive and not self._console.is_listening:
             self._executor.pause()
+        numbers = {"episode": self._next_episode, "attempt": report.begun}
+        self._trace.labels = numbers
         if self._recorder:
-            self._recorder.end_episode()
+            self._recorder.begin_episode(report.begun)
         report.begin_episode()
         try:
             is_typed_at = plan.is_interactive and self._console.is_terminal and not plan.has_leader
             with live_line(lambda: self._executor.report, self._console, is_typed_at, is_blind):
                 runner.run(
                     seed,
-                    ends_with_outcome=not plan.duration_s and not plan.is_open_ended,
+                    ends_with_outcome=not (plan.duration_s or plan.is_open_ended or plan.is_rehearsal),
                     until=lambda: self._is_episode_over or self._is_stopped,
                     on_tick=self._on_tick,
                 )
         finally:
+            self._console.takes_only_commands = False
             if episode := runner.latest:
-                entry = {"episode": report.begun - 1, "task": episode.task, "success": None}
+                entry: Json = numbers | {"task": episode.task, "success": None}
                 entry["stopped"] = self._is_stopped and episode.outcome is None and not self._verdict
                 entry |= {"working_s": self._working_s} | ({"candidate": candidate} if is_blind else {})
                 self._latest = entry | describe_run(episode.report)
@@ -145,7 +168,7 @@ class RobotSession:
 
     def _find_verdict(self, is_simulated: bool) -> str | None:
         """The scene's, or else the operator's. In a simulation with neither, the time ran out."""
-        if outcome := self._runner.outcome:
+        if (outcome := self._runner.outcome) and not self._plan.is_rehearsal:
             return spool.SUCCESS if outcome == SUCCESS else spool.FAILURE
         if self._is_stopped:
             return None
@@ -159,10 +182,18 @@ class RobotSession:
         return None
 
     def _judge(self, verdict: str) -> None:
+        """Store the frames, then the report and then the recording's verdict, so that no kill parts them."""
         assert self._latest
         if self._recorder:
-            self._recorder.judge(verdict)
+            self._recorder.flush()
         self._report.judge(self._latest, verdict)
+        if self._recorder:
+            self._recorder.judge(verdict)
+        verdicts = self._report.verdicts
+        line = f"Episode {self._latest['episode']}: {'discarded' if verdict == spool.DISCARD else verdict}."
+        if verdicts and not self._is_blind:
+            line += f" Successes so far: {sum(verdicts)} of {len(verdicts)}."
+        print(line, flush=True)
 
     def _on_tick(self, tick: Tick) -> None:
         if self._recorder:

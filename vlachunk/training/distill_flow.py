@@ -17,13 +17,14 @@ from vlachunk.errors import InputError
 from vlachunk.files import Json
 from vlachunk.policies.flow.draft import LEAST_ROWS, Auditor, FlowDraftNetwork, accepted_rows, distances
 from vlachunk.policies.lerobot.adapter import PlainModel
-from vlachunk.policies.lerobot.model import LeRobotModel
+from vlachunk.policies.lerobot.model import LeRobotModel, as_array
 from vlachunk.policies.lerobot.relaxed import FlowDraftConfig, StoredDraft
 from vlachunk.policies.weights import copy_without_draft, target_digest
 from vlachunk.sim.env import Simulation
 from vlachunk.sim.scenes import find_scene
 from vlachunk.training.dataset import Dataset
 from vlachunk.training.distill import MOST_FRAMES, DistillJob
+from vlachunk.training.draft_verdict import DraftVerdict, time_chunk
 from vlachunk.training.fit import fit
 from vlachunk.training.segments import (
     DistillDataset,
@@ -57,7 +58,8 @@ _SPOILED_PASSED = 0.035
 _SECOND_LEVEL_GAIN = 0.02  # in drafts that pass, for which it is worth its cost
 
 type Trials = Mapping[str, Tensor]
-"""By frame: `chunks` [kinds, rows, joints], `moves` [kinds, noises, levels, rows, joints] and `segment`."""
+"""By frame: `chunks` [kinds, rows, joints], `moves` [kinds, noises, levels, rows, joints], `segment`, and
+the draft's `errors` [rows, joints] in the robot's units."""
 
 
 def distill_flow(job: DistillJob) -> None:
@@ -85,7 +87,9 @@ def distill_flow(job: DistillJob) -> None:
         config = FlowDraftConfig(**asdict(draft.size), **calibration._asdict(), target_digest=digest)
         with copy_without_draft(job.folder, job.out) as staging:
             StoredDraft(config, draft).save(staging, report)
+        verdict = _judge_draft(model, _halves(trials)[1], draft.actions.std.cpu(), calibration)
         print(describe_calibration(report), f"Wrote the policy and its draft to {job.out}", sep="\n")
+        print(verdict.describe())
 
 
 def _train(
@@ -180,6 +184,9 @@ def try_audit(
     auditors = [Auditor(model.target.stages, layout, LEVELS, noise, draft.actions.std) for noise in NOISES]
     is_position = torch.tensor([joint not in speeds for joint in range(size.joints)])
 
+    def in_robot_units(chunk: Tensor) -> np.ndarray:
+        return as_array(model.after(model.target.actions(chunk[None].clone())))[0]
+
     def try_segments(span: range) -> Columns:
         torch.manual_seed(span.start)
         trials = []
@@ -195,11 +202,13 @@ def try_audit(
                 chunks = [own, drafted, other, own * signs, other_motion]
                 moves = [torch.stack([by.moves(found.context, each) for by in auditors]) for each in chunks]
                 executed = (torch.stack(each)[..., layout.executed, :].numpy() for each in (chunks, moves))
-                trials.append((*executed, np.int64(index)))
+                errors = np.abs(in_robot_units(drafted) - in_robot_units(own))
+                trials.append((*executed, np.int64(index), errors))
         columns = map(np.stack, zip(*trials, strict=True))
-        return dict(zip(("chunks", "moves", "segment"), columns, strict=True))
+        return dict(zip(("chunks", "moves", "segment", "errors"), columns, strict=True))
 
-    store = build_store(group, "audits", f"{run_key} {KINDS}", shards_of(segments), try_segments, "segment")
+    key = f"{run_key} {KINDS} with errors"
+    store = build_store(group, "audits", key, shards_of(segments), try_segments, "segment")
     return store.take(range(len(store)))
 
 
@@ -207,10 +216,7 @@ def calibrate(
     trials: Trials, scale: Tensor, speeds: tuple[int, ...], most_levels: int
 ) -> tuple[Calibration, Json]:
     """Every other segment sets the audit, and the rest measure it. `scale` is each joint's deviation."""
-    is_second = trials["segment"] % 2 == 1
-    halves = [{name: each[half] for name, each in trials.items()} for half in (~is_second, is_second)]
-    is_split = bool(is_second.any() and not is_second.all())
-    setting, measuring = halves if is_split else (trials, trials)
+    setting, measuring = _halves(trials)
 
     def merit(each: Calibration) -> float:
         return measure_audit(setting, scale, each)["drafts_passed"] - _SECOND_LEVEL_GAIN * len(each.levels)
@@ -218,7 +224,31 @@ def calibrate(
     choices = [each for count in range(most_levels) for each in combinations(LEVELS, count + 1)]
     untuned = (Calibration(levels, 0, speeds, noise) for noise in NOISES for levels in choices)
     best = max((_with_threshold(setting, scale, each) for each in untuned), key=merit)
-    return best, measure_audit(measuring, scale, best) | {"set_on_others": is_split}
+    return best, measure_audit(measuring, scale, best) | {"set_on_others": setting is not measuring}
+
+
+def _halves(trials: Trials) -> tuple[Trials, Trials]:
+    """Return the even segments and the odd ones, or all of them twice if there is only one."""
+    is_odd = trials["segment"] % 2 == 1
+    if is_odd.all() or not is_odd.any():
+        return trials, trials
+    even, odd = ({name: values[half] for name, values in trials.items()} for half in (~is_odd, is_odd))
+    return even, odd
+
+
+def _judge_draft(
+    model: LeRobotModel, trials: Trials, scale: Tensor, calibration: Calibration
+) -> DraftVerdict:
+    drafts = _distances(trials, scale, calibration)[:, KINDS.index("draft")]
+    steps = model.target.layout.steps
+    return DraftVerdict(
+        model.spec,
+        errors=trials["errors"].numpy(),
+        passed=np.array([accepted_rows(rows, calibration.threshold) > 0 for rows in drafts]),
+        segments=len(trials["segment"].unique()),
+        inference_s=time_chunk(model),
+        audit_cost=len(calibration.levels) / steps if steps else 0.0,
+    )
 
 
 def measure_audit(trials: Trials, scale: Tensor, calibration: Calibration) -> Json:

@@ -312,10 +312,16 @@ def describe_acceptance(report: Json) -> str:
         return f"On {report['frames']} held-out frames, the policy's tokens never decoded to actions."
     new = report["with_draft"]
     old = report["without_draft"]
+    worth = (
+        "It saves passes, so it is worth using, and"
+        if new["passes"] < old["passes"]
+        else "It saves no pass, but"
+    )
     return (
         f"On {report['decoded']} held-out frames, acceptance is {new['acceptance']:.0%} and a chunk takes "
         f"{new['passes']:.2f} passes. Without the draft, that is {old['acceptance']:.0%} and "
-        f"{old['passes']:.2f}; plain decoding takes {new['tokens']:.4g}."
+        f"{old['passes']:.2f}; plain decoding takes {new['tokens']:.4g}.\n"
+        f"{worth} it adds no error: the policy checks every token before the robot gets it."
     )
 
 

@@ -19,6 +19,7 @@ from vlachunk.types import ACTION, ENVIRONMENT_COLUMN, STATE, camera_name
 
 VLM_FOLDER = "vlm"  # in a SmolVLA that `train` wrote, what its `vlm_model_name` points to
 DATASET_FILE = "dataset_info.json"  # the same policy's rate and joints
+RENAMED_STEPS = {"delta_actions_processor": "relative_actions_processor"}  # since LeRobot 0.5.1
 _STATISTICS = {
     "MEAN_STD": ("mean", "std"),
     "MIN_MAX": ("min", "max"),
@@ -55,6 +56,10 @@ def policy_type(folder: Path) -> str | None:
     return str(config.get("type")) if is_theirs else None
 
 
+def has_processors(folder: Path) -> bool:
+    return any(folder.glob("policy_p*processor.json"))
+
+
 def read_lerobot_spec(folder: Path, overrides: Json | None = None) -> PolicySpec:
     return read_lerobot_folder(folder, overrides).spec
 
@@ -67,11 +72,10 @@ def read_lerobot_folder(folder: Path, overrides: Json | None = None) -> LeRobotF
         raise CheckpointError(
             f"This {config['type']} policy adds a discrete action, which its own postprocessor cannot scale."
         )
-    if not any(folder.glob("policy_p*processor.json")):
+    if not has_processors(folder):
         raise CheckpointError(
             f"{folder} has no processor files, as in checkpoints from an older LeRobot. Migrate it with "
-            "`python -m lerobot.processor.migrate_policy_normalization "
-            f"--pretrained-path {shlex.quote(str(folder))}`."
+            f"`python -m vlachunk migrate {shlex.quote(str(folder))}`."
         )
     try:
         return _read(folder, config)
@@ -86,6 +90,8 @@ def _read(folder: Path, config: Json) -> LeRobotFolder:
     """A fine-tune's config lists its base's inputs, so the statistics decide what the robot has."""
     inputs = config["input_features"]
     before, after = (read_json(folder / f"policy_{name}processor.json")["steps"] for name in ("pre", "post"))
+    for step in before:
+        step["registry_name"] = RENAMED_STEPS.get(step.get("registry_name"), step.get("registry_name"))
     renames = {
         source: target
         for step in before

@@ -1,6 +1,9 @@
 """A LeRobot policy and its processors, loaded whole or not at all."""
 
 import json
+import os
+import shutil
+import tempfile
 import textwrap
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -17,12 +20,13 @@ from safetensors import SafetensorError, safe_open
 from torch.overrides import TorchFunctionMode
 
 from vlachunk.errors import CheckpointError, InputError, require_choice
-from vlachunk.files import Json, read_json
+from vlachunk.files import Json, read_json, write_json
 from vlachunk.policies.folders import CONFIG_FILE, find_policy
-from vlachunk.policies.lerobot.folder import VLM_FOLDER
+from vlachunk.policies.lerobot.folder import RENAMED_STEPS, VLM_FOLDER
 from vlachunk.policies.options import Options
 from vlachunk.policies.weights import Weights
 
+_PREPROCESSOR = "policy_preprocessor.json"
 _ADAPTER_CONFIG = "adapter_config.json"
 _ADAPTER_WEIGHTS = "adapter_model.safetensors"
 _MOST_LINES = 3  # of an error
@@ -64,7 +68,7 @@ def load_weights(
     base = _base_of(folder, trust_remote_code) if is_adapter else folder
     _require_weights(base, "model*.safetensors")
     register_third_party_plugins()
-    with _as_checkpoint_error(folder):
+    with as_checkpoint_error(folder):
         flags = [*_as_flags(folder, options.overrides or {}), f"--device={device}"]
         config = PreTrainedConfig.from_pretrained(
             folder, cli_overrides=flags, trust_remote_code=trust_remote_code
@@ -75,6 +79,12 @@ def load_weights(
             config.pretrained_backbone_weights = None  # a pickle to download, which the checkpoint overwrites
         if Path(getattr(config, "vlm_model_name", "")).name == VLM_FOLDER and (base / VLM_FOLDER).is_dir():
             config.vlm_model_name = str(base / VLM_FOLDER)  # LeRobot looks from the working directory
+        if _is_missing_folder(backbone := getattr(config, "vlm_model_name", None)):
+            raise CheckpointError(
+                f"its vlm_model_name is {backbone}, a folder that this machine lacks. Give the Hub id or "
+                "folder of that backbone, as in --policy.vlm_model_name=HuggingFaceTB/"
+                'SmolVLM2-500M-Video-Instruct, or in Python, overrides={"vlm_model_name": ...}.'
+            )
         if getattr(config, "compile_model", False):
             config.compile_model = False  # it would compile again for RTC's first prefix, with the arm live
         with _no_larger_than_its_files(base):
@@ -98,13 +108,44 @@ def load_processors(
         },
         "post": {"device_processor": {"device": "cpu"}},
     }
-    with _as_checkpoint_error(folder):
+    with as_checkpoint_error(folder), _with_current_step_names(folder) as source:
         overrides = {}
         for side, changes in wanted.items():
             stored = read_json(folder / f"policy_{side}processor.json")["steps"]
-            steps = {step.get("registry_name") for step in stored}
+            steps = {step.get("registry_name"): step for step in stored}
+            if tokenizer := steps.get("tokenizer_processor"):
+                changes["tokenizer_processor"] = _moved_tokenizer(tokenizer["config"], config)
             overrides[f"{side}processor_overrides"] = {name: changes[name] for name in changes.keys() & steps}
-        return make_pre_post_processors(config, str(folder), **overrides)
+        return make_pre_post_processors(config, str(source), **overrides)
+
+
+@contextmanager
+def _with_current_step_names(folder: Path) -> Iterator[Path]:
+    """Yield the folder, or a stand-in for it if an older LeRobot named one of its steps differently."""
+    stored = read_json(folder / _PREPROCESSOR)
+    outdated = [step for step in stored["steps"] if step.get("registry_name") in RENAMED_STEPS]
+    if not outdated:
+        yield folder
+        return
+    for step in outdated:
+        step["registry_name"] = RENAMED_STEPS[step["registry_name"]]
+    with tempfile.TemporaryDirectory() as name:
+        shutil.copytree(folder, name, ignore=shutil.ignore_patterns("*model*"), dirs_exist_ok=True)
+        write_json(Path(name, _PREPROCESSOR), stored)
+        yield Path(name)
+
+
+def _moved_tokenizer(settings: Json, config: PreTrainedConfig) -> Json:
+    """Have a tokenizer that was in a folder of the training machine follow the policy's backbone."""
+    if _is_missing_folder(settings.get("tokenizer_name")) and hasattr(config, "vlm_model_name"):
+        return {"tokenizer_name": config.vlm_model_name}
+    return {}
+
+
+def _is_missing_folder(name: object) -> bool:
+    """Return whether this is a path that is not on this machine. A Hub id has one slash at most."""
+    is_path = isinstance(name, str) and (name.count("/") > 1 or name.startswith(("/", ".", "~")))
+    return is_path and not os.access(Path(str(name)).expanduser(), os.R_OK)
 
 
 def _as_flags(folder: Path, overrides: Json) -> list[str]:
@@ -122,7 +163,7 @@ def _as_flags(folder: Path, overrides: Json) -> list[str]:
 
 
 @contextmanager
-def _as_checkpoint_error(folder: Path) -> Iterator[None]:
+def as_checkpoint_error(folder: Path) -> Iterator[None]:
     try:
         yield
     except Exception as error:  # each policy fails in its own way

@@ -1,0 +1,26 @@
+"""Make a checkpoint from LeRobot 0.3 or earlier load in today's LeRobot, and here."""
+
+from argparse import ArgumentParser, Namespace
+from pathlib import Path
+
+from vlachunk.cli.arguments import user_path
+from vlachunk.progress import stage
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    parser.add_argument("policy", help="a folder or Hub id, which is left as it is")
+    parser.add_argument("--out", type=user_path, metavar="DIR", help="(default: NAME_migrated, here)")
+
+
+def run(options: Namespace) -> None:
+    from vlachunk.files import require_vacant
+    from vlachunk.policies.folders import find_policy
+
+    folder = find_policy(options.policy)
+    out = options.out or Path(f"{Path(options.policy).resolve().name}_migrated")
+    require_vacant(out)
+    with stage("Migrating the checkpoint"):
+        from vlachunk.policies.lerobot.migration import migrate
+
+        migrate(folder, out)
+    print(f"Wrote {out}. Give that as --policy.")
