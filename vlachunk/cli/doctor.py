@@ -6,6 +6,7 @@ from importlib.metadata import distributions
 from importlib.util import find_spec
 
 from vlachunk.cli.arguments import POLICY_FLAGS, add_flags, chosen_policy
+from vlachunk.progress import stage
 from vlachunk.sim.scenes import DEFAULT_SCENE, find_scene
 
 _PACKAGES = ("vlachunk", "vlachunk-light", "torch", "transformers", "lerobot", "mujoco", "gymnasium", "numpy")
@@ -28,7 +29,9 @@ def run(options: Namespace) -> None:
     policy = chosen_policy(options)
     print(f"Policy: {policy.description}", flush=True)
     with Executor(policy, None, options.fps, safety=Safety(refuse_untrained_rate=False)) as executor:
-        print(executor.describe_speed(options.task))
+        with stage("Loading and timing the policy"):
+            speed = executor.describe_speed(options.task)
+        print(speed)
 
 
 def _describe_machine(device: str | None) -> None:

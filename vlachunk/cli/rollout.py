@@ -6,6 +6,7 @@ from itertools import islice
 
 from vlachunk.cli import arguments
 from vlachunk.errors import InputError
+from vlachunk.progress import stage
 
 _SETTINGS = (*arguments.STORED_SETTINGS, "env", "clock", "pass_ms", "seed", "wording", "other_cube")
 _RESET_OPTIONS = {"wording": "scene", "other_cube": False}  # with their defaults
@@ -52,7 +53,8 @@ def run(options: Namespace) -> None:
     with ExitStack() as stack:
         trace = Trace(folder := stack.enter_context(run_folder(options.out)), settings)
         suite = arguments.scene_suite(options, clock=options.clock)
-        trial = stack.enter_context(open_rollouts(policy, suite, cost, trace))
+        with stage("Loading the policy and the scene"):
+            trial = stack.enter_context(open_rollouts(policy, suite, cost, trace))
         refresh = stack.enter_context(live_view(*trial.simulation.physics())) if options.view else bool
         try:
             for seed in tqdm(range(options.seed, options.seed + options.episodes), "rollout", unit="episode"):

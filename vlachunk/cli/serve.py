@@ -8,6 +8,7 @@ from contextlib import closing
 
 from vlachunk.cli.arguments import FOLDER_HELP, POLICY_FLAGS, add_flags, given, user_path, whole_number
 from vlachunk.errors import InputError
+from vlachunk.progress import stage
 
 _LIMITS = {
     "max-batch": (1, 1024, None, "requests in one pass (default: 16; for a flow policy 8 on a GPU, else 1)"),
@@ -57,8 +58,9 @@ def run(options: Namespace) -> None:
         policy = LoadedPolicy(options.policy, Options(**given(Options, options)))
         OpenpiReader(policy.spec, settings.rename_map, settings.task)  # a mistake shows before the long load
         print(policy.description, flush=True)
-        _set_threads(options.threads)
-        served = load_for_serving(policy, options.max_batch)
+        with stage("Loading the policy"):
+            _set_threads(options.threads)
+            served = load_for_serving(policy, options.max_batch)
 
         def finish(*_: object) -> None:
             for each in (signal.SIGINT, signal.SIGTERM):

@@ -31,6 +31,7 @@ from vlachunk.evaluation.results import gather_results, latency_of
 from vlachunk.evaluation.suite import load_suite
 from vlachunk.evaluation.workers import ChildWorker, Worker, distribute, ray_workers
 from vlachunk.files import Json, atomic_file, write_json
+from vlachunk.progress import stage
 
 _MAY_CHANGE = ("python", "torch", "gymnasium", "numpy", "lerobot", "opengl")  # before a run resumes
 
@@ -63,7 +64,8 @@ def evaluate(
         identity = identity_of(plan)
         require_resumable(folder, identity, overwrite)
         workers = _start_workers(plan, given["policy"], given["env"], stack)
-        versions = _check(plan, workers)
+        with stage("Loading the policies and the scenes"):
+            versions = _check(plan, workers)
         identity |= {f"{name} version": each for name, each in versions.items() if name not in _MAY_CHANGE}
         journal = stack.enter_context(open_journal(folder, identity, overwrite))
         unknowable = plan.labels_with("object") + plan.labels_with("factory")

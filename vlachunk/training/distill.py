@@ -9,6 +9,7 @@ from vlachunk.errors import InputError
 from vlachunk.files import Json
 from vlachunk.policies.engine import Model
 from vlachunk.policies.loading import FAMILIES, LoadedPolicy
+from vlachunk.progress import stage
 from vlachunk.training.dataset import DatasetSource
 from vlachunk.training.recipe import Recipe
 
@@ -31,7 +32,8 @@ class DistillJob:
         return self.target.folder
 
     def load_target(self, device: torch.device) -> Model:
-        return self.target.family.load(self.folder, replace(self.target.options, device=str(device)))
+        with stage("Loading the policy"):
+            return self.target.family.load(self.folder, replace(self.target.options, device=str(device)))
 
     def require_out_elsewhere(self) -> None:
         if self.out.resolve().is_relative_to(self.folder):
