@@ -4,6 +4,9 @@
     uv run --group benchmarks benchmarks/runtimes.py ours               # only LeRobot and our two ways in
     uv run --group benchmarks benchmarks/runtimes.py precision          # each one's distance from float32
     uv run --group benchmarks benchmarks/runtimes.py start              # first chunk and peak memory
+    uv run --group benchmarks --with nncf benchmarks/runtimes.py int8   # ours and OpenVINO's, which are lossy
+    uv run --group benchmarks benchmarks/runtimes.py tokens             # int8's error in the image tokens
+    uv run --group benchmarks benchmarks/runtimes.py floor              # SmolVLA against its matmuls alone
     uv run --group benchmarks benchmarks/runtimes.py speculation --type diffusion
 
 The frames are crops of the photographs that come with scikit-image. Without --policy, a checkpoint with two
@@ -37,6 +40,11 @@ CAMERAS = ("observation.images.front", "observation.images.wrist")
 STATE = "observation.state"
 TASK = "Pick up the red cube and put it in the box."
 PHOTOGRAPHS = ("astronaut.png", "chelsea.png", "coffee.png", "motorcycle_left.png", "rocket.jpg")
+MORE_PHOTOGRAPHS = (
+    *("motorcycle_right.png", "hubble_deep_field.jpg", "ihc.png", "retina.jpg", "grass.png", "gravel.png"),
+    *("camera.png", "brick.png", "coins.png", "cell.png", "clock_motion.png", "moon.png", "page.png"),
+    *("text.png", "microaneurysms.png"),
+)
 JOINTS = 6
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 
@@ -183,9 +191,10 @@ class OnOpenVino(torch.nn.Module):
         """With no `precision`, OpenVINO picks its own."""
         super().__init__()
         self.module = module.eval().requires_grad_(False)
-        self.settings = {"PERFORMANCE_HINT": "LATENCY"} | (
-            {"INFERENCE_PRECISION_HINT": precision} if precision else {}
-        )
+        self.is_int8 = precision == "int8"
+        self.settings = {"PERFORMANCE_HINT": "LATENCY"}
+        if precision and not self.is_int8:
+            self.settings["INFERENCE_PRECISION_HINT"] = precision
         self.compiled = None
 
     def forward(self, *arguments: Tensor, **named: Tensor) -> Tensor:
@@ -199,6 +208,11 @@ class OnOpenVino(torch.nn.Module):
                 model = openvino.convert_model(
                     traced, example_input=examples, input=[x.shape for x in inputs]
                 )
+            if self.is_int8:
+                import nncf
+
+                # Like ours, this needs no calibration data, and rounds the activations at run time.
+                model = nncf.compress_weights(model, mode=nncf.CompressWeightsMode.INT8_ASYM)
             self.compiled = openvino.compile_model(model, "CPU", self.settings)
             precision = self.compiled.get_property("INFERENCE_PRECISION_HINT").get_type_name()
             print(f"OpenVINO {openvino.__version__} computes in {precision}.")
@@ -313,6 +327,8 @@ RUNTIMES: dict[str, Callable[[Path], Predict]] = {
     BFLOAT16: LeRobot,
     "OpenVINO": openvino,
     "OpenVINO, float32": partial(openvino, precision="f32"),
+    "OpenVINO, int8 (lossy)": partial(openvino, precision="int8"),
+    "load_policy, int8 (lossy)": partial(load_policy, dtype="int8"),
     "torch.compile": partial(LeRobot, change=compile_networks),
     "load_policy": load_policy,
     OURS_IN_FLOAT32: partial(load_policy, dtype="float32"),
@@ -349,12 +365,14 @@ def distances(chunks: list[np.ndarray], expected: list[np.ndarray]) -> np.ndarra
     return np.array([np.linalg.norm(chunk - right) / np.linalg.norm(right) for chunk, right in pairs])
 
 
-def compare_speed(folder: Path, count: int, with_rivals: bool) -> Iterator[str]:
+def compare_speed(folder: Path, count: int, with_rivals: bool, in_int8: bool = False) -> Iterator[str]:
     from vlachunk.bench.timer import time_calls
 
     others = [*OURS, *(MORE_RUNTIMES.get(type_of(folder), ()) if with_rivals else ())]
     if "OpenVINO" in others and has_bfloat16():
         others.append("OpenVINO, float32")
+    if in_int8:
+        others = ["OpenVINO", "load_policy", *(name for name in RUNTIMES if "int8" in name)]
     modes = {name: partial(seeded, RUNTIMES[name](folder)) for name in (*baselines(folder), *others)}
     calls = [(frame, seed) for seed, frame in enumerate(observations(count))]
     timings = time_calls(modes, calls, seed=0, warm_ups=1 if DEVICE.type == "cpu" else 3)
@@ -406,6 +424,87 @@ def compare_precision(folder: Path, count: int) -> Iterator[str]:
     for name, made in chunks.items():
         cells = (f"{each:.1e}" for each in np.quantile(distances(made, expected), [0, 0.5, 1]))
         yield f"| {name} | {' | '.join(cells)} |"
+
+
+@torch.inference_mode()
+def compare_image_tokens(folder: Path, count: int) -> Iterator[str]:
+    """Without VNNI, set VLACHUNK_FORCE_INT8=1, which gives the same sums slowly."""
+    from importlib.resources import files
+
+    from PIL import Image
+
+    import vlachunk
+    from vlachunk.bench.int8_cost import with_camera_noise
+
+    towers = {
+        dtype: vlachunk.load_policy(folder, device="cpu", dtype=dtype).session.model.engine.network.vision
+        for dtype in ("float32", None, "int8")
+    }
+    exact = towers.pop("float32")
+    rng = np.random.default_rng(0)
+
+    def resized(image: np.ndarray) -> Tensor:
+        return exact.letterbox(torch.from_numpy(image).permute(2, 0, 1)[None])
+
+    def with_noise(image: Tensor) -> Tensor:
+        return image + 2 / 255 * torch.from_numpy(rng.standard_normal(image.shape, np.float32))
+
+    paths = [str(files("skimage") / "data" / name) for name in (*PHOTOGRAPHS, *MORE_PHOTOGRAPHS)[:count]]
+    images = [np.array(Image.open(path).convert("RGB").resize((640, 480))) for path in paths]
+    expected = [exact([resized(image)]).numpy() for image in images]
+    tokens = {tower.backend.name: [tower([resized(image)]) for image in images] for tower in towers.values()}
+    tokens["One grey level of noise, at the camera"] = [
+        exact([resized(with_camera_noise(image, rng))]) for image in images
+    ]
+    tokens["The same, at the tower's input"] = [exact([with_noise(resized(image))]) for image in images]
+    yield "| Error in the image tokens | Least | Median | Mean | Most |"
+    for name, made in tokens.items():
+        errors = distances([values.numpy() for values in made], expected)
+        cells = (f"{measure(errors):.2%}" for measure in (np.min, np.median, np.mean, np.max))
+        yield f"| {name} | {' | '.join(cells)} |"
+
+
+def compare_with_floor(folder: Path, count: int) -> Iterator[str]:
+    """Time a chunk in turns with as many multiplications in the kernels' best shape."""
+    from unittest.mock import patch
+
+    from vlachunk.bench.timer import time_calls
+    from vlachunk.models.kernels.backend import LayerWeights
+    from vlachunk.models.kernels.choice import choose_backend
+    from vlachunk.models.kernels.integers import IntegerBackend, IntegerLinear
+
+    predict = load_policy(folder)
+    frames = observations(count)
+    with (
+        patch.object(
+            IntegerLinear, "multiply", autospec=True, side_effect=IntegerLinear.multiply
+        ) as multiply,
+        patch.object(IntegerBackend, "attend", autospec=True, side_effect=IntegerBackend.attend) as attend,
+    ):
+        predict(frames[0])
+    products = sum(
+        call[0][0].columns * call[0][0].depth * call[0][1].shape[1] for call in multiply.call_args_list
+    )
+    products += sum(2 * call[0][1].numel() * call[0][2].shape[2] for call in attend.call_args_list)
+
+    backend = choose_backend(DEVICE, torch.float32, None)
+    rows, width = 1536, 1024
+    linear = backend.linear(LayerWeights([torch.randn(width, width)], None, rows))
+    operand = linear.operand(torch.randn(rows, width)).clone()
+    repeats = round(products / (rows * width**2))
+
+    def matmuls(_: Frame) -> None:
+        for _ in range(repeats):
+            backend.project(linear, operand)
+
+    timings = time_calls(
+        {"chunk": predict, "matmuls": matmuls}, [(frame,) for frame in frames], 0, warm_ups=1
+    )
+    chunk_ms, matmuls_ms = (np.array(timing.ms) for timing in timings.values())
+    yield f"A chunk is {2 * products / 1e9:.0f} GFLOP, and takes {np.median(chunk_ms):.0f} ms."
+    floor_ms = np.median(matmuls_ms)
+    yield f"At the peak of {2e-6 * products / floor_ms:.0f} GOP/s, that is {floor_ms:.0f} ms."
+    yield f"The ratio is {np.median(chunk_ms / matmuls_ms):.2f}."
 
 
 def compare_speculation(folder: Path, count: int, trained: str = "pusht") -> Iterator[str]:
@@ -463,6 +562,9 @@ def compare_starts(folder: Path, count: int) -> Iterator[str]:
 COMPARISONS = {  # each with its usual number of turns
     "speed": (partial(compare_speed, with_rivals=True), 11),
     "ours": (partial(compare_speed, with_rivals=False), 11),
+    "int8": (partial(compare_speed, with_rivals=True, in_int8=True), 11),
+    "tokens": (compare_image_tokens, 20),
+    "floor": (compare_with_floor, 11),
     "precision": (compare_precision, 20),
     "speculation": (compare_speculation, 7),
     "start": (compare_starts, 5),

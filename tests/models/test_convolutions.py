@@ -11,7 +11,7 @@ from torch.nn import functional
 
 from vlachunk.models.kernels import x86
 from vlachunk.models.kernels.backend import ACTIVATIONS, Backend, ConvolutionWeights, GroupNorm
-from vlachunk.models.kernels.int16 import Int16Backend
+from vlachunk.models.kernels.integers import Int16Backend
 from vlachunk.models.kernels.memory import temporary
 from vlachunk.policies.diffusion.network import upsampling
 

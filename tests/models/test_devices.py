@@ -48,6 +48,22 @@ def test_float32_convolutions_leave_the_callers_setting_as_it_was():
     assert torch.backends.cudnn.conv.fp32_precision == before
 
 
+@pytest.mark.parametrize(("allows_tf32", "inside"), [(True, "tf32"), (False, "ieee")])
+def test_our_calls_on_cuda_choose_their_precision_and_leave_the_callers(allows_tf32, inside):
+    operations = torch.backends.cuda.matmul, torch.backends.cudnn.conv
+    before = [operation.fp32_precision for operation in operations]
+    with devices.cuda_precision(torch.device("cuda"), allows_tf32):
+        assert [operation.fp32_precision for operation in operations] == [inside] * 2
+    assert [operation.fp32_precision for operation in operations] == before
+
+
+def test_no_graph_is_captured_before_torch_2_15(monkeypatch, caplog):
+    monkeypatch.setattr(torch, "__version__", torch.torch_version.TorchVersion("2.9.1+cu128"))
+    monkeypatch.setattr(devices, "Pool", lambda device: None)
+    assert devices.Graphs(torch.device("cuda")).of(torch.neg)(torch.ones(1)) == -1
+    assert "before 2.15" in caplog.text
+
+
 def test_a_worker_does_not_read_its_pipe_through_descriptor_0():
     program = (
         "import os; from vlachunk.remote.process import connect_to_parent, write_pipe;"

@@ -13,7 +13,7 @@ from torch.nn.functional import gelu, scaled_dot_product_attention, silu
 
 from vlachunk.models.kernels import choice, library
 from vlachunk.models.kernels.backend import Backend, LayerWeights, Norm, Rotation
-from vlachunk.models.kernels.int16 import Int16Backend
+from vlachunk.models.kernels.integers import Int16Backend
 
 CPU = torch.device("cpu")
 SEEDS = st.integers(0, 2**32)

@@ -191,6 +191,20 @@ def test_after_any_change_the_next_chunk_is_lerobots(change, flows, samples, cap
     assert (len(samples), caplog.text.count("runs plain")) == (is_fast, not is_fast)
 
 
+@pytest.mark.parametrize("change", [lambda policy: None, through_data, another_epsilon, a_pre_hook])
+def test_a_chunk_that_overlaps_the_scan_as_on_a_gpu_is_used_only_if_nothing_changed(
+    change, flows, samples, monkeypatch
+):
+    monkeypatch.setattr("vlachunk.policies.lerobot.accelerate._Staged._overlaps_its_scan", True)
+    ours, theirs = pair(flows["smolvla"])
+    ours.chunk(observe(), TASK)
+    for reference in (ours, theirs):
+        change(reference.policy)
+    assert chunks_apart(ours, theirs) < 1e-4  # from the same seed, so the early chunk's noise was put back
+    samples.clear()
+    assert chunks_apart(ours, theirs) < 1e-4 and len(samples) == 1
+
+
 def test_patching_lerobot_between_two_chunks_counts_too(flows, monkeypatch):
     ours, theirs = pair(flows["smolvla"])
     ours.chunk(observe(), TASK)

@@ -18,7 +18,7 @@ from torch import nn
 
 from vlachunk import accelerate, load_policy
 from vlachunk.models import lowering as layers
-from vlachunk.models.kernels.int16 import Int16Backend, Int16Linear
+from vlachunk.models.kernels.integers import Int16Backend, IntegerLinear
 from vlachunk.models.lowering import LoweredModule
 from vlachunk.policies.lerobot import lowering
 from vlachunk.policies.lerobot.families import ADAPTERS
@@ -121,9 +121,9 @@ def test_accelerate_follows_new_weights_and_steps_aside_for_a_hook(dit, caplog):
 
 
 def test_a_mismatch_runs_plain(dit, empty_cache, monkeypatch, caplog):
-    multiply = Int16Linear.__call__
+    multiply = IntegerLinear.__call__
     load_policy(dit, device="cpu", dtype="float32")  # which checks the kernels themselves
-    monkeypatch.setattr(Int16Linear, "__call__", lambda self, x: 2 * multiply(self, x))
+    monkeypatch.setattr(IntegerLinear, "__call__", lambda self, x: 2 * multiply(self, x))
     assert load_policy(dit, device="cpu").session.model.backend_names == ""
     assert caplog.text.count("differs from LeRobot's") == 1
 

@@ -113,10 +113,10 @@ def test_messages_survive_the_wire_and_a_cut_one_is_dropped():
     assert (delivery.id, delivery.chunk.tokens, delivery.chunk.rounds) == (3, (5, 6), (Round(4, 3, 1),))
 
 
-def test_the_worker_leaves_one_core_to_the_tick(monkeypatch):
+def test_only_a_small_policy_leaves_one_core_to_the_tick(monkeypatch):
     for cores, threads in ((1, 1), (8, 7)):
         monkeypatch.setattr(os, "sched_getaffinity", lambda _, cores=cores: range(cores), raising=False)
-        assert inference_threads() == threads
+        assert (inference_threads(), inference_threads(is_large=True)) == (threads, cores)
 
 
 def test_a_delivery_says_how_long_its_inference_took(monkeypatch):

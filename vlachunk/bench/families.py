@@ -12,6 +12,7 @@ import torch
 from tqdm import tqdm
 
 from vlachunk.bench.inputs import random_requests, require_room
+from vlachunk.bench.int8_cost import format_int8_cost, measure_int8_cost
 from vlachunk.bench.native import OBSERVATIONS, measure_actions
 from vlachunk.bench.stages import benchmark_stages, format_stage_rows
 from vlachunk.bench.timer import large_observations
@@ -72,17 +73,26 @@ def _measure_tokens(policy: LoadedPolicy, options: Namespace, device: torch.devi
 
 
 def _measure_stages(policy: LoadedPolicy, options: Namespace, device: torch.device) -> Iterator[Json]:
-    from vlachunk.bench.lerobot import continuous_modes, flow_modes
+    from vlachunk.bench.lerobot import continuous_modes, flow_modes, int8_mode
 
     requests = requests_for(policy.spec, options, large_observations(options, device))
     compare = flow_modes if policy.family.name == "flow" else continuous_modes
     compared = compare(policy.folder, _loading(options, device))
     budget_s = math.inf if options.observations else _BUDGET_S
-    rows = benchmark_stages(
-        compared.modes, requests, options.seed, device, policy.spec.replan_ticks, budget_s
+    exact = next((mode for mode in compared.modes if mode.label.startswith("exact")), None)
+    int8 = (
+        int8_mode(policy.folder, _loading(options, device))
+        if exact and "int8" in policy.family.dtypes
+        else None
     )
+    modes = [*compared.modes, int8] if int8 else compared.modes
+    rows = benchmark_stages(modes, requests, options.seed, device, policy.spec.replan_ticks, budget_s)
     print(f"\n{format_stage_rows(rows)}\n")
     yield {"lerobot_policy": rows}
+    if exact and int8:
+        cost = measure_int8_cost(exact.predict, int8.predict, policy.spec, requests, options.seed)
+        print(format_int8_cost(cost), end="\n\n")
+        yield {"int8_cost": cost}
     if compared.profile:
         yield {"policy_cost": compared.profile(requests[0])}
 

@@ -15,6 +15,7 @@ from vlachunk.bench.timer import median_ms, time_calls
 from vlachunk.errors import ChunkError
 from vlachunk.files import Json
 from vlachunk.models.devices import free_memory_bytes, has_fast_bfloat16
+from vlachunk.models.kernels.choice import describe_why_no_int8
 from vlachunk.policies.flow.engine import FlowRequest
 from vlachunk.policies.folders import DRAFT_FOLDER
 from vlachunk.policies.lerobot.flow import ExactFlow
@@ -41,6 +42,18 @@ _LABELS = {
 class Comparison(NamedTuple):
     modes: list[BenchMode]
     profile: Callable[[Query], Json] | None = None  # measures the cost of each stage
+
+
+def int8_mode(folder: Path, options: Options) -> BenchMode | None:
+    """Return the policy in int8, or say in one line why it has nothing to gain here."""
+    if why := describe_why_no_int8(torch.device(options.device or "cpu")):
+        print(f"int8 is not timed, as {why}.")
+        return None
+    model = _load(folder, replace(options, dtype="int8"))
+    stages = engine_stages(model.engine) if isinstance(model, ExactFlow) else {}
+    return (
+        BenchMode(model.backend_names, LeRobotSession(model).predict, stages) if model.backend_names else None
+    )
 
 
 def continuous_modes(folder: Path, options: Options) -> Comparison:

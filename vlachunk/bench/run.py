@@ -26,6 +26,8 @@ type Measure = Callable[[Namespace, torch.device], Iterator[Json]]
 
 
 def run_benchmarks(options: Namespace) -> None:
+    if options.dtype == "int8":
+        options.dtype = None  # it is timed beside the default, wherever it runs
     device, _ = resolve_place(options.device, options.dtype or "float32")
     options.fixed_shapes |= device.type == "cuda"
     for name in options.decoders or ():

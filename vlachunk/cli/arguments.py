@@ -31,7 +31,7 @@ HELP = {  # by a setting's name
     "flow_steps": "a flow policy's Euler steps, in place of its own number (lossy)",
     "blend_ticks": "for ACT and Diffusion, the ticks over which each chunk fades in (lossy)",
     "depth": "tokens to draft a round, or Diffusion's steps in a pass: a number, or dynamic (default)",
-    "dtype": "float32, float64 or bfloat16 (default: float32 for tokens, or else as fine as LeRobot)",
+    "dtype": "float32, float64, bfloat16 or int8 (lossy). Default: as fine as LeRobot, or float32 for tokens",
     "device": "cpu, cuda, cuda:N or mps (default: the best present)",
     "trust_remote_code": "run the repository's own Python",
     "env": f"{SCENE_HELP} (default: {DEFAULT_SCENE})",

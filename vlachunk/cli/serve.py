@@ -59,7 +59,7 @@ def run(options: Namespace) -> None:
         OpenpiReader(policy.spec, settings.rename_map, settings.task)  # a mistake shows before the long load
         print(policy.description, flush=True)
         with stage("Loading the policy"):
-            _set_threads(options.threads)
+            _set_threads(options.threads, policy.is_large)
             served = load_for_serving(policy, options.max_batch)
 
         def finish(*_: object) -> None:
@@ -73,10 +73,10 @@ def run(options: Namespace) -> None:
         server.run(served, lambda: print(f"Serving at {server.url} {access}", flush=True))
 
 
-def _set_threads(count: int | None) -> None:
+def _set_threads(count: int | None, is_large: bool) -> None:
     import torch
 
     from vlachunk.remote.process import inference_threads
 
     if count or "OMP_NUM_THREADS" not in os.environ:
-        torch.set_num_threads(count or inference_threads())
+        torch.set_num_threads(count or inference_threads(is_large))

@@ -5,7 +5,7 @@ import gc
 import platform
 import re
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -18,6 +18,7 @@ from vlachunk.errors import InputError, logger, require_choice
 
 DTYPES = {"float32": torch.float32, "float64": torch.float64, "bfloat16": torch.bfloat16}
 _FIRST_WITH_BFLOAT16 = 8  # of NVIDIA's compute capabilities
+_FIRST_WITH_SAFE_CAPTURE = "2.15"  # of torch's releases
 _WARM_UP_CALLS = 2
 _MOST_GRAPHS = 32  # of one function; past that, all of them are dropped
 
@@ -76,16 +77,33 @@ def rounds_float32_products() -> bool:
     return any(each.fp32_precision in ("tf32", "bf16") for each in settings)
 
 
-@contextmanager
-def float32_convolutions() -> Iterator[None]:
+def float32_convolutions() -> AbstractContextManager[None]:
     """By default, CUDA rounds a float32 convolution's inputs to TF32, which has ten bits."""
-    convolutions = torch.backends.cudnn.conv  # type: ignore[attr-defined]
-    before = convolutions.fp32_precision
-    convolutions.fp32_precision = "ieee"
+    return _fp32_precision(torch.backends.cudnn.conv, "ieee")  # type: ignore[attr-defined]
+
+
+@contextmanager
+def cuda_precision(device: torch.device, allows_tf32: bool) -> Iterator[None]:
+    """On CUDA, run float32 matmuls and convolutions in TF32, as LeRobot's commands do, or else in float32.
+
+    torch has only settings for the whole process, so they are put back as the block ends.
+    """
+    precision = "tf32" if allows_tf32 else "ieee"
+    operations = torch.backends.cuda.matmul, torch.backends.cudnn.conv  # type: ignore[attr-defined]
+    with ExitStack() as stack:
+        for operation in operations if device.type == "cuda" else ():
+            stack.enter_context(_fp32_precision(operation, precision))
+        yield
+
+
+@contextmanager
+def _fp32_precision(operation: Any, precision: str) -> Iterator[None]:
+    before = operation.fp32_precision
+    operation.fp32_precision = precision
     try:
         yield
     finally:
-        convolutions.fp32_precision = before
+        operation.fp32_precision = before
 
 
 def resolve_dtype(name: str | torch.dtype) -> torch.dtype:
@@ -149,11 +167,13 @@ class Pool:
 
 def capture[Result](work: Callable[[], Result], device: torch.device, pool: Pool) -> Callable[[], Result]:
     """A function that replays `work`. Its result lasts until a graph in the same `pool` is replayed."""
+    if torch.__version__ < _FIRST_WITH_SAFE_CAPTURE:
+        raise RuntimeError(
+            f"torch has faults in capturing them before {_FIRST_WITH_SAFE_CAPTURE}. Upgrade it"
+        )
     with torch.cuda.device(device):
         current = torch.cuda.current_stream()
         graph = torch.cuda.CUDAGraph()
-        generator = torch.cuda.default_generators[torch.cuda.current_device()]
-        untouched = generator.clone_state()
         pool.stream.wait_stream(current)
         try:
             # Also around the capture, which leaves its own stream current if it fails.
@@ -162,10 +182,6 @@ def capture[Result](work: Callable[[], Result], device: torch.device, pool: Pool
                     work()
                 with torch.cuda.graph(graph, pool.handle, pool.stream, capture_error_mode="thread_local"):
                     result = work()
-        except RuntimeError:
-            # Before torch 2.12 the generator is left capturing, and the next noise that is drawn raises.
-            generator.graphsafe_set_state(untouched)
-            raise
         finally:
             current.wait_stream(pool.stream)
 

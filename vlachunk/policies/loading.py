@@ -33,6 +33,8 @@ from vlachunk.types import DECODINGS, LOSSY_DECODINGS, decoding_label
 if TYPE_CHECKING:
     import torch
 
+_LARGE_BYTES = 100_000_000
+
 
 @dataclass(frozen=True)
 class Family:
@@ -68,6 +70,8 @@ class Family:
             return replace(options, dtype=self.default_dtype)
         name = options.dtype.removeprefix("torch.")
         require_choice(f"dtype for {title[0].lower()}{title[1:]}:", name, self.dtypes)
+        if options.is_int8 and options.decoding == "plain":
+            raise InputError("Plain decoding is LeRobot's own code, so it cannot run in int8.")
         return options
 
     def description(self, kind: str, options: Options) -> str:
@@ -136,7 +140,7 @@ _FLOW = Family(
     read_lerobot_spec,
     _load_lerobot,
     decodings=DECODINGS,
-    dtypes=("float32", "bfloat16"),
+    dtypes=("float32", "bfloat16", "int8"),
     default_dtype=None,
     batches=("exact", "plain"),  # a draft's licence is its own episode's
     audits=True,
@@ -202,6 +206,12 @@ class LoadedPolicy(BasePolicy):
         return fingerprint(self.folder)
 
     @property
+    def is_large(self) -> bool:
+        """Whether its chunks take long enough to gain from every core."""
+        weights = list(self.folder.glob("model*.safetensors"))  # which an adapter of a large model lacks
+        return not weights or sum(path.stat().st_size for path in weights) >= _LARGE_BYTES
+
+    @property
     def decodings(self) -> tuple[str, ...]:
         """Those that this folder can run."""
         lacks_draft = self.family.audits and not (self.folder / DRAFT_FOLDER).is_dir()
@@ -221,7 +231,7 @@ class LoadedPolicy(BasePolicy):
 
     def make_runner(self) -> ProcessRunner:
         self.close()
-        return ProcessRunner(open_policy, **self.arguments)
+        return ProcessRunner(open_policy, self.is_large, **self.arguments)
 
     def close(self) -> None:
         """Free this process's copy of the weights. A later request reads them again."""
@@ -282,7 +292,8 @@ def load_policy(
     is audited before it is used). It takes `flow_steps` Euler steps in place of its own number, which is
     lossy too. So is `blend_ticks`, which fades each chunk of ACT or Diffusion in over so many ticks.
     `device` defaults to the best present. By default, continuous actions are rounded no more than LeRobot's
-    commands round them, and tokens are decoded in float32; `dtype` sets another precision. `depth` is the
+    commands round them, and tokens are decoded in float32; `dtype` sets another precision, of which
+    "int8" is lossy. `depth` is the
     tokens to draft a round, or Diffusion's steps in a pass: a number, or "dynamic". `trust_remote_code` lets
     a checkpoint's own Python run, as pi0_fast's tokenizer needs.
     `revision` is a branch, tag or commit of a Hub id. `overrides` change a LeRobot policy's config, as

@@ -44,6 +44,10 @@ class Options:
             raise InputError("A checkpoint has its own type, so leave out --policy.type.")
 
     @property
+    def is_int8(self) -> bool:
+        return self.dtype in ("int8", "torch.int8")
+
+    @property
     def is_lossy(self) -> bool:
         is_drafted = self.decoding in LOSSY_DECODINGS and self.tolerance != 0
         return is_drafted or bool(self.lossy_settings)
@@ -51,9 +55,12 @@ class Options:
     @property
     def lossy_settings(self) -> str:
         """Words for the lossy settings other than the decoding, such as "in 2 steps (lossy)"."""
+        settings = ["in int8"] if self.is_int8 else []
         if self.flow_steps:
-            return f"in {self.flow_steps} steps (lossy)"
-        return f"blended over {self.blend_ticks} ticks (lossy)" if self.blend_ticks else ""
+            settings.append(f"in {self.flow_steps} steps")
+        if self.blend_ticks:
+            settings.append(f"blended over {self.blend_ticks} ticks")
+        return f"{', '.join(settings)} (lossy)" if settings else ""
 
     def require_those_of_tokens(self) -> None:
         self._require_no_blend()

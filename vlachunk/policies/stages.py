@@ -1,7 +1,7 @@
 """The interface to a policy with continuous actions. Samplers, audits and distillation all use it."""
 
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from dataclasses import dataclass
 from threading import RLock
 from typing import Protocol
@@ -9,7 +9,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from vlachunk.models.devices import Graphs, float32_convolutions, upload
+from vlachunk.models.devices import Graphs, cuda_precision, upload
 from vlachunk.policies.schedules import Schedule
 
 
@@ -67,7 +67,7 @@ class StageRunner:
     def __init__(self, device: torch.device, fixed_shapes: bool, allows_tf32: bool = True) -> None:
         self.device = device
         self.graphs = Graphs(device) if fixed_shapes else None
-        self._precision = nullcontext if allows_tf32 or device.type != "cuda" else float32_convolutions
+        self._allows_tf32 = allows_tf32
         self._turn = RLock()
 
     def stage[**Given, Result](self, function: Callable[Given, Result]) -> Callable[Given, Result]:
@@ -81,5 +81,10 @@ class StageRunner:
     @contextmanager
     def running(self) -> Iterator[None]:
         without_autocast = torch.autocast(self.device.type, enabled=False)
-        with self._turn, torch.inference_mode(), without_autocast, self._precision():
+        with (
+            self._turn,
+            torch.inference_mode(),
+            without_autocast,
+            cuda_precision(self.device, self._allows_tf32),
+        ):
             yield

@@ -24,6 +24,7 @@ from vlachunk.remote.codec import MESSAGES, REPLIES, from_wire, pack, read_pipe,
 from vlachunk.types import Policy
 
 _EXIT_TIMEOUT_S = 2.0
+_LARGE_POLICY_NICENESS = 10
 
 
 def start_child(module: str, *arguments: str, threads: int) -> subprocess.Popen[bytes]:
@@ -82,11 +83,13 @@ def connect_to_parent[Parsed](parse: Callable[[Json], Parsed]) -> tuple[SimpleQu
 class ProcessRunner(QueueRunner):
     """Threads work the pipes, so that a full pipe or a dead worker cannot block a tick."""
 
-    def __init__(self, build: Callable[..., Policy], **arguments: object) -> None:
-        """The worker imports `build`, and calls it with these JSON values."""
+    def __init__(self, build: Callable[..., Policy], is_large: bool = False, /, **arguments: object) -> None:
+        """The worker imports `build`, and calls it with these JSON values. A large policy gets every core."""
         super().__init__()
         name = f"{build.__module__}:{build.__qualname__}"
-        self.process = start_child(__name__, name, json.dumps(arguments), threads=inference_threads())
+        niceness = str(_LARGE_POLICY_NICENESS if is_large else 0)
+        threads = inference_threads(is_large)
+        self.process = start_child(__name__, name, json.dumps(arguments), niceness, threads=threads)
         start_thread(self._write, self.process.stdin)
         start_thread(self._read, self.process.stdout)
 
@@ -106,13 +109,13 @@ class ProcessRunner(QueueRunner):
         self._replies.put(Error(None, error))
 
 
-def inference_threads() -> int:
-    """Every core but one, which is left to the tick, or to a server's network."""
+def inference_threads(is_large: bool = False) -> int:
+    """Return the threads for a policy. A small one gains little from the last core, so the tick keeps it."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return max(1, cores - 1)
+    return cores if is_large else max(1, cores - 1)
 
 
-def _work(builder: str, arguments: str) -> None:
+def _work(builder: str, arguments: str, niceness: str) -> None:
     def parse(fields: Json) -> Message | None:
         return from_wire(fields, MESSAGES)
 
@@ -120,6 +123,8 @@ def _work(builder: str, arguments: str) -> None:
         write_pipe(replies, to_wire(each))
 
     never_preempt()
+    if hasattr(os, "nice"):
+        os.nice(int(niceness))  # the threads that start later inherit both
     messages, replies = connect_to_parent(parse)
     try:
         policy = as_policy(resolve_name(builder)(**json.loads(arguments)))

@@ -1,7 +1,7 @@
 // The activation functions, on vectors. NaN stays NaN.
 #pragma once
 
-#include "int16.h"
+#include "integers.h"
 
 enum Activation { NONE, SILU, GELU_TANH, RELU, MISH };
 

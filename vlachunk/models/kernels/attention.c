@@ -1,5 +1,5 @@
 // Rotary embeddings, and attention with both of its products in int16. The softmax is in float32.
-#include "int16.h"
+#include "integers.h"
 
 #define TASK_ROWS 48
 #define STRIDE (BLOCK + LANES)

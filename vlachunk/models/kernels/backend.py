@@ -120,6 +120,11 @@ class Backend:
         self.precision = str(dtype).removeprefix("torch.")  # of the products' factors
         self.name = self.precision
 
+    @property
+    def precise(self) -> "Backend":
+        """The backend for a layer that is sensitive to rounding. Give that layer floats, and no operand."""
+        return self
+
     def linear(self, weights: LayerWeights) -> Linear:
         """It takes an operand, or a tensor in `dtype`."""
         if not weights.shares:

@@ -2,6 +2,7 @@
 
 import json
 import math
+import os
 import time
 from collections.abc import Callable
 from functools import cache
@@ -20,7 +21,7 @@ from vlachunk.models.kernels.backend import (
     Norm,
     Rotation,
 )
-from vlachunk.models.kernels.int16 import Int16Backend
+from vlachunk.models.kernels.integers import Int8Backend, Int16Backend
 from vlachunk.models.kernels.library import NoKernelsError, build_key, cpu_description, instruction_sets
 from vlachunk.models.kernels.x86 import X86Backend
 
@@ -31,7 +32,9 @@ _HEAD_SIZE = 64
 _HIDDEN = 2048
 _ROWS = (512, 50)  # as the vision tower has many, and the expert few
 _TURNS = 5
+_MIN_INT8_SPEED_UP = 1.1
 _TOLERANCE = 0.02  # for a made-up layer's distance from float32, as a share of its size
+_INT8_TOLERANCE = 0.08
 
 
 def choose_backend(
@@ -42,16 +45,50 @@ def choose_backend(
     Unless a precision is `asked` for, it rounds no more than LeRobot's commands do: to bfloat16 for a
     bfloat16 checkpoint, and to TF32 for a float32 one. int16 is finer than both.
     """
+    if asked == torch.int8:
+        if (why := describe_why_no_int8(device)) is None:
+            return _x86_backend(Int8Backend, _fastest_instruction_set())
+        backend = choose_backend(device, stored, None, has_convolutions)
+        _warn_of_no_int8(backend.precision, why)
+        return backend
     allows_bfloat16 = (asked or stored) == torch.bfloat16
     needs_our_kernels = device.type == "cpu" and (asked != torch.float32 or has_convolutions)
     if needs_our_kernels and (times_s := _cpu_times_s()):
-        fastest = min(times_s.keys() - {_BFLOAT16}, key=times_s.__getitem__)
+        fastest = _fastest_instruction_set()
         if asked == torch.float32:
             return _x86_backend(X86Backend, fastest)
         if not allows_bfloat16 or times_s[fastest] <= times_s.get(_BFLOAT16, math.inf):
             return _x86_backend(Int16Backend, fastest)
     in_bfloat16 = allows_bfloat16 and (asked or has_fast_bfloat16(device))
     return _torch_backend(device, torch.bfloat16 if in_bfloat16 else torch.float32)
+
+
+def describe_why_no_int8(device: torch.device) -> str | None:
+    """Say why int8 has nothing to gain on this device, or return None if it runs."""
+    if device.type != "cpu" or not _cpu_times_s():
+        return "its kernels are for x86 CPUs, on Linux with a C compiler"
+    if os.environ.get("VLACHUNK_FORCE_INT8"):
+        return None
+    name = _fastest_instruction_set()
+    return _measure_int8(name) if "VNNI" in name else "this CPU has no VNNI instructions"
+
+
+@cache
+def _measure_int8(name: str) -> str | None:
+    """Try int8 with this instruction set, and say what is wrong with it, if anything."""
+
+    def measure() -> bytes:
+        kinds = {"int8": Int8Backend, "int16": Int16Backend}
+        return json.dumps(_measure({key: _x86_backend(kind, name) for key, kind in kinds.items()})).encode()
+
+    try:
+        times_s = json.loads(remembered("timings", (cpu_description(), build_key(name), "int8"), measure))
+    except NoKernelsError as why:
+        return str(why)
+    if "int8" not in times_s:
+        return "its kernels' results are wrong on this machine"
+    is_faster = times_s["int8"] * _MIN_INT8_SPEED_UP <= times_s["int16"]
+    return None if is_faster else "it measures no faster than int16 on this CPU"
 
 
 def trial_layer(backend: Backend, device: torch.device, rows: int) -> Callable[[], Tensor]:
@@ -107,7 +144,7 @@ def require_right(backend: Backend, device: torch.device) -> None:
 
     for output, expected in zip(outputs(backend), outputs(Backend(torch.float32)), strict=True):
         distance = float((output - expected).norm() / expected.norm())
-        if not distance <= _TOLERANCE:
+        if not distance <= (_INT8_TOLERANCE if backend.precision == "int8" else _TOLERANCE):
             raise NoKernelsError(f"their result is off by {distance:.2g} of its size")
 
 
@@ -126,8 +163,18 @@ def _torch_backend(device: torch.device, dtype: torch.dtype) -> Backend:
 
 
 @cache
-def _x86_backend(kind: type[X86Backend], instruction_set: str) -> X86Backend:
+def _warn_of_no_int8(precision: str, why: str) -> None:
+    logger.warning(f"{precision} runs in place of int8, as {why}.")
+
+
+@cache
+def _x86_backend(kind: Callable[[str], X86Backend], instruction_set: str) -> X86Backend:
     return kind(instruction_set)
+
+
+def _fastest_instruction_set() -> str:
+    times_s = _cpu_times_s()
+    return min(times_s.keys() - {_BFLOAT16}, key=times_s.__getitem__)
 
 
 @cache

@@ -1,11 +1,11 @@
-// Any convolution as a matrix multiplication, in int16 or float32, with its bias, residual and activation.
+// Any convolution as a matrix multiplication, in integers or float32, with its bias, residual and activation.
 //
 // Each output pixel is a row, which holds the patch of the image that it reads. A block of those rows is
 // gathered just before it is multiplied, so the whole matrix never exists.
 #include "convolution.h"
 
 INLINE const void *weights_at(Weights weights, size block, size panel) {
-    if (weights.is_int16) return panel_block(weights.data, weights.columns, weights.depth, block, panel);
+    if (weights.is_integer) return panel_block(weights.data, weights.columns, weights.depth, block, panel);
     return (const float *)weights.data + (panel * weights.depth + block * BLOCK) * PANEL;
 }
 
@@ -14,7 +14,7 @@ void multiply_block(float patches[][PATCH_STRIDE], size rows, Weights weights, s
     RowBlock rounded[TASK_ROWS] __attribute__((aligned(64)));
     float squares[TASK_ROWS];
     size count = least(BLOCK, weights.depth - block * BLOCK);
-    if (weights.is_int16) {
+    if (weights.is_integer) {
         // In two loops, so that one row's latency hides behind the next row's work.
         for (size row = 0; row < rows; row++) squares[row] = squares_of(patches[row], count);
         for (size row = 0; row < rows; row++) round_block(patches[row], count, squares[row], rounded + row);
@@ -25,7 +25,7 @@ void multiply_block(float patches[][PATCH_STRIDE], size rows, Weights weights, s
         const void *next = panel + 1 < task.end_panel ? weights_at(weights, block, panel + 1)
                            : is_last_block            ? NULL
                                                       : weights_at(weights, block + 1, task.first_panel);
-        if (weights.is_int16)
+        if (weights.is_integer)
             multiply_panel(rounded, rows, own, count, sums, sums, next);
         else
             multiply_float_panel(patches[0], PATCH_STRIDE, rows, own, count, 1, sums, next);
@@ -125,9 +125,9 @@ static void add_block(const Geometry *g, const Pixel *pixels, Task task, Weights
 
 // out = activation(convolution(x) + bias + residual). `residual` may be NULL, and `bias` is padded to whole
 // panels. Each filter of `weight` was [height, width, channels] before it was packed.
-void convolve(const float *x, const Geometry *g, const void *weight, size is_int16, const float *bias,
+void convolve(const float *x, const Geometry *g, const void *weight, size is_integer, const float *bias,
               const float *residual, size activation, float *out, size threads) {
-    Weights weights = {weight, is_int16, g->out_channels, g->kernel[0] * g->kernel[1] * g->channels};
+    Weights weights = {weight, is_integer, g->out_channels, g->kernel[0] * g->kernel[1] * g->channels};
     size rows = g->batch * g->out_height * g->out_width;
     if (!rows) return;
     Tasks tasks = plan(rows, parts(weights.columns, PANEL), 2 * BLOCK / PANEL, 0, threads);

@@ -15,7 +15,7 @@ typedef struct {
 // A packed matrix. In float32 it is [panels, depth, PANEL].
 typedef struct {
     const void *data;
-    size is_int16, columns, depth;
+    size is_integer, columns, depth;
 } Weights;
 
 // Multiplies one block of each row, which zeros pad to a whole panel, by the task's panels. Adds to `sums`.

@@ -35,6 +35,7 @@ _SIZE = ctypes.c_int64
 _CONVOLUTION_ARGUMENTS = (*[_POINTER] * 3, _SIZE, _POINTER, _POINTER, _SIZE, _POINTER, _SIZE)
 _ARGUMENTS = {
     "panel_columns": (),
+    "row_block_bytes": (),
     "packed_bytes": (_SIZE, _SIZE),
     "memory_bytes": (_SIZE, _SIZE),
     "pack": (_POINTER, *[_SIZE] * 3, _POINTER, _SIZE),
@@ -52,7 +53,7 @@ _ARGUMENTS = {
     ),
     "max_pool": (_POINTER, *[_SIZE] * 4, _POINTER, _SIZE),
 }
-BLOCK = 256  # as in int16.h: the values of a row that share a scale
+BLOCK = 256  # as in integers.h: the values of a row that share a scale
 ACTIVATION_CODES = {None: 0, "silu": 1, "gelu_pytorch_tanh": 2, "relu": 3, "mish": 4}  # as in activation.h
 
 
@@ -90,8 +91,10 @@ def build_key(instruction_set: str) -> object:
 
 
 @cache
-def load_library(instruction_set: str) -> ctypes.CDLL:
-    code = remembered("kernels", build_key(instruction_set), lambda: compile_library(instruction_set))
+def load_library(instruction_set: str, is_int8: bool = False) -> ctypes.CDLL:
+    """Return the kernels, whose integers are int16 or int8."""
+    key = build_key(instruction_set), is_int8
+    code = remembered("kernels", key, lambda: compile_library(instruction_set, is_int8))
     try:
         # A private copy, so that what runs is what was verified.
         with tempfile.TemporaryDirectory() as folder:
@@ -107,9 +110,9 @@ def load_library(instruction_set: str) -> ctypes.CDLL:
     return library
 
 
-def compile_library(instruction_set: str) -> bytes:
+def compile_library(instruction_set: str, is_int8: bool = False) -> bytes:
     sources = [str(path) for path in _SOURCES if path.suffix == ".c"]
-    return _run_compiler(instruction_set, *sources, "-lm")
+    return _run_compiler(instruction_set, *sources, "-DINT8" if is_int8 else "-UINT8", "-lm")
 
 
 def _compiler() -> list[str]:

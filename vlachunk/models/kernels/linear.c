@@ -3,6 +3,7 @@
 #include "tasks.h"
 
 size panel_columns(void) { return PANEL; }
+size row_block_bytes(void) { return sizeof(RowBlock); }
 size packed_bytes(size columns, size depth) { return factor_bytes(columns, depth); }
 
 // `weight` is [columns, depth].

@@ -1,5 +1,5 @@
 // The inner loop in float32: a tile of rows times one panel.
-#include "int16.h"
+#include "integers.h"
 
 // `count` must be a constant, so that the sums stay in registers.
 INLINE void multiply_tile(const float *rows, size stride, int count, const float *panel, size depth,

@@ -35,9 +35,9 @@ INLINE floats at_most(floats bound, floats x) { return SIMD(min_ps)(bound, x); }
 // These are in assembly, as compilers otherwise reorder them and spill the sums to memory.
 
 // As a float, since that form of broadcast needs no arithmetic unit.
-INLINE bits broadcast_pair(const int16_t *pair) {
+INLINE bits broadcast_word(const void *word) {
     bits lanes;
-    __asm__ volatile("vbroadcastss %1, %0" : "=v"(lanes) : "m"(*(const int16_t(*)[2])pair));
+    __asm__ volatile("vbroadcastss %1, %0" : "=v"(lanes) : "m"(*(const char(*)[4])word));
     return lanes;
 }
 
@@ -53,11 +53,22 @@ INLINE bits added(bits sums, bits products) {
     return sums;
 }
 
-INLINE bits add_pair_products(bits sums, bits a, bits b) {
+#ifdef INT8
+#define VNNI_INSTRUCTION "vpdpbusd"  // each lane of `a` is four uint8, and each of `b` four int8
+#else
+#define VNNI_INSTRUCTION "vpdpwssd"
+#endif
+
+INLINE bits add_word_products(bits sums, bits a, bits b) {
 #if defined(__AVX512VNNI__)
-    __asm__("vpdpwssd %2, %1, %0" : "+v"(sums) : "v"(a), "v"(b));
+    __asm__(VNNI_INSTRUCTION " %2, %1, %0" : "+v"(sums) : "v"(a), "v"(b));
 #elif defined(__AVXVNNI__)
-    __asm__("%{vex%} vpdpwssd %2, %1, %0" : "+x"(sums) : "x"(a), "x"(b));
+    __asm__("%{vex%} " VNNI_INSTRUCTION " %2, %1, %0" : "+x"(sums) : "x"(a), "x"(b));
+#elif defined(INT8)
+    // The same sums with no gain in speed, for tests. vpmaddubsw would be faster, but it saturates.
+    bits even = pair_products(SIMD(srli_epi16)(SIMD(slli_epi16)(a, 8), 8),
+                              SIMD(srai_epi16)(SIMD(slli_epi16)(b, 8), 8));
+    sums = added(added(sums, even), pair_products(SIMD(srli_epi16)(a, 8), SIMD(srai_epi16)(b, 8)));
 #else
     bits products;
     __asm__("vpmaddwd %3, %2, %1\n\tvpaddd %1, %0, %0" : "+v"(sums), "=&v"(products) : "v"(a), "v"(b));
@@ -74,6 +85,7 @@ INLINE floats add_products_of(floats sums, floats a, floats b) {
 
 INLINE float sum_of(floats x) { return _mm512_reduce_add_ps(x); }
 INLINE float max_of(floats x) { return _mm512_reduce_max_ps(x); }
+INLINE floats permuted(floats x, ints lanes) { return _mm512_permutexvar_ps((bits)lanes, x); }
 INLINE floats gathered(const void *base, ints offsets) { return _mm512_i32gather_ps((bits)offsets, base, 1); }
 
 // The lanes of `first` and then those of `second`, as int16.
@@ -98,6 +110,8 @@ INLINE float max_of(floats x) {
     half = _mm_max_ps(half, _mm_movehl_ps(half, half));
     return _mm_max_ss(half, _mm_movehdup_ps(half))[0];
 }
+
+INLINE floats permuted(floats x, ints lanes) { return _mm256_permutevar8x32_ps(x, (bits)lanes); }
 
 // By single loads, as AMD's CPUs gather slowly.
 INLINE floats gathered(const void *base, ints offsets) {

@@ -1,7 +1,7 @@
 // How a matrix multiplication is shared among threads.
 #pragma once
 
-#include "int16.h"
+#include "integers.h"
 
 #define TASK_ROWS 96  // with a strip's sums, they stay in the second-level cache
 #define STRIP_STRIDE (2 * BLOCK + LANES)  // not a power of two, or the rows would share the cache's sets

@@ -40,9 +40,9 @@ INLINE void transform_output(float sums[][MAX_TILES][STRIP_STRIDE], size tile, s
 
 // As `convolve`, with a kernel of 1x5, a stride of 1 and a padding of 2. Each filter of `weight` was
 // [channels / BLOCK, POINTS, BLOCK] before it was packed.
-void winograd_1d(const float *x, const Geometry *g, const void *weight, size is_int16, const float *bias,
+void winograd_1d(const float *x, const Geometry *g, const void *weight, size is_integer, const float *bias,
                  const float *residual, size activation, float *out, size threads) {
-    Weights weights = {weight, is_int16, g->out_channels, POINTS * g->channels};
+    Weights weights = {weight, is_integer, g->out_channels, POINTS * g->channels};
     size per_sequence = parts(g->width, 2);
     size tiles = g->batch * g->height * per_sequence;
     size bands = parts(tiles, MAX_TILES);

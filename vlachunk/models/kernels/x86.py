@@ -21,13 +21,14 @@ _FILTERS_AT_ONCE = 8  # whose float64 copies stay in the cache
 
 
 class X86Backend(Backend):
-    def __init__(self, instruction_set: str) -> None:
+    def __init__(self, instruction_set: str, precision: str = "float32") -> None:
         super().__init__(torch.float32)
-        self.name = f"float32 ({instruction_set})"
+        self.precision = precision
+        self.name = f"{precision} ({instruction_set})"
         # By the machine's cores, as the number of threads must not change a result.
         cores = len(os.sched_getaffinity(0))
-        self._min_winograd_rows = _MIN_WINOGRAD_ROWS * cores * (1 if instruction_set == "AVX2" else 2)
-        self.library = load_library(instruction_set)
+        self._min_winograd_rows: float = _MIN_WINOGRAD_ROWS * cores * (1 if instruction_set == "AVX2" else 2)
+        self.library = load_library(instruction_set, precision == "int8")
         self.panel_columns: int = self.library.panel_columns()
 
     def pack(self, matrix: Tensor) -> Tensor:
@@ -142,7 +143,7 @@ class DirectConvolution:
             x,
             geometry,
             self._packed.data_ptr(),
-            self._backend.precision == "int16",
+            self._backend.precision != "float32",
             self._bias.data_ptr(),
             residual,
             ACTIVATION_CODES["relu" if self._has_relu else None],

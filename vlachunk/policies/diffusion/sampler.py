@@ -19,7 +19,7 @@ from vlachunk.speculation.acceptance import DYNAMIC
 from vlachunk.speculation.depth import CostCurve, measure_curve
 
 # For a guessed step's input, as a share of the noise in it. Each adds less error than its precision allows.
-TOLERANCES = {"float32": 5e-5, "int16": 2e-3, "tf32": 2e-3, "bfloat16": 1e-2}
+TOLERANCES = {"float32": 5e-5, "int16": 2e-3, "tf32": 2e-3, "bfloat16": 1e-2, "int8": 1e-2}
 _MIN_SPECULATED_STEPS = 20  # fewer lie too far apart for a guess to be right
 _MIN_MEASURED_WINDOW = 4
 

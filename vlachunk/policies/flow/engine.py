@@ -57,8 +57,10 @@ class FlowRequest(NamedTuple):
 class FlowEngine(StageRunner):
     """With `fixed_shapes`, which needs CUDA, prompts have a few lengths, and each stage is a graph."""
 
-    def __init__(self, network: FlowNetwork, device: torch.device, fixed_shapes: bool) -> None:
-        super().__init__(device, fixed_shapes)
+    def __init__(
+        self, network: FlowNetwork, device: torch.device, fixed_shapes: bool, allows_tf32: bool = True
+    ) -> None:
+        super().__init__(device, fixed_shapes, allows_tf32)
         self.network = network
         self.fixed_shapes = fixed_shapes
         self.encode = self.stage(network.vision.__call__)

@@ -1,13 +1,14 @@
 """`accelerate`: our samplers in a LeRobot policy object that its owner goes on using, and may change."""
 
 import inspect
+import weakref
 from collections.abc import Callable
 from contextlib import nullcontext
 from copy import deepcopy
 from functools import partial
 from pathlib import Path
 from threading import RLock
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from lerobot.policies import PreTrainedPolicy
@@ -15,7 +16,7 @@ from safetensors import safe_open
 from torch import Tensor
 
 from vlachunk.errors import InputError, logger, require_choice
-from vlachunk.models.devices import resolve_dtype, rounds_float32_products
+from vlachunk.models.devices import rounds_float32_products
 from vlachunk.models.lowering import LoweredModule
 from vlachunk.policies.folders import find_policy
 from vlachunk.policies.lerobot import changes, checking
@@ -25,7 +26,7 @@ from vlachunk.policies.lerobot.families import ADAPTERS, WRITERS
 from vlachunk.policies.lerobot.flow import FlowAdapter
 from vlachunk.policies.lerobot.lowering import checked_lowering
 from vlachunk.policies.lerobot.relaxed import AuditedDraft, StoredDraft, load_flow_draft
-from vlachunk.policies.lerobot.sampler import Sampler, StagedSampler, as_actions
+from vlachunk.policies.lerobot.sampler import Sampler, Sampling, StagedSampler, as_actions
 from vlachunk.policies.lerobot.weights import UnsupportedModelError, WeightConverter
 from vlachunk.policies.options import Options
 from vlachunk.spec import USUAL_RATE_HZ
@@ -62,11 +63,14 @@ def accelerate[Policy](
     drafted = [name for name, adapter in ADAPTERS.items() if issubclass(adapter, FlowAdapter)]
     if kind not in drafted and Options(decoding, tolerance, refresh=refresh) != Options():
         raise InputError(f"Only {', '.join(drafted)} can be given a draft here, and this is a {kind} policy.")
-    if dtype is not None:
-        require_choice("dtype", str(dtype).removeprefix("torch."), ("float32", "bfloat16"))
+    name = None if dtype is None else str(dtype).removeprefix("torch.")
+    if name is not None:
+        require_choice("dtype", name, ("float32", "bfloat16", *(["int8"] if kind in ADAPTERS else [])))
     options = Options(decoding, tolerance, depth=depth, refresh=refresh)
     options.require_those_of_flow()
-    _install(inner, None if dtype is None else resolve_dtype(dtype), options)
+    if name == "int8":
+        logger.warning(f"This {kind} policy now runs in int8 (lossy).")
+    _install(inner, getattr(torch, name) if name else None, options)
     return policy
 
 
@@ -214,6 +218,12 @@ class _Draft:
         return True
 
 
+class _EarlyChunk(NamedTuple):
+    sampler: "weakref.ref[StagedSampler]"  # so that a change can free its weights before new ones are made
+    actions: Tensor
+    restore_generator: Callable[[], object]
+
+
 class _Staged(_Accelerated):
     """Looks for changes to the policy before each chunk, and follows them or lets LeRobot answer."""
 
@@ -257,15 +267,42 @@ class _Staged(_Accelerated):
         given: Any = {name: value for name, value in sampling.items() if value is not None}
         if (inputs := self._adapter.inputs(batch, given)) is None:
             return None
+        early = self._start_early(inputs, given) if self._overlaps_its_scan else None
         if why := changes.owners_code(self.policy):
             self._warn_once(why)
+            sampler = None
+        else:
+            self._follow_changes()
+            is_one_robot = STATE in inputs and inputs[STATE].shape[:-1] == (1,)
+            sampler = (self._drafting if is_one_robot else None) or self._exact
+        if early and early.sampler() is sampler is not None:
+            return early.actions
+        if early:
+            early.restore_generator()
+        return self._sample(sampler, inputs, given) if sampler else None
+
+    @property
+    def _overlaps_its_scan(self) -> bool:
+        """Whether the host is free to look for changes while the device works on a chunk."""
+        return self._adapter.device.type == "cuda"
+
+    def _start_early(self, inputs: Batch, sampling: Sampling) -> _EarlyChunk | None:
+        """Start the chunk that is right if the policy has not changed. A draft's state cannot be put back."""
+        device = self._adapter.device
+        if not self._exact or self._drafting:
             return None
-        self._follow_changes()
-        is_one_robot = STATE in inputs and inputs[STATE].shape[:-1] == (1,)
-        sampler = (self._drafting if is_one_robot else None) or self._exact
-        if not sampler:
+        generator = torch.default_generator
+        if device.type == "cuda":
+            generator = torch.cuda.default_generators[device.index]
+        restore = partial(generator.set_state, generator.get_state())
+        try:
+            return _EarlyChunk(weakref.ref(self._exact), self._sample(self._exact, inputs, sampling), restore)
+        except Exception:  # a change can break the old sampler in any way, and the scan then finds it
+            restore()
             return None
-        (whole,) = sampler.sample(inputs, **given)
+
+    def _sample(self, sampler: Sampler, inputs: Batch, sampling: Sampling) -> Tensor:
+        (whole,) = sampler.sample(inputs, **sampling)
         return whole.actions.to(self._adapter.device, copy=True)  # out of inference mode, for its new owner
 
     def _follow_changes(self) -> None:

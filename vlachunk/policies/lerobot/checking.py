@@ -21,7 +21,7 @@ from vlachunk.policies.lerobot.sampler import StagedSampler
 from vlachunk.policies.lerobot.weights import UnsupportedModelError, WeightConverter, free_weights, in_float32
 
 # The most that rounding explains: a root mean square, as a share of the actions' own.
-_TOLERANCES = {"float32": 1e-3, "tf32": 0.02, "int16": 0.02, "bfloat16": 0.05}
+_TOLERANCES = {"float32": 1e-3, "tf32": 0.02, "int16": 0.02, "bfloat16": 0.05, "int8": 0.1}
 
 
 def checked_sampler(

@@ -8,7 +8,7 @@ import torch
 from lerobot.policies import PreTrainedPolicy
 
 from vlachunk.errors import CheckpointError
-from vlachunk.models.devices import release_memory, resolve_device, resolve_dtype
+from vlachunk.models.devices import cuda_precision, release_memory, resolve_device, resolve_dtype
 from vlachunk.policies.engine import Model
 from vlachunk.policies.lerobot.act import Act
 from vlachunk.policies.lerobot.adapter import Adapter, PlainModel
@@ -49,7 +49,7 @@ def load_lerobot(folder: Path, options: Options) -> Model:
 
 def _load_tuned(folder: Path, options: Options, kind: str) -> LeRobotModel:
     device = resolve_device(options.device)
-    dtype = resolve_dtype(options.dtype) if options.dtype else None
+    dtype = resolve_dtype(options.dtype) if options.dtype and not options.is_int8 else None
     in_pieces = ADAPTERS[kind].stores_parameters_as_they_are
 
     def cast(policy: PreTrainedPolicy) -> None:
@@ -62,7 +62,7 @@ def _load_tuned(folder: Path, options: Options, kind: str) -> LeRobotModel:
 
     def load_on_our_stages() -> LeRobotModel:
         adapter = load()
-        converter = WeightConverter(adapter.device, dtype, owns=True)
+        converter = WeightConverter(adapter.device, torch.int8 if options.is_int8 else dtype, owns=True)
         return adapter.tuned_model(folder, partial(checked_sampler, adapter, converter))
 
     if options.decoding != "plain":
@@ -91,6 +91,7 @@ def _load_lowered(folder: Path, options: Options) -> LeRobotModel:
         return partial(sampler.predict, model.stand_in())
 
     dtype = resolve_dtype(options.dtype) if options.dtype else None
+    sampler.precision = partial(cuda_precision, model.device, allows_tf32=dtype != torch.float32)
     sampler.lowered = lowering_or_plain(model.policy, dtype, trial)
     model.reset()
     return model

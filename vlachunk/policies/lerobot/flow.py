@@ -91,7 +91,8 @@ class FlowAdapter(Adapter):
         return ChunkLayout(*shape, slice(0, None), EulerSchedule(self.steps), max_audit_levels=2)
 
     def build(self, converter: WeightConverter, fixed_shapes: bool) -> "ExactSampler":
-        return ExactSampler(self, FlowEngine(self.network(converter), converter.device, fixed_shapes))
+        engine = FlowEngine(self.network(converter), converter.device, fixed_shapes, converter.allows_tf32)
+        return ExactSampler(self, engine)
 
     def plain_model(self, folder: Path) -> PlainModel:
         return PlainFlow(folder, self)

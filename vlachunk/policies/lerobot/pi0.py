@@ -70,7 +70,7 @@ class Pi0(FlowAdapter):
         return VisionTower(
             Letterbox(tuple(self.config.image_resolution), centred=True),
             merge=1,
-            connector=converter.matrix(part, vlm.multi_modal_projector.linear),
+            connector=converter.matrix(part.precise, vlm.multi_modal_projector.linear),
             scale=1.0,
             **converter.siglip(part, vlm.vision_tower, lambda embeddings, image: embeddings(image)),
         )

@@ -1,7 +1,7 @@
 """From a LeRobot policy's batch to its chunk: the interface, and a default on LeRobot's own code."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple, Protocol, TypedDict, Unpack
@@ -113,6 +113,7 @@ class OwnSampler(StagedSampler):
     is_queued: bool  # whether only `select_action` gives its actions, from queues that it fills itself
     stand_in: Callable[[], Batch]
     lowered: LoweredModule | None = None  # which then runs its linear and convolution layers
+    precision: Callable[[], AbstractContextManager[None]] = nullcontext  # of its calls on CUDA
     passes: tuple[Work, ...] = (Work("pass"),)  # of a chunk, unless it calls `euler_integrate`
 
     @property
@@ -148,7 +149,8 @@ class OwnSampler(StagedSampler):
     def predict(self, batch: Batch, **sampling: Unpack[Sampling]) -> Tensor:
         """Return the chunk that LeRobot's code gives, [batch, rows, joints]."""
         inputs = {key: value for key, value in batch.items() if key != QUERIES}
-        with chunk_inference_context(self.mode), self.lowered.running() if self.lowered else nullcontext():
+        on_our_kernels = self.lowered.running() if self.lowered else nullcontext()
+        with chunk_inference_context(self.mode), on_our_kernels, self.precision():
             return self._selected(inputs) if self.is_queued else self._predicted(inputs, sampling)
 
     @cached_property

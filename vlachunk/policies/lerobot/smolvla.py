@@ -11,7 +11,7 @@ from vlachunk.policies.flow.engine import Camera, FlowNetwork
 from vlachunk.policies.flow.network import Expert, ExpertLayer, Letterbox, VisionTower, rotary_frequencies
 from vlachunk.policies.lerobot.draft_inputs import Batch
 from vlachunk.policies.lerobot.flow import FlowAdapter
-from vlachunk.policies.lerobot.weights import WeightConverter, heads_of, norms_of, stored_dtype
+from vlachunk.policies.lerobot.weights import Part, WeightConverter, heads_of, norms_of, stored_dtype
 from vlachunk.types import ACTION, STATE
 
 _PATCHES, _TOKENS = 1024, 150  # in a usual image, and a usual prompt
@@ -86,7 +86,9 @@ class SmolVla(FlowAdapter):
         return VisionTower(
             Letterbox(size and (size[1], size[0]), centred=False),
             merge=vlm.connector.scale_factor,
-            connector=converter.matrix(part._replace(rows=_TOKENS), vlm.connector.modality_projection.proj),
+            connector=converter.matrix(
+                Part(part.backend.precise, _TOKENS), vlm.connector.modality_projection.proj
+            ),
             scale=scale,
             **converter.siglip(part, vlm.vision_model, _embed_whole),
         )

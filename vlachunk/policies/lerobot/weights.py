@@ -42,6 +42,11 @@ class Part(NamedTuple):
     backend: Backend
     rows: int  # in a usual input
 
+    @property
+    def precise(self) -> "Part":
+        """The same, for a layer that is sensitive to rounding."""
+        return self._replace(backend=self.backend.precise)
+
 
 class _Affine(NamedTuple):
     weight: Tensor
@@ -56,6 +61,10 @@ class WeightConverter:
     dtype: torch.dtype | None  # None rounds no more than LeRobot does
     owns: bool
 
+    @property
+    def allows_tf32(self) -> bool:
+        return self.dtype != torch.float32
+
     def part(self, stored: torch.dtype, rows: int) -> Part:
         return Part(choose_backend(self.device, stored, self.dtype), rows)
 
@@ -66,12 +75,12 @@ class WeightConverter:
         return choose_backend(self.device, torch.float32, self.dtype, has_convolutions=True)
 
     def runner(self, fixed_shapes: bool) -> StageRunner:
-        return StageRunner(self.device, fixed_shapes, allows_tf32=self.dtype != torch.float32)
+        return StageRunner(self.device, fixed_shapes, self.allows_tf32)
 
     def precision(self, backend: Backend) -> str:
         """Name the coarsest rounding on this backend, which for float32 on a GPU is usually TF32."""
-        convolves_in_tf32 = self.device.type == "cuda" and self.dtype != torch.float32
-        is_tf32 = backend.precision == "float32" and (convolves_in_tf32 or rounds_float32_products())
+        runs_tf32 = self.device.type == "cuda" and self.allows_tf32
+        is_tf32 = backend.precision == "float32" and (runs_tf32 or rounds_float32_products())
         return "tf32" if is_tf32 else backend.precision
 
     def linear(self, part: Part, weight: Tensor, bias: Tensor | None) -> Linear:
@@ -161,7 +170,7 @@ class WeightConverter:
         patches = _Affine(embeddings.patch_embedding.weight.flatten(1), None)  # `places` has the bias
         return {
             "patch": tower.config.patch_size,
-            "embed": part.backend.linear(self._weights(part, [patches])),
+            "embed": part.backend.precise.linear(self._weights(part, [patches])),
             "places": places,
             "layers": [
                 self._vision_layer(part, tower.config.hidden_act, each) for each in tower.encoder.layers
@@ -176,7 +185,7 @@ class WeightConverter:
         return VisionLayer(
             layer_norm_of(layer.layer_norm1),
             self.matrix(part, attention.q_proj, attention.k_proj, attention.v_proj),
-            self.matrix(part, attention.out_proj),
+            self.matrix(part.precise, attention.out_proj),
             layer_norm_of(layer.layer_norm2),
             self.activated(part, activation, layer.mlp.fc1),
             self.matrix(part, layer.mlp.fc2),

@@ -1,9 +1,8 @@
-// Matrix products in 16-bit integers.
+// Matrix products in integers. The same source is compiled for int16 and, with INT8 defined, for int8.
 //
 // The inner dimension is cut into blocks. In each block, every row of the left factor and every column of
-// the right one has its own scale, which bounds its Euclidean length. By Cauchy and Schwarz, no sum within
-// a block can then pass ROW_LENGTH * COLUMN_LENGTH, which is under 2^31 even after rounding has added 8 to
-// each. The blocks' sums are added in float32. NaN or infinity in a block makes its scale NaN.
+// the right one has its own scale. The blocks' sums are added in float32. NaN or infinity in a block makes
+// its scale NaN. rounding_int16.c and rounding_int8.c each say why no sum can overflow.
 #pragma once
 
 #include <math.h>
@@ -12,8 +11,6 @@
 
 #define BLOCK 256
 #define PANEL (2 * LANES)  // columns that are multiplied together
-#define ROW_LENGTH 32750.0f  // so that each value fits 16 bits too
-#define COLUMN_LENGTH 65400.0f
 #define LOG2_E 1.44269504f
 
 typedef int64_t size;
@@ -22,22 +19,36 @@ INLINE size least(size a, size b) { return a < b ? a : b; }
 INLINE size parts(size count, size each) { return (count + each - 1) / each; }
 INLINE size padded(size count) { return parts(count, PANEL) * PANEL; }
 
+#ifdef INT8
+typedef uint8_t Rounded;
+#define DEPTH_MULTIPLE 64  // the values that are rotated together
+#define ROW_BLOCK_BYTES 320
+#else
+typedef int16_t Rounded;
+#define DEPTH_MULTIPLE 4  // two words, as the inner loop takes two at a time
+#define ROW_BLOCK_BYTES 576
+#endif
+#define WORD (4 / (int)sizeof(Rounded))  // the values in one 32-bit lane, which are multiplied together
+
 // One row's block. A left factor is [blocks][rows] of these.
 typedef struct {
-    int16_t values[BLOCK];
+    Rounded values[BLOCK];
     float scale;
     char to_cache_line[60];
 } RowBlock;
+_Static_assert(sizeof(RowBlock) == ROW_BLOCK_BYTES, "the inner loop's assembly relies on it");
 
-// One block of one panel. A right factor is [blocks][panels] of these, with no room for unused pairs.
+// One block of one panel. A right factor is [blocks][panels] of these, with no room for unused words.
 typedef struct {
     floats scales[2];
-    ints pairs[][2];
+#ifdef INT8
+    ints corrections[2];  // to add to each sum, for the offset in the rows' values
+#endif
+    ints words[][2];
 } PanelBlock;
 
-// An even number, as the inner loop takes two at a time.
-INLINE size pairs_in(size depth) { return 2 * parts(depth, 4); }
-INLINE size panel_bytes(size depth) { return (1 + pairs_in(depth)) * sizeof(floats[2]); }
+INLINE size words_in(size depth) { return parts(depth, DEPTH_MULTIPLE) * (DEPTH_MULTIPLE / WORD); }
+INLINE size panel_bytes(size depth) { return sizeof(PanelBlock) + words_in(depth) * sizeof(floats[2]); }
 
 INLINE size factor_bytes(size columns, size depth) {
     size rest = depth % BLOCK;

@@ -1,4 +1,4 @@
-"""The backend that multiplies 16-bit integers on x86 CPUs. `int16.h` says how values are rounded."""
+"""The backends that multiply integers on x86 CPUs. `integers.h` says how values are rounded."""
 
 import ctypes
 import math
@@ -7,14 +7,22 @@ import threading
 import torch
 from torch import Tensor
 
-from vlachunk.models.kernels.backend import Activated, Activation, LayerWeights, Norm, Rotation
+from vlachunk.models.kernels.backend import (
+    Activated,
+    Activation,
+    Convolution,
+    ConvolutionWeights,
+    LayerWeights,
+    Norm,
+    Rotation,
+)
 from vlachunk.models.kernels.library import ACTIVATION_CODES, BLOCK
 from vlachunk.models.kernels.memory import allocate, temporary
 from vlachunk.models.kernels.x86 import X86Backend
 from vlachunk.models.linear import Linear
 
-# As in the C source. An operand is int16 [blocks, rows, _ROW_BLOCK]: a block's values, and then its scale.
-_ROW_BLOCK = 288
+# With fewer outputs than this, rounding a convolution's patches to int8 takes longer than it saves.
+_MIN_INT8_FILTERS = 256
 
 
 class _Heads(ctypes.Structure):
@@ -40,16 +48,17 @@ class _Buffers(threading.local):
         return view
 
 
-class Int16Backend(X86Backend):
-    def __init__(self, instruction_set: str) -> None:
-        super().__init__(instruction_set)
-        self.precision = "int16"
-        self.name = f"int16 ({instruction_set})"
+class IntegerBackend(X86Backend):
+    """An operand is uint8 [blocks, rows, bytes of a `RowBlock`]."""
+
+    def __init__(self, instruction_set: str, precision: str) -> None:
+        super().__init__(instruction_set, precision)
+        self.row_block_bytes: int = self.library.row_block_bytes()
         self._buffers = _Buffers()
 
-    def linear(self, weights: LayerWeights) -> "Int16Linear":
+    def linear(self, weights: LayerWeights) -> "IntegerLinear":
         matrix, bias = weights.joined()
-        return Int16Linear(self, matrix if weights.gain is None else matrix * weights.gain, bias)
+        return IntegerLinear(self, matrix if weights.gain is None else matrix * weights.gain, bias)
 
     def pack(self, matrix: Tensor) -> Tensor:
         assert matrix.is_cpu
@@ -68,7 +77,7 @@ class Int16Backend(X86Backend):
         if is_gated:
             lanes = self.panel_columns // 2
             bias = None if weights.biases is None else _interleaved(lanes, *weights.biases)
-            linear = Int16Linear(self, _interleaved(lanes, *weights.matrices), bias)
+            linear = IntegerLinear(self, _interleaved(lanes, *weights.matrices), bias)
         else:
             linear = self.linear(weights)
 
@@ -98,12 +107,12 @@ class Int16Backend(X86Backend):
         return out
 
     def add_and_norm(self, x: Tensor, linear: Linear, operand: Tensor, before: Norm, after: Norm) -> Tensor:
-        assert isinstance(linear, Int16Linear)
+        assert isinstance(linear, IntegerLinear)
         linear.multiply(linear.operand(operand), x, adds=True, gate=before.gate)
         return self.norm(x, after)
 
     def project(self, linear: Linear, operand: Tensor) -> Tensor:
-        assert isinstance(linear, Int16Linear)
+        assert isinstance(linear, IntegerLinear)
         operand = linear.operand(operand)
         out = self._buffers.take("projected", (operand.shape[1], linear.columns), torch.float32)
         return linear.multiply(operand, out)
@@ -157,11 +166,38 @@ class Int16Backend(X86Backend):
         return out
 
     def _operand_buffer(self, use: str, rows: int, width: int) -> Tensor:
-        return self._buffers.take(use, (math.ceil(width / BLOCK), rows, _ROW_BLOCK), torch.int16)
+        return self._buffers.take(use, (math.ceil(width / BLOCK), rows, self.row_block_bytes), torch.uint8)
 
 
-class Int16Linear(Linear):
-    def __init__(self, backend: Int16Backend, weight: Tensor, bias: Tensor | None) -> None:
+class Int16Backend(IntegerBackend):
+    def __init__(self, instruction_set: str) -> None:
+        super().__init__(instruction_set, "int16")
+
+
+class Int8Backend(IntegerBackend):
+    """It is lossy, and only faster than int16 with VNNI. Attention and narrow convolutions stay in int16."""
+
+    def __init__(self, instruction_set: str) -> None:
+        super().__init__(instruction_set, "int8")
+        self.name = f"int8 (lossy, {instruction_set})"
+        self._int16 = Int16Backend(instruction_set)
+        self._min_winograd_rows = math.inf  # it would more than double a layer's error
+
+    @property
+    def precise(self) -> Int16Backend:
+        return self._int16
+
+    def attend(self, queries: Tensor, keys: Tensor, values: Tensor, bias: Tensor | None) -> Tensor:
+        return self._int16.attend(queries, keys, values, bias)
+
+    def convolution(self, weights: ConvolutionWeights, has_relu: bool = False) -> Convolution:
+        if len(weights.filters) < _MIN_INT8_FILTERS:
+            return self._int16.convolution(weights, has_relu)
+        return super().convolution(weights, has_relu)
+
+
+class IntegerLinear(Linear):
+    def __init__(self, backend: IntegerBackend, weight: Tensor, bias: Tensor | None) -> None:
         self._backend = backend
         self.columns, self.depth = weight.shape
         self._packed = backend.pack(weight)
@@ -173,8 +209,8 @@ class Int16Linear(Linear):
 
     def operand(self, x: Tensor) -> Tensor:
         """`x` itself if it is one, and otherwise rounded from float32 [rows, depth]."""
-        if x.dtype == torch.int16:
-            assert len(x) == math.ceil(self.depth / BLOCK)
+        if x.dtype == torch.uint8:
+            assert x.shape[::2] == (math.ceil(self.depth / BLOCK), self._backend.row_block_bytes)
             return x
         assert x.shape[1] == self.depth
         return self._backend.norm(x.contiguous(), None)
