@@ -446,9 +446,6 @@ def compare_image_tokens(folder: Path, count: int) -> Iterator[str]:
     def resized(image: np.ndarray) -> Tensor:
         return exact.letterbox(torch.from_numpy(image).permute(2, 0, 1)[None])
 
-    def with_noise(image: Tensor) -> Tensor:
-        return image + 2 / 255 * torch.from_numpy(rng.standard_normal(image.shape, np.float32))
-
     paths = [str(files("skimage") / "data" / name) for name in (*PHOTOGRAPHS, *MORE_PHOTOGRAPHS)[:count]]
     images = [np.array(Image.open(path).convert("RGB").resize((640, 480))) for path in paths]
     expected = [exact([resized(image)]).numpy() for image in images]
@@ -456,7 +453,6 @@ def compare_image_tokens(folder: Path, count: int) -> Iterator[str]:
     tokens["One grey level of noise, at the camera"] = [
         exact([resized(with_camera_noise(image, rng))]) for image in images
     ]
-    tokens["The same, at the tower's input"] = [exact([with_noise(resized(image))]) for image in images]
     yield "| Error in the image tokens | Least | Median | Mean | Most |"
     for name, made in tokens.items():
         errors = distances([values.numpy() for values in made], expected)

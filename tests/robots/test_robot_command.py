@@ -15,6 +15,7 @@ from vlachunk import load_policy
 from vlachunk.bench.engines import benchmark_engines, read_commands
 from vlachunk.cli import main
 from vlachunk.files import bundled
+from vlachunk.inspection.frames import RecordedFrames
 from vlachunk.inspection.replay import replay
 from vlachunk.inspection.trace import find_trace, read_trace
 from vlachunk.sim.conveyor import lerobot as simulated_so101
@@ -100,7 +101,7 @@ def test_a_run_is_recorded_and_returns_to_its_start(so101, tmp_path, capsys):
     assert main(["inspect", str(tmp_path), "--policy", "conveyor"]) == 0
     assert "The other policy is conveyor" in next(tmp_path.glob("runs/*/inspect.html")).read_text()
     trace = read_trace(find_trace(tmp_path))
-    other = replay(trace, load_policy("conveyor"), tmp_path / "data", 500, None)
+    other = replay(trace, load_policy("conveyor"), RecordedFrames(tmp_path / "data"), 500, None)
     frame, first = dataset[8], episode["startup_ticks"]
     expected = load_policy("conveyor").predict(frame, frame["task"]).actions[:4]
     np.testing.assert_array_equal(other[first + 8 : first + 12], expected)
@@ -114,7 +115,7 @@ def test_a_dry_run_sends_nothing(so101, tmp_path):
 
 
 @pytest.mark.slow
-def test_a_camera_fault_sends_the_arm_home_keeps_its_torque_and_is_reported(so101, tmp_path, caplog):
+def test_a_camera_fault_holds_the_arm_keeps_its_torque_and_is_reported(so101, tmp_path, caplog):
     def unplug():
         so101.robot.cameras["wrist"].read_latest = lambda: [][0]
 
@@ -124,7 +125,7 @@ def test_a_camera_fault_sends_the_arm_home_keeps_its_torque_and_is_reported(so10
     (episode,) = episodes(tmp_path)
     assert "IndexError" in episode["fault"]
     assert episode["last_ticks"][-1]["action"] in so101.sent
-    np.testing.assert_allclose(so101.sent[-1], so101.start, atol=0.5)
+    np.testing.assert_allclose(so101.sent[-1], so101.start, atol=3)  # where it was last measured
     assert (so101.robot.bus.is_connected, so101.robot.bus.has_torque) == (False, True)
 
 

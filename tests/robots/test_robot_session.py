@@ -156,7 +156,7 @@ def test_a_comparison_is_blind_until_its_end_and_resumes_in_its_order(operator, 
     flags = ["--compare", "old", "{policy: new, replan_ticks: 2}", "--episodes=3", "--duration=0.3"]
     assert operator(*flags, typed="\ns\n\nd\n\nf\n\ns\n") == 0
     said = capsys.readouterr()
-    during = (said.out + said.err).partition("Episode 0 (6 to go)")[2]
+    during = said.out.partition("Episode 0 (6 to go)")[2] + said.err.partition("Connecting the robot")[2]
     assert "stays hidden" in during and not re.search(r"\b(old|new|lead|starved|so far)\b", during)
     assert operator.arm.log.count("stop") == 1 and report(tmp_path)["comparison"] is None
 

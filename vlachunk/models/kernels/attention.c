@@ -16,31 +16,37 @@ INLINE float *token_of(const Heads *heads, size batch, size head, size token) {
     return first + token * heads->token_stride;
 }
 
+INLINE void rotate_head(const float *x, const float *cos, const float *sin, size half, float *out) {
+    size at = 0;
+    for (; at + LANES <= half; at += LANES) {
+        floats first = AT(x + at), second = AT(x + half + at);
+        AT(out + at) = first * AT(cos + at) + second * AT(sin + at);
+        AT(out + half + at) = second * AT(cos + half + at) + first * AT(sin + half + at);
+    }
+    for (; at < half; at++) {
+        out[at] = x[at] * cos[at] + x[half + at] * sin[at];
+        out[half + at] = x[half + at] * cos[half + at] + x[at] * sin[half + at];
+    }
+}
+
 // `projected` is [batch * rows, query heads + 2 * key heads, head size], and `cos` and `sin` have a row for
 // each of its own. The queries go to `queries`, which is contiguous.
 void rotate(const float *projected, const float *cos, const float *sin, size batch, size rows,
             size query_heads, size key_heads, size head_size, float *queries, const Heads *keys,
             const Heads *values, size threads) {
-    size heads = query_heads + 2 * key_heads;
-    size half = head_size / 2;
-#pragma omp parallel for num_threads(threads) if (batch * rows * heads * head_size > 16384)
-    for (size row = 0; row < batch * rows; row++)
-        for (size head = 0; head < heads; head++) {
-            const float *x = projected + (row * heads + head) * head_size;
-            size key_head = head - query_heads;
-            if (key_head >= key_heads) {
-                float *value = token_of(values, row / rows, key_head - key_heads, row % rows);
-                memcpy(value, x, head_size * sizeof *x);
-                continue;
-            }
-            float *restrict out = key_head < 0 ? queries + (row * query_heads + head) * head_size
-                                               : token_of(keys, row / rows, key_head, row % rows);
-            const float *c = cos + row * head_size, *s = sin + row * head_size;
-            for (size at = 0; at < half; at++) {
-                out[at] = x[at] * c[at] + x[half + at] * s[at];
-                out[half + at] = x[half + at] * c[half + at] + x[at] * s[half + at];
-            }
-        }
+    size width = (query_heads + 2 * key_heads) * head_size;
+#pragma omp parallel for num_threads(threads) if (batch * rows * width > 16384)
+    for (size row = 0; row < batch * rows; row++) {
+        const float *x = projected + row * width;
+        const float *own_cos = cos + row * head_size, *own_sin = sin + row * head_size;
+        size request = row / rows, token = row % rows;
+        for (size head = 0; head < query_heads; head++, x += head_size)
+            rotate_head(x, own_cos, own_sin, head_size / 2, queries + (row * query_heads + head) * head_size);
+        for (size head = 0; head < key_heads; head++, x += head_size)
+            rotate_head(x, own_cos, own_sin, head_size / 2, token_of(keys, request, head, token));
+        for (size head = 0; head < key_heads; head++, x += head_size)
+            memcpy(token_of(values, request, head, token), x, head_size * sizeof *x);
+    }
 }
 
 // For one head's rounded keys and values.

@@ -164,7 +164,8 @@ class _Lowered(_Accelerated):
             self._is_running = False
 
     def _checked_for(self, trial: Callable[[], Callable[[], Tensor]]) -> LoweredModule | None:
-        for place, hook in changes.hooks_of(self.policy):  # which could change a weight within a chunk
+        # A hook could change a weight within a chunk.
+        for place, hook in changes.hooks_of(changes.PolicyParts(self.policy)):
             if not getattr(hook, "__module__", "").startswith(("lerobot.", "transformers.")):
                 self._warn_once(f"{place} has a forward hook")
                 return None
@@ -268,11 +269,12 @@ class _Staged(_Accelerated):
         if (inputs := self._adapter.inputs(batch, given)) is None:
             return None
         early = self._start_early(inputs, given) if self._overlaps_its_scan else None
-        if why := changes.owners_code(self.policy):
+        parts = changes.PolicyParts(self.policy)
+        if why := changes.owners_code(parts):
             self._warn_once(why)
             sampler = None
         else:
-            self._follow_changes()
+            self._follow_changes(parts)
             is_one_robot = STATE in inputs and inputs[STATE].shape[:-1] == (1,)
             sampler = (self._drafting if is_one_robot else None) or self._exact
         if early and early.sampler() is sampler is not None:
@@ -305,14 +307,13 @@ class _Staged(_Accelerated):
         (whole,) = sampler.sample(inputs, **sampling)
         return whole.actions.to(self._adapter.device, copy=True)  # out of inference mode, for its new owner
 
-    def _follow_changes(self) -> None:
+    def _follow_changes(self, parts: changes.PolicyParts) -> None:
         adapter = self._adapter
-        policy = self.policy
         converter = WeightConverter(adapter.device, self._dtype, owns=False)
-        structure = adapter.fixed_settings(), changes.structure_of(policy), rounds_float32_products()
+        structure = adapter.fixed_settings(), changes.structure_of(parts), rounds_float32_products()
         if structure == self._checked and not self._exact:
             return
-        weights = changes.weights_digest(policy, adapter.uncopied_weights), changes.places_of(policy)
+        weights = changes.weights_digest(parts, adapter.uncopied_weights), changes.places_of(parts)
         if structure != self._checked:
             self._use(None)
             try:

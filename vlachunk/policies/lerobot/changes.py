@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from itertools import chain, islice
+from itertools import chain
 from types import CodeType, FunctionType
 
 import torch
@@ -20,13 +20,29 @@ _INFERENCE_METHODS = (
 )
 
 
-def structure_of(policy: nn.Module) -> list[object]:
+class PolicyParts:
+    """A policy's layers and tensors by name, listed once, as each walk through it takes milliseconds."""
+
+    def __init__(self, policy: nn.Module) -> None:
+        self.policy = policy
+        modules = list(policy.named_modules())
+        # torch.compile's wrappers compute nothing.
+        self.layers = [(name, module) for name, module in modules[1:] if "_orig_mod" not in module._modules]
+        tensors: dict[int, tuple[str, Tensor]] = {}  # by id, as layers may share one
+        for prefix, module in modules:
+            for name, tensor in chain(module._parameters.items(), module._buffers.items()):
+                if tensor is not None:
+                    tensors.setdefault(id(tensor), (f"{prefix}.{name}".lstrip("."), tensor))
+        self.tensors = list(tensors.values())
+
+
+def structure_of(parts: PolicyParts) -> list[object]:
     """Describe its layers and code. The `repr` is the same in every process, apart from `code_key`."""
-    modules = [module for _, module in _layers(policy)]
+    modules = [module for _, module in parts.layers]
     return [
         [(type(module), _attributes(module)) for module in modules],
-        [(tensor.shape, tensor.dtype, tensor.device) for _, tensor in _tensors(policy)],
-        list(_code_of({type(module).__module__ for module in (policy, *modules)})),
+        [(tensor.shape, tensor.dtype, tensor.device) for _, tensor in parts.tensors],
+        list(_code_of({type(module).__module__ for module in (parts.policy, *modules)})),
     ]
 
 
@@ -39,17 +55,17 @@ def code_key(structure: object) -> object:
     return sorted(map(repr, structure)) if isinstance(structure, frozenset) else structure
 
 
-def places_of(policy: nn.Module) -> list[int]:
+def places_of(parts: PolicyParts) -> list[int]:
     """Where its tensors lie in memory."""
-    return [each.data_ptr() for _, each in _tensors(policy)]
+    return [each.data_ptr() for _, each in parts.tensors]
 
 
-def weights_digest(policy: nn.Module, skipped: Sequence[str] = ()) -> str:
+def weights_digest(parts: PolicyParts, skipped: Sequence[str] = ()) -> str:
     """Hash the values of all tensors whose names contain nothing that is `skipped`.
 
     torch's version counters will not do, as they miss writes through `.data` or by a fused optimizer.
     """
-    tensors = [each.detach() for name, each in _tensors(policy) if not any(part in name for part in skipped)]
+    tensors = [each.detach() for name, each in parts.tensors if not any(part in name for part in skipped)]
     checksums = [_checksums(each) for each in tensors if not each.is_cpu]
     on_host = [each for each in tensors if each.is_cpu]
     if checksums:
@@ -64,32 +80,32 @@ def rounded_digest(values: Tensor) -> bytes:
     return xxhash.xxh3_128_digest(_bytes(values.detach().to("cpu", torch.bfloat16)).numpy())
 
 
-def hooks_of(policy: nn.Module) -> list[tuple[str, object]]:
+def hooks_of(parts: PolicyParts) -> list[tuple[str, object]]:
     """Each hook on a forward pass, after the name of its module."""
     shared = torch.nn.modules.module
     everywhere = chain(shared._global_forward_pre_hooks.values(), shared._global_forward_hooks.values())
     hooks: list[tuple[str, object]] = [("every module", each) for each in everywhere]
-    for name, module in _layers(policy):
+    for name, module in parts.layers:
         own = chain(module._forward_pre_hooks.values(), module._forward_hooks.values())
         hooks += [(name, each) for each in own]
     return hooks
 
 
-def owners_code(policy: nn.Module) -> str | None:
+def owners_code(parts: PolicyParts) -> str | None:
     """Code that the policy's owner has put into it, and that the engine would skip."""
-    for place, _ in hooks_of(policy):  # even one that ignores its arguments may change the model
+    for place, _ in hooks_of(parts):  # even one that ignores its arguments may change the model
         return f"{place} has a forward hook"
-    for key, each in _tensors(policy):
+    for key, each in parts.tensors:
         if type(each) not in (Tensor, nn.Parameter) or each.is_sparse or each.is_meta:
             return f"{key} is not an ordinary tensor"
-    for kind in type(policy).__mro__:
+    for kind in type(parts.policy).__mro__:
         if kind.__module__.startswith("lerobot."):
             break
         if name := next(filter(vars(kind).__contains__, _INFERENCE_METHODS), None):
             return f"{kind.__name__} has its own {name}"
-    if name := next(filter(vars(policy).__contains__, _INFERENCE_METHODS[2:]), None):
+    if name := next(filter(vars(parts.policy).__contains__, _INFERENCE_METHODS[2:]), None):
         return f"its {name} was replaced"
-    for place, module in _layers(policy):
+    for place, module in parts.layers:
         if module.training:
             return f"{place} is in training mode"
         for name in vars(module).keys() - _OF_EVERY_MODULE:
@@ -103,16 +119,6 @@ def _replaces_method(module: nn.Module, name: str, value: object) -> bool:
     method = getattr(type(module), name, None)
     wrapped = getattr(value, "_torchdynamo_orig_callable", value)
     return isinstance(method, FunctionType) and getattr(wrapped, "__func__", None) is not method
-
-
-def _layers(policy: nn.Module) -> Iterator[tuple[str, nn.Module]]:
-    """Yield its modules, without the policy itself or torch.compile's wrappers, which compute nothing."""
-    modules = islice(policy.named_modules(), 1, None)
-    return ((name, module) for name, module in modules if "_orig_mod" not in module._modules)
-
-
-def _tensors(policy: nn.Module) -> Iterator[tuple[str, Tensor]]:
-    return chain(policy.named_parameters(), policy.named_buffers())
 
 
 def _attributes(module: nn.Module) -> list[tuple[str, object]]:

@@ -16,7 +16,7 @@ from vlachunk.files import remembered
 from vlachunk.models.devices import return_freed_memory, rounds_float32_products
 from vlachunk.models.kernels.library import cpu_description
 from vlachunk.policies.lerobot.adapter import Adapter, Cameras
-from vlachunk.policies.lerobot.changes import code_key, hooks_of, structure_of, weights_digest
+from vlachunk.policies.lerobot.changes import PolicyParts, code_key, hooks_of, structure_of, weights_digest
 from vlachunk.policies.lerobot.sampler import StagedSampler
 from vlachunk.policies.lerobot.weights import UnsupportedModelError, WeightConverter, free_weights, in_float32
 
@@ -42,7 +42,7 @@ def checked_sampler(
 
     with checking(converter.device):
         # On a GPU the comparison is quick, and its chunk captures the graphs.
-        is_kept = converter.device.type == "cpu" and not hooks_of(adapter.policy)
+        is_kept = converter.device.type == "cpu" and not hooks_of(PolicyParts(adapter.policy))
         mismatch = remembered("check", _key(adapter, converter, frames), compare) if is_kept else compare()
         if mismatch:
             raise UnsupportedModelError(mismatch.decode())
@@ -92,9 +92,10 @@ def describe_mismatch(chunk: Tensor, expected: Tensor, precisions: Iterable[str]
 
 def verdict_key(policy: nn.Module, skipped_weights: tuple[str, ...] = ()) -> tuple[object, ...]:
     """Return what every verdict depends on: the policy, the machine and the software."""
+    parts = PolicyParts(policy)
     return (
-        code_key(structure_of(policy)),
-        weights_digest(policy, skipped_weights),
+        code_key(structure_of(parts)),
+        weights_digest(parts, skipped_weights),
         rounds_float32_products(),
         cpu_description(),
         _software(),

@@ -38,6 +38,7 @@ ADAPTERS: dict[str, type[Adapter]] = {
 WRITERS: dict[str, type[CachedWriter]] = {"pi0_fast": Pi0FastWriter, "nat_vla": NatVlaWriter}
 
 
+@torch.inference_mode(False)  # or the check could not run LeRobot's guidance on the weights
 def load_lerobot(folder: Path, options: Options) -> Model:
     kind = policy_type(folder) or ""
     if kind in WRITERS:
