@@ -23,7 +23,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     add = parser.add_argument
     add("--host", default="127.0.0.1", help="0.0.0.0 lets other machines in, with a key (default: 127.0.0.1)")
     add("--port", type=whole_number(0, 65_535), default=8000, help="0 takes any that is free (default: 8000)")
-    add("--threads", type=whole_number(1, 1024), help="torch's CPU threads (default: every core but one)")
+    add("--threads", type=whole_number(1, 1024), help="(default: every core; for a small policy, all but one)")
     add("--seed", type=whole_number(0, 2**32), help="an episode's nth request draws from this plus n")
     add_flags(parser, rename_map="{an openpi client's key: the policy's}", task="if one sends no prompt")
     add = parser.add_argument_group("access").add_argument
