@@ -85,7 +85,7 @@ def try_spoiled_chunks(folder: str, out: Path, seed: int) -> str:
     import torch
 
     from vlachunk.policies.folders import find_policy
-    from vlachunk.policies.lerobot.relaxed import load_flow_draft
+    from vlachunk.policies.lerobot.stored_draft import load_flow_draft
     from vlachunk.training.distill_flow import Calibration, describe_calibration, measure_audit, try_audit
     from vlachunk.training.recipe import load_recipe
     from vlachunk.training.segments import EpisodePlayer

@@ -4,6 +4,7 @@
     uv run --group benchmarks benchmarks/runtimes.py ours               # only LeRobot and our two ways in
     uv run --group benchmarks benchmarks/runtimes.py precision          # each one's distance from float32
     uv run --group benchmarks benchmarks/runtimes.py start              # first chunk and peak memory
+    uv run --group benchmarks benchmarks/runtimes.py export             # an export's speed and start
     uv run --group benchmarks --with nncf benchmarks/runtimes.py int8   # ours and OpenVINO's, which are lossy
     uv run --group benchmarks benchmarks/runtimes.py tokens             # int8's error in the image tokens
     uv run --group benchmarks benchmarks/runtimes.py floor              # SmolVLA against its matmuls alone
@@ -555,6 +556,50 @@ def compare_starts(folder: Path, count: int) -> Iterator[str]:
         yield f"| {name} | {first} | {np.median(runs.ms[1:]) / 1000:.1f} | {max(runs.results[1:]):.2f} |"
 
 
+FIRST_EXPORTED_CHUNK = """
+import sys, vlachunk
+policy = vlachunk.load_policy(sys.argv[1], device="cpu")
+policy.predict(policy.spec.stand_in_observation(), "Go.")
+"""
+
+
+def compare_export(folder: Path, count: int) -> Iterator[str]:
+    """The export is made beside the checkpoint, and is given LeRobot's noise."""
+    from unittest.mock import patch
+
+    from vlachunk.bench.timer import time_calls
+
+    exported = folder.with_name(f"{folder.name}-exported")
+    if not exported.exists():
+        export = ["export", f"--policy={folder}", f"--out={exported}"]
+        subprocess.run([sys.executable, "-m", "vlachunk", *export], check=True)
+
+    def torchs_noise(shape: tuple[int, ...]) -> np.ndarray:
+        return np.stack([torch.randn(shape[1:]).numpy() for _ in range(shape[0])])
+
+    modes = {FLOAT32: RUNTIMES[FLOAT32](folder), "Exported": load_policy(exported)}
+    calls = [(frame, seed) for seed, frame in enumerate(observations(count))]
+    with patch("numpy.random.standard_normal", torchs_noise):
+        seeded_modes = {name: partial(seeded, predict) for name, predict in modes.items()}
+        timings = time_calls(seeded_modes, calls, seed=0, warm_ups=1)
+    del modes, seeded_modes
+    commands = {
+        FLOAT32: [__file__, "one-chunk", f"--policy={folder}", f"--runtime={FLOAT32}"],
+        "Exported": ["-c", FIRST_EXPORTED_CHUNK, exported],
+    }
+    starters = {
+        name: partial(subprocess.run, [sys.executable, *command], check=True, capture_output=True)
+        for name, command in commands.items()
+    }
+    starts = time_calls(starters, [()] * 2, seed=0, warm_ups=1)
+    yield "| | ms | Against LeRobot | Distance | A new process to its first chunk, s |"
+    for name, timing in timings.items():
+        speed_up = np.median(timings[FLOAT32].ms) / np.median(timing.ms)
+        distance = distances(timing.results, timings[FLOAT32].results).max()
+        start_s = np.median(starts[name].ms) / 1000
+        yield f"| {name} | {np.median(timing.ms):.0f} | {speed_up:.2f}x | {distance:.1e} | {start_s:.1f} |"
+
+
 COMPARISONS = {  # each with its usual number of turns
     "speed": (partial(compare_speed, with_rivals=True), 11),
     "ours": (partial(compare_speed, with_rivals=False), 11),
@@ -564,6 +609,7 @@ COMPARISONS = {  # each with its usual number of turns
     "precision": (compare_precision, 20),
     "speculation": (compare_speculation, 7),
     "start": (compare_starts, 5),
+    "export": (compare_export, 11),
 }
 
 

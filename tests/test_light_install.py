@@ -2,11 +2,11 @@
 
 import json
 import subprocess
-import sys
 import tomllib
 from pathlib import Path
 
 import pytest
+from environments import LIGHT, make_environment, size_of
 from servers import PATIENCE_S, counting, in_thread
 
 ROOT = Path(__file__).parents[1]
@@ -37,18 +37,12 @@ def test_it_is_the_same_release_with_some_of_the_same_dependencies():
 
 @pytest.fixture(scope="module")
 def programs(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("light")
-    uv = [sys.executable, "-m", "uv", "--quiet"]
-    subprocess.run([*uv, "venv", "--python", sys.executable, folder], check=True)
-    install = ["pip", "install", "--reinstall-package", "vlachunk-light", "--compile-bytecode"]
-    subprocess.run([*uv, *install, "--python", folder / "bin" / "python", ROOT / "light"], check=True)
-    return folder / "bin"
+    return make_environment(tmp_path_factory.mktemp("light"), LIGHT)
 
 
 @pytest.mark.slow
 def test_it_is_under_200_mb(programs):
-    files = (path for path in programs.parent.rglob("*") if path.is_file() and not path.is_symlink())
-    assert sum(path.stat().st_size for path in files) < 200e6
+    assert size_of(programs.parent) < 200e6
 
 
 @pytest.mark.slow

@@ -10,7 +10,7 @@ from cpu import needs_kernels
 from diffusers import DDIMScheduler
 from fakes import TICK_S
 from tiny_flow import apart, seeded
-from tiny_lerobot import Reference, save_policy
+from tiny_lerobot import Reference, lerobots_chunk, save_policy
 from tiny_types import ENVIRONMENT, STATE, TASK, observe, ours, save_type
 
 from vlachunk import VlachunkError, accelerate, load_policy
@@ -77,18 +77,6 @@ def frames(cameras, seed):
     rng = np.random.default_rng(seed)
     pixels = {name: rng.integers(256, size=shape, dtype=np.uint8) for name, shape in cameras.items()}
     return {"pixels": pixels, "agent_pos": rng.uniform(0, 30, 6).astype(np.float32)}
-
-
-def lerobots_chunk(reference, observation):
-    """What `select_action` plays from this observation, after those in its history."""
-    policy = reference.policy
-    policy.reset()
-    for earlier in observation.get("history", ()) if policy.config.n_obs_steps > 1 else ():
-        policy._queues["action"].append(torch.zeros(1, policy.config.action_feature.shape[0]))
-        reference.actions(earlier, TASK, 1)
-    first = reference.actions(observation, TASK, 1)
-    rest = [reference.actions(observation, TASK, 1) for _ in range(policy.count_queued_actions())]
-    return np.concatenate([first, *rest])
 
 
 @pytest.mark.parametrize(

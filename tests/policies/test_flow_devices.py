@@ -15,7 +15,7 @@ from vlachunk.bench.pass_cost import count_host_waits
 from vlachunk.bench.random_flow import SIZES, RandomFlow
 from vlachunk.models import devices as graphs
 from vlachunk.models.kernels.backend import Backend
-from vlachunk.policies.flow.draft import Auditor
+from vlachunk.policies.flow.draft import make_auditor
 from vlachunk.policies.flow.engine import Camera, FlowEngine, FlowRequest
 from vlachunk.policies.flow.network import NoisyRows
 
@@ -144,13 +144,13 @@ def test_drafts_are_audited_in_graphs_that_the_first_chunk_captures(kind, flows,
     guess = torch.randn(model.config.chunk_size, 6)
     moves = []
     for engine in (model.engine, FlowEngine(model.engine.network, CPU, fixed_shapes=True)):
-        auditor = Auditor(engine, model.target.layout, (0.3, 0.5), 1.0, torch.ones(6))
+        auditor = make_auditor(engine, model.target.layout, (0.3, 0.5), 1.0, torch.ones(6))
         engine.prepare_audits(2)
         next(engine.sample(request_of(model, 0)))
         count = len(captures)
 
         def audit(context, auditor=auditor):
-            moves.append(auditor.moves(context, guess))
+            moves.append(auditor.moves(context, guess.numpy()))
 
         assert not list(engine.sample(request_of(model, 1, "Go"), needs_steps=audit))
         assert len(captures) == count

@@ -14,8 +14,8 @@ from vlachunk import VlachunkError, load_policy
 from vlachunk.control.clocks import work_of
 from vlachunk.control.draft import known_values
 from vlachunk.control.messages import Reset
-from vlachunk.policies.flow.draft import Auditor, FlowDraftNetwork, audit_noise
-from vlachunk.policies.lerobot.relaxed import FlowDraftConfig, StoredDraft
+from vlachunk.policies.flow.draft import FlowDraftNetwork, audit_noise, make_auditor
+from vlachunk.policies.lerobot.stored_draft import FlowDraftConfig, StoredDraft
 from vlachunk.policies.weights import copy_without_draft, target_digest
 from vlachunk.training.segments import distillation_targets
 
@@ -69,9 +69,9 @@ def test_diffusions_audit_is_one_pass_and_its_schedulers_own_estimate(prediction
     diffusion, actions = Reference(folder).policy.diffusion, torch.rand(8, JOINTS)
     stages = model.target.stages
     context = stages.encode(batch := model.batch(with_history(0), TASK))
-    auditor = Auditor(stages, model.target.layout, [0.3], 1.0, torch.ones(JOINTS))
+    auditor = make_auditor(stages, model.target.layout, [0.3], 1.0, torch.ones(JOINTS))
     with patch.object(stages, "denoise", wraps=stages.denoise) as passes:
-        (moves,) = auditor.moves(context, actions)
+        (moves,) = torch.tensor(auditor.moves(context, actions.numpy()))
     ((_, noisy, timestep),) = (each.args for each in passes.call_args_list)
 
     scheduler = diffusion.noise_scheduler

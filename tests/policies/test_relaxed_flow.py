@@ -20,9 +20,10 @@ from vlachunk import Controller, VlachunkError, accelerate, load_policy
 from vlachunk.control.clocks import work_of
 from vlachunk.control.draft import run_draft
 from vlachunk.control.messages import Proposal, Request, Reset
-from vlachunk.policies.flow.draft import DraftSize, FlowDraftNetwork, distances
-from vlachunk.policies.lerobot import relaxed as auditing
-from vlachunk.policies.lerobot.relaxed import load_flow_draft
+from vlachunk.policies import relaxed as auditing
+from vlachunk.policies.audit import distances
+from vlachunk.policies.flow.draft import DraftSize, FlowDraftNetwork
+from vlachunk.policies.lerobot.stored_draft import load_flow_draft
 from vlachunk.policies.weights import write_part
 from vlachunk.types import STATE
 
@@ -70,14 +71,15 @@ def test_the_audit_is_lerobots_expert_on_the_same_frame(kind, models, flows):
     request = model.adapter.request(model.batch(observe(), TASK))
     list(
         model.engine.sample(
-            request, needs_steps=lambda context: found.append(auditor.moves(context, actions))
+            request,
+            needs_steps=lambda context: found.append(torch.tensor(auditor.moves(context, actions.numpy()))),
         )
     )
 
     plain, velocities = load_policy(flows[kind], "plain", **CPU).session.model, []
     flow = plain.policy.model
     flow.action_out_proj.register_forward_hook(lambda *call: velocities.append(call[2][0, :, :6]))
-    noise = auditor.noise
+    noise = torch.tensor(auditor.noise)
     for level, move in zip((0.3, 0.5), *found, strict=True):
         fixed = {
             "sample_noise": lambda *_, n=noise: n[None],
@@ -238,10 +240,10 @@ def test_the_tolerance_multiplies_the_threshold(drafted_flows, monkeypatch):
 
 
 def test_a_drift_counts_whole_a_spike_counts_a_fifth_and_a_fast_move_may_be_off_by_more():
-    spike, drift = torch.zeros(1, 32, 2), torch.full((1, 32, 2), 0.3)
+    spike, drift = np.zeros((1, 32, 2)), np.full((1, 32, 2), 0.3)
     spike[0, 2, 1] = -2
     assert distances(spike, drift[0], ())[:4].tolist() == pytest.approx([2 / 32, 2 / 31, 0.4, 0])
-    actions = torch.full((32, 2), -0.5)
+    actions = np.full((32, 2), -0.5)
     assert distances(drift, actions, [0])[0] == pytest.approx(0.3)
     assert distances(drift, actions, [0, 1])[0] == pytest.approx(0.1)
 

@@ -9,7 +9,8 @@ import torch
 
 from vlachunk.models.pretrained import Decoder
 from vlachunk.speculation import depth as planning
-from vlachunk.speculation.depth import CostCurve, DynamicDepth, measure_costs
+from vlachunk.speculation.costs import CostCurve
+from vlachunk.speculation.depth import DynamicDepth, measure_costs
 from vlachunk.speculation.loop import decode
 from vlachunk.speculation.types import DecodeRequest, SequenceState
 from vlachunk.text.drafts import Lookup, ModelDraft

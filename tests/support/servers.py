@@ -72,9 +72,9 @@ def in_thread(served, **settings):
 
 
 @contextmanager
-def in_process(*flags, env=None):
+def in_process(*flags, env=None, python=sys.executable):
     """`vlachunk serve`, with its `url`."""
-    command = [sys.executable, "-m", "vlachunk", "serve", "--port", "0", "--device", "cpu", *map(str, flags)]
+    command = [python, "-m", "vlachunk", "serve", "--port", "0", "--device", "cpu", *map(str, flags)]
     with subprocess.Popen(
         command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, env=env
     ) as child:

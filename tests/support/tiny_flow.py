@@ -15,7 +15,7 @@ from tokenizers import Regex, Tokenizer, models, pre_tokenizers
 from transformers import AutoConfig, AutoProcessor, PreTrainedTokenizerFast
 
 from vlachunk.policies.flow.draft import FlowDraftNetwork
-from vlachunk.policies.lerobot.relaxed import FlowDraftConfig, StoredDraft
+from vlachunk.policies.lerobot.stored_draft import FlowDraftConfig, StoredDraft
 from vlachunk.policies.weights import copy_without_draft, target_digest
 
 VLM = "HuggingFaceTB/SmolVLM2-500M-Video-Instruct"

@@ -2,6 +2,7 @@
 
 import json
 
+import numpy as np
 import torch
 from lerobot.configs import FeatureType, PolicyFeature, PreTrainedConfig
 from lerobot.policies import (
@@ -84,6 +85,18 @@ class Reference:
                 self.after(self.policy.select_action(self.batch(observation, task))) for _ in range(count)
             ]
         return torch.cat(steps).numpy()
+
+
+def lerobots_chunk(reference, observation, task="pick it up"):
+    """What `select_action` plays from this observation, after those in its history."""
+    policy = reference.policy
+    policy.reset()
+    for earlier in observation.get("history", ()) if policy.config.n_obs_steps > 1 else ():
+        policy._queues["action"].append(torch.zeros(1, policy.config.action_feature.shape[0]))
+        reference.actions(earlier, task, 1)
+    first = reference.actions(observation, task, 1)
+    rest = [reference.actions(observation, task, 1) for _ in range(policy.count_queued_actions())]
+    return np.concatenate([first, *rest])
 
 
 def edit_tensors(path, change):

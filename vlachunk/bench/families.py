@@ -14,7 +14,7 @@ from tqdm import tqdm
 from vlachunk.bench.inputs import random_requests, require_room
 from vlachunk.bench.int8_cost import format_int8_cost, measure_int8_cost
 from vlachunk.bench.native import OBSERVATIONS, measure_actions
-from vlachunk.bench.stages import benchmark_stages, format_stage_rows
+from vlachunk.bench.stages import BenchMode, benchmark_stages, format_stage_rows
 from vlachunk.bench.timer import large_observations
 from vlachunk.files import Json
 from vlachunk.models.devices import resolve_dtype
@@ -39,7 +39,7 @@ def choose_measure(options: Namespace) -> tuple[Callable[[Namespace, torch.devic
     """Also whether the policy decodes tokens. Then it is timed on one thread, beside the cost of a pass."""
     policy = LoadedPolicy(options.policy, Options(trust_remote_code=options.trust_remote_code))
     measure = _MEASURES.get(policy.family.name, _measure_stages)
-    return partial(measure, policy), measure is not _measure_stages
+    return partial(measure, policy), measure in (_measure_native, _measure_tokens)
 
 
 def _measure_native(policy: LoadedPolicy, options: Namespace, device: torch.device) -> Iterator[Json]:
@@ -97,7 +97,17 @@ def _measure_stages(policy: LoadedPolicy, options: Namespace, device: torch.devi
         yield {"policy_cost": compared.profile(requests[0])}
 
 
-_MEASURES = {"native": _measure_native, "tokens": _measure_tokens}  # any other family is timed by stages
+def _measure_exported(policy: LoadedPolicy, options: Namespace, device: torch.device) -> Iterator[Json]:
+    requests = requests_for(policy.spec, options, large_observations(options, device))
+    model = LoadedPolicy(policy.folder, Options(device=options.device)).load_model()
+    modes = [BenchMode(f"exact, {model.backend_names}", model.session().predict, is_baseline=True)]
+    rows = benchmark_stages(modes, requests, options.seed, torch.device("cpu"), policy.spec.replan_ticks)
+    print(f"\n{format_stage_rows(rows)}\n")
+    yield {"lerobot_policy": rows}
+
+
+# Any other family is timed by stages.
+_MEASURES = {"native": _measure_native, "tokens": _measure_tokens, "exported": _measure_exported}
 
 
 def _loading(options: Namespace, device: torch.device) -> Options:

@@ -30,11 +30,13 @@ from vlachunk.files import Json
 from vlachunk.models.devices import free_memory_bytes, has_fast_bfloat16, release_memory, synchronize
 from vlachunk.models.kernels.backend import Backend, backend_names
 from vlachunk.models.kernels.choice import choose_backend
-from vlachunk.policies.flow.draft import Auditor, DraftSize, FlowDraftNetwork
+from vlachunk.policies.audit import Auditor
+from vlachunk.policies.flow.draft import DraftSize, FlowDraftNetwork, make_auditor
 from vlachunk.policies.flow.engine import Camera, FlowEngine, FlowNetwork, FlowRequest
 from vlachunk.policies.flow.network import NoisyRows, PrefixCache
+from vlachunk.policies.layout import ChunkLayout
 from vlachunk.policies.schedules import EulerSchedule
-from vlachunk.policies.stages import ChunkLayout, StageRunner
+from vlachunk.policies.stages import StageRunner
 from vlachunk.spec import REPLAN_TICKS
 from vlachunk.speculation.acceptance import DEFAULT_REFRESH
 from vlachunk.types import ACTION, IMAGE_PREFIX, STATE, Chunk, Observation, Query
@@ -230,7 +232,7 @@ def untrained_draft(engine: FlowEngine, cameras: int, rows: int, joints: int) ->
 
     engine.prepare_audits(len(_LEVELS))
     layout = ChunkLayout(rows, joints, slice(0, None), EulerSchedule(STEPS))
-    return guess, Auditor(engine, layout, _LEVELS, 1.0, torch.ones(joints))
+    return guess, make_auditor(engine, layout, _LEVELS, 1.0, torch.ones(joints))
 
 
 def best_case_mode(guess: RunDraft, auditor: Auditor, engine: FlowEngine, prepare: MakeRequest) -> BenchMode:
@@ -238,7 +240,7 @@ def best_case_mode(guess: RunDraft, auditor: Auditor, engine: FlowEngine, prepar
 
     def audit_and_drive(observation: Observation, task: str) -> Chunk:
         def audit(context: PrefixCache) -> bool:
-            auditor.moves(context, torch.from_numpy(guess(observation, task)))
+            auditor.moves(context, guess(observation, task))
             return False
 
         list(engine.sample(prepare(observation, task), needs_steps=audit))

@@ -20,10 +20,10 @@ from vlachunk.policies.flow.engine import FlowRequest
 from vlachunk.policies.folders import DRAFT_FOLDER
 from vlachunk.policies.lerobot.flow import ExactFlow
 from vlachunk.policies.lerobot.model import LeRobotModel, LeRobotSession
-from vlachunk.policies.lerobot.relaxed import RelaxedModel
 from vlachunk.policies.lerobot.tokens import LeRobotTokens, TokenModel
 from vlachunk.policies.loading import LoadedPolicy
 from vlachunk.policies.options import Options
+from vlachunk.policies.relaxed import RelaxedModel
 from vlachunk.policies.tokens.drafts import load_token_draft
 from vlachunk.policies.tokens.writers import TokenPolicy
 from vlachunk.tables import format_number, format_table
@@ -73,6 +73,7 @@ def continuous_modes(folder: Path, options: Options) -> Comparison:
 def _staged_profile(relaxed: RelaxedModel, query: Query) -> Json:
     """Return median times in ms, interleaved. Encoding is all before the first step, processors included."""
     model = relaxed.exact
+    assert isinstance(model, LeRobotModel)
     stages = model.target.stages
     layout = model.target.layout
     batch = model.batch(*query)
@@ -154,6 +155,7 @@ def _load_with_draft(folder: Path, options: Options) -> tuple[LeRobotModel, Rela
     decoding = "relaxed" if (folder / DRAFT_FOLDER).exists() else options.decoding
     model = LoadedPolicy(folder, replace(options, decoding=decoding)).load_model()
     if isinstance(model, RelaxedModel):
+        assert isinstance(model.exact, LeRobotModel)
         return model.exact, model
     assert isinstance(model, LeRobotModel)
     return model, None

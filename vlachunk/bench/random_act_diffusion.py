@@ -1,7 +1,7 @@
 """What LeRobot's default ACT and Diffusion policies cost here, with random weights. It needs no LeRobot."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
 from itertools import pairwise
@@ -29,8 +29,9 @@ from vlachunk.models.resnet import ResidualBlock, ResNet
 from vlachunk.policies.act import ActNetwork, ActStages, Attention, CameraEncoder, TransformerLayer
 from vlachunk.policies.diffusion import network as diffusion
 from vlachunk.policies.diffusion.sampler import DiffusionSampler
+from vlachunk.policies.layout import ChunkLayout
 from vlachunk.policies.schedules import DiffusionSchedule
-from vlachunk.policies.stages import ChunkLayout, StageRunner
+from vlachunk.policies.stages import StageRunner, draw_noise, on_host
 from vlachunk.types import STATE, Chunk, Observation
 
 _JOINTS = 6
@@ -178,11 +179,16 @@ def _random_diffusion(layers: _RandomLayers, runner: StageRunner) -> Predict:
     network = diffusion.DiffusionNetwork(_HISTORY, STATE, encoders, None, _random_unet(layers))
     stages = diffusion.DiffusionStages(network, runner)
     # An untrained network says nothing of how often guesses are right, so every step has a pass of its own.
-    sampler = DiffusionSampler(stages, layers.device, 1, "float32")
+    sampler = DiffusionSampler(on_host(stages), 1, "float32")
     alphas_cumprod = np.linspace(0.99, 0.01, _STEPS, dtype=np.float32)
     schedule = DiffusionSchedule(alphas_cumprod, np.arange(_STEPS)[::-1].copy(), True, True, 1.0)
     layout = ChunkLayout(_HORIZON, _JOINTS, _DIFFUSION_ROWS, schedule)
-    return lambda inputs: sampler.sample(stages.encode(inputs), layout, 1)[0][:, _DIFFUSION_ROWS]
+
+    def predict(inputs: Mapping[str, Tensor]) -> Tensor:
+        actions, _ = sampler.sample(stages.encode(inputs), layout, draw_noise(layout, 1, layers.device))
+        return torch.from_numpy(actions)
+
+    return predict
 
 
 def _random_unet(layers: _RandomLayers) -> diffusion.UNet:

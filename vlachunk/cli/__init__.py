@@ -10,8 +10,8 @@ from vlachunk.cli.arguments import take_lerobot_flags
 from vlachunk.errors import InstallError, VlachunkError
 
 _COMMANDS = (
-    *("demo", "rollout", "robot", "serve", "inspect", "recover", "eval", "generate", "bench"),
-    *("collect", "train", "distill", "migrate", "doctor"),
+    *("demo", "rollout", "robot", "ros", "serve", "inspect", "recover", "eval", "generate", "bench"),
+    *("collect", "train", "distill", "export", "migrate", "doctor"),
 )
 
 

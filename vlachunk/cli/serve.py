@@ -3,6 +3,7 @@
 import logging
 import os
 import signal
+import sys
 from argparse import ArgumentParser, Namespace
 from contextlib import closing
 
@@ -23,7 +24,9 @@ def add_arguments(parser: ArgumentParser) -> None:
     add = parser.add_argument
     add("--host", default="127.0.0.1", help="0.0.0.0 lets other machines in, with a key (default: 127.0.0.1)")
     add("--port", type=whole_number(0, 65_535), default=8000, help="0 takes any that is free (default: 8000)")
-    add("--threads", type=whole_number(1, 1024), help="(default: every core; for a small policy, all but one)")
+    add(
+        "--threads", type=whole_number(1, 1024), help="(default: every core; for a small policy, all but one)"
+    )
     add("--seed", type=whole_number(0, 2**32), help="an episode's nth request draws from this plus n")
     add_flags(parser, rename_map="{an openpi client's key: the policy's}", task="if one sends no prompt")
     add = parser.add_argument_group("access").add_argument
@@ -74,9 +77,11 @@ def run(options: Namespace) -> None:
 
 
 def _set_threads(count: int | None, is_large: bool) -> None:
-    import torch
-
+    """torch and our ONNX graphs both read the variable, but torch only as it is imported."""
     from vlachunk.remote.process import inference_threads
 
     if count or "OMP_NUM_THREADS" not in os.environ:
-        torch.set_num_threads(count or inference_threads(is_large))
+        count = count or inference_threads(is_large)
+        os.environ["OMP_NUM_THREADS"] = str(count)
+        if torch := sys.modules.get("torch"):
+            torch.set_num_threads(count)

@@ -14,8 +14,8 @@ from torch import Tensor
 
 from vlachunk.errors import InputError
 from vlachunk.lerobot_plugin.configuration_vlachunk import VlachunkConfig, refuse_training
+from vlachunk.policies.draft_inputs import Batch
 from vlachunk.policies.folders import find_policy
-from vlachunk.policies.lerobot.draft_inputs import Batch
 from vlachunk.policies.loading import load_policy
 from vlachunk.spec import REPLAN_TICKS
 from vlachunk.types import IMAGE_PREFIX, STATE, Observation

@@ -94,14 +94,17 @@ class Stored(Linear):
         self._by_onednn = packs(weight, torch.float32) and _works(Packed)
 
     def __call__(self, x: Tensor) -> Tensor:
-        if self._by_onednn and x.dtype == torch.float32:  # MKL is slower on AMD's CPUs
+        if self._suits_onednn(x):  # MKL is slower on AMD's CPUs
             return _by_onednn(x, *self._like(x), gelu=False)
         return torch.nn.functional.linear(x, *self._like(x))
 
     def then_gelu(self, x: Tensor) -> Tensor:
-        if self._by_onednn and x.dtype == torch.float32:
+        if self._suits_onednn(x):
             return _by_onednn(x, *self._like(x), gelu=True)
         return super().then_gelu(x)
+
+    def _suits_onednn(self, x: Tensor) -> bool:
+        return self._by_onednn and x.dtype == torch.float32 and not torch.compiler.is_exporting()
 
     def _like(self, x: Tensor) -> tuple[Tensor, Tensor | None]:
         return self._weight.to(x.dtype), None if self._bias is None else self._bias.to(x.dtype)

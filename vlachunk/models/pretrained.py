@@ -24,7 +24,8 @@ from vlachunk.models.kernels.backend import Backend, LayerWeights
 from vlachunk.models.linear import KERNELS, TOKEN_ROWS, Linear, packs
 from vlachunk.models.llama import Llama, LlamaShape
 from vlachunk.models.target import LlamaTarget
-from vlachunk.speculation.depth import MOST_MEASURED_TOKENS, CostCurve, measure_costs
+from vlachunk.speculation.costs import MOST_MEASURED_TOKENS, CostCurve
+from vlachunk.speculation.depth import measure_costs
 from vlachunk.speculation.types import Target
 
 _TUNED_TYPES = ("llama", "mistral", "qwen2")

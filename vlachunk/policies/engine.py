@@ -1,7 +1,7 @@
 """The engine: it holds the requests in flight, and lets them join and leave a model's passes."""
 
 import time
-from collections.abc import Collection, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from operator import attrgetter
 from typing import Protocol
@@ -156,3 +156,19 @@ class OneAtATime:
 
     def _answer(self, job: Job) -> Iterator[Chunk]:
         yield from job.session.answer(job.request)
+
+
+class SeededTurns(OneAtATime):
+    """For a policy that draws its noise from a global generator."""
+
+    def __init__(self, set_seed: Callable[[int], object]) -> None:
+        super().__init__()
+        self._set_seed = set_seed
+
+    def _answer(self, job: Job) -> Iterator[Chunk]:
+        self._seed(job)
+        yield from super()._answer(job)
+
+    def _seed(self, job: Job) -> None:
+        if job.seed is not None:
+            self._set_seed(job.seed)

@@ -15,6 +15,7 @@ FORMAT_VERSION = 3
 CONFIG_FILE = "config.json"
 _FINGERPRINTED = (".safetensors", "config.json", "processor.json")
 DRAFT_FOLDER = "draft"
+EXPORT_KIND = "vlachunk_export"
 
 
 def is_address(source: object) -> bool:
@@ -28,7 +29,8 @@ def find_policy(
     """One in the working directory wins over a bundled policy of the same name."""
     if is_address(source):
         raise InputError("This needs the policy's own files, and a server's address gives only its actions.")
-    require_installed("torch")
+    if not _may_be_exported(source):
+        require_installed("torch")
     names = {path.parent.name: path.parent for path in sorted(bundled("policies").glob(f"*/{CONFIG_FILE}"))}
     advice = "A folder or a Hub id (owner/name) also works."
     unknown = f"{describe_unknown('policy', str(source), names)} {advice}"
@@ -40,6 +42,12 @@ def find_policy(
     }
     at = {"revision": revision} if revision else {}
     return _within_a_run(find_folder(source, HUB_ID, unknown, **wanted, **at))
+
+
+def _may_be_exported(source: object) -> bool:
+    """Return whether it is a folder that needs no torch. A damaged one gets its own error later."""
+    folder = Path(source).expanduser() if isinstance(source, str | os.PathLike) else None
+    return bool(folder and any(folder.glob("*.onnx*")))
 
 
 def fingerprint(folder: Path) -> str:

@@ -20,7 +20,14 @@ from vlachunk.control.runners import BasePolicy
 from vlachunk.errors import ChunkError, InputError, logger, require_choice
 from vlachunk.files import Json, read_json
 from vlachunk.policies.engine import Model
-from vlachunk.policies.folders import CONFIG_FILE, DRAFT_FOLDER, find_policy, fingerprint, is_address
+from vlachunk.policies.folders import (
+    CONFIG_FILE,
+    DRAFT_FOLDER,
+    EXPORT_KIND,
+    find_policy,
+    fingerprint,
+    is_address,
+)
 from vlachunk.policies.lerobot.folder import policy_type, read_lerobot_spec
 from vlachunk.policies.native.config import read_native_spec
 from vlachunk.policies.options import Options
@@ -87,6 +94,18 @@ def _describe_native(folder: Path, overrides: Json | None) -> PolicySpec:
             "--replan-ticks sets how many of a chunk's actions run."
         )
     return read_native_spec(folder)
+
+
+def _describe_exported(folder: Path, overrides: Json | None) -> PolicySpec:
+    from vlachunk.policies.exported.format import read_export_spec
+
+    return read_export_spec(folder, overrides)
+
+
+def _load_exported(folder: Path, options: Options) -> Model:
+    from vlachunk.policies.exported.loading import load_exported
+
+    return load_exported(folder, options)
 
 
 def _load_native(folder: Path, options: Options) -> Model:
@@ -156,8 +175,17 @@ _NATIVE = Family(
     stores_joints=True,
     title="A vlachunk policy",
 )
+_EXPORTED = replace(
+    _DENOISING,
+    name="exported",
+    describe=_describe_exported,
+    load=_load_exported,
+    speculates_steps=True,
+    title="An exported policy",
+)
 FAMILIES = {
     "vlachunk": _NATIVE,
+    EXPORT_KIND: _EXPORTED,
     "pi0_fast": _TOKENS,
     "nat_vla": _TOKENS,
     "smolvla": _FLOW,
@@ -208,8 +236,8 @@ class LoadedPolicy(BasePolicy):
     @property
     def is_large(self) -> bool:
         """Whether its chunks take long enough to gain from every core."""
-        weights = list(self.folder.glob("model*.safetensors"))  # which an adapter of a large model lacks
-        return not weights or sum(path.stat().st_size for path in weights) >= _LARGE_BYTES
+        is_adapter = (self.folder / "adapter_config.json").exists()  # of a large model
+        return is_adapter or sum(path.stat().st_size for path in self.folder.iterdir()) >= _LARGE_BYTES
 
     @property
     def decodings(self) -> tuple[str, ...]:

@@ -3,9 +3,12 @@
 import math
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple, Protocol
+from typing import TYPE_CHECKING, ClassVar, NamedTuple, Protocol
 
 import numpy as np
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 _MAX_NOISELESS_STEPS = 10  # DDPM's hundred are only needed for the noise that it adds
 
@@ -24,6 +27,8 @@ class NoiseLevel(NamedTuple):
 
 
 class Schedule(Protocol):
+    time_dtype: ClassVar[type[np.number]]
+
     @property
     def steps(self) -> int:
         """The number of steps in an exact chunk."""
@@ -43,6 +48,7 @@ class Schedule(Protocol):
 class EulerSchedule:
     """A flow from noise at time 1 to actions at time 0. The network predicts the velocity."""
 
+    time_dtype: ClassVar[type[np.number]] = np.float32
     steps: int
 
     @property
@@ -51,6 +57,16 @@ class EulerSchedule:
 
     def at_level(self, level: float) -> NoiseLevel:
         return NoiseLevel(level, 1.0, 1.0, -level)
+
+    def time(self, step: int) -> float:
+        return 1 + step * (-1 / self.steps)
+
+    def advance[Array: ("Tensor", np.ndarray)](
+        self, step: int, sample: Array, velocity: Array, prefix: Array, pull: Array
+    ) -> Array:
+        """Return the next step's input. Real-time chunking guides each row to the `prefix`, by its `pull`."""
+        predicted = sample - self.time(step) * velocity
+        return sample - (velocity + pull * (predicted - prefix)) / self.steps
 
 
 class StepGains(NamedTuple):
@@ -66,6 +82,7 @@ class StepGains(NamedTuple):
 class DiffusionSchedule:
     """The steps of diffusers' `DDPMScheduler` and `DDIMScheduler`. Samples are float32 arrays."""
 
+    time_dtype: ClassVar[type[np.number]] = np.int64
     alphas_cumprod: np.ndarray  # float32 [training timesteps]
     timesteps: np.ndarray  # int64 [steps], falling
     adds_noise: bool  # DDPM does, and DDIM does not

@@ -2,15 +2,16 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
+from functools import partial
 from threading import RLock
 from typing import Protocol
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from vlachunk.models.devices import Graphs, cuda_precision, upload
-from vlachunk.policies.schedules import Schedule
+from vlachunk.policies.layout import ChunkLayout, HostDenoiser, as_array
 
 
 class Denoiser[Context](Protocol):
@@ -31,34 +32,24 @@ class Stages[Context](Denoiser[Context], Protocol):
         ...
 
 
-@dataclass(frozen=True)
-class ChunkLayout:
-    """What a policy's stages work on."""
+def on_host[Context](denoiser: Denoiser[Context]) -> HostDenoiser[Context]:
+    """Return its passes as a function of NumPy arrays, which is how the samplers and the audit take them."""
 
-    rows: int
-    size: int  # of a row, which may be padded beyond the robot's joints
-    executed: slice  # the rows that are the chunk, from the observation's own tick on
-    schedule: Schedule | None = None  # None if the policy takes no steps
-    max_audit_levels: int = 1  # the levels of noise that an audit may try at once
-    takes_batches: bool = True  # whether observations with different instructions can share a batch
+    def denoise(context: Context, x: np.ndarray, t: np.ndarray) -> np.ndarray:
+        return as_array(denoiser.denoise(context, torch.from_numpy(x), torch.from_numpy(t)))
 
-    @property
-    def steps(self) -> int:
-        return self.schedule.steps if self.schedule else 0
+    return denoise
 
 
-def predict_actions[Context](
-    denoiser: Denoiser[Context], schedule: Schedule, context: Context, noisy: Tensor, levels: list[float]
-) -> Tensor:
-    """Return the clean actions that one pass predicts, for chunks [n, rows, size] at n levels of noise.
-
-    At a level from 0 to 1, a noisy chunk is `level * noise + (1 - level) * actions`. Both are on the host.
-    """
-    times, *factors = zip(*map(schedule.at_level, levels), strict=True)
-    input_scale, input_gain, output_gain, limit = torch.tensor(factors)[..., None, None]
-    x = noisy * input_scale
-    output = denoiser.denoise(context, x, torch.tensor(times)).float().cpu()
-    return (input_gain * x + output_gain * output).clamp(-limit, limit)
+def draw_noise(
+    layout: ChunkLayout, batch_size: int, device: torch.device, start: Tensor | None = None
+) -> np.ndarray:
+    """Return a chunk's noise as LeRobot draws it, [draws, batch, rows, size]. `start` replaces the first."""
+    shape = (batch_size, layout.rows, layout.size) if start is None else start.shape
+    draw = partial(torch.randn, shape, dtype=torch.float32, device=device)
+    # One call for each step, as a single large one would give other numbers.
+    first = draw() if start is None else start.to(device, torch.float32)
+    return torch.stack([first, *(draw() for _ in range(layout.noise_draws - 1))]).numpy(force=True)
 
 
 class StageRunner:
@@ -80,6 +71,9 @@ class StageRunner:
 
     @contextmanager
     def running(self) -> Iterator[None]:
+        if torch.compiler.is_exporting():
+            yield
+            return
         without_autocast = torch.autocast(self.device.type, enabled=False)
         with (
             self._turn,

@@ -12,7 +12,8 @@ from vlachunk.errors import InputError
 from vlachunk.models.devices import free_memory_bytes
 from vlachunk.models.pretrained import Decoder
 from vlachunk.speculation.acceptance import DYNAMIC, DraftSource, require_depth
-from vlachunk.speculation.depth import CostCurve, DynamicDepth
+from vlachunk.speculation.costs import CostCurve
+from vlachunk.speculation.depth import DynamicDepth
 from vlachunk.speculation.drafters import DraftToken, StepwiseDrafter
 from vlachunk.speculation.loop import Verified, decode, token_scores
 from vlachunk.speculation.types import DecodeRequest, SequenceState, Target

@@ -15,10 +15,12 @@ from torch import Tensor
 from vlachunk.control.draft import DraftWeights, run_draft
 from vlachunk.errors import InputError
 from vlachunk.files import Json
-from vlachunk.policies.flow.draft import LEAST_ROWS, Auditor, FlowDraftNetwork, accepted_rows, distances
+from vlachunk.policies.audit import LEAST_ROWS, accepted_rows, distances
+from vlachunk.policies.flow.draft import FlowDraftNetwork, make_auditor
+from vlachunk.policies.layout import as_array
 from vlachunk.policies.lerobot.adapter import PlainModel
-from vlachunk.policies.lerobot.model import LeRobotModel, as_array
-from vlachunk.policies.lerobot.relaxed import FlowDraftConfig, StoredDraft
+from vlachunk.policies.lerobot.model import LeRobotModel
+from vlachunk.policies.lerobot.stored_draft import FlowDraftConfig, StoredDraft
 from vlachunk.policies.weights import copy_without_draft, target_digest
 from vlachunk.sim.env import Simulation
 from vlachunk.sim.scenes import find_scene
@@ -181,7 +183,9 @@ def try_audit(
     size = draft.size
     weights = draft.arrays()
     layout = model.target.layout
-    auditors = [Auditor(model.target.stages, layout, LEVELS, noise, draft.actions.std) for noise in NOISES]
+    auditors = [
+        make_auditor(model.target.stages, layout, LEVELS, noise, draft.actions.std) for noise in NOISES
+    ]
     is_position = torch.tensor([joint not in speeds for joint in range(size.joints)])
 
     def in_robot_units(chunk: Tensor) -> np.ndarray:
@@ -200,8 +204,10 @@ def try_audit(
                 # Any draft knows where the arm is, so an audit must tell apart more than that.
                 other_motion = other + is_position * (own - other)[layout.executed][0]
                 chunks = [own, drafted, other, own * signs, other_motion]
-                moves = [torch.stack([by.moves(found.context, each) for by in auditors]) for each in chunks]
-                executed = (torch.stack(each)[..., layout.executed, :].numpy() for each in (chunks, moves))
+                moves = [
+                    np.stack([by.moves(found.context, chunk.numpy()) for by in auditors]) for chunk in chunks
+                ]
+                executed = (np.stack(values)[..., layout.executed, :] for values in (chunks, moves))
                 errors = np.abs(in_robot_units(drafted) - in_robot_units(own))
                 trials.append((*executed, np.int64(index), errors))
         columns = map(np.stack, zip(*trials, strict=True))
@@ -244,7 +250,7 @@ def _judge_draft(
     return DraftVerdict(
         model.spec,
         errors=trials["errors"].numpy(),
-        passed=np.array([accepted_rows(rows, calibration.threshold) > 0 for rows in drafts]),
+        passed=np.array([accepted_rows(rows.tolist(), calibration.threshold) > 0 for rows in drafts]),
         segments=len(trials["segment"].unique()),
         inference_s=time_chunk(model),
         audit_cost=len(calibration.levels) / steps if steps else 0.0,
@@ -253,7 +259,9 @@ def _judge_draft(
 
 def measure_audit(trials: Trials, scale: Tensor, calibration: Calibration) -> Json:
     distance = _distances(trials, scale, calibration)
-    accepted = torch.tensor([accepted_rows(each, calibration.threshold) for each in distance.flatten(0, 1)])
+    accepted = torch.tensor(
+        [accepted_rows(each.tolist(), calibration.threshold) for each in distance.flatten(0, 1)]
+    )
     rows = dict(zip(KINDS, accepted.view(-1, len(KINDS)).T, strict=True))
     is_wrong = dict(zip(KINDS, _is_clearly_wrong(trials, scale).T, strict=True))
 
@@ -298,7 +306,7 @@ def _distances(trials: Trials, scale: Tensor, calibration: Calibration) -> Tenso
     moves = trials["moves"][:, :, NOISES.index(calibration.noise)][
         :, :, [LEVELS.index(each) for each in calibration.levels]
     ]
-    return distances(moves, trials["chunks"] / scale, calibration.speeds)
+    return torch.from_numpy(distances(moves.numpy(), (trials["chunks"] / scale).numpy(), calibration.speeds))
 
 
 def _is_clearly_wrong(trials: Trials, scale: Tensor) -> Tensor:

@@ -18,8 +18,9 @@ from vlachunk.control.draft import DraftInput, DraftWeights, run_draft
 from vlachunk.errors import InputError
 from vlachunk.observations import History
 from vlachunk.policies.flow.draft import DraftSize, FlowDraftNetwork
-from vlachunk.policies.lerobot.model import LeRobotModel, as_array, stacked_batches
-from vlachunk.policies.stages import ChunkLayout, Stages, predict_actions
+from vlachunk.policies.layout import ChunkLayout, as_array, predict_actions
+from vlachunk.policies.lerobot.model import LeRobotModel, stacked_batches
+from vlachunk.policies.stages import Stages, on_host
 from vlachunk.sim.env import EnvOptions, Simulation, training_rng
 from vlachunk.sim.scenes import find_scene
 from vlachunk.spec import REPLAN_TICKS
@@ -75,8 +76,10 @@ def distillation_targets[Context](
         return context.float().cpu()
     chunks = (torch.randn if from_noise else torch.zeros)(batch_size, layout.rows, layout.size)
     for level, lower in pairwise(torch.linspace(1, 0, layout.schedule.noiseless_steps + 1).tolist()):
-        predicted = predict_actions(stages, layout.schedule, context, chunks, [level] * batch_size)
-        chunks = predicted.lerp(chunks, lower / level)
+        predicted = predict_actions(
+            on_host(stages), layout.schedule, context, chunks.numpy(), [level] * batch_size
+        )
+        chunks = torch.from_numpy(predicted).lerp(chunks, lower / level)
     return chunks
 
 

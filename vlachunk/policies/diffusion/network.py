@@ -90,7 +90,7 @@ class UNet:
             x = _run_blocks(blocks, torch.cat([x, skips.pop()], dim=3), condition)
             x = upsample(x) if upsample else x
         x = self.backend.group_norm(self.last.convolution(x), self.last.norm, "mish")
-        return self.to_actions(x.flatten(0, 2).float()).unflatten(0, (len(x), -1))
+        return self.to_actions(x.flatten(0, 2).float()).unflatten(0, (-1, x.shape[2]))
 
 
 def _run_blocks(blocks: Sequence[FilmBlock], x: Tensor, condition: Tensor) -> Tensor:
@@ -109,7 +109,7 @@ def upsampling(backend: Backend, filters: Tensor, bias: Tensor, rows: int) -> Ca
     convolution = backend.convolution(ConvolutionWeights(both_rows, bias.repeat(2), rows, padding=(0, 1)))
 
     def upsample(x: Tensor) -> Tensor:
-        return convolution(x).reshape(len(x), 1, -1, len(bias))[:, :, 1:-1].contiguous()
+        return convolution(x).unflatten(3, (2, -1)).flatten(2, 3)[:, :, 1:-1].contiguous()
 
     return upsample
 
@@ -157,7 +157,7 @@ class DiffusionStages(Stages[Tensor]):
 
     def denoise(self, context: Tensor, x: Tensor, t: Tensor) -> Tensor:
         runner = self.runner
-        count = len(x)
+        count = x.shape[0]  # not `len`, which would fix it in an exported graph
         if runner.graphs and len(context) == 1:  # each size is a graph of its own, so only a few are used
             spare = (1 << (count - 1).bit_length()) - count
             x = pad(x, (0, 0, 0, 0, 0, spare))

@@ -1,22 +1,22 @@
-"""Samples a Diffusion policy's chunk from its stages, with the noise that LeRobot would draw."""
+"""Samples a Diffusion policy's chunk from its denoiser and its noise. It needs no torch."""
 
 import time
 from functools import partial
 
 import numpy as np
-import torch
-from torch import Tensor
 
+from vlachunk.control.messages import RelativeCost
 from vlachunk.policies.diffusion.speculation import (
     MAX_DYNAMIC_WINDOW,
     DynamicWindow,
     WindowCost,
     denoise_chunk,
 )
+from vlachunk.policies.layout import ChunkLayout, HostDenoiser
 from vlachunk.policies.schedules import DiffusionSchedule
-from vlachunk.policies.stages import ChunkLayout, Stages
 from vlachunk.speculation.acceptance import DYNAMIC
-from vlachunk.speculation.depth import CostCurve, measure_curve
+from vlachunk.speculation.costs import CostCurve, measure_curve
+from vlachunk.types import Work
 
 # For a guessed step's input, as a share of the noise in it. Each adds less error than its precision allows.
 TOLERANCES = {"float32": 5e-5, "int16": 2e-3, "tf32": 2e-3, "bfloat16": 1e-2, "int8": 1e-2}
@@ -25,40 +25,43 @@ _MIN_MEASURED_WINDOW = 4
 
 
 class DiffusionSampler[Context]:
-    def __init__(
-        self, stages: Stages[Context], device: torch.device, depth: int | str, precision: str
-    ) -> None:
+    def __init__(self, denoise: HostDenoiser[Context], depth: int | str, precision: str) -> None:
         """`depth` is the number of steps in a pass, or "dynamic". `precision` is a key of `TOLERANCES`."""
-        self.stages = stages
         self.assumed_cost: WindowCost | None = None  # in place of the measured one
-        self._device = device
-        self._depth = depth
+        self._denoiser = denoise
+        self.depth = depth
         self._tolerance = TOLERANCES[precision]
         self._measured_costs: dict[tuple[int, ...], CostCurve] = {}  # by the shape of a chunk
 
+    def assume_cost(self, pass_cost: RelativeCost | None, rows: int) -> None:
+        """Plan by this cost of a pass over so many rows, of which a step has `rows`."""
+        if pass_cost is None:
+            self.assumed_cost = None
+        elif pass_cost(0) == 0:
+            # With no simulated latency there is nothing to save, and a measured cost would not repeat.
+            # A cost that grows in step with the window makes the sampler take single steps.
+            self.assumed_cost = float
+        else:
+            self.assumed_cost = lambda window: pass_cost(window * rows)
+
     def sample(
-        self, context: Context, layout: ChunkLayout, batch_size: int, noise: Tensor | None = None
-    ) -> tuple[Tensor, list[int]]:
-        """Return the chunks [batch, rows, size] on the host, and the number of steps in each pass."""
+        self, context: Context, layout: ChunkLayout, noise: np.ndarray
+    ) -> tuple[np.ndarray, tuple[Work, ...]]:
+        """Return the executed rows [batch, rows, size] and the passes. `noise` is [draws, batch, ...]."""
         schedule = layout.schedule
         assert isinstance(schedule, DiffusionSchedule)
-        shape = (batch_size, layout.rows, layout.size) if noise is None else noise.shape
-        draw = partial(torch.randn, shape, dtype=torch.float32, device=self._device)
-        # One call for each step, as a single large one would give other numbers.
-        start = draw() if noise is None else noise.to(self._device, torch.float32)
-        drawn = torch.stack([start, *(draw() for _ in range(schedule.noise_draws))]).numpy(force=True)
-        window = self._window(context, schedule, drawn[0])
+        window = self._window(context, schedule, noise[0])
         denoise = partial(self._denoise, context)
-        actions, windows = denoise_chunk(schedule, denoise, drawn[0], drawn[1:], window, self._tolerance)
-        return torch.from_numpy(actions), windows
+        actions, windows = denoise_chunk(schedule, denoise, noise[0], noise[1:], window, self._tolerance)
+        return actions[:, layout.executed], tuple(Work("pass", steps * layout.rows) for steps in windows)
 
     def _window(
         self, context: Context, schedule: DiffusionSchedule, start: np.ndarray
     ) -> int | DynamicWindow:
         if len(start) > 1 or not schedule.adds_noise:  # a batch already shares its passes
             return 1
-        if self._depth != DYNAMIC:
-            return max(1, int(self._depth))
+        if self.depth != DYNAMIC:
+            return max(1, int(self.depth))
         if schedule.steps < _MIN_SPECULATED_STEPS:
             return 1
         return DynamicWindow(self.assumed_cost or self.measured_cost(context, start))
@@ -77,6 +80,5 @@ class DiffusionSampler[Context]:
         return self._measured_costs[sample.shape]
 
     def _denoise(self, context: Context, samples: np.ndarray, timesteps: np.ndarray) -> np.ndarray:
-        times = torch.from_numpy(timesteps.repeat(samples.shape[1]))
-        outputs = self.stages.denoise(context, torch.from_numpy(samples).flatten(0, 1), times)
-        return outputs.numpy(force=True).reshape(samples.shape)
+        flat = samples.reshape(-1, *samples.shape[2:])
+        return self._denoiser(context, flat, timesteps.repeat(samples.shape[1])).reshape(samples.shape)

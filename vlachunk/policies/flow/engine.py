@@ -138,7 +138,9 @@ class FlowEngine(StageRunner):
         network = self.network
         batch = len(request.words)
         sizes = map(network.vision.tokens, images)
-        (opening, closing), is_used = network.markers, request.is_word.any(0)
+        opening, closing = network.markers
+        # An exported graph has one length of prompt, so it keeps the padding.
+        is_used = slice(None) if torch.compiler.is_exporting() else request.is_word.any(0)
         is_word = request.is_word[:, is_used]
         always = torch.ones(batch, 1, dtype=torch.bool)
         pieces = []  # in LeRobot's order: whether it is an image, and which of its tokens are real
@@ -153,11 +155,12 @@ class FlowEngine(StageRunner):
         padding = max(0, room - words.shape[1])
         pieces += [(False, pad(is_word, (0, padding))), (False, always[:, : bool(network.backbone.state_in)])]
         is_real = torch.cat([real for _, real in pieces], dim=1)
-        is_image = torch.cat([torch.full(real.shape[1:], image) for image, real in pieces])
         positions = torch.where(is_real, is_real.cumsum(1) - 1, HIDDEN)
         scales = torch.full((words.shape[1] + padding,), network.word_scale)
         scales[: len(markers)] = 1
-        in_our_order = torch.cat([positions[:, is_image], positions[:, ~is_image]], dim=1)
+        by_piece = zip(pieces, positions.split([real.shape[1] for _, real in pieces], dim=1), strict=True)
+        images_first = sorted(by_piece, key=lambda pair: not pair[0][0])
+        in_our_order = torch.cat([own for _, own in images_first], dim=1)
         parts = (pad(words, (0, padding)), scales, in_our_order, request.state.float())
         return PrefixTokens(*map(self.upload, parts))
 
@@ -176,4 +179,4 @@ class FlowEngine(StageRunner):
 
 
 def _is_seen(camera: Camera) -> bool:
-    return camera.frames is not None and bool(camera.present.any())
+    return camera.frames is not None and (torch.compiler.is_exporting() or bool(camera.present.any()))

@@ -10,6 +10,7 @@ from torch.nn.functional import interpolate, pad, silu
 
 from vlachunk.models.kernels.backend import Activated, Backend, Norm, Rotation
 from vlachunk.models.linear import Linear
+from vlachunk.policies.schedules import EulerSchedule
 
 _BIAS_ALIGNMENT = 16  # of its rows, or CUDA's fused attention copies it at every call
 HIDDEN = -1  # the position of a token that nothing may attend to
@@ -243,9 +244,7 @@ class TimeEncoding:
     def table(self, steps: int, device: torch.device) -> Tensor:
         """Return the codes [steps + 1, ...] for each step's time from 1 down, and then for 0."""
         if steps not in self._tables:
-            times = torch.tensor(
-                [1 + step * (-1 / steps) for step in range(steps)] + [0], dtype=torch.float32
-            )
+            times = torch.tensor([*map(EulerSchedule(steps).time, range(steps)), 0], dtype=torch.float32)
             self._tables[steps] = self.codes(self.sinusoids(times).to(device))
         return self._tables[steps]
 
@@ -370,6 +369,7 @@ class Expert:
         held = None if rows.held is None else rows.held[..., None]
         actions = rows.noise if held is None else torch.where(held, rows.prefix, rows.noise)
         table = self.timing.table(steps, actions.device)
+        schedule = EulerSchedule(steps)
         written: Earlier = []
         for step in range(steps):
             if earlier and own:
@@ -381,9 +381,7 @@ class Expert:
             velocity = self._velocity(x, norms, memories, sight).view(actions.shape)
             if not is_last:
                 written.append([each.clone() for each in own])
-            ending = torch.add(actions, velocity, alpha=step / steps - 1)
-            velocity = torch.addcmul(velocity, ending - rows.prefix, rows.pull[..., step, None])
-            actions = torch.add(actions, velocity, alpha=-1 / steps)
+            actions = schedule.advance(step, actions, velocity, rows.prefix, rows.pull[..., step, None])
             actions = actions if held is None else torch.where(held, rows.prefix, actions)
         return actions, written
 

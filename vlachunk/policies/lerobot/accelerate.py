@@ -18,17 +18,19 @@ from torch import Tensor
 from vlachunk.errors import InputError, logger, require_choice
 from vlachunk.models.devices import rounds_float32_products
 from vlachunk.models.lowering import LoweredModule
+from vlachunk.policies.draft_inputs import Batch
 from vlachunk.policies.folders import find_policy
 from vlachunk.policies.lerobot import changes, checking
 from vlachunk.policies.lerobot.adapter import Adapter
-from vlachunk.policies.lerobot.draft_inputs import Batch
 from vlachunk.policies.lerobot.families import ADAPTERS, WRITERS
 from vlachunk.policies.lerobot.flow import FlowAdapter
 from vlachunk.policies.lerobot.lowering import checked_lowering
-from vlachunk.policies.lerobot.relaxed import AuditedDraft, StoredDraft, load_flow_draft
-from vlachunk.policies.lerobot.sampler import Sampler, Sampling, StagedSampler, as_actions
+from vlachunk.policies.lerobot.sampler import StagedSampler, as_actions
+from vlachunk.policies.lerobot.stored_draft import StoredDraft, load_flow_draft
 from vlachunk.policies.lerobot.weights import UnsupportedModelError, WeightConverter
 from vlachunk.policies.options import Options
+from vlachunk.policies.relaxed import AuditedDraft
+from vlachunk.policies.sampling import Sampler, Sampling
 from vlachunk.spec import USUAL_RATE_HZ
 from vlachunk.speculation.acceptance import DYNAMIC, require_depth
 from vlachunk.types import DECODINGS, LOSSY_DECODINGS, STATE, decoding_label
@@ -339,7 +341,11 @@ class _Staged(_Accelerated):
         if self._draft.fits(self.policy):
             chunk_s = self.policy.config.n_action_steps / USUAL_RATE_HZ  # as LeRobot's loop plays it
             drafted = AuditedDraft(
-                sampler, sampler.draft_reader, self._draft.stored, self._adapter.options, chunk_s
+                sampler,
+                sampler.draft_reader,
+                self._draft.stored.for_layout(sampler.layout),
+                self._adapter.options,
+                chunk_s,
             )
             self._drafting = drafted.sampler(sampler)
         elif "draft" not in self._warned:

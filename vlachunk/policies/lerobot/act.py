@@ -13,10 +13,10 @@ from torch.nn import functional
 
 from vlachunk.models.kernels.backend import Activation, Backend
 from vlachunk.policies.act import ActNetwork, ActStages, Attention, CameraEncoder, TransformerLayer
+from vlachunk.policies.draft_inputs import Batch
+from vlachunk.policies.layout import ChunkLayout
 from vlachunk.policies.lerobot.adapter import Adapter, TunedSampler
-from vlachunk.policies.lerobot.draft_inputs import Batch
 from vlachunk.policies.lerobot.resnet import convert_resnet
-from vlachunk.policies.lerobot.sampler import NeedsSteps, Sampled, Sampling, about
 from vlachunk.policies.lerobot.weights import (
     Part,
     UnsupportedModelError,
@@ -25,7 +25,7 @@ from vlachunk.policies.lerobot.weights import (
     layer_norm_of,
     require_type,
 )
-from vlachunk.policies.stages import ChunkLayout
+from vlachunk.policies.sampling import NeedsSteps, Sampled, Sampling, about
 from vlachunk.types import ENVIRONMENT_COLUMN, STATE, Work
 
 _ACTIVATIONS: dict[object, Activation] = {functional.relu: "relu", functional.gelu: "gelu"}

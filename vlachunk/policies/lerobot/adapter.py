@@ -13,12 +13,14 @@ from lerobot.policies import PreTrainedPolicy
 from torch import Tensor
 
 from vlachunk.models.kernels.backend import Backend
-from vlachunk.policies.lerobot.draft_inputs import Batch
+from vlachunk.policies.draft_inputs import Batch
+from vlachunk.policies.layout import ChunkLayout
 from vlachunk.policies.lerobot.model import LeRobotModel
-from vlachunk.policies.lerobot.sampler import OwnSampler, Sampler, Sampling, StagedSampler
+from vlachunk.policies.lerobot.sampler import OwnSampler, StagedSampler
 from vlachunk.policies.lerobot.weights import UnsupportedModelError, WeightConverter
 from vlachunk.policies.options import Options
-from vlachunk.policies.stages import ChunkLayout, Stages
+from vlachunk.policies.sampling import Sampler, Sampling
+from vlachunk.policies.stages import Stages
 from vlachunk.spec import Shape
 
 _FOR_TRAINING = ("optimizer_", "scheduler_", "time_sampling_", "compile_", "train_", "freeze_", "gradient_")
@@ -83,6 +85,14 @@ class Adapter:
             key: torch.rand(1, *leading, *shapes[key], generator=rng).to(self.device)
             for key in sorted(shapes)
         }
+
+    def word_embeddings(self, sampler: StagedSampler) -> Tensor | None:
+        """Return the table [vocabulary, width] by which its draft reads the instruction, if it has one."""
+        return None
+
+    def rtc_pull(self, delay: int, horizon: int) -> Tensor:
+        """Return how hard real-time chunking guides each row at each step, [rows, steps]."""
+        raise NotImplementedError
 
     def cast(self, dtype: torch.dtype) -> None:
         """Make LeRobot's code run in this precision, where the config's `dtype` does not."""

@@ -26,25 +26,20 @@ from vlachunk.policies.diffusion.network import (
     upsampling,
 )
 from vlachunk.policies.diffusion.sampler import DiffusionSampler
+from vlachunk.policies.draft_inputs import Batch
+from vlachunk.policies.layout import ChunkLayout
 from vlachunk.policies.lerobot.adapter import Adapter, Cameras, TunedSampler
-from vlachunk.policies.lerobot.draft_inputs import Batch
 from vlachunk.policies.lerobot.resnet import convert_resnet
-from vlachunk.policies.lerobot.sampler import (
-    NeedsSteps,
-    OwnSampler,
-    Sampled,
-    Sampler,
-    Sampling,
-    about,
-)
+from vlachunk.policies.lerobot.sampler import OwnSampler
 from vlachunk.policies.lerobot.weights import (
     UnsupportedModelError,
     WeightConverter,
     group_norm_of,
     require_type,
 )
+from vlachunk.policies.sampling import NeedsSteps, Sampled, Sampler, Sampling, about
 from vlachunk.policies.schedules import DiffusionSchedule
-from vlachunk.policies.stages import ChunkLayout
+from vlachunk.policies.stages import draw_noise, on_host
 from vlachunk.types import ENVIRONMENT_COLUMN, STATE, Work
 
 if TYPE_CHECKING:  # importing it would load diffusers for every policy
@@ -281,18 +276,10 @@ class _UNetConverter:
 class DiffusionChunkSampler(TunedSampler[DiffusionStages]):
     def __init__(self, adapter: Diffusion, stages: DiffusionStages, precision: str) -> None:
         super().__init__(adapter, stages, [stages.network.unet.backend])
-        self.sampler = DiffusionSampler(stages, stages.runner.device, adapter.options.depth, precision)
+        self.sampler = DiffusionSampler(on_host(stages), adapter.options.depth, precision)
 
     def assume_cost(self, pass_cost: RelativeCost | None) -> None:
-        rows = self.adapter.config.horizon
-        if pass_cost is None:
-            self.sampler.assumed_cost = None
-        elif pass_cost(0) == 0:
-            # With no simulated latency there is nothing to save, and a measured cost would not repeat.
-            # A cost that grows in step with the window makes the sampler take single steps.
-            self.sampler.assumed_cost = lambda window: float(window)
-        else:
-            self.sampler.assumed_cost = lambda window: pass_cost(window * rows)
+        self.sampler.assume_cost(pass_cost, self.adapter.config.horizon)
 
     def sample(
         self,
@@ -305,6 +292,6 @@ class DiffusionChunkSampler(TunedSampler[DiffusionStages]):
         context = self.stages.encode(batch)
         if needs_steps and not needs_steps(context):
             return
-        denoised, windows = self.sampler.sample(context, layout, len(context), sampling.get("noise"))
-        passes = (Work("pass", window * layout.rows) for window in windows)
-        yield Sampled(denoised[:, layout.executed], about((*self.encoding_work(batch), *passes)))
+        noise = draw_noise(layout, len(context), self.stages.runner.device, sampling.get("noise"))
+        actions, passes = self.sampler.sample(context, layout, noise)
+        yield Sampled(torch.from_numpy(actions), about(self.encoding_work(batch) + passes))

@@ -20,12 +20,13 @@ from vlachunk.policies.lerobot.loading import WithoutRandomWeights, load_weights
 from vlachunk.policies.lerobot.lowering import lowering_or_plain
 from vlachunk.policies.lerobot.model import LeRobotModel
 from vlachunk.policies.lerobot.pi0 import Pi0, Pi05
-from vlachunk.policies.lerobot.relaxed import RelaxedModel, load_flow_draft
 from vlachunk.policies.lerobot.sampler import OwnSampler
 from vlachunk.policies.lerobot.smolvla import SmolVla
+from vlachunk.policies.lerobot.stored_draft import load_flow_draft
 from vlachunk.policies.lerobot.tokens import CachedWriter, NatVlaWriter, Pi0FastWriter, TokenModel
 from vlachunk.policies.lerobot.weights import UnsupportedModelError, WeightConverter
 from vlachunk.policies.options import Options
+from vlachunk.policies.relaxed import RelaxedModel
 from vlachunk.types import LOSSY_DECODINGS
 
 ADAPTERS: dict[str, type[Adapter]] = {
@@ -45,7 +46,9 @@ def load_lerobot(folder: Path, options: Options) -> Model:
         return TokenModel(folder, options, WRITERS[kind])
     draft = load_flow_draft(folder) if options.decoding in LOSSY_DECODINGS else None
     model = _load_tuned(folder, options, kind) if kind in ADAPTERS else _load_lowered(folder, options)
-    return RelaxedModel(model, draft, options) if draft and not isinstance(model, PlainModel) else model
+    if draft is None or isinstance(model, PlainModel):
+        return model
+    return RelaxedModel(model, draft.for_layout(model.target.layout), options)
 
 
 def _load_tuned(folder: Path, options: Options, kind: str) -> LeRobotModel:

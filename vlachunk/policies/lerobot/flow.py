@@ -19,9 +19,11 @@ from torch.nn.utils.rnn import pad_sequence
 
 from vlachunk.control.draft import DraftInput, views_of
 from vlachunk.control.messages import RelativeCost, Request
-from vlachunk.policies.engine import Batcher, Job, Outcome
+from vlachunk.policies.draft_inputs import Batch, DraftReader
+from vlachunk.policies.engine import Batcher, Job, Outcome, SeededTurns
 from vlachunk.policies.flow.engine import Camera, FlowEngine, FlowNetwork, FlowRequest
 from vlachunk.policies.flow.network import NoisyRows, PrefixCache
+from vlachunk.policies.layout import ChunkLayout
 from vlachunk.policies.lerobot.adapter import (
     Adapter,
     BuildSampler,
@@ -30,20 +32,14 @@ from vlachunk.policies.lerobot.adapter import (
     TunedModel,
     TunedSampler,
 )
-from vlachunk.policies.lerobot.draft_inputs import Batch, DraftReader
-from vlachunk.policies.lerobot.model import LeRobotModel, LeRobotSession, Prepared, SeededTurns
-from vlachunk.policies.lerobot.sampler import (
-    NeedsSteps,
-    OwnSampler,
-    Sampled,
-    Sampler,
-    Sampling,
-    about,
-)
+from vlachunk.policies.lerobot.model import LeRobotModel, LeRobotSession
+from vlachunk.policies.lerobot.sampler import OwnSampler, StagedSampler
 from vlachunk.policies.lerobot.weights import UnsupportedModelError, WeightConverter
 from vlachunk.policies.options import Options
+from vlachunk.policies.sampling import NeedsSteps, Sampled, Sampler, Sampling, about
 from vlachunk.policies.schedules import EulerSchedule
-from vlachunk.policies.stages import ChunkLayout, Stages
+from vlachunk.policies.session import Prepared
+from vlachunk.policies.stages import Stages
 from vlachunk.types import ACTION, STATE, Work
 
 FIRST_ROWS = 8  # past the committed ones, in a chunk's first delivery
@@ -126,6 +122,13 @@ class FlowAdapter(Adapter):
                 "inference_delay": 1,
             }
         yield {key: value.to(self.device) for key, value in batch.items()}, sampling
+
+    def word_embeddings(self, sampler: StagedSampler) -> Tensor:
+        assert isinstance(sampler, ExactSampler)
+        return sampler.engine.network.backbone.embeddings
+
+    def rtc_pull(self, delay: int, horizon: int) -> Tensor:
+        return self.rows(1, inference_delay=delay, prev_chunk_left_over=torch.zeros(horizon, 1)).pull[0]
 
     def network(self, converter: WeightConverter) -> FlowNetwork:
         raise NotImplementedError
@@ -391,7 +394,7 @@ class FlowBatcher(SeededTurns):
     """A lone request streams. Those that wait meanwhile make the next batch."""
 
     def __init__(self, model: ExactFlow, most: int) -> None:
-        super().__init__()
+        super().__init__(torch.manual_seed)
         self._model = model
         self._most = most
 

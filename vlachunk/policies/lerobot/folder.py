@@ -27,7 +27,15 @@ _STATISTICS = {
     "QUANTILE10": ("q10", "q90"),
 }
 _SCALING_STEPS = ("normalizer_processor", "unnormalizer_processor")
-_WORDLESS_STEPS = (*_SCALING_STEPS, "rename_observations_processor", "to_batch_processor", "device_processor")
+_WORDLESS_STEPS = (
+    *_SCALING_STEPS,
+    *(
+        "rename_observations_processor",
+        "to_batch_processor",
+        "device_processor",
+        "relative_actions_processor",
+    ),
+)
 _LANGUAGE_SETTING = re.compile("vlm|qwen|(?<!con)text_|(?<!action_)tokenizer|language|prompt|instruction")
 _RESIZING_SETTINGS = (
     *("resize_imgs_with_padding", "image_resolution", "resize_shape"),

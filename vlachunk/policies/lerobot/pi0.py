@@ -9,6 +9,7 @@ from torch import Tensor
 
 from vlachunk.models.kernels.backend import Norm
 from vlachunk.models.linear import Linear
+from vlachunk.policies.draft_inputs import Batch
 from vlachunk.policies.flow.engine import Camera, FlowNetwork
 from vlachunk.policies.flow.network import (
     Expert,
@@ -19,7 +20,6 @@ from vlachunk.policies.flow.network import (
     TimeInNorms,
     VisionTower,
 )
-from vlachunk.policies.lerobot.draft_inputs import Batch
 from vlachunk.policies.lerobot.flow import FlowAdapter
 from vlachunk.policies.lerobot.weights import WeightConverter, heads_of, norms_of, stored_dtype
 

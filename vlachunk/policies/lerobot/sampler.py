@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, NamedTuple, Protocol, TypedDict, Unpack
+from typing import Unpack
 
 import numpy as np
 import torch
@@ -14,92 +14,35 @@ from lerobot.policies import PreTrainedPolicy
 from torch import Tensor
 from torch.nn.functional import pad
 
-from vlachunk.control.messages import RelativeCost
 from vlachunk.errors import PolicyError
 from vlachunk.models.kernels.backend import Backend
 from vlachunk.models.lowering import LoweredModule
-from vlachunk.policies.lerobot.draft_inputs import QUERIES, Batch, DraftReader
+from vlachunk.policies.draft_inputs import QUERIES, Batch
+from vlachunk.policies.layout import ChunkLayout
 from vlachunk.policies.lerobot.interception import CapturedDenoiser, InterceptedStages
+from vlachunk.policies.sampling import AuditableSampler, NeedsSteps, Sampled, Sampling, about
 from vlachunk.policies.schedules import EulerSchedule
-from vlachunk.policies.stages import ChunkLayout, Stages
+from vlachunk.policies.stages import Stages, on_host
 from vlachunk.spec import PolicySpec
-from vlachunk.types import ACTION, Chunk, Work
-
-type NeedsSteps = Callable[[Any], bool]
-"""It is given a request's context. If it says no, the steps may be left out, and then nothing is sampled."""
+from vlachunk.types import ACTION, Work
 
 
-class Sampling(TypedDict, total=False):
-    """The other arguments of `predict_action_chunk`."""
-
-    noise: Tensor | None
-    num_steps: int | None
-    inference_delay: int | None
-    prev_chunk_left_over: Tensor | None
-    execution_horizon: int | None
-
-
-class Sampled(NamedTuple):
-    actions: Tensor  # [batch, rows so far, joints], in the model's own units, on any device
-    about: Chunk  # all but its actions. Its work is that so far, for one request
-
-
-def about(work: tuple[Work, ...], **others: Any) -> Chunk:
-    passes, drafts = (sum(each.stage == stage for each in work) for stage in ("pass", "draft"))
-    return Chunk(np.empty(0), passes, drafts=drafts, listed_work=work, **others)
-
-
-class Sampler(Protocol):
-    def sample(self, batch: Batch, first_rows: int = 0, **sampling: Unpack[Sampling]) -> Iterator[Sampled]:
-        """The `first_rows` may come ahead of the rest. `sampling` is as `predict_action_chunk` takes it."""
-        ...
-
-    def reset(self) -> None:
-        """Forget the last episode."""
-        return
-
-    def assume_cost(self, pass_cost: RelativeCost | None) -> None:
-        """Plan by this cost of a pass over so many rows, as on a virtual clock. None is the measured cost."""
-        return
-
-    @property
-    def backends(self) -> Sequence[Backend]:
-        """Those that it runs on, or none if it runs LeRobot's own code as it is."""
-        return ()
-
-
-class StagedSampler(Sampler):
-    """A sampler whose stages a draft can learn from, and be audited by."""
-
-    draft_reader: DraftReader | None = None  # None has a draft read the raw frames
+class StagedSampler(AuditableSampler):
+    """A sampler on torch, whose stages a draft can learn from, and be audited by."""
 
     @property
     def stages(self) -> Stages:
         raise NotImplementedError
 
-    @property
-    def layout(self) -> ChunkLayout:
-        raise NotImplementedError
+    def denoise(self, context: object, x: np.ndarray, t: np.ndarray) -> np.ndarray:
+        return on_host(self.stages)(context, x, t)
 
-    def sample(
-        self,
-        batch: Batch,
-        first_rows: int = 0,
-        needs_steps: NeedsSteps | None = None,
-        **sampling: Unpack[Sampling],
-    ) -> Iterator[Sampled]:
-        raise NotImplementedError
-
-    def encoding_work(self, batch: Batch) -> tuple[Work, ...]:
-        """List the work that is done before the first denoising step."""
-        return (Work("encode"),)
+    def as_chunk(self, guess: np.ndarray) -> Tensor:
+        return self.actions(torch.tensor(guess)[None])
 
     def actions(self, denoised: Tensor) -> Tensor:
         """Turn a draft's [batch, rows of the layout, joints] into what `sample` would give."""
         return denoised[:, self.layout.executed]
-
-    def prepare_audits(self, levels: int) -> None:
-        """Expect passes over so many levels of noise, so that the first does not stall a robot."""
 
 
 @dataclass(eq=False)

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from vlachunk.models.kernels.backend import Norm
+from vlachunk.policies.draft_inputs import Batch
 from vlachunk.policies.flow.engine import Camera, FlowNetwork
 from vlachunk.policies.flow.network import Expert, ExpertLayer, Letterbox, VisionTower, rotary_frequencies
-from vlachunk.policies.lerobot.draft_inputs import Batch
 from vlachunk.policies.lerobot.flow import FlowAdapter
 from vlachunk.policies.lerobot.weights import Part, WeightConverter, heads_of, norms_of, stored_dtype
 from vlachunk.types import ACTION, STATE

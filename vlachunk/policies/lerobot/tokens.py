@@ -19,11 +19,13 @@ from vlachunk.errors import ChunkError
 from vlachunk.models.devices import resolve_place
 from vlachunk.models.linear import TOKEN_ROWS
 from vlachunk.models.lowering import LoweredModule
-from vlachunk.policies.lerobot.draft_inputs import Batch
+from vlachunk.policies.draft_inputs import Batch
+from vlachunk.policies.layout import as_array
 from vlachunk.policies.lerobot.loading import load_weights
 from vlachunk.policies.lerobot.lowering import lowering_or_plain
-from vlachunk.policies.lerobot.model import Continuation, LeRobotModel, LeRobotSession, as_array
+from vlachunk.policies.lerobot.model import LeRobotModel, LeRobotSession
 from vlachunk.policies.options import Options
+from vlachunk.policies.session import Continuation
 from vlachunk.policies.tokens.drafts import TokenDraft, load_token_draft
 from vlachunk.policies.tokens.writers import ProbeResults, TokenPolicy
 from vlachunk.types import ACTION, Chunk, Observation
@@ -97,7 +99,7 @@ class NatVlaWriter(CachedWriter):
         covering = next((steps for steps in tokenizer.prefix_token_counts if steps >= delay), 0)
         if delay and 0 < covering <= min(horizon, tokenizer.time_horizon - 1):
             rows = torch.arange(covering).clamp(max=len(rest) - 1)
-            self.forced = tokenizer.tokens_starting_with(rest[rows][None])[0].tolist()
+            self.forced = tokenizer.tokens_starting_with(torch.from_numpy(rest)[rows][None])[0].tolist()
 
     @staticmethod
     def output_weights(policy: PreTrainedPolicy) -> Tensor:

@@ -60,19 +60,20 @@ class WeightConverter:
     device: torch.device
     dtype: torch.dtype | None  # None rounds no more than LeRobot does
     owns: bool
+    backend: Backend | None = None  # in place of the fastest
 
     @property
     def allows_tf32(self) -> bool:
         return self.dtype != torch.float32
 
     def part(self, stored: torch.dtype, rows: int) -> Part:
-        return Part(choose_backend(self.device, stored, self.dtype), rows)
+        return Part(self.backend or choose_backend(self.device, stored, self.dtype), rows)
 
     def backend_for_convolutions(self, policy: nn.Module) -> Backend:
         """Return the backend for a whole ACT or Diffusion policy."""
         if any(weight.dtype != torch.float32 for weight in policy.parameters()):
             raise UnsupportedModelError("its weights are not float32")
-        return choose_backend(self.device, torch.float32, self.dtype, has_convolutions=True)
+        return self.backend or choose_backend(self.device, torch.float32, self.dtype, has_convolutions=True)
 
     def runner(self, fixed_shapes: bool) -> StageRunner:
         return StageRunner(self.device, fixed_shapes, self.allows_tf32)

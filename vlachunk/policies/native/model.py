@@ -30,7 +30,8 @@ from vlachunk.policies.native.network import (
 from vlachunk.policies.native.tokenizer import ActionTokenizer
 from vlachunk.policies.weights import Weights, blank, digest
 from vlachunk.spec import PolicySpec
-from vlachunk.speculation.depth import CostCurve, measure_costs
+from vlachunk.speculation.costs import CostCurve
+from vlachunk.speculation.depth import measure_costs
 from vlachunk.speculation.types import Target
 from vlachunk.types import Observation
 

@@ -12,7 +12,8 @@ from vlachunk.control.messages import RelativeCost, Request, Session
 from vlachunk.errors import ChunkError
 from vlachunk.policies.engine import Job, Outcome
 from vlachunk.speculation.acceptance import DYNAMIC, require_depth
-from vlachunk.speculation.depth import CostCurve, DynamicDepth
+from vlachunk.speculation.costs import CostCurve
+from vlachunk.speculation.depth import DynamicDepth
 from vlachunk.speculation.drafters import StepwiseDrafter
 from vlachunk.speculation.loop import Verified, begin, run_round
 from vlachunk.speculation.types import Drafter, SequenceState, Target

@@ -17,7 +17,8 @@ from vlachunk.policies.engine import Job, Outcome
 from vlachunk.policies.tokens.batcher import GrowingChunk, TokenBatcher, TokenSession
 from vlachunk.policies.tokens.drafts import ChunkDrafter
 from vlachunk.speculation.acceptance import DYNAMIC
-from vlachunk.speculation.depth import CostCurve, measure_costs
+from vlachunk.speculation.costs import CostCurve
+from vlachunk.speculation.depth import measure_costs
 from vlachunk.speculation.loop import Verified, validate
 from vlachunk.speculation.types import DecodeRequest, SequenceState
 from vlachunk.types import Chunk, Observation

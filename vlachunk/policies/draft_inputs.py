@@ -7,10 +7,10 @@ from itertools import pairwise
 from typing import Any, Protocol
 
 import numpy as np
-import torch
 
 from vlachunk.control.draft import DraftInput, views_of
 from vlachunk.observations import read_inputs
+from vlachunk.policies.layout import as_array
 from vlachunk.spec import PolicySpec
 from vlachunk.types import ENVIRONMENT_COLUMN, STATE
 
@@ -44,9 +44,9 @@ class RawFrameReader(DraftReader):
         """The state is the present one, and then how each earlier one differs, which shows the motion."""
         sizes = {STATE: self.spec.state_size, ENVIRONMENT_COLUMN: self.spec.environment_size}
         shape = len(batch[QUERIES]), self.spec.history, -1
-        moments = torch.cat([batch[key].float().cpu().reshape(shape) for key in sizes if sizes[key]], dim=2)
+        moments = np.concatenate([as_array(batch[key]).reshape(shape) for key in sizes if sizes[key]], axis=2)
         present = moments[:, -1:]
-        states = torch.cat([present, moments[:, :-1] - present], dim=1).flatten(1).numpy()
+        states = np.concatenate([present, moments[:, :-1] - present], axis=1).reshape(len(moments), -1)
         inputs = []
         for (observation, task), state in zip(batch[QUERIES], states, strict=True):
             frames, _ = read_inputs(observation, self.spec, copies=False)

@@ -1,8 +1,6 @@
 """Two ways to join the chunks of a policy that cannot continue the running one by itself."""
 
 import numpy as np
-import torch
-from torch import Tensor
 
 
 class Ensemble:
@@ -14,20 +12,22 @@ class Ensemble:
     def __init__(self, coefficient: float) -> None:
         self._coefficient = coefficient
         self._place = 0  # of the first row, in actions executed
-        self._tallies: Tensor | None = None  # [rows, joints + 2]: the weighted sums, the weights, the count
+        self._tallies: np.ndarray | None = (
+            None  # [rows, joints + 2]: the weighted sums, the weights, the count
+        )
 
-    def add(self, actions: Tensor, executed: int | None) -> Tensor:
+    def add(self, actions: np.ndarray, executed: int | None) -> np.ndarray:
         """The means for a new chunk's ticks, like it [1, rows, joints]. By default, one tick has passed."""
         place = self._place + 1 if executed is None else executed
         _, rows, joints = actions.shape
-        tallies = torch.zeros(rows, joints + 2, dtype=torch.float64)
+        tallies = np.zeros((rows, joints + 2))
         if self._tallies is not None and 0 <= (passed := place - self._place) < rows:
             tallies[: rows - passed] = self._tallies[passed:]
-        sums, weights, counts = tallies.split([joints, 1, 1], dim=1)
-        weight = torch.exp(-self._coefficient * counts)
-        self._tallies = torch.cat([sums + weight * actions[0].cpu(), weights + weight, counts + 1], dim=1)
+        sums, weights, counts = np.hsplit(tallies, [joints, joints + 1])
+        weight = np.exp(-self._coefficient * counts)
+        self._tallies = np.hstack([sums + weight * actions[0], weights + weight, counts + 1])
         self._place = place
-        return (self._tallies[:, :joints] / (weights + weight)).float()[None]
+        return (self._tallies[:, :joints] / (weights + weight)).astype(np.float32)[None]
 
     def clear(self) -> None:
         self._tallies = None

@@ -1,0 +1,1 @@
+"""A policy that `vlachunk export` wrote. It runs on ONNX Runtime, with no torch or LeRobot."""
