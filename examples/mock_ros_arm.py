@@ -12,21 +12,23 @@ import contextlib
 import io
 import itertools
 import json
+import os
 import time
 from pathlib import Path
 
 import numpy as np
 import rclpy
 from PIL import Image as Picture
-from rclpy.executors import ExternalShutdownException
 from rclpy.node import Node
 from rclpy.qos import qos_profile_sensor_data
+from rclpy.signals import SignalHandlerOptions
 from sensor_msgs.msg import CompressedImage, Image, JointState
 from std_msgs.msg import Float64MultiArray, String
 from trajectory_msgs.msg import JointTrajectory
 
 JOINTS = ("shoulder_pan", "shoulder_lift", "elbow_flex", "wrist_flex", "wrist_roll", "gripper")
 FRAMES = 7
+PROFILE = str(Path(__file__).with_name("fastdds_large_frames.xml"))
 FOLLOWING = 0.3  # the share of the way to its goal that a joint covers in 10 ms
 
 
@@ -51,9 +53,8 @@ class MockArm(Node):
         """It sees a noisy red wall, in bgr8."""
         width, height = size
         messages = []
-        for rgb in np.random.default_rng(0).integers(0, 9, (FRAMES, height, width, 3), np.uint8) + np.uint8(
-            [200, 90, 20]
-        ):
+        noise = np.random.default_rng(0).integers(0, 9, (FRAMES, height, width, 3), np.uint8)
+        for rgb in noise + np.uint8([200, 90, 20]):
             if is_compressed:
                 Picture.fromarray(rgb).save(file := io.BytesIO(), "JPEG")
                 messages.append(CompressedImage(format="jpeg", data=array.array("B", file.getvalue())))
@@ -95,8 +96,10 @@ def main() -> None:
     parser.add_argument("--compressed", action="store_true")
     parser.add_argument("--log", type=Path, help="a file for each command, as JSON lines")
     options, ros_arguments = parser.parse_known_args()
-    rclpy.init(args=ros_arguments)
-    with contextlib.suppress(KeyboardInterrupt, ExternalShutdownException):
+    os.environ.setdefault("FASTDDS_DEFAULT_PROFILES_FILE", PROFILE)
+    os.environ.setdefault("FASTRTPS_DEFAULT_PROFILES_FILE", PROFILE)  # its name up to ROS 2 Jazzy
+    rclpy.init(args=ros_arguments, signal_handler_options=SignalHandlerOptions.NO)
+    with contextlib.suppress(KeyboardInterrupt):
         rclpy.spin(MockArm(options))
 
 

@@ -14,6 +14,7 @@ from rclpy.duration import Duration
 from rclpy.executors import SingleThreadedExecutor
 from rclpy.node import Node
 from rclpy.qos import QoSProfile, ReliabilityPolicy, qos_profile_sensor_data
+from rclpy.qos_overriding_options import QoSOverridingOptions
 from rclpy.signals import SignalHandlerOptions
 from sensor_msgs.msg import CompressedImage, Image, JointState
 from std_msgs.msg import Float64MultiArray, String
@@ -32,6 +33,7 @@ _RECOVERY_S = 0.5  # for which the topics must be back, so that the pose is trus
 _DIAGNOSTICS_S = 1.0
 _POLL_S = 0.1
 _LATEST_FRAME = QoSProfile(depth=1, reliability=ReliabilityPolicy.BEST_EFFORT)
+_OVERRIDABLE = QoSOverridingOptions.with_default_policies()
 _COUNTS = ("ticks", "starved_ticks", "limited_ticks", "overruns")
 
 
@@ -59,7 +61,6 @@ class PolicyNode:
         self._task = parameters.task
         self._reading: dict[str, float | np.ndarray] = {}
         self._heard_s: dict[str, float] = {}  # when each key of the reading last came
-        self._stale: list[str] = []  # keys, as of the last tick
         self._stale_s = -math.inf  # when there last were any
         self._ticked_s = -math.inf
         self._is_started = False  # by the operator, though it may hold for a topic
@@ -72,6 +73,7 @@ class PolicyNode:
             )
         self._controller.pause()
         self._topics = self._connect()
+        self._stale = list(self._topics)  # keys, as of the last tick
 
     def close(self) -> None:
         """Send the stop, and wait for the controller to have it."""
@@ -97,7 +99,10 @@ class PolicyNode:
             if parameters.is_compressed:
                 kind, topic = CompressedImage, f"{topic}/compressed"
             on_image = partial(self._on_image, name)
-            topics[name] = node.create_subscription(kind, topic, on_image, _LATEST_FRAME).topic_name
+            frames = node.create_subscription(
+                kind, topic, on_image, _LATEST_FRAME, qos_overriding_options=_OVERRIDABLE
+            )
+            topics[name] = frames.topic_name
         node.create_subscription(String, "~/instruction", self._on_instruction, 1)
         orders = {"start": self._start, "pause": self._pause, "go_home": self._go_home, "stop": self._stop}
         for name, order in orders.items():
@@ -228,8 +233,10 @@ class PolicyNode:
         self._publish(command if self._knows_pose else None)
 
     def _require_ready(self) -> None:
-        if self._stale or self._problem or self._ticked_s == -math.inf:
-            raise InputError(self._describe_stale() or self._problem or "The node's clock has not started.")
+        if self._ticked_s == -math.inf:
+            raise InputError("The node's clock has not started.")
+        if self._stale or self._problem:
+            raise InputError(self._describe_stale() or self._problem)
 
     def _describe_stale(self) -> str:
         silent = ", ".join(self._topics[key] for key in self._stale)
@@ -237,19 +244,13 @@ class PolicyNode:
 
     def _publish_diagnostics(self) -> None:
         state = "stopped" if self._is_stopped else "paused" if self._controller.paused else "running"
-        level = (
-            DiagnosticStatus.ERROR
-            if self._problem
-            else DiagnosticStatus.WARN
-            if self._stale
-            else DiagnosticStatus.OK
-        )
+        level = DiagnosticStatus.WARN if self._stale else DiagnosticStatus.OK
         report = self._controller.report
         values = {"state": state, "instruction": self._task}
         if report:
             values |= {name: str(getattr(report, name)) for name in (*_COUNTS, "lossy")}
         status = DiagnosticStatus(
-            level=level,
+            level=DiagnosticStatus.ERROR if self._problem else level,
             name=f"{self._node.get_name()}: policy",
             message=self._problem or self._describe_stale() or state,
             values=[KeyValue(key=key, value=value) for key, value in values.items()],
