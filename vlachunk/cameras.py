@@ -1,4 +1,4 @@
-"""Noticing a camera that has stopped.
+"""Detection of a frozen camera.
 
 A repeated frame proves nothing by itself, because a rendered or compressed view of a still scene repeats too.
 So the watch learns what changes each camera's frames: sensor noise, or the motion of certain joints. The
@@ -89,7 +89,7 @@ class _Camera:
         return bool(motion) and len(set(self._sample)) > _CHANNELS
 
     def _on_change(self, noise: float) -> None:
-        """Learn from a new frame. `noise` is how much it counts as evidence of a noisy sensor, up to 1."""
+        """Learn from a new frame. `noise`, up to 1, is how much it counts as evidence of a noisy sensor."""
         if self._quiet_s > _MAX_CHANGE_GAP_S:
             self._can_be_quiet = True
             self._motion_changes = self._noise_changes = 0

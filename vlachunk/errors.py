@@ -1,4 +1,4 @@
-"""The errors that a user can cause, and the log for what is short of one."""
+"""The errors that a user can cause, the checks that raise them, and the project's loggers."""
 
 import logging
 import math
@@ -14,11 +14,11 @@ from typing import TYPE_CHECKING, Self, TypeGuard
 if TYPE_CHECKING:
     from vlachunk.types import Chunk
 logger = logging.getLogger("vlachunk")
-policy_logger = logger.getChild("policy")  # for what a run says of its policy, and so could give away
+policy_logger = logger.getChild("policy")  # for warnings that would reveal the policy in a blind comparison
 
 
 class VlachunkError(Exception):
-    """Base of every error that a user can cause. The command line prints it and exits 2."""
+    """The base of every error that a user can cause. The command line prints it and exits with 2."""
 
 
 class InputError(VlachunkError, ValueError):
@@ -78,7 +78,8 @@ def require_type(name: str, value: object, kind: type | UnionType, description: 
 
 
 def is_number(value: object) -> TypeGuard[float]:
-    return isinstance(value, float | Real) and not isinstance(value, bool)  # the first is quick to check
+    # `float` comes first, as it is the quickest check.
+    return isinstance(value, float | Real) and not isinstance(value, bool)
 
 
 def require_positive(name: str, value: object, finite: bool = True) -> None:

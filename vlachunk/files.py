@@ -30,7 +30,8 @@ type Json = dict[str, Any]
 
 
 def bundled(*parts: str) -> Path:
-    """A path under `envs`, `policies` or `configs`: inside an installed wheel, or beside a checkout."""
+    """Return a path under `envs`, `policies` or `configs`: inside an installed wheel, or beside a checkout.
+    """
     package = Path(__file__).parent
     root = package / "_data" if (package / "_data").is_dir() else package.parent
     return root.joinpath(*parts)
@@ -53,7 +54,7 @@ def require_vacant(folder: Path, remedy: str = "Choose another --out") -> None:
 
 @contextmanager
 def writing(path: Path) -> Iterator[None]:
-    """Report a failure to write by this name, and not by a temporary one or by none."""
+    """Report a failed write under this path, and not under its temporary name."""
     try:
         yield
     except VlachunkError:
@@ -112,7 +113,7 @@ def remove_own(folder: Path, names: str) -> None:
 
 
 def remove_folder(folder: Path, through: Path | None = None) -> None:
-    """At one stroke, so that a kill leaves no half of it under its own name. What is left is in `through`."""
+    """Rename a folder and then delete it, so a kill leaves no half of it. `through` takes any leftovers."""
     shutil.rmtree(folder.rename(_staging_path((through or folder.parent) / folder.name)))
 
 
@@ -128,7 +129,7 @@ def write_json(path: Path, value: object) -> None:
 
 
 def files_digest(paths: Iterable[Path]) -> str:
-    """32 digits. The first half is of samples, and all that older files store. The rest is of every byte."""
+    """Return 32 hex digits. The first 16 cover samples, and are all that older files store."""
     import xxhash  # late, as the GPU benchmark runs where it is not installed
 
     sampled = hashlib.sha256()
@@ -164,7 +165,7 @@ def _staging_path(path: Path) -> Path:
 
 
 def _final_name(path: Path) -> Path:
-    """Of a file in a folder that is itself still being written."""
+    """Return the name that a file will have once its staging folder is renamed."""
     return Path(re.sub(r"\.partial-[0-9a-f]{8}-", "", str(path)))
 
 
@@ -188,7 +189,7 @@ def cache_folder() -> Path:
 
 
 def remembered(kind: str, key: object, make: Callable[[], bytes]) -> bytes:
-    """What `make` gives, made once for each `key`, whose `repr` must hold all that the result depends on.
+    """Return the result of `make`, cached on disk by `key`, whose `repr` must cover all that it depends on.
 
     An entry that is damaged is made again. Where the folder cannot be written, it is made every time.
     """
@@ -218,5 +219,5 @@ def _read(path: Path) -> bytes | None:
 
 
 def _digest(path: Path, content: bytes) -> bytes:
-    """With the name, so that one entry cannot pass for another."""
+    """Hash an entry together with its name, so that one entry cannot pass for another."""
     return hashlib.sha256(path.name.encode() + content).digest()

@@ -67,16 +67,17 @@ class Unit(StrEnum):
 
 @dataclass(frozen=True)
 class RobotSpec:
-    """A robot's joints and cameras, under its own keys."""
+    """A robot's joints and cameras, under the robot's own keys."""
 
     action_keys: Sequence[str]
     state_keys: Sequence[str]
     shapes: Mapping[str, Shape]  # of its cameras
-    differences: Collection[str] | None = None  # all of its moves, if a control mode states them
+    # The keys of its velocities and changes, if a control mode states them.
+    differences: Collection[str] | None = None
     units: Mapping[str, Unit] = field(default_factory=dict)
     ranges: Mapping[str, Range] = field(default_factory=dict)
     holds_positions: bool = False  # it says that repeating a command keeps it still
-    holds_itself: bool = False  # it has a `hold()`
+    holds_itself: bool = False
     is_lerobots: bool = False
     is_simulated: bool = False
     environment_shape: Shape | None = None  # of a simulator's `environment_state`

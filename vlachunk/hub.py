@@ -1,4 +1,4 @@
-"""From a folder's name or a Hub id to files on this machine."""
+"""Finding a folder, or downloading a Hub id to one."""
 
 import os
 import re
@@ -13,7 +13,7 @@ SMALL_FILES = ("*.json", "*.jinja", "*.txt", "*.model", "*.tiktoken")  # setting
 
 
 def find_folder(source: object, hub_id: re.Pattern[str], unknown: str, **download: Any) -> Path:
-    """The folder of that name, or else the Hub's files, chosen by `download`. An id may end in @revision."""
+    """Return the folder of that name, or else download it from the Hub. An id may end in @revision."""
     if not isinstance(source, str | os.PathLike) or not str(source).strip():
         raise InputError(unknown)
     folder = Path(source).expanduser()
@@ -34,13 +34,14 @@ def find_folder(source: object, hub_id: re.Pattern[str], unknown: str, **downloa
 
 
 def hide_dataset_bars() -> None:
-    """Before `datasets` is imported. It draws a bar for every file, and LeRobot undoes any other switch."""
+    """Turn off the progress bars of `datasets`. Call it before that import, as LeRobot resets other switches.
+    """
     os.environ.setdefault("HF_DATASETS_DISABLE_PROGRESS_BARS", "1")
     warnings.filterwarnings("ignore", "Cannot enable progress bars")
 
 
 def cached_datasets(repo_id: str) -> list[Path]:
-    """Where LeRobot has put a dataset: what it recorded, then what it downloaded, the newest first."""
+    """Return LeRobot's local copies of a dataset: the recorded one, and then downloads, the newest first."""
     default = Path(os.environ.get("HF_HOME", "~/.cache/huggingface"), "lerobot")
     home = Path(os.environ.get("HF_LEROBOT_HOME") or default).expanduser()
     snapshots = (home / "hub" / f"datasets--{repo_id.replace('/', '--')}" / "snapshots").glob("*")

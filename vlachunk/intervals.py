@@ -29,7 +29,7 @@ def mean_interval(values: Sequence[float]) -> list[float] | None:
 
 
 def paired_interval(gained: int, lost: int, pairs: int) -> list[float]:
-    """Agresti and Min's, for the change in success from the pairs that only one side solved."""
+    """Return Agresti and Min's interval for the change in success rate between paired episodes."""
     count = pairs + 2
     changed = gained + lost + 1
     net = gained - lost
@@ -38,7 +38,7 @@ def paired_interval(gained: int, lost: int, pairs: int) -> list[float]:
 
 
 def mcnemar_p(gained: int, lost: int) -> float:
-    """Exact and two-sided: the chance of so uneven a split if neither side were better."""
+    """Return the exact two-sided chance of so uneven a split, if neither side were better."""
     changed = gained + lost
     log_scale = math.lgamma(changed + 1) - changed * math.log(2)
     tail = sum(

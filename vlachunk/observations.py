@@ -26,7 +26,7 @@ _FEW_VALUES = 1000  # which Python checks sooner than NumPy does in a tick, whos
 def read_inputs(
     observation: Observation, spec: PolicySpec, joints: Sequence[str] | None = None, copies: bool = True
 ) -> tuple[dict[str, np.ndarray], np.ndarray]:
-    """Checked copies of the images [H, W, 3] by camera, and of the state, float32 [joints].
+    """Validate an observation, and return its images [H, W, 3] by camera and its state, float32 [joints].
 
     Images are uint8, or float32 from 0 to 1 where a dataset's frame had them so. `joints` are for messages.
     Without `copies`, an image may be the caller's own array.
@@ -58,13 +58,13 @@ def read_inputs(
 
 
 def find_environment(observation: Observation) -> dict[str, np.ndarray]:
-    """A copy of its `ENVIRONMENT` under that key, or nothing if it has none."""
+    """Return a copy of the observation's `ENVIRONMENT` under that key, or an empty dict."""
     values = observation.get(ENVIRONMENT, observation.get(ENVIRONMENT_COLUMN))
     return {} if values is None else {ENVIRONMENT: np.array(_on_host(values))}
 
 
 def read_environment(observation: Observation, spec: PolicySpec) -> np.ndarray:
-    """float32 [environment_size]"""
+    """Return the simulator's state that the policy reads, as float32 [environment_size]."""
     if not spec.environment_size:
         return np.empty(0, np.float32)
     values = find_environment(observation).get(ENVIRONMENT)
@@ -82,7 +82,7 @@ def require_environment(shape: Shape | None, spec: PolicySpec) -> None:
 
 
 def moments_of(observation: Observation, spec: PolicySpec) -> list[Observation]:
-    """Those that the policy reads, the oldest first. The earliest stands in for any before, as in LeRobot."""
+    """Return the observations that the policy reads, oldest first. As in LeRobot, the first pads them."""
     has_history = spec.history > 1 and isinstance(observation, Mapping)
     moments = [*(observation.get("history", ()) if has_history else ()), observation]
     return ([moments[0]] * spec.history + moments)[-spec.history :]
@@ -107,7 +107,7 @@ class History:
 
 
 def split_observation(observation: Observation) -> tuple[dict[str, Any], np.ndarray] | None:
-    """The images [H, W, 3] by camera and the state, with no policy to check them by. None for a reading."""
+    """Return the images [H, W, 3] by camera and the state, unchecked. Return None for a robot's reading."""
     keys = list(observation) if isinstance(observation, dict | Mapping) else []
     if _is_frame(keys):
         inputs = [key for key in keys if key.startswith("observation.")]
@@ -126,19 +126,19 @@ def split_observation(observation: Observation) -> tuple[dict[str, Any], np.ndar
 
 
 def split_reading(reading: Observation) -> tuple[dict[str, Any], np.ndarray]:
-    """The same of a LeRobot robot's reading, with the joints in its own order."""
+    """Return the images and the state of a LeRobot robot's reading, with the joints in the robot's order."""
     values = {key: _on_host(value) for key, value in reading.items()}
     state = [value for key, value in values.items() if is_joint_key(key)]
     return {key: value for key, value in values.items() if np.ndim(value) == 3}, np.array(state)
 
 
 def as_bytes(image: np.ndarray) -> np.ndarray:
-    """The camera's own bytes, from what `read_inputs` gave."""
+    """Convert an image from `read_inputs` to uint8."""
     return image if image.dtype == np.uint8 else (image * 255).round().astype(np.uint8)
 
 
 def _is_frame(keys: list[str]) -> bool:
-    """A LeKiwi's reading has "observation.state" too, but beside a key for each joint."""
+    """Return whether these are a dataset frame's keys. A LeKiwi's reading has "observation.state" too."""
     has_columns = any(str(key).startswith("observation.") for key in keys)
     of_frames = f"{ACTION}.", "observation."
     is_reading = any(is_joint_key(key) and not str(key).startswith(of_frames) for key in keys)
@@ -170,7 +170,7 @@ def _from_frame(frame: Observation, spec: PolicySpec) -> tuple[Mapping[str, Any]
 
 
 def _measured_state(reading: Observation, spec: PolicySpec) -> list[Any]:
-    """By name if the policy names its joints, or else in the robot's order, as LeRobot records them."""
+    """Return the joints by name if the policy names them, or else in the robot's order, as LeRobot does."""
     if not spec.state_size:
         return []
     keys = spec.state_keys or spec.action_keys or ()
@@ -184,7 +184,7 @@ def _measured_state(reading: Observation, spec: PolicySpec) -> list[Any]:
 
 
 def is_joint_key(key: object) -> bool:
-    """Whether LeRobot would record it as a joint."""
+    """Return whether LeRobot would record it as a joint."""
     return str(key).endswith((".pos", ".vel"))
 
 
@@ -235,7 +235,8 @@ class ObservationReader:
     def __init__(
         self, state_keys: Sequence[str], position_keys: Mapping[int, str], cameras: Mapping[str, str]
     ) -> None:
-        """`position_keys` are by the action's index. `cameras` go from the policy's names to the robot's."""
+        """Take `position_keys` by the action's index, and `cameras` from the policy's names to the robot's.
+        """
         self._keys = list(dict.fromkeys([*state_keys, *position_keys.values()]))
         self._state_size = len(state_keys)
         self._columns = {index: self._keys.index(key) for index, key in position_keys.items()}
@@ -294,13 +295,13 @@ def _frame(reading: Reading, key: str) -> np.ndarray:
 
 
 def require_task(task: object, spec: PolicySpec) -> None:
-    """A policy that reads none takes an empty one too."""
+    """Check an instruction. It may be empty if the policy reads none."""
     if spec.reads_task or not isinstance(task, str) or task.strip():
         require_instruction(task)
 
 
 def renamed_cameras[Value](cameras: Mapping[str, Value], spec: PolicySpec) -> dict[str, Value]:
-    """From the dataset's names to the policy's. No name is in both, so a second call changes nothing."""
+    """Rename cameras from the dataset's names to the policy's. A second call changes nothing."""
     moved = {target: cameras[source] for source, target in spec.renames.items() if source in cameras}
     return moved | {name: each for name, each in cameras.items() if name not in spec.renames}
 
@@ -319,7 +320,7 @@ def require_instruction(task: object) -> None:
 
 
 def finite_array(what: str, value: object, joints: Sequence[str], rows: bool) -> np.ndarray:
-    """A float32 copy of shape [joints], or [n, joints] with `rows`, or an error that says what is wrong."""
+    """Return a finite float32 copy of shape [joints], or [n, joints] with `rows`, or raise an InputError."""
     try:
         if type(value) is np.ndarray and value.dtype == np.float32:
             array = value.copy()
@@ -347,5 +348,5 @@ def read_only(array: np.ndarray) -> np.ndarray:
 
 
 def numbered_joints(count: int | None) -> list[str]:
-    """For messages about joints that have no names."""
+    """Return placeholder names, for messages about joints that have none."""
     return [f"joint {index}" for index in range(count or 0)]

@@ -1,4 +1,4 @@
-"""Telling someone at a terminal what a command is busy with."""
+"""Progress messages for slow stages of a command."""
 
 import sys
 import time

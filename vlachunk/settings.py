@@ -61,7 +61,7 @@ def validated[Schema: Settings](schema: type[Schema], values: object, what: str)
 
 
 def read_yaml(source: str | Path, kind: str, *bundled_folder: str) -> tuple[Path, Json]:
-    """A file, or a bundled one by name, and its keys. Values are left as text, for a schema to convert."""
+    """Read a YAML file, or a bundled one by name. Return its path, and its values as text."""
     names = {path.stem: path for path in sorted(bundled(*bundled_folder).glob("*.yaml"))}
     given = Path(source).expanduser()
     path = given if given.is_file() else names.get(str(source))
@@ -79,7 +79,7 @@ def read_yaml(source: str | Path, kind: str, *bundled_folder: str) -> tuple[Path
 
 
 def parse_yaml(text: str | bytes) -> Any:
-    """The one reader of flags and files. Values stay text, as only a schema knows that 007 is a name."""
+    """Parse a flag or a file. Values stay text, because only a schema knows that 007 is a name."""
     reader = YAML(typ="base", pure=True)
     reader.Constructor = _TextConstructor
     reader.max_depth = _MAX_NESTING
@@ -103,7 +103,7 @@ def parse_yaml(text: str | bytes) -> Any:
 
 
 def typed(value: Any) -> Any:
-    """For what `parse_yaml` gave and no schema converts: unquoted numbers and truth values become those."""
+    """Convert the unquoted numbers and booleans in a result of `parse_yaml` that has no schema."""
     if isinstance(value, dict):
         return {str(key): typed(each) for key, each in value.items()}
     if isinstance(value, list):

@@ -29,12 +29,13 @@ _MOST_PIXEL_BYTES = 2**29  # in one observation
 _MOVE_SUFFIXES = (".vel", "_velocity")
 _POSITION_SUFFIXES = (".pos", ".q")
 _GRIPPER = re.compile(r"grip|finger|jaw|thumb|(?<![a-z])(claw|index|middle|ring|pinky)(?![a-z])")
-_CONTROL_MODES = {"position": False, "eef_pose": False, "delta": True, "velocity": True}  # is it a move?
+# Whether it is a delta.
+_CONTROL_MODES = {"position": False, "eef_pose": False, "delta": True, "velocity": True}
 
 
 @dataclass(frozen=True, eq=False)
 class PolicySpec:
-    """None is what the policy does not say."""
+    """A policy's joints, cameras, ranges and rate. A field is None if the policy does not state it."""
 
     state_size: int | None = None
     action_size: int | None = None
@@ -66,7 +67,7 @@ class PolicySpec:
             raise InputError(f"The policy's cameras take {size} bytes; the limit is {_MOST_PIXEL_BYTES}.")
 
     def stand_in_observation(self) -> Observation:
-        """Grey frames, and the middle of the trained range."""
+        """Return an observation with grey frames, and a state in the middle of the trained range."""
         state = np.zeros(self.state_size or 0) if self.state_range is None else self.state_range.mean(0)
         pixels = {name: np.full(shape, 128, np.uint8) for name, shape in self.cameras.items()}
         known = {ENVIRONMENT: np.zeros(self.environment_size, np.float32)} if self.environment_size else {}
@@ -74,7 +75,7 @@ class PolicySpec:
 
 
 def states_a_move(key: str) -> bool:
-    """Only a suffix counts. A word elsewhere in a name states nothing."""
+    """Return whether a key's suffix says that it is a velocity."""
     return key.endswith(_MOVE_SUFFIXES)
 
 
@@ -83,7 +84,7 @@ def states_a_position(key: str) -> bool:
 
 
 def moves_by_control_mode(mode: str | Sequence[str] | None, keys: Sequence[str]) -> list[str] | None:
-    """The keys that are velocities or changes. `mode` is one for all of them, or one for each."""
+    """Return the keys that are velocities or changes. `mode` is one for all keys, or one for each."""
     if mode is None:
         return None
     modes = [mode] * len(keys) if isinstance(mode, str) else mode
@@ -95,17 +96,17 @@ def moves_by_control_mode(mode: str | Sequence[str] | None, keys: Sequence[str])
 
 
 def position_key(joint: str) -> str:
-    """LeRobot's key for a joint that is known to be a position."""
+    """Return LeRobot's key for a joint that is known to be a position."""
     return joint if states_a_move(joint) or states_a_position(joint) else f"{joint}.pos"
 
 
 def joint_name(key: str) -> str:
-    """What a joint is matched by, since datasets and robots differ in whether they write ".pos"."""
+    """Return a key without ".pos", which some datasets and robots write and others do not."""
     return key.removesuffix(".pos")
 
 
 def listed_names(names: object, count: int) -> tuple[str, ...] | None:
-    """A dataset's names for a vector, however it nests them. None unless they name each value once."""
+    """Return a dataset's names for a vector, however it nests them, or None unless each value has one."""
     for flat in (_flattened(names, prefixes=False), _flattened(names, prefixes=True)):
         if len({joint_name(name) for name in flat}) == len(flat) == count:
             return tuple(flat)
@@ -113,7 +114,7 @@ def listed_names(names: object, count: int) -> tuple[str, ...] | None:
 
 
 def _flattened(names: object, prefixes: bool) -> list[str]:
-    """`prefixes` tells apart groups that repeat one another's names, as two arms may."""
+    """Flatten nested names. `prefixes` tells apart groups that repeat the same names, as two arms may."""
     if isinstance(names, list | tuple):
         return [name for each in names for name in _flattened(each, prefixes)]
     if not isinstance(names, Mapping):
@@ -131,7 +132,7 @@ def _flattened(names: object, prefixes: bool) -> list[str]:
 
 
 def with_margin(low: np.ndarray, high: np.ndarray, share: float) -> np.ndarray:
-    """A range [2, joints], wider at each end by a share of its span, or a little if a joint never moved."""
+    """Return a range [2, joints], widened at each end by a share of its span or of a typical span."""
     margin = share * np.maximum(high - low, np.median(high - low) / 4)
     return np.stack([low - margin, high + margin]).astype(np.float32)
 

@@ -12,13 +12,13 @@ class Table(NamedTuple):
 
     @classmethod
     def of(cls, rows: Iterable[Mapping[str, str]]) -> Self:
-        """From each row's cells by their headings."""
+        """Build a table from rows that map headings to cells."""
         rows = list(rows)
         return cls(list(rows[0]) if rows else [], [list(row.values()) for row in rows])
 
 
 def format_table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
-    """The first column aligned left, and the others right."""
+    """Format a table, with the first column aligned left and the others right."""
     widths = [max(map(len, column)) for column in zip(header, *rows, strict=True)]
     lines = [header, ["-" * width for width in widths], *rows]
     padded = ([line[0].ljust(widths[0]), *map(str.rjust, line[1:], widths[1:])] for line in lines)
@@ -30,5 +30,5 @@ def format_number(value: float | None, digits: int = 1) -> str:
 
 
 def format_rows(rows: Sequence[Json], columns: Mapping[str, str]) -> str:
-    """`columns` gives each heading a template, such as "{speed_up:.2f}x", that a row fills."""
+    """Format rows as a table. `columns` gives each heading a template, such as "{speed_up:.2f}x"."""
     return format_table(list(columns), [[cell.format_map(row) for cell in columns.values()] for row in rows])

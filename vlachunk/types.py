@@ -29,7 +29,8 @@ REAL_TIMES = "meta/real_times/episode_{:06}.json"  # in a dataset that `robot` r
 
 @dataclass(frozen=True)
 class Round:
-    """One pass of the target, in tokens or rows: all it read, the draft's among them, and those it kept."""
+    """One pass of the target: how many tokens or rows it read, how many were drafted, and how many it kept.
+    """
 
     scored: int
     drafted: int
@@ -61,7 +62,7 @@ class Chunk:
 
     @property
     def verdict(self) -> Literal["passed", "refused"] | None:
-        """Of the audit of a drafted chunk, if this request had one."""
+        """The result of this request's audit of a drafted chunk, or None if it had no audit."""
         if not (self.rounds and self.listed_work) or self.tokens:
             return None
         return "passed" if self.rounds[0].accepted else "refused"
@@ -80,10 +81,11 @@ class Committed(np.ndarray):
 
 
 class Policy(Protocol):
-    """A policy may also have `stream`, which takes the same arguments and yields the chunk as it grows."""
+    """The interface of a policy. It may also have `stream`, which yields the chunk as it grows."""
 
     def predict(self, observation: Observation, task: str, committed: np.ndarray | None = None) -> Chunk:
-        """`committed`, float32 [ticks, joints], is what the robot will execute during inference."""
+        """Return a chunk. `committed`, float32 [ticks, joints], is what the robot executes during inference.
+        """
         ...
 
     def reset(self) -> None: ...
@@ -94,10 +96,10 @@ def camera_name(key: str) -> str:
 
 
 def decoding_label(decoding: str) -> str:
-    """A decoding's name for any output, which says so if it is lossy."""
+    """Return a decoding's name for display, marked if it is lossy."""
     return f"{decoding} (lossy)" if decoding in LOSSY_DECODINGS else decoding
 
 
 def printable(text: str) -> str:
-    """Without control characters, which SVG forbids, and which would act on a log's terminal."""
+    """Replace control characters with spaces, since SVG forbids them and a terminal would obey them."""
     return "".join(each if each.isprintable() else " " for each in text)

@@ -1,4 +1,4 @@
-"""What the control loop itself costs, with two 640x480 cameras and a policy that never stops thinking."""
+"""What the control loop itself costs, with two 640x480 cameras and a policy that is always busy."""
 
 import math
 import random
@@ -49,7 +49,7 @@ class _BusySession(Session):
 
 
 class BusyPolicy(BasePolicy):
-    """It keeps a core of its worker process busy for each chunk."""
+    """A policy that keeps one core of its worker process busy for each chunk."""
 
     spec = PolicySpec(action_keys=_JOINTS, cameras=_CAMERAS, rate_hz=_FPS)
     session = _BusySession()
@@ -59,7 +59,7 @@ class BusyPolicy(BasePolicy):
 
 
 class _NoisyRobot:
-    """It follows each command at once, and its cameras give noise."""
+    """A robot that follows each command at once, and whose cameras give noise."""
 
     is_connected = True
 
@@ -80,7 +80,7 @@ class _NoisyRobot:
         return action
 
     def connect(self) -> None:
-        """It is always connected."""
+        """Do nothing, as it is always connected."""
 
     disconnect = connect
 
@@ -94,13 +94,13 @@ class _WavingLeader:
         return dict.fromkeys(_JOINTS, math.sin(time.perf_counter()))
 
     def connect(self) -> None:
-        """It is always connected."""
+        """Do nothing, as it is always connected."""
 
     disconnect = connect
 
 
 def benchmark_control(seconds: int, seed: int) -> list[Json]:
-    """A row for each mode. They take turns of 10 s, until each executor has run for `seconds`."""
+    """Return a row for each mode. The modes take turns of 10 s, until each has run for `seconds`."""
     turns = -(-seconds // _TURN_S)
     turn_s = min(seconds, _TURN_S)
     with ExitStack() as stack:
@@ -141,7 +141,7 @@ def _steps(controller: Controller, robot: _NoisyRobot, seconds: float) -> Iterat
 
 
 def _copies(robot: _NoisyRobot, seconds: float) -> Iterator[np.ndarray]:
-    """The least that a step must do when it asks for a chunk, as the caller may then reuse its arrays."""
+    """Time copying the frames, which a step must do because the caller may reuse its arrays."""
     copies = {name: np.ones(shape, np.uint8) for name, shape in _CAMERAS.items()}
 
     def copy(observation: Observation) -> None:

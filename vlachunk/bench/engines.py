@@ -65,7 +65,7 @@ class StopwatchRobot(Robot):
         self.is_connected = False
 
     def calibrate(self) -> None:
-        """There are no joints."""
+        """Do nothing, as there are no joints."""
 
     configure = calibrate
 
@@ -87,7 +87,7 @@ class WaitingConfig(PreTrainedConfig):
     observation_delta_indices = action_delta_indices = reward_delta_indices = None
 
     def validate_features(self) -> None:
-        """It is never trained."""
+        """Do nothing, as it is never trained."""
 
     get_optimizer_preset = get_scheduler_preset = validate_features
 
@@ -117,7 +117,7 @@ class WaitingPolicy(PreTrainedPolicy):
         return self._action_queue.popleft()
 
     def get_optim_params(self, *_: object) -> None:
-        """It is never trained."""
+        """Do nothing, as it is never trained."""
 
     forward = get_optim_params
 
@@ -136,7 +136,7 @@ def save_waiting_policy(folder: Path, inference_s: float) -> None:
 
 
 def benchmark_engines(seconds: float, seed: int, inference_ms: Sequence[int] = (50, 200, 500)) -> list[Json]:
-    """LeRobot's engines run in `lerobot-rollout`'s own loop, with their default settings."""
+    """Time each engine. LeRobot's run in `lerobot-rollout`'s own loop, with their default settings."""
     engines: dict[str, Callable[[str, float], StopwatchRobot]] = {
         "vlachunk": _run_executor,
         "LeRobot sync": partial(_run_lerobot, SyncInferenceConfig()),
@@ -155,7 +155,7 @@ def benchmark_engines(seconds: float, seed: int, inference_ms: Sequence[int] = (
 
 
 def read_commands(commands: Sequence[tuple[float, float, float]]) -> Json:
-    """From the first action on. A tick is starved if its period passes with no new action, held or not."""
+    """Count from the first action on. A tick is starved if its period passes with no new action."""
     fresh = [next(same) for (_, row), same in groupby(commands, lambda each: each[1:]) if row >= 0]
     starved = sum(max(0, round((after[0] - before[0]) * _FPS) - 1) for before, after in pairwise(fresh))
     ages_ms = [1000 * (sent_s - observed_s) for sent_s, observed_s, _ in fresh]

@@ -36,7 +36,7 @@ _BUDGET_S = 180  # for timing a slow policy, unless the number of observations i
 
 
 def choose_measure(options: Namespace) -> tuple[Callable[[Namespace, torch.device], Iterator[Json]], bool]:
-    """Also whether the policy decodes tokens. Then it is timed on one thread, beside the cost of a pass."""
+    """Return how to time the policy, and whether it decodes tokens, which are timed on one thread."""
     policy = LoadedPolicy(options.policy, Options(trust_remote_code=options.trust_remote_code))
     measure = _MEASURES.get(policy.family.name, _measure_stages)
     return partial(measure, policy), measure in (_measure_native, _measure_tokens)
@@ -126,7 +126,7 @@ def requests_for(spec: PolicySpec, options: Namespace, count: int) -> list[Query
 
 
 def from_first_frames(spec: PolicySpec, envs: Sequence[str], seed: int, count: int) -> list[Query]:
-    """The first frames of as many episodes, for a policy that is too slow to play them."""
+    """Return the first frames of `count` episodes, for a policy that is too slow to play them."""
     require_room(count, spec.cameras)
     scenes = expand_for_one_robot(envs)
     requests = []
@@ -146,7 +146,7 @@ def from_dataset(dataset: Dataset, count: int) -> list[Query]:
 
 
 def action_error(dataset: Dataset, config: PolicyConfig, actions: np.ndarray) -> Json:
-    """Mean absolute errors in the dataset's units, of actions [n, steps, joints] for `from_dataset`."""
+    """Return the mean absolute errors of actions [n, steps, joints], in the dataset's units."""
     numbers = [dataset.numbers(range(frame, frame + 1)) for frame in _frames(dataset, len(actions))]
     wanted = np.concatenate([each.chunks for each in numbers])
     still = np.stack([config.resting_pose(each.states[0]) for each in numbers])[:, None]

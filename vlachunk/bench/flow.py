@@ -66,7 +66,7 @@ type RunDraft = Callable[[Observation, str], np.ndarray]
 def measure_flow_cost(
     name: str, device: torch.device, dtype: torch.dtype | None, count: int, seed: int
 ) -> tuple[list[Json], Json]:
-    """A row for each mode, and a cost profile. With no `dtype`, it is a bfloat16 checkpoint as it loads.
+    """Return a row for each mode, and a cost profile. With no `dtype`, the weights are bfloat16.
 
     The baseline is LeRobot's code, or where that is not installed, our engine without graphs. A row has a
     `fault` if its actions are not the baseline's, or its graphs were not captured.
@@ -101,7 +101,7 @@ def measure_flow_cost(
 
 
 def _ways(device: torch.device, has_baseline: bool) -> dict[str, SDPBackend | None]:
-    """The ends of labels, each with the attention that it prefers. The last is what policies run."""
+    """Return label suffixes, each with its attention backend. The last is the one that policies use."""
     if device.type != "cuda":
         return {"": None}
     eager = {} if has_baseline else {", eager": None}
@@ -210,7 +210,7 @@ def _random_policy(name: str, device: torch.device, dtype: torch.dtype) -> Any:
 
 
 def relaxed_mode(predict: Predict, stages: TimedStages, refresh: int) -> BenchMode:
-    """Each call takes a request that runs the policy, and then the drafted ones that its verdict allows."""
+    """Return a mode whose calls make one audited request, and the drafted ones that its verdict allows."""
 
     def until_the_next_audit(observation: Observation, task: str) -> Chunk:
         chunks = [predict(observation, task)]
@@ -222,7 +222,7 @@ def relaxed_mode(predict: Predict, stages: TimedStages, refresh: int) -> BenchMo
 
 
 def untrained_draft(engine: FlowEngine, cameras: int, rows: int, joints: int) -> tuple[RunDraft, Auditor]:
-    """They cost the most that trained ones can. The state has as many values as there are joints."""
+    """Return a draft and an auditor that cost the most that trained ones can."""
     words = np.zeros(engine.network.backbone.embeddings.shape[1], np.float32)
     weights = FlowDraftNetwork(DraftSize(cameras, joints, len(words), rows, joints, _HIDDEN)).arrays()
 
@@ -236,7 +236,7 @@ def untrained_draft(engine: FlowEngine, cameras: int, rows: int, joints: int) ->
 
 
 def best_case_mode(guess: RunDraft, auditor: Auditor, engine: FlowEngine, prepare: MakeRequest) -> BenchMode:
-    """For a draft that is not trained, and so has no verdicts worth counting."""
+    """Return a mode in which every audit passes, for an untrained draft whose verdicts mean nothing."""
 
     def audit_and_drive(observation: Observation, task: str) -> Chunk:
         def audit(context: PrefixCache) -> bool:
@@ -254,7 +254,7 @@ def best_case_mode(guess: RunDraft, auditor: Auditor, engine: FlowEngine, prepar
 def measure_profile(
     name: str, guess: RunDraft, engine: FlowEngine, prepare: MakeRequest, query: Query
 ) -> Json:
-    """Median ms, interleaved. Encoding and the prefill are for each camera. The draft starts from frames."""
+    """Return each stage's median ms. Encoding and the prefill are for one camera."""
     with engine.running():
         images, prompt, rows = engine.inputs(prepare(*query))
         tokens = engine.encode(images).clone()
@@ -286,6 +286,6 @@ def measure_profile(
 
 
 def _as_one(chunks: list[Chunk]) -> Chunk:
-    """As a lossy `BenchMode` reports them."""
+    """Merge chunks into one, as a lossy `BenchMode` reports them."""
     drafted = sum(each.drafted for each in chunks)
     return replace(chunks[-1], passes=len(chunks) - drafted, drafts=drafted)

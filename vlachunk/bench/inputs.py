@@ -22,7 +22,7 @@ _MOST_BYTES = 4 * 2**30
 
 
 def random_requests(cameras: Mapping[str, Shape], state: np.ndarray, count: int, seed: int) -> list[Query]:
-    """Noise for frames, which costs as much to see as a scene."""
+    """Return requests whose frames are noise, which costs as much to encode as a real scene."""
     require_room(count, cameras)
     rng = np.random.default_rng(seed)
     frames = (
@@ -38,7 +38,7 @@ def require_room(count: int, cameras: Mapping[str, Shape]) -> None:
 
 
 class _Unchecked(SimpleNamespace, JointLayout):
-    """Settings as stored. Checking them would need pydantic, and the tests have done so."""
+    """The stored settings, without validation, which would need pydantic."""
 
 
 def bundled_checkpoint() -> Checkpoint:
@@ -55,7 +55,7 @@ def bundled_checkpoint() -> Checkpoint:
 
 
 def recorded_requests(count: int) -> list[Query]:
-    """The first 100 that `bench` records with seed 0, and then the same again."""
+    """Return the first 100 requests that `bench` records with seed 0, repeated as needed."""
     with np.load(bundled("configs", "bench", f"{DEFAULT_POLICY}_frames.npz"), allow_pickle=False) as file:
         cameras = dict(file)
     states = cameras.pop("agent_pos")

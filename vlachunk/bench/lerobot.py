@@ -57,7 +57,7 @@ def int8_mode(folder: Path, options: Options) -> BenchMode | None:
 
 
 def continuous_modes(folder: Path, options: Options) -> Comparison:
-    """LeRobot's code, our faster path if the policy has one here, and its draft if it has one."""
+    """Compare LeRobot's code with our faster path and with the draft, where the policy has them."""
     exact, relaxed = _load_with_draft(folder, options)
     device = torch.device(options.device or "cpu")
     plain = _load(folder, replace(options, decoding="plain", dtype=None)) if exact.backend_names else exact
@@ -106,7 +106,7 @@ def _staged_profile(relaxed: RelaxedModel, query: Query) -> Json:
 
 
 def flow_modes(folder: Path, options: Options) -> Comparison:
-    """LeRobot's code in each precision that could be its faster one, float32 first, and then the engine."""
+    """Compare LeRobot's code, in each precision that could be its fastest, with our engine."""
     exact, relaxed = _load_with_draft(folder, options)
     device = torch.device(options.device or "cpu")
     plain = replace(options, decoding="plain")
@@ -172,7 +172,7 @@ def _precision(model: LeRobotModel) -> str:
 
 
 def benchmark_tokens(folder: Path, options: Options, requests: Sequence[Query], seed: int) -> list[Json]:
-    """A row for each mode. Times are end to end, and include the chunks that did not decode."""
+    """Return a row for each mode. Times are end to end, and include the chunks that did not decode."""
     loaded = _load(folder, options)
     assert isinstance(loaded, TokenModel)
     model = LeRobotTokens(loaded)

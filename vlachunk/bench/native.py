@@ -34,7 +34,7 @@ OBSERVATIONS = 200
 
 
 def measure_bundled(options: Namespace, device: torch.device) -> Iterator[Json]:
-    """On recorded frames, where the scene cannot be played."""
+    """Time the bundled policy on recorded frames, for a machine that cannot run the scene."""
     checkpoint = bundled_checkpoint()
     model = VlaModel(checkpoint, device, resolve_dtype(options.dtype or "float32"), options.fixed_shapes)
     requests = recorded_requests(options.observations or OBSERVATIONS)
@@ -48,7 +48,7 @@ def measure_actions(
     requests: Sequence[Query],
     options: Namespace,
 ) -> tuple[Json, np.ndarray]:
-    """Prints the table. Returns its part of bench.json, and the actions [requests, steps, joints]."""
+    """Print the table. Return its part of bench.json, and the actions [requests, steps, joints]."""
     unfixed = None
     if options.fixed_shapes:
         unfixed = VlaModel(checkpoint, device, resolve_dtype(options.dtype or "float32"), fixed_shapes=False)
@@ -65,7 +65,7 @@ def benchmark_actions(
     tolerance: int | None = None,
     unfixed: VlaModel | None = None,
 ) -> tuple[list[Json], np.ndarray]:
-    """A row for each mode, and plain decoding's actions. `unfixed` checks a model that has fixed shapes.
+    """Return a row for each mode, and plain decoding's actions. `unfixed` checks fixed shapes.
 
     Times cover the checks, encoding, draft and every pass of a whole chunk. Decoding is all but encoding.
     """
@@ -115,7 +115,7 @@ def benchmark_actions(
 
 
 class _TimedEncoding:
-    """Takes the place of a policy's model."""
+    """A wrapper for a policy's model, which times its encoding."""
 
     def __init__(self, policy: Any) -> None:
         self.ms: list[float] = []
@@ -140,7 +140,7 @@ class _TimedEncoding:
 def first_difference(
     model: VlaModel, observation: Observation, task: str, plain: Chunk, other: Chunk
 ) -> Json:
-    """Where two chunks part, and how far apart the target's logits for their two tokens are there."""
+    """Return where two chunks first differ, and the gap between the target's logits for those tokens."""
     position = int(np.flatnonzero(np.array(plain.tokens) != other.tokens)[0])
     encoded = model.encode(*read_observation(observation, model.config), task)
     logits = model.target(encoded).score([0], [[*encoded.prompt, *plain.tokens[:position]]], [1])[0][0][0]
@@ -189,7 +189,7 @@ def _policies(model: VlaModel, rng: np.random.Generator, tolerance: int | None) 
 
 @torch.inference_mode()
 def measure_policy_cost(model: VlaModel) -> Json:
-    """Median ms, interleaved, each until its result is on the host. Encoding includes the context."""
+    """Return each stage's median ms until its result is on the host. Encoding includes the context."""
     config = model.config
     images = {name: np.full(shape, 128, np.uint8) for name, shape in config.cameras.items()}
     encode = partial(model.encode, images, np.zeros(len(config.state), np.float32), config.instructions[0])

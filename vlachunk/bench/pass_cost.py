@@ -42,7 +42,7 @@ class TooLargeError(InputError):
 def measure_pass_cost(
     name: str, device: torch.device, dtype: torch.dtype, seconds: float = 2.0, fixed_shapes: bool = False
 ) -> Json:
-    """Median ms for each token count, interleaved, from token ids to the chosen tokens on the host."""
+    """Return the median ms for each token count, from token ids to the chosen tokens on the host."""
     require_choice("decoder", name, DECODERS)
     shape, cached = DECODERS[name]
     parameters = sum(map(math.prod, shape.weight_shapes().values()))
@@ -103,7 +103,7 @@ def format_pass_costs(costs: list[Json]) -> str:
 
 
 def check_fixed_shapes(fixed: FixedShapeTarget) -> Json:
-    """Every shape, each after a rollback, against the ordinary pass."""
+    """Compare every fixed shape, each after a rollback, with the ordinary pass."""
     model = fixed.model
     generator = torch.Generator().manual_seed(0)
     ordinary = LlamaTarget(model, 1, fixed.capacity)
@@ -125,7 +125,7 @@ def check_fixed_shapes(fixed: FixedShapeTarget) -> Json:
 
 
 def count_host_waits(work: Callable[[], object]) -> int:
-    """The times that the host waits for CUDA, as far as torch can tell."""
+    """Return how often the host waits for CUDA, as far as torch can tell."""
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         torch.cuda.set_sync_debug_mode("warn")
@@ -137,7 +137,7 @@ def count_host_waits(work: Callable[[], object]) -> int:
 
 
 def read_bandwidth(device: torch.device) -> float:
-    """Bytes a second, from the quickest sum over far more memory than any cache holds."""
+    """Return the bytes a second of the quickest sum over far more memory than any cache holds."""
     values = torch.ones(_BANDWIDTH_BYTES // 4, device=device)
     times_s = []
     for _ in range(_BANDWIDTH_TRIES):
@@ -151,7 +151,7 @@ def read_bandwidth(device: torch.device) -> float:
 
 
 def describe_checks(cost: Json) -> str:
-    """For one decoder's entry in bench.json. Empty if it had no checks."""
+    """Describe the checks in one decoder's entry of bench.json. The text is empty if it had none."""
     facts = []
     if "same_logits" in cost:
         facts.append(f"fixed shapes give {'the same' if cost['same_logits'] else 'OTHER'} logits")

@@ -50,7 +50,7 @@ def run_benchmarks(options: Namespace) -> None:
 
 
 def _plan(options: Namespace, device: torch.device) -> tuple[list[Measure], bool]:
-    """What to measure, and whether that is on one thread by default."""
+    """Return what to measure, and whether that is on one thread by default."""
     if options.what == "serve":
         from vlachunk.bench.serving import measure_serving
         from vlachunk.remote.process import inference_threads
@@ -134,7 +134,7 @@ def _measure_flow_costs(options: Namespace, device: torch.device) -> Iterator[Js
 
 
 def _choose(options: Namespace) -> tuple[Measure, bool]:
-    """How to time --policy, and whether it decodes tokens."""
+    """Return how to time --policy, and whether it decodes tokens."""
     if missing := ", ".join(name for name in _SCENES_NEED if not find_spec(name)):
         if options.policy != DEFAULT_POLICY or options.dataset:
             raise InputError(f"Without {missing}, only the policy {DEFAULT_POLICY} can be timed.")

@@ -183,7 +183,7 @@ def _format(rows: list[Json]) -> str:
 
 @dataclass
 class Played:
-    """Totals, over robots and over runs."""
+    """Totals over all robots and runs."""
 
     ticks: int = 0  # after each robot's first action
     starved_ticks: int = 0
@@ -193,7 +193,7 @@ class Played:
 
 
 def play(url: str, robots: int, recorded: Sequence[Query], seconds: float, played: Played) -> None:
-    """Each robot is a real `Controller`, and loops over one episode. Their ticks are staggered."""
+    """Run a `Controller` for each robot, which loops over one episode. Their ticks are staggered."""
     episodes = [list(frames) for _, frames in groupby(recorded, itemgetter(1))]
     with ExitStack() as stack:
         spec = stack.enter_context(closing(RemotePolicy(url))).spec
@@ -227,7 +227,7 @@ def play(url: str, robots: int, recorded: Sequence[Query], seconds: float, playe
 
 
 def saturate(policies: Sequence[BasePolicy], recorded: Sequence[Query], seconds: float) -> tuple[int, float]:
-    """Each asks for a whole chunk as soon as it has the last. Returns the count, and the seconds."""
+    """Ask each policy for a new chunk as soon as it gives one. Return the count, and the seconds."""
     started_s = time.perf_counter()
     turns = count()
 
@@ -266,7 +266,7 @@ class _Instant(Session):
 
 
 def measure_wire(requests: int, seed: int) -> list[Json]:
-    """From the call of `predict` to its return."""
+    """Time each client from the call of `predict` to its return."""
     queries = list(islice(_queries(seed), 8)) * ((requests + _WARM_UPS) // 8 + 1)
     with serving(__name__) as url, ExitStack() as stack:
         clients = {
@@ -284,7 +284,7 @@ def format_wire(rows: list[Json]) -> str:
 
 
 def _queries(seed: int) -> Iterator[Query]:
-    """Patches of colour with a sensor's noise, which JPEG takes about as long over as a real scene."""
+    """Yield patches of colour with a sensor's noise, which JPEG encodes about as fast as a real scene."""
     rng = np.random.default_rng(seed)
     while True:
         patches = (rng.integers(240, size=(30, 40, 3)).repeat(16, 0).repeat(16, 1) for _ in _SPEC.cameras)

@@ -83,7 +83,7 @@ def _figures(ms: np.ndarray, baseline_ms: np.ndarray, chunks: Sequence[Chunk], r
 
 
 def _lossy_figures(ms: np.ndarray, baseline_ms: np.ndarray, calls: Sequence[Chunk]) -> Json:
-    """Means, as a median would hide the audits and the refusals."""
+    """Return means, as a median would hide the audits and the refusals."""
     count = sum(each.passes + each.drafts for each in calls)
     return {
         "chunks": count,
@@ -118,7 +118,7 @@ def format_stage_rows(rows: list[Json]) -> str:
 
 
 def _stage_ms(mode: BenchMode, requests: Sequence[Query], device: torch.device) -> dict[str, float]:
-    """Apart from the timed run, as each stage must here wait for the device."""
+    """Time each stage in a separate run, as each must wait for the device here."""
     spent_ms: dict[str, float] = dict.fromkeys([*mode.stages, "other"], 0.0)
 
     @contextmanager
@@ -144,7 +144,7 @@ def engine_stages(engine: object) -> TimedStages:
 
 
 def with_tf32(predict: Predict, device: torch.device) -> Predict:
-    """As LeRobot's commands run a policy on CUDA."""
+    """Wrap `predict` to use TF32 matmuls on CUDA, as LeRobot's commands do."""
 
     def in_tf32(observation: Observation, task: str) -> Chunk:
         products = torch.backends.cuda.matmul

@@ -113,7 +113,7 @@ class ModelPair:
     order: random.Random
 
     def prompts(self, kind: str) -> list[list[int]]:
-        """Of the kind "prose", "code", "edit", or "prose and code"."""
+        """Return the token ids of the prompts of one kind: "prose", "code", "edit", or "prose and code"."""
         texts = parse_yaml(bundled("configs", "bench", "text_prompts.yaml").read_bytes())
         edit = texts["edit"]
         asks = product(edit["instructions"], edit["passages"])
@@ -125,7 +125,8 @@ class ModelPair:
     def run(
         self, prompts: Sequence[list[int]], draft: Decoder | str | None, depth: int | str = DYNAMIC
     ) -> TextRun:
-        """Passes are timed here, as at load, but nothing is known yet of the draft's acceptance."""
+        """Start a generation. Passes are timed now, as at load, but the draft's acceptance is still unknown.
+        """
         model = TextModel(self.checkpoint, Speculator(self.target, draft, depth))
 
         def pieces() -> TextRun:
@@ -135,7 +136,7 @@ class ModelPair:
         return pieces()
 
     def interleave(self, runs: Mapping[str, TextRun]) -> dict[str, Timed]:
-        """The run that has written least goes next."""
+        """Time the runs in turns. The one that has written least goes next."""
         timed = {}
         for name, timings in interleave(runs, self.order, size=lambda piece: len(piece[1])).items():
             timed[name] = Timed(sum(timings.ms) / 1000)
@@ -146,7 +147,9 @@ class ModelPair:
     def compare(
         self, groups: Sequence[Sequence[list[int]]], timings: Sequence[dict[str, Timed]], reference: str
     ) -> list[Json]:
-        """A row for each mode, over batches of prompts and their timings, against the mode `reference`."""
+        """Return a row for each mode, which compares its outputs and timings with those of the mode
+        `reference`.
+        """
         rows = []
         for mode in timings[0]:
             differences = [
@@ -162,7 +165,7 @@ class ModelPair:
         return rows
 
     def _difference(self, prompt: list[int], expected: list[int], found: list[int]) -> Json:
-        """Where two outputs part, and how far apart the target's logits for their two tokens are there."""
+        """Return where two outputs first differ, and the gap between the target's logits for those tokens."""
         position = next((i for i, (a, b) in enumerate(zip(expected, found, strict=False)) if a != b), None)
         if position is None:
             return {"position": min(len(expected), len(found)), "logit_gap": None}
@@ -182,7 +185,7 @@ def format_differences(rows: Sequence[Json], reference: str) -> str:
 
 
 def benchmark_speed(pair: ModelPair, peer: Any, peer_draft: Any, count: int) -> list[Json]:
-    """Times run from a prompt's ids to its last token, on the first `count` prompts of each kind."""
+    """Time the first `count` prompts of each kind, from their ids to their last tokens."""
     peer_modes = {
         _REFERENCE: {},
         "transformers, assisted": {"assistant_model": peer_draft},
@@ -224,7 +227,7 @@ def format_speed(rows: list[Json]) -> str:
 
 
 def benchmark_pass_cost(pair: ModelPair, peer: Any) -> list[Json]:
-    """Median ms of a pass for each token count, interleaved."""
+    """Return the median ms of a pass for each token count."""
     targets = {
         "vlachunk": pair.target.target(1, _CACHED_TOKENS + max(_PASS_TOKENS)),
         "transformers": TransformersTarget(peer, 1, choose_mode(peer, probe_logits(peer)) or "uncached"),
@@ -283,7 +286,7 @@ def format_batches(rows: list[Json]) -> str:
 
 @dataclass(frozen=True)
 class _OffByOne:
-    """The worst of drafts: as costly and confident as the real one, with each guess moved to the next id."""
+    """The worst draft: it costs as much as the real one, but each guess is moved to the next token id."""
 
     target: Target
 
@@ -298,7 +301,7 @@ class _OffByOne:
 
 
 def benchmark_length(pair: ModelPair, dtype: torch.dtype) -> Json:
-    """Run it before anything else is loaded, as the peak is the whole process's."""
+    """Time a long text. Call it before anything else is loaded, as the peak memory is the process's."""
     pair = replace(pair, max_new_tokens=_NEW_TOKENS)
     long = min(_LONG_TOKENS, (pair.target.context or 2 * _LONG_TOKENS) - _NEW_TOKENS)
     text = list(islice(cycle(chain(*pair.prompts("prose and code"))), long))

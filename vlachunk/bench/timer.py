@@ -21,7 +21,7 @@ from vlachunk.models.kernels.library import cpu_description
 
 @dataclass
 class Timings[Result]:
-    """For each turn."""
+    """The result and the time of each turn."""
 
     results: list[Result] = field(default_factory=list)
     ms: list[float] = field(default_factory=list)
@@ -33,7 +33,7 @@ def interleave[Key, Result](
     size: Callable[[Result], int] = lambda _: 1,
     on_turn: Callable[[], object] = bool,
 ) -> dict[Key, Timings[Result]]:
-    """A turn is one `next`. It goes to the run whose results so far have the least `size`; ties are drawn."""
+    """Time each `next` of the runs. The run with the least total `size` goes next, and ties are random."""
     timings: dict[Key, Timings[Result]] = {key: Timings() for key in runs}
     done = dict.fromkeys(runs, 0)
     while done:
@@ -58,7 +58,7 @@ def time_calls[Result](
     warm_ups: int = 3,
     budget_s: float = math.inf,
 ) -> dict[str, Timings[Result]]:
-    """Each mode on each of `calls`, which are its arguments, or on as many as fit in `budget_s`."""
+    """Time each mode on each of `calls`, which are its arguments, or on as many as fit in `budget_s`."""
     from tqdm import tqdm
 
     # The last calls warm up, so that none of the timed ones follows itself.
@@ -76,7 +76,7 @@ def time_calls[Result](
 def median_ms[Key](
     work: Mapping[Key, Callable[[], object]], least: int, seconds: float = 0.0
 ) -> dict[Key, float]:
-    """Over `least` calls of each, and as many more as fit in `seconds`, after one that warms up."""
+    """Return each median over `min_calls` calls, and as many more as fit in `seconds`, after a warm-up."""
     stop_s = time.perf_counter() + seconds
 
     def repeated(call: Callable[[], object]) -> Iterator[object]:
@@ -88,7 +88,7 @@ def median_ms[Key](
 
 
 def large_observations(options: Namespace, device: torch.device) -> int:
-    """How many to time of a policy whose chunk may take seconds on a CPU."""
+    """Return how many observations to time, for a policy whose chunk may take seconds on a CPU."""
     return options.observations or (5 if device.type == "cpu" else 30)
 
 
@@ -104,14 +104,14 @@ def describe_machine(device: torch.device) -> Json:
 
 
 def begin_results(kind: str, device: torch.device, settings: Json) -> Json:
-    """The start of a benchmark's file. It prints the machine."""
+    """Print the machine, and return the header of a benchmark's file."""
     machine = describe_machine(device)
     print(", ".join(f"{name}: {value}" for name, value in machine.items()), end="\n\n")
     return {"format": kind, "format_version": 1, "machine": machine, "settings": settings}
 
 
 def peak_memory_bytes() -> int | None:
-    """This process's largest resident size so far. None where the system does not say."""
+    """Return this process's largest resident size so far, or None if the system does not say."""
     status = Path("/proc/self/status")
     found = re.search(r"VmHWM:\s*(\d+)", status.read_text()) if status.exists() else None
     return int(found[1]) * 1024 if found else None

@@ -55,7 +55,7 @@ _LEROBOT_GROUPS = {
     "policy": ("--policy.NAME=VALUE", "a setting of a LeRobot policy, as in --policy.n_action_steps=10"),
     "env": ("--env.NAME=VALUE", "one of LeRobot's scenes and its settings, as in --env.type=pusht"),
 }
-_CANDIDATE_SETTINGS = (*POLICY_FLAGS[:-1], "replan_ticks")  # all but whom to trust
+_CANDIDATE_SETTINGS = (*POLICY_FLAGS[:-1], "replan_ticks")  # all but --trust-remote-code
 STORED_SETTINGS = (*_DECODING_FLAGS, "dtype", "overrides")
 
 
@@ -64,7 +64,7 @@ def flag(name: str) -> str:
 
 
 def given(kind: type, options: Namespace) -> dict[str, Any]:
-    """The flags that are named after this dataclass's fields, and have a value."""
+    """Return the flags that are named after this dataclass's fields and have a value."""
     values = {each.name: getattr(options, each.name, None) for each in fields(kind)}
     return {name: value for name, value in values.items() if value is not None}
 
@@ -79,12 +79,12 @@ def whole_number(least: int, most: int = 1_000_000) -> Callable[[str], int]:
 
 
 def user_path(text: str) -> Path:
-    """No shell expands the ~ in --out=~/run."""
+    """Parse a path and expand its ~, which no shell does in --out=~/run."""
     return Path(os.path.expanduser(text))  # noqa: PTH111 (Path's own raises for an unknown ~name)
 
 
 def names(text: str) -> Any:
-    """JSON or YAML, read as files are, with every value as text."""
+    """Parse JSON or YAML as files are read, with every value as text."""
     from vlachunk.settings import parse_yaml
 
     try:
@@ -97,14 +97,14 @@ def names(text: str) -> Any:
 
 
 def values(text: str) -> Any:
-    """The same, where what looks like a number or a truth value is one."""
+    """Parse JSON or YAML, with numbers and booleans converted."""
     from vlachunk.settings import typed
 
     return typed(names(text))
 
 
 def _tolerance(text: str) -> int | float:
-    """A whole number stays one, as bins must be."""
+    """Parse a tolerance. A whole number stays an int, as a count of bins must be."""
     with suppress(ValueError):
         if 0 <= (number := float(text)) < math.inf:
             return int(number) if number.is_integer() else number
@@ -112,7 +112,7 @@ def _tolerance(text: str) -> int | float:
 
 
 def _episodes(text: str) -> list[range]:
-    """A number, a range with both ends included, or a list as LeRobot takes it."""
+    """Parse a number, a range with both ends included, or a list as LeRobot takes it."""
     parts = [re.fullmatch(r"(\d{1,9})(?:-(\d{1,9}))?", each) for each in re.findall(r"[^][,\s]+", text)]
     chosen = [range(int(each[1]), int(each[2] or each[1]) + 1) if each else range(0) for each in parts]
     if not chosen or not all(chosen):
@@ -139,7 +139,7 @@ _PARSING: dict[str, dict[str, Any]] = {
 
 
 def add_flags(parser: ArgumentParser, *settings: str, **meanings: str) -> None:
-    """A flag for each setting. Those among `meanings` get that for their help."""
+    """Add a flag for each setting. `meanings` adds flags too, and gives their help."""
     for name in dict.fromkeys([*settings, *meanings]):
         spellings = flag(name), *_LEROBOT_SPELLINGS.get(name, ())
         parser.add_argument(*spellings, help=meanings.get(name) or HELP[name], **_PARSING.get(name, {}))
@@ -148,14 +148,14 @@ def add_flags(parser: ArgumentParser, *settings: str, **meanings: str) -> None:
 
 
 def accept_lerobot_flags(parser: ArgumentParser, *groups: str) -> None:
-    """Any --policy.NAME or --env.NAME, which `take_lerobot_flags` then finds among the unknown ones."""
+    """Accept any --policy.NAME or --env.NAME, which `take_lerobot_flags` then reads."""
     parser.set_defaults(lerobot_groups=groups)
     for group in groups:
         parser.add_argument_group(*_LEROBOT_GROUPS[group])
 
 
 def take_lerobot_flags(options: Namespace, unknown: Sequence[str]) -> list[str]:
-    """Set `overrides`, and `env` with `env_options`, from them. Returns the other arguments."""
+    """Set `overrides`, `env` and `env_options` from LeRobot's flags. Return the other arguments."""
     found: dict[str, dict[str, Any]] = {group: {} for group in getattr(options, "lerobot_groups", ())}
     others = []
     arguments = iter(unknown)
@@ -176,7 +176,7 @@ def take_lerobot_flags(options: Namespace, unknown: Sequence[str]) -> list[str]:
 
 
 def _lerobot_value(text: str) -> object:
-    """LeRobot reads each as YAML too. A sentence that is no YAML stays as it is."""
+    """Parse a value as YAML, as LeRobot does. Text that is not YAML stays as it is."""
     with suppress(ArgumentTypeError):
         return values(text)
     return None if text in ("null", "~") else text
@@ -192,7 +192,7 @@ def _choose_lerobot_scene(options: Namespace, settings: dict[str, Any]) -> None:
 
 
 def read_candidate(text: str, options: Namespace) -> Namespace:
-    """A copy of the options with another policy, or with a map's settings, as in {decoding: relaxed}."""
+    """Return a copy of the options with another policy, or with settings such as {decoding: relaxed}."""
     chosen = Namespace(**vars(options))
     try:
         settings = values(text) if text.lstrip().startswith("{") else {"policy": text}
@@ -241,7 +241,7 @@ def chosen_scene(options: Namespace) -> "Scene":
 
 
 def scene_suite(options: Namespace, **settings: object) -> "Suite":
-    """From `SCENE_FLAGS`."""
+    """Return the suite that `SCENE_FLAGS` describe."""
     from vlachunk.evaluation.suite import load_suite
 
     scene = {"env": options.env, "task": options.task, "rename_map": options.rename_map or {}}
@@ -254,7 +254,7 @@ def prepare_scenes(names: Iterable[str]) -> None:
 
 
 def chosen_policy(options: Namespace) -> "OpenedPolicy":
-    """From `POLICY_FLAGS`. Its weights are not read yet."""
+    """Open the policy that `POLICY_FLAGS` describe, without reading its weights."""
     from vlachunk.policies.loading import open_policy
     from vlachunk.policies.options import Options
 

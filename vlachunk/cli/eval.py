@@ -18,7 +18,7 @@ _LEROBOT_DEFAULTS = {"episodes": 50, "seed": LEROBOT_FIRST_SEED}
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    """A flag for each key of a suite, which checks it. One that is left out keeps the suite's value."""
+    """Add a flag for each key of a suite. A flag that is left out keeps the suite's value."""
     from vlachunk.evaluation.suite import Suite
 
     parser.add_argument("--suite", help="a YAML file or a bundled name, whose keys these flags override")

@@ -49,7 +49,7 @@ _MOST_CANDIDATES = 8  # each keeps its weights loaded
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    """Those that `lerobot-rollout` also has keep its spelling."""
+    """Add the flags. Those that `lerobot-rollout` also has keep its spelling."""
     parser.epilog = "Every --robot.* and --teleop.* flag is LeRobot's, as in --robot.type=so101_follower."
 
     def add_switch(name: str, meaning: str, default: bool = False, **others: Any) -> None:
@@ -111,7 +111,7 @@ def chosen_safety(options: Namespace, robot_flags: Sequence[str] = ()) -> "Safet
 
 
 class _Merge(Action):
-    """A second map adds to the first, as dropping one of its limits would go unseen."""
+    """An action that merges a second map into the first, so that no limit is dropped silently."""
 
     def __call__(
         self, parser: ArgumentParser, options: Namespace, given: Any, flag: str | None = None
@@ -246,7 +246,7 @@ class _Candidate(NamedTuple):
 
 
 def _candidates(options: Namespace, safety: "Safety", is_simulated: bool) -> list[_Candidate]:
-    """Those of --compare, or the one policy."""
+    """Return the candidates of --compare, or the one policy."""
     from vlachunk.types import printable
 
     texts = options.compare or []
@@ -272,7 +272,7 @@ def _in_dtype(candidate: _Candidate, dtype: str | None) -> _Candidate:
 
 
 def _stored_settings(candidates: list[_Candidate]) -> "Json":
-    """The first one's. A comparison also has all of theirs, where the weights' hash stands for a path."""
+    """Return the first candidate's settings, and in a comparison, those of all candidates too."""
     own = []
     for _, flags, _, weights in candidates:
         settings = {name: getattr(flags, name) for name in _SETTINGS}
@@ -387,7 +387,7 @@ def _as_robot_error() -> Iterator[None]:
         yield
     except VlachunkError:
         raise
-    except Exception as error:  # a driver raises what it likes
+    except Exception as error:  # a driver may raise any exception
         notes = "".join(f" {note}" for note in getattr(error, "__notes__", ()))
         raise RobotError(f"The robot raised {type(error).__name__}: {error}{notes}") from error
 

@@ -77,7 +77,7 @@ def run(options: Namespace) -> None:
 
 
 def _set_threads(count: int | None, is_large: bool) -> None:
-    """torch and our ONNX graphs both read the variable, but torch only as it is imported."""
+    """Set OMP_NUM_THREADS, which our ONNX graphs read, and torch's threads if it is already imported."""
     from vlachunk.remote.process import inference_threads
 
     if count or "OMP_NUM_THREADS" not in os.environ:

@@ -1,4 +1,4 @@
-"""Threads that work for a tick without getting in its way. Even a log blocks, if nobody reads it."""
+"""Background threads, so that a tick never blocks. Even logging blocks if nobody reads the log."""
 
 import gc
 import logging
@@ -27,14 +27,14 @@ def start_thread(work: Callable[..., object], *arguments: object) -> Thread:
 
 
 def never_preempt() -> None:
-    """On Linux, a woken thread takes the core from the tick that woke it, unless it is a batch one."""
+    """Make this a batch thread, since on Linux any other takes the core from the tick that wakes it."""
     if hasattr(os, "SCHED_BATCH"):
         with suppress(OSError):
             os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 
 class JobThread:
-    """Does jobs in the order in which they are put. One that fails does not stop the rest."""
+    """A thread that runs jobs in order. A job that fails does not stop the rest."""
 
     def __init__(self) -> None:
         self.error: Exception | None = None  # the first, which is the owner's to raise
@@ -49,7 +49,7 @@ class JobThread:
         self._jobs.put(partial(job, *arguments))
 
     def wait(self, timeout_s: float | None = None) -> bool:
-        """Whether all the jobs so far were done in time."""
+        """Wait for the jobs so far, and return whether they finished in time."""
         done = Event()
         self.put(done.set)
         return self._thread is not current_thread() and done.wait(timeout_s)
@@ -75,7 +75,7 @@ def notify(message: str, log: logging.Logger = logger) -> None:
 
 
 def flush_notices() -> None:
-    """Wait a little for all that was said so far to be logged."""
+    """Wait briefly until all pending warnings are logged."""
     _log_thread().wait(_FLUSH_TIMEOUT_S)
 
 

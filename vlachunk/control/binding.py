@@ -1,4 +1,4 @@
-"""The one table that joins a policy to a robot. What nothing states is refused, with the line to add."""
+"""Matching a policy's joints and cameras to a robot's, and choosing each joint's limits."""
 
 import math
 import statistics
@@ -44,7 +44,7 @@ class Joint:
     low: float = -math.inf
     high: float = math.inf
     leader_range: Range = _UNLIMITED
-    max_step: float = math.inf  # in a tick. For a move, it is the size of the command
+    max_step: float = math.inf  # in a tick. For a delta, it is the size of the command
     tolerance: float = _TOLERANCE_DEGREES  # a small distance for this joint: 2 degrees, or the like
     has_given_range: bool = False  # by the user
     crawls: bool = False  # as nothing says how fast it may go
@@ -124,7 +124,7 @@ class Binding:
 
     @property
     def order_notice(self) -> str | None:
-        """As in LeRobot, a policy that names no joints has the robot's order."""
+        """A notice for a policy that names no joints, and so gets the robot's order as in LeRobot."""
         if not self.policy.action_keys and len(self.joints) > 1:
             return f"The policy has no names for these, so they go by order: {', '.join(self.action_keys)}."
         if not _state_names(self.policy) and len(self.state_keys) > 1:
@@ -158,7 +158,7 @@ def bind(
 
 
 def require_same_robot(binding: Binding, other: Binding) -> None:
-    """For two policies to share a connection and a recording."""
+    """Check that two policies use the robot alike, so that they can share a connection and a recording."""
     for what, ours, theirs in (
         ("joints", binding.action_keys, other.action_keys),
         ("states", list(binding.state_keys), list(other.state_keys)),
@@ -172,7 +172,7 @@ def require_same_robot(binding: Binding, other: Binding) -> None:
 
 
 def renamed(keys: Sequence[str], rename_map: Mapping[str, str]) -> dict[str, str]:
-    """Each of the robot's keys, as the policy would call it."""
+    """Map each of the robot's keys to the policy's name for it."""
     require_rename_map(rename_map)
     names = {key: key for key in keys}
     for source, target in rename_map.items():
@@ -207,7 +207,7 @@ def _state_names(policy: PolicySpec) -> Sequence[str]:
 def _match_joints(
     policy: PolicySpec, robot: RobotSpec, names: Mapping[str, str]
 ) -> tuple[list[str], list[str]]:
-    """The robot's keys for the policy's actions, and for its state."""
+    """Return the robot's keys for the policy's actions, and for its state."""
     takes = {joint_name(names[key]): key for key in robot.action_keys}
     reports = {joint_name(names[key]): key for key in robot.state_keys}
     actions = list(map(joint_name, policy.action_keys or ()))
@@ -229,7 +229,7 @@ def _match_joints(
 
 
 def _sized(verb: str, keys: Sequence[str], size: int | None) -> list[str]:
-    """All of them, or else those that LeRobot would record."""
+    """Return all of the keys, or else those that LeRobot would record, whichever has the policy's size."""
     for choice in (list(keys), list(filter(is_joint_key, keys)), []):
         if size in (None, len(choice)):
             return choice
@@ -258,7 +258,7 @@ def _match_cameras(policy: PolicySpec, robot: RobotSpec, names: Mapping[str, str
 
 
 def _find_moves(policy: PolicySpec, robot: RobotSpec, keys: list[str], safety: Safety) -> set[str]:
-    """The joints that a hold sets to zero. It repeats the others, so something must state which each is."""
+    """Return the keys that a hold sets to zero. Refuse a joint if nothing states its kind."""
     listed = {key for name in safety.differences or () for key in _keys_named(name, keys)}
     moves = set()
     unknown = []
@@ -378,7 +378,7 @@ def _tolerance(joint: Joint, max_step: float, span: float | None) -> float:
 
 
 def _spans(joints: list[Joint], policy: PolicySpec, state_keys: list[str]) -> dict[str, float]:
-    """How far each position is known to travel. One that training hardly moved counts as a usual one."""
+    """Return how far each position is known to travel, and at least the median over the joints."""
     trained = {}
     if policy.state_range is not None:
         trained = dict(zip(state_keys, np.ptp(policy.state_range, axis=0).tolist(), strict=True))
@@ -392,7 +392,7 @@ def _spans(joints: list[Joint], policy: PolicySpec, state_keys: list[str]) -> di
 
 
 def _may_wrap(joint: Joint) -> bool:
-    """A motor's own position does not, but a hand's orientation may."""
+    """Return whether an angle may wrap around. A motor's position cannot, but a hand's orientation may."""
     span = joint.high - joint.low
     is_doubtful = not (states_a_position(joint.key) or joint.has_given_range)
     return is_doubtful and any(turn <= span < _MOST_TURNS * turn for turn in _TURNS)

@@ -1,4 +1,4 @@
-"""Real time, and a deterministic stand-in for it."""
+"""The wall clock, and a virtual clock on which inference has a simulated cost."""
 
 import math
 import time
@@ -17,7 +17,7 @@ _TOKENS_A_PASS_COST = 200
 @runtime_checkable
 class Clock(Protocol):
     def now(self) -> float:
-        """Seconds from an arbitrary origin."""
+        """Return the seconds since an arbitrary origin."""
         ...
 
     def sleep_until(self, deadline_s: float) -> None: ...
@@ -40,7 +40,7 @@ class MonotonicClock(WallClock):
 
 
 def work_of(chunk: Chunk) -> tuple[Work, ...]:
-    """All that was done for its request so far."""
+    """Return all the work that has been done for a chunk's request so far."""
     sizes = [each.scored for each in chunk.rounds] + [0] * (chunk.passes - len(chunk.rounds))
     passes = (Work("pass", size) for size in sizes)
     return chunk.listed_work or (Work("encode"), *[Work("draft")] * chunk.drafts, *passes)
@@ -73,7 +73,7 @@ class PassCost:
 
 @dataclass(frozen=True)
 class MeasuredCost:
-    """Inference time as on some machine: straight lines between its passes, and on past the longest."""
+    """Inference time as measured on some machine, interpolated linearly between its passes."""
 
     tokens: tuple[int, ...]  # rising from 1
     ms: tuple[float, ...]
@@ -113,7 +113,7 @@ class VirtualClock:
         self._now_s = 0.0
 
     def relative_pass_cost(self, tokens: int) -> float:
-        """What a choice of depth may know. A cost that states no curve counts as flat."""
+        """Return the relative cost of a pass, for choosing a depth. A cost with no curve counts as flat."""
         return self.cost_s.relative(tokens) if isinstance(self.cost_s, PassCost | MeasuredCost) else 1.0
 
     def now(self) -> float:

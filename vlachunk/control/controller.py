@@ -1,4 +1,4 @@
-"""The tick with its policy and its operator, for a loop that has its own clock, such as a ROS 2 timer."""
+"""`Controller`, for a loop that has its own clock, and the part of it that `Executor` shares."""
 
 import itertools
 import math
@@ -114,26 +114,26 @@ class BaseController:
         return self._operator.orders.mode is Mode.LEADING
 
     def take_over(self) -> None:
-        """Hand the robot to the leader, once the two meet. The plan is dropped. From any thread."""
+        """Drop the plan, and hand the robot to the leader once the two meet. Any thread may call this."""
         if self._leader is None:
             raise InputError("There is no leader to take over. Give one as `leader`, or with --teleop.type.")
         self._operator.take_over()
 
     def hand_back(self) -> None:
-        """End a takeover. The policy goes on from a new observation. From any thread."""
+        """End a takeover, so that the policy goes on from a new observation. Any thread may call this."""
         if self.taken_over:
             self._operator.resume()
 
     def pause(self) -> None:
-        """Hold until `resume`, even into the next episode. The plan is dropped. From any thread."""
+        """Drop the plan, and hold until `resume`, even into the next episode. Any thread may call this."""
         self._operator.pause()
 
     def resume(self) -> None:
-        """Go on from a new observation, once the robot is home if it is on its way. From any thread."""
+        """Go on from a new observation, after the robot is home if it is homing. Any thread may call this."""
         self._operator.resume()
 
     def go_home(self) -> None:
-        """Ease back to the start pose, and pause there. From any thread."""
+        """Move slowly to the start pose, and pause there. Any thread may call this."""
         self._operator.go_home()
 
     def close(self) -> None:
@@ -231,7 +231,7 @@ class BaseController:
 
 
 class Controller(BaseController):
-    """Splicing, expiry, limits and holds, one call a tick. The constructor waits for the policy to load."""
+    """The control loop as one call for each tick. The constructor waits for the policy to load."""
 
     def __init__(
         self,
@@ -246,7 +246,8 @@ class Controller(BaseController):
         clock: Clock | None = None,
         leader: Teleoperator | None = None,
     ) -> None:
-        """`joints` are the keys of the commands, and default to the policy's. See `Executor` too."""
+        """Load the policy. `joints` are the keys of the commands. The other arguments are as for `Executor`.
+        """
         clock = clock or MonotonicClock()
         super().__init__(policy, fps, clock, "async", replan_ticks, safety, rename_map, trace, leader)
         self._loop: TickLoop | None = None
@@ -271,7 +272,7 @@ class Controller(BaseController):
         return bool(self._loop and self._loop.report.ticks and self._loop.report.last_ticks[-1].intervention)
 
     def step(self, observation: Observation, task: str = "", stamp: float | None = None) -> Command | None:
-        """The command to send now, or None if there is nothing to send. It never blocks.
+        """Return the command to send now, or None if there is nothing to send. It never blocks.
 
         `observation` is as `predict` takes it, and `stamp` is the `time.monotonic()` of its reading.
         A call that comes faster than `fps` returns None, so that the robot keeps the policy's pace.
@@ -301,7 +302,7 @@ class Controller(BaseController):
             return self._give(None) if is_interrupted and self._is_moving else command
 
     def stop(self) -> Command | None:
-        """The last command to send, which holds the robot. Every later step holds too. From any thread."""
+        """Return a last command that holds the robot. Later steps hold too. Any thread may call this."""
         self._operator.stop()
         with self._operator.sending:
             if self._limiter is None:
@@ -343,7 +344,7 @@ class Controller(BaseController):
         return not is_news and self._clock.now() < self._due_s - _EARLY_TICKS / self.fps
 
     def _raise_fault(self) -> NoReturn:
-        """After bad input, the caller may mend it and call again. Any other fault lasts until `reset`."""
+        """Raise the stored fault. Bad input is raised once, and any other fault until `reset`."""
         fault = self._fault
         assert fault
         if isinstance(fault, InputError):
@@ -387,7 +388,7 @@ class Controller(BaseController):
         return decision.command
 
     def _give(self, action: np.ndarray | None) -> Command | None:
-        """A tick with no command still zeroes a velocity that stands."""
+        """Turn an action into a command. With no action, a velocity that is still in force is set to zero."""
         if self._limiter is None:
             return None
         if action is None and self._is_moving:
@@ -404,7 +405,7 @@ class Controller(BaseController):
 
 
 class ObservationAdapter:
-    """Stands for a robot that is known only by the observations that a caller brings."""
+    """Describes and reads a robot that is known only from the caller's observations."""
 
     def __init__(self, spec: PolicySpec, joints: Sequence[str] | None, rename_map: Mapping[str, str]) -> None:
         self._spec = spec
@@ -444,7 +445,7 @@ class ObservationAdapter:
         return RobotSpec(self._action_keys(state_keys), state_keys, shapes, environment_shape=environment)
 
     def _action_keys(self, seen: Sequence[str]) -> list[str]:
-        """Those given, or else the policy's, spelled as the reading has them."""
+        """Return the keys that were given, or else the policy's, spelled as the reading spells them."""
         if self._joints:
             return self._joints
         own = {joint_name(target): source for source, target in self._rename_map.items()}
@@ -456,7 +457,7 @@ class ObservationAdapter:
         return keys
 
     def _name_state(self, count: int, cameras: list[str]) -> list[str]:
-        """A vector is in the policy's order. Where it measures a joint, it gets that joint's key."""
+        """Name the values of a state vector. A value that measures a joint gets that joint's key."""
         spec = self._spec
         joints = self._action_keys(())
         own = {joint_name(name): key for key, name in renamed([*joints, *cameras], self._rename_map).items()}

@@ -1,4 +1,4 @@
-"""A draft as it runs: a small network from fresh frames, joints and the instruction to a chunk.
+"""Inference for an audited draft: a small network from frames, joints and the instruction to a chunk.
 
 It is in NumPy, so that a robot needs no ML framework. `policies/flow/draft.py` is its twin for training.
 """
@@ -26,7 +26,7 @@ type DraftWeights = Mapping[str, np.ndarray]
 
 @dataclass(frozen=True, eq=False)
 class Draft:
-    """For one instruction, with all that a robot needs to run it."""
+    """A draft for one instruction, with all that a robot needs to run it."""
 
     weights: dict[str, np.ndarray]  # empty on the way to a robot that has them already
     words: np.ndarray  # [width]: the instruction, as the draft learnt to read it
@@ -37,7 +37,7 @@ class Draft:
     executed_rows: tuple[int, int | None] = (0, None)  # from and to. Diffusion also predicts the past
 
     def guess(self, frames: Sequence[np.ndarray], values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """From `known_values`: all rows in the policy's own units, and those to execute in the robot's."""
+        """Return all rows in the policy's units, and the rows to execute in the robot's units."""
         known = np.append(values, 1)
         scaled = (known @ self.to_policy).astype(np.float32)
         own = run_draft(self.weights, views_of(frames), scaled, self.words)
@@ -55,7 +55,7 @@ class DraftInput(NamedTuple):
 
 
 def known_values(observation: Observation, spec: PolicySpec) -> np.ndarray:
-    """The joints and the environment's state, at each moment that the policy reads."""
+    """Return the joints and the environment's state, at each moment that the policy reads."""
     values = []
     for moment in moments_of(observation, spec):
         values += [read_inputs(moment, spec, copies=False)[1], read_environment(moment, spec)]
@@ -63,7 +63,7 @@ def known_values(observation: Observation, spec: PolicySpec) -> np.ndarray:
 
 
 def views_of(frames: Sequence[np.ndarray]) -> np.ndarray:
-    """From each camera's [H, W, 3], as bytes or from 0 to 1, to uint8 [cameras, side, side, 3]."""
+    """Resize each camera's frame [H, W, 3], and return uint8 [cameras, side, side, 3]."""
     from PIL import Image  # which a token policy's benchmark does without
 
     size = VIEW_PIXELS, VIEW_PIXELS
@@ -73,7 +73,7 @@ def views_of(frames: Sequence[np.ndarray]) -> np.ndarray:
 
 
 def run_draft(weights: DraftWeights, views: np.ndarray, state: np.ndarray, words: np.ndarray) -> np.ndarray:
-    """float32 [rows, joints]. Like `state`, it is in the policy's own units."""
+    """Return the draft's actions, float32 [rows, joints]. They and `state` are in the policy's units."""
     state = _standardised(weights, "state", state)
     x = _linear(weights, "read_state", state)
     x += _linear(weights, "read_words", _standardised(weights, "words", words))
@@ -86,7 +86,7 @@ def run_draft(weights: DraftWeights, views: np.ndarray, state: np.ndarray, words
 
 
 def _linear(weights: DraftWeights, name: str, x: np.ndarray) -> np.ndarray:
-    """Row by row, since BLAS would spread a whole product over threads, which then spin against the tick."""
+    """Apply a linear layer row by row, because BLAS's threads would spin and delay the tick."""
     matrix = weights[f"{name}.weight"]
     return np.vecdot(x[..., None, :], matrix.reshape(len(matrix), -1)) + weights[f"{name}.bias"]
 
@@ -96,7 +96,7 @@ def _standardised(weights: DraftWeights, name: str, x: np.ndarray) -> np.ndarray
 
 
 def _see(weights: DraftWeights, name: str, x: np.ndarray) -> np.ndarray:
-    """From [H, W, 3] to [hidden]."""
+    """Encode one view [H, W, 3] as a vector [hidden]."""
     for layer, (size, stride, padding) in enumerate(CONVOLUTIONS):
         padded = np.pad(x, ((padding, padding), (padding, padding), (0, 0)))
         patches = sliding_window_view(padded, (size, size), (0, 1))[::stride, ::stride]
@@ -110,4 +110,4 @@ def _residual(weights: DraftWeights, name: str, x: np.ndarray) -> np.ndarray:
     normed = (x - x.mean()) / np.sqrt(x.var() + _NORM_EPSILON)
     scaled = normed * weights[f"{name}.norm.weight"] + weights[f"{name}.norm.bias"]
     x = _linear(weights, f"{name}.inner", scaled)
-    return _linear(weights, f"{name}.outer", x * (1 + np.tanh(x / 2)) / 2)  # SiLU, which cannot overflow so
+    return _linear(weights, f"{name}.outer", x * (1 + np.tanh(x / 2)) / 2)  # SiLU, without overflow

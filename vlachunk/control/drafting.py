@@ -23,7 +23,7 @@ _AUDIT_TIMEOUT_MARGIN = 3  # times the last one's latency
 
 
 class DraftingRunner:
-    """The policy's runner, with the draft beside it. A thread runs that, so that no tick waits for it."""
+    """The policy's runner together with its draft, which runs in a thread so that no tick waits for it."""
 
     def __init__(self, runner: Runner, spec: PolicySpec, clock: Clock) -> None:
         self.draft: Draft | None = None  # for the present instruction, if the policy has given one
@@ -42,7 +42,10 @@ class DraftingRunner:
         self._do(partial(self._runner.send, message))
 
     def guess(self, request: Request, audit: Request | None, drives: bool) -> None:
-        """Draft for the request. The chunk is delivered if it `drives`, and goes to the policy in `audit`."""
+        """Run the draft.
+
+        Its chunk goes to the robot if it `drives`, and to the policy if there is an `audit`.
+        """
         assert self.draft
         self._do(partial(self._guess, self.draft, request, audit, drives))
 

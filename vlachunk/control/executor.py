@@ -1,4 +1,4 @@
-"""The real-time executor: a clock and a robot around the tick."""
+"""`Executor`, which runs the control loop on a robot in real time."""
 
 import atexit
 from collections.abc import Callable, Iterator, Mapping
@@ -63,7 +63,7 @@ class Executor(BaseController):
         trace: TraceTarget = None,
         leader: Teleoperator | Leader | None = None,
     ) -> None:
-        """`fps` defaults to the policy's own rate, or else 30.
+        """Set up a run. `fps` defaults to the policy's own rate, or else 30.
 
         `replan_ticks` is the usual gap between requests, and its default depends on the kind of policy.
         `mode="sync"` stops to think, as a baseline: the robot holds until a chunk is whole, then runs it.
@@ -143,12 +143,12 @@ class Executor(BaseController):
                 yield
 
     def set_task(self, task: str) -> None:
-        """Follow another instruction. The robot holds until its first actions come. From any thread."""
+        """Change the instruction. The robot holds until its first actions come. Any thread may call this."""
         require_task(task, self._policy.spec)
         self._operator.set_task(task)
 
     def stop(self) -> None:
-        """End the run as if its time were up. From any thread.
+        """End the run as if its time were up. Any thread may call this.
 
         If the policy is not running, this ends the next run instead, and a robot on its way home stops.
         """
@@ -218,7 +218,7 @@ class Executor(BaseController):
             self.stop()
 
     def _stop_at_exit(self) -> None:
-        """Python would end a run in a daemon thread wherever it stood."""
+        """Stop a run in a daemon thread, which Python would otherwise abandon in mid-motion."""
         self._stop_policy()
         if self._running.acquire(timeout=_EXIT_TIMEOUT_S):
             self._running.release()
@@ -357,7 +357,7 @@ class _Ticker:
         return reading
 
     def _send(self, decision: Decision) -> float:
-        """Returns how late the robot took the command."""
+        """Send the command, and return how late the robot took it, in seconds."""
         if limiter := self._loop.limiter:
             try:
                 self._robot.send(decision, limiter)
@@ -374,7 +374,7 @@ class _Ticker:
 
 @contextmanager
 def _ending_with(end: Callable[[], None]) -> Iterator[None]:
-    """However the block ends, `end` is called, and the first error is the one raised."""
+    """Call `end` however the block ends, and raise the first error."""
     try:
         yield
     except BaseException as error:

@@ -1,4 +1,4 @@
-"""What may cut a robot's or a simulator's call short: a signal, where that is safe, or a time limit."""
+"""Signals and time limits, which may interrupt a call to a robot or a simulator."""
 
 import os
 import signal
@@ -40,7 +40,7 @@ class SignalMode(Enum):
 
 
 class Signals:
-    """In the main thread, it stands before the program's own handlers, and calls them when it is safe."""
+    """Defers the program's signal handlers until it is safe to run them. It works only in the main thread."""
 
     def __init__(self) -> None:
         self.is_insistent = False  # whether Ctrl-C has followed another signal
@@ -78,7 +78,7 @@ class Signals:
             self._pass_on()
 
     def forget(self) -> None:
-        """The program has carried on, so the next signal is a first one again."""
+        """Treat the next signal as a first one again, because the program has carried on."""
         self.is_insistent = self._has_had_one = False
 
     def _on_ending(self, number: int, frame: FrameType | None) -> None:
@@ -125,7 +125,7 @@ _watcher = threading.Thread()
 def time_limit(
     seconds: float, message: str, rescue: Callable[[], None] | None = None, rescue_s: float = 0.0
 ) -> Iterator[None]:
-    """Past `seconds`, the block raises a RobotError. It stays in its own thread, as some drivers need that.
+    """Raise a RobotError if the block takes over `seconds`. It stays in its thread, as some drivers need.
 
     Only the main thread can be interrupted, and not in all native code. If the block still has not returned,
     `rescue` runs in another thread, and `rescue_s` + 2 s after the limit the process exits with status 2.

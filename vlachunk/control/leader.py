@@ -1,4 +1,4 @@
-"""A leader arm, or any teleoperator, in the policy's place. A thread talks to it, so that no tick waits."""
+"""Takeovers by a leader arm or any teleoperator. A thread talks to it, so that no tick waits."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -122,7 +122,8 @@ class LeaderTarget(NamedTuple):
 
 
 class Takeover:
-    """One turn of the leader's. A motorised one first comes to the robot, and then the robot comes to it."""
+    """One takeover. A motorised leader first moves to the robot's pose, and then the robot moves to its pose.
+    """
 
     def __init__(
         self, leader: Leader, limiter: Limiter, safety: Safety, clock: Clock, is_wanted: Callable[[], bool]
@@ -152,7 +153,7 @@ class Takeover:
 
     @property
     def problem(self) -> str | None:
-        """Why the leader cannot go on."""
+        """Why the leader cannot go on, or None if it can."""
         failures = list(self._failures)
         # Until it leads the robot holds, and it may be slow to power its motors.
         timeout_s = self._stale_s if self._is_followed else self._safety.robot_timeout_s
@@ -248,7 +249,7 @@ class Takeover:
         self._leader_way = [goal + offset for offset in way]
 
     def _describe_wrong_unit(self, action: np.ndarray) -> str | None:
-        """Where no unit is stated, say so if one arm seems to be in degrees and the other in radians."""
+        """Describe the mismatch if one arm seems to be in degrees and the other in radians."""
         joints = self._limiter.joints
         is_stated = np.array([key in self._leader.units for key in self._keys])
         is_arm = self._is_position & [not joint.is_gripper for joint in joints]

@@ -1,4 +1,4 @@
-"""Every command passes here. It stays in range, and within a step of the last one or of the measured pose."""
+"""The limiter. It keeps every command in range, and within a step of the last one or of the measured pose."""
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
@@ -49,7 +49,7 @@ class Limiter:
             for index, joint in enumerate(binding.joints)
         )
         self.pose = Pose(binding, observation)
-        self.last: np.ndarray | None = None  # the command that stands
+        self.last: np.ndarray | None = None  # the command that is in force
         self.is_restarting = True
         self._clock = clock
         self._lead_steps = max(_MIN_LEAD_STEPS, _MAX_LEAD_S * self.fps)
@@ -65,7 +65,7 @@ class Limiter:
 
     @property
     def is_moving(self) -> bool:
-        """Whether a velocity stands."""
+        """Whether the last command has a velocity that is not zero."""
         return self.last is not None and any(self._values[index] for index in self._moves)
 
     @property
@@ -84,12 +84,12 @@ class Limiter:
         return is_still or self._clock.now() - self._held_s > _SETTLING_S
 
     def take_moved_joints(self) -> list[int]:
-        """Return the joints that have moved since the last call, and `BASE` if a velocity stands."""
+        """Return the joints that have moved since the last call, and `BASE` if a velocity is in force."""
         is_driven = any(abs(self._values[index]) > self.joints[index].tolerance for index in self._moves)
         return self.pose.take_moved_joints() + ([BASE] if is_driven else [])
 
     def inherit(self, standing: np.ndarray) -> None:
-        """Take over an earlier episode's command, whose velocities still stand."""
+        """Take over an earlier episode's command, whose velocities are still in force."""
         measured = {index: tracker.position for index, tracker in self.pose.trackers.items()}
         self._set_last([measured.get(index, value) for index, value in enumerate(standing.tolist())])
 
@@ -182,7 +182,7 @@ class Limiter:
             yield self.follow(target.tolist()).command
 
     def easing_ticks(self, way: np.ndarray, least_s: float) -> int:
-        """Return the ticks that keep a move by `way` [joints] well within the speed limits."""
+        """Return the ticks that keep a motion by `distance` [joints] well within the speed limits."""
         least_ticks = max(abs(far) / joint.max_step for far, joint in zip(way, self.joints, strict=True))
         return math.ceil(max(least_s * self.fps, least_ticks * _EASED_PEAK_SPEED / _EASING_SHARE))
 
@@ -192,7 +192,7 @@ class Limiter:
             self._set_last(executed)
 
     def lose(self) -> None:
-        """Note that the last command may be lost. Positions count as they were, and a move as standing."""
+        """Note that the last command may be lost. Positions count as unchanged, and velocities as sent."""
         doubtful = [
             (last or before) if joint.is_move else last if math.isnan(before) else before
             for joint, last, before in zip(self.joints, self._values, self._before, strict=True)
@@ -218,7 +218,7 @@ class Limiter:
         return values if values == self._values else np.array(values, np.float32).tolist()
 
     def _home_command(self, start: np.ndarray) -> np.ndarray:
-        """Moves are zero in it, and a joint that is not measured stays at its `start`."""
+        """Return the command for home. Deltas are zero, and a joint that is not measured stays at `start`."""
         command = start.copy()
         for index, position in self.home.items():
             command[index] = position + self.pose.trackers[index].sag
@@ -265,7 +265,7 @@ class Limiter:
 
 
 def eased(share: float) -> float:
-    """Return how much of a way is done after this share of its time."""
+    """Return the share of a motion that is done after this share of its time."""
     return (1 - math.cos(math.pi * share)) / 2
 
 

@@ -20,7 +20,7 @@ For no tokens it is 0 only if nothing is saved by sharing a pass, as where infer
 
 @dataclass(frozen=True, eq=False)
 class Proposal:
-    """From a robot that runs the draft itself: the draft's chunk for a request's observation."""
+    """A draft's chunk for the policy to audit, from a robot that runs the draft itself."""
 
     actions: np.ndarray | None  # [rows, joints], in the policy's units. None asks for just the exact chunk
     least_rows: int = 1  # to be accepted, or else the answer is the exact chunk
@@ -47,7 +47,7 @@ class Request:
 
     @property
     def arguments(self) -> tuple[Observation, str, np.ndarray | None]:
-        """For a policy's `predict` or `stream`."""
+        """The arguments for a policy's `predict` or `stream`."""
         if not self.continues or self.committed is None:
             return self.observation, self.task, self.committed
         committed = self.committed.view(Committed)
@@ -78,7 +78,7 @@ class Ready:
 
 @dataclass(frozen=True, eq=False)
 class ChunkUpdate:
-    """All of a chunk that is final so far."""
+    """The rows of a chunk that are final so far."""
 
     id: int
     chunk: Chunk
@@ -93,7 +93,7 @@ class Error:
 
     @classmethod
     def of(cls, message_id: int | None, error: BaseException) -> Self:
-        """From whatever a policy raised."""
+        """Wrap any exception that a policy raised."""
         if isinstance(error, VlachunkError):
             return cls(message_id, error)
         place = traceback.extract_tb(error.__traceback__)[-1]
@@ -128,11 +128,11 @@ class Session:
         return self.answer(Request.of(observation, task, committed, streams=True))
 
     def predict_batch(self, observations: Sequence[Observation], tasks: Sequence[str]) -> list[Chunk]:
-        """A chunk for each request. They share each pass, and none continues an earlier chunk."""
+        """Return a chunk for each request. They share each pass, and none continues an earlier chunk."""
         raise NotImplementedError
 
     def ready(self, message: Reset) -> Ready:
-        """With a draft for the robot to run, if that was asked for and this session would audit it."""
+        """Answer a reset, with a draft for the robot to run if it asked for one and the session has one."""
         return Ready(message.id)
 
     def reset(self) -> None:

@@ -99,7 +99,7 @@ class OperatorState:
         return before
 
     def _interrupt(self, change: Callable[[Orders], Orders]) -> None:
-        """Once this returns, no command that was decided before it is still to be sent."""
+        """Change the orders, and wait until any command that was decided before the change has been sent."""
         self._change(change)
         if self.sending.acquire(timeout=_SENDING_TIMEOUT_S):
             self.sending.release()

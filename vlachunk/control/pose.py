@@ -18,13 +18,14 @@ class JointTracker:
     """Follows one measured joint. Values are in the robot's unit."""
 
     def __init__(self, joint: Joint, position: float, time_s: float, fps: float, is_exact: bool) -> None:
-        """No reading is doubted if it is a simulator's, which is exact, or if the joint may leap."""
+        """Start at `position`. Every reading is believed if it `is_exact`, or the joint has no speed limit.
+        """
         self.joint = joint
         self.position = position  # the last reading that was believed
         self.reading = position  # the last one of all
         self.is_trusted = True  # whether the commands can explain that reading
         self.doubted_s: float | None = None  # since when the readings have not been believed
-        self.command = math.nan  # that stands
+        self.command = math.nan  # the one in force
         self.sag = 0.0  # the command less the position, when the joint last came to rest
         self.is_at_rest = True
         self._period_s = 1 / fps

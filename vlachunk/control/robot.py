@@ -31,7 +31,7 @@ _NOTHING = nullcontext()
 
 
 class GuardedRobot:
-    """For one connection."""
+    """A robot for the length of one connection, with time limits on its calls."""
 
     def __init__(self, robot: Robot, binding: Binding, safety: Safety, clock: Clock, dry_run: bool) -> None:
         self.will_disconnect = False
@@ -78,7 +78,7 @@ class GuardedRobot:
         return reading
 
     def send(self, decision: Decision, limiter: Limiter) -> None:
-        """It tells the limiter what the robot executed."""
+        """Send a tick's command, and tell the limiter what the robot executed."""
         if self.is_stopped:
             raise RobotError("The robot has been stopped.")
         if decision.command is not None and not self._dry_run:
@@ -107,7 +107,8 @@ class GuardedRobot:
             self._unrested = None
 
     def stop(self) -> None:
-        """A failed step does not skip the next, and the first error is the one raised."""
+        """Hold and disconnect the robot. A failed step does not skip the next, and the first error is raised.
+        """
         self.is_stopped = True
         self._ended.set()
         if self._rescued:
@@ -115,7 +116,7 @@ class GuardedRobot:
         self._finish_stop()
 
     def _rest_when_ticks_stop(self) -> None:
-        """As they do if the user's own code blocks. A call to the driver has a time limit of its own."""
+        """Zero any velocity if the ticks stop, as they do when the user's own code blocks."""
         patience_s = 1 / self._binding.fps + STALL_S
         while not self._ended.wait(_POLL_S):
             if self._unrested and self._calling.acquire(blocking=False):

@@ -1,4 +1,4 @@
-"""Where a policy answers its messages: inline on the virtual clock, in a thread, or wherever it chooses.
+"""Runners, which take a policy's messages to where it runs: inline on the virtual clock, or in a thread.
 
 Only here is a user's own policy asked what else it has.
 """
@@ -53,7 +53,7 @@ class Runner(Protocol):
 
 
 class BasePolicy:
-    """A whole policy: a session, what it was trained on, and where it runs in real time."""
+    """A policy as the control loop needs it: a session, a spec, and a way to run it in real time."""
 
     spec: PolicySpec
     batches = False  # whether it has `predict_batch`
@@ -61,7 +61,7 @@ class BasePolicy:
 
     @cached_property
     def session(self) -> Session:
-        """In this process. Its first use loads the weights."""
+        """The session in this process. Its first use loads the weights."""
         return self._open_session()
 
     def predict(self, observation: Observation, task: str = "", committed: np.ndarray | None = None) -> Chunk:
@@ -91,7 +91,7 @@ class BasePolicy:
         """Pay the first call's costs before the clock runs."""
 
     def describe_weights(self) -> Json:
-        """For a trace: which weights these are, and how they decode."""
+        """Describe the weights and the decoding, for a trace."""
         return {"policy": type(self).__qualname__}
 
     def make_runner(self) -> Runner:
@@ -102,7 +102,7 @@ class BasePolicy:
 
 
 class UserPolicy(BasePolicy):
-    """Any object with `predict` and `reset`. It may declare `joints`, `cameras` and `rate_hz`."""
+    """Wraps any object with `predict` and `reset`. That may declare `joints`, `cameras` and `rate_hz`."""
 
     def __init__(self, policy: Policy) -> None:
         self._policy = policy
@@ -203,7 +203,7 @@ def serve(policy: BasePolicy, messages: SimpleQueue[Message | None], reply: Call
 
 
 def await_reply(runner: Runner, message_id: int, is_stopped: Callable[[], bool] = bool) -> Reply | None:
-    """The next reply to this message, outside a run. An error is raised."""
+    """Wait for the next reply to a message, outside a run. Raise it if it is an error."""
     for _ in range(round(READY_TIMEOUT_S / _POLL_S)):
         if is_stopped():
             return None
@@ -216,7 +216,7 @@ def await_reply(runner: Runner, message_id: int, is_stopped: Callable[[], bool] 
 
 
 class InlineRunner:
-    """Holds each delivery back until its stated cost has passed.
+    """Runs a policy on the virtual clock, and holds each delivery back until its cost has passed.
 
     Like a real worker, it sees a new message only between deliveries, and never computes the rest of the old.
     """
@@ -254,7 +254,8 @@ class InlineRunner:
         self._policy.assume_cost(None)
 
     def _restart_depth(self, message: Message) -> None:
-        """So that an episode repeats on any machine, and after any other."""
+        """Forget what dynamic depth has learnt, so that an episode repeats on any machine and in any order.
+        """
         if isinstance(message, Reset):
             self._policy.assume_cost(self._clock.relative_pass_cost)
 
@@ -291,7 +292,7 @@ class ThreadRunner(QueueRunner):
     """Runs a policy in a thread. A thread cannot be killed, so a new one waits for the last to return."""
 
     def __init__(self, policy: BasePolicy, called: object) -> None:
-        """`called` is the user's own object, which may outlast its wrapper."""
+        """Start the thread. `called` is the user's own object, which may outlast its wrapper."""
         super().__init__()
         self._called = called
         earlier = [thread for thread, other in list(_closed_threads.items()) if other is called]
@@ -316,7 +317,7 @@ class ThreadRunner(QueueRunner):
 
 
 def time_request(runner: Runner, ids: Iterator[int], spec: PolicySpec, task: str) -> list[ChunkUpdate]:
-    """The deliveries of the median request among a few. It may raise a ChunkError."""
+    """Time a few requests, and return the deliveries of the median one. It may raise a ChunkError."""
     answers: list[list[ChunkUpdate]] = []
     while len(answers) < _MOST_REQUESTS and sum(each[-1].inference_s for each in answers) < _TIMING_S:
         # It says how far the robot has come, as the control loop does, or an ensemble would give one row.
@@ -335,7 +336,7 @@ def time_request(runner: Runner, ids: Iterator[int], spec: PolicySpec, task: str
 
 
 def describe_keeping_up(deliveries: Sequence[ChunkUpdate], fps: float, max_age_s: float) -> str:
-    """From one request's deliveries. Rows must cover their own latency, and then the next request's."""
+    """Say whether a request's rows arrive in time to cover their own latency and the next request's."""
     seconds = deliveries[-1].inference_s
     steps = len(deliveries[-1].chunk.actions)
     facts = f"a chunk of {steps} steps takes {1000 * seconds:.0f} ms, and lasts {1000 * steps / fps:.0f} ms"

@@ -25,7 +25,9 @@ _TIMEOUT_MARGIN = 3  # times a chunk's inference
 
 @dataclass(frozen=True, kw_only=True)
 class Safety:
-    """Joints are named as the robot names them, with or without ".pos", and values are in its units.
+    """The safety settings.
+
+    Joints have the robot's names, with or without ".pos", and values are in its units.
 
     A limit that is not given comes from the policy's training and the robot's calibration.
     """

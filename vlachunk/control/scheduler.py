@@ -90,7 +90,7 @@ class Timeline:
         return None
 
     def seam_at(self, step: Step, earlier: RequestStamp) -> Seam:
-        """For the next step, which is the first from its chunk."""
+        """Return the seam for the next step, which is the first from its chunk."""
         rows = self._chunks[earlier][0] if earlier in self._chunks else ()
         row = self.executed - earlier.executed
         before = self._chunks[step.stamp][0][step.row - 1] if step.row else None
@@ -112,7 +112,7 @@ class ChunkSource(Protocol):
     def request(self, stamp: RequestStamp, request: Request) -> None: ...
 
     def accept(self, reply: ChunkUpdate | Error) -> bool:
-        """Splice a reply in, and return True, if it was awaited and is sound."""
+        """Splice a reply in if it was awaited and is valid, and return whether it was."""
         ...
 
     def expire(self) -> None:
@@ -268,7 +268,7 @@ class ChunkScheduler:
     """Gives each tick its action, for one run. Nothing that is queued can outlast it."""
 
     def __init__(self, policy: PolicySource, source: ChunkSource, ids: Iterator[int]) -> None:
-        """`source` is the policy itself, or a draft in front of it."""
+        """Take chunks from `source`, which is the policy itself or a draft in front of it."""
         self.timeline = policy.timeline
         self._policy = policy
         self._source = source

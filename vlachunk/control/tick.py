@@ -1,4 +1,4 @@
-"""The one tick, under both `Controller` and `Executor`. It neither sleeps nor touches a robot.
+"""The control tick that `Controller` and `Executor` share. It neither sleeps nor touches a robot.
 
 Its caller takes it through `begin`, `observe` if there is a reading, `decide` and `end`.
 """
@@ -130,13 +130,16 @@ class TickLoop:
         self._raise_if_too_many(error, "reading", self._failed_reads)
 
     def sent(self, error: Exception | None) -> None:
-        """After a lost command, hold for the next tick. After too many in a row, raise the error."""
+        """Note whether a command was lost, which holds the next tick.
+
+        After too many in a row, raise the error.
+        """
         self._lost_commands = self._lost_commands + 1 if error else 0
         if error:
             self._raise_if_too_many(error, "command", self._lost_commands)
 
     def decide(self, task: str) -> Decision:
-        """Call it while holding the operator's `sending`, and send the command before letting go."""
+        """Choose this tick's command. Hold the operator's `sending` lock until that command is sent."""
         is_pose_stale = self._update(task)  # again, so that an order that came during the reading counts
         limiter = self.limiter
         cause = Hold.STALLED if is_pose_stale else self._cause_to_hold()
@@ -324,7 +327,7 @@ class TickLoop:
         self._has_led = False
 
     def _notice_a_stall(self) -> bool:
-        """After one, the plan is about a scene that has gone."""
+        """Return whether the loop has stalled, and if so drop the plan, which is out of date."""
         now_s = self._clock.now()
         stood_s = now_s - self._alive_s
         self._alive_s = now_s if self.limiter else math.inf  # the first reading waits for the cameras
@@ -338,7 +341,7 @@ class TickLoop:
         return True
 
     def _break_off(self) -> None:
-        """Have whatever follows start from a new observation, and from the measured pose."""
+        """Drop the plan, so that the next motion starts from a new observation and the measured pose."""
         self._history.clear()
         self._scheduler.drop()
         self._way_home = None

@@ -65,7 +65,7 @@ class Seam(NamedTuple):
 
 @dataclass(eq=False, slots=True)
 class Tick:
-    """Its arrays are read-only."""
+    """What happened at one tick. Its arrays are read-only."""
 
     index: int
     time_s: float  # since the run's first deadline
@@ -140,11 +140,11 @@ class RunReport:
 
     @property
     def counts(self) -> dict[str, int]:
-        """Every field that counts something."""
+        """The fields that count something, by name."""
         return {name: value for name, value in vars(self).items() if type(value) is int and name[0] != "_"}
 
     def warn(self, message: str, topic: str | None = None, log: Logger = logger) -> None:
-        """Once for each topic, which is the message itself unless that has a number in it."""
+        """Log and store a warning once for each `topic`, which defaults to the message."""
         if (topic := topic or message) not in self._warned_of and len(self.warnings) < _MOST_WARNINGS:
             self._warned_of.add(topic)
             self.warnings.append(message)
@@ -187,7 +187,7 @@ class RunReport:
 
 
 def new_run_folder(out: Path) -> Path:
-    """Named for the present time, and never an earlier run's."""
+    """Create a new folder for a run, named for the present time."""
     runs = make_folder(out.expanduser() / RUNS_FOLDER)
     name = time.strftime("%Y-%m-%d_%H-%M-%S")
     for count in itertools.count(1):
@@ -201,7 +201,7 @@ def new_run_folder(out: Path) -> Path:
 
 @contextmanager
 def run_folder(out: Path) -> Iterator[Path]:
-    """A new one, which goes again if the run never began."""
+    """Yield a new folder for a run, and remove it again if the run never began."""
     folder = new_run_folder(out)
     try:
         yield folder
@@ -218,7 +218,7 @@ def latest_run_folder(out: Path) -> Path | None:
 
 
 class Trace:
-    """A thread does the work, so that no tick waits for the disk. A trace that is there is added to."""
+    """Writes or extends a trace file from a thread, so that no tick waits for the disk."""
 
     def __init__(self, folder: Path, settings: Json) -> None:
         self.path = folder / TRACE_FILE
@@ -259,7 +259,7 @@ class Trace:
         self._jobs.put(self._file.add_fault, fault)
 
     def require_working(self) -> None:
-        """Lines wait in memory while the disk stalls or is full, but not for ever."""
+        """Raise a WriteError if the disk has stalled or been full for too long."""
         if error := self._jobs.error:
             raise WriteError(f"Cannot write the trace {self.path}: {error!r}.") from error
         if self._jobs.backlog > _MOST_WAITING:
@@ -319,7 +319,7 @@ class _TraceFile:
         self._write(syncs=time.monotonic() - self._synced_s >= _SYNC_S)
 
     def _write(self, syncs: bool) -> None:
-        """What does not fit is kept, to the byte, for the next try."""
+        """Write the pending bytes. Those that do not fit are kept for the next try."""
         try:
             file = self._file = self._file or self._open()
             while self._unwritten:
@@ -397,7 +397,7 @@ def _describe_limits(joints: Iterable[Joint]) -> Json:
 
 
 def _plain(value: object) -> Any:
-    """As strict JSON has it, with null for no limit."""
+    """Convert a value to strict JSON, with null for an infinite number."""
     value = value.tolist() if isinstance(value, np.ndarray | np.generic) else value
     if isinstance(value, Mapping):
         return {str(key): _plain(each) for key, each in value.items()}

@@ -48,7 +48,7 @@ _WIDEST_LINEAR_RATIO = 20
 
 @contextmanager
 def drawing(size: tuple[float, float]) -> Iterator[tuple[Figure, io.StringIO]]:
-    """A figure of so many inches, and the SVG that it becomes as the block ends."""
+    """Yield a figure of this size in inches, and the buffer that gets its SVG when the block ends."""
     svg = io.StringIO()
     with matplotlib.rc_context(_STYLE), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph")  # the browser's fonts draw the text
@@ -58,7 +58,7 @@ def drawing(size: tuple[float, float]) -> Iterator[tuple[Figure, io.StringIO]]:
 
 
 def render(template: str, **values: object) -> str:
-    """`template` is a file in `vlachunk/templates`. Every value is escaped."""
+    """Render a template from `vlachunk/templates`, escaping every value."""
     loader = jinja2.PackageLoader("vlachunk")
     strict = jinja2.StrictUndefined
     environment = jinja2.Environment(loader=loader, autoescape=True, undefined=strict, trim_blocks=True)
@@ -104,7 +104,7 @@ def reward_chart(results: Results, key: str, label: str) -> str | None:
 
 
 def compute_chart(results: Results) -> str | None:
-    """Each mode at its least latency. None unless a cost profile priced the work."""
+    """Draw each mode's compute at its lowest latency. Return None without a cost profile."""
     if not results["compute_ms_per_action"]:
         return None
     with _chart(_WIDE) as (axes, svg):
@@ -126,7 +126,7 @@ def compute_chart(results: Results) -> str | None:
 
 
 def acceptance_chart(results: Results) -> str | None:
-    """Each mode's, over all its latencies. None if nothing was drafted."""
+    """Draw each mode's acceptance over all latencies. Return None if nothing was drafted."""
     if not results["acceptance"]["by_step"]:
         return None
     with _chart((_WIDE[0], 3.4)) as (axes, svg):
@@ -147,7 +147,7 @@ def acceptance_chart(results: Results) -> str | None:
 
 
 def band_chart(results: Results, label: str, key: str, names: tuple[str, ...] = ("p50", "p25", "p75")) -> str:
-    """`names` are those of the value and of its band's ends, under a summary's `key`."""
+    """Draw a value with a band. `names` are the keys of the value and of the band's ends under `key`."""
 
     def spread(condition: ConditionSummary) -> Spread:
         return tuple(condition[key][name] for name in names)
@@ -170,7 +170,8 @@ def _draw(
     spread: Callable[[ConditionSummary], Spread],
     legend: bool = True,
 ) -> Any:
-    """A line for each mode against the cost of a pass, or at one cost, a row. Returns the values' axis."""
+    """Draw a line for each mode against the latency, or a row if there is one latency. Return the value axis.
+    """
     latencies = _latencies(results)
     modes = _by_mode(results)
     lines = {}

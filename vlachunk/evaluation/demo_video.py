@@ -65,7 +65,7 @@ def record_episode(trial: Trial, seed: int, most_ticks: float) -> RecordedEpisod
 
 
 def write_video(recordings: Mapping[str, Sequence[RecordedEpisode]], path: Path) -> None:
-    """A panel for each decoding, at the speed of the run. Each must hold the same seeds, in order."""
+    """Write a GIF with a panel for each decoding, at the speed of the run. All must have the same seeds."""
     frames: list[Image.Image] = []
     durations_ms: list[int] = []
     for episode in tqdm(list(zip(*recordings.values(), strict=True)), "drawing", unit="episode", leave=False):
@@ -143,7 +143,7 @@ def _panel(
 
 
 def _draw_drivers(draw: ImageDraw.ImageDraw, ticks: Sequence[Tick], top: int) -> None:
-    """A stripe for each of the latest ticks."""
+    """Draw a stripe for each of the latest ticks."""
     for index, tick in enumerate(ticks[-int(_VIEW_WIDTH / _TICK_WIDTH) :]):
         color = _UNAIDED if tick.hold else _DRAFTED if tick.drafted else _RECYCLED
         is_refusal = any(each.chunk.verdict == "refused" for each in tick.deliveries)
@@ -164,7 +164,7 @@ def _draw_tokens(draw: ImageDraw.ImageDraw, delivery: ChunkUpdate, top: int) -> 
 
 
 def _share_palette(frames: list[Image.Image]) -> list[Image.Image]:
-    """One palette for an episode, so that still parts do not flicker."""
+    """Give an episode's frames one palette, so that still parts do not flicker."""
     samples = [frames[0], frames[len(frames) // 2], frames[-1]]
     sheet = Image.new("RGB", (samples[0].width, samples[0].height * len(samples)))
     for index, sample in enumerate(samples):

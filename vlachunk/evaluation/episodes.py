@@ -56,7 +56,8 @@ class EpisodeRunner:
     def __init__(
         self, executor: Executor, spec: PolicySpec, simulation: SimulatedRobot | None, task: str | None = None
     ) -> None:
-        """`simulation` is the executor's robot, or None for a real one. `task` overrides its instruction."""
+        """Run episodes on an executor. `simulation` is None for a real robot. `task` overrides the scene's.
+        """
         self.executor = executor
         self._spec = spec
         self._simulation = simulation
@@ -87,7 +88,7 @@ class EpisodeRunner:
         until: Callable[[], bool] = bool,
         on_tick: Callable[[Tick], object] | None = None,
     ) -> Episode:
-        """It also ends when `until()` is true."""
+        """Run one episode, until the scene gives an outcome or `until()` is true."""
         self.latest = None
         self.outcome = None
         has_started = False
@@ -110,7 +111,7 @@ class EpisodeRunner:
 
 
 def seed_globals(seed: int | None) -> None:
-    """For environments and policies that draw from the global generators."""
+    """Seed the global generators, from which some environments and policies draw."""
     if seed is not None:
         random.seed(seed)
         np.random.seed(seed % 2**32)
@@ -132,7 +133,7 @@ def globals_restored() -> Iterator[None]:
 
 
 class Trial(EpisodeRunner):
-    """A policy in a scene. On the virtual clock, `eval` makes one an episode, so that none has a past."""
+    """A policy in a scene. On the virtual clock, `eval` makes a new one for each episode."""
 
     def __init__(
         self,
@@ -145,7 +146,7 @@ class Trial(EpisodeRunner):
         own_robot: Callable[[Clock], SimulatedRobot | None] = lambda _: None,
         trace: Trace | None = None,
     ) -> None:
-        """Of the `suite`'s executors, it takes the first. `own_robot` may stand in for the environment."""
+        """Use the first of the `suite`'s executors. `custom_robot` may replace the environment."""
         policy = as_policy(policy)
         clock: Clock = VirtualClock(cost) if suite.clock == "virtual" else WallClock()
         safety = replace(safety, differences=suite.differences)
@@ -167,13 +168,13 @@ class Trial(EpisodeRunner):
         super().__init__(executor, policy.spec, robot, suite.task)
 
     def require_trained_views(self) -> None:
-        """At an episode's start."""
+        """Check the cameras against those of training. Call it at the start of an episode."""
         seen = self.robot.simulation.observe()["pixels"]
         pixels = {name: seen[key] for name, key in self.robot.binding.cameras.items()}
         require_trained_views(pixels, self._spec.first_views)
 
     def record(self, seed: int, prices: MeasuredCost | None) -> Record:
-        """Run an episode for `eval`. `prices` count its compute."""
+        """Run an episode for `eval`, and return its record. `prices` gives the cost of its compute."""
         robot = self.robot
         tally = TickTally(prices)
         episode = self.run(seed, on_tick=tally.add)
@@ -205,13 +206,13 @@ class Trial(EpisodeRunner):
 
 
 def _reward(rewards: list[float]) -> Json:
-    """Under lerobot-eval's names. A reward that is no number has no sum."""
+    """Return the rewards under lerobot-eval's names, or nothing if one is not a number."""
     is_known = bool(rewards) and math.isfinite(sum(rewards))
     return {"sum_reward": sum(rewards), "max_reward": max(rewards)} if is_known else {}
 
 
 def crashed(seed: int, error: BaseException | str) -> Record:
-    """Neither a success nor a failure."""
+    """Return the record of an episode that crashed, which is neither a success nor a failure."""
     if isinstance(error, BaseException):
         places = [] if isinstance(error, VlachunkError) else traceback.extract_tb(error.__traceback__)[-1:]
         where = "".join(f" ({at.filename}, line {at.lineno})" for at in places)
@@ -243,7 +244,7 @@ class Delayed(BasePolicy):
 
 @dataclass
 class _DelayedSession(Session):
-    """No chunk comes before its cost has passed. If the real work takes longer, it comes late."""
+    """A session that holds each chunk back until its cost has passed. Slower real work makes it late."""
 
     session: Session
     cost: PassCost | MeasuredCost

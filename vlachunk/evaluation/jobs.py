@@ -48,16 +48,16 @@ class EvalJob(TypedDict):
 
 
 class JobResult(TypedDict, total=False):
-    """One key, for the kind of job. If the run cannot go on, the job raises a VlachunkError instead."""
+    """A job's result, which has one of these keys. A job raises a VlachunkError if the run cannot go on."""
 
     versions: dict[str, str]
     records: list[Record]
     video: bytes | None
-    died: str  # how the worker did
+    died: str  # how the worker process ended
 
 
 class _Last[Value]:
-    """The value for the latest key, closed when another key or `drop` comes."""
+    """A cache of one value, which is closed when another key comes or `drop` is called."""
 
     def __init__(self, close: Callable[[Value], object] = id) -> None:
         self._close = close
@@ -92,7 +92,7 @@ class SharedCall:
 
     @contextmanager
     def member(self, index: int) -> Iterator[Policy]:
-        """The policy as one episode sees it."""
+        """Yield the policy as one episode sees it."""
         try:
             yield _BatchMember(partial(self._ask, index), self._policy.spec)
         finally:
@@ -138,14 +138,14 @@ class _BatchMember:
         return self.ask((observation, task))
 
     def reset(self) -> None:
-        """A policy that answers batches keeps no state for an episode."""
+        """Do nothing, as a policy that takes batches keeps no state for an episode."""
 
 
 class JobRunner:
     def __init__(
         self, plan: Plan, policies: Mapping[str, Any] | None = None, envs: Mapping[str, Any] | None = None
     ) -> None:
-        """The mappings hold the caller's own objects, by label."""
+        """Run the plan's jobs. The mappings hold the caller's own objects, by label."""
         self._plan = plan
         self._policies = policies or {}
         self._envs = envs or {}
@@ -257,13 +257,13 @@ class JobRunner:
 
 @contextmanager
 def _warnings_unlogged() -> Iterator[None]:
-    """Each episode records its own, and the results count them."""
+    """Mute warnings, as each episode records its own and the results count them."""
     with muted(logger), muted(policy_logger):
         yield
 
 
 def start_job_runner(plan_json: str) -> JobRunner:
-    """In a process of its own."""
+    """Prepare a worker's process for the plan's scenes, and return its runner."""
     plan = Plan.model_validate_json(plan_json)
     for name in plan.envs:
         find_scene(name).prepare_process()
@@ -271,7 +271,7 @@ def start_job_runner(plan_json: str) -> JobRunner:
 
 
 def _work() -> None:
-    """As a child process. The first message is the plan."""
+    """Do jobs as a child process. The first message is the plan."""
     jobs, replies = connect_to_parent(dict)
     runner = start_job_runner(jobs.get()["plan"])
     while True:
@@ -282,7 +282,7 @@ def _work() -> None:
 
 
 def film(env: gym.Env, episode: Record) -> bytes:
-    """WebM at the episode's own speed."""
+    """Replay an episode, and return it as WebM at its own speed."""
     import av
 
     values = np.frombuffer(base64.b64decode(episode["actions"]), "<f4")

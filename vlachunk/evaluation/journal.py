@@ -47,10 +47,11 @@ _BY_LABEL = ("weights", "policy options", "environments", "costs")
 
 
 class Journal:
-    """Holds only where each episode's line is. A later line for an episode replaces an earlier one."""
+    """The file of episodes. Only their offsets are kept in memory, and a later line replaces an earlier one.
+    """
 
     def __init__(self, file: IO[bytes], places: Sequence[int]) -> None:
-        """`places` has, for each of the plan's conditions, its index in the file, which may hold more."""
+        """Read the file. `places` has each condition's index in the file, which may hold other conditions."""
         self._file = file
         self.places = places
         self._indices = {place: index for index, place in enumerate(places)}
@@ -94,7 +95,7 @@ def video_name(place: int, env: str, seed: int) -> str:
 
 
 def require_resumable(out: Path, identity: Identity, overwrite: bool) -> Identity:
-    """Refuse a folder that holds anything that this run may not add to. Returns what it will hold."""
+    """Refuse a folder that this run may not add to. Return the identity that the folder will have."""
     make_folder(out.parent)
     if out.exists() and not out.is_dir():
         raise InputError(f"{out} is a file. Choose another --out.")
@@ -152,7 +153,7 @@ def _write_header(path: Path, header: bytes, keeps_episodes: bool) -> None:
 
 
 def _require_nothing_in_the_way(out: Path) -> None:
-    """In a folder with no journal, files with our names are the user's, unless results.json is ours."""
+    """Refuse to replace the user's files that have our names, in a folder with no journal."""
     with suppress(OSError, ValueError, KeyError, TypeError):
         if json.loads((out / RESULTS).read_bytes())["format"] == "vlachunk.eval":
             return
@@ -161,7 +162,7 @@ def _require_nothing_in_the_way(out: Path) -> None:
 
 
 def _clear(out: Path) -> None:
-    """Only what an evaluation writes."""
+    """Delete the files that an evaluation writes, and no others."""
     names = list(_OUTPUTS)
     if (out / JOURNAL).exists():
         with (out / JOURNAL).open("rb") as lines:
@@ -191,7 +192,7 @@ def with_stored_precisions(plan: Plan, out: Path) -> Plan:
 
 
 def identity_of(plan: Plan) -> Identity:
-    """All that an episode depends on, but the simulator's version."""
+    """Return everything that an episode depends on, except the simulator's version."""
     weights = {label: each.get("fingerprint") or each for label, each in plan.policies.items()}
     options = {
         label: {key: value for key, value in each.get("arguments", {}).items() if key != "source"}
@@ -220,7 +221,7 @@ def identity_of(plan: Plan) -> Identity:
 
 
 def grown(stored: Identity, asked: Identity) -> Identity:
-    """That of a folder which holds both. Stored conditions keep their places, by which episodes name them."""
+    """Return the identity of a folder that holds both runs. Stored conditions keep their indices."""
     relaxes = [any(each["decoding"] == "relaxed" for each in one["conditions"]) for one in (stored, asked)]
     if all(relaxes) and _AUDITS in asked.keys() - stored.keys():
         raise InputError("its relaxed episodes are from a release that checked drafts in another way.")
@@ -257,7 +258,7 @@ def _has_latency_with_speculation(identity: Identity) -> bool:
 
 
 def _with_named_decodings(stored: Identity, asked: Identity) -> Identity:
-    """An older release named no decoding for a LeRobot policy that it could run in only one way."""
+    """Name the decoding "exact" where an older release stored none."""
     named = {condition["policy"] for condition in asked["conditions"] if condition["decoding"]}
     conditions = [
         condition | {"decoding": "exact"}

@@ -1,4 +1,4 @@
-"""A suite worked out: its conditions, and its policies and environments as any process can build them."""
+"""A suite's conditions, with its policies and environments described so that any process can build them."""
 
 import json
 import os
@@ -57,7 +57,7 @@ class Condition(Settings):
 
     @property
     def decoder(self) -> tuple[object, ...]:
-        """Conditions with the same one can share a loaded policy."""
+        """A key that is equal for conditions that can share a loaded policy."""
         return self.policy, self.decoding, self.tolerance, self.refresh, self.flow_steps, self.blend_ticks
 
     def matches(self, exclusion: Exclusion) -> bool:
@@ -76,7 +76,7 @@ class Plan(Settings):
         return len(self.conditions) * len(self.envs) * self.suite.episodes
 
     def episode_keys(self) -> Iterator[tuple[int, str, int]]:
-        """Each episode's condition, by its index, with its environment and seed."""
+        """Yield each episode's condition index, environment and seed."""
         return product(range(len(self.conditions)), self.envs, self.suite.seeds)
 
     def cost(self, condition: Condition) -> PassCost | MeasuredCost:
@@ -89,7 +89,7 @@ class Plan(Settings):
         return PassCost(condition.pass_ms)
 
     def prices(self, condition: Condition) -> MeasuredCost | None:
-        """What compute is counted by, whatever the latency."""
+        """Return the cost profile by which compute is counted, whatever the latency."""
         source = condition.cost_profile or self.suite.priced_as
         return MeasuredCost(**self.profiles[source]) if source else None
 
@@ -98,7 +98,7 @@ class Plan(Settings):
 
 
 def by_label(given: Any) -> Json:
-    """From one policy or environment, a list of them, or a dict that names them."""
+    """Return policies or environments by label, from one of them, a list or a dict."""
     if given is None:
         return {}
     if isinstance(given, Mapping):
@@ -111,7 +111,7 @@ def by_label(given: Any) -> Json:
 
 
 def make_plan(suite: Suite, policies: Mapping[str, Any], envs: Mapping[str, Any]) -> Plan:
-    """The mappings hold whatever the suite's labels stand for, where that is not the label itself."""
+    """Expand a suite. The mappings hold the objects for those of its labels that are not names."""
     described = {label: describe_policy(policies.get(label, label), suite) for label in suite.policy}
     _require_decodings(suite, list(described.values()))
     scenes = {
@@ -185,7 +185,7 @@ def label_of(given: Any) -> str:
 
 
 def describe_policy(given: Any, suite: Suite) -> Description:
-    """A checkpoint's has "arguments" and "fingerprint", and "decodings" if it can decode in several ways."""
+    """Describe a policy. A checkpoint has "arguments" and "fingerprint", and may have "decodings"."""
     if isinstance(given, str) and _FACTORY.fullmatch(given) and not Path(given).exists():
         return {"factory": given}
     if not is_name(given) and not isinstance(given, OpenedPolicy):
@@ -221,7 +221,7 @@ def describe_policy(given: Any, suite: Suite) -> Description:
 def build_policy(
     description: Description, decoding: str | None, own: Mapping[str, float] | None = None
 ) -> BasePolicy:
-    """`own` are a variant's settings."""
+    """Build a policy from its description. `variant` holds a variant's settings."""
     if "factory" in description:
         try:
             found = resolve_name(description["factory"])
@@ -267,7 +267,7 @@ def describe_env(label: str, given: Any, suite: Suite) -> Description:
 
 
 def build_env(label: str, description: Description, given: Any, options: Json, renders: bool) -> gym.Env:
-    """`given` is the caller's own Env or function, if there is one."""
+    """Build an environment. `given` is the caller's own Env or function, if there is one."""
     if given is not None and not is_name(given):
         return given if isinstance(given, gym.Env) else given(**options)
     if "spec" in description and label not in gym.registry:

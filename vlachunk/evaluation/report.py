@@ -18,7 +18,7 @@ _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 
 
 def write_report(results: Results, folder: Path) -> None:
-    """The page, and beside it its charts and tables as files."""
+    """Write the page, and its charts and tables as files beside it."""
     is_rough = results["roughness"]["p50"] is not None
     drawn = {
         "success": charts.success_chart(results),
@@ -97,7 +97,7 @@ def conditions_table(results: Results) -> Table:
 
 
 def compute_table(results: Results) -> Table:
-    """No rows unless a cost profile priced the work."""
+    """Tabulate the compute. There are no rows without a cost profile."""
     return Table.of(
         _success_cells(results, each)
         | {
@@ -119,7 +119,7 @@ def _latency_cell(results: Results, condition: Json) -> dict[str, str]:
 
 
 def tasks_table(results: Results) -> Table:
-    """No rows if there is one environment."""
+    """Tabulate success by task. There are no rows if there is one environment."""
     conditions = results["conditions"]
     envs = list(conditions[0]["envs"])
     rows = [[env, *(_count(each["envs"][env]) for each in conditions)] for env in envs]
@@ -173,7 +173,7 @@ def _count(summary: Json) -> str:
 
 
 def percent(share: float, sign: str = "") -> str:
-    """With enough decimals that it reads as none or all only if it is."""
+    """Format a share, with enough decimals that it reads as 0% or 100% only if it is."""
     decimals = next((count for count in range(5) if round(abs(share), count + 2) not in (0, 1)), 0)
     return f"{share:{sign}.{decimals}%}"
 
@@ -183,7 +183,7 @@ def describe_interval(ends: list[float] | None, sign: str = "") -> str:
 
 
 def csv_tables(results: Results) -> dict[str, str]:
-    """A table with no rows is empty text."""
+    """Return each table as CSV. A table with no rows is empty text."""
     conditions = results["conditions"]
     named = [
         {"condition": index, "mode": each["mode"], "pass_ms": each["pass_ms"], "chunk_ms": each["chunk_ms"]}

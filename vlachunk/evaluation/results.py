@@ -26,7 +26,7 @@ type Results = Json
 
 
 class _Pool:
-    """Any number of episodes, summed."""
+    """The sums over any number of episodes."""
 
     def __init__(self) -> None:
         self.episodes: list[Record] = []
@@ -134,7 +134,7 @@ def has_reward(results: Results) -> bool:
 
 
 def _settings(plan: Plan) -> Json:
-    """As they applied, since a policy that was already loaded brings its own."""
+    """Return the settings that applied, since a policy that was already loaded brings its own."""
     settings = plan.suite.model_dump(mode="json")
     for key in POLICY_SETTINGS:
         used = {each["arguments"][key] for each in plan.policies.values() if "arguments" in each}
@@ -144,7 +144,7 @@ def _settings(plan: Plan) -> Json:
 
 
 def _mode(plan: Plan, condition: Condition, lossy: bool) -> str:
-    """A name that conditions share if they differ only in their latency."""
+    """Return a name that conditions share if they differ only in their latency."""
     decoding = {None: "", "draft": "draft alone (lossy)"}.get(condition.decoding)
     names_executor = len(plan.suite.executor) > 1 or condition.executor == "sync"
     policy = f"{condition.policy}:" if len(plan.policies) > 1 else ""
@@ -182,7 +182,7 @@ def _mean_reward(episodes: Sequence[Record], name: str) -> Json:
 
 
 def _compare(baseline: Sequence[Record], other: Sequence[Record]) -> Json:
-    """On the seeds that both finished."""
+    """Compare two conditions on the seeds that both finished."""
     firsts = {(each["env"], each["seed"]): each for each in baseline if each["error"] is None}
     seconds = {(each["env"], each["seed"]): each for each in other if each["error"] is None}
     pairs = [(firsts[key], each) for key, each in seconds.items() if key in firsts]

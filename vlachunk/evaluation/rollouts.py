@@ -1,4 +1,4 @@
-"""`rollout` and `demo`: a preset of `eval`'s trial, which keeps a real robot's time-outs, and its summary."""
+"""The trials of `rollout` and `demo`, which keep a real robot's timeouts, and their summaries."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
@@ -23,7 +23,7 @@ from vlachunk.types import decoding_label
 def open_rollouts(
     policy: BasePolicy, suite: Suite, cost: PassCost | MeasuredCost, trace: Trace | None = None
 ) -> Iterator[Trial]:
-    """In the suite's one scene, on its own robot if it has one."""
+    """Yield a trial in the suite's one scene, on the scene's own robot if it has one."""
     scene = find_scene(suite.env[0])
     make_trial = partial(Trial, safety=SCENE_SAFETY, own_robot=scene.own_robot, trace=trace)
     with scene.make(suite.env_options) as env, closing(make_trial(policy, env, suite, cost)) as trial:
@@ -36,7 +36,7 @@ def open_rollouts(
 
 
 def summarize(results: Sequence[Episode], spec: PolicySpec) -> Json:
-    """Costs are for each whole chunk's worth of rows, so a chunk that was cut short counts pro rata."""
+    """Summarize episodes. Costs are for a whole chunk, so a chunk that was cut short counts in proportion."""
     reports = [result.report for result in results]
     lateness_s = np.concatenate([report.lateness_s for report in reports])
     chunks = sum(sum(report.chunk_rows) for report in reports) / (spec.chunk_steps or 1)
@@ -68,7 +68,7 @@ def summarize(results: Sequence[Episode], spec: PolicySpec) -> Json:
 
 
 def format_summaries(summaries: Mapping[str, Json]) -> str:
-    """A row for each decoding."""
+    """Format a table with a row for each decoding."""
     has_draft = any(each["drafted_ticks"] for each in summaries.values())
     table = Table.of(
         {

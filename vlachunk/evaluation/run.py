@@ -90,7 +90,7 @@ def evaluate(
 
 
 def _plain(value: object) -> Any:
-    """Paths, ranges, NumPy's values and torch's devices and dtypes, as a suite file would have them."""
+    """Convert paths, ranges, and NumPy's and torch's values to what a suite file would hold."""
     if isinstance(value, list | tuple | range):
         return [_plain(each) for each in value]
     if isinstance(value, os.PathLike) or type(value).__module__ == "torch":
@@ -154,7 +154,7 @@ def _run_episodes(plan: Plan, workers: Sequence[Worker], journal: Journal, finis
 
 
 def _episode_jobs(plan: Plan, journal: Journal) -> Iterator[EvalJob]:
-    """In an order in which a worker seldom has to change its policy or environment."""
+    """Yield the unfinished episodes, ordered so that a worker seldom changes its policy or environment."""
     for _, alike in groupby(enumerate(plan.conditions), lambda each: each[1].decoder):
         for env, (index, _condition) in product(plan.envs, list(alike)):
             for block in batched(plan.suite.seeds, plan.suite.batch):
@@ -165,7 +165,7 @@ def _episode_jobs(plan: Plan, journal: Journal) -> Iterator[EvalJob]:
 def make_videos(
     results: Json, count: int, workers: Sequence[Worker], journal: Journal, folder: Path
 ) -> list[Record]:
-    """The episodes that have a video, each with its `file`."""
+    """Film up to `count` episodes. Return those that have a video, each with its `file`."""
     videos = []
     jobs: list[EvalJob] = []
     for episode in _worth_filming(results, count):
@@ -185,7 +185,7 @@ def make_videos(
 
 
 def _worth_filming(results: Json, count: int) -> list[Record]:
-    """Groups that show the compared modes on one seed, at one latency. With one mode, latencies are compared.
+    """Choose groups that show the compared modes on one seed. With one mode, latencies are compared.
 
     Groups whose outcomes differ come first. Otherwise failures and successes take turns, from where each is
     rarest: near the edge of what works. A group is cut short only if not even one fits.
@@ -221,7 +221,7 @@ def _worth_filming(results: Json, count: int) -> list[Record]:
 
 
 def _both_outcomes(group: list[Record], count: int) -> list[Record]:
-    """Up to `count` of them, in their order, among which is the first of each outcome."""
+    """Return up to `count` episodes in their order, including the first of each outcome."""
     firsts = list({each["success"]: each for each in reversed(group)}.values())
     kept = sorted(group, key=lambda each: each not in firsts)[:count]
     return [each for each in group if each in kept]

@@ -19,7 +19,7 @@ _TOTALS = ("drafted", "accepted", "overruns", "limited_ticks", "drafted_ticks", 
 
 
 def compare_pairs(pairs: Sequence[tuple[bool, bool]]) -> Json:
-    """From the baseline's success and the other's, in episodes that belong together."""
+    """Compare paired episodes, each given as the baseline's success and the other's."""
     gained = sum(other > baseline for baseline, other in pairs)
     lost = sum(other < baseline for baseline, other in pairs)
     return {
@@ -57,7 +57,7 @@ def first_fall(curve: Sequence[tuple[float, int, int]], level: float) -> Fall:
 
 
 def roughness(actions: np.ndarray, names: Sequence[str], is_move: Sequence[bool]) -> float | None:
-    """The RMS change in a joint's motion from one step to the next, for actions [steps, joints].
+    """Return the RMS change in the joints' motion from one step to the next, for actions [steps, joints].
 
     It is in the actions' own units, and zero for steady motion. Grippers jump by design, and are left out.
     """
@@ -70,10 +70,10 @@ def roughness(actions: np.ndarray, names: Sequence[str], is_move: Sequence[bool]
 
 
 class TickTally:
-    """Follows one run. Times are counted in ms, to three significant digits."""
+    """The counts of one run. Times are counted in ms, to three significant digits."""
 
     def __init__(self, prices: Callable[[Chunk], float] | None = None) -> None:
-        """`prices` gives a chunk's compute in seconds."""
+        """Start counting. `prices` gives a chunk's compute in seconds."""
         self._prices = prices
         self._work = Counter[str]()
         self._first_s: list[float] = []
@@ -102,7 +102,7 @@ class TickTally:
         }
 
     def _count_newest(self) -> None:
-        """By step: the draft's tokens that were judged with all before them kept, and those kept in turn."""
+        """Count, for each step, the draft's tokens that were verified and those that were accepted."""
         for chunk in self._chunks.values():
             if chunk.drafted:
                 self._work["drafted_chunks"] += 1
@@ -126,7 +126,7 @@ def _histogram(seconds: Iterable[float]) -> Counter[str]:
 
 
 def percentiles(histogram: Mapping[str, int]) -> Json:
-    """The mean and `PERCENTILES`, each None if there are no samples."""
+    """Return the mean and `PERCENTILES`, which are None if there are no samples."""
     names = ["mean", *(f"p{each}" for each in PERCENTILES)]
     if not histogram:
         return dict.fromkeys(names)

@@ -44,7 +44,7 @@ def _as_instruction(task: object) -> Any:
 
 
 def _as_tolerance(given: Any) -> int | float:
-    """A whole number stays one, as bins must be."""
+    """Parse a tolerance. A whole number stays an int, as a count of bins must be."""
     number = _NOT_NEGATIVE.validate_python(given)
     return int(number) if number.is_integer() else number
 
@@ -62,7 +62,7 @@ Tolerance = Annotated[int | float, pydantic.BeforeValidator(_as_tolerance)]
 
 
 class Exclusion(Settings):
-    """Leaves out the conditions that match every key given."""
+    """A filter that leaves out the conditions which match all of its keys."""
 
     policy: Many[str] | None = None
     decoding: Many[Decoding] | None = None
@@ -91,7 +91,7 @@ OWN_SETTINGS = ("tolerance", "refresh", "flow_steps", "blend_ticks", "replan_tic
 
 
 class Suite(Settings):
-    """A key's description is its flag's help."""
+    """The settings of an evaluation. Each key's description is also its flag's help."""
 
     policy: Many[str] = _key((DEFAULT_POLICY,), "a name, folder, Hub id, ws://HOST:PORT or module:function")
     decoding: Many[Decoding] = _key(("exact",), "exact, plain, relaxed (lossy) or draft (lossy)")
@@ -164,7 +164,7 @@ HOW_TO_RUN = ("workers", "ray", "batch", "videos")
 
 
 def load_suite(source: str | Path | None, overrides: Json) -> Suite:
-    """A YAML file's or a bundled suite's keys, if there is one, under the overrides."""
+    """Read a YAML file or a bundled suite, if one is given, and apply the overrides."""
     if source is None:
         return validated(Suite, overrides, "The evaluation")
     path, values = read_yaml(source, "suite", "configs", "eval")
@@ -196,7 +196,7 @@ class _Curve(pydantic.BaseModel):
 
 
 def read_profile(source: str) -> Json:
-    """`MeasuredCost`'s arguments, from "PATH" or "PATH:DECODER". The path is a bench.json, or its folder."""
+    """Return `MeasuredCost`'s arguments from "PATH" or "PATH:DECODER". PATH is a bench.json or its folder."""
     if source in _BUNDLED and not Path(source).exists():
         source = str(bundled("configs", "bench", f"{source}.json"))
     name, _, decoder = (source, "", "") if Path(source).expanduser().exists() else source.rpartition(":")

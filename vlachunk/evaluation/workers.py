@@ -30,7 +30,7 @@ class Worker(Protocol):
 
 
 class ChildWorker:
-    """If its process dies, as a simulator's can, the next job starts another."""
+    """A worker process. If it dies, as a simulator can make it, the next job starts another."""
 
     def __init__(self, plan: Plan) -> None:
         self._plan = plan
@@ -94,7 +94,7 @@ def distribute(
 
 
 class RayWorker:
-    """An actor, replaced if it dies."""
+    """A Ray actor, which is replaced if it dies."""
 
     def __init__(self, ray: ModuleType, plan: Plan) -> None:
         self._ray = ray
@@ -130,7 +130,7 @@ class _Actor:
 
 @contextmanager
 def ray_workers(plan: Plan, address: str) -> Iterator[list[RayWorker]]:
-    """`address` is the head's HOST:PORT, or "auto". A connection that the caller made is used, and left."""
+    """Start actors on the cluster at HOST:PORT or "auto". A connection that the caller made stays open."""
     if not find_spec("ray"):
         raise VlachunkError("Ray is not installed. Install vlachunk with its `ray` extra.")
     if address != "auto":
@@ -164,7 +164,7 @@ def _gpus(plan: Plan) -> int:
 
 
 def on_rays_gpu(plan: Plan) -> Plan:
-    """Ray chooses each worker's GPU, and shows it as the only one, whatever its number was."""
+    """Return the plan with every CUDA device as "cuda", since Ray shows each worker only its own GPU."""
     policies = {
         label: each | {"arguments": each["arguments"] | {"device": "cuda"}} if _wants_cuda(each) else each
         for label, each in plan.policies.items()
@@ -181,7 +181,7 @@ def _is_cuda(device: str | None) -> bool:
 
 
 def _require_listening(address: str) -> None:
-    """Ray itself tries for minutes."""
+    """Fail quickly if nothing listens at the address, as Ray itself tries for minutes."""
     host, _, port = address.removeprefix("ray://").rpartition(":")
     host = host.strip("[]")
     if not host or not port.isdecimal() or int(port) > 65535:

@@ -14,7 +14,7 @@ READING = "reading"
 COMMAND = "command"
 _CANDIDATES = 40  # for each joint and episode
 _NEIGHBOURS = 3  # steps, whose median is the motion to expect
-_NOISE_MARGIN = 8  # times a reading's usual surprise
+_NOISE_MARGIN = 8  # times a reading's usual deviation
 _LEAST_SCORE = 1e-3
 _LEAST_READING_SCORE = 0.03
 _FOLLOWING_S = 0.3  # in which a joint answers a command
@@ -49,7 +49,7 @@ def worst_jumps(trace: RunTrace, count: int) -> list[Jump]:
 
 
 def _scales(trace: RunTrace) -> dict[str, float]:
-    """An arm's joints share their units, and so one scale."""
+    """Return each joint's usual travel. An arm's joints have the same units, and so share one scale."""
     spans = {}
     for names, values in ((trace.state_joints, trace["state"]), (trace.joints, trace["action"])):
         for name, column in zip(names, values.T, strict=True):
@@ -64,7 +64,7 @@ def _scales(trace: RunTrace) -> dict[str, float]:
 
 
 def _surprises(column: np.ndarray, episode: slice, looks_ahead: bool) -> tuple[np.ndarray, np.ndarray]:
-    """The ticks at which a joint has a value, and how far each step was from those around or before it."""
+    """Return the ticks at which a joint has a value, and how far each step was from its neighbours."""
     ticks = episode.start + np.flatnonzero(np.isfinite(column[episode]))
     if len(steps := np.diff(column[ticks])) == 0:
         return ticks[1:], steps
@@ -76,13 +76,13 @@ def _surprises(column: np.ndarray, episode: slice, looks_ahead: bool) -> tuple[n
 
 
 def _largest(surprises: np.ndarray, least: float) -> list[int]:
-    """Their places, in the order of time."""
+    """Return the indices of the largest deviations, in the order of time."""
     places = np.argsort(-np.abs(surprises), kind="stable")[:_CANDIDATES]
     return sorted(places[np.abs(surprises[places]) > least].tolist())
 
 
 def _reading_jumps(trace: RunTrace, episode: slice, scales: dict[str, float]) -> Iterator[Jump]:
-    """Those that no command explains."""
+    """Yield the jumps in the readings that no command explains."""
     times_s = trace["run_s"]
     for joint, column in zip(trace.state_joints, trace["state"].T, strict=True):
         ticks, surprises = _surprises(column, episode, looks_ahead=True)
@@ -120,7 +120,7 @@ def _was_commanded(trace: RunTrace, episode: slice, joint: str, tick: int, size:
 
 
 def _command_jumps(trace: RunTrace, episode: slice, scales: dict[str, float]) -> Iterator[Jump]:
-    """A gripper's are left out, as it is meant to snap open and shut."""
+    """Yield the jumps in the commands. A gripper's are left out, as it is meant to snap open and shut."""
     for joint, column in zip(trace.joints, trace["action"].T, strict=True):
         ticks, surprises = _surprises(column, episode, looks_ahead=False)
         if not len(ticks) or is_gripper(joint):
@@ -133,7 +133,7 @@ def _command_jumps(trace: RunTrace, episode: slice, scales: dict[str, float]) ->
 
 
 def _with_consequences(trace: RunTrace, readings: list[Jump], commands: list[Jump]) -> list[Jump]:
-    """A reading that the policy answered with a jump ranks above that jump, which is put down to it."""
+    """Blame a command's jump on the wrong reading that the policy saw, and rank that reading higher."""
     times_s = trace["run_s"]
     for index, command in enumerate(commands):
         # The tick of the observation behind this command, and behind the one that it jumped from.
@@ -189,7 +189,7 @@ def _command_cause(trace: RunTrace, jump: Jump) -> str:
 
 
 def _is_within_a_chunk(trace: RunTrace, jump: Jump) -> bool:
-    """At a seam: whether the new chunk leaps here itself, or the old one would have."""
+    """Return whether a jump between two chunks is also inside the new chunk or the old one."""
     joint = trace.joints.index(jump.joint)
     seam = trace.seams.get(jump.tick, {})
     agreements = ((seam.get("before"), jump.tick - 1), (seam.get("replaced"), jump.tick))

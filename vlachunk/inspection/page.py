@@ -41,7 +41,7 @@ _MOST_VECTOR_TICKS = 5000  # past which lines are drawn as pixels, to keep the p
 
 @dataclass(frozen=True)
 class Inspection:
-    """All that the page shows."""
+    """Everything that the page shows."""
 
     trace: RunTrace
     jumps: Sequence[Jump]
@@ -156,7 +156,7 @@ def _time_of_day(seconds: float) -> str:
 
 
 def apart(trace: RunTrace, jumps: Sequence[Jump], gap_s: float = _CLOSE_UP_S) -> list[tuple[int, Jump]]:
-    """With their ranks, those that are not this near a worse one of their joint."""
+    """Return the jumps, with their ranks, that are not within `gap_s` of a worse one of the same joint."""
     kept: list[tuple[int, Jump]] = []
     for rank, jump in enumerate(jumps, 1):
         others_s = [trace["run_s"][each.tick] for _, each in kept if each.joint == jump.joint]
@@ -238,7 +238,7 @@ def _shade(axes: Axes, times_s: np.ndarray, is_shaded: np.ndarray, label: str, c
 
 
 def _mark_time(axes: Axes, trace: RunTrace, ticks: slice, clock: str) -> None:
-    """Holds, the draft's turns, and where chunks and episodes begin."""
+    """Mark the holds, the draft's turns, and the starts of chunks and episodes."""
     times_s = trace[clock][ticks]
     requests = trace["request"][ticks]
     along = axes.get_xaxis_transform()

@@ -24,7 +24,7 @@ def replay(
     most_requests: int,
     rename_map: Mapping[str, str] | None,
 ) -> np.ndarray:
-    """Its actions [ticks, joints]: each chunk's rows up to the next request, and NaN elsewhere."""
+    """Return the policy's actions [ticks, joints]: each chunk up to the next request, and NaN elsewhere."""
     dataset = recorded_frames.dataset
     by_time = {time_s: tick for tick, time_s in enumerate(trace["wall_time_s"].tolist())}
     times_s = recorded_frames.times_s.tolist()

@@ -75,7 +75,7 @@ class RunTrace:
 
 
 def find_trace(run: Path) -> Path:
-    """From a trace, a run's folder or its report, or an --out folder, which means its latest run."""
+    """Return the trace of a run's folder, of its report, or of the latest run in an --out folder."""
     folder = run.parent if run.is_file() and run.suffix == ".json" else run
     if folder.is_file():
         return folder
@@ -88,7 +88,7 @@ def find_trace(run: Path) -> Path:
 
 
 def read_trace(path: Path, episode: int | None = None, part: int | None = None) -> RunTrace:
-    """A long one is read in parts, so that the work has a bound. They count from 1, and None is the last."""
+    """Read a trace. A long one is read in parts, which count from 1, and None means the last."""
     lines = _lines_of_report(path) if path.name == REPORT_FILE else map(_parsed, _texts(path))
     header = next(lines, None) or {}
     if header.get("format") != TRACE_FORMAT or not isinstance(header.get("joints"), list):
@@ -186,7 +186,7 @@ def _row(trace: RunTrace, line: Json) -> dict[str, array[float]]:
 
 
 def _lines_of_part(trace: RunTrace, episode: int | None, part: int | None) -> Iterator[Json | None]:
-    """The others are only counted, which takes no parsing."""
+    """Parse the lines of one part. The others are only counted."""
 
     def texts() -> Iterator[bytes]:
         for text in islice(_texts(trace.path), 1, None):
@@ -211,7 +211,7 @@ def _texts(path: Path) -> Iterator[bytes]:
 
 
 def _parsed(text: bytes) -> Json | None:
-    """None for a line that is damaged."""
+    """Parse a line, or return None if it is damaged."""
     try:
         line = json.loads(text)
     except (ValueError, RecursionError):
@@ -220,7 +220,7 @@ def _parsed(text: bytes) -> Json | None:
 
 
 def _lines_of_report(path: Path) -> Iterator[Json | None]:
-    """A report with no trace beside it has only the last ticks before each fault."""
+    """Yield the lines of a trace from a report, which has only the last ticks before each fault."""
     report = read_report(path)
     if not any(episode.get("last_ticks") for episode in report["episodes"]):
         raise InputError(f"{path} has no trace beside it, and its run had no fault, so it holds no ticks.")

@@ -43,11 +43,11 @@ class VlachunkConfig(PreTrainedConfig):
 
     @property
     def action_feature_names(self) -> list[str]:
-        """By which LeRobot puts a robot's joints in the policy's order."""
+        """The names by which LeRobot puts a robot's joints in the policy's order."""
         return list(map(position_key, self.settings["joints"]))
 
     def validate_features(self) -> None:
-        """Each observation is checked as it arrives."""
+        """Do nothing, as each observation is checked when it arrives."""
 
     def get_optimizer_preset(self) -> NoReturn:
         refuse_training()

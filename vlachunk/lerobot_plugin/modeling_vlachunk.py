@@ -60,7 +60,7 @@ class VlachunkPolicy(PreTrainedPolicy):
         self._action_queue.clear()
 
     def supports_rtc(self) -> bool:
-        """So that LeRobot skips the rows whose ticks have passed. The prefix is offered as `committed`."""
+        """Return True, so that LeRobot skips the rows whose ticks have passed."""
         return True
 
     def chunk_inference_spec(self) -> ChunkPolicySpec:
@@ -71,7 +71,7 @@ class VlachunkPolicy(PreTrainedPolicy):
     def predict_action_chunk(
         self, batch: Batch, inference_delay: int = 0, prev_chunk_left_over: Tensor | None = None
     ) -> Tensor:
-        """[batch, steps, joints]"""
+        """Return the actions [batch, steps, joints]."""
         committed = None
         if inference_delay and prev_chunk_left_over is not None:
             committed = prev_chunk_left_over[:inference_delay].cpu().numpy()
@@ -92,7 +92,7 @@ class VlachunkPolicy(PreTrainedPolicy):
 
 
 def split_batch(batch: Batch) -> Iterator[tuple[Observation, str]]:
-    """Each row's observation and instruction."""
+    """Yield each row's observation and instruction."""
     if STATE not in batch:
         raise InputError(f"The batch lacks {STATE!r}; it has {list(batch)}.")
     states = batch[STATE].float().cpu().numpy()
@@ -105,7 +105,7 @@ def split_batch(batch: Batch) -> Iterator[tuple[Observation, str]]:
 
 
 def _frames(key: str, images: Tensor) -> np.ndarray:
-    """From [batch, 3, H, W] back to the camera's own bytes, [batch, H, W, 3]."""
+    """Convert images [batch, 3, H, W] back to the camera's own bytes, [batch, H, W, 3]."""
     if images.dtype != torch.uint8:
         if not ((images >= 0) & (images <= 1)).all():
             raise InputError(f"{key} must be uint8, or floats from 0 to 1, but reaches {images.max():g}.")

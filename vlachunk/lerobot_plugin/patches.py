@@ -1,4 +1,4 @@
-"""Makes LeRobot's commands accelerate every policy that they load, and find a bundled policy from any folder.
+"""Patches with which LeRobot's commands accelerate every policy, and find a bundled one from any folder.
 
 Only --discover_packages_path imports this module. A plain import of the plugin changes no LeRobot policy.
 """
@@ -33,7 +33,7 @@ def _accelerate_every_type(parent: type[PreTrainedPolicy]) -> None:
 
 
 def _accelerate_later_types() -> None:
-    """LeRobot imports a type only when a command needs it."""
+    """Also patch the types that LeRobot imports later, when a command needs them."""
     register = PreTrainedPolicy.__init_subclass__.__func__
 
     def init_subclass(cls: type[PreTrainedPolicy], **settings: object) -> None:

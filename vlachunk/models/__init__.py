@@ -1,1 +1,1 @@
-"""Decoders that the speculative core drives."""
+"""Networks and kernels: decoders, ResNets, devices and backends."""

@@ -24,7 +24,7 @@ _MOST_GRAPHS = 32  # of one function; past that, all of them are dropped
 
 
 def resolve_device(name: str | torch.device | None) -> torch.device:
-    """The named device if it is present and works; for None, the best that does."""
+    """Return the named device if it is present and works. For None, return the best one that does."""
     present = []
     if torch.cuda.is_available():
         present += ["cuda", *(f"cuda:{index}" for index in range(torch.cuda.device_count()))]
@@ -45,7 +45,7 @@ def resolve_device(name: str | torch.device | None) -> torch.device:
 def resolve_place(
     device: str | torch.device | None, dtype: str | torch.dtype
 ) -> tuple[torch.device, torch.dtype]:
-    """A device and a precision that go together."""
+    """Return a device and a precision that go together."""
     place = resolve_device(device)
     precision = resolve_dtype(dtype)
     if place.type != "mps" or precision != torch.float64:
@@ -57,7 +57,7 @@ def resolve_place(
 
 @cache
 def _failure_on(device: torch.device) -> str | None:
-    """torch reports a GPU as available even if it has no kernels for it."""
+    """Return why torch cannot run on a device, or None. It calls a GPU available even without kernels."""
     try:
         torch.ones(1, device=device).add(1).item()
     except RuntimeError as error:
@@ -72,19 +72,19 @@ def has_fast_bfloat16(device: torch.device) -> bool:
 
 
 def rounds_float32_products() -> bool:
-    """Whether torch is allowed TF32 or less in their place, as LeRobot's commands allow it."""
+    """Return whether torch may run float32 matmuls in TF32 or less, as LeRobot's commands allow."""
     settings = torch.backends.cuda.matmul, torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
     return any(each.fp32_precision in ("tf32", "bf16") for each in settings)
 
 
 def float32_convolutions() -> AbstractContextManager[None]:
-    """By default, CUDA rounds a float32 convolution's inputs to TF32, which has ten bits."""
+    """Return a context in which CUDA does not round float32 convolutions to TF32."""
     return _fp32_precision(torch.backends.cudnn.conv, "ieee")  # type: ignore[attr-defined]
 
 
 @contextmanager
 def cuda_precision(device: torch.device, allows_tf32: bool) -> Iterator[None]:
-    """On CUDA, run float32 matmuls and convolutions in TF32, as LeRobot's commands do, or else in float32.
+    """Run CUDA's float32 matmuls and convolutions in TF32, as LeRobot's commands do, or else in float32.
 
     torch has only settings for the whole process, so they are put back as the block ends.
     """
@@ -113,7 +113,7 @@ def resolve_dtype(name: str | torch.dtype) -> torch.dtype:
 
 
 def logits_agree(logits: torch.Tensor, expected: torch.Tensor, dtype: torch.dtype) -> bool:
-    """To within the rounding of a model in `dtype`. A token that is ruled out must be so in both."""
+    """Return whether logits agree within the rounding of `dtype`, and rule out the same tokens."""
     if logits.shape != expected.shape or not torch.equal(logits.isneginf(), expected.isneginf()):
         return False
     allowed = ~expected.isneginf()
@@ -122,7 +122,7 @@ def logits_agree(logits: torch.Tensor, expected: torch.Tensor, dtype: torch.dtyp
 
 
 def upload(values: torch.Tensor, device: torch.device) -> torch.Tensor:
-    """Through pinned memory, the host need not wait for a copy to CUDA."""
+    """Copy a tensor to a device. For CUDA it goes through pinned memory, so that the host need not wait."""
     if values.is_cpu and device.type == "cuda":
         return values.pin_memory().to(device, non_blocking=True)
     return values.to(device)
@@ -134,7 +134,7 @@ def synchronize(device: torch.device) -> None:
 
 
 def free_memory_bytes(device: torch.device) -> int | None:
-    """None where the system does not say."""
+    """Return the device's free memory, or None if the system does not report it."""
     if device.type == "cuda":
         held_idle = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
         return torch.cuda.mem_get_info(device)[0] + held_idle
@@ -166,7 +166,7 @@ class Pool:
 
 
 def capture[Result](work: Callable[[], Result], device: torch.device, pool: Pool) -> Callable[[], Result]:
-    """A function that replays `work`. Its result lasts until a graph in the same `pool` is replayed."""
+    """Capture `work` as a CUDA graph. A replay's result lasts until the next replay in the same `pool`."""
     if torch.__version__ < _FIRST_WITH_SAFE_CAPTURE:
         raise RuntimeError(
             f"torch has faults in capturing them before {_FIRST_WITH_SAFE_CAPTURE}. Upgrade it"
@@ -205,7 +205,7 @@ class Graphs:
         self.failed = False
 
     def of[**Given, Result](self, function: Callable[Given, Result]) -> Callable[Given, Result]:
-        """With a graph for each set of shapes. Its result lasts until its next call."""
+        """Wrap a function with one graph for each set of shapes. Its result lasts until its next call."""
         graphs: dict[Any, tuple[list[Tensor], Callable[[], Result]]] = {}
         pool = Pool(self.device)
 

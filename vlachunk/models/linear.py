@@ -1,4 +1,4 @@
-"""Matrix products whose cost is as flat in the number of tokens as the CPU allows.
+"""Linear layers whose cost grows as little with the number of tokens as the CPU allows.
 
 Every kernel computes in the model's own precision. They differ only in how the weights lie in memory.
 """
@@ -17,13 +17,13 @@ KERNELS = ("half", "packed", "dense")
 
 _MIN_PACKED_WEIGHTS = 2**18  # a smaller matrix stays in the CPU's caches, where the call's overhead decides
 TOKEN_ROWS = 8  # in a usual pass of a decoder that writes tokens
-_COMPUTE_BOUND_ROWS = 200  # from here on, reading the weights is a small part of a product
+_COMPUTE_BOUND_ROWS = 200  # from here on, reading the weights is a small part of a matmul
 _HALF_MAX_EXPONENT = 15
 _HALF_UNDERFLOW = 2.0**-25  # half of float16's smallest step, and 2^-39 of the largest weight at most
 
 
 class Linear:
-    """[n, in] to [n, out]: `(x * gain) @ weight.T + bias`, for a weight [out, in]."""
+    """A layer that computes `(x * gain) @ weight.T + bias`, from [n, in] to [n, out]."""
 
     def __call__(self, x: Tensor) -> Tensor:
         raise NotImplementedError
@@ -48,7 +48,7 @@ class Dense(Linear):
 
 
 class Packed(Linear):
-    """oneDNN's blocked layout, which spares each pass of several tokens a repacking of the weights."""
+    """A layer in oneDNN's blocked layout, so that a pass over several tokens need not repack the weights."""
 
     def __init__(
         self, weight: Tensor, gain: Tensor | None, bias: Tensor | None, rows: int = TOKEN_ROWS
@@ -64,7 +64,7 @@ class Packed(Linear):
 
 
 class Half(Linear):
-    """FBGEMM's layout: two bytes a weight, widened to float32 in registers. It reads half the memory.
+    """A layer in FBGEMM's layout, with two bytes a weight, which are widened to float32 in registers.
 
     Only for weights that `fits`, as those published in bfloat16 or float16 do.
     """
@@ -86,7 +86,7 @@ class Half(Linear):
 
 
 class Stored(Linear):
-    """A weight as torch's own layer holds it, so that it can be shared. It takes its input's precision."""
+    """A layer that shares its weight with torch's own. It computes in its input's precision."""
 
     def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
         self._weight = weight
@@ -111,7 +111,7 @@ class Stored(Linear):
 
 
 class Joined(Linear):
-    """Several matrices' outputs, side by side."""
+    """Several layers, whose outputs are concatenated."""
 
     def __init__(self, parts: Sequence[Linear]) -> None:
         self._parts = parts
@@ -149,7 +149,7 @@ def packs(weight: Tensor, dtype: torch.dtype) -> bool:
 
 @cache
 def _works(kind: type[Half | Packed]) -> bool:
-    """These operators are private to torch and absent from some builds, so each is tried before use."""
+    """Return whether a kernel works. Its operators are private to torch, and absent from some builds."""
     weight = torch.arange(-256.0, 256).view(16, 32)
     x = torch.arange(64.0).view(2, 32) + 2**-3
     try:
@@ -159,7 +159,7 @@ def _works(kind: type[Half | Packed]) -> bool:
 
 
 def _by_onednn(x: Tensor, matrix: Tensor, bias: Tensor | None, gelu: bool) -> Tensor:
-    """On some CPUs torch's own GELU takes as long as the product before it, while oneDNN's is nearly free."""
+    """Run a linear layer on oneDNN, whose fused GELU is nearly free, unlike torch's on some CPUs."""
     activation, algorithm = ("gelu", "tanh") if gelu else ("none", "")
     return torch.ops.mkldnn._linear_pointwise(x, matrix, bias, activation, [], algorithm)
 
@@ -169,6 +169,7 @@ def _fold(weight: Tensor, gain: Tensor | None) -> Tensor:
 
 
 def _half_scale(weight: Tensor) -> float:
-    """The power of two that lifts the weights to the top of float16's range, clear of its underflow."""
+    """Return the power of two that lifts the weights to the top of float16's range, clear of its underflow.
+    """
     least, most = weight.aminmax()
     return 2.0 ** (_HALF_MAX_EXPONENT - math.frexp(max(-least.item(), most.item()))[1])

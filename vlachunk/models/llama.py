@@ -70,7 +70,7 @@ class LlamaShape:
         }
 
     def rotation_angles(self, count: int) -> Tensor:
-        """Radians, [count, head_size / 2]."""
+        """Return the rotary angles in radians, [count, head_size / 2]."""
         if self.rope_frequencies:
             # In float32, as `transformers` does: far into a text, its rounding would show in the logits.
             return torch.arange(count)[:, None] * torch.tensor(self.rope_frequencies, dtype=torch.float32)
@@ -109,7 +109,7 @@ class RowBlock(NamedTuple):
 
 
 class _Layer(NamedTuple):
-    """Each product includes the weight of the norm before it."""
+    """A decoder layer's matmuls. Each includes the weight of the norm before it."""
 
     qkv: Linear
     attention_out: Linear
@@ -126,7 +126,8 @@ class Llama:
         dtype: torch.dtype,
         kernel: str = KERNELS[0],
     ) -> None:
-        """`weight` fetches one tensor by name, from any thread, so a large model is never in memory twice."""
+        """Fetch each tensor by name from `weight`, on any thread, so that a model is never in memory twice.
+        """
         self.shape = shape
         self._precise = precise = torch.promote_types(dtype, torch.float32)
         # On a CPU, rms_norm is a chain of slow operations; dividing by the length takes three.
@@ -164,14 +165,16 @@ class Llama:
         return KvCache(self.shape, rows, capacity, like=self.embeddings)
 
     def forward(self, inputs: Tensor, positions: Tensor, cache: KvCache) -> Tensor:
-        """Features [B, T, width], before the final norm, of embeddings [B, T, width] at positions [B, T].
+        """Return features [B, T, width] before the final norm, for embeddings like them at positions [B, T].
 
         No shape depends on a value and nothing is read back to the host, so a CUDA graph can capture it.
         """
         return self.forward_blocks(inputs.flatten(0, 1), [RowBlock(0, positions)], cache).view(inputs.shape)
 
     def forward_blocks(self, x: Tensor, blocks: Sequence[RowBlock], cache: KvCache) -> Tensor:
-        """Features [n, width] of the embeddings [n, width] of the blocks' tokens, with no padding."""
+        """Return the features [n, width] for the embeddings [n, width] of the blocks' tokens, with no
+        padding.
+        """
         shape = self.shape
         heads = shape.num_attention_heads
         key_heads = shape.num_key_value_heads
@@ -197,7 +200,7 @@ class Llama:
         return x
 
     def logits(self, features: Tensor) -> Tensor:
-        """[n, width] to [n, vocabulary], in float32 at least."""
+        """Turn features [n, width] into logits [n, vocabulary], in float32 at least."""
         return self._head(self._normalize(features.to(self._precise)))
 
     def _normalize(self, x: Tensor) -> Tensor:
@@ -242,7 +245,7 @@ class _BlockView:
         self._queries = sizes, strides, first_token * width
 
     def attend(self, layer: int, qkv: Tensor) -> Tensor:
-        """From the pass's contiguous [n, heads + 2 * key heads, size] to the block's [m, heads * size]."""
+        """Attend for the block, from the pass's [n, heads + 2 * key heads, size] to [m, heads * size]."""
         query = qkv.as_strided(*self._queries)
         key = self._keys[layer]
         value = self._values[layer]
@@ -256,5 +259,5 @@ class _BlockView:
 
 
 def join(parts: Sequence[Tensor]) -> Tensor:
-    """`torch.cat`, without its copy of a lone part."""
+    """Concatenate tensors, without copying a lone one."""
     return parts[0] if len(parts) == 1 else torch.cat(list(parts))

@@ -33,7 +33,7 @@ class LoweredModule:
     """Holds the converted copies of a module's weights. Each is made when its layer first runs."""
 
     def __init__(self, module: nn.Module, backend: Backend, follows_changes: bool = False) -> None:
-        """`backend` is for a CPU. If it `follows_changes`, each inference reads every weight that it uses."""
+        """Take a CPU's `backend`. If it `follows_changes`, each inference reads every weight that it uses."""
         self.module = module
         self.backend = backend
         self.follows_changes = follows_changes
@@ -41,7 +41,7 @@ class LoweredModule:
         self._storages: set[int] = set()
 
     def __deepcopy__(self, memo: object) -> "LoweredModule":
-        """Copies of a module that share its parameters can share their conversions too."""
+        """Return this same object, since copies of a module that share its parameters can share it too."""
         return self
 
     def running(self) -> TorchFunctionMode:

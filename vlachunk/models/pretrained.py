@@ -54,7 +54,7 @@ class Decoder:
 
     @cached_property
     def pass_s(self) -> CostCurve:
-        """Measured on first use."""
+        """The cost of a pass in seconds, which is measured on first use."""
         most = min(self.context or MOST_MEASURED_TOKENS, MOST_MEASURED_TOKENS)
         return measure_costs(self.target(1, most), most, self.pads)
 
@@ -124,7 +124,7 @@ def load_transformers(
 
 
 def require_every_tensor(found: Json, folder: Path) -> None:
-    """`found` is the loading info of `from_pretrained`, which fills what it lacks at random."""
+    """Check the loading info of `from_pretrained`, which fills missing tensors at random."""
     if lacking := sorted({*found["missing_keys"], *(name for name, *_ in found["mismatched_keys"])}):
         raise CheckpointError(
             f"In {folder}, these tensors are missing or misshapen: {', '.join(lacking[:8])}."
@@ -132,7 +132,7 @@ def require_every_tensor(found: Json, folder: Path) -> None:
 
 
 def tuned_shape(config: PreTrainedConfig) -> LlamaShape | None:
-    """None unless the tuned decoder computes just what this config describes."""
+    """Return the config's shape, or None unless the tuned decoder computes exactly what it describes."""
     if (
         config.model_type not in _TUNED_TYPES
         or config.hidden_act != "silu"
@@ -197,7 +197,7 @@ def _context(config: PreTrainedConfig) -> int | None:
 
 
 def _stored_tensors(folder: Path) -> dict[str, tuple[Path, tuple[int, ...]]]:
-    """Each tensor's file and shape."""
+    """Return each tensor's file and shape."""
     single = folder / "model.safetensors"
     index = folder / "model.safetensors.index.json"
     if single.is_file():
@@ -216,7 +216,7 @@ def _stored_tensors(folder: Path) -> dict[str, tuple[Path, tuple[int, ...]]]:
 def _weight_reader(
     stored: dict[str, tuple[Path, tuple[int, ...]]], shape: LlamaShape, tied: bool
 ) -> Callable[[str], Tensor] | None:
-    """None unless the files hold just the tensors that the tuned decoder takes."""
+    """Return a reader of tensors, or None unless the files hold exactly those of the tuned decoder."""
     shares_head = tied and "lm_head.weight" not in stored
     aliases = {"lm_head.weight": "model.embed_tokens.weight"} if shares_head else {}
     found = {name: size for name, (_, size) in stored.items() if not name.endswith("rotary_emb.inv_freq")}
@@ -244,7 +244,7 @@ class _Place(NamedTuple):
 
 
 class TransformersTarget:
-    """Before each pass, lines the rows' caches up on the right, as `generate` does with uneven prompts.
+    """A `transformers` model as a target. It aligns the rows' caches on the right, as `generate` does.
 
     The cache keeps every position even of a sliding window, whose mask is the model's, so it can roll back.
     """
@@ -260,7 +260,7 @@ class TransformersTarget:
     def score(
         self, rows: Sequence[int], tokens: Sequence[Sequence[int]], last: Sequence[int]
     ) -> tuple[Sequence[Tensor], Sequence[Tensor]]:
-        """The features have no width: architectures keep them in no common place."""
+        """Run one pass. The features are empty, since architectures keep them in no common place."""
         feeds = list(zip(rows, tokens, last, strict=True))
         if self._mode == "uncached":
             logits = [self._uncached([*self._tokens[row], *feed])[-count:] for row, feed, count in feeds]
@@ -339,7 +339,7 @@ class TransformersTarget:
 
 
 def probe_logits(model: PreTrainedModel) -> Tensor:
-    """The model's own logits [tokens, vocabulary] for a short text, to check faster paths against."""
+    """Return the model's own logits [tokens, vocabulary] for a short text, to check faster paths against."""
     tokens = _probe_tokens(model)
     with torch.inference_mode():
         logits = TransformersTarget(model, 1, "uncached").score([0], [tokens], [len(tokens)])[0][0]
@@ -354,7 +354,7 @@ def probe_logits(model: PreTrainedModel) -> Tensor:
 
 
 def choose_mode(model: PreTrainedModel, expected: Tensor) -> str | None:
-    """The fastest mode that gives `expected` through uneven rows and a rollback, if any does."""
+    """Return the fastest mode that gives `expected` through uneven rows and a rollback, if any does."""
     tokens = _probe_tokens(model)
     for mode in MODES:
         target = TransformersTarget(model, 2, mode)

@@ -130,7 +130,7 @@ def _pieces(spans: list[_Span]) -> Iterator[list[_Span]]:
 
 
 def _runs(spans: list[_Span]) -> list[list[_Span]]:
-    """Group adjacent rows that read as many tokens, and are of like length: all attend over the longest."""
+    """Group adjacent rows that read equally many tokens and have similar lengths, to attend together."""
     runs: list[list[_Span]] = []
     for span in spans:
         if runs and _joins(runs[-1], span):
@@ -153,7 +153,7 @@ class _Outputs(NamedTuple):
 
 
 class FixedShapeTarget:
-    """Pads each pass to the next of `counts`. Padding lands past the cache's length, where nothing reads it.
+    """A target that pads each pass to the next of `counts`, so that it can be a CUDA graph.
 
     A round uploads one small tensor, and accepts on the device. The host waits once, for the verdict.
     """
@@ -174,11 +174,11 @@ class FixedShapeTarget:
 
     @torch.inference_mode()
     def set_context(self, context: Tensor) -> None:
-        """[positions, width], added to the embedding at each position."""
+        """Set the context [positions, width], which is added to the embedding at each position."""
         self._context[: len(context)] = context
 
     def round(self, order: Tensor) -> _Outputs:
-        """`order`, int64 [1 + 2 * count], holds the first position, the tokens, and a tolerance for each.
+        """Run one round. `order`, int64 [1 + 2 * count], has the first position, the tokens and tolerances.
 
         A place's tolerance is how far the token after it may lie from the target's choice there.
         """
@@ -211,7 +211,7 @@ class FixedShapeTarget:
 
     @torch.inference_mode()
     def _run(self, tokens: Sequence[int], tolerances: list[int]) -> _Outputs:
-        """The outputs last only until the next round."""
+        """Pad the tokens and run a round. The outputs last only until the next one."""
         if (end := self._length + len(tokens)) > self.capacity:
             raise InputError(f"A sequence of {end} tokens does not fit a cache of {self.capacity}.")
         count = self.counts[bisect_left(self.counts, len(tokens))]
@@ -221,7 +221,10 @@ class FixedShapeTarget:
         return self._captured[count]() if self._captured else self.round(order)
 
     def _capture(self) -> dict[int, Callable[[], _Outputs]] | None:
-        """All at once, so that no round of a run pauses for it. The longest first, whose memory all share."""
+        """Capture every size now, so that no run pauses for it.
+
+        The longest goes first, as all share its memory.
+        """
         pool = Pool(self._device)
         try:
             orders = reversed(self._orders.items())

@@ -135,7 +135,7 @@ class ActNetwork:
 
 
 class ActStages(Stages[Tensor]):
-    """ACT takes no steps, so its context is its actions."""
+    """ACT's stages. It takes no denoising steps, so its context is its actions."""
 
     def __init__(self, network: ActNetwork, runner: StageRunner) -> None:
         self.network = network

@@ -19,7 +19,7 @@ from vlachunk.speculation.acceptance import accepted_prefix
 LEAST_ROWS = 4  # fewer would not last until the next request
 _WINDOW_ROWS = 32
 _SPIKE = 5.0
-_SLOW = 0.25  # standard deviations: a move of this size may be off by twice as much as one at rest
+_SLOW = 0.25  # standard deviations: a delta of this size may be off by twice as much as one at rest
 
 
 @dataclass(eq=False)
@@ -53,11 +53,11 @@ class Auditor[Context]:
 
 
 def distances(moves: np.ndarray, actions: np.ndarray, speeds: Sequence[int]) -> np.ndarray:
-    """From an audit's [..., levels, rows, joints] to each row's [..., rows], which is its worst joint's.
+    """Turn an audit's residuals [..., levels, rows, joints] into each row's distance [..., rows].
 
     It is the mean over the rows ahead, so that a turn taken one row early is no fault, while a small, steady
     drift is. No single row may be off by more than a few times that. The joints in `speeds` are velocities
-    or differences, whose slow moves must be the most precise. `actions` are in standard deviations.
+    or differences, whose slow motions must be the most precise. `actions` are in standard deviations.
     """
     sizes = np.abs(moves.mean(-3))
     sizes[..., list(speeds)] /= 1 + np.abs(actions[..., list(speeds)]) / _SLOW
@@ -68,6 +68,6 @@ def distances(moves: np.ndarray, actions: np.ndarray, speeds: Sequence[int]) -> 
 
 
 def accepted_rows(distance: Sequence[float], threshold: float) -> int:
-    """From each row's distance: how many leading rows are near, or 0 if too few are, which is a refusal."""
+    """Count the leading rows that are within the threshold. Return 0, a refusal, if there are too few."""
     rows = accepted_prefix(distance, repeat(threshold))
     return rows if rows >= min(LEAST_ROWS, len(distance)) else 0

@@ -41,7 +41,7 @@ class RawFrameReader(DraftReader):
     spec: PolicySpec
 
     def inputs(self, batch: Batch) -> list[DraftInput]:
-        """The state is the present one, and then how each earlier one differs, which shows the motion."""
+        """Return the draft's inputs. The state is the present one, and then each earlier one's difference."""
         sizes = {STATE: self.spec.state_size, ENVIRONMENT_COLUMN: self.spec.environment_size}
         shape = len(batch[QUERIES]), self.spec.history, -1
         moments = np.concatenate([as_array(batch[key]).reshape(shape) for key in sizes if sizes[key]], axis=2)

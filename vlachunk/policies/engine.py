@@ -34,15 +34,15 @@ class Batcher(Protocol):
 
     @property
     def room(self) -> int:
-        """How many more may join now."""
+        """The number of requests that may join now."""
         ...
 
     def advance(self, joining: Sequence[Job]) -> Iterable[Outcome]:
-        """Take these in, and do the next piece of work. Gives each chunk that grew, or its job's error."""
+        """Admit these jobs and do the next piece of work. Return each chunk that grew, or its job's error."""
         ...
 
     def drop(self, job: Job) -> None:
-        """Stop working on it, if it is running."""
+        """Stop working on a job, if it is running."""
         ...
 
 
@@ -53,20 +53,20 @@ class Model(Protocol):
         return ""
 
     def session(self) -> Session:
-        """A new one, on the same weights."""
+        """Return a new session on the same weights."""
         ...
 
     def batcher(self, most: int | None) -> Batcher:
-        """Lets up to `most` sessions' requests share a pass. None leaves that number to the model."""
+        """Return a batcher in which up to `limit` requests share a pass. None leaves that to the model."""
         ...
 
     def prepare_to_serve(self) -> str:
-        """Load whatever a later request would make others wait for. Returns an instruction to warm up on."""
+        """Load whatever a later request would make others wait for. Return an instruction to warm up on."""
         ...
 
 
 class Engine[Robot: Hashable]:
-    """A robot has one request in flight at most. Call it from one thread."""
+    """Schedules the requests in flight, of which a robot has one at most. Call it from one thread."""
 
     def __init__(self, batcher: Batcher) -> None:
         self._batcher = batcher
@@ -82,7 +82,7 @@ class Engine[Robot: Hashable]:
         return len(self._waiting)
 
     def add(self, robot: Robot, job: Job) -> None:
-        """In place of the robot's earlier request."""
+        """Add a request, in place of the robot's earlier one."""
         self.cancel(robot)
         self._waiting[job] = robot
 
@@ -93,7 +93,7 @@ class Engine[Robot: Hashable]:
                 del jobs[job]
 
     def step(self) -> list[tuple[Robot, ChunkUpdate | Error]]:
-        """Let in those that will run out of actions first, and run one pass or stage."""
+        """Admit the robots that will run out of actions first, and run one pass or stage."""
         batcher = self._batcher
         replies = []
         joining = sorted(self._waiting, key=attrgetter("runs_out_s"))[: batcher.room]
@@ -127,7 +127,7 @@ def _reply(job: Job, outcome: Chunk | BaseException) -> ChunkUpdate | Error:
 
 
 class OneAtATime:
-    """For any policy. A request is finished before the next begins, since sessions share their model."""
+    """A batcher for any policy. It finishes each request before it begins the next."""
 
     def __init__(self) -> None:
         self.running: dict[Job, Iterator[Chunk]] = {}
@@ -159,7 +159,7 @@ class OneAtATime:
 
 
 class SeededTurns(OneAtATime):
-    """For a policy that draws its noise from a global generator."""
+    """A batcher that seeds a policy's global generator before each request."""
 
     def __init__(self, set_seed: Callable[[int], object]) -> None:
         super().__init__()

@@ -1,4 +1,4 @@
-"""From a bundled name, a folder, a training run or a Hub id to a checkpoint's folder. It needs no torch."""
+"""Finding a checkpoint's folder from a bundled name, a path, a training run or a Hub id."""
 
 import os
 from pathlib import Path
@@ -19,14 +19,14 @@ EXPORT_KIND = "vlachunk_export"
 
 
 def is_address(source: object) -> bool:
-    """Whether it names a server."""
+    """Return whether a source names a server."""
     return isinstance(source, str) and source.strip().lower().startswith(("ws://", "wss://"))
 
 
 def find_policy(
     source: str | os.PathLike[str], revision: str | None = None, trust_remote_code: bool = False
 ) -> Path:
-    """One in the working directory wins over a bundled policy of the same name."""
+    """Return a policy's folder. One in the working directory wins over a bundled one of the same name."""
     if is_address(source):
         raise InputError("This needs the policy's own files, and a server's address gives only its actions.")
     if not _may_be_exported(source):
@@ -56,7 +56,7 @@ def fingerprint(folder: Path) -> str:
 
 
 def _within_a_run(folder: Path) -> Path:
-    """`lerobot-train` writes RUN/checkpoints/STEP/pretrained_model, and links `last` to the newest step."""
+    """Return the last checkpoint if this is the folder of a `lerobot-train` run, and otherwise the folder."""
     saved = folder / "checkpoints" if (folder / "checkpoints").is_dir() else folder
     numbered = (each for each in saved.glob("[0-9]*") if each.name.isdecimal())
     steps = sorted(numbered, key=lambda each: -int(each.name))
@@ -67,7 +67,7 @@ def _within_a_run(folder: Path) -> Path:
 def read_config[Config: "Settings"](
     folder: Path, kind: str, schema: type[Config], newest: int = FORMAT_VERSION
 ) -> tuple[Config, str]:
-    """A folder's settings, and the SHA-256 that its weights must have."""
+    """Return a folder's settings, and the SHA-256 that its weights must have."""
     from pydantic import ValidationError  # which `bench` of the bundled policy does without
 
     from vlachunk.settings import describe_invalid

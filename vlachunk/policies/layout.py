@@ -17,7 +17,7 @@ type HostDenoiser[Context] = Callable[[Context, np.ndarray, np.ndarray], np.ndar
 
 @dataclass(frozen=True)
 class ChunkLayout:
-    """What a policy's stages work on."""
+    """The shape of a policy's chunk, and the schedule of its denoising steps."""
 
     rows: int
     size: int  # of a row, which may be padded beyond the robot's joints

@@ -1,4 +1,4 @@
-"""From a bundled name, a folder, a Hub id or a server's address to a policy, by the table of families.
+"""`load_policy`, and the table of policy families.
 
 A checkpoint is described without torch or LeRobot. Those are imported only as its weights are read.
 """
@@ -63,7 +63,7 @@ class Family:
     title: str = "A LeRobot {kind} policy"
 
     def settle(self, kind: str, options: Options) -> Options:
-        """With the defaults filled in. What this family cannot do is refused."""
+        """Return the options with their defaults filled in, or refuse those that this family cannot do."""
         title = self.title.format(kind=kind)
         require_choice("decoding", options.decoding, DECODINGS)
         if options.decoding not in self.decodings or (
@@ -202,7 +202,7 @@ class LoadedPolicy(BasePolicy):
     """A checkpoint. Its weights are read on first use, so a process that hands it over needs no torch."""
 
     def __init__(self, source: str | os.PathLike[str], options: Options, plugin: str | None = None) -> None:
-        """`plugin` is the module that registers a third party's policy type with LeRobot."""
+        """Describe a checkpoint. `plugin` is the module that registers a third party's type with LeRobot."""
         self.folder = find_policy(source, None, options.trust_remote_code)
         config = read_json(self.folder / CONFIG_FILE)
         kind = str(config.get("type")) if isinstance(config, dict) else ""
@@ -241,7 +241,7 @@ class LoadedPolicy(BasePolicy):
 
     @property
     def decodings(self) -> tuple[str, ...]:
-        """Those that this folder can run."""
+        """The decodings that this folder can run."""
         lacks_draft = self.family.audits and not (self.folder / DRAFT_FOLDER).is_dir()
         return tuple(name for name in self.family.decodings if not (lacks_draft and name in LOSSY_DECODINGS))
 
@@ -279,7 +279,7 @@ OpenedPolicy = LoadedPolicy | RemotePolicy
 
 
 def open_policy(source: str | os.PathLike[str], plugin: str | None = None, **settings: Any) -> OpenedPolicy:
-    """`settings` are those of `Options`. No weights are read yet."""
+    """Open a policy with the `settings` of `Options`. No weights are read yet."""
     options = Options(**settings)
     if not is_address(source):
         return LoadedPolicy(source, options, plugin)
@@ -351,7 +351,7 @@ def load_policy(
 
 
 def _registering_module(kind: str) -> str | None:
-    """Where this process found the policy type, if LeRobot is loaded, so that a worker can find it too."""
+    """Return the module that registered a policy type in this process, so that a worker can import it."""
     configs = sys.modules.get("lerobot.configs.policies")
     registered = configs and configs.PreTrainedConfig.get_known_choices().get(kind)
     return registered.__module__ if registered and registered.__module__ != "__main__" else None

@@ -18,7 +18,7 @@ _RANGES = {  # for a policy with continuous actions
 
 @dataclass(frozen=True)
 class Options:
-    """As `load_policy` takes them."""
+    """The settings that `load_policy` takes."""
 
     decoding: str = "exact"
     tolerance: float | None = None

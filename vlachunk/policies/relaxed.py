@@ -59,7 +59,7 @@ class AuditedDraft:
         options: Options,
         chunk_s: float,
     ) -> None:
-        """`chunk_s` is how long the robot plays each chunk."""
+        """Set up the audit. `chunk_s` is how long the robot plays each chunk."""
         self.config = config = stored.settings
         self.layout = layout = target.layout
         self.weights = stored.weights
@@ -79,12 +79,12 @@ class AuditedDraft:
 
     @property
     def audit_cost(self) -> float:
-        """The most that it can add to an exact chunk, which is if the steps take all of the time."""
+        """The most that an audit can add to an exact chunk's time, as a share of that time."""
         steps = self.layout.steps
         return len(self.config.levels) / steps if steps else 0.0
 
     def sampler(self, target: AuditableSampler) -> Sampler:
-        """For one robot, on its own copy of the target."""
+        """Return a sampler for one robot, on that robot's copy of the target."""
         if self._options.tolerance == 0:
             return target
         return (
@@ -94,7 +94,7 @@ class AuditedDraft:
         )
 
     def guess(self, batch: Batch) -> np.ndarray:
-        """[rows, joints], in the policy's own units."""
+        """Return the draft's actions [rows, joints], in the policy's units."""
         (seen,) = self.reader.inputs(batch)
         return run_draft(self.weights, *seen)
 
@@ -108,7 +108,7 @@ class AuditedDraft:
 
 
 class DraftSampler(Sampler):
-    """The draft alone. Nothing is verified."""
+    """Runs the draft alone, and verifies nothing."""
 
     def __init__(self, drafted: AuditedDraft, target: AuditableSampler) -> None:
         self.drafted = drafted
@@ -124,7 +124,7 @@ class DraftSampler(Sampler):
 
 
 class RelaxedSampler(DraftSampler):
-    """It audits a robot's draft. For a caller that waits, it runs the draft too, and audits in turn."""
+    """Audits a robot's draft. For a caller that waits for each chunk, it runs the draft too."""
 
     def __init__(self, drafted: AuditedDraft, target: AuditableSampler) -> None:
         super().__init__(drafted, target)
@@ -139,7 +139,7 @@ class RelaxedSampler(DraftSampler):
     def audit(
         self, proposal: Proposal, batch: Batch, first_rows: int = 0, **sampling: Unpack[Sampling]
     ) -> Iterator[Sampled]:
-        """The accepted rows if they are enough and spare the steps, or else the exact chunk."""
+        """Yield the accepted rows if there are enough of them, and otherwise the exact chunk."""
         if proposal.actions is None:
             yield from self.target.sample(batch, first_rows, **sampling)
             return
@@ -162,7 +162,7 @@ class RelaxedSampler(DraftSampler):
             yield Sampled(self.target.as_chunk(proposal.actions)[:, : verdicts[0].accepted], passed)
 
     def _drafting(self, batch: Batch, first_rows: int, **sampling: Unpack[Sampling]) -> Iterator[Sampled]:
-        """Every chunk is whole, as some callers index a fixed number of rows."""
+        """Draft, and audit when that is due. Every chunk is whole, as some callers index fixed rows."""
         if (instruction := self.drafted.reader.instruction(batch)) != self._instruction:
             self.reset()
             self._instruction = instruction
@@ -204,7 +204,7 @@ class RelaxedModel:
         return ChunkSession(model, sampler)
 
     def batcher(self, most: int | None) -> Batcher:
-        """Whether a request takes the steps depends on its own verdict, so none share a pass."""
+        """Return a batcher of one, since each request's own verdict decides whether it takes the steps."""
         return self.exact.batcher(1)
 
     def prepare_to_serve(self) -> str:
@@ -212,7 +212,7 @@ class RelaxedModel:
 
     @cached_property
     def unit_maps(self) -> UnitMaps | None:
-        """Found by trying the processors. None if a robot could not stand in for those."""
+        """The processors as linear maps, found by trial. It is None if a robot could not replace them so."""
         model = self.exact
         if not model.passes_raw_frames:
             return None
@@ -263,7 +263,7 @@ class RelaxedSession(ChunkSession):
         return Ready(message.id, Draft(weights, seen.words, *maps, drafted.refresh, drafted.audit_cost, rows))
 
     def answer(self, request: Request) -> Iterator[Chunk]:
-        """With a proposal, the first chunk's round is the verdict."""
+        """Answer a request. If it has a proposal, the first chunk's round is the verdict."""
         if (proposal := request.proposal) is None:
             return super().answer(request)
         prepared = self.prepare(request)
@@ -283,7 +283,7 @@ class RelaxedSession(ChunkSession):
         return actions
 
     def _leaving(self, guess: np.ndarray, request: Request, prepared: Prepared) -> Continuation | None:
-        """What to join after a refusal: the drafted rows that will have run, and none of the others."""
+        """Return what to join after a refusal: only the drafted rows that will have run."""
         chunk_id = self._remember(
             self.model.postprocess(self.sampler.target.as_chunk(guess), prepared.anchor)
         )
@@ -302,7 +302,7 @@ def _random_observation(spec: PolicySpec, rng: np.random.Generator) -> Observati
 
 
 def _linear_map(given: np.ndarray, results: np.ndarray) -> np.ndarray | None:
-    """The matrix from the rows of one to those of the other, if there is one."""
+    """Return the matrix that maps the rows of `given` to those of `results`, or None if there is none."""
     matrix = np.linalg.lstsq(given, results)[0]
     error = np.abs(given @ matrix - results).max()
     return matrix if error <= _AFFINE_ERROR * np.abs(results).max() else None

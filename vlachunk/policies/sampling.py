@@ -1,4 +1,4 @@
-"""From a policy's batch to its chunk. The arrays are torch's or NumPy's, as the policy has them."""
+"""The interface of a sampler, which turns a policy's batch into its chunk."""
 
 from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypedDict, Unpack
@@ -20,7 +20,7 @@ type NeedsSteps = Callable[[Any], bool]
 
 
 class Sampling[Array](TypedDict, total=False):
-    """The other arguments of `predict_action_chunk`."""
+    """The other arguments of `predict_action_chunk`. The arrays are torch's or NumPy's."""
 
     noise: Array | None
     num_steps: int | None
@@ -41,7 +41,7 @@ def about(work: tuple[Work, ...], **others: Any) -> Chunk:
 
 class Sampler(Protocol):
     def sample(self, batch: Batch, first_rows: int = 0, **sampling: Unpack[Sampling]) -> Iterator[Sampled]:
-        """The `first_rows` may come ahead of the rest. `sampling` is as `predict_action_chunk` takes it."""
+        """Yield the chunk as it grows. Its `first_rows` may come ahead of the rest."""
         ...
 
     def reset(self) -> None:
@@ -54,7 +54,7 @@ class Sampler(Protocol):
 
     @property
     def backends(self) -> Sequence["Backend"]:
-        """Those that it runs on, or none if it runs LeRobot's own code as it is."""
+        """The backends that it runs on. There are none if it runs LeRobot's code as it is."""
         return ()
 
 

@@ -70,7 +70,7 @@ class EulerSchedule:
 
 
 class StepGains(NamedTuple):
-    """The next step's input is the sum of four terms, and these are their factors."""
+    """The factors of the four terms whose sum is the next step's input."""
 
     actions: float
     sample: float

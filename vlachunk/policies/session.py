@@ -33,7 +33,7 @@ class ChunkActions(NamedTuple):
 
 
 class Continuation(NamedTuple):
-    """What RTC joins a new chunk to."""
+    """The running chunk, to which real-time chunking joins a new one."""
 
     rest: ChunkActions  # of the running chunk
     delay: int  # its rows that will have run
@@ -72,7 +72,7 @@ class ChunkModel:
 
     @property
     def rtc_limits(self) -> RtcLimits | None:
-        """None if real-time chunking is off."""
+        """The limits of real-time chunking, or None if that is off."""
         raise NotImplementedError
 
     @property
@@ -125,7 +125,7 @@ class ChunkModel:
 
 class ChunkSession(Session):
     def __init__(self, model: ChunkModel, sampler: Sampler | None = None) -> None:
-        """A `sampler` of its own takes the place of the model's, except for batches."""
+        """Start a session. A `sampler` takes the place of the model's, except for batches."""
         self.model = model
         self.sampler = sampler or model.sampler
         self._recent: dict[int, ChunkActions] = {}  # by their chunks' ids, the last used at the end
@@ -142,7 +142,7 @@ class ChunkSession(Session):
         return prepared._replace(executed=request.executed, committed=request.committed)
 
     def finish(self, parts: Iterable[Sampled], prepared: Prepared) -> Iterator[Chunk]:
-        """One chunk as it grows, in the robot's units."""
+        """Yield one chunk as it grows, in the robot's units."""
         chunk_id = None
         for part in parts:
             prediction = self.model.postprocess(self._ensembled(part, prepared.executed), prepared.anchor)
@@ -166,7 +166,7 @@ class ChunkSession(Session):
         self.model.sampler.assume_cost(pass_cost)
 
     def _ensembled(self, part: Sampled, executed: int | None) -> "Tensor | np.ndarray":
-        """A caller that does not say how far it has come gets one row, and must ask at each tick."""
+        """Apply temporal ensembling. A caller that does not say how far it has come gets one row."""
         if self._ensemble is None:
             return part.actions
         actions = as_array(part.actions)
@@ -185,7 +185,7 @@ class ChunkSession(Session):
         return prediction.in_robot_units.copy()
 
     def _remember(self, prediction: ChunkActions, chunk_id: int | None = None) -> int | None:
-        """Returns the chunk's id, if RTC is on. A chunk may never be finished, so each part counts."""
+        """Store a chunk's rows so far, and return its id. Return None if real-time chunking is off."""
         if self.model.rtc_limits is None:
             return None
         chunk_id = chunk_id or secrets.randbits(_ID_BITS)
@@ -214,7 +214,7 @@ class ChunkSession(Session):
         return Continuation(rest, min(len(committed), len(rest.in_model_units), max_delay), horizon)
 
     def _find(self, committed: np.ndarray) -> ChunkRow | None:
-        """For a caller that gives only the actions: the newest place that shares the most of them."""
+        """Find the newest chunk and row that match the most committed actions, if the caller named none."""
         best = None
         most = 0
         for chunk_id, earlier in reversed(self._recent.items()):

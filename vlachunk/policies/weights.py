@@ -59,7 +59,8 @@ def shapes_of(module: nn.Module) -> dict[str, tuple[int, ...]]:
 
 
 def digest(weights: Weights) -> str:
-    """Over names and values, not the file's bytes, so that it outlasts changes to safetensors' layout."""
+    """Hash the names and values, and not the file, so that a change to safetensors' layout does not matter.
+    """
     total = hashlib.sha256()
     for name in sorted(weights):
         total.update(name.encode())
@@ -96,14 +97,14 @@ def read_weights(folder: Path, shapes: Mapping[str, tuple[int, ...]], sha256: st
 
 
 def target_digest(folder: Path) -> str:
-    """Of the weights of one of LeRobot's policies, by which its draft knows it."""
+    """Return the digest of a LeRobot policy's weights, by which its draft recognises it."""
     paths = [*folder.glob("model*.safetensors"), *folder.glob("adapter_model.safetensors")]
     return files_digest(sorted(paths))
 
 
 @contextmanager
 def copy_without_draft(folder: Path, out: Path) -> Iterator[Path]:
-    """A copy of a policy's folder, which appears at `out` as the block ends."""
+    """Yield a copy of a policy's folder with no draft. It appears at `out` when the block ends."""
     with atomic_folder(out) as staging:
         unwanted = shutil.ignore_patterns(DRAFT_FOLDER, ".*")
         shutil.copytree(folder, staging, ignore=unwanted, copy_function=shutil.copyfile)

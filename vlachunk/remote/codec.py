@@ -1,4 +1,4 @@
-"""Messages as bytes, for a pipe and a socket alike: MessagePack with NumPy's arrays, as openpi writes them.
+"""Messages as bytes, for pipes and sockets: MessagePack with NumPy arrays, as openpi writes them.
 
 Nothing is a pickle. What comes from a socket is bounded and checked. docs/formats.md has the keys.
 """
@@ -46,7 +46,7 @@ _PIPE_BYTES = 2**20  # read at a time
 
 @dataclass(frozen=True)
 class ServerInfo:
-    """Under `METADATA_KEY` in the metadata, which every client gets first."""
+    """What a server tells each new client about its policy, under `METADATA_KEY` in the metadata."""
 
     spec: PolicySpec
     name: str
@@ -71,7 +71,7 @@ def to_wire(message: Message | Reply) -> Json:
 
 
 def from_wire[Parsed](fields: Json, kinds: Mapping[str, type[Parsed]]) -> Parsed:
-    """`kinds` is `MESSAGES` or `REPLIES`."""
+    """Parse a message's fields into one of `kinds`, which is `MESSAGES` or `REPLIES`."""
     if not isinstance(kind := fields.get("type"), str) or kind not in kinds:
         raise InputError(f"The message's type must be one of {', '.join(kinds)} in {SUBPROTOCOL}.")
     for key, most in (("id", math.inf), ("lead", MAX_LEAD_TICKS)):
@@ -89,7 +89,7 @@ def read_error(fields: Json) -> VlachunkError:
 
 
 def checked[Parsed](kind: type[Parsed], fields: object) -> Parsed:
-    """A dataclass from its fields. Unknown keys are ignored, so that a later release can add some."""
+    """Build a dataclass from its fields. Unknown keys are ignored, so that a later release can add some."""
     try:
         return _validator(cast(Hashable, kind)).validate_python(fields)
     except ValidationError as error:
@@ -104,7 +104,7 @@ def _validator(kind: Any) -> TypeAdapter:
 
 
 def read_pipe(pipe: BufferedReader) -> Iterator[Json]:
-    """What our own process wrote, and so without limits, until it closes the pipe."""
+    """Yield the messages from a pipe until it closes. They come from our own process, so have no limits."""
 
     def restored(fields: dict) -> object:
         if b"__ndarray__" not in fields:
@@ -129,7 +129,7 @@ def pack(message: object) -> bytes:
 
 
 def unpack(data: bytes | str) -> Json:
-    """A map whose keys are text. Its arrays are read-only."""
+    """Decode a message, which must be a map with text keys. Its arrays are read-only."""
     if isinstance(data, str):
         raise InputError("The message is text, but must be binary MessagePack.")
     items = 0
@@ -210,7 +210,7 @@ def _restored(value: object, depth: int) -> Any:
 
 
 def _as_text(value: bytes) -> str | bytes:
-    """Bytes that cannot be text stay as they are, for whoever wants text there to refuse."""
+    """Decode bytes as UTF-8. If that fails, return them as they are, for a later check to refuse."""
     try:
         return value.decode() if len(value) <= MAX_TEXT_BYTES else value
     except UnicodeDecodeError:
@@ -245,7 +245,7 @@ def _array(data: object, dtype: np.dtype, shape: object) -> Any:
 
 
 def _text(data: bytes, dtype: np.dtype, shape: list[int]) -> str:
-    """Some clients wrap their prompt in an array."""
+    """Decode an array that holds one string, in which some clients send their prompt."""
     if math.prod(shape) != 1:
         raise InputError(f"An array of text must hold one string, but has shape {shape}.")
     encoding = "utf-8" if dtype.kind == "S" else "utf-32-be" if dtype.byteorder == ">" else "utf-32-le"
@@ -260,7 +260,7 @@ def _too_deep() -> InputError:
 
 
 def compress(image: np.ndarray, quality: int) -> Jpeg:
-    """From [H, W, 3], as `read_inputs` gives it."""
+    """Compress an image [H, W, 3] from `read_inputs`."""
     file = io.BytesIO()
     Image.fromarray(as_bytes(image)).save(file, "JPEG", quality=quality)
     return Jpeg(file.getvalue())
@@ -272,7 +272,7 @@ def has_jpeg(value: object) -> bool:
 
 
 def expanded(message: Json, most_bytes: int) -> Json:
-    """With each JPEG as uint8 [H, W, 3]. Their sizes are checked before any pixel is decoded."""
+    """Decode each JPEG in a message to uint8 [H, W, 3]. Their sizes are checked first."""
     room = most_bytes
 
     def expand(value: object) -> Any:

@@ -73,7 +73,7 @@ class Address(NamedTuple):
 
     @property
     def may_have_the_key(self) -> bool:
-        """The environment's key is for the user's own servers, so it never crosses a network in clear."""
+        """Whether the key may be sent. The environment's key never crosses a network unencrypted."""
         place = parse_uri(self.url)
         try:
             is_loopback = place.host == "localhost" or ipaddress.ip_address(place.host).is_loopback
@@ -97,7 +97,7 @@ def read_address(source: str) -> Address:
 
 
 def read_key(file: str | Path | None = None) -> str | None:
-    """From the file if one is named, or else from the environment. No message repeats it."""
+    """Read the API key from a file if one is named, or else from the environment. No message shows it."""
     source = KEY_VARIABLE
     key = os.environ.get(KEY_VARIABLE) or None
     if file := file or (None if key else os.environ.get(KEY_FILE_VARIABLE)):
@@ -119,7 +119,7 @@ def read_key(file: str | Path | None = None) -> str | None:
 
 
 def silent_logger() -> logging.Logger:
-    """For the WebSocket library, which would log each bad handshake, and when debugging, the key."""
+    """Return a disabled logger for the WebSocket library, which would log bad handshakes and the key."""
     logger = logging.Logger("vlachunk.websockets", logging.CRITICAL)
     logger.disabled = True
     return logger
@@ -161,7 +161,7 @@ class OwnCodec:
 
 
 class OpenpiCodec:
-    """It has no ids, so an answer belongs to the one request that is out."""
+    """The client's side of openpi's protocol. That has no ids, so only one request may be in flight."""
 
     takes_turns = True
     patience_s = 300.0  # openpi's server answers no ping while it computes, and its first call compiles
@@ -180,7 +180,7 @@ class OpenpiCodec:
         self.info = ServerInfo(spec, "openpi", description, "plain", weights_hash=digest, identity=digest)
 
     def encode(self, message: Message) -> Json | None:
-        """None for what the protocol cannot say."""
+        """Return a request's fields, or None for a message that the protocol does not have."""
         if not isinstance(message, Request):
             return None
         require_task(message.task, self.info.spec)
@@ -236,7 +236,7 @@ class Connection:
 
     @classmethod
     async def open(cls, address: Address, reply: Callable[[Reply], object]) -> Self:
-        """It raises a LostError where trying again may help."""
+        """Connect to a server. Raise a ConnectionLostError if trying again may help."""
         key = read_key(address.options.key_file) if address.may_have_the_key else None
         url = address.url
         socket = None
@@ -267,7 +267,7 @@ class Connection:
         await self._is_free.wait()
 
     async def send(self, message: Message) -> None:
-        """What is wrong with the message is raised. A lost connection comes as a reply."""
+        """Send a message, or raise if it is not valid. A lost connection comes as a reply."""
         if isinstance(message, Cancel) and not isinstance(self._awaited, Request):
             return  # a reset must still be answered
         self._awaited = None
@@ -328,7 +328,7 @@ class Connection:
         self._reply(reply)
 
     async def _watch(self) -> None:
-        """The library's own keepalive would wait for ever behind a frame that cannot be sent."""
+        """Ping the server. The library's own keepalive would wait for ever behind a frame that is stuck."""
         with suppress(TimeoutError, ConnectionClosed):
             while True:
                 await asyncio.sleep(_PING_S)

@@ -1,4 +1,4 @@
-"""The keys that openpi's robots use, to and from ours."""
+"""Conversion between the observation keys of openpi's robots and ours."""
 
 import re
 from collections.abc import Callable, Collection, Mapping
@@ -56,13 +56,13 @@ LAYOUTS = {
 
 
 def to_openpi(layout: KeyLayout, images: Images, state: np.ndarray, task: str) -> Json:
-    """A camera that has no clear place in the layout keeps its own name."""
+    """Build an observation in one of openpi's layouts. A camera with no clear place keeps its own name."""
     places = {own: place for place, own in match_cameras(layout.cameras, images).items()}
     return layout.arrange({places.get(name, name): each for name, each in images.items()}, state, task)
 
 
 def match_cameras(wanted: Collection[str], offered: Collection[str]) -> dict[str, str]:
-    """For each wanted name, the offered one of that name, or else the only one that is mounted alike."""
+    """Map each wanted camera to the offered one of that name, or else to the only one mounted alike."""
     found = {name: name for name in wanted if name in offered}
     for mount in (_mount, lambda name: _mount(name)[0]):  # first with the side, and then without
         needs = [name for name in wanted if name not in found]
@@ -75,7 +75,8 @@ def match_cameras(wanted: Collection[str], offered: Collection[str]) -> dict[str
 
 
 def _mount(camera: str) -> tuple[bool, str | None]:
-    """Whether it is on a wrist, and on which side. DROID's names end in the lens, which is no side."""
+    """Return whether a camera is on a wrist, and its side. DROID's names end in the lens, which is no side.
+    """
     words = re.findall("[a-z0-9]+", re.sub(r"(image(_\d)?)_left$", r"\1", camera.lower()))
     on_wrist = any(word in _WRIST_WORDS or word.startswith(("wrist", "hand")) for word in words)
     return on_wrist, next((word for word in words if word in ("left", "right")), None)
@@ -86,10 +87,10 @@ def _are_opposite(first: str, second: str) -> bool:
 
 
 class OpenpiReader:
-    """From a client's observation to a request for one policy."""
+    """Turns an openpi client's observation into a query for one policy."""
 
     def __init__(self, spec: PolicySpec, rename_map: Mapping[str, str], task: str | None) -> None:
-        """`rename_map` goes from the client's keys to the policy's. `task` stands in for a missing prompt."""
+        """Take a `rename_map` from the client's keys to the policy's, and a `task` for a missing prompt."""
         self._spec = spec
         self._task = task
         if task is not None:
@@ -104,7 +105,7 @@ class OpenpiReader:
                 raise InputError(describe_unknown("target in the rename map", target, known))
 
     def read(self, message: Json) -> tuple[Query, dict[str, str]]:
-        """Also, for each camera that was matched by where it is mounted, the client's name for it."""
+        """Return the query, and the client's name for each camera that was matched by where it is mounted."""
         parts = self._renamed(message)
         offered = [name for name, each in parts.items() if isinstance(each, np.ndarray) and each.ndim == 3]
         cameras = match_cameras(self._spec.cameras, offered)

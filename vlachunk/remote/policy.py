@@ -1,4 +1,4 @@
-"""A policy on a server. A thread has the network, so that no tick waits for it."""
+"""The client for a policy on a server. A thread does the networking, so that no tick waits for it."""
 
 import asyncio
 import atexit
@@ -40,10 +40,10 @@ _GOODBYE_S = 1.0
 
 
 class RemoteRunner(QueueRunner):
-    """It connects when there is something to send, and again whenever the connection was lost."""
+    """A runner that connects when there is something to send, and again if the connection is lost."""
 
     def __init__(self, address: Address, identity: str | None) -> None:
-        """`identity` is that of the model which the server must have."""
+        """Start the network thread. If an `identity` is given, the server's model must have it."""
         super().__init__()
         self.address = address
         self.identity = identity
@@ -85,12 +85,12 @@ class RemoteRunner(QueueRunner):
         atexit.unregister(self._say_goodbye)
 
     def _say_goodbye(self) -> None:
-        """Or the server would log the end of this program as a lost connection."""
+        """Close the connection, or the server would log the end of this program as a lost connection."""
         self.close()
         self._thread.join(_GOODBYE_S)
 
     def _queue(self, message: Message) -> None:
-        """Any message replaces a request that has yet to go. Only a reset must still be sent."""
+        """Queue a message in place of any that is still unsent, except for a reset."""
         resets = [each for each in self._unsent if isinstance(each, Reset)][-1:]
         self._unsent = deque([message] if isinstance(message, Reset) else [*resets, message])
         self._has_unsent.set()
@@ -113,7 +113,10 @@ class RemoteRunner(QueueRunner):
                 self._replies.put(Error.of(message.id, error))
 
     async def _connected_for(self, message: Reset | Request) -> Connection:
-        """A request gets one try, so that the robot asks again with a newer observation."""
+        """Connect for a message.
+
+        A request gets one try, so that the robot asks again with a newer observation.
+        """
         give_up_s = time.monotonic() + RECONNECT_S * isinstance(message, Reset)
         while True:
             try:
@@ -143,7 +146,7 @@ class RemoteRunner(QueueRunner):
 
 
 class _RemoteSession(Session):
-    """For a caller that waits for each answer."""
+    """A session on a server, for a caller that waits for each answer."""
 
     def __init__(self, runner: RemoteRunner) -> None:
         self.runner = runner
@@ -165,7 +168,7 @@ class _RemoteSession(Session):
             return super().predict(observation, task, committed)
 
     def predict_batch(self, observations: Sequence[Observation], tasks: Sequence[str]) -> list[Chunk]:
-        """Each request has a session of its own, as on the server they are so many robots."""
+        """Send each request in a session of its own, so that the server batches them as it does robots."""
         with self._turn:
             for _ in tasks[len(self._others) :]:
                 self._others.append(_RemoteSession(RemoteRunner(self.runner.address, self.runner.identity)))
@@ -222,7 +225,7 @@ class _RemoteSession(Session):
 
 
 class RemotePolicy(BasePolicy):
-    """What `load_policy` gives for an address. The server chooses how it decodes."""
+    """A policy on a server, as `load_policy` returns for an address. The server chooses the decoding."""
 
     def __init__(self, source: str) -> None:
         self._address = address = read_address(source)

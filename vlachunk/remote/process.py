@@ -28,7 +28,7 @@ _LARGE_POLICY_NICENESS = 10
 
 
 def start_child(module: str, *arguments: str, threads: int) -> subprocess.Popen[bytes]:
-    """A Python that finds the same modules as this one, and never imports its `__main__`."""
+    """Start a Python process that finds the same modules as this one, and never imports its `__main__`."""
     paths = os.pathsep.join(filter(None, sys.path))
     return subprocess.Popen(
         [sys.executable, "-Pm", module, *arguments],
@@ -52,7 +52,7 @@ def write_pipe(pipe: IO[bytes], message: Mapping[str, object]) -> None:
 
 
 def become_child(*ignored_signals: str) -> IO[bytes]:
-    """Returns the pipe for replies, which a stray print then cannot corrupt."""
+    """Ignore these signals, and return a pipe for replies that a stray print cannot corrupt."""
     for number in present_signals(*ignored_signals):
         signal.signal(number, signal.SIG_IGN)
     replies = os.fdopen(os.dup(1), "wb")
@@ -61,7 +61,7 @@ def become_child(*ignored_signals: str) -> IO[bytes]:
 
 
 def connect_to_parent[Parsed](parse: Callable[[Json], Parsed]) -> tuple[SimpleQueue[Parsed], IO[bytes]]:
-    """In a child: the messages that arrive, and the pipe for replies. The child ends when its parent does."""
+    """Return a child's queue of messages and its pipe for replies. The child exits when its parent does."""
     replies = become_child("SIGINT", "SIGTSTP")  # Ctrl-C and Ctrl-Z are the parent's to handle
     # On Windows, loading a library that looks at descriptor 0 hangs while a thread reads that pipe.
     pipe = os.fdopen(os.dup(0), "rb")
@@ -81,10 +81,10 @@ def connect_to_parent[Parsed](parse: Callable[[Json], Parsed]) -> tuple[SimpleQu
 
 
 class ProcessRunner(QueueRunner):
-    """Threads work the pipes, so that a full pipe or a dead worker cannot block a tick."""
+    """Runs a policy in a worker process. Threads use the pipes, so that a full one cannot block a tick."""
 
     def __init__(self, build: Callable[..., Policy], is_large: bool = False, /, **arguments: object) -> None:
-        """The worker imports `build`, and calls it with these JSON values. A large policy gets every core."""
+        """Start a worker that calls `build` with these JSON arguments. A large policy gets every core."""
         super().__init__()
         name = f"{build.__module__}:{build.__qualname__}"
         niceness = str(_LARGE_POLICY_NICENESS if is_large else 0)

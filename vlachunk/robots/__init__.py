@@ -1,1 +1,1 @@
-"""LeRobot's robots, environments as robots, the recorder and the status line."""
+"""LeRobot's robots, the operator's session, the recorder and the status line."""

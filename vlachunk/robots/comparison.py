@@ -15,7 +15,7 @@ _CHANCE = 0.05  # of calling any two equal candidates different
 
 
 def candidate_for(place: int, candidates: int, seed: int) -> int:
-    """For the episode after so many verdicts. Each block has each candidate once, in an order of its own."""
+    """Return who runs the episode after `place` verdicts. Each block has every candidate, in random order."""
     block, turn = divmod(place, candidates)
 
     def lot(candidate: int) -> bytes:
@@ -25,7 +25,7 @@ def candidate_for(place: int, candidates: int, seed: int) -> int:
 
 
 def compare(names: Sequence[str], judged: Sequence[Json]) -> Json:
-    """From report.json's episodes that have a verdict. Those of one block are a pair."""
+    """Compare the candidates on report.json's judged episodes. The episodes of one block are paired."""
     own = [[each for each in judged if each["candidate"] == index] for index in range(len(names))]
     pairs = list(combinations(range(len(names)), 2))
     comparisons = []
@@ -34,7 +34,7 @@ def compare(names: Sequence[str], judged: Sequence[Json]) -> Json:
             (one["success"], other["success"]) for one, other in zip(own[first], own[second], strict=False)
         ]
         figures = compare_pairs(outcomes)
-        differs = figures["p_value"] * len(pairs) <= _CHANCE  # Bonferroni's
+        differs = figures["p_value"] * len(pairs) <= _CHANCE  # Bonferroni's correction
         comparisons.append({"baseline": first, "other": second, **figures, "differs": differs})
     return {"candidates": list(map(_summary, names, own)), "comparisons": comparisons}
 

@@ -95,7 +95,7 @@ class Copy:
 
 
 def adds_frames(unfinished: Path, dataset: Path) -> bool:
-    """Whether a copy that was cut short has a frame which the dataset has since lost."""
+    """Return whether a copy that was cut short has a frame which the dataset has since lost."""
     return not _readable_rows(unfinished) <= _readable_rows(dataset)
 
 

@@ -16,7 +16,7 @@ _CLOSE_TIMEOUT_S = 2.0
 
 
 class Display:
-    """A thread does the sending, and skips ticks if the viewer is slow."""
+    """A Rerun viewer. A thread sends the data, and skips ticks if the viewer is slow."""
 
     def __init__(self, keys: Sequence[str], ip: str | None, port: int | None, compresses: bool) -> None:
         if not find_spec("rerun"):

@@ -63,15 +63,15 @@ def read_configs(flags: Sequence[str], plugins: Sequence[str] = ()) -> DeviceCon
 
 
 def make_robot(config: RobotConfig) -> Any:
-    """It is not connected."""
+    """Build a robot, without connecting it."""
     try:
         return make_robot_from_config(config)
-    except Exception as error:  # a driver raises what it likes
+    except Exception as error:  # a driver may raise any exception
         raise RobotError(f"LeRobot cannot set up the robot: {error}") from error
 
 
 def make_leader(config: TeleoperatorConfig, robot: Robot) -> Any:
-    """It is not connected."""
+    """Build a teleoperator, without connecting it."""
     try:
         return make_teleoperator_from_config(
             config, arm_action_prefix=getattr(robot, "arm_action_prefix", "")
@@ -81,13 +81,13 @@ def make_leader(config: TeleoperatorConfig, robot: Robot) -> Any:
 
 
 def simulation_of(robot: Any) -> SimulatedRobot | None:
-    """The robot itself, or the `arm` behind its driver, if that is simulated."""
+    """Return the robot or the `arm` behind its driver, if that is simulated."""
     parts = (robot, getattr(robot, "arm", None))
     return next((each for each in parts if isinstance(each, SimulatedRobot)), None)
 
 
 def fit_simulated_cameras(robot: Any, policy: PolicySpec, rename_map: Mapping[str, str]) -> None:
-    """Have a simulated robot that can do so give frames of the policy's size."""
+    """Set a simulated robot's cameras to the policy's size, if it allows that."""
     if simulation_of(robot) and hasattr(robot, "resize_cameras") and not policy.resizes:
         names = renamed([*robot.action_features, *robot.cameras], rename_map)
         robot.resize_cameras(

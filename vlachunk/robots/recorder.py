@@ -1,4 +1,6 @@
-"""Records a run as a LeRobotDataset. A thread saves its frames and a process encodes them, off the tick.
+"""Recording a run as a LeRobotDataset.
+
+A thread saves the frames and a process encodes them, outside the tick.
 
 As a program, this is that process. It finishes its dataset when its input ends, even if the run was killed.
 """
@@ -39,7 +41,7 @@ _READY = b"ready\n"
 
 
 class Recorder:
-    """A frame for each tick from the first action on, bar pauses, under the robot's own names."""
+    """A recorder of one frame for each tick from the first action on, except in pauses."""
 
     def __init__(
         self,
@@ -51,7 +53,7 @@ class Recorder:
         resume: bool = False,
         report: Path | None = None,
     ) -> None:
-        """`report` is the session's report.json, whose verdicts count if the run is killed."""
+        """Start a recording. `report` is the session's report.json, whose verdicts count after a kill."""
         fps = binding.fps
         if fps != int(fps):
             raise InputError(f"A LeRobotDataset needs a whole number of frames a second, not {fps:g}.")
@@ -96,7 +98,7 @@ class Recorder:
         start_thread(self._watch, self._process)
 
     def add(self, tick: Tick) -> None:
-        """It raises once frames can no longer be saved, and so ends the run."""
+        """Add a tick's frame. Raise a WriteError, which ends the run, once frames can no longer be saved."""
         if self._jobs.backlog > self._most_waiting:
             is_encoding = self._spool.encoding_s > self._saving_s / 2
             self._cut(f"{'compressing the frames' if is_encoding else 'the disk'} fell too far behind")
@@ -133,7 +135,7 @@ class Recorder:
 
     @property
     def episodes(self) -> int:
-        """How many the dataset will hold, the present one included unless it is empty or discarded."""
+        """The number of episodes in the dataset, counting the current one unless it is empty or discarded."""
         return self._ended_episodes + bool(self._episode_frames and not self._is_discarded)
 
     def flush(self) -> None:
@@ -141,7 +143,7 @@ class Recorder:
         self._jobs.wait()
 
     def judge(self, verdict: str) -> None:
-        """One of `spool.VERDICTS`, for the episode so far. A later one replaces it, until `end_episode`."""
+        """Give the current episode one of `spool.VERDICTS`. A later one replaces it, until `end_episode`."""
         self._jobs.put(self._save, self._spool.judge, verdict)
         self._is_discarded = verdict == spool.DISCARD
 
@@ -259,7 +261,7 @@ class Recorder:
             self._cut(f"a frame could not be saved: {error}")
 
     def _cut(self, cause: str) -> None:
-        """A frame that was left out would misdate every later one, so the recording ends here."""
+        """End the recording, since a missing frame would give every later one a wrong timestamp."""
         self._cut_short = self._cut_short or cause
 
 

@@ -66,7 +66,7 @@ def locked(work: Path, waits: bool) -> Iterator[files.Json]:
 
 
 def write_dataset(work: Path, folder: Path, settings: files.Json, is_live: Callable[[], bool]) -> int:
-    """Add the episodes in `work` to the dataset, and count its frames. More come while it `is_live()`."""
+    """Add the episodes in `work` to the dataset, and return its frames. More may come while `is_live()`."""
     merged = work / _MERGED
     replaced = work / _REPLACED
     if merged.exists() and (damage := find_damage(merged)):
@@ -116,7 +116,7 @@ def try_recording(work: Path, folder: Path, settings: files.Json) -> None:
             _write_episode((dict(frame) for _ in range(_TRIAL_FRAMES)), lambda: None, part, settings)
             if (folder / INFO).exists():
                 _append(folder, [part], Path(name, _MERGED))
-        except Exception as error:  # an encoder raises what it likes
+        except Exception as error:  # an encoder may raise any exception
             raise InputError(f"Cannot record into {folder}: {error}") from error
 
 
@@ -159,7 +159,8 @@ def _read_settings(work: Path) -> files.Json:
 
 
 def _parts(work: Path) -> list[Path]:
-    """The episodes that are datasets of their own, since LeRobot's files are whole only once closed."""
+    """Return the finished episodes. Each is a dataset, since LeRobot's files are complete only once closed.
+    """
     return sorted(path for path in work.iterdir() if path.name.isdecimal() and path.is_dir())
 
 
@@ -241,7 +242,7 @@ def _write_episode(
 
 
 def _make_statistics_numbers(dataset: Path) -> None:
-    """LeRobot leaves a one-frame episode's as truth values, and then cannot join it to any other."""
+    """Convert boolean statistics, which LeRobot writes for a one-frame episode and cannot merge."""
     for path in dataset.glob("meta/episodes/*/*.parquet"):
         table = parquet.read_table(path)
         truths = pa.list_(pa.bool_())
@@ -252,7 +253,7 @@ def _make_statistics_numbers(dataset: Path) -> None:
 
 
 def _is_whole(work: Path, part: Path) -> bool:
-    """If not, it is set aside."""
+    """Return whether an episode can be read, and set it aside if not."""
     if damage := find_damage(part, reads_rows=True):
         _set_aside(work, part, damage)
     return not damage
@@ -270,7 +271,7 @@ def _merge(folder: Path, parts: list[Path], merged: Path) -> None:
 
 
 def _append(earlier: Path, parts: list[Path], merged: Path) -> None:
-    """Raise a ValueError, which says why, if the episodes cannot be added."""
+    """Add the episodes to a copy of the dataset, or raise a ValueError that says why they do not fit."""
     if damage := find_damage(earlier):
         raise ValueError(f"it cannot be read whole: {damage}")
     with files.atomic_folder(merged) as staging:

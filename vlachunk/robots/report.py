@@ -27,7 +27,7 @@ _TICK_FIELDS = ("index", "time_s", "request_id", "row", "observation_age_s", "le
 
 class RobotReport:
     def __init__(self, out: Path, folder: Path, settings: Json) -> None:
-        """It carries on from what `folder` holds. `out` gets a copy, as the latest report."""
+        """Continue the report in `folder`, if there is one. `out` gets a copy, as the latest report."""
         self.path = folder / REPORT_FILE
         self._copy = out / REPORT_FILE
         self._settings = settings
@@ -40,7 +40,7 @@ class RobotReport:
 
     @property
     def judged(self) -> list[Json]:
-        """Not an episode that a fault or the operator cut short, or that nobody judged."""
+        """The episodes that have a verdict, and that no fault or operator cut short."""
         whole = [each for each in self.episodes if not (each["fault"] or each["stopped"])]
         return [each for each in whole if each["success"] is not None]
 
@@ -49,7 +49,7 @@ class RobotReport:
         return [each["success"] for each in self.judged]
 
     def judge(self, episode: Json, verdict: str) -> None:
-        """The latest episode, for the first time or again."""
+        """Set or change the verdict of the latest episode."""
         for listed in (self.episodes, self.discarded):
             if listed and listed[-1] is episode:
                 listed.pop()
@@ -59,7 +59,7 @@ class RobotReport:
         self.save()
 
     def begin_episode(self) -> None:
-        """So that a run that is killed in its first episode can be resumed."""
+        """Count a new episode and save, so that a run that is killed in its first one can be resumed."""
         self.begun += 1
         write_json(self.path, self._contents())
 
@@ -182,7 +182,7 @@ def stored_dtypes(folder: Path) -> list[str | None]:
 
 
 def _changed_settings(stored: Json, settings: Json) -> list[str]:
-    """A setting that an older release lacked counts as None. Given no dtype, a run keeps its own."""
+    """Return the settings that differ. A missing one counts as None, and no dtype matches any."""
 
     def is_same(key: str, value: object) -> bool:
         was = stored.get(key)
@@ -194,7 +194,7 @@ def _changed_settings(stored: Json, settings: Json) -> list[str]:
 
 
 def describe_run(report: RunReport) -> Json:
-    """An episode of report.json."""
+    """Return a run's entry for report.json's episodes."""
     last_ticks = [
         {name: getattr(tick, name) for name in _TICK_FIELDS}
         | {"action": None if tick.action is None else tick.action.tolist()}

@@ -41,7 +41,7 @@ type DatasetFrame = dict[str, Any]
 
 
 def quieten_libraries() -> None:
-    """Before LeRobot is imported. It would draw several progress bars for each episode."""
+    """Turn off LeRobot's progress bars for each episode. Call it before LeRobot is imported."""
     for name in ("SVT_LOG", "TQDM_DISABLE"):
         os.environ.setdefault(name, "1")
     hide_dataset_bars()
@@ -99,7 +99,7 @@ class SpoolWriter:
 
 
 class SpoolReader:
-    """It follows the file while that `may_grow()`, and finds the next frame after any damage."""
+    """A reader that follows the file while `may_grow()` is true, and skips to the next frame after damage."""
 
     def __init__(self, path: Path, features: Mapping[str, Any], may_grow: Callable[[], bool]) -> None:
         self.path = path
@@ -159,12 +159,12 @@ def spools_in(work: Path) -> list[Path]:
 
 
 def is_unfinished(work: Path) -> bool:
-    """Whether it holds a recording, even one that has lost its settings."""
+    """Return whether the folder holds a recording, even one that has lost its settings."""
     return (work / SETTINGS_FILE).exists() or any(work.glob("[0-9]" * 6 + "*"))
 
 
 def await_spool(work: Path, done: Collection[Path], may_come: Callable[[], bool]) -> Path | None:
-    """The first that is not `done`."""
+    """Return the first spool that is not `done`, waiting for one while `may_come()` is true."""
     while True:
         is_waiting = may_come()
         if (path := next((each for each in spools_in(work) if each not in done), None)) or not is_waiting:
@@ -220,7 +220,7 @@ def _read_message(file: _Following) -> Any:
 
 
 def _next_frame(file: IO[bytes], after: int) -> int:
-    """Where one may start, or else the file's end."""
+    """Return the next offset at which a frame may start, or the file's end."""
     with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
         found = data.find(b'{"', after + _SIZES.size + 1)
         return len(data) if found < 0 else found - _SIZES.size

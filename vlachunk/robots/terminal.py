@@ -51,12 +51,15 @@ class Console:
         return self.is_listening and not self._reader.is_alive() and not self.lines
 
     def listen(self) -> None:
-        """Not before the robot is connected, since that may ask about calibration."""
+        """Start reading input.
+
+        Call it after the robot is connected, since connecting may ask about calibration.
+        """
         if not self.is_listening:
             self._reader.start()
 
     def ask(self, question: str) -> str | None:
-        """None if the input has ended."""
+        """Print a question, and return the answer, or None if the input has ended."""
         self.listen()
         if self.is_terminal:
             self.lines.clear()  # or a stray Enter could start the robot while a hand is in its way
@@ -69,7 +72,10 @@ class Console:
 
     @contextmanager
     def echoed_by(self, on_key: Callable[[], object]) -> Iterator[None]:
-        """The terminal passes each key on and shows none, so that the caller can. Ctrl-C still signals."""
+        """Turn off the terminal's echo and line buffering, and call `on_key` for each key.
+
+        Ctrl-C still works.
+        """
         if sys.platform == "win32" or not self.is_terminal or _is_in_the_background():
             yield
             return
@@ -133,7 +139,7 @@ def _is_in_the_background() -> bool:
 
 
 def status_line(report: RunReport, is_blind: bool = False) -> str:
-    """If it `is_blind`, it has nothing that could tell one policy from another."""
+    """Return the live status. If `is_blind`, it shows nothing that could tell two policies apart."""
     ticks = report.last_ticks.copy()
     span_s = ticks[-1].time_s - ticks[0].time_s if ticks else 0
     parts = [
@@ -164,7 +170,7 @@ def live_line(
     only_at_the_end: bool = False,
     is_blind: bool = False,
 ) -> Iterator[None]:
-    """Printed from a thread, since a slow terminal must not delay a tick, or the stop.
+    """Show the status from a thread, since a slow terminal must not delay a tick or the stop.
 
     What the operator is typing takes its place.
     """

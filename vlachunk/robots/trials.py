@@ -1,4 +1,4 @@
-"""The episodes of `vlachunk robot`, under an operator's hand."""
+"""The episodes of `vlachunk robot`, and the operator's commands."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -47,7 +47,7 @@ class SessionPlan:
 
     @property
     def is_open_ended(self) -> bool:
-        """Whether only the operator ends it."""
+        """Whether only the operator can end the episode."""
         return self.is_interactive and self.episodes == 1
 
 
@@ -100,7 +100,7 @@ class RobotSession:
                 return
 
     def _await_episode(self) -> bool:
-        """Whether another is to run. Until it does, the last one's verdict may change."""
+        """Return whether another episode is to run. Until it does, the last one's verdict may change."""
         plan = self._plan
         while not self._is_stopped:
             done = len(self._report.verdicts)
@@ -167,7 +167,7 @@ class RobotSession:
             self._judge(verdict)
 
     def _find_verdict(self, is_simulated: bool) -> str | None:
-        """The scene's, or else the operator's. In a simulation with neither, the time ran out."""
+        """Return the scene's verdict, or else the operator's. A simulation with neither ran out of time."""
         if (outcome := self._runner.outcome) and not self._plan.is_rehearsal:
             return spool.SUCCESS if outcome == SUCCESS else spool.FAILURE
         if self._is_stopped:
@@ -182,7 +182,8 @@ class RobotSession:
         return None
 
     def _judge(self, verdict: str) -> None:
-        """Store the frames, then the report and then the recording's verdict, so that no kill parts them."""
+        """Store the frames, the report and then the recording's verdict, so that they agree after any kill.
+        """
         assert self._latest
         if self._recorder:
             self._recorder.flush()
@@ -239,7 +240,7 @@ class RobotSession:
             self._obey("/stop")
 
     def _obey(self, line: str) -> None:
-        """It runs in a tick, so it must not print."""
+        """Run an operator's command. It is called in a tick, so it must not print."""
         command, _, text = line.replace("\t", " ").partition(" ")
         executor = self._executor
         # Each key also undoes itself, so that LeRobot's way through a pause works too.

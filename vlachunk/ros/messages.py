@@ -1,4 +1,4 @@
-"""From ROS's camera messages to RGB arrays."""
+"""Conversion of ROS's camera messages to RGB arrays."""
 
 import io
 from typing import TYPE_CHECKING

@@ -38,7 +38,7 @@ _COUNTS = ("ticks", "starved_ticks", "limited_ticks", "overruns")
 
 
 class _NodeClock:
-    """ROS's time, which is simulated if `use_sim_time` is set."""
+    """ROS's clock, which is simulated if `use_sim_time` is set."""
 
     def __init__(self, node: Node) -> None:
         self._clock = node.get_clock()
@@ -51,7 +51,7 @@ class _NodeClock:
 
 
 class PolicyNode:
-    """It starts paused. One thread runs all of its callbacks."""
+    """The node. It starts paused, and one thread runs all of its callbacks."""
 
     def __init__(self, node: Node, policy: BasePolicy) -> None:
         self._node = node
@@ -113,7 +113,7 @@ class PolicyNode:
         return topics
 
     def _on_joints(self, message: JointState) -> None:
-        """A message may have only some of the joints, in any order."""
+        """Store a message's joints. It may have only some of them, in any order."""
         positions = dict(zip(message.name, message.position, strict=False))
         for joint in self._parameters.measured:
             if math.isfinite(position := positions.get(joint.ros_name, math.nan)):
@@ -176,7 +176,7 @@ class PolicyNode:
 
     @property
     def _knows_pose(self) -> bool:
-        """If not, the last command must stand, as a hold at an old reading would pull the arm back."""
+        """Whether the joints are fresh. If not, a hold at an old reading would pull the arm back."""
         oldest_s = self._time.now() - self._parameters.stale_after_s
         return all(self._heard_s.get(joint.key, -math.inf) >= oldest_s for joint in self._parameters.measured)
 

@@ -18,7 +18,7 @@ CONTROLLERS = ("trajectory", "position")
 
 @dataclass(frozen=True)
 class RosJoint:
-    """The policy's value is `scale` times ROS's, plus `offset`."""
+    """One joint. The policy's value is `scale` times ROS's, plus `offset`."""
 
     key: str  # as the policy has it
     ros_name: str
@@ -139,7 +139,7 @@ def _read_joint(reader: _Reader, name: str, units: str) -> RosJoint:
 
 
 def _read_safety(reader: _Reader, joints: Sequence[RosJoint], fps: float) -> Safety:
-    """The parameters are in ROS's units, and `Safety` is in the policy's."""
+    """Read the limits, and convert them from ROS's units to the policy's."""
     limits = {}
     steps = {}
     for joint in joints:

@@ -1,1 +1,1 @@
-"""Inference somewhere else: a worker process, or a server that many robots share, and its client."""
+"""The server, on which many robots share one policy."""

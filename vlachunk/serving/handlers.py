@@ -30,7 +30,7 @@ class ServerState:
 
 
 class Handler:
-    """It listens and speaks in two tasks, so that neither a slow reader nor a slow model stops the other."""
+    """Serves one connection. It receives and sends in two tasks, so that neither can block the other."""
 
     def __init__(self, connection: ServerConnection, shared: ServerState) -> None:
         self._connection = connection
@@ -43,7 +43,7 @@ class Handler:
         self._messages_this_second = 0
 
     async def run(self) -> None:
-        """Until the connection closes."""
+        """Serve the connection until it closes."""
         tasks = [asyncio.create_task(each) for each in (self._listen(), self._send_replies())]
         tasks.append(asyncio.create_task(self._connection.wait_closed()))
         try:
@@ -76,7 +76,7 @@ class Handler:
         return message
 
     async def _pace(self) -> None:
-        """A client that floods is read more slowly, and fills its own socket."""
+        """Slow down a client that sends too many messages, so that it fills its own socket."""
         if (now_s := time.monotonic()) - self._second_began_s >= 1:
             self._second_began_s = now_s
             self._messages_this_second = 0
@@ -97,7 +97,7 @@ class Handler:
             self._shared.dispatcher.ask(self._client, request)
 
     async def _end_with(self, error: BaseException) -> None:
-        """As openpi's server does: the error as text, and then close code 1011."""
+        """Send the error as text and close with code 1011, as openpi's server does."""
         if isinstance(error, ConnectionClosed):
             if error.sent and error.sent.code == CloseCode.MESSAGE_TOO_BIG:
                 self._shared.metrics.refusals.labels("size").inc()
@@ -118,7 +118,7 @@ class Handler:
 
 
 class OpenpiHandler(Handler):
-    """Each observation gets one reply, in order. Its robot has no actions left while it waits."""
+    """Serves openpi's protocol, in which each observation gets one reply, in order."""
 
     async def _take(self, message: Json) -> None:
         (observation, task), guessed = self._shared.reader.read(message)

@@ -43,7 +43,7 @@ class ServedModel:
 
 
 def load_for_serving(policy: LoadedPolicy, max_batch: int | None) -> ServedModel:
-    """On the thread that will run it, since torch is slower on any other."""
+    """Load and warm up a policy. Call it on the thread that will run it, as torch is slower on any other."""
     model = policy.load_model()
     weights = policy.describe_weights()
     batcher = model.batcher(max_batch)
@@ -64,7 +64,7 @@ def load_for_serving(policy: LoadedPolicy, max_batch: int | None) -> ServedModel
 
 
 def _warm_up(batcher: Batcher, session: Session, spec: PolicySpec, task: str) -> None:
-    """In batches of 1, 2, 4 and so on, since a GPU records a graph for each size."""
+    """Run batches of 1, 2, 4 and so on, since a GPU records a graph for each size."""
     engine: Engine[int] = Engine(batcher)
     request = Request(0, spec.stand_in_observation(), task, None)
     for power in range(batcher.room.bit_length()):
@@ -169,7 +169,7 @@ class Inference:
         return time.perf_counter() - self._busy_since_s > max(_HUNG_S, _HUNG_MARGIN * self._longest_s)
 
     def post(self, robot: Client, posted: Posted | None) -> None:
-        """From any thread. Only a robot's newest post is kept, and None cancels."""
+        """Post a robot's request in place of its last one; None cancels. Any thread may call this."""
         with self._changed:
             self._posts[robot] = posted
             self._changed.notify()
@@ -180,7 +180,7 @@ class Inference:
             self._changed.notify()
 
     def run(self, deliver: Callable[[Replies], object]) -> None:
-        """Until `stop`. `deliver` must not wait."""
+        """Answer requests until `stop` is called. `deliver` must not block."""
         while not self._is_stopped:
             replies = self._take_posts()
             if not self._engine.is_idle:
@@ -237,7 +237,7 @@ class Dispatcher:
         rate_hz: float | None,
         seed: int | None,
     ) -> None:
-        """`most` is how many requests may be in flight."""
+        """Allow up to `limit` requests in flight."""
         self._inference = inference
         self._metrics = metrics
         self._most = most
@@ -252,13 +252,13 @@ class Dispatcher:
 
     @property
     def fault(self) -> str | None:
-        """Why this server should get no more robots."""
+        """Why this server should get no more robots, or None if it is healthy."""
         if self._inference.is_hung:
             return "The model has hung."
         return "The model fails its own test request." if self._is_broken else None
 
     async def watch_health(self, probe: Request) -> None:
-        """A failure may be one client's doing, so the verdict comes from a request of the server's own."""
+        """Send a test request after each failure, since the failure may have been one client's fault."""
         while await self._is_in_doubt.wait():
             self.ask(client := Client(), probe)
             reply = await client.next_reply()
@@ -309,7 +309,7 @@ class Dispatcher:
             client.offer(replace(reply, id=flight.id))
 
     def report(self, message: str) -> None:
-        """Log it once, and only so many in all, so that no client can fill the log."""
+        """Log a message once, and only so many in all, so that no client can fill the log."""
         if (message := message[:500]) not in self._reported and len(self._reported) < 100:
             self._reported.add(message)
             notify(printable(message))

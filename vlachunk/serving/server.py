@@ -46,7 +46,7 @@ def has_key(headers: Headers, key: str) -> bool:
 
 
 def is_cross_origin(headers: Headers, is_keyed: bool) -> bool:
-    """Browsers always send an origin, and so do some libraries, which name the server itself."""
+    """Return whether a web page sent the request. Some libraries send the server itself as their origin."""
     origins = headers.get_all("Origin")
     hosts = headers.get_all("Host")
     if not origins:
@@ -121,7 +121,7 @@ class Sockets:
             asyncio.get_running_loop().call_later(_COLLECT_AFTER_S, self._collect)
 
     def _collect(self) -> None:
-        """A closed connection is a cycle that holds its buffers, and Python would seldom get round to it."""
+        """Collect garbage, because a closed connection is a reference cycle that holds its buffers."""
         self._will_collect = False
         gc.collect()
 
@@ -143,7 +143,7 @@ class ServerSettings:
 
 class Server:
     def __init__(self, settings: ServerSettings) -> None:
-        """It takes its port at once, but refuses connections until `run`, as openpi's client expects."""
+        """Bind the port. Connections are refused until `run`, as openpi's client expects."""
         self._settings = settings
         self._socket = _bind(settings)
         host, port = self._socket.getsockname()[:2]
@@ -156,7 +156,7 @@ class Server:
         self._stopping = asyncio.Event()
 
     def run(self, served: ServedModel, on_listening: Callable[[], object] = bool) -> None:
-        """Until `stop`, and then until the requests in flight are answered."""
+        """Serve until `stop` is called, and then until the requests in flight are answered."""
         settings = self._settings
         metrics = self._metrics
         inference = Inference(served, metrics)
@@ -181,7 +181,7 @@ class Server:
         ended.result()
 
     def stop(self) -> None:
-        """From any thread, or from a signal's handler."""
+        """Make `run` return. Any thread or signal handler may call this."""
         self._loop.call_soon_threadsafe(self._stopping.set)
 
     def close(self) -> None:
@@ -228,7 +228,7 @@ class Server:
     def _screen(
         self, dispatcher: Dispatcher, connection: ServerConnection, request: HttpRequest
     ) -> Response | None:
-        """None lets the handshake go on."""
+        """Answer a health check or refuse a connection. Return None to let the handshake go on."""
         settings = self._settings
         path = request.path.partition("?")[0]
 

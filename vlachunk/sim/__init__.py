@@ -1,1 +1,1 @@
-"""Simulated scenes, behind the table in `scenes`."""
+"""Simulated scenes. `scenes` has the table of them."""

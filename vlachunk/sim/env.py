@@ -37,17 +37,17 @@ type EnvOptions = dict[str, Any]
 
 
 class LazyEnv(gym.Env[Observation, np.ndarray]):
-    """One that can step without drawing its cameras, which is most of a step's cost."""
+    """An environment that can step without rendering its cameras, which is most of a step's cost."""
 
     def advance(self, action: np.ndarray) -> tuple[float, bool, bool, Info]:
-        """`step`, without the observation."""
+        """Do what `step` does, but return no observation."""
         raise NotImplementedError
 
     def observe(self) -> Observation:
         raise NotImplementedError
 
     def versions(self) -> dict[str, str]:
-        """Of what its episodes depend on, besides MuJoCo."""
+        """Return the versions of what its episodes depend on, besides MuJoCo."""
         return {}
 
     def step(self, action: np.ndarray) -> tuple[Observation, float, bool, bool, Info]:
@@ -56,10 +56,10 @@ class LazyEnv(gym.Env[Observation, np.ndarray]):
 
 
 class Simulation:
-    """An episode ends at its first success, which is None for as long as the environment has not said."""
+    """An environment with checks and timeouts. An episode ends at its first success."""
 
     def __init__(self, env: gym.Env, cameras: Sequence[str] = (), max_ticks: int = MAX_TICKS) -> None:
-        """`cameras` are the policy's. If it has one, a lone array of pixels gets that name."""
+        """Wrap an environment. If the policy has one of `cameras`, an unnamed image gets that name."""
         space = env.action_space
         if not isinstance(space, gym.spaces.Box) or len(space.shape) != 1:
             raise InputError(f"The environment's actions must be a Box of one dimension, not {space}.")
@@ -80,7 +80,7 @@ class Simulation:
         self.rewards: list[float] = []  # one for each step
 
     def step(self, action: np.ndarray) -> bool:
-        """Whether the episode has ended."""
+        """Apply an action [joints], and return whether the episode has ended."""
         action = action.astype(self.action_space.dtype)
         with self._watching("step"):
             if isinstance(self.env, LazyEnv):
@@ -110,7 +110,7 @@ class Simulation:
         } | find_environment(observation)
 
     def view(self) -> np.ndarray:
-        """The environment's own picture, or else the first camera's: uint8 [H, W, 3]."""
+        """Return the environment's own rendering, or else the first camera's image, as uint8 [H, W, 3]."""
         if self.env.render_mode == "rgb_array":
             with self._watching("render"):
                 return np.asarray(self.env.render())
@@ -136,7 +136,10 @@ class Simulation:
         policy_actions: Sequence[str] = (),
         policy_states: Sequence[str] = (),
     ) -> tuple[list[str], list[str]]:
-        """The names of the actions and of the state: given, the environment's, the policy's, or numbers."""
+        """Return the names of the actions and the state.
+
+        Given names come first, then the environment's and the policy's.
+        """
         actions = self.action_space.shape[0]
         states = len(self.observe()["agent_pos"])
         action_names = action_names or self.env.metadata.get("action_names")
@@ -151,17 +154,18 @@ class Simulation:
         return action_keys, state_keys
 
     def moves(self) -> list[bool]:
-        """Which actions are stated to be velocities or changes."""
+        """Return which actions the environment states to be velocities or changes."""
         keys = self.keys()[0]
         stated = moves_by_control_mode(self.env.metadata.get("control_mode"), keys)
         return [states_a_move(key) if stated is None else key in stated for key in keys]
 
     def resting_action(self) -> list[float]:
-        """What keeps the robot as its reset left it, where the environment says. Otherwise zeros."""
+        """Return the action that keeps the robot in its reset pose, or zeros if the environment gives none.
+        """
         return self._info.get("resting_action", [0.0] * self.action_space.shape[0])
 
     def expert_plan(self, steps: int) -> np.ndarray:
-        """What the environment's expert would do from here, float32 [steps, joints]."""
+        """Return the next actions of the environment's expert, float32 [steps, joints]."""
         if (expert := self._attribute("expert_plan")) is None:
             raise InputError(
                 "The environment has no expert to record. Give it a method `expert_plan(steps)`, which "
@@ -197,7 +201,7 @@ class Simulation:
 
 
 def training_rng(purpose: Literal["collect", "distill"], seed: int, episode: int) -> np.random.Generator:
-    """A stream apart from any seed's own, so that training sees none of the episodes that evaluation does."""
+    """Return a generator that no evaluation seed gives, so that training never sees evaluation's episodes."""
     key = (("collect", "distill").index(purpose), episode)
     return np.random.default_rng(np.random.SeedSequence(seed, spawn_key=key))
 
@@ -215,7 +219,7 @@ class ExpertFrame(NamedTuple):
 
 class Scene:
     labels: ClassVar[Mapping[str, list[str]]] = {}  # extra targets for training, and their values' names
-    reset_options: ClassVar[tuple[str, ...]] = ()  # of `rollout`'s, those that it takes
+    reset_options: ClassVar[tuple[str, ...]] = ()  # the reset options of `rollout` that the scene takes
     parallel_episodes: ClassVar[int] = 8  # the most to hold in memory at once
 
     def __init__(self, name: str) -> None:
@@ -223,15 +227,15 @@ class Scene:
 
     @property
     def robot_type(self) -> str:
-        """Scenes with the same one have the same joints and cameras."""
+        """The kind of robot. Scenes with the same one have the same joints and cameras."""
         return self.name.rpartition(":")[2]
 
     def tasks(self, options: EnvOptions | None = None) -> list[str]:
-        """The names of its scenes, if this one names a group."""
+        """Return the names of the scenes in this group, or this scene's name alone."""
         return [self.name]
 
     def prepare_process(self) -> None:
-        """Called before MuJoCo is imported, in a process that is ours."""
+        """Set up the process before MuJoCo is imported. It is called only in processes that vlachunk owns."""
         offer_backend()
 
     def make(self, options: EnvOptions | None = None, renders: bool = False) -> gym.Env:
@@ -251,17 +255,17 @@ class Scene:
         """Refuse a kind of checkpoint that would be scored wrongly here."""
 
     def own_robot(self, clock: Clock) -> "SimulatedRobot | None":
-        """One that keeps time more finely than the environment's steps do, if the scene has it."""
+        """Return a robot that keeps time more finely than the environment's steps, if the scene has one."""
         return None
 
     def wordings(self) -> dict[str, list[str]]:
-        """For each instruction, other ways to say it, which training draws from."""
+        """Return paraphrases of each instruction, for training."""
         return {}
 
     def demonstrate(
         self, simulation: Simulation, plan_steps: int, every: int, rng: np.random.Generator, disturbed: bool
     ) -> Iterator[ExpertFrame]:
-        """One frame in `every` of the episode just begun. If `disturbed`, the expert may make mistakes."""
+        """Yield one frame in `every` of the episode that has just begun. If `disturbed`, add mistakes."""
         for tick in count():
             plan = simulation.expert_plan(plan_steps)
             if tick % every == 0:
@@ -278,9 +282,10 @@ class Scene:
 
 
 class BundledScene(Scene):
-    """Its environment is a `LazyEnv` that can render, ends its own episodes, and finds its own OpenGL."""
+    """A scene whose `LazyEnv` can render, ends its own episodes, and sets up OpenGL itself."""
 
     def prepare_process(self) -> None:
+        """Do nothing, as the environment sets up OpenGL."""
         pass
 
     def _make(self, arguments: EnvOptions, renders: bool) -> gym.Env:
@@ -290,5 +295,5 @@ class BundledScene(Scene):
         return env if "max_episode_steps" in arguments else env.unwrapped
 
     def _registration(self) -> tuple[str, EnvOptions]:
-        """Its gymnasium id, and the arguments that choose this task."""
+        """Return the gymnasium id, and the arguments that choose this task."""
         return self.name, {}

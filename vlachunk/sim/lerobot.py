@@ -29,7 +29,7 @@ _CONVERTED_FOR_LIBERO = ("xvla", "cosmos3_edge", "cosmos3_nano")
 
 
 class LeRobotEnv(LazyEnv):
-    """One of its vector environments, with one member.
+    """One of LeRobot's vector environments, with a single member.
 
     As in lerobot-eval, joints go by order and not by name, and only the scene itself ends an episode.
     """
@@ -104,7 +104,7 @@ class LeRobotScene(Scene):
             return [self.name]
         with self._needing_its_package():
             settings = self._config(options or {}).sim_settings()
-            if settings["type"] == "gym":  # which has one
+            if settings["type"] == "gym":  # a gym scene has one task
                 return [self.name]
             integration = import_module(f"lerobot.sim.integrations.{settings['type']}")
             groups = integration.env_fns(task=settings["task"], n_envs=1, **settings.get("kwargs", {}))
@@ -157,5 +157,5 @@ class LeRobotScene(Scene):
             ) from error
         except VlachunkError:
             raise
-        except Exception as error:  # a simulator raises what it likes
+        except Exception as error:  # a simulator may raise any exception
             raise InputError(f"Cannot make the environment {self.name}: {error!r}") from error

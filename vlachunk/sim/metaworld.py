@@ -42,7 +42,7 @@ _MAX_SIZE = 2048
 _HAND, _OBJECT, _GOAL = slice(0, 3), slice(4, 7), slice(36, 39)  # in Meta-World's own observation
 _OFFSETS = "offsets"  # metres from the hand to the object, then to the goal
 _MAX_DISTURBED_TICKS = 180  # by then a mistake has usually left the expert stuck
-_DISTURBANCE_CHANCE = 0.03  # a tick
+_DISTURBANCE_CHANCE = 0.03  # in each tick
 _DISTURBANCE_TICKS = (3, 11)
 _PUSH = 0.7
 _WRONG_GRIP_SHARE = 0.1
@@ -69,7 +69,7 @@ class GlCameras:
         self._abandon = weakref.finalize(self, _abandoned[get_ident()].append, (self._gl, self._context))
 
     def render(self, data: mujoco.MjData, name: str, size: int) -> np.ndarray:
-        """uint8 [size, size, 3]."""
+        """Return one camera's image as uint8 [size, size, 3]."""
         camera = mujoco.MjvCamera()
         camera.type = mujoco.mjtCamera.mjCAMERA_FIXED
         camera.fixedcamid = self._model.camera(name).id
@@ -105,7 +105,8 @@ def task_groups() -> dict[str, list[str]]:
 
 @cache
 def _instructions() -> dict[str, str]:
-    """LeRobot's wordings, which its Meta-World datasets and policies use. Read without importing torch."""
+    """Return LeRobot's instructions, which its Meta-World datasets and policies use, without importing torch.
+    """
     spec = find_spec("lerobot")
     for folder in (spec and spec.submodule_search_locations) or ():
         for path in Path(folder).rglob("metaworld_config.json"):
@@ -116,7 +117,9 @@ def _instructions() -> dict[str, str]:
 
 
 class MetaWorldEnv(LazyEnv):
-    """Actions are float32 [4] in [-1, 1] at 80 Hz: the hand's move in centimetres, then the grip's effort.
+    """One Meta-World task.
+
+    Actions are float32 [4] in [-1, 1] at 80 Hz: the hand's motion in cm, and the grip.
 
     An episode ends at its first success, or after 500 steps. After `move_at` steps, the goal and the fixed
     objects jump to where another episode would have them. `blank` makes every frame black.
@@ -206,12 +209,12 @@ class MetaWorldEnv(LazyEnv):
         return {"metaworld": version("metaworld"), "opengl": backend()}
 
     def offsets(self) -> np.ndarray:
-        """Metres from the hand to the object, then to the goal: float32 [6]."""
+        """Return the metres from the hand to the object and to the goal, as float32 [6]."""
         state = self._full_state
         return np.concatenate([state[part] - state[_HAND] for part in (_OBJECT, _GOAL)], dtype=np.float32)
 
     def expert_plan(self, steps: int) -> np.ndarray:
-        """What Meta-World's scripted expert would do from here, float32 [steps, 4]. The world is put back."""
+        """Return the scripted expert's next actions, float32 [steps, 4], and restore the simulation."""
         world = self._world
         actions = [self._expert_action(self._full_state)]
         if steps > 1:
@@ -242,7 +245,7 @@ class MetaWorldEnv(LazyEnv):
         mujoco.mj_forward(world.model, world.data)  # shows the objects where the reset put them
 
     def _expert_action(self, full_state: np.ndarray) -> np.ndarray:
-        with warnings.catch_warnings(action="ignore"):  # of each action that it expects to be clipped
+        with warnings.catch_warnings(action="ignore"):  # it warns about each action that will be clipped
             # Some experts write into their argument.
             return self._expert.get_action(full_state.copy()).clip(-1, 1).astype(np.float32)
 
@@ -262,7 +265,7 @@ def _checked_cameras(cameras: Mapping[str, int], model: mujoco.MjModel) -> dict[
 
 
 class MetaWorldScene(BundledScene):
-    """Its name is "metaworld/", and then a task or a group of them."""
+    """A scene whose name is "metaworld/", followed by a task or a group of tasks."""
 
     robot_type = "metaworld"
     labels: ClassVar = {_OFFSETS: [f"{thing}_{axis}" for thing in ("object", "goal") for axis in "xyz"]}
@@ -295,7 +298,7 @@ class MetaWorldScene(BundledScene):
 
 
 def _disturb(env: MetaWorldEnv, rng: np.random.Generator) -> Iterator[np.ndarray]:
-    """The actions of one mistake that a learner might make, so that the dataset shows the way back."""
+    """Yield the actions of one mistake that a policy might make, so that the dataset shows a recovery."""
     push = rng.normal(size=3) * _PUSH
     wrong_grip = rng.random() < _WRONG_GRIP_SHARE
     for _ in range(rng.integers(*_DISTURBANCE_TICKS)):

@@ -1,4 +1,4 @@
-"""Which of MuJoCo's OpenGL backends works, and its viewer. MuJoCo chooses on import, so that comes late."""
+"""Finding an OpenGL backend for MuJoCo, and its viewer. MuJoCo chooses on import, so it is imported late."""
 
 import copy
 import os
@@ -28,7 +28,7 @@ _CLOSE_TIMEOUT_S = 5.0
 
 @cache
 def backend() -> str:
-    """The one that `MUJOCO_GL` names, or else the first that works here."""
+    """Return the backend that `MUJOCO_GL` names, or else the first that works here."""
     if sys.platform != "linux":
         return os.environ.get("MUJOCO_GL") or ("cgl" if sys.platform == "darwin" else "glfw")
     chosen = os.environ.get("MUJOCO_GL") or os.environ.get("PYOPENGL_PLATFORM")
@@ -45,14 +45,14 @@ def backend() -> str:
 
 
 def load_triton_before(name: str) -> None:
-    """Triton crashes the process if Mesa's LLVM is loaded before its own, and torch imports it at will."""
+    """Import Triton now. It crashes the process if Mesa's LLVM is loaded first, and torch may import it."""
     if sys.platform == "linux" and name.lower() in (*_HEADLESS_BACKENDS, "glfw", "glx"):
         with suppress(ImportError):
             import_module("triton")
 
 
 def _works(name: str) -> bool:
-    """Tried in another process: PyOpenGL can choose only once, and a bad driver may abort."""
+    """Try a backend in another process, as PyOpenGL can choose only once and a bad driver may abort."""
     try:
         environment = os.environ | {"MUJOCO_GL": name}
         probe = [sys.executable, "-c", _PROBE]
@@ -63,14 +63,14 @@ def _works(name: str) -> bool:
 
 
 def offer_backend() -> None:
-    """On a machine with no display, name a backend for code that draws with MuJoCo's own renderer."""
+    """Set `MUJOCO_GL` on a machine with no display, for code that uses MuJoCo's own renderer."""
     if sys.platform == "linux" and not {"MUJOCO_GL", "DISPLAY", "WAYLAND_DISPLAY"} & os.environ.keys():
         with suppress(VlachunkError):  # the environment may need none
             os.environ["MUJOCO_GL"] = backend()
 
 
 def display_problem() -> str | None:
-    """Probe in another process, because MuJoCo ends the one that fails to open a window."""
+    """Return why no window can open, or None. It tries in another process, which MuJoCo may end."""
     if sys.platform == "linux" and not (os.environ.get("DISPLAY") or os.environ.get("WAYLAND_DISPLAY")):
         return "DISPLAY is not set"
     if subprocess.run([sys.executable, "-Pc", _WINDOW_PROBE], capture_output=True, check=False).returncode:

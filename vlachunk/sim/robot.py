@@ -1,4 +1,4 @@
-"""A robot that is a simulation, such as a gymnasium environment whose world keeps time with a clock."""
+"""Simulated robots, whose worlds keep time with a clock."""
 
 from abc import abstractmethod
 from collections.abc import Callable, Mapping, Sequence
@@ -30,7 +30,7 @@ SCENE_SAFETY = Safety(max_failed_reads=0, refuse_untrained_state=False, refuse_u
 
 
 class SimulatedRobot(Robot):
-    """Its world keeps time with a clock, with or without commands."""
+    """A robot whose simulation follows a clock, with or without commands."""
 
     is_simulated = True
 
@@ -45,23 +45,23 @@ class SimulatedRobot(Robot):
     @property
     @abstractmethod
     def outcome(self) -> str | None:
-        """None while the episode goes on. Then `SUCCESS`, or a word for how it failed."""
+        """The episode's result: None while it runs, then `SUCCESS` or a word for how it failed."""
 
     @abstractmethod
     def state(self) -> np.ndarray:
-        """The measured joints at the last reading or command, float32 [joints]."""
+        """Return the measured joints at the last reading or command, float32 [joints]."""
 
     @abstractmethod
     def picture(self) -> Picture:
-        """Of that same moment."""
+        """Return a function that draws the moment of the last reading or command."""
 
     @abstractmethod
     def physics(self) -> "tuple[MjModel, MjData]":
-        """MuJoCo's model and data, for its viewer."""
+        """Return MuJoCo's model and data, for its viewer."""
 
 
 class GymRobot(SimulatedRobot):
-    """From the first observation after `reset`, the environment steps once a period.
+    """A gymnasium environment as a robot. It steps once a period, from the first observation after `reset`.
 
     A step with no new command holds: positions stay as they were, and differences are zero.
     """
@@ -159,10 +159,10 @@ class GymRobot(SimulatedRobot):
         return dict(zip(self._action_keys, self._command.tolist(), strict=True))
 
     def connect(self) -> None:
-        """It is always connected."""
+        """Do nothing, as it is always connected."""
 
     def disconnect(self) -> None:
-        """The environment is its maker's to close."""
+        """Do nothing, as the caller closes the environment."""
 
     def _catch_up(self) -> bool:
         """Step to the present, and say whether the episode is over."""
@@ -188,5 +188,5 @@ class GymRobot(SimulatedRobot):
 
 
 def _arrays(observation: Observation) -> dict[str, np.ndarray]:
-    """All of it but the joints."""
+    """Return everything in the observation except the joints."""
     return observation["pixels"] | find_environment(observation)

@@ -43,19 +43,19 @@ SCENES: dict[str, Callable[[str], "Scene"]] = {
 
 
 def find_scene(name: str) -> "Scene":
-    """`name` is in the table, or else a gymnasium id, after "module:" if that module registers it."""
+    """Return the scene for a name in the table, a gymnasium id, or "module:id" if a module registers it."""
     from vlachunk.sim.env import Scene
 
     return (SCENES.get(name) or SCENES.get(name[: name.find("/") + 1], Scene))(name)
 
 
 def expand(names: Iterable[str], options: "EnvOptions | None" = None) -> list[str]:
-    """The names, with each group replaced by its tasks."""
+    """Return the names, with each group replaced by its tasks."""
     return [task for name in names for task in find_scene(name).tasks(options)]
 
 
 def expand_for_one_robot(names: Iterable[str], options: "EnvOptions | None" = None) -> list[str]:
-    """As `expand`, for scenes that share a dataset or a policy."""
+    """Expand the names, and check that their scenes have the same robot."""
     tasks = expand(names, options)
     if len(robots := {find_scene(task).robot_type for task in tasks}) > 1:
         raise InputError(f"These scenes must have one kind of robot, but have {', '.join(sorted(robots))}.")

@@ -1,4 +1,4 @@
-"""What text, tokens and flow share: how much of a draft stands, how often, and whether drafting pays.
+"""Acceptance of drafts, for tokens and actions alike: how much is kept, how often, and whether it pays.
 
 For continuous actions, those decide who drives: the draft while its audits pass, and otherwise the policy.
 """
@@ -14,7 +14,7 @@ from vlachunk.errors import InputError
 
 DYNAMIC = "dynamic"
 MAX_FIXED_DEPTH = 1024
-_SHARED_MEMORY, _OWN_MEMORY = 0.97, 0.93  # the weight that each round with news leaves to the past
+_SHARED_MEMORY, _OWN_MEMORY = 0.97, 0.93  # the weight that each round leaves to the past
 _LEAST_GAIN = 1.03  # for the overheads that an estimate of cost leaves out
 _PROBE_SHARE = 0.03  # of plain decoding's cost
 _NEVER_ENOUGH = 2**31 - 1  # rows
@@ -28,7 +28,7 @@ def require_depth(depth: object) -> None:
 
 
 def accepted_prefix(distances: Iterable[float], tolerances: Iterable[float]) -> int:
-    """How many of a draft's first tokens or rows lie within their tolerance of the target's. NaN does not."""
+    """Count the first tokens or rows of a draft that are within tolerance. A NaN distance is not."""
     pairs = zip(distances, tolerances, strict=False)
     return sum(1 for _ in takewhile(lambda pair: pair[0] <= pair[1], pairs))
 
@@ -46,7 +46,7 @@ class DraftSource:
 
 
 class Drafted(Protocol):
-    """What is drafted for: a sequence or an episode. A newer one takes over its row."""
+    """A sequence or an episode that is drafted for. A newer one takes over its row."""
 
     @property
     def row(self) -> int: ...
@@ -67,26 +67,26 @@ class _Tally:
 
 
 class Acceptance:
-    """It keeps a rate over all sequences, and one for each."""
+    """Tracks the acceptance rate of each source of guesses, over all sequences and for each one."""
 
     def __init__(self) -> None:
         self._shared: dict[DraftSource, _Tally] = {}
         self._own: dict[int, tuple[Drafted, defaultdict[DraftSource, _Tally]]] = {}
 
     def rate(self, sequence: Drafted, source: DraftSource) -> float:
-        """The chance that such a guess is right, if those before it are."""
+        """Return the chance that such a guess is right, if those before it are."""
         shared = self._shared_tally(source)
         own = self._own_tallies(sequence)[source]
         weight = _weight(source)
         return (own.hits + weight * shared.hits / shared.trials) / (own.trials + weight)
 
     def hopeful_rate(self, sequence: Drafted, source: DraftSource) -> float:
-        """`rate` plus its standard error, so that a few early misses do not end the trying."""
+        """Return `rate` plus its standard error, so that a few early misses do not end the trying."""
         rate = self.rate(sequence, source)
         return min(1.0, rate + math.sqrt(max(0.0, rate * (1 - rate)) / self._shared_tally(source).trials))
 
     def record(self, news: Iterable[News]) -> None:
-        """Add one round's."""
+        """Add the outcomes of one round."""
         shared: defaultdict[DraftSource, list[bool]] = defaultdict(list)
         for sequence, outcomes in news:
             own: defaultdict[DraftSource, list[bool]] = defaultdict(list)
@@ -112,12 +112,12 @@ class Acceptance:
 
 
 def _weight(source: DraftSource) -> float:
-    """The trials that a prior counts for: enough to hold one of its rarer outcome."""
+    """Return the trials that a prior counts for: enough to hold one of its rarer outcome."""
     return 1 / min(source.prior, 1 - source.prior)
 
 
 def rate_to_beat(plain_yield: float, plain_cost: float) -> float:
-    """Drafting pays if it promises more tokens or chunks than this for each unit of cost."""
+    """Return the tokens or chunks for each unit of cost above which drafting pays."""
     return _LEAST_GAIN * plain_yield / plain_cost
 
 
@@ -137,7 +137,7 @@ def best_depth(plans: Iterable[tuple[float, float]]) -> tuple[float, int]:
 
 
 class ProbeBudget:
-    """A draft that is never checked brings no news, so a small share of the time goes on checking it."""
+    """Sets aside a small share of the time for checking a draft that would otherwise never be checked."""
 
     def __init__(self) -> None:
         self._credit = 0.0
@@ -146,7 +146,7 @@ class ProbeBudget:
         self._credit += _PROBE_SHARE * plain_cost
 
     def spend(self, cost: float, on_credit: bool = False) -> bool:
-        """Whether the probe may run."""
+        """Pay for a probe if there is enough credit, and return whether it may run."""
         if may_run := on_credit or cost <= self._credit:
             self._credit -= cost
         return may_run
@@ -167,12 +167,12 @@ class Turn(NamedTuple):
 
 
 class Licence:
-    """For one episode and instruction. Ask `next_turn` for each observation, and tell it each verdict."""
+    """A draft's permission to drive, for one episode and instruction. It follows the audits' verdicts."""
 
     row = 0  # in its record of acceptance
 
     def __init__(self, refresh: int, audit_cost: float, chunk_s: float = 0.0) -> None:
-        """At most `refresh` drafted chunks, each played for `chunk_s`, lie between two audits.
+        """Allow at most `refresh` drafted chunks, each played for `chunk_s`, between two audits.
 
         `audit_cost` is a share of an exact chunk's.
         """
@@ -203,7 +203,8 @@ class Licence:
         return Turn(draft_drives=False, is_audited=self._is_worth_an_audit(), needs_exact=needs_exact)
 
     def least_rows(self, turn: Turn, enough: int) -> int:
-        """That an audit must accept to stand in for the exact chunk. With no licence to follow, `enough`."""
+        """Return the rows that an audit must accept to replace the exact chunk; `enough` if `refresh` is 0.
+        """
         if turn.needs_exact:
             return _NEVER_ENOUGH
         return 1 if self._refresh else enough
@@ -224,7 +225,7 @@ class Licence:
         self._passes = 0
 
     def _is_worth_an_audit(self) -> bool:
-        """A pass saves this chunk's steps, and wins `refresh` more chunks."""
+        """Return whether to audit. A pass saves this chunk's steps, and wins `refresh` more chunks."""
         chance = self._acceptance.rate(self, _AUDITED_CHUNK)
         chunks = 1 + chance * self._refresh
         cost = 1 - chance + self._audit_cost

@@ -17,7 +17,7 @@ _MEASURING_S = 2.0
 
 @dataclass(frozen=True)
 class CostCurve:
-    """Straight lines between known costs, and on past the last."""
+    """The cost of a pass, interpolated and extrapolated linearly from measured points."""
 
     tokens: tuple[int, ...]  # rising from 1
     seconds: tuple[float, ...]

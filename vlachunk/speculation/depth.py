@@ -31,7 +31,7 @@ _LEAST_GAIN_TO_PROBE = 1.15  # that a perfect draft would make
 def time_pass_s(
     target: Target, count: int, cached: int = 0, now_s: Callable[[], float] = time.perf_counter
 ) -> float:
-    """A pass over `count` tokens of row 0, from their ids to the chosen tokens on the host."""
+    """Time a pass over `count` tokens of row 0, from their ids to the chosen tokens on the host."""
     target.rollback(0, cached)
     started_s = now_s()
     if hasattr(target, "judge"):
@@ -75,11 +75,12 @@ class DynamicDepth:
         self._probed: Prediction | None = None
 
     def steering(self, drafter: StepwiseDrafter) -> Drafter:
-        """`drafter` with its depth chosen here. The depth given to `decode` is then only a limit."""
+        """Wrap `drafter` so that its depth is chosen here. The depth given to `decode` is then only a limit.
+        """
         return _Steered(self, drafter)
 
     def share_of_a_pass(self, rows: int) -> float:
-        """A limit on depth for rows that wait on one another.
+        """Return a limit on the depth for rows that share a pass.
 
         A pass that is already compute-bound gains nothing by growing. It only scores more tokens twice, and
         makes every row's next tokens later.
@@ -106,7 +107,7 @@ class DynamicDepth:
         return [[guess.token for guess in guesses[: depths[row]]] for row, guesses in offered]
 
     def _probe(self, this_round: "_Round", depths: Counter[int]) -> None:
-        """Spend a small share of the time on rows that would otherwise bring no news of their acceptance."""
+        """Spend a small share of the time on rows whose acceptance would otherwise never be measured."""
         drafts = this_round.drafts
         pass_s = self._pass_s
         batch = len(drafts.sequences)
@@ -150,7 +151,7 @@ class _Steered:
 
 
 class _Round:
-    """One round's sums: what its guesses would gain, and what they would cost."""
+    """The expected gain and cost of one round's guesses."""
 
     def __init__(
         self, drafts: Drafts, pass_s: Callable[[int], float], pads: bool, acceptance: Acceptance

@@ -38,13 +38,13 @@ class StepwiseDrafter:
     def free_guesses(
         self, sequence: SequenceState, draft: Sequence[DraftToken], most: int
     ) -> list[DraftToken]:
-        """Up to `most` guesses that take next to no time."""
+        """Return up to `limit` guesses that take next to no time."""
         return []
 
     def step(
         self, sequences: Sequence[SequenceState], drafts: Sequence[Sequence[DraftToken]]
     ) -> list[DraftToken]:
-        """One guess for each sequence, for `step_s` and their `catch_up_s`."""
+        """Return one guess for each sequence. That costs `step_s`, plus each sequence's `catch_up_s`."""
         raise NotImplementedError
 
     def can_step(self, sequence: SequenceState, drafted: int) -> bool:
@@ -54,7 +54,7 @@ class StepwiseDrafter:
         return 0.0
 
     def catch_up_s(self, sequence: SequenceState) -> float:
-        """The further cost of the sequence's next step, for the rounds that it has sat out."""
+        """Return the extra cost of a sequence's next step, for the rounds in which it was not drafted."""
         return 0.0
 
     def propose(self, sequences: Sequence[SequenceState], depths: Sequence[int]) -> list[Sequence[int]]:
@@ -118,7 +118,7 @@ _FRESH = DraftSource("fresh", 0.8, replaced_by=_RECYCLED)
 
 
 def recycled_guesses(sequence: SequenceState, most: int, source: DraftSource = _RECYCLED) -> list[DraftToken]:
-    """What the target predicted after its last mismatch."""
+    """Return what the target predicted after its last mismatch."""
     return [DraftToken(token, source) for token in sequence.recycled[:most]]
 
 

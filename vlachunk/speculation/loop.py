@@ -79,7 +79,7 @@ def _propose(drafter: Drafter | None, depth: Depth, active: list[SequenceState])
 def _judge(
     target: Target, active: list[SequenceState], feeds: list[list[int]], drafts: list[Sequence[int]]
 ) -> Iterator[Verdict]:
-    """One pass, and each sequence's verdict."""
+    """Run one pass, and yield each sequence's verdict."""
     request = active[0].request
     if hasattr(target, "judge") and request.temperature == 0 and request.repetition_penalty == 1:
         yield cast(Judge, target).judge(feeds[0], _tolerances(active[0], drafts[0]))
@@ -98,7 +98,7 @@ def _tolerances(sequence: SequenceState, draft: Sequence[int]) -> Sequence[int]:
 
 
 def _keep(sequence: SequenceState, draft: Sequence[int], verdict: Verdict) -> tuple[list[int], int]:
-    """Keep the draft's matching prefix and the target's next token. Returns them, and the prefix's length."""
+    """Keep the draft's matching prefix and the target's next token. Return them, and the prefix's length."""
     choices, matched, hidden = verdict
     new = _append(sequence, [*draft[:matched], choices[matched]])
     accepted = min(matched, len(new))
@@ -146,12 +146,12 @@ def validate(request: DecodeRequest) -> None:
 
 
 def choose_tokens(logits: Tensor, sequence: SequenceState, draft: Sequence[int] = ()) -> list[int]:
-    """One token for each row of logits [n, vocabulary]. The last row follows the output and `draft`."""
+    """Choose a token for each row of logits [n, vocabulary]. The last row follows the output and `draft`."""
     return token_scores(logits, sequence, draft).argmax(-1).tolist()
 
 
 def token_scores(logits: Tensor, sequence: SequenceState, draft: Sequence[int] = ()) -> Tensor:
-    """What `choose_tokens` takes the largest of, on the scale of the logits."""
+    """Return the scores whose argmax is the next token, on the scale of the logits."""
     request = sequence.request
     count, vocabulary = logits.shape
     first_position = len(sequence.tokens) + len(draft) + 1 - count

@@ -1,4 +1,4 @@
-"""The seams of the draft-verify loop: a request, a target, a drafter and a choice of depth."""
+"""The interfaces of the draft-verify loop: a request, a target, a drafter and a choice of depth."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -41,7 +41,7 @@ class SequenceState:
 
     @property
     def length(self) -> int:
-        """Of prompt and output together."""
+        """The number of tokens in the prompt and the output together."""
         return len(self.request.prompt) + len(self.tokens)
 
 
@@ -59,7 +59,7 @@ class Target(Protocol):
 
 
 class Verdict(NamedTuple):
-    """What a pass made of a draft of n tokens."""
+    """The result of one pass over a draft of n tokens."""
 
     choices: list[int]  # [n + 1]: the target's own token for each place of the draft, and for the one after
     matched: int  # the draft's first tokens that stand
@@ -76,7 +76,7 @@ class Judge(Target, Protocol):
 
 class Drafter(Protocol):
     def propose(self, sequences: Sequence[SequenceState], depths: Sequence[int]) -> Sequence[Sequence[int]]:
-        """Up to `depth` next tokens for each sequence. With logits in hand, pick by `choose_tokens`."""
+        """Return up to `depth` next tokens for each sequence. Use `choose_tokens` to pick from logits."""
         ...
 
 

@@ -58,7 +58,10 @@ class Tokenizer:
         return None if self.wrapped is None else self.wrapped.get_vocab()
 
     def encode(self, prompt: Prompt, chat: bool, context: int | None) -> list[int]:
-        """With `chat`, a string is a user's message. Otherwise it is text to continue."""
+        """Return a prompt's token ids.
+
+        With `chat` a string is a user's message, and otherwise text to continue.
+        """
         if not isinstance(prompt, Sequence) or isinstance(prompt, bytes):
             raise InputError(f"it is {type(prompt).__name__}, not a string, token ids or messages.")
         if not prompt:
@@ -106,7 +109,7 @@ class TextStream:
     """One output's text as its tokens arrive. A character that spans tokens waits until it is whole."""
 
     def __init__(self, tokenizer: Tokenizer, continues: Sequence[int] = ()) -> None:
-        """Some tokenizers drop a text's first space, so a continuation is decoded after its prompt's end."""
+        """Start after the prompt that it `continues`, because some tokenizers drop a text's first space."""
         self._tokenizer = tokenizer
         self._tokens: list[int] = []
         self._shown = 0
@@ -149,7 +152,7 @@ class TextCheckpoint:
             logger.warning("The generation config in %s sets %s, which is not applied.", self.folder, names)
 
     def require_same_vocabulary(self, draft: "TextCheckpoint") -> None:
-        """Ids must mean the same tokens. The heads may differ in size, as they are often padded."""
+        """Check that ids mean the same tokens. The heads may differ in size, as they are often padded."""
         ours = self.tokenizer.vocabulary()
         theirs = draft.tokenizer.vocabulary()
         if ours is None or theirs is None:

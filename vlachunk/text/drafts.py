@@ -41,7 +41,7 @@ _MAX_DYNAMIC_DEPTH = 31
 
 
 class Lookup(StepwiseDrafter):
-    """For one call of `decode`. It ignores matches shorter than `least_match` tokens."""
+    """Drafts by copying from the text so far. It ignores matches shorter than `min_match` tokens."""
 
     def __init__(self, least_match: int = 1) -> None:
         self._least_match = least_match
@@ -79,7 +79,8 @@ class _Index:
             self.tokens.append(token)
 
     def longest_match(self, tail: list[int]) -> tuple[int, int]:
-        """How much of the end of `tail` the text has held before, and the latest position after it."""
+        """Return the length of the longest earlier match of `tail`'s end, and the latest position after one.
+        """
         for ending in _endings(tail):
             if places := self._followers.get(ending):
                 return max((self._match_length(tail, place), place) for place in places[-_MOST_PLACES:])
@@ -95,14 +96,14 @@ def _endings(tokens: list[int]) -> list[tuple[int, ...]]:
 
 
 class ModelDraft(StepwiseDrafter):
-    """For one call of `decode`. Where the text repeats itself, it copies, and spares the model's steps."""
+    """Drafts with a smaller model. Where the text repeats itself, it copies instead."""
 
     step_source = _ANY
 
     def __init__(
         self, decoder: Decoder, vocabulary: int, rows: int, capacity: int, pass_s: CostCurve | None = None
     ) -> None:
-        """`vocabulary` is the rows of the target's head. Only dynamic depth needs `pass_s`."""
+        """Take the size of the target's head as `vocabulary`. Only dynamic depth needs `pass_s`."""
         self._decoder = decoder
         self._vocabulary = vocabulary
         self._pass_s = pass_s

@@ -68,7 +68,7 @@ class TextModel:
         top_p: float | None = None,
         chat: bool = False,
     ) -> list[Generation]:
-        """An output for each prompt: a string, token ids, or a list of chat messages.
+        """Return an output for each prompt, which is a string, token ids or a list of chat messages.
 
         A string is continued as it is, or with `chat` is a user's message. Temperature 0 is greedy. One seed
         serves every prompt, so a prompt's output does not depend on the others; a list gives each its own.
@@ -88,7 +88,7 @@ class TextModel:
         top_p: float | None = None,
         chat: bool = False,
     ) -> Iterator[Piece]:
-        """As `generate`, but yields each prompt's tokens as they are verified."""
+        """Yield each prompt's tokens as they are verified. The arguments are as for `generate`."""
         settings = sampling_request(max_new_tokens, temperature, top_k, top_p)
         checkpoint = self._checkpoint
         batch = _as_batch(prompts)
@@ -127,7 +127,7 @@ class TextModel:
 
 
 def sampling_request(max_new_tokens: Any, temperature: Any, top_k: Any, top_p: Any) -> DecodeRequest:
-    """The checked settings, on a request whose prompt is still to be replaced."""
+    """Check the sampling settings, and return a request whose prompt is still to be replaced."""
     top_p = 1.0 if top_p is None else top_p
     _require_number("max_new_tokens", max_new_tokens, Integral)
     _require_number("top_k", 1 if top_k is None else top_k, Integral)
@@ -180,7 +180,7 @@ class _Output:
 
 
 def _is_answered(prompt: Prompt, chat: bool) -> bool:
-    """Whether its output is a new message, and not more of the same text."""
+    """Return whether the output is a new message, and not more of the same text."""
     return chat if isinstance(prompt, str) else isinstance(prompt[0], Mapping)
 
 

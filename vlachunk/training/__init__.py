@@ -1,1 +1,1 @@
-"""Collect demonstrations, train a VLA, distil its draft."""
+"""Collecting demonstrations, training a VLA, and distilling its draft."""

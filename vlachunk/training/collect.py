@@ -85,7 +85,7 @@ def _end_with_parent() -> None:
 
 
 def _shard_name(recipe: Recipe, scenes: list[str], span: range) -> str:
-    """It names everything that the shard's frames depend on."""
+    """Return a name that covers everything on which the shard's frames depend."""
     settings = recipe.collect
     name = f"{settings.seed}-{settings.disturbed_share}-{recipe.policy.chunk_steps}-{span.start}-{span.stop}"
     if (scenes[0], settings.frame_every) == (DEFAULT_SCENE, 1):
@@ -134,7 +134,7 @@ def _create_dataset(folder: Path, scene: Scene, simulation: Simulation, recipe: 
 
 
 def _as_row(frame: ExpertFrame) -> dict[str, Any]:
-    """Copies, as an environment may write its next observation in the same place."""
+    """Return the frame as a dataset row. It copies, as an environment may reuse its arrays."""
     return {
         **{IMAGE_PREFIX + name: np.array(image) for name, image in frame.observation["pixels"].items()},
         **{LABEL_PREFIX + label: values for label, values in frame.labels.items()},

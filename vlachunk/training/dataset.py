@@ -49,7 +49,7 @@ NO_INSTRUCTION = "Do the task."  # since a policy takes no empty one
 
 
 def side_labels(features: Collection[str]) -> list[str]:
-    """The scene's labels, in a dataset that `collect` wrote."""
+    """Return the scene's labels, in a dataset that `collect` wrote."""
     labels = [name for name in features if name.startswith(LABEL_PREFIX) and name != PLAN]
     return labels if PLAN in features else []
 
@@ -61,7 +61,7 @@ class DatasetSource:
     episodes: Sequence[range] | None = None  # None is all
 
     def columns(self, stored: Collection[str], cameras: Collection[str]) -> dict[str, str]:
-        """The stored column behind the state, the action, and each camera's key."""
+        """Return the stored column behind the state, the action, and each camera's key."""
         renames = self.rename_map
         if not isinstance(renames, Mapping) or not all(isinstance(each, str) for each in renames.values()):
             raise InputError(f"--rename-map must map columns to names, unlike {renames!r}.")
@@ -90,7 +90,7 @@ class DatasetSource:
 
 
 def find_dataset(source: str | Path) -> Path:
-    """As in LeRobot, an id means what LeRobot has recorded or downloaded, or else the Hub's current tag."""
+    """Return a dataset's folder. As in LeRobot, an id means a local copy, or else the Hub's current tag."""
     unknown = f"Unknown dataset {str(source)!r}. Give a folder or a Hub id (owner/name)."
     cached = [] if Path(source).expanduser().exists() else cached_datasets(str(source))
     if whole := next((folder for folder in cached if _is_whole(folder)), None):
@@ -103,7 +103,7 @@ def find_dataset(source: str | Path) -> Path:
 
 
 def _is_whole(folder: Path) -> bool:
-    """LeRobot downloads only the episodes that it was asked for."""
+    """Return whether all episodes are there, as LeRobot downloads only those that it was asked for."""
     if folder.parent.name != "snapshots":
         return True
     try:
@@ -140,7 +140,7 @@ def read_metadata(root: Path) -> LeRobotDatasetMetadata:
 
 
 class FrameValues(NamedTuple):
-    """Of some frames, all but their images."""
+    """The values of some frames, without their images."""
 
     states: np.ndarray  # [n, state]
     chunks: np.ndarray  # [n, steps, joints]
@@ -150,7 +150,7 @@ class FrameValues(NamedTuple):
 
 class Dataset:
     def __init__(self, source: DatasetSource | str | Path, chunk_steps: int = 1) -> None:
-        """Opens a folder or a Hub id, and checks every number and instruction that will be used."""
+        """Open a folder or a Hub id, and check every number and instruction that will be used."""
         source = source if isinstance(source, DatasetSource) else DatasetSource(source)
         self.root = find_dataset(source.name)
         self._steps = chunk_steps
@@ -183,7 +183,7 @@ class Dataset:
 
     @property
     def ticks_a_frame(self) -> float:
-        """More than 1 where `collect` kept only some of the frames."""
+        """The ticks between two frames, which is more than 1 if `collect` skipped frames."""
         return self.rate_hz / self._meta.fps
 
     def require_layout(self, policy: JointLayout) -> None:
@@ -210,7 +210,7 @@ class Dataset:
         return FrameValues(states, chunks, side, self._task_numbers[tasks[:, 0]])
 
     def images(self, span: range) -> Iterator[dict[str, np.ndarray]]:
-        """Each frame's, uint8 [H, W, 3] by camera."""
+        """Yield each frame's images, uint8 [H, W, 3] by camera."""
         streams = [
             self._video(key, span) if key in self._meta.video_keys else self._stills(key, span)
             for key in self._cameras.values()
@@ -222,7 +222,7 @@ class Dataset:
             yield frame
 
     def requests(self, span: range) -> Iterator[tuple[Observation, str]]:
-        """Each frame as a policy would be asked about it."""
+        """Yield each frame's observation and instruction."""
         numbers = self.numbers(span)
         has_environment = ENVIRONMENT_COLUMN in self._meta.features
         known = {ENVIRONMENT: self._column(ENVIRONMENT_COLUMN, span)} if has_environment else {}
@@ -232,7 +232,8 @@ class Dataset:
             yield observation, self.tasks[numbers.tasks[frame]]
 
     def _scan(self) -> None:
-        """Finds the episodes, and keeps an even sample for statistics, with the state after each of it."""
+        """Find the episodes, and keep an even sample of frames, with their changes of state, for statistics.
+        """
         digest = hashlib.sha256()
         stride = -(-self.count // _SAMPLE_FRAMES)
         for path in sorted([*self._files, *self.root.glob("videos/**/*.mp4")]):
@@ -257,7 +258,7 @@ class Dataset:
         self.sample_moves = np.concatenate(moves)
 
     def _column(self, name: str, span: range) -> np.ndarray:
-        """[n, width], in float32 unless it is an index or a time."""
+        """Return a column's values [n, width], in float32 unless they are indices or times."""
         with self._reading():
             blocks = []
             for block in self._blocks(self._columns.get(name, name), span, _SCAN_FRAMES):
@@ -276,7 +277,7 @@ class Dataset:
         return values
 
     def _blocks(self, name: str, span: range, size: int) -> Iterator[Any]:
-        """Arrow arrays that together hold a column's values for these of the chosen frames."""
+        """Yield the Arrow arrays that hold a column's values for `span` of the chosen frames."""
         passed = 0
         for segment in self._segments:
             if part := segment[max(0, span.start - passed) : max(0, span.stop - passed)]:
@@ -340,7 +341,7 @@ class Dataset:
         return [segment for episode, segment in segments.items() if any(episode in some for some in wanted)]
 
     def _read_tasks(self, keeps_unused: bool) -> tuple[list[str], np.ndarray]:
-        """The instructions, and for each stored task_index its place among them."""
+        """Return the instructions, and each stored task_index's position among them."""
         stored = list(self._meta.tasks.sort_values("task_index").index)
         first_episodes: dict[int, int] = {}
         for span in reversed(spans(self.count, _SCAN_FRAMES)):
@@ -378,20 +379,20 @@ def spans(count: int, size: int) -> list[range]:
 
 
 def spread(frames: Sequence[int], most: int) -> list[int]:
-    """Up to `most` of them, evenly apart."""
+    """Return up to `limit` of the frames, evenly spaced."""
     count = min(most, len(frames))
     return [frames[index * len(frames) // count] for index in range(count)]
 
 
 def future_actions(actions: np.ndarray, episodes: np.ndarray, steps: int) -> np.ndarray:
-    """Each frame's next actions [n, steps, joints], repeating its episode's last."""
+    """Return each frame's next actions [n, steps, joints], padded with its episode's last action."""
     runs = np.cumsum(np.diff(episodes, prepend=episodes[0]) != 0)
     last = np.searchsorted(runs, runs, side="right") - 1
     return actions[np.minimum(np.arange(len(actions))[:, None] + np.arange(steps), last[:, None])]
 
 
 def _read_extra[Value](path: Path, key: str, convert: Callable[[Any], Value], default: Value) -> Value:
-    """From one of the files that `collect` adds."""
+    """Read a value from one of the files that `collect` adds."""
     if not path.exists():
         return default
     try:

@@ -1,4 +1,4 @@
-"""`vlachunk distill`: what it was asked for, and which code does that for each family of policies."""
+"""The settings of `vlachunk distill`."""
 
 from dataclasses import dataclass, replace
 from pathlib import Path

@@ -97,7 +97,7 @@ def distill_flow(job: DistillJob) -> None:
 def _train(
     job: DistillJob, group: ProcessGroup, rounds: list[Source], run_key: str
 ) -> tuple[FlowDraftNetwork, DistillDataset, str]:
-    """Each round adds answers, and fits the draft to all so far. The key covers all that it depends on."""
+    """Train in rounds, each on all answers so far. Return the draft, its data, and a key of its inputs."""
     recipe = job.recipe.distill
     early_steps = max(1, round(_EARLY_SHARE * recipe.draft.steps))
     last_steps = max(1, recipe.draft.steps - early_steps * (len(rounds) - 1))
@@ -133,7 +133,7 @@ def _moves(job: DistillJob, dataset: Dataset | None) -> list[bool]:
 def _choose_frames(
     job: DistillJob, model: LeRobotModel, dataset: Dataset | None, scenes: ExitStack
 ) -> tuple[list[Source], Source, str]:
-    """Those of each round, those held out, and all that they depend on. Two sources share the frames."""
+    """Return each round's frames, the held-out frames, and a key of what they depend on."""
     recipe = job.recipe.distill
     frames = (job.frames or MOST_FRAMES) // (2 if _plays(job) and dataset else 1)
     recorded = dataset_segments(model, dataset, frames) if dataset else []
@@ -179,7 +179,7 @@ def try_audit(
     speeds: tuple[int, ...],
     run_key: str,
 ) -> Trials:
-    """`others` are chunks from other episodes."""
+    """Audit real and corrupted chunks on held-out frames. `others` are chunks from other episodes."""
     size = draft.size
     weights = draft.arrays()
     layout = model.target.layout
@@ -221,7 +221,7 @@ def try_audit(
 def calibrate(
     trials: Trials, scale: Tensor, speeds: tuple[int, ...], most_levels: int
 ) -> tuple[Calibration, Json]:
-    """Every other segment sets the audit, and the rest measure it. `scale` is each joint's deviation."""
+    """Tune the audit on half of the segments, and measure it on the rest. `scale` is each joint's std."""
     setting, measuring = _halves(trials)
 
     def merit(each: Calibration) -> float:
@@ -302,7 +302,7 @@ def describe_calibration(report: Json) -> str:
 
 
 def _distances(trials: Trials, scale: Tensor, calibration: Calibration) -> Tensor:
-    """[frames, kinds, rows]"""
+    """Return the audit's distances [frames, kinds, rows]."""
     moves = trials["moves"][:, :, NOISES.index(calibration.noise)][
         :, :, [LEVELS.index(each) for each in calibration.levels]
     ]
@@ -310,13 +310,13 @@ def _distances(trials: Trials, scale: Tensor, calibration: Calibration) -> Tenso
 
 
 def _is_clearly_wrong(trials: Trials, scale: Tensor) -> Tensor:
-    """[frames, kinds]. Flipping a joint that rests at its mean, say, spoils nothing."""
+    """Return which chunks [frames, kinds] are far off. Flipping a joint at its mean changes nothing."""
     first = trials["chunks"][:, :, :LEAST_ROWS]
     return ((first - first[:, :1]) / scale).abs().amax((2, 3)) >= CLEARLY_WRONG
 
 
 def _with_threshold(trials: Trials, scale: Tensor, calibration: Calibration) -> Calibration:
-    """Wide enough for nearly all of the policy's own chunks, unless that lets spoiled ones through."""
+    """Set a threshold that passes nearly all of the policy's chunks, unless corrupted ones would pass."""
     distance = _distances(trials, scale, calibration)[..., :LEAST_ROWS].amax(2)
     own, drafted, other, flipped, other_motion = distance.unbind(1)
     usual = float(own.median())
@@ -331,7 +331,7 @@ def _with_threshold(trials: Trials, scale: Tensor, calibration: Calibration) -> 
     def limit(spoiled: Tensor) -> float:
         return float(spoiled.quantile(_SPOILED_PASSED, interpolation="lower")) if len(spoiled) else math.inf
 
-    # A joint at rest is the same when it is spoiled so, and must not close the audit to everything.
+    # A joint at rest is the same when it is corrupted so, and must not close the audit to everything.
     subtle = max(min(limit(flipped), limit(other_motion)), usual)
     threshold = min(widest, limit(other), limit(flipped[is_wrong]), subtle)
     return calibration._replace(threshold=threshold)

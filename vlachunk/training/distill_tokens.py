@@ -109,7 +109,7 @@ def _native_draft_loss(network: NativeDraftNetwork, features: Tensor, tokens: Te
 def answer_rollouts(
     group: ProcessGroup, model: VlaModel, scenes: list[str], seed: int, run_key: str
 ) -> Store:
-    """Along the target's own closed-loop episodes, one in each of `scenes`."""
+    """Store the target's answers along its own episodes, one in each of `scenes`."""
 
     def answer(span: range) -> Columns:
         runs = groupby(span, scenes.__getitem__)
@@ -120,7 +120,7 @@ def answer_rollouts(
 
 
 def answer_frames(group: ProcessGroup, model: VlaModel, dataset: Dataset, count: int, run_key: str) -> Store:
-    """For the dataset's first `count` frames."""
+    """Store the target's answers for the dataset's first `count` frames."""
     config = model.config
     dataset.require_layout(config)
 
@@ -220,7 +220,7 @@ def distill_lerobot_tokens(job: DistillJob) -> None:
 def _write_frames(
     group: ProcessGroup, model: LeRobotTokens, dataset: Dataset, most: int, run_key: str
 ) -> Store:
-    """Columns of `features`, the `position` of the token that they chose, and `tokens` from that one on."""
+    """Store the `features`, the `position` of the token that they chose, and the `tokens` from there on."""
     count = first_held_out(dataset)
     stride = -(-count // most)
 
@@ -261,7 +261,7 @@ def _token_draft_loss(draft: TokenDraft, rows: dict[str, Tensor]) -> Tensor:
 
 
 def first_held_out(dataset: Dataset) -> int:
-    """The frame at which the last episodes begin. A lone episode is not held out."""
+    """Return the first frame of the held-out episodes. A dataset with one episode has none."""
     starts = dataset.episode_starts
     episodes = min(_MOST_EPISODES, max(1, round(_HELD_OUT_SHARE * len(starts))))
     return starts[-episodes] if len(starts) > 1 else dataset.count
@@ -272,12 +272,12 @@ def dataset_requests(dataset: Dataset, frames: Iterable[int]) -> Iterator[Query]
 
 
 def held_out_frames(dataset: Dataset) -> list[int]:
-    """As far apart as the executor's requests, since a chunk is a draft for the next."""
+    """Return frames that are as far apart as the executor's requests, since a chunk drafts the next."""
     return list(range(first_held_out(dataset), dataset.count, _TICKS_A_CHUNK)[:_HELD_OUT_FRAMES])
 
 
 def scene_requests(policy: VlaPolicy, scenes: list[str], seed: int, count: int) -> Iterator[Query]:
-    """From the policy's own episodes, on seeds that training never draws. The scenes share `count`."""
+    """Yield `count` requests from the policy's own episodes, on seeds that training never uses."""
     cameras = list(policy.model.config.cameras)
     for scene, places in itertools.groupby(scenes[at * len(scenes) // count] for at in range(count)):
         with find_scene(scene).make() as env:
@@ -293,7 +293,7 @@ def scene_requests(policy: VlaPolicy, scenes: list[str], seed: int, count: int) 
 
 
 def measure_acceptance(policies: Mapping[str, Policy], requests: Iterable[Query]) -> Json:
-    """For "with_draft" and "without_draft", which must draft at a fixed depth."""
+    """Measure the policies "with_draft" and "without_draft", which must draft at a fixed depth."""
     chunks: dict[str, list[Chunk]] = {name: [] for name in policies}
     frames = 0
     for request in requests:

@@ -1,4 +1,4 @@
-"""What an audited draft is worth, in the terms of someone who has a robot."""
+"""Whether an audited draft is worth using, in the terms of someone who has a robot."""
 
 import time
 from dataclasses import dataclass
@@ -18,7 +18,7 @@ _USEFUL_SHARE = 0.5  # of the time, for which a draft must drive
 
 @dataclass(frozen=True)
 class DraftVerdict:
-    """The measurements are of held-out frames, in the order in which they were recorded."""
+    """A draft's measurements on held-out frames, in the order in which they were recorded."""
 
     spec: PolicySpec
     errors: np.ndarray  # [frames, rows, joints]: how far the draft is from the policy, in the robot's units
@@ -41,7 +41,7 @@ class DraftVerdict:
 
     @property
     def drive_interval(self) -> list[float]:
-        """Its 95% interval. Neighbouring frames are alike, so each stretch counts as one trial."""
+        """The 95% interval of `drive_share`. Neighbouring frames are alike, so each segment is one trial."""
         return wilson_interval(self.drive_share * self.segments, self.segments)
 
     @property

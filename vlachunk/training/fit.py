@@ -49,7 +49,7 @@ def save_progress(path: Path, tensors: Weights, run_key: str) -> None:
 
 
 def load_progress(path: Path, run_key: str) -> Weights | None:
-    """What `save_progress` stored, if anything. `run_key` describes everything that it depends on."""
+    """Return what `save_progress` stored, or None. `run_key` describes everything that it depends on."""
     if not path.exists():
         return None
     try:
@@ -119,7 +119,7 @@ def fit(
 
 
 class _Objective(nn.Module):
-    """Gradients are averaged over processes only for what a module's `forward` computes."""
+    """The loss as a module, since gradients are averaged over processes only for a module's `forward`."""
 
     def __init__(self, module: nn.Module, loss: Callable[[int], Tensor]) -> None:
         super().__init__()
@@ -133,7 +133,8 @@ class _Objective(nn.Module):
 def _optimizers(
     module: nn.Module, learning_rate: float, own_rates: Mapping[str, float]
 ) -> list[torch.optim.Optimizer]:
-    """Muon for new hidden matrices, where it needs far fewer steps than Adam; AdamW for the rest."""
+    """Return Muon for new hidden matrices, where it needs far fewer steps than Adam, and AdamW for the rest.
+    """
     left = _trained(module)
 
     def take(wanted: Callable[[str], bool]) -> list[Tensor]:

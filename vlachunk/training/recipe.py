@@ -28,7 +28,7 @@ class CollectRecipe(Settings):
     frame_every: Count = 1
 
     def scenes(self, episodes: int, env_options: Json | None = None) -> list[str]:
-        """Each episode's. Every entry of `env` gets an equal, unbroken run of them."""
+        """Return each episode's scene. Every entry of `env` gets an equal, unbroken run of episodes."""
         names = expand_for_one_robot(self.env, env_options)
         return [names[episode * len(names) // episodes] for episode in range(episodes)]
 
@@ -88,12 +88,12 @@ class Recipe(Settings):
     distill: DistillRecipe
 
     def with_collection(self, **changes: object) -> Self:
-        """Those that are None are left as they were."""
+        """Return the recipe with these settings of `collect` changed. A value of None changes nothing."""
         given = {key: value for key, value in changes.items() if value is not None}
         return self.model_copy(update={"collect": self.collect.model_copy(update=given)})
 
     def with_steps(self, steps: int | None) -> Self:
-        """For every stage."""
+        """Return the recipe with this many steps in every stage."""
         values = self.model_dump()
         for schedule in (values["train"]["encoder"], values["train"]["decoder"], values["distill"]["draft"]):
             schedule["steps"] = steps or schedule["steps"]

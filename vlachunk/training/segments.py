@@ -43,7 +43,7 @@ _RIDGE = 1e-3
 
 
 class Answers(NamedTuple):
-    """To a batch of frames."""
+    """The policy's answers to a batch of frames."""
 
     queries: Sequence[Query]
     inputs: list[DraftInput]
@@ -100,7 +100,7 @@ def _answered(
 
 
 def dataset_segments(model: LeRobotModel, dataset: Dataset, most_frames: int) -> list[Segment]:
-    """Evenly over the dataset, with frames about as far apart as a flow policy's requests."""
+    """Return segments from all over the dataset, with frames as far apart as a flow policy's requests."""
     spec = model.spec
     if spec.history > 1 and dataset.ticks_a_frame != 1:
         raise InputError(f"{dataset.root} skips frames, but the policy reads those of consecutive ticks.")
@@ -129,7 +129,7 @@ def dataset_segments(model: LeRobotModel, dataset: Dataset, most_frames: int) ->
 
 
 class EpisodePlayer:
-    """Plays numbered episodes, each in its own one of `scenes`."""
+    """A player of numbered episodes, each in its entry of `scenes`."""
 
     def __init__(
         self,
@@ -140,7 +140,7 @@ class EpisodePlayer:
         stack: ExitStack,
         env_options: EnvOptions | None = None,
     ) -> None:
-        """It leaves out the episodes for which `most_frames` has no room."""
+        """Choose as many episodes as `max_frames` allows."""
         self.episodes = spread(range(len(scenes)), max(2, most_frames // _EPISODE_FRAMES))
         self._frames = min(_EPISODE_FRAMES, most_frames // len(self.episodes))
         self._model = model
@@ -151,7 +151,7 @@ class EpisodePlayer:
         self._simulations: dict[str, Simulation] = {}
 
     def segments(self, episodes: Sequence[int], draft: DraftWeights | None = None) -> list[Segment]:
-        """The `draft` drives them, or else the policy."""
+        """Return a segment for each episode. The `draft` drives if there is one, and otherwise the policy."""
         play = partial(self._by_draft, draft) if draft else self._by_policy
         return [Segment(each, self._frames, partial(play, each)) for each in episodes]
 
@@ -196,7 +196,7 @@ class EpisodePlayer:
 
 
 def split(segments: Sequence[Segment]) -> tuple[list[Segment], list[Segment]]:
-    """Those to learn from, and those of every tenth episode, to calibrate on."""
+    """Return the segments to train on, and those of every tenth episode to calibrate on."""
     episodes = list(dict.fromkeys(each.episode for each in segments))
     held = set(episodes[::-HELD_OUT_EVERY])
     if len(episodes) < 2:
@@ -210,7 +210,7 @@ def shards_of(segments: Sequence[Segment]) -> list[range]:
 
 
 def _within(segments: Sequence[Segment], most_frames: int) -> list[Segment]:
-    """As many as fit, evenly apart."""
+    """Return as many segments as fit in `max_frames`, evenly spaced."""
     count = len(segments) * most_frames // sum(each.most_frames for each in segments)
     while True:
         chosen = [segments[index] for index in spread(range(len(segments)), max(1, count))]
@@ -220,7 +220,7 @@ def _within(segments: Sequence[Segment], most_frames: int) -> list[Segment]:
 
 
 def store_answers(group: ProcessGroup, segments: Sequence[Segment], run_key: str) -> Store:
-    """Columns of a `DraftInput`'s fields, `chunk` and `task`.
+    """Store the fields of each frame's `DraftInput`, its `chunk` and its `task`.
 
     The policy starts from zeros in place of noise. Where several chunks are right, it then always gives the
     same one, whereas a draft that saw them all would learn their mean, which may be right in no way.
@@ -241,7 +241,7 @@ def store_answers(group: ProcessGroup, segments: Sequence[Segment], run_key: str
 
 
 class DistillDataset:
-    """It holds all of the answers in memory but their views."""
+    """The stored answers. All but their views are kept in memory."""
 
     def __init__(self, answers: Store) -> None:
         self._answers = answers
@@ -254,11 +254,11 @@ class DistillDataset:
 
     @property
     def chunks(self) -> Tensor:
-        """[frames, rows, joints]"""
+        """The policy's chunks, [frames, rows, joints]."""
         return self._rows["chunk"]
 
     def new_draft(self, hidden: int) -> FlowDraftNetwork:
-        """Untrained, with the statistics of these answers."""
+        """Return an untrained draft that has the statistics of these answers."""
         views = self._answers.take(spread(range(len(self._answers)), _VIEWS_FOR_THE_MEAN))["views"]
         state = self._rows["state"]
         words = self._rows["words"]

@@ -110,7 +110,7 @@ def _scaled(values: np.ndarray, statistics: dict[str, Tensor]) -> np.ndarray:
 
 
 class Prompts:
-    """Each task's words, [tasks, words], and the passes that read them."""
+    """Each task's tokens, [tasks, words], and the forward passes that read them."""
 
     def __init__(self, flow: Any, words: Tensor, is_word: Tensor) -> None:
         self._flow = flow
@@ -118,7 +118,7 @@ class Prompts:
         self._is_word = is_word
 
     def run(self, image_tokens: Tensor, rows: dict[str, Tensor], suffix: Tensor | None) -> list[Tensor]:
-        """The outputs of the language model and of the expert, laid out as in SmolVLA's own `forward`."""
+        """Return the outputs of the language model and of the expert, as SmolVLA's own `forward` does."""
         both, (batch, tokens, width) = self._flow.vlm_with_expert, image_tokens.shape
         words = both.embed_language_tokens(self._words[rows["task"]])
         state = self._flow.state_proj(rows["state"])[:, None]
@@ -132,7 +132,7 @@ class Prompts:
 
 
 class SeeingStage(nn.Module):
-    """The vision tower and the language model. A head, which is then dropped, reads the state's token."""
+    """The first stage, which trains the vision tower and the language model through a temporary head."""
 
     def __init__(self, flow: Any, prompts: Prompts, examples: Store, mean_view: Tensor) -> None:
         super().__init__()
@@ -161,7 +161,7 @@ class SeeingStage(nn.Module):
 
     @torch.no_grad()
     def absorb_mean_view(self) -> None:
-        """After this, the tower takes frames as LeRobot gives them, and sees what it saw in training."""
+        """Fold the mean view into the weights, so that the tower takes frames as LeRobot gives them."""
         embeddings = self.vlm.vision_model.embeddings
         patches = embeddings.patch_embedding
         side = len(self._mean_view[0])
@@ -183,7 +183,7 @@ class SeeingStage(nn.Module):
 
 
 class FlowStage(nn.Module):
-    """The expert and the language model, by SmolVLA's own loss, on stored image tokens."""
+    """The second stage, which trains the expert and the language model on stored image tokens."""
 
     def __init__(self, flow: Any, prompts: Prompts, features: Store) -> None:
         super().__init__()
@@ -211,12 +211,12 @@ class FlowStage(nn.Module):
 
 
 def signed(views: Tensor) -> Tensor:
-    """uint8 [batch, H, W, 3] to [batch, 3, H, W] from -1 to 1."""
+    """Convert uint8 images [batch, H, W, 3] to floats [batch, 3, H, W] from -1 to 1."""
     return views.permute(0, 3, 1, 2) / 127.5 - 1
 
 
 def write_vlm(folder: Path, size: SmolVlaSize, dataset: Dataset) -> None:
-    """The config and processor that LeRobot reads from its `vlm_model_name`."""
+    """Write the config and the processor that LeRobot reads from `vlm_model_name`."""
     require_choice("camera", size.camera, dataset.cameras)
     height, width, _ = dataset.cameras[size.camera]
     if height != width or width % (size.patch_size * size.scale_factor):
@@ -279,7 +279,7 @@ def _tower(tower: Tower) -> Json:
 
 
 def _tokenizer(instructions: Sequence[str]) -> Any:
-    """Each of their words is a token, and any other text is spelt in bytes."""
+    """Return a tokenizer with one token for each word of the instructions, and bytes for other text."""
     pairs = ByteLevelBPETokenizer()
     quietly = {"show_progress": False, "special_tokens": [_PADDING]}
     pairs.train_from_iterator(instructions, _MOST_WORDS, min_frequency=1, **quietly)

@@ -68,13 +68,13 @@ class Wordings:
         self._starts = self._sizes.cumsum(0) - self._sizes
 
     def draw(self, tasks: Tensor) -> Tensor:
-        """A wording at random for each task index [B], as indices of `sentences`."""
+        """Return a random wording for each task index [B], as indices of `sentences`."""
         other = self._members[self._starts[tasks] + (torch.rand(len(tasks)) * self._sizes[tasks]).long()]
         return torch.where(torch.rand(len(tasks)) < _OWN_WORDING_SHARE, tasks, other)
 
 
 class StateScale:
-    """The state's statistics, bar its outliers."""
+    """The statistics of the state, without its outliers."""
 
     def __init__(self, states: np.ndarray) -> None:
         self._low, self._high = fences(states)
@@ -95,7 +95,7 @@ def store_examples(
     backbone: Backbone | None,
     key: str,
 ) -> Store:
-    """Columns of `state`, `tokens`, `side_labels`, `task` and each camera's `view_key`."""
+    """Store each frame's `state`, `tokens`, `side_labels` and `task`, and each camera's `view_key`."""
     scale = StateScale(dataset.sample.states)
 
     @torch.no_grad()
@@ -210,7 +210,7 @@ class EncoderStage(nn.Module):
 
     @torch.no_grad()
     def features(self, span: range) -> Columns:
-        """These frames' `features`, each under a wording drawn for it, and their `tokens`."""
+        """Return these frames' `features`, each for a random wording, and their `tokens`."""
         torch.manual_seed(span.start)
         rows = self._examples.take(span)
         return {"features": self._encode(rows, 0.0).cpu().numpy(), "tokens": rows["tokens"].numpy()}
@@ -241,7 +241,7 @@ class EncoderStage(nn.Module):
 
 
 class DecoderStage(nn.Module):
-    """Trains `transformers`' Llama, whose weights the tuned decoder then runs."""
+    """The second stage. It trains `transformers`' Llama, whose weights our decoder then runs."""
 
     input_basis: Tensor
     output_basis: Tensor
@@ -250,7 +250,7 @@ class DecoderStage(nn.Module):
     def __init__(
         self, config: PolicyConfig, recipe: TrainRecipe, rows: Store, device: torch.device, llama: Any = None
     ) -> None:
-        """`rows` have `features` and `tokens`. Without `llama`, the decoder starts at random."""
+        """Train on `rows` of `features` and `tokens`. Without `llama`, start from random weights."""
         super().__init__()
         bins = config.architecture.bins
         width = network.decoder_shape(config).hidden_size
@@ -282,7 +282,9 @@ class DecoderStage(nn.Module):
         return cross_entropy(logits.flatten(0, 1), self.soft_labels[tokens.flatten().to(device)])
 
     def logits(self, features: Tensor, tokens: Tensor, prefixes: Sequence[Tensor] = ()) -> Tensor:
-        """For each of tokens [B, chunk_tokens], its logits given those before it: [B, chunk_tokens, bins]."""
+        """Return the logits [B, chunk_tokens, bins] of each of `tokens` [B, chunk_tokens], given those before
+        it.
+        """
         inputs = pad(self.embed(self.input_basis[tokens[:, :-1]]), (0, 0, network.PROMPT_TOKENS, 0))
         inputs = inputs + self.context(features)
         places = torch.arange(network.PROMPT_TOKENS - 1, inputs.shape[1]).expand(len(inputs), -1)
@@ -295,7 +297,7 @@ class DecoderStage(nn.Module):
 
     @torch.no_grad()
     def export(self) -> Weights:
-        """The context's and the decoder's weights, with both tables over the bins written out."""
+        """Return the context's and the decoder's weights, with both tables expanded over the bins."""
         return {
             **prefixed("context", self.context.state_dict()),
             **prefixed("decoder.model", self.llama.state_dict()),
@@ -318,7 +320,8 @@ class DecoderStage(nn.Module):
 
 
 class TunedStage(DecoderStage):
-    """Fine-tunes a backbone's text tower, which first reads the images and the instruction in its own way."""
+    """The second stage with a backbone. It fine-tunes the text tower, which reads the images and instruction.
+    """
 
     def __init__(
         self,

@@ -50,7 +50,7 @@ class ProcessGroup:
 
     @property
     def leads(self) -> bool:
-        """Only one process writes and reports."""
+        """Whether this is the one process that writes and reports."""
         return self.rank == 0
 
     def wait(self) -> None:
@@ -61,7 +61,7 @@ class ProcessGroup:
         return tqdm(desc=name, total=total, initial=done, unit=unit, mininterval=1, disable=not self.leads)
 
     def averaging(self, module: nn.Module) -> nn.Module:
-        """The module, with its gradients averaged over the group."""
+        """Return the module, with its gradients averaged over the group."""
         return self.accelerator.prepare(module) if self.accelerator else module
 
 
@@ -89,7 +89,7 @@ def process_group(out: Path, device: torch.device) -> Iterator[ProcessGroup]:
 
 @contextmanager
 def progress_folder(out: Path) -> Iterator[Path]:
-    """The folder beside `out` that holds a run's unfinished work, and goes when the run succeeds."""
+    """Yield the folder beside `out` that holds a run's unfinished work. It is removed on success."""
     require_vacant(out)
     was_begun = _beside(out).exists()
     folder = make_folder(_beside(out))
@@ -114,7 +114,10 @@ def _beside(out: Path) -> Path:
 
 
 class Store:
-    """Columns are read and not mapped, as mapped pages would stay resident."""
+    """Rows of arrays in shards on the disk.
+
+    They are read and not mapped, as mapped pages would stay resident.
+    """
 
     def __init__(self, paths: Sequence[Path]) -> None:
         self._paths = paths
@@ -161,7 +164,7 @@ def build_store(
     compute: Callable[[range], Columns],
     unit: str = "frame",
 ) -> Store:
-    """A shard for each span, shared out among the group. Those of an earlier try with this `key` are kept."""
+    """Compute a shard for each span, divided among the group. Shards that exist for this `key` are kept."""
     folder = group.folder / f"{name}-{hashlib.sha256(key.encode()).hexdigest()[:12]}"
     paths = [folder / f"{span.start}-{span.stop}.npy" for span in spans]
     own = list(zip(spans, paths, strict=True))[group.rank :: group.size]

@@ -32,7 +32,7 @@ def train(
     device: torch.device,
     differences: Sequence[str] | None = None,
 ) -> None:
-    """`differences` lists the actions that are moves, in place of the recipe's list."""
+    """Train a policy and write it to `out`. `differences` replaces the recipe's list of delta actions."""
     settings = recipe.train
     with process_group(out, device) as group:
         dataset = Dataset(source, recipe.policy.chunk_steps)
@@ -131,7 +131,7 @@ def with_joint_kinds(size: Architecture, dataset: Dataset, differences: Sequence
 
 
 def find_moves(dataset: Dataset) -> list[bool]:
-    """Return which actions seem to be moves. It may guess, so no hold may depend on it."""
+    """Return which actions seem to be velocities or changes. It may guess, so no hold may depend on it."""
     moves = []
     for joint in dataset.joints:
         kind = _kind(joint, dataset)

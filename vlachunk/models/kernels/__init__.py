@@ -1,1 +1,1 @@
-"""The operations of a flow policy's layers: in torch, in int16 on x86 CPUs, and fused on CUDA."""
+"""The operations of our networks: on torch, in C for x86 CPUs, and in Triton for CUDA."""

@@ -58,20 +58,22 @@ class Rotation(NamedTuple):
 
     @staticmethod
     def at(positions: Tensor, frequencies: Tensor) -> "Rotation":
-        """For positions [batch, rows], and frequencies [head size / 2] in radians a position."""
+        """Build the rotation for positions [batch, rows] and frequencies [head size / 2], in radians a
+        position.
+        """
         angles = positions[..., None, None] * frequencies
         cos = angles.cos()
         sin = angles.sin()
         return Rotation(torch.cat([cos, cos], -1), torch.cat([-sin, sin], -1))
 
     def __call__(self, x: Tensor) -> Tensor:
-        """[batch, rows, heads, head size]"""
+        """Rotate x [batch, rows, heads, head size]."""
         swapped = x.unflatten(-1, (2, -1)).flip(-2).flatten(-2)
         return torch.addcmul(x * self.cos, swapped, self.sin).to(x.dtype)
 
 
 class LayerWeights(NamedTuple):
-    """Of products whose outputs go side by side. The tensors may have any precision."""
+    """The weights of matmuls whose outputs are concatenated. The tensors may have any precision."""
 
     matrices: Sequence[Tensor]  # each [out, in]
     biases: Sequence[Tensor] | None
@@ -114,7 +116,7 @@ class GroupNorm(NamedTuple):
 
 class Backend:
     def __init__(self, dtype: torch.dtype, fastest_kernel: str = KERNELS[0]) -> None:
-        """`fastest_kernel` is the first of `KERNELS` that a matmul on a CPU may use."""
+        """Compute in `dtype`. `fastest_kernel` is the first of `KERNELS` that a matmul on a CPU may use."""
         self._fastest_kernel = fastest_kernel
         self.dtype = dtype  # of projections, keys, values and images
         self.precision = str(dtype).removeprefix("torch.")  # of the products' factors
@@ -126,7 +128,7 @@ class Backend:
         return self
 
     def linear(self, weights: LayerWeights) -> Linear:
-        """It takes an operand, or a tensor in `dtype`."""
+        """Return a linear layer, which takes an operand or a tensor in `dtype`."""
         if not weights.shares:
             matrix, bias = weights.joined()
             return make_linear(matrix, weights.gain, bias, self.dtype, weights.rows, self._fastest_kernel)
@@ -136,7 +138,7 @@ class Backend:
         return Joined(parts) if len(parts) > 1 else parts[0]
 
     def activated(self, weights: LayerWeights, activation: Activation) -> Activated:
-        """Of two matrices, the first is a gate: its activation scales the second's output."""
+        """Return a linear layer with an activation. With two matrices, the first gates the second."""
         linear = self.linear(weights)
         if len(weights.matrices) == 2:
             return lambda x: self.gate(linear(x), activation)
@@ -145,16 +147,16 @@ class Backend:
         return lambda x: ACTIVATIONS[activation](linear(x))
 
     def gate(self, both: Tensor, activation: Activation) -> Tensor:
-        """From [rows, 2 * hidden], which is gates and then values, to [rows, hidden]."""
+        """Gate [rows, 2 * hidden], which holds the gates and then the values, to [rows, hidden]."""
         gates, values = both.chunk(2, dim=-1)
         return ACTIVATIONS[activation](gates).mul_(values)
 
     def norm(self, x: Tensor, norm: Norm) -> Tensor:
-        """The operand for x [rows, width]."""
+        """Normalise x [rows, width], and return it as an operand."""
         return norm(x).to(self.dtype)
 
     def add_and_norm(self, x: Tensor, linear: Linear, operand: Tensor, before: Norm, after: Norm) -> Tensor:
-        """Adds a product to x in place, through the gate of the norm `before` it. Gives the next operand."""
+        """Add a matmul to x in place, through the gate of the norm `before` it. Return the next operand."""
         update = linear(operand)
         if before.gate is None:
             x.add_(update)
@@ -163,11 +165,11 @@ class Backend:
         return self.norm(x, after)
 
     def project(self, linear: Linear, operand: Tensor) -> Tensor:
-        """A product that need only last until the next one."""
+        """Run a matmul whose result need only last until the next one."""
         return linear(operand)
 
     def rotate(self, projected: Tensor, rotation: Rotation, memory: Tensor | None) -> Tensor:
-        """The queries of `projected`, [batch, rows, heads, head size].
+        """Rotate `projected` [batch, rows, heads, head size], and return its queries.
 
         If there is a `memory`, [2, batch, key heads, rows, head size], the last heads are keys and then
         values, and are written to it.
@@ -181,7 +183,7 @@ class Backend:
         return turned[:, :, :-key_heads]
 
     def attend(self, queries: Tensor, keys: Tensor, values: Tensor, bias: Tensor | None) -> Tensor:
-        """From three of [batch, heads, tokens, head size], to [batch, tokens, heads, head size].
+        """Attend over inputs [batch, heads, tokens, head size], and return [batch, tokens, heads, head size].
 
         `bias` is added to the scores, and is [batch, 1, queries or 1, keys].
         """

@@ -92,7 +92,7 @@ def _measure_int8(name: str) -> str | None:
 
 
 def trial_layer(backend: Backend, device: torch.device, rows: int) -> Callable[[], Tensor]:
-    """A decoder layer that uses every operation, on the same random values for all backend."""
+    """Return a decoder layer that uses every operation, on the same random values for all backends."""
     generator = torch.Generator().manual_seed(0)
 
     def random(*shape: int) -> Tensor:

@@ -1,4 +1,4 @@
-"""Kernels for CUDA: torch's products and attention, with all between them fused by Triton.
+"""Kernels for CUDA: torch's matmuls and attention, with all between them fused by Triton.
 
 That leaves nine launches in a decoder layer. The tests run this source in Triton's interpreter.
 """
@@ -75,7 +75,7 @@ class TritonBackend(Backend):
 
 
 def _by_row(values: Tensor | None) -> tuple[Tensor | None, int]:
-    """With the stride of its rows, which is 0 if all rows share it."""
+    """Return the values and the stride of their rows, which is 0 if all rows share them."""
     return values, values.stride(0) if values is not None and values.ndim == 2 else 0
 
 
@@ -99,7 +99,7 @@ def norm_kernel(
     is_centred: tl.constexpr,
     block: tl.constexpr,
 ):
-    """One row: x += gate * update, and out = norm(x). `update`, `gate` and `shift` may be None."""
+    """Compute x += gate * update and out = norm(x) for one row. `update`, `gate` and `shift` may be None."""
     row = tl.program_id(0).to(tl.int64)
     columns = tl.arange(0, block)
     is_column = columns < width
@@ -138,7 +138,7 @@ def rotate_kernel(
     size: tl.constexpr,
     block: tl.constexpr,
 ):
-    """One head of one row. Queries and keys are turned, and keys and values go to `memory`."""
+    """Rotate one head of one row. Keys and values are written to `kv_cache`."""
     row = tl.program_id(0).to(tl.int64)
     head = tl.program_id(1)
     columns = tl.arange(0, block)
@@ -160,7 +160,7 @@ def rotate_kernel(
 
 @triton.jit
 def gate_kernel(both, out, hidden: tl.constexpr, is_silu: tl.constexpr, block: tl.constexpr):
-    """Part of one row. SiLU and GELU's tanh form are both x * sigmoid(z)."""
+    """Gate part of one row. SiLU and GELU's tanh form are both x * sigmoid(z)."""
     row = tl.program_id(0).to(tl.int64)
     columns = tl.program_id(1) * block + tl.arange(0, block)
     is_column = columns < hidden

@@ -30,7 +30,7 @@ class _Heads(ctypes.Structure):
 
 
 class _Buffers(threading.local):
-    """One for each use, as a fresh allocation would fault its pages in at every call."""
+    """A reusable buffer for each purpose, since a fresh allocation would fault its pages in at every call."""
 
     def __init__(self) -> None:
         self._storages: dict[str, Tensor] = {}
@@ -49,7 +49,7 @@ class _Buffers(threading.local):
 
 
 class IntegerBackend(X86Backend):
-    """An operand is uint8 [blocks, rows, bytes of a `RowBlock`]."""
+    """A backend that multiplies integers. An operand is uint8 [blocks, rows, bytes of a `RowBlock`]."""
 
     def __init__(self, instruction_set: str, precision: str) -> None:
         super().__init__(instruction_set, precision)
@@ -89,7 +89,7 @@ class IntegerBackend(X86Backend):
         return activated
 
     def norm(self, x: Tensor, norm: Norm | None) -> Tensor:
-        """With no norm, it only rounds."""
+        """Normalise x [rows, width] if there is a norm, and round it to an operand."""
         rows, width = x.shape
         _require_rows(x, rows, width)
         out = self._operand_buffer("normed" if norm else "rounded", rows, width)
@@ -175,7 +175,8 @@ class Int16Backend(IntegerBackend):
 
 
 class Int8Backend(IntegerBackend):
-    """It is lossy, and only faster than int16 with VNNI. Attention and narrow convolutions stay in int16."""
+    """The lossy backend, which beats int16 only with VNNI. Attention and narrow convolutions stay in int16.
+    """
 
     def __init__(self, instruction_set: str) -> None:
         super().__init__(instruction_set, "int8")
@@ -208,7 +209,7 @@ class IntegerLinear(Linear):
         return self.multiply(operand, temporary(operand.shape[1], self.columns))
 
     def operand(self, x: Tensor) -> Tensor:
-        """`x` itself if it is one, and otherwise rounded from float32 [rows, depth]."""
+        """Return `x` if it is an operand, and otherwise round it from float32 [rows, depth]."""
         if x.dtype == torch.uint8:
             assert x.shape[::2] == (math.ceil(self.depth / BLOCK), self._backend.row_block_bytes)
             return x
@@ -225,7 +226,7 @@ class IntegerLinear(Linear):
         adds: bool = False,
         gate: Tensor | None = None,
     ) -> Tensor:
-        """`product` in `linear.c`."""
+        """Run `matmul` of linear.c, and return `out`."""
         rows = operand.shape[1]
         if not activation:
             _require_rows(out, rows, self.columns)
@@ -247,7 +248,7 @@ class IntegerLinear(Linear):
 
 
 def _interleaved(lanes: int, gates: Tensor, values: Tensor) -> Tensor:
-    """The rows of both, `lanes` at a time and in turns, with zeros to fill the last turn."""
+    """Interleave the rows of two matrices, `lanes` at a time, with zeros to fill the last group."""
     both = gates, values
     if missing := -len(gates) % lanes:
         zeros = gates.new_zeros(missing, *gates.shape[1:])
@@ -263,7 +264,7 @@ def _require_rows(x: Tensor, rows: int, width: int) -> None:
 
 
 def _by_row(x: Tensor | None, rows: int, width: int) -> tuple[int | None, int]:
-    """The address and the rows' stride, of [width] or [rows, width]."""
+    """Return the address and the row stride of a tensor [width] or [rows, width]."""
     if x is None:
         return None, 0
     assert (

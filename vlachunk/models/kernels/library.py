@@ -63,14 +63,14 @@ class NoKernelsError(VlachunkError):
 
 @cache
 def cpu_description() -> dict[str, str]:
-    """Its `model name` and `flags`, where the system gives them."""
+    """Return the CPU's `model name` and `flags`, where the system gives them."""
     path = Path("/proc/cpuinfo")
     text = path.read_text() if path.exists() else ""
     return dict(re.findall(r"^(model name|flags)\s*: (.*)", text, re.MULTILINE))
 
 
 def instruction_sets() -> list[str]:
-    """Those that this CPU has."""
+    """Return the instruction sets of our kernels that this CPU has."""
     if (sys.platform, platform.machine()) != ("linux", "x86_64"):
         raise NoKernelsError(
             f"they are for Linux on x86-64, and this is {sys.platform} on {platform.machine()}"

@@ -48,7 +48,7 @@ class FilmBlock:
     shifts: slice
 
     def __call__(self, x: Tensor, condition: Tensor) -> Tensor:
-        """x is [batch, 1, rows, channels], and `condition` is [batch, 1, 1, columns of all blocks]."""
+        """Run on x [batch, 1, rows, channels], with a `condition` [batch, 1, 1, columns of all blocks]."""
         group_norm = self.backend.group_norm
         scale = condition[..., self.scales] if self.scales else None
         shift = condition[..., self.shifts]

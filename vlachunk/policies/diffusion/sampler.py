@@ -26,7 +26,7 @@ _MIN_MEASURED_WINDOW = 4
 
 class DiffusionSampler[Context]:
     def __init__(self, denoise: HostDenoiser[Context], depth: int | str, precision: str) -> None:
-        """`depth` is the number of steps in a pass, or "dynamic". `precision` is a key of `TOLERANCES`."""
+        """Take `depth` steps in a pass, or a "dynamic" number. `precision` is a key of `TOLERANCES`."""
         self.assumed_cost: WindowCost | None = None  # in place of the measured one
         self._denoiser = denoise
         self.depth = depth

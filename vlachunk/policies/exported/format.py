@@ -81,7 +81,7 @@ class ExportConfig(Settings):
     files: dict[str, str] = {}  # noqa: RUF012 (each one's digest)
 
     def save(self, folder: Path, weights_digest: str) -> None:
-        """Write it beside the folder's other files, with their digests."""
+        """Write the config beside the folder's other files, with their digests."""
         digests = {name.as_posix(): content_digest(folder / name).hex() for name in files_in(folder)}
         settings = self.model_dump(mode="json") | {"files": digests}
         header = {"type": EXPORT_KIND, "format_version": FORMAT_VERSION, "weights_sha256": weights_digest}
@@ -104,7 +104,7 @@ class ExportConfig(Settings):
 
 
 def stored_spec(spec: PolicySpec) -> dict[str, JsonValue]:
-    """Return its fields, with lists in place of arrays and tuples."""
+    """Return a spec's fields, with lists in place of arrays and tuples."""
     fields = asdict(spec)
     fields["cameras"] = {name: list(shape) for name, shape in spec.cameras.items()}
     for name, value in fields.items():

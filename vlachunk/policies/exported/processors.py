@@ -15,7 +15,7 @@ RELATIVE = "relative"  # [state, joints]: which value of the state each action c
 
 
 class Processors:
-    """Each feature is scaled and then offset, by the arrays "KEY.scale" and "KEY.offset"."""
+    """Scales and then offsets each feature, by the arrays "KEY.scale" and "KEY.offset"."""
 
     def __init__(self, folder: Path, config: ExportConfig, spec: PolicySpec) -> None:
         self._config = config
@@ -72,5 +72,5 @@ class Processors:
         return features
 
     def _scaled(self, key: str, values: np.ndarray) -> np.ndarray:
-        """The factors are float64, as an offset may be much larger than the result."""
+        """Scale and offset the values in float64, as an offset may be much larger than the result."""
         return (values * self.arrays[f"{key}.scale"] + self.arrays[f"{key}.offset"]).astype(np.float32)

@@ -36,7 +36,8 @@ class Standardised(nn.Module):
         self.register_buffer("std", torch.ones(size))
 
     def fit(self, values: Tensor) -> None:
-        """A value that hardly varies in training must not be blown up when it does."""
+        """Fit the statistics. The deviation has a floor, so that a value that hardly varied is not blown up.
+        """
         std = values.std(0, correction=0)
         self.mean.copy_(values.mean(0))
         self.std.copy_(std.clamp(min=max(1e-3, 0.1 * float(values.square().mean().sqrt()))))
@@ -64,7 +65,7 @@ class FlowDraftNetwork(nn.Module):
         self.head = nn.Linear(size.hidden, size.rows * size.joints)
 
     def forward(self, views: Tensor, state: Tensor, words: Tensor) -> Tensor:
-        """As `run_draft`, for a batch."""
+        """Compute what `run_draft` does, for a batch."""
         state = self.state(state)
         x = self.read_state(state) + self.read_words(self.words(words))
         views = (views - self.mean_views).mul_(VIEW_GAIN).permute(1, 0, 4, 2, 3)
@@ -89,7 +90,7 @@ def _eye(hidden: int) -> nn.Module:
 
 
 def audit_noise(shape: Sequence[int]) -> Tensor:
-    """It is fixed, so that a verdict repeats, and torch's generator is left to exact chunks."""
+    """Return fixed noise, so that a verdict repeats and torch's generator is left to exact chunks."""
     return torch.randn(*shape, generator=torch.Generator().manual_seed(0))
 
 

@@ -55,7 +55,7 @@ class FlowRequest(NamedTuple):
 
 
 class FlowEngine(StageRunner):
-    """With `fixed_shapes`, which needs CUDA, prompts have a few lengths, and each stage is a graph."""
+    """Runs a flow network. With `fixed_shapes`, which needs CUDA, each stage is a graph."""
 
     def __init__(
         self, network: FlowNetwork, device: torch.device, fixed_shapes: bool, allows_tf32: bool = True
@@ -82,14 +82,14 @@ class FlowEngine(StageRunner):
             return self.prefill(self.encode(images), prompt)
 
     def denoise(self, context: PrefixCache, x: Tensor, t: Tensor) -> Tensor:
-        """As `Stages.denoise`."""
+        """Run one pass, as `Stages.denoise` does."""
         with self.running():
             times = self.network.expert.timing.sinusoids(t.cpu())
             return self.velocities(context, self.upload(x), self.upload(times)).clone()
 
     @property
     def streams(self) -> bool:
-        """A graph takes as long for a few rows as for all, so a second delivery would only cost time."""
+        """Whether the first rows can come early. In a CUDA graph, a few rows take as long as all of them."""
         return self.network.expert.is_causal and not self.graphs
 
     def sample(
@@ -98,7 +98,7 @@ class FlowEngine(StageRunner):
         first_rows: int = 0,
         needs_steps: Callable[[PrefixCache], bool] | None = None,
     ) -> Iterator[Tensor]:
-        """Actions [batch, rows, action size]: the `first_rows` if it `streams`, then all. It never waits.
+        """Yield actions [batch, rows, action size]: the `first_rows` if it `streams`, and then all rows.
 
         `needs_steps` is given the context, which lasts until the next request. If it says no, nothing comes.
         """
@@ -118,7 +118,7 @@ class FlowEngine(StageRunner):
             yield self._rest(context, rows, actions, earlier)
 
     def inputs(self, request: FlowRequest) -> tuple[list[Tensor], PrefixTokens, NoisyRows]:
-        """On the device. Frames are resized outside the graphs, so that a new camera needs no new capture."""
+        """Upload a request. Frames are resized outside the graphs, so a new camera needs no new capture."""
         letterbox = self.network.vision.letterbox
         rows = request.rows
         images = [letterbox(self.upload(each.frames)) for each in request.cameras if _is_seen(each)]
@@ -134,7 +134,7 @@ class FlowEngine(StageRunner):
             return torch.cat([first, rest], dim=1)
 
     def _prompt(self, request: FlowRequest, images: list[Tensor], room: int = 0) -> PrefixTokens:
-        """Only real words and cameras are read. Each token keeps the position that LeRobot gives it."""
+        """Lay out the real words and cameras. Each token keeps the position that LeRobot gives it."""
         network = self.network
         batch = len(request.words)
         sizes = map(network.vision.tokens, images)
@@ -165,7 +165,7 @@ class FlowEngine(StageRunner):
         return PrefixTokens(*map(self.upload, parts))
 
     def _prepare_every_length(self, request: FlowRequest, images: list[Tensor], rows: NoisyRows) -> None:
-        """pi0.5's prompt spells out the state, so it may grow mid-run, when a capture would stall."""
+        """Capture every length of prompt now. pi0.5's prompt may grow mid-run, when that would stall."""
         shapes = *(each.shape for each in images), len(request.cameras), rows.pull.shape, rows.held is None
         if shapes not in self._prepared:
             self._prepared.add(shapes)

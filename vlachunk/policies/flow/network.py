@@ -20,7 +20,7 @@ type Periods = tuple[float, float]
 
 @dataclass(frozen=True)
 class Heads:
-    """Query head `i` reads key head `i % keys`.
+    """The attention heads of a layer. Query head `i` reads key head `i % keys`.
 
     In that order, the queries that share a key head are its rows as they lie, so attention copies nothing.
     """
@@ -30,12 +30,14 @@ class Heads:
     size: int
 
     def reordered(self, weight: Tensor, dim: int) -> Tensor:
-        """From the usual order, in which neighbours share a key head. `dim` is [queries * size]."""
+        """Reorder a weight's `dim` [queries * size] from the usual order, in which neighbours share a key
+        head.
+        """
         by_key_head = weight.unflatten(dim, (self.keys, -1, self.size))
         return by_key_head.transpose(dim, dim + 1).flatten(dim, dim + 2)
 
     def bias(self, visible: Tensor, dtype: torch.dtype) -> Tensor:
-        """What attention adds to its scores, from bool [batch, rows or 1, keys]."""
+        """Return what attention adds to its scores, for a mask of bool [batch, rows or 1, keys]."""
         batch, rows, count = visible.shape
         group = self.queries // self.keys if rows > 1 else 1
         padded = -(-count // _BIAS_ALIGNMENT) * _BIAS_ALIGNMENT
@@ -64,7 +66,7 @@ class DecoderLayer:
         memory: Tensor,
         bias: Tensor,
     ) -> Tensor:
-        """Adds to x [batch * rows, width] in place, and gives the next layer's `normed`.
+        """Add to x [batch * rows, width] in place, and return the next layer's `normed`.
 
         `norms` are its own two and the next layer's first. `memory` is the keys and values to attend to,
         [2, batch, heads, tokens, head size]. If it has its own, it writes them over the last tokens.
@@ -82,7 +84,7 @@ class DecoderLayer:
 
 
 def rotary_frequencies(head_size: int) -> Tensor:
-    """[head size / 2], at the usual base of 10,000."""
+    """Return the rotary frequencies [head size / 2], at the usual base of 10,000."""
     return 1 / 10_000 ** (2 / head_size * torch.arange(head_size // 2))
 
 
@@ -103,7 +105,7 @@ class Letterbox:
     centred: bool  # as pi0 does, which also clips. SmolVLA fills the top and the left
 
     def __call__(self, frames: Tensor) -> Tensor:
-        """[batch, 3, H, W], as uint8 or from 0 to 1, to float32 from -1 to 1."""
+        """Turn frames [batch, 3, H, W], as uint8 or from 0 to 1, into float32 from -1 to 1."""
         frames = frames.float() / 255 if frames.dtype == torch.uint8 else frames.float()
         height, width = frames.shape[2:]
         if self.size and self.size != (height, width):
@@ -135,7 +137,7 @@ class VisionTower:
         return (image.shape[-2] // self.patch) * (image.shape[-1] // self.patch) // self.merge**2
 
     def __call__(self, images: Sequence[Tensor]) -> Tensor:
-        """Each camera's [batch, 3, H, W], to float32 [batch, all their tokens, width]."""
+        """Encode each camera's images [batch, 3, H, W] as float32 [batch, all their tokens, width]."""
         if images[0].is_cpu:  # one image at a time stays in the caches
             seen = [torch.cat([self._see(one) for one in camera.split(1)]) for camera in images]
         elif len({each.shape for each in images}) > 1:
@@ -148,7 +150,7 @@ class VisionTower:
         count, _, height, width = images.shape
         side = self.patch
         dtype = self.backend.dtype
-        # A product and not a convolution, which CUDA would round to TF32.
+        # A matmul and not a convolution, which CUDA would round to TF32.
         patches = images.to(dtype).unfold(2, side, side).unfold(3, side, side).permute(0, 2, 3, 1, 4, 5)
         places = self.places(height, width)
         embedded = self.embed(patches.reshape(count * len(places), -1))
@@ -160,7 +162,7 @@ class VisionTower:
         return tokens.float().view(count, across**2, -1) * self.scale
 
     def _transform(self, x: Tensor, count: int) -> None:
-        """Runs the layers on the patches of `count` images, [count * patches, width], in place."""
+        """Run the layers in place on the patches of `count` images, [count * patches, width]."""
         backend = self.backend
         norms = [*(layer.attention_norm for layer in self.layers), self.norm]
         normed = backend.norm(x, norms[0])
@@ -173,7 +175,7 @@ class VisionTower:
 
 
 class PrefixTokens(NamedTuple):
-    """Its tokens go in this order: images, words, and the state where the backbone reads it."""
+    """The prompt. Its tokens are the images, the words, and then the state if the backbone reads it."""
 
     words: Tensor  # int64 [batch, words]
     word_scales: Tensor  # [words], for their embeddings
@@ -193,7 +195,7 @@ class LanguageModel:
     backend: Backend
 
     def __call__(self, image_tokens: Tensor, prompt: PrefixTokens) -> list[Tensor]:
-        """Each layer's keys and values, [2, batch, heads, tokens, head size]."""
+        """Return each layer's keys and values, [2, batch, heads, tokens, head size]."""
         words = torch.embedding(self.embeddings, prompt.words) * prompt.word_scales[:, None]
         state = [self.state_in(prompt.state)[:, None]] if self.state_in else []
         x = torch.cat([image_tokens, words, *state], 1)
@@ -218,7 +220,7 @@ class LanguageModel:
 
 @dataclass(eq=False)
 class TimeEncoding:
-    """How the expert learns the time. A subclass turns each time into a *code*, which its input reads."""
+    """Tells the expert the time. A subclass turns each time into a *code*, which its input reads."""
 
     _action_in: Linear
     _width: int
@@ -251,7 +253,7 @@ class TimeEncoding:
 
 @dataclass(eq=False)
 class TimeInInput(TimeEncoding):
-    """SmolVLA and pi0: a two-layer network mixes each action with the time.
+    """The time encoding of SmolVLA and pi0, in which a two-layer network mixes each action with the time.
 
     Up to its activation all is linear, so that is one small matrix for the action, and a bias for the time.
     """
@@ -278,7 +280,7 @@ class TimeInInput(TimeEncoding):
 
 @dataclass(eq=False)
 class TimeInNorms(TimeEncoding):
-    """pi0.5: the time sets each norm's gain, shift and gate."""
+    """The time encoding of pi0.5, in which the time sets each norm's gain, shift and gate."""
 
     _time_in: Linear
     _time_out: Linear
@@ -349,7 +351,7 @@ class Expert:
     backend: Backend
 
     def context(self, memories: list[Tensor], prompt: PrefixTokens) -> PrefixCache:
-        """From the backbone's keys and values. What is the same at every step is done here."""
+        """Build the steps' context from the backbone's keys and values, with all that no step changes."""
         own = [self._projected(memories[layer.reads], layer.cross) for layer in self.layers]
         context = PrefixCache(own, prompt.positions != HIDDEN)
         return self._with_state(context, self.state_in(prompt.state)) if self.state_in else context
@@ -357,7 +359,8 @@ class Expert:
     def integrate(
         self, context: PrefixCache, rows: NoisyRows, earlier: Earlier, start: int, is_last: bool = True
     ) -> tuple[Tensor, Earlier]:
-        """The actions [batch, rows, action size] from row `start` on, and what the rows after them need.
+        """Return the actions [batch, rows, action size] from row `start` on, and what later rows need of
+        them.
 
         `earlier` is from the rows before. Nothing is kept if this `is_last`.
         """
@@ -413,17 +416,17 @@ class Expert:
         )
 
     def _with_room(self, context: PrefixCache, rows: int) -> list[Tensor]:
-        """The memories, with room for so many rows' keys and values in each layer that has its own."""
+        """Return the KV caches, with room for so many rows in each self-attention layer."""
         pairs = zip(self.layers, context.memories, strict=True)
         return [memory if layer.cross else pad(memory, (0, 0, 0, rows)) for layer, memory in pairs]
 
     def _velocity(self, x: Tensor, norms: Sequence[Norm], memories: list[Tensor], sight: _Sight) -> Tensor:
-        """[batch * rows, action size]"""
+        """Return the velocity [batch * rows, action size]."""
         self._run_layers(x, norms, memories, sight)
         return self.action_out(norms[-1](x))
 
     def _run_layers(self, x: Tensor, norms: Sequence[Norm], memories: list[Tensor], sight: _Sight) -> None:
-        """On x [batch * rows, width], in place."""
+        """Run the layers in place on x [batch * rows, width]."""
         normed = self.backend.norm(x, norms[0])
         for index, (block, _, cross) in enumerate(self.layers):
             rotation = sight.cross_rotation if cross else sight.rotation

@@ -143,7 +143,7 @@ class _Lowered(_Accelerated):
         self._is_running = False
 
     def __reduce__(self) -> tuple[object, ...]:
-        """A copy of the policy converts its own weights."""
+        """Have a copy of the policy convert its own weights."""
         return type(self), (self.policy, self._dtype)
 
     def select_action(self, *arguments: object, **named: object) -> object:
@@ -243,7 +243,7 @@ class _Staged(_Accelerated):
         self._awaits_graphs = False
 
     def __reduce__(self) -> tuple[object, ...]:
-        """A copy of the policy converts its own weights."""
+        """Have a copy of the policy convert its own weights."""
         return type(self), (self.policy, self._dtype, self._adapter, self._draft)
 
     def reset(self, *arguments: object, **named: object) -> None:
@@ -332,7 +332,7 @@ class _Staged(_Accelerated):
         self._converted = weights
 
     def _use(self, sampler: StagedSampler | None) -> None:
-        """With None, the old sampler's memory is freed, and nothing counts as checked until told so."""
+        """Switch to a sampler. None frees the old one's memory, and marks nothing as checked."""
         self._exact = sampler
         self._drafting = self._checked = None
         self._awaits_graphs = False

@@ -170,5 +170,5 @@ class TunedModel(LeRobotModel):
         self.sampler = build({key: self.spec.cameras[name] for name, key in self.camera_keys.items()})
 
     def for_a_session(self) -> Self:
-        """Our stages remember nothing between chunks."""
+        """Return this model, since our stages remember nothing between chunks."""
         return self

@@ -47,7 +47,7 @@ def structure_of(parts: PolicyParts) -> list[object]:
 
 
 def code_key(structure: object) -> object:
-    """With each function's code spelt out, in place of its address."""
+    """Return a structure with each function's code in place of its address."""
     if isinstance(structure, CodeType):
         return structure.co_qualname, structure.co_code, structure.co_names, code_key(structure.co_consts)
     if isinstance(structure, list | tuple):
@@ -56,7 +56,7 @@ def code_key(structure: object) -> object:
 
 
 def places_of(parts: PolicyParts) -> list[int]:
-    """Where its tensors lie in memory."""
+    """Return the memory address of each tensor."""
     return [each.data_ptr() for _, each in parts.tensors]
 
 
@@ -81,7 +81,7 @@ def rounded_digest(values: Tensor) -> bytes:
 
 
 def hooks_of(parts: PolicyParts) -> list[tuple[str, object]]:
-    """Each hook on a forward pass, after the name of its module."""
+    """List each forward hook, with the name of its module."""
     shared = torch.nn.modules.module
     everywhere = chain(shared._global_forward_pre_hooks.values(), shared._global_forward_hooks.values())
     hooks: list[tuple[str, object]] = [("every module", each) for each in everywhere]
@@ -92,7 +92,7 @@ def hooks_of(parts: PolicyParts) -> list[tuple[str, object]]:
 
 
 def owners_code(parts: PolicyParts) -> str | None:
-    """Code that the policy's owner has put into it, and that the engine would skip."""
+    """Describe any code that the owner has put into the policy and the engine would skip, or return None."""
     for place, _ in hooks_of(parts):  # even one that ignores its arguments may change the model
         return f"{place} has a forward hook"
     for key, each in parts.tensors:
@@ -115,20 +115,20 @@ def owners_code(parts: PolicyParts) -> str | None:
 
 
 def _replaces_method(module: nn.Module, name: str, value: object) -> bool:
-    """torch.compile's wrapper does not count, as it computes the same."""
+    """Return whether a value replaces a method. torch.compile's wrapper does not, as it computes the same."""
     method = getattr(type(module), name, None)
     wrapped = getattr(value, "_torchdynamo_orig_callable", value)
     return isinstance(method, FunctionType) and getattr(wrapped, "__func__", None) is not method
 
 
 def _attributes(module: nn.Module) -> list[tuple[str, object]]:
-    """Such as a norm's epsilon, or whether an adapter is on."""
+    """List a module's plain attributes, such as a norm's epsilon."""
     attributes = vars(module)
     return [(name, _plain(attributes[name])) for name in sorted(attributes.keys() - _OF_EVERY_MODULE)]
 
 
 def _plain(value: object) -> object:
-    """A copy of simple values, and None for anything else."""
+    """Return a copy of a simple value, and None for anything else."""
     if isinstance(value, _SCALARS):
         return value
     if isinstance(value, list | tuple | dict):
@@ -139,7 +139,7 @@ def _plain(value: object) -> object:
 
 
 def _code_of(module_names: set[str]) -> Iterator[tuple[CodeType, object]]:
-    """The functions and methods in these Python modules, any of which may have been patched."""
+    """Yield the code of the functions and methods in these Python modules, which may have been patched."""
     for name in sorted(module_names & sys.modules.keys()):
         for member in list(vars(sys.modules[name]).values()):
             is_own_class = isinstance(member, type) and member.__module__ == name
@@ -154,7 +154,7 @@ def _bytes(values: Tensor) -> Tensor:
 
 
 def _checksums(values: Tensor) -> Tensor:
-    """Sums of its bits, as bytes, which are worked out on its own device."""
+    """Return checksums of a tensor's bits, computed on its own device."""
     raw = _bytes(values)
     words = raw.view(torch.int32) if len(raw) % 4 == 0 and raw.storage_offset() % 4 == 0 else raw
     whole = len(words) // _CHECKSUMS * _CHECKSUMS

@@ -60,7 +60,7 @@ def unchecked_sampler(adapter: Adapter, converter: WeightConverter, fixed_shapes
 
 @contextmanager
 def checking(device: torch.device) -> Iterator[None]:
-    """Within the block, any failure is an `UnsupportedModelError`, and the caller's generator is kept."""
+    """Turn any failure in the block into an `UnsupportedModelError`, and restore torch's generator."""
     try:
         others = [] if device.type == "cpu" else [device]
         with _with_default_modes(device), torch.random.fork_rng(others, device_type=device.type):
@@ -133,7 +133,7 @@ def _key(adapter: Adapter, converter: WeightConverter, cameras: Cameras) -> obje
 
 @cache
 def _software() -> list[str]:
-    """Include our own source, since a checkout keeps its version as it changes, and the compiler."""
+    """Describe the software, with our own source, since a checkout keeps its version as it changes."""
     package = Path(__file__).parents[2]
     paths = sorted(path for folder in ("models", "policies") for path in (package / folder).rglob("*.*"))
     sources = (path.read_bytes() for path in paths if path.suffix in (".py", ".c", ".h"))

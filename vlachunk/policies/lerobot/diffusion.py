@@ -105,7 +105,7 @@ class Diffusion(Adapter):
         return DiffusionChunkSampler(self, stages, converter.precision(backend))
 
     def inputs(self, batch: Batch, sampling: Sampling) -> Batch | None:
-        """Once `select_action` has filled its queues, LeRobot reads those in place of the batch's values."""
+        """Return the stages' inputs. Once `select_action` has filled its queues, they replace the batch."""
         config = self.config
         cameras = list(config.image_features)
         queues = self.policy._queues

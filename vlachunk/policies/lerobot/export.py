@@ -218,7 +218,7 @@ def _export_graph(
     path: Path,
     batched: Sequence[str] = (),
 ) -> None:
-    """The inputs that are `batched` may have any size in their first dimension."""
+    """Export a function to ONNX. The `batched` inputs may have any size in their first dimension."""
 
     class Stage(torch.nn.Module):
         def forward(self, values: list[Tensor]) -> Sequence[Tensor]:

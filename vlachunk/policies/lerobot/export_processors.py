@@ -80,6 +80,6 @@ def save_tokenizer(model: LeRobotModel, path: Path) -> None:
 
 
 def _step_names(model: LeRobotModel) -> list[str]:
-    """A subclass of a known step does not inherit its name."""
+    """List the steps' registered names. A subclass of a known step does not inherit its name."""
     kinds = map(type, (*model.before.steps, *model.after.steps))
     return [vars(kind).get("_registry_name", kind.__name__) for kind in kinds]

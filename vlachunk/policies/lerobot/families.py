@@ -1,4 +1,4 @@
-"""From the folder of one of LeRobot's policies to its model, for each type and decoding."""
+"""Loading the model in a LeRobot policy's folder, for each type and decoding."""
 
 from collections.abc import Callable
 from functools import partial

@@ -73,12 +73,12 @@ class FlowAdapter(Adapter):
 
     @property
     def image_tokens(self) -> int:
-        """For one camera."""
+        """The number of image tokens for one camera."""
         raise NotImplementedError
 
     @property
     def rtc(self) -> Any:
-        """Its settings for real-time chunking, if that is on."""
+        """The policy's settings for real-time chunking, or None if that is off."""
         return self.policy.model.rtc_processor.rtc_config if self.policy._rtc_enabled() else None
 
     @property
@@ -105,7 +105,7 @@ class FlowAdapter(Adapter):
 
     @contextmanager
     def trial(self, cameras: Cameras) -> Iterator[tuple[Batch, Sampling]]:
-        """The inputs are random, with padding, and with RTC's prefix if that is on."""
+        """Yield random inputs, with padding, and with a prefix if real-time chunking is on."""
         config = self.config
         rng = torch.Generator().manual_seed(0)
         batch = {key: torch.rand(1, 3, *shape[:2], generator=rng) for key, shape in cameras.items()}
@@ -134,25 +134,25 @@ class FlowAdapter(Adapter):
         raise NotImplementedError
 
     def cameras(self, batch: Batch) -> list[Camera]:
-        """The slots that LeRobot would encode, in its order."""
+        """Return the camera slots that LeRobot would encode, in its order."""
         raise NotImplementedError
 
     def takes(self, batch: Batch) -> bool:
-        """Whether the engine reads a user's own batch as LeRobot does."""
+        """Return whether the engine reads a user's own batch as LeRobot does."""
         frames = [batch[key] for key in self.config.image_features if key in batch]
         is_usual = all(each.ndim == 4 and each.shape[1] == 3 and each.is_floating_point() for each in frames)
         return bool(frames) and is_usual
 
     def state(self, batch: Batch) -> Tensor:
-        """[batch, max_state_dim]"""
+        """Return the state, [batch, max_state_dim]."""
         return self.policy.prepare_state(batch)
 
     def instruction(self, batch: Batch) -> Hashable:
-        """Equal for two requests of one robot only if their instructions are."""
+        """Return a value that is equal for two requests only if their instructions are."""
         return tuple(batch[OBS_LANGUAGE_TOKENS].flatten().tolist())
 
     def actions(self, sampled: Tensor) -> Tensor:
-        """From [batch, rows, max_action_dim] to what `predict_action_chunk` returns."""
+        """Turn [batch, rows, max_action_dim] into what `predict_action_chunk` returns."""
         return sampled[:, :, : self.config.output_features[ACTION].shape[0]]
 
     def reading_work(self, cameras: int, words: int) -> tuple[Work, ...]:
@@ -169,7 +169,7 @@ class FlowAdapter(Adapter):
             raise UnsupportedModelError("the engine does not know the setting rtc_config.debug=True")
 
     def request(self, batch: Batch, **sampling: Unpack[Sampling]) -> FlowRequest:
-        """From the arguments of `predict_action_chunk`."""
+        """Build the engine's request from the arguments of `predict_action_chunk`."""
         # In one copy, as the host waits for each.
         prompt = [batch[OBS_LANGUAGE_TOKENS], batch[OBS_LANGUAGE_ATTENTION_MASK].long()]
         words, is_word = torch.stack(prompt).cpu()
@@ -185,7 +185,7 @@ class FlowAdapter(Adapter):
         prev_chunk_left_over: Tensor | None = None,
         execution_horizon: int | None = None,
     ) -> NoisyRows:
-        """For `count` requests. The noise is drawn as LeRobot draws it."""
+        """Return the noisy rows for `count` requests. The noise is drawn as LeRobot draws it."""
         shape = (count, self.config.chunk_size, self.config.max_action_dim)
         steps = num_steps or self.steps
         noise = self.policy.model.sample_noise(shape, self.device) if noise is None else noise.float()
@@ -201,7 +201,8 @@ class FlowAdapter(Adapter):
     def _continuing(
         self, rows: NoisyRows, earlier: Tensor | None, delay: int | None, horizon: int | None
     ) -> NoisyRows:
-        """LeRobot's guidance takes no gradient through the expert, so it is a pull on each row by itself."""
+        """Add RTC's guidance. LeRobot takes no gradient through the expert, so each row is pulled separately.
+        """
         if earlier is None:
             return rows
         length, width = earlier.shape[-2:]
@@ -215,7 +216,7 @@ class FlowAdapter(Adapter):
 
 
 class PlainSampler(Sampler):
-    """LeRobot's own code, with its work listed as the engine's is."""
+    """Runs LeRobot's own code, and lists its work as the engine does."""
 
     def __init__(self, adapter: FlowAdapter) -> None:
         self.adapter = adapter
@@ -244,7 +245,7 @@ class FlowStages(Stages[PrefixCache]):
 
 
 class ExactSampler(TunedSampler[FlowStages]):
-    """It takes the Euler steps inside the engine, where they stream, follow RTC, and make one CUDA graph."""
+    """Takes the Euler steps inside the engine, where they stream, follow RTC and make one CUDA graph."""
 
     adapter: FlowAdapter
 
@@ -294,7 +295,7 @@ class EmbeddingReader(DraftReader):
     engine: FlowEngine
 
     def inputs(self, batch: Batch) -> list[DraftInput]:
-        """The words are the mean of the instruction's embeddings."""
+        """Return the draft's inputs. The words are the mean of the instruction's embeddings."""
         engine = self.engine
         cameras = [each.frames for each in self.adapter.cameras(batch) if each.frames is not None]
         frames = [
@@ -324,7 +325,7 @@ class EmbeddingReader(DraftReader):
 
 class _FlowModel(LeRobotModel):
     def for_a_session(self) -> Self:
-        """These policies remember nothing between chunks."""
+        """Return this model, since flow policies remember nothing between chunks."""
         return self
 
     def _own_chunk_spec(self) -> ChunkPolicySpec | None:
@@ -342,7 +343,7 @@ class ExactFlow(_FlowModel, TunedModel):
     sampler: ExactSampler
 
     def __init__(self, folder: Path, adapter: FlowAdapter, build: BuildSampler) -> None:
-        """The processors work on the host, so that it need not wait for the device before the actions."""
+        """Run the processors on the host, so that it need not wait for the device before the actions."""
         super().__init__(folder, adapter, build, "cpu")
         self.engine = self.sampler.engine
         # A chunk's first rows can go ahead of the rest, unless another step needs them all.
@@ -351,14 +352,14 @@ class ExactFlow(_FlowModel, TunedModel):
         self.passes_raw_frames = self._processors_ignore_images()
 
     def processed(self, images: dict[str, np.ndarray], vectors: dict[str, np.ndarray], task: str) -> Batch:
-        """Frames that no processor would change go to the device as bytes, a quarter of their floats."""
+        """Preprocess. Frames that no processor changes stay as bytes, which are quicker to upload."""
         if not self.passes_raw_frames:
             return super().processed(images, vectors, task)
         frames = {key: torch.from_numpy(each).permute(2, 0, 1)[None] for key, each in images.items()}
         return super().processed({}, vectors, task) | frames
 
     def batcher(self, most: int | None) -> Batcher:
-        """On a CPU, a batch of a large model takes as long as its requests do in turn, and all must wait."""
+        """Return a batcher. On a CPU it takes one request, as a batch is no faster and all would wait."""
         return FlowBatcher(self, most or (_GPU_BATCH if self.adapter.device.type == "cuda" else 1))
 
     def first_rows(self, request: Request, pass_cost: RelativeCost) -> int:
@@ -391,7 +392,7 @@ class _Waiting(NamedTuple):
 
 
 class FlowBatcher(SeededTurns):
-    """A lone request streams. Those that wait meanwhile make the next batch."""
+    """Streams a lone request. Those that wait meanwhile make the next batch."""
 
     def __init__(self, model: ExactFlow, most: int) -> None:
         super().__init__(torch.manual_seed)

@@ -58,7 +58,7 @@ class LeRobotFolder:
 
 
 def policy_type(folder: Path) -> str | None:
-    """None if the folder is not one of LeRobot's own policies."""
+    """Return the folder's LeRobot type, or None if it is not one of LeRobot's policies."""
     config = read_json(folder / CONFIG_FILE)
     is_theirs = isinstance(config, dict) and "input_features" in config and config.get("type") != "vlachunk"
     return str(config.get("type")) if is_theirs else None
@@ -95,7 +95,7 @@ def read_lerobot_folder(folder: Path, overrides: Json | None = None) -> LeRobotF
 
 
 def _read(folder: Path, config: Json) -> LeRobotFolder:
-    """A fine-tune's config lists its base's inputs, so the statistics decide what the robot has."""
+    """Read the spec. A fine-tune's config lists its base's inputs, so the statistics decide what it needs."""
     inputs = config["input_features"]
     before, after = (read_json(folder / f"policy_{name}processor.json")["steps"] for name in ("pre", "post"))
     for step in before:
@@ -159,7 +159,7 @@ def _read(folder: Path, config: Json) -> LeRobotFolder:
 
 
 def _chunk_steps(config: Json) -> int:
-    """The ticks for which `select_action` answers from one observation."""
+    """Return the ticks for which `select_action` answers from one observation."""
     if config.get("n_action_repeats", 1) > 1:
         return config["n_action_repeats"]
     names = "n_action_steps", "action_chunk_size", "chunk_size"
@@ -172,7 +172,7 @@ def _chunk_steps(config: Json) -> int:
 
 
 def _trained_cameras(config: Json, renames: dict[str, str], scales: _Statistics, dataset: Json) -> list[str]:
-    """The slots that training filled. One that is called empty may be among them."""
+    """Return the camera slots that training filled, which may include one that is called empty."""
     slots = [key for key, each in config["input_features"].items() if each["type"] == "VISUAL"]
     named = [key for key in slots if "empty_camera" not in key]
     if not renames and "empty_cameras" not in config:  # such a policy cannot do without a camera
@@ -191,7 +191,7 @@ def _size(found: _Statistics, key: str) -> int | None:
 
 
 def _camera_names(slots: list[str], renames: dict[str, str]) -> tuple[dict[str, str], dict[str, str]]:
-    """What to call each slot, and the dataset's other names for them.
+    """Return the name of each camera slot, and the dataset's other names for them.
 
     If the dataset calls one camera by another's slot, only its names are used, so that none has two meanings.
     """
@@ -216,7 +216,7 @@ def _statistics(folder: Path, steps: list[Json]) -> _Statistics:
 
 
 def _require_statistics(folder: Path, steps: list[Json], found: _Statistics, keys: list[str]) -> None:
-    """LeRobot would skip the scaling of a feature that has none."""
+    """Refuse a feature with no statistics, whose scaling LeRobot would skip."""
     for settings in (step["config"] for step in steps if step.get("registry_name") in _SCALING_STEPS):
         for key in (key for key in keys if key in settings["features"]):
             mode = settings["norm_map"].get(settings["features"][key]["type"])
@@ -257,10 +257,10 @@ def _absolute_range(step: Json, actions: np.ndarray | None, states: np.ndarray |
 
 
 def _dataset_info(folder: Path) -> Json:
-    """Most checkpoints name neither their joints nor their rate. Their dataset does, if it is at hand."""
+    """Return the training dataset's info, with the joints' names and the rate, if it is on this machine."""
     if (folder / DATASET_FILE).is_file():
         info = dict(read_json(folder / DATASET_FILE))
-        for feature in info["features"].values():  # in these files, even a move may end in ".pos"
+        for feature in info["features"].values():  # in these files, even a delta may end in ".pos"
             feature["names"] = list(map(joint_name, feature["names"]))
         return info
     try:

@@ -98,7 +98,7 @@ _callback: ContextVar[Callable[[CapturedDenoiser], None] | None] = ContextVar("c
 
 
 def intercept_euler_steps(policy: PreTrainedPolicy) -> None:
-    """Have its modules call `euler_integrate` through us. Only `InterceptedStages` is affected."""
+    """Route a policy's calls of `euler_integrate` through us. Only `InterceptedStages` is affected."""
     for name in {kind.__module__ for module in policy.modules() for kind in type(module).__mro__}:
         if vars(source := sys.modules[name]).get("euler_integrate") is euler_integrate:
             vars(source)["euler_integrate"] = _euler_integrate

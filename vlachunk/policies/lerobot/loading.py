@@ -37,7 +37,7 @@ _RANDOM_FILLS = ("normal_", "uniform_", "kaiming_uniform_")
 
 
 class WithoutRandomWeights(TorchFunctionMode):
-    """Large matrices start as NaN, which is quicker than drawing them, and shows any that is not loaded."""
+    """Fills large matrices with NaN, which is quicker than drawing them and shows any that is not loaded."""
 
     def __torch_function__(
         self, function: Callable[..., object], types: object, arguments: tuple = (), named: dict | None = None
@@ -100,7 +100,7 @@ def load_weights(
 def load_processors(
     folder: Path, config: PreTrainedConfig, device: torch.device
 ) -> tuple[PolicyProcessorPipeline, PolicyProcessorPipeline]:
-    """The preprocessor and the postprocessor, whichever devices they were saved with."""
+    """Load the preprocessor and the postprocessor, whichever devices they were saved with."""
     wanted: dict[str, dict[str, Any]] = {
         "pre": {
             "device_processor": {"device": str(device)},
@@ -149,7 +149,7 @@ def _is_missing_folder(name: object) -> bool:
 
 
 def _as_flags(folder: Path, overrides: Json) -> list[str]:
-    """LeRobot would answer an unknown one by printing its usage, and leaving the program."""
+    """Check the overrides and return them as flags. For an unknown one, LeRobot would exit the program."""
     kind = PreTrainedConfig.get_known_choices().get(read_json(folder / CONFIG_FILE)["type"])
     for name in overrides if kind else ():
         owner = kind
@@ -172,7 +172,7 @@ def as_checkpoint_error(folder: Path) -> Iterator[None]:
 
 @contextmanager
 def _no_larger_than_its_files(folder: Path) -> Iterator[None]:
-    """LeRobot builds whatever a config says before it reads a weight, so stop it before memory is filled."""
+    """Stop LeRobot from building a model far larger than its files, before memory runs out."""
     stored = sum(path.stat().st_size for path in folder.glob("model*.safetensors"))
     total = 0
 
@@ -188,14 +188,14 @@ def _no_larger_than_its_files(folder: Path) -> Iterator[None]:
 
 
 def _shortened(text: str) -> str:
-    """torch lists every weight that does not fit."""
+    """Shorten an error's text, since torch lists every weight that does not fit."""
     lines = [textwrap.shorten(line, _LONGEST_LINE, placeholder=" ...") for line in text.splitlines()]
     more = len(lines) - _MOST_LINES
     return " ".join(lines[:_MOST_LINES]) + (f" ({more} more lines like these.)" if more > 0 else "")
 
 
 def _cause(error: Exception) -> str:
-    """LeRobot wraps a tokenizer's failure, and advises flags of its own."""
+    """Describe why loading failed, with our own flag in place of LeRobot's advice."""
     if "trust_remote_code" not in str(error):
         return _shortened(f"{error} {error.__cause__ or ''}".strip())
     return (
@@ -217,7 +217,7 @@ def _require_weights(folder: Path, pattern: str) -> None:
 
 
 def _base_of(folder: Path, trust_remote_code: bool) -> Path:
-    """A LoRA fine-tune holds only its changes to another policy."""
+    """Return the folder of the policy on which a LoRA fine-tune is based."""
     _require_weights(folder, _ADAPTER_WEIGHTS)
     adapter = read_json(folder / _ADAPTER_CONFIG)
     try:
@@ -246,7 +246,7 @@ def _with_every_tensor(
     on_built: Callable[[PreTrainedPolicy], None],
     in_pieces: bool,
 ) -> Any:
-    """The pi0 family catches a failure to load, and returns random weights. So watch the loading itself."""
+    """Load a policy and raise any failure. The pi0 family would catch it and keep random weights."""
     outcomes: list[Exception | None] = []
 
     class Watched(policy_class):
@@ -279,7 +279,7 @@ def _with_every_tensor(
 
 
 def _read_large_parameters(policy: PreTrainedPolicy, folder: Path, mapped: Weights) -> Weights:
-    """Fill them from the policy's file, and return them to stand in for the `mapped` tensors of that file.
+    """Fill the large parameters from the file, and return them to replace the `mapped` tensors.
 
     A mapped file's pages count as the process's own until it is closed, so each tensor gets its own mapping.
     """
@@ -293,5 +293,5 @@ def _read_large_parameters(policy: PreTrainedPolicy, folder: Path, mapped: Weigh
 
 
 def _as_uncompiled(tensors: Weights) -> Weights:
-    """torch.compile puts this into the names of the modules that it wraps."""
+    """Remove the prefix that torch.compile adds to the names of the modules that it wraps."""
     return {name.replace("_orig_mod.", ""): value for name, value in tensors.items()}

@@ -105,7 +105,7 @@ class LeRobotModel(ChunkModel):
         return LeRobotSession(self.for_a_session())
 
     def for_a_session(self) -> Self:
-        """A policy that we do not know may remember anything, so later sessions share only its weights."""
+        """Return a model for one session. Any policy may keep state, so later ones share only its weights."""
         if not self._is_taken:
             self._is_taken = True
             return self
@@ -118,7 +118,7 @@ class LeRobotModel(ChunkModel):
             part.reset()
 
     def require_no_other_inputs(self) -> None:
-        """Training lists each of the dataset's columns, so only a trial shows whether the model reads one."""
+        """Refuse a policy that reads a column that we cannot give. Only a trial shows which it reads."""
         if not self.other_inputs:
             return
         try:
@@ -165,7 +165,7 @@ class LeRobotModel(ChunkModel):
         return torch.as_tensor(values).to(self.device)
 
     def batch(self, observation: Observation, task: str) -> Batch:
-        """What the policy takes, for a batch of one."""
+        """Return the policy's input, as a batch of one."""
         require_task(task, self.spec)
         count = self.spec.history
         batches = [self._prepare(each, task) for each in moments_of(observation, self.spec)]
@@ -180,7 +180,7 @@ class LeRobotModel(ChunkModel):
         return present | stacked | {f"{key}_is_pad": is_stand_in for key in keys}
 
     def processed(self, images: dict[str, np.ndarray], vectors: dict[str, np.ndarray], task: str) -> Batch:
-        """Through LeRobot's preprocessor. The images are [H, W, 3]. Both are by the policy's keys."""
+        """Run LeRobot's preprocessor on images [H, W, 3] and vectors, both by the policy's keys."""
         return self.before(prepare_observation_for_inference(images | vectors, self.device, task))
 
     def _prepare(self, observation: Observation, task: str) -> Batch:
@@ -190,7 +190,7 @@ class LeRobotModel(ChunkModel):
         return self.processed({self.camera_keys[name]: each for name, each in images.items()}, vectors, task)
 
     def _own_chunk_spec(self) -> ChunkPolicySpec | None:
-        """Of `predict_action_chunk`, or None if that needs what only `select_action` does."""
+        """Return the spec of `predict_action_chunk`, or None if only `select_action` can give actions."""
         config = self.config
         policy = self.policy
         if self.ensemble_coefficient is not None:
@@ -205,7 +205,8 @@ class LeRobotModel(ChunkModel):
             return None
 
     def _enable_rtc(self) -> Any:
-        """Real-time chunking is on wherever the policy has it, unless its config turns it off."""
+        """Turn real-time chunking on if the policy has it and its config allows. Return the execution mode.
+        """
         rtc = getattr(self.config, "rtc_config", None) or RTCConfig()
         mode = ExecutionMode(f"rtc_{rtc.mode}")
         if not (rtc.enabled and mode in self.chunk_spec.modes and supports_rtc_inference(self.policy)):
@@ -228,7 +229,7 @@ class LeRobotSession(ChunkSession):
 
 
 def stacked_batches(batches: list[Batch]) -> Batch:
-    """One batch of them all, with the instructions padded to one length."""
+    """Concatenate batches, with the instructions padded to one length."""
     stacked: Batch = {QUERIES: [query for each in batches for query in each[QUERIES]]}
     for key in (key for key, each in batches[0].items() if isinstance(each, Tensor) and each.ndim):
         rows = [each[key][0] for each in batches]

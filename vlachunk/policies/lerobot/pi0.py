@@ -109,7 +109,7 @@ class Pi05(Pi0):
         return torch.zeros(len(batch[OBS_LANGUAGE_TOKENS]), 1)
 
     def instruction(self, batch: Batch) -> Hashable:
-        """Its processor has rewritten the task, with the state after it."""
+        """Return the instruction without the state, which the processor has appended to it."""
         tasks = batch.get("task") or ()
         return tuple(each.rpartition(", State:")[0] for each in tasks) or super().instruction(batch)
 

@@ -1,4 +1,4 @@
-"""From a LeRobot policy's batch to its chunk: the interface, and a default on LeRobot's own code."""
+"""The interface of a sampler on torch, and a default that runs LeRobot's own code."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -98,7 +98,7 @@ class OwnSampler(StagedSampler):
 
     @cached_property
     def _layout_and_width(self) -> tuple[ChunkLayout, int]:
-        """The width is that of an action as the postprocessor takes it. Only a trial shows either."""
+        """The chunk's layout, and the width of an action for the postprocessor. A trial finds both."""
         with torch.random.fork_rng():
             context, actions = self.stages.run(self.stand_in(), None)
         assert actions is not None

@@ -41,7 +41,8 @@ class CachedWriter:
     lowered: LoweredModule | None = None  # which then runs the policy's linear and convolution layers
 
     def __init__(self, policy: PreTrainedPolicy, head: Tensor, batch: Batch, finish: Finish) -> None:
-        """`head` is what `output_weights` gave, in float32: bfloat16 would round logits into ties."""
+        """Start a request. `head` is `output_weights` in float32, as bfloat16 would round logits into ties.
+        """
         self._policy = policy
         self._head = head
         self._batch = batch
@@ -71,11 +72,11 @@ class CachedWriter:
         raise NotImplementedError
 
     def _prefill(self, ids: Tensor) -> Tensor:
-        """Features [1, n, width] of the prompt and then ids [1, m]. It starts the cache."""
+        """Start the cache, and return the features [1, n, width] of the prompt and then ids [1, m]."""
         raise NotImplementedError
 
     def _extend(self, ids: Tensor, written: int) -> Tensor:
-        """Features [1, m, width] of ids [1, m], which bring the output to `written` tokens."""
+        """Return the features [1, m, width] of ids [1, m], which bring the output to `written` tokens."""
         raise NotImplementedError
 
     def _ids(self, tokens: list[int]) -> Tensor:
@@ -83,7 +84,7 @@ class CachedWriter:
 
 
 class NatVlaWriter(CachedWriter):
-    """Its tokens count from the first action token, as it never writes another."""
+    """The writer for nat_vla. Its ids count from the first action token, as it never writes another."""
 
     def __init__(self, policy: PreTrainedPolicy, head: Tensor, batch: Batch, finish: Finish) -> None:
         super().__init__(policy, head, batch, finish)
@@ -93,7 +94,7 @@ class NatVlaWriter(CachedWriter):
         self._decoded: tuple[list[int], np.ndarray | None] = [], None
 
     def continue_from(self, continuation: Continuation) -> None:
-        """The chunk starts with the whole latents that cover the delay."""
+        """Start the chunk with the whole latents that cover the delay."""
         tokenizer = self._tokenizer
         (rest, _), delay, horizon = continuation
         covering = next((steps for steps in tokenizer.prefix_token_counts if steps >= delay), 0)
@@ -106,7 +107,7 @@ class NatVlaWriter(CachedWriter):
         return policy.vlm.lm_head.weight[policy.vocabulary.first_action_token :]
 
     def actions(self, tokens: list[int], done: bool) -> np.ndarray | None:
-        """Wider actions are written a group of joints at a time, so they do not stream."""
+        """Return the final steps. Actions wider than one group of joints do not stream."""
         tokenizer = self._tokenizer
         joints = self._policy.action_dim
         counts = (tokenizer.token_count(steps, joints) for steps in tokenizer.prefix_token_counts)
@@ -132,7 +133,7 @@ class NatVlaWriter(CachedWriter):
 
 
 class Pi0FastWriter(CachedWriter):
-    """Its tokens are compressed frequencies of the whole chunk, so nothing streams."""
+    """The writer for pi0_fast. Its tokens are frequencies of the whole chunk, so nothing streams."""
 
     def __init__(self, policy: PreTrainedPolicy, head: Tensor, batch: Batch, finish: Finish) -> None:
         super().__init__(policy, head, batch, finish)
@@ -240,14 +241,14 @@ class TokenModel(LeRobotModel):
 
 
 class LeRobotTokens(LeRobotSession):
-    """It starts a `TokenPolicy`'s writers."""
+    """Starts a `TokenPolicy`'s writers for one of LeRobot's token policies."""
 
     model: TokenModel
     draft: TokenDraft | None = None
 
     @torch.inference_mode()
     def own_chunk(self, observation: Observation, task: str) -> Chunk:
-        """By LeRobot's decoding, to compare with."""
+        """Return the chunk from LeRobot's own decoding, to compare with."""
         batch, _, anchor, *_ = self.model.prepare(observation, task, None)
         try:
             actions = self.model.policy.predict_action_chunk(batch)

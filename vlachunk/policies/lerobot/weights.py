@@ -28,7 +28,7 @@ from vlachunk.models.linear import Linear, Stored
 from vlachunk.policies.flow.network import DecoderLayer, Heads, LanguageModel, TimeInInput, VisionLayer
 from vlachunk.policies.stages import StageRunner
 
-_LEAST_SHARED = 2**24  # weights in one product, such as those of pi0's language model
+_LEAST_SHARED = 2**24  # weights in one matmul, such as those of pi0's language model
 _GATES = ("silu", "gelu_pytorch_tanh")  # the activations that every backend can gate with
 
 
@@ -44,7 +44,7 @@ class Part(NamedTuple):
 
     @property
     def precise(self) -> "Part":
-        """The same, for a layer that is sensitive to rounding."""
+        """The same part on the backend for layers that are sensitive to rounding."""
         return self._replace(backend=self.backend.precise)
 
 
@@ -55,7 +55,7 @@ class _Affine(NamedTuple):
 
 @dataclass(frozen=True)
 class WeightConverter:
-    """If it `owns` the policy, it frees LeRobot's matrices as it goes. If not, it shares the largest."""
+    """Converts a policy's layers. If it `owns` the policy, it frees LeRobot's matrices as it goes."""
 
     device: torch.device
     dtype: torch.dtype | None  # None rounds no more than LeRobot does
@@ -103,11 +103,11 @@ class WeightConverter:
         return ConvolutionWeights(filters, bias, pixels, *settings)
 
     def matrix(self, part: Part, *modules: nn.Module) -> Linear:
-        """One that gives the modules' outputs side by side."""
+        """Return one linear layer that concatenates the outputs of these modules."""
         return part.backend.linear(self._weights(part, list(map(self.take, modules))))
 
     def small(self, module: nn.Module) -> Linear:
-        """For float32 inputs."""
+        """Return a float32 linear layer that shares the module's weights."""
         return Stored(*_affine(module))
 
     def block(self, part: Part, heads: Heads, layer: Any, only_queries: bool = False) -> DecoderLayer:
@@ -135,7 +135,7 @@ class WeightConverter:
         frequencies: Tensor,
         state_in: nn.Module | None = None,
     ) -> LanguageModel:
-        """Of a Llama's or a Gemma's first `layers`."""
+        """Convert the first `layers` of a Llama or a Gemma."""
         part = self.part(stored_dtype(model), rows)
         heads = heads_of(model)
         last = model.layers[layers - 1].self_attn
@@ -159,7 +159,8 @@ class WeightConverter:
         return TimeInInput(action_in, width, periods, mix_in, mix_out, norms, size, self.device)
 
     def siglip(self, part: Part, tower: Any, embed_blank: Callable[[Any, Tensor], Tensor]) -> dict[str, Any]:
-        """The shared fields of a `VisionTower`. `embed_blank` runs the tower's embeddings on an image."""
+        """Return the shared fields of a `VisionTower`. `embed_blank` runs the tower's embeddings on an image.
+        """
         embeddings = deepcopy(tower.embeddings).float().requires_grad_(False)
         device = self.device
 
@@ -214,7 +215,7 @@ class WeightConverter:
 
 
 def norms_of(model: PreTrainedModel) -> list[Any]:
-    """A decoder's, in the order in which they run."""
+    """List a decoder's norms, in the order in which they run."""
     pairs = ((layer.input_layernorm, layer.post_attention_layernorm) for layer in model.layers)
     return [*(norm for pair in pairs for norm in pair), model.norm]
 
@@ -262,7 +263,7 @@ def _affine(module: Any) -> _Affine:
 
 @contextmanager
 def in_float32(root: nn.Module) -> Iterator[None]:
-    """Each layer's weights are widened only while it runs."""
+    """Run a module in float32 within the block. Each layer's weights are widened only while it runs."""
     stored = {each: each.data for each in root.parameters() if each.dtype in (torch.bfloat16, torch.float16)}
     # Buffers are reused. With a new one for each call, glibc's heap grew by 4 GB over one SmolVLA chunk.
     spare: defaultdict[tuple[torch.Size, torch.device], list[Tensor]] = defaultdict(list)

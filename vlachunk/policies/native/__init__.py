@@ -1,1 +1,1 @@
-"""The VLA, its action tokens, its draft policy and their checkpoints."""
+"""The token policy that `vlachunk train` makes, with its draft and its checkpoints."""

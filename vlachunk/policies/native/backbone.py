@@ -21,7 +21,7 @@ _AFTER_IMAGE = "<fake_token_around_image>"
 
 class Backbone(nn.Module):
     def __init__(self, config: "BackboneConfig", tokenizer_json: str | None = None) -> None:
-        """Its weights are only shapes, until `loaded`."""
+        """Build the layers. Their weights are only shapes until `loaded` is called."""
         super().__init__()
         whole = Idefics3Config(
             vision_config=config.vision.model_dump(),
@@ -40,17 +40,17 @@ class Backbone(nn.Module):
         return self.to(device, dtype).eval().requires_grad_(False)
 
     def see(self, images: Tensor, fast: bool) -> Tensor:
-        """uint8 [B, side, side, 3] to image tokens [B, n, hidden]. `fast` computes in bfloat16."""
+        """Encode uint8 images [B, side, side, 3] as tokens [B, n, hidden]. `fast` computes in bfloat16."""
         pixels = images.permute(0, 3, 1, 2).to(self.words.weight.dtype) / 127.5 - 1
         with torch.autocast(pixels.device.type, torch.bfloat16, enabled=fast):
             return self.connector(self.vision_model(pixels).last_hidden_state).to(pixels.dtype)
 
     def embed_all(self, sentences: Sequence[str]) -> Tensor:
-        """[n, 2 * hidden]: the mean of each sentence's words, then their maximum."""
+        """Return [n, 2 * hidden]: the mean of each sentence's word embeddings, and then their maximum."""
         return torch.stack([torch.cat([each.mean(0), each.amax(0)]) for each in map(self._words, sentences)])
 
     def prefix(self, views: Sequence[Tensor], task: str) -> Tensor:
-        """What the text tower reads first, [m, hidden], for each camera's image tokens [n, hidden]."""
+        """Return the text tower's prompt [m, hidden], for each camera's image tokens [n, hidden]."""
         before = self._words(_BEFORE_IMAGE)
         after = self._words(_AFTER_IMAGE)
         images = [part for view in views for part in (before, view.to(before), after)]

@@ -36,7 +36,7 @@ class Architecture(Settings):
     bins: int = Field(ge=3, le=4096)
     # Tokenized as positions, not offsets, and never relaxed. A recipe may leave them to the dataset.
     absolute_joints: tuple[str, ...] | None = None
-    difference_joints: tuple[str, ...] = ()  # whose actions are moves already, and are tokenized as they are
+    difference_joints: tuple[str, ...] = ()  # whose actions are deltas, and are tokenized as they are
     image_size: int | None = Field(None, ge=16, le=4096)  # a frame's longest side; a backbone's every side
     channels: Width
     feature_size: Width
@@ -63,7 +63,7 @@ class Architecture(Settings):
 
 
 class _Tower(Settings):
-    """Under the names that `transformers` uses."""
+    """A tower's sizes, under the names that `transformers` uses."""
 
     hidden_size: Width
     intermediate_size: Count
@@ -122,7 +122,7 @@ class PolicyConfig(Settings, JointLayout):
 
     @property
     def image_tokens(self) -> int:
-        """A backbone's, for each camera."""
+        """The number of a backbone's image tokens for each camera."""
         side = self.architecture.image_size or 0
         return (side // self.backbone.token_pixels) ** 2 if self.backbone else 0
 
@@ -173,17 +173,17 @@ def read_native_spec(folder: Path) -> PolicySpec:
 
 
 def thumbnail(image: np.ndarray) -> np.ndarray:
-    """uint8 [H, W, 3] to uint8 [SIDE, SIDE, 3]."""
+    """Shrink a uint8 image [H, W, 3] to [SIDE, SIDE, 3]."""
     return np.asarray(Image.fromarray(image).resize((SIDE, SIDE), Image.Resampling.BOX))
 
 
 def mean_view(images: Iterable[np.ndarray]) -> str:
-    """Their mean thumbnail, as a checkpoint stores it."""
+    """Return the mean thumbnail of some images, as a checkpoint stores it."""
     return np.mean([thumbnail(image) for image in images], axis=0).round().astype(np.uint8).tobytes().hex()
 
 
 def require_trained_views(pixels: Mapping[str, np.ndarray], views: Mapping[str, np.ndarray]) -> None:
-    """`pixels` is an episode's first frames, and `views` the thumbnails of training's, both by camera."""
+    """Refuse first frames that look turned, mirrored or swapped beside the training's thumbnails."""
     seen = {name: thumbnail(pixels[name]) for name in views}
     for name, view in views.items():
         frame = seen[name]

@@ -77,7 +77,7 @@ def prefixed(name: str, weights: Mapping[str, Tensor]) -> Weights:
 def read_observation(
     observation: Observation, config: "PolicyConfig"
 ) -> tuple[dict[str, np.ndarray], np.ndarray]:
-    """The images, uint8 [H, W, 3] by camera, and the state, float32 [joints]."""
+    """Return the images, uint8 [H, W, 3] by camera, and the state, float32 [joints]."""
     keys = list(config.state) if config.names_its_joints else None
     spec = PolicySpec(len(config.state), state_keys=keys, cameras=config.cameras)
     images, state = read_inputs(observation, spec, config.state)
@@ -85,7 +85,7 @@ def read_observation(
 
 
 def resized(image: np.ndarray, size: "Architecture") -> np.ndarray:
-    """uint8 [H, W, 3] as the network takes it, in training too: square for a backbone, else only shrunk."""
+    """Resize a uint8 image [H, W, 3] for the network: to a square for a backbone, and otherwise only down."""
     side = size.image_size
     longest = max(image.shape[:2])
     if not side or (longest <= side and not size.backbone):
@@ -110,7 +110,7 @@ class SentenceEncoder:
         return self._stored[sentence] if sentence in self._stored else self._embed_new(sentence)
 
     def load_now_or_never(self) -> None:
-        """For a server, where waiting for the Hub on one robot's behalf would stall the others."""
+        """Load the model now or never, since a server must not stall all robots to wait for the Hub."""
         try:
             self.embed_all(["Go."])
         except VlachunkError as error:
@@ -119,7 +119,7 @@ class SentenceEncoder:
 
     @torch.no_grad()
     def embed_all(self, sentences: Sequence[str]) -> Tensor:
-        """float32 [n, 2 * width]: the last layer's mean over tokens, then the first layer's maximum.
+        """Return float32 [n, 2 * width]: the last layer's mean over tokens, then the first layer's maximum.
 
         The mean is the usual sentence embedding, but it barely tells near-antonyms such as "left" and
         "right" apart. The early maximum keeps each word distinct, however long the sentence is.
@@ -180,7 +180,7 @@ class VlaModel:
         dtype: torch.dtype,
         fixed_shapes: bool | None = None,
     ) -> None:
-        """`dtype` is the decoder's and the vision tower's. The small layers stay in float32 at least.
+        """Load the decoder and the vision tower in `dtype`. The small layers stay in float32 at least.
 
         With `fixed_shapes`, as on CUDA by default, a lone request runs on a `FixedShapeTarget`.
         """
@@ -215,7 +215,7 @@ class VlaModel:
         self._lent = Lock()
 
     def encode(self, images: dict[str, np.ndarray], state: np.ndarray, task: str) -> Encoded:
-        """What `read_observation` returned, as the decoder and the draft take it."""
+        """Encode the result of `read_observation` for the decoder and the draft."""
         return self.encode_all([self.embed(images, state, task)])[0]
 
     @torch.inference_mode()
@@ -249,7 +249,7 @@ class VlaModel:
             self._sentences.load_now_or_never()
 
     def target(self, *rows: Encoded) -> LlamaTarget:
-        """The decoder with an empty cache of its own, and a row for each observation."""
+        """Return the decoder with an empty cache, and a row for each observation."""
         context = self.contexts(rows)
         target = LlamaTarget(self.decoder, *context.shape[:2])
         target.context = context
@@ -257,7 +257,8 @@ class VlaModel:
 
     @contextmanager
     def lend(self, *rows: Encoded) -> Iterator[Target]:
-        """The one fixed-shape target if it is free and the request fits, or else a new `target`."""
+        """Yield the one fixed-shape target if it is free and the request fits, and otherwise a new `target`.
+        """
         fixed = self._fixed
         length = len(rows[0].prompt) + self.config.chunk_tokens
         if fixed and len(rows) == 1 and length <= fixed.capacity and self._lent.acquire(blocking=False):
@@ -271,7 +272,7 @@ class VlaModel:
 
     @cached_property
     def pass_s(self) -> CostCurve:
-        """A round's, measured on first use."""
+        """The cost of a round in seconds, which is measured on first use."""
         width = self.decoder.shape.hidden_size
         like = self._context.slots
         nothing = Encoded(like.new_zeros(1, self.config.architecture.feature_size), like.new_zeros(0, width))
@@ -281,7 +282,7 @@ class VlaModel:
 
     @torch.inference_mode()
     def contexts(self, rows: Sequence[Encoded]) -> Tensor:
-        """[rows, positions, hidden]"""
+        """Return each row's context, [rows, positions, hidden]."""
         contexts = self._context(torch.cat([row.features for row in rows]))
         if self._backbone:
             joined = [torch.cat([row.prefix, context]) for row, context in zip(rows, contexts, strict=True)]

@@ -44,7 +44,7 @@ class CameraEncoder(nn.Module):
             nn.init.kaiming_normal_(conv.weight)
 
     def forward(self, image: Tensor, task: Tensor, fast: bool) -> Tensor:
-        """uint8 [B, H, W, 3] and [B, task], to [B, output_size]. `fast` convolves in bfloat16."""
+        """Encode uint8 [B, H, W, 3] and [B, task] as [B, output_size]. `fast` convolves in bfloat16."""
         x = image.permute(0, 3, 1, 2).to(task.dtype) / 64 - 2
         with torch.autocast(x.device.type, torch.bfloat16, enabled=fast):
             scale, shift = self.film(task)[:, :, None, None].chunk(2, dim=1)
@@ -74,13 +74,13 @@ class TokenReader(nn.Module):
         self.output_size = tokens * channels
 
     def forward(self, view: Tensor, task: Tensor, fast: bool) -> Tensor:
-        """[B, tokens, width] and [B, task], to [B, output_size]."""
+        """Encode [B, tokens, width] and [B, task] as [B, output_size]."""
         scale, shift = self.film(task)[:, None].chunk(2, dim=-1)
         return silu(torch.addcmul(shift, self.inner((view - self.mean) / self.std), 1 + scale)).flatten(1)
 
 
 class ObservationEncoder(nn.Module):
-    """Pixels, joint state and a sentence embedding, to one feature vector."""
+    """Encodes the pixels, the joint state and a sentence embedding as one feature vector."""
 
     state_mean: Tensor
     state_std: Tensor
@@ -118,7 +118,7 @@ class ObservationEncoder(nn.Module):
     def forward(
         self, images: Mapping[str, Tensor], state: Tensor, text: Tensor, fast: bool = False
     ) -> Tensor:
-        """Views by camera, [B, state] and [B, text_size], to [B, feature_size].
+        """Encode the views by camera, [B, state] and [B, text_size] as [B, feature_size].
 
         A view is uint8 [B, H, W, 3], or a backbone's image tokens.
         """
@@ -145,7 +145,7 @@ class ContextProjection(nn.Module):
         self.slots = nn.Parameter(0.5 * torch.randn(config.chunk_tokens, width))
 
     def forward(self, features: Tensor) -> Tensor:
-        """[B, feature_size] to [B, PROMPT_TOKENS - 1 + chunk_tokens, hidden_size]."""
+        """Project [B, feature_size] to [B, PROMPT_TOKENS - 1 + chunk_tokens, hidden_size]."""
         projected = self.project(features).unflatten(1, (sum(self._parts), -1))
         prefix, steps, joints = projected.split(self._parts, 1)
         return torch.cat([prefix, (steps[:, :, None] + joints[:, None]).flatten(1, 2) + self.slots], dim=1)
@@ -173,20 +173,21 @@ class NativeDraftNetwork(nn.Module):
         self.head = nn.Linear(hidden_size, config.chunk_tokens + int(self.is_absolute.sum()) * _DRAFT_BASIS)
 
     def forward(self, features: Tensor) -> tuple[Tensor, Tensor]:
-        """Each token's place in bins [B, chunk_tokens], and logits for the absolute ones [B, n, bins]."""
+        """Return each token's place in bins [B, chunk_tokens], and the absolute joints' logits [B, n, bins].
+        """
         output = self.head(self.trunk(features))
         count = len(self.is_absolute)
         weights = output[:, count:].unflatten(1, (-1, _DRAFT_BASIS))
         return (output[:, :count] / 8 + 0.5) * (self.bins - 1), weights @ self.basis.T
 
     def guess(self, features: Tensor) -> Tensor:
-        """int64 [B, chunk_tokens]."""
+        """Return the guessed tokens, int64 [B, chunk_tokens]."""
         places, logits = self(features)
         offsets = places.round().clamp(0, self.bins - 1).long()
         return offsets.masked_scatter(self.is_absolute, logits.argmax(-1))
 
 
 def bin_basis(bins: int, size: int) -> Tensor:
-    """Cosines of rising frequency over the bins, [bins, size]. They make neighbouring bins alike."""
+    """Return cosines of rising frequency over the bins, [bins, size], which make neighbouring bins alike."""
     order = torch.arange(size)
     return torch.cos(torch.pi * torch.linspace(0, 1, bins)[:, None] * (order + 1)) / (1 + order / 4).sqrt()

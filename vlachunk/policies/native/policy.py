@@ -45,7 +45,7 @@ class VlaPolicy(TokenSession):
         first_guess: FirstGuess | None = None,
         depth: int | str = DYNAMIC,
     ) -> None:
-        """The first guess defaults to the trained draft's, or without one to standing still."""
+        """Set up decoding. The first guess defaults to the trained draft's, or else to standing still."""
         require_choice("decoding", decoding, DECODINGS)
         super().__init__(decoding, depth, range(1, len(PROMPT) + model.config.chunk_tokens + 1))
         if decoding == "draft" and model.draft is None:
@@ -67,7 +67,7 @@ class VlaPolicy(TokenSession):
 
     @torch.inference_mode()
     def first_guesses(self, features: list[Tensor], states: list[np.ndarray]) -> list[list[int]]:
-        """For each request's features [1, feature_size] and state."""
+        """Guess each request's tokens, from its features [1, feature_size] and its state."""
         if self.decoding == "plain":
             return [[] for _ in states]
         if self.uses_draft and self.model.draft:
@@ -112,7 +112,7 @@ class _Joiner(NamedTuple):
 
 
 class VlaBatcher(TokenBatcher):
-    """This policy remembers nothing of an episode, so one `VlaPolicy` stands for every job's session."""
+    """Batches our token policy. That remembers nothing, so one `VlaPolicy` serves every job."""
 
     def __init__(self, policy: VlaPolicy, most: int) -> None:
         super().__init__(policy, most)

@@ -12,7 +12,7 @@ _SPANS_AWAY = 5
 
 
 def stand_in_names(count: int) -> tuple[str, ...]:
-    """For a dataset that does not name its joints."""
+    """Return names for the joints of a dataset that does not name them."""
     return tuple(f"joint_{index}" for index in range(count))
 
 
@@ -53,16 +53,16 @@ class JointLayout:
 
     @property
     def state_columns(self) -> list[int]:
-        """Where the state holds each joint; 0 for one that it does not measure."""
+        """Each joint's index in the state, or 0 if it is not measured."""
         return [self.state.index(joint) if joint in self.state else 0 for joint in self.joints]
 
     def resting_pose(self, state: np.ndarray) -> np.ndarray:
-        """The action [joints] that stands still: a joint's measured position, or else zero."""
+        """Return the action [joints] that stands still: a joint's measured position, or else zero."""
         return state[self.state_columns] * (np.array(self.is_measured) & ~np.array(self.is_difference))
 
 
 class ActionTokenizer:
-    """Even bins over a range for each step and joint, [steps, joints].
+    """Turns actions into even bins, over a range for each step and joint.
 
     A token is an offset from the joint's measured position where `is_offset` [joints], or else the action.
     `columns` [joints] says where the state holds each joint, if not in their own order.
@@ -92,7 +92,7 @@ class ActionTokenizer:
         bins: int,
         columns: list[int] | None = None,
     ) -> Self:
-        """Ranges that cover chunks [n, steps, joints] predicted from states [n, state], bar outliers."""
+        """Fit ranges to chunks [n, steps, joints] and their states [n, state], leaving out outliers."""
         # An episode's last action fills the rest of its chunks, so a glitch there is repeated.
         values = without_outliers(chunks - _anchor(states, np.array(is_offset), columns), chunks.shape[1])
         low, high = np.nanquantile(values, _RANGE_QUANTILES, axis=0).astype(np.float32)
@@ -100,14 +100,14 @@ class ActionTokenizer:
         return cls(low, np.maximum(high, low + least_span), is_offset, bins, columns)
 
     def encode(self, actions: np.ndarray, state: np.ndarray) -> np.ndarray:
-        """First steps [..., steps, joints] and their state [..., joints], to [..., steps * joints]."""
+        """Encode a chunk's first steps [..., steps, joints] as tokens [..., steps * joints]."""
         steps, joints = actions.shape[-2:]
         above = actions - _anchor(state, self._is_offset, self._columns) - self.low[:steps]
         bins = (above) / self._bin_width[:steps]
         return bins.round().clip(0, self.bins - 1).astype(np.int64).reshape(*bins.shape[:-2], steps * joints)
 
     def decode(self, tokens: list[int], state: np.ndarray) -> np.ndarray:
-        """The whole steps among a chunk's first tokens, as actions float32 [steps, joints]."""
+        """Decode the whole steps among a chunk's first tokens, as float32 actions [steps, joints]."""
         joints = len(self._is_offset)
         steps = len(tokens) // joints
         bins = np.array(tokens[: steps * joints], np.float32).reshape(steps, joints)
@@ -116,12 +116,12 @@ class ActionTokenizer:
 
 
 def _anchor(state: np.ndarray, is_offset: np.ndarray, columns: list[int] | None) -> np.ndarray:
-    """What each joint's tokens count from, [..., 1, joints], for states [..., state]."""
+    """Return what each joint's tokens count from, [..., 1, joints], for states [..., state]."""
     return (state[..., columns or slice(None)] * is_offset)[..., None, :]
 
 
 def fences(values: np.ndarray, repeats: int = 1) -> tuple[np.ndarray, np.ndarray]:
-    """For values [n, ...], the lowest and highest that are no outliers. A glitch occurs `repeats` times."""
+    """Return the bounds past which values [n, ...] are outliers. A glitch may occur `repeats` times."""
     ranked = np.sort(values, axis=0)
     count = len(values)
     tail = max(int(_TAIL_SHARE * count), min(repeats + 1, count // 10))
@@ -135,6 +135,6 @@ def fences(values: np.ndarray, repeats: int = 1) -> tuple[np.ndarray, np.ndarray
 
 
 def without_outliers(values: np.ndarray, repeats: int = 1) -> np.ndarray:
-    """With NaN in their place."""
+    """Replace outliers with NaN."""
     low, high = fences(values, repeats)
     return np.where((low <= values) & (values <= high), values, np.nan)

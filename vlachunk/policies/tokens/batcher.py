@@ -1,4 +1,4 @@
-"""From requests to growing chunks, at a depth that pays. Every token policy decodes here."""
+"""Batched decoding of requests into growing chunks, which every token policy uses."""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -27,13 +27,13 @@ type ToActions = Callable[[list[int], bool], np.ndarray | None]
 
 class GrowingChunk:
     def __init__(self, to_actions: ToActions, drafts: Callable[[], int], lossy: bool) -> None:
-        """`drafts` counts the draft's passes so far."""
+        """Start an empty chunk. `drafts` returns the number of the draft's passes so far."""
         self._to_actions = to_actions
         self._drafts = drafts
         self._chunk = Chunk(_NOTHING, 0, lossy=lossy)
 
     def add(self, verified: Verified) -> Chunk | None:
-        """The chunk, if these tokens finish it or add a step."""
+        """Add verified tokens, and return the chunk if they finish it or add a step."""
         before = self._chunk
         tokens = (*before.tokens, *verified.tokens)
         rounds = before.rounds
@@ -51,7 +51,7 @@ class GrowingChunk:
 
 class TokenSession(Session):
     def __init__(self, decoding: str, depth: int | str, pass_sizes: Sequence[int]) -> None:
-        """`pass_sizes` are the counts of tokens at which an assumed cost is read, up to the longest pass."""
+        """Take the `pass_sizes`, in tokens, at which an assumed cost is read, up to the longest pass."""
         require_depth(depth)
         self.decoding = decoding
         self._pass_sizes = tuple(pass_sizes)
@@ -71,12 +71,13 @@ class TokenSession(Session):
         self._dynamic = DynamicDepth(CostCurve(sizes, tuple(map(pass_cost, sizes)))) if pass_cost else None
 
     def depth_limits(self, sequences: Sequence[SequenceState]) -> list[int]:
-        """The most to draft for each of those that share a pass. Call `steered` first."""
+        """Return the most tokens to draft for each sequence of a pass. Call `steered` first."""
         share = self._dynamic.share_of_a_pass(len(sequences)) if self._adapts and self._dynamic else math.inf
         return [int(min(self._depth, share))] * len(sequences)
 
     def steered(self, drafter: StepwiseDrafter, measured: Callable[[], CostCurve]) -> Drafter | None:
-        """`measured` gives this machine's cost of a pass, and is called only if that is needed."""
+        """Return the drafter with its depth control. `measured` gives the cost of a pass, if that is needed.
+        """
         if not self._adapts:
             return None if self.decoding == "plain" else drafter
         self._dynamic = self._dynamic or DynamicDepth(measured())
@@ -100,7 +101,7 @@ class _Row(NamedTuple):
 
 
 class TokenBatcher:
-    """Requests that share a target's passes, and join or leave between them. A subclass seats them."""
+    """Lets requests share a target's passes, and join or leave between them. A subclass admits them."""
 
     def __init__(self, session: TokenSession, most: int) -> None:
         self.running: dict[Job, int] = {}  # its row
@@ -131,7 +132,7 @@ class TokenBatcher:
         self._target = None
 
     def _admit(self, joining: Sequence[Job]) -> Iterator[Outcome]:
-        """See that there is a target and a drafter, and `_begin` each job on a free row."""
+        """Make sure that there is a target and a drafter, and `_begin` each job on a free row."""
         raise NotImplementedError
 
     def _begin(self, job: Job, sequence: SequenceState, chunk: GrowingChunk) -> Iterator[Outcome]:

@@ -42,7 +42,8 @@ class TokenDraftConfig(Settings):
 
 
 class TokenDraft(nn.Module):
-    """It knows only the tokens that the target has written, a small part of a language model's."""
+    """A recurrent draft. It knows only the tokens that the target has written, and not the whole vocabulary.
+    """
 
     vocabulary: Tensor  # rising
 
@@ -59,11 +60,11 @@ class TokenDraft(nn.Module):
         self.head = nn.Linear(size, config.tokens)
 
     def index(self, tokens: Tensor) -> Tensor:
-        """In `vocabulary`. A token that it lacks counts as the next that it has."""
+        """Return each token's index in `vocabulary`. An unknown token counts as the next known one."""
         return torch.searchsorted(self.vocabulary, tokens.contiguous()).clamp(max=self.config.tokens - 1)
 
     def forward(self, features: Tensor, tokens: Tensor, positions: Tensor) -> Tensor:
-        """Logits [B, n, tokens] for what follows each of tokens [B, n].
+        """Return the logits [B, n, tokens] for what follows each of `tokens` [B, n].
 
         The target chose the first of them, at `positions` [B], from `features` [B, feature_size].
         """
@@ -77,7 +78,8 @@ class TokenDraft(nn.Module):
     def guess(
         self, features: Tensor, written: Sequence[int], most: int, stops: Collection[int]
     ) -> list[tuple[int, float]]:
-        """The next tokens, each with its probability. It runs on the CPU, where a step needs no waiting."""
+        """Return the next tokens, each with its probability. It runs on the CPU, so a step needs no waiting.
+        """
         state, context = self.read(features.to("cpu", torch.float32)[None]).chunk(2, dim=1)
         index = self.index(torch.tensor(written[-1:]))
         all_right = 1.0
@@ -100,7 +102,7 @@ def save_token_draft(draft: TokenDraft, folder: Path, held_out: Json) -> None:
 
 
 def load_token_draft(folder: Path) -> TokenDraft | None:
-    """The one in a policy's folder, if there is one."""
+    """Load the draft in a policy's folder, or return None if there is none."""
     if not (folder / DRAFT_FOLDER).exists():
         return None
     config, sha256 = read_config(folder / DRAFT_FOLDER, _KIND, TokenDraftConfig)
@@ -114,7 +116,7 @@ def load_token_draft(folder: Path) -> TokenDraft | None:
 
 
 class ChunkDrafter(StepwiseDrafter):
-    """For one sequence at a time, from chunk to chunk."""
+    """Drafts for one sequence at a time, and remembers the last chunk."""
 
     def __init__(self, trained: TokenDraft | None) -> None:
         self.earlier: Sequence[int] = ()  # the last chunk's tokens, or a guess at the first's
@@ -162,7 +164,7 @@ class ChunkDrafter(StepwiseDrafter):
 
 
 def _after_match(earlier: Sequence[int], written: list[int]) -> Sequence[int]:
-    """What followed the longest, then nearest, match of `written`'s end. Compression shifts tokens."""
+    """Return what followed the longest, nearest match of `written`'s end, since compression shifts tokens."""
 
     def match(end: int) -> int:
         most = min(_LONGEST_MATCH, end, len(written))

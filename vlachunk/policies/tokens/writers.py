@@ -35,14 +35,14 @@ class Writer(Protocol):
     budget: int  # the most tokens in a chunk
 
     def logits(self, tokens: list[int], first: int) -> Tensor:
-        """In one pass, [len(tokens) + 1 - first, vocabulary]: for tokens[first:], then for the next token.
+        """Return [len(tokens) + 1 - first, vocabulary] in one pass: for tokens[first:], and the next token.
 
         After the first call, `first` is 1 or more and never falls, and tokens[: first - 1] are as they were.
         """
         ...
 
     def actions(self, tokens: list[int], done: bool) -> np.ndarray | None:
-        """[steps, joints]. Before `done`, only the steps that no later token can change, or None."""
+        """Return the actions [steps, joints]. Before `done`, return only the final steps, or None."""
         ...
 
 
@@ -57,7 +57,10 @@ class WriterTarget:
         self._read: list[int] = []
 
     def request(self, samples: bool = True) -> DecodeRequest:
-        """If it `samples` at a temperature, the seed comes from torch's generator, as LeRobot's does."""
+        """Return the writer's request.
+
+        If it samples, the seed comes from torch's generator, as LeRobot's does.
+        """
         writer = self.writer
         temperature = getattr(writer, "temperature", 0.0) if samples else 0.0
         return DecodeRequest(
@@ -103,7 +106,7 @@ class WriterTarget:
 
 
 def require_exact(fresh: Callable[[], WriterTarget], drafts: bool) -> None:
-    """`fresh` starts the same request anew. Without `drafts`, only the tokenizer matters."""
+    """Check that a writer can be verified exactly. `fresh` starts the same request again."""
     stepwise = fresh()
     request = stepwise.request(samples=False)
     tokens = list(request.forced)
@@ -142,7 +145,7 @@ def measure_pass_s(target: WriterTarget) -> CostCurve:
 
 
 class _SamePlace:
-    """Every pass follows the first token, so that no timing includes the prompt."""
+    """A target whose every pass follows the first token, so that no timing includes the prompt."""
 
     def __init__(self, target: WriterTarget, written: list[int]) -> None:
         self._target = target
@@ -156,11 +159,11 @@ class _SamePlace:
         return [logits], [logits[:, :0]]
 
     def rollback(self, row: int, length: int) -> None:
-        """The writer does so itself."""
+        """Do nothing, because the writer rolls back by itself."""
 
 
 def _require_same_logits(target: WriterTarget, tokens: list[int], start: int, expected: Tensor) -> None:
-    """Through a draft whose second half is wrong, and the rollback after it."""
+    """Check the logits through a draft whose second half is wrong, and the rollback after it."""
     right = (len(expected) - 1) // 2
     drafted = tokens[: start + right] + _runners_up(expected[right:-1])
     first = target.logits(drafted, start)[: right + 1].clone()
@@ -208,7 +211,7 @@ class TokenPolicy(TokenSession):
     batches = False  # a writer has one row
 
     def __init__(self, start: Start, decoding: str = "exact", *, depth: int | str = DYNAMIC) -> None:
-        """`start(observation, task, committed)` returns a writer for that request: see docs/tokens.md.
+        """Make a policy from `start(observation, task, committed)`, which returns a writer for a request.
 
         `decoding` is "exact" or "plain". `depth` is the tokens to draft a round: a number, or "dynamic".
         """
@@ -229,7 +232,7 @@ class TokenPolicy(TokenSession):
 
 
 class _WriterBatcher(TokenBatcher):
-    """A writer is a target of one row."""
+    """Runs a writer as a target of one row."""
 
     _session: TokenPolicy
     _given: np.ndarray | None = None  # the rows so far

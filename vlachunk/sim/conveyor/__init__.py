@@ -1,1 +1,1 @@
-"""An arm sorts cubes off a belt. Its cameras need no OpenGL."""
+"""A scene in which an arm sorts cubes from a conveyor belt. Its cameras need no OpenGL."""

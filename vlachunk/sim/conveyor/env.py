@@ -25,7 +25,7 @@ _ROUNDING_STEPS = 1e-3
 
 
 class ConveyorSortEnv(LazyEnv):
-    """Actions are absolute joint targets at 30 Hz, float32 [6]. The reward is 1 on success."""
+    """The sorting task. Actions are joint positions at 30 Hz, float32 [6], and the reward is 1 on success."""
 
     metadata = {  # noqa: RUF012
         "render_modes": ["rgb_array"],
@@ -81,7 +81,7 @@ class ConveyorSortEnv(LazyEnv):
 
 
 class SimulatedArm(SimulatedRobot):
-    """LeRobot's robot interface, without importing LeRobot.
+    """The simulated arm with LeRobot's robot interface. It does not import LeRobot.
 
     While connected, physics follows the clock whether or not a command arrives: each call first simulates
     the time since the last, under the command that stood meanwhile.
@@ -92,7 +92,7 @@ class SimulatedArm(SimulatedRobot):
     def __init__(self, seed: int | None = 0, clock: Clock | None = None) -> None:
         self._clock = clock or WallClock()
         self._sorting = SortingTask()
-        self._origin_s: float | None = None  # when physics step 0 was; None while disconnected
+        self._origin_s: float | None = None  # the time of physics step 0; None while disconnected
         self.reset(seed)
 
     def reset(self, seed: int | None = None, options: EnvOptions | None = None) -> None:
@@ -102,7 +102,7 @@ class SimulatedArm(SimulatedRobot):
 
     @property
     def sorting(self) -> SortingTask:
-        """The episode as it stands now."""
+        """The current episode, simulated up to the present time."""
         if self._origin_s is not None:
             due = int((self._clock.now() - self._origin_s) * RATE_HZ * STEPS_PER_TICK + _ROUNDING_STEPS)
             self._sorting.advance(due - self._sorting.steps)

@@ -1,4 +1,4 @@
-"""The conveyor's demonstrations: a scripted expert's, pushed off course now and then.
+"""A scripted expert for the conveyor, which is sometimes pushed off course to make better demonstrations.
 
 It reads the cube's true position. Its plan depends on the present state alone, and assumes the middle belt
 speed, because a policy cannot see the true one. So any frame can be labelled, however the arm got there, and
@@ -32,13 +32,13 @@ _CUBE_OFFSET = "cube_offset"  # metres from the grasp point to the named cube
 # Once a mistake has lost the cube, more frames teach nothing.
 _MAX_FRAMES = 120
 _ON_TABLE_BELOW_M = 0.015
-_DISTURBANCE_CHANCE = 0.05  # a tick
+_DISTURBANCE_CHANCE = 0.05  # in each tick
 _DISTURBANCE_TICKS = (3, 10)
 _PUSH_DEGREES = np.array([3.0, 3.0, 3.0, 2.5, 4.0, 0.0])
 
 
 def expert_plan(task: SortingTask, steps: int, goal: Goal | None = None) -> np.ndarray:
-    """Joint targets for the next ticks, float32 [steps, 6], from a simple model of the arm and the cube."""
+    """Return the next joint targets, float32 [steps, 6], from a simple model of the arm and the cube."""
     world = task.world
     goal = goal or task.goal
     hand = world.grasp_point
@@ -90,7 +90,7 @@ def _carry(hand: np.ndarray, destination: np.ndarray) -> np.ndarray:
 
 
 def _lead(hand: np.ndarray, over: np.ndarray, z: float) -> np.ndarray:
-    """How far ahead of the hand to command it [3], to approach height `z` above the point `over`."""
+    """Return the command's offset [3] from the hand, to approach height `z` above the point `over`."""
     lead = _GAIN * (np.array([over[0], over[1], z]) - hand)
     lead[:2] /= math.hypot(1, math.hypot(*lead[:2]) / _MAX_LEAD_M)
     lead[2] /= math.hypot(1, lead[2] / _MAX_VERTICAL_LEAD_M)
@@ -144,7 +144,7 @@ def _is_dropped(task: SortingTask) -> bool:
 
 
 def _disturb(task: SortingTask, rng: np.random.Generator) -> Iterator[np.ndarray]:
-    """The actions of one mistake that a learner might make, so that the dataset shows the way back."""
+    """Yield the actions of one mistake that a policy might make, so that the dataset shows a recovery."""
     ticks = int(rng.integers(*_DISTURBANCE_TICKS))
     kind = rng.choice(["push", "other_goal", "stall", "close_early"], p=[0.55, 0.2, 0.1, 0.15])
     if kind == "push":

@@ -46,10 +46,10 @@ class ConveyorRobot(SimulatedArm, Robot):
         return True
 
     def calibrate(self) -> None:
-        """Simulated joints have no offsets to find."""
+        """Do nothing, as simulated joints have no offsets."""
 
     def configure(self) -> None:
-        """Simulated servos have no settings to write."""
+        """Do nothing, as simulated servos have no settings."""
 
 
 @EnvConfig.register_subclass("vlachunk_conveyor")
@@ -129,7 +129,7 @@ class _Bus:
         return nullcontext()
 
     def write(self, *setting: object) -> None:
-        """Simulated servos have no gains or modes to set."""
+        """Do nothing, as simulated servos have no gains or modes."""
 
     configure_motors = set_operating_mode = write
 

@@ -18,7 +18,7 @@ _INK, _FONT_SIZE = "#14171c", 13
 
 
 class Spectator:
-    """Draws the fixed scenery once; for each frame, only the pixels that a moving part can cover or shade."""
+    """A renderer that draws the fixed scenery once, and then only the pixels that a moving part affects."""
 
     def __init__(self, model: mujoco.MjModel, height: int = 300, width: int = 400) -> None:
         self._model = model
@@ -42,7 +42,7 @@ class Spectator:
         self._lamp_rays = (lamp_rays / np.linalg.norm(lamp_rays, axis=1, keepdims=True)).astype(np.float32)
 
     def render(self, snapshot: Snapshot) -> np.ndarray:
-        """uint8 [height, width, 3]."""
+        """Return the view as uint8 [height, width, 3]."""
         self._data.qpos[:] = snapshot.qpos
         mujoco.mj_kinematics(self._model, self._data)
         mujoco.mj_comPos(self._model, self._data)
@@ -60,19 +60,19 @@ class Spectator:
         return np.array(image.filter(ImageFilter.SMOOTH))
 
     def pixel_of(self, point: np.ndarray) -> tuple[int, int]:
-        """The column and row nearest to where a point [3] in the scene appears."""
+        """Return the column and row nearest to where a point [3] in the scene appears."""
         row, column = divmod(int((self._rays @ (point - self._eye)).argmax()), self.shape[1])
         return column, row
 
     def _near_moving(self, origin: np.ndarray, rays: np.ndarray) -> np.ndarray:
-        """Which unit rays [n, 3] from `origin` meet the bounding sphere of a moving geom."""
+        """Return which unit rays [n, 3] from `origin` meet the bounding sphere of a moving geom."""
         centres = self._data.geom_xpos[self._moving] - origin
         radii = self._model.geom_rbound[self._moving]
         tangents = np.sqrt((np.square(centres).sum(1) - np.square(radii)).clip(1e-9))
         return ((centres / tangents[:, None]).astype(rays.dtype) @ rays.T > 1).any(axis=0)
 
     def _trace(self, model: mujoco.MjModel, rays: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """For each ray from the eye: its geom [n], the point hit [n, 3], and the light there [n]."""
+        """Return each ray's geom [n], the point that it hits [n, 3], and the light there [n]."""
         geoms, distances = cast_rays(model, self._data, self._eye, rays)
         points = self._eye + rays * distances[:, None]
         normals = self._normals(geoms, points)
@@ -86,7 +86,7 @@ class Spectator:
         return geoms, points, np.where(geoms < 0, 1, light).astype(np.float32)
 
     def _normals(self, geoms: np.ndarray, points: np.ndarray) -> np.ndarray:
-        """Unit normals [n, 3] of the scene's planes, boxes and cylinders."""
+        """Return unit normals [n, 3] of the scene's planes, boxes and cylinders."""
         normals = np.tile([0.0, 0.0, 1.0], (len(geoms), 1))
         for geom in np.flatnonzero(np.bincount(geoms + 1)[1:]):
             kind = self._model.geom_type[geom]

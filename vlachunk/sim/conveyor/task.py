@@ -103,7 +103,7 @@ _PLACES = (
 
 
 def paraphrases(goal: Goal) -> list[str]:
-    """The wordings of a goal that training draws from."""
+    """Return the wordings of a goal that training draws from."""
     return [
         goal.phrase(sentence.format(cube=cube, place=place))
         for sentence, cube, place in product(_SENTENCES, _CUBES, _PLACES)
@@ -111,14 +111,14 @@ def paraphrases(goal: Goal) -> list[str]:
 
 
 class SortingTask:
-    """One episode at a time. `outcome` is None, then "success", "wrong_cube", "wrong_bin" or "timeout"."""
+    """The state of an episode. `outcome` is None, then "success", "wrong_cube", "wrong_bin" or "timeout"."""
 
     def __init__(self) -> None:
         self.world = ConveyorWorld()
         self.reset(np.random.default_rng(0))
 
     def reset(self, rng: np.random.Generator, options: EnvOptions | None = None) -> None:
-        """Draw an episode. The options change the instruction, and leave the scene as it is."""
+        """Start a random episode. The options change the instruction, and leave the scene as it is."""
         options = dict(options or {})
         colors = [COLORS[index] for index in rng.permutation(len(COLORS))[:3]]
         along = rng.uniform(-0.03, 0.01) + np.cumsum([0, *rng.uniform(0.055, 0.08, 2)])
@@ -192,7 +192,7 @@ class SortingTask:
 
 
 def episode_rng(seed: int | None) -> np.random.Generator:
-    """The generator that gymnasium makes for a seed, so that a seed means one episode everywhere."""
+    """Return the generator that gymnasium makes for a seed, so that a seed means one episode everywhere."""
     if seed is not None and seed < 0:
         raise InputError(f"A seed must be 0 or more, not {seed}.")
     return np.random.default_rng(seed)

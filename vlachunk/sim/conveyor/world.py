@@ -47,7 +47,7 @@ _UNITS_TO_SI = np.array([np.pi / 180] * 5 + [JAW_TRAVEL_M / OPEN])
 
 
 def joints_for(x: float, y: float, z: float) -> list[float]:
-    """The five arm angles that put the grasp point at (x, y, z) metres, or as near as the arm reaches.
+    """Return the five arm angles that put the grasp point at (x, y, z) metres, or as near as the arm reaches.
 
     The hand points down, with its jaws closing across the belt.
     """
@@ -63,7 +63,7 @@ def joints_for(x: float, y: float, z: float) -> list[float]:
 
 
 def for_rays(model: mujoco.MjModel) -> mujoco.MjModel:
-    """A copy for `cast`, without the bounding volumes by which MuJoCo 3.3 skips shapes that rays do hit."""
+    """Return a copy for `cast_rays`, without the bounding volumes with which MuJoCo 3.3 misses some hits."""
     shapes = copy.copy(model)
     shapes.body_bvhadr[:] = -1
     return shapes
@@ -72,7 +72,7 @@ def for_rays(model: mujoco.MjModel) -> mujoco.MjModel:
 def cast_rays(
     model: mujoco.MjModel, data: mujoco.MjData, origin: np.ndarray, directions: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
-    """For rays [n, 3] from one point: the geom hit [n] (-1 for none), and how many ray lengths away [n]."""
+    """Cast rays [n, 3] from one point. Return the geoms hit [n] (-1 for none), and the distances [n]."""
     count = len(directions)
     geoms = np.empty(count, np.int32)
     distances = np.empty(count)
@@ -94,12 +94,12 @@ def cast_rays(
 
 
 def palette(model: mujoco.MjModel) -> np.ndarray:
-    """uint8 [geoms + 1, 3]: each geom's colour, then the sky's, which index -1 finds."""
+    """Return each geom's colour and then the sky's, which has index -1, as uint8 [geoms + 1, 3]."""
     return np.vstack([model.geom_rgba[:, :3] * 255, SKY_RGB]).astype(np.uint8)
 
 
 class RayCamera:
-    """One of the model's cameras, drawn in flat colour."""
+    """One of the model's cameras, rendered in flat colours."""
 
     def __init__(self, model: mujoco.MjModel, name: str, height: int, width: int) -> None:
         self.shape = (height, width, 3)
@@ -112,17 +112,17 @@ class RayCamera:
         self._rays = rays / np.linalg.norm(rays, axis=1, keepdims=True)
 
     def rays(self, data: mujoco.MjData) -> tuple[np.ndarray, np.ndarray]:
-        """The camera's position [3] and a unit direction for each pixel [height * width, 3]."""
+        """Return the camera's position [3], and a unit direction for each pixel [height * width, 3]."""
         return data.cam_xpos[self._id].copy(), self._rays @ data.cam_xmat[self._id].reshape(3, 3).T
 
     def render(self, data: mujoco.MjData) -> np.ndarray:
-        """uint8 [height, width, 3]."""
+        """Return the image as uint8 [height, width, 3]."""
         geoms, _ = cast_rays(self._shapes, data, *self.rays(data))
         return palette(self._model).take(geoms, axis=0).reshape(self.shape)
 
 
 class Snapshot(NamedTuple):
-    """Enough to draw a moment later."""
+    """The state that is needed to draw a moment later."""
 
     qpos: np.ndarray
     belt_travel_m: float
@@ -141,7 +141,7 @@ class ConveyorWorld:
         self._cameras = {name: RayCamera(self.model, name, *shape[:2]) for name, shape in CAMERAS.items()}
 
     def reset(self, joints: Sequence[float], cubes: dict[str, np.ndarray], belt_speed_m_s: float) -> None:
-        """Start afresh. `cubes` maps three colours to (x m, y m, yaw rad) on the belt."""
+        """Reset the world. `cubes` maps three colours to (x in m, y in m, yaw in rad) on the belt."""
         mujoco.mj_resetData(self.model, self.data)
         self.command(joints)
         self.data.qpos[self._servo_qpos] = self.data.ctrl
@@ -181,7 +181,7 @@ class ConveyorWorld:
 
     @property
     def joints(self) -> np.ndarray:
-        """Measured positions, float32 [6]."""
+        """The measured positions, float32 [6]."""
         positions = self.data.qpos[self._servo_qpos]
         positions[5] = positions[5:].mean()
         return (positions[:6] / _UNITS_TO_SI).astype(np.float32).clip(self.joint_low, self.joint_high)
