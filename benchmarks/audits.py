@@ -97,7 +97,9 @@ def try_spoiled_chunks(folder: str, out: Path, seed: int) -> str:
         scenes = load_recipe("smolvla-mini").collect.scenes(SPOILED_EPISODES)
         player = EpisodePlayer(model, scenes, FRESH_SEEDS + seed, 10**6, stack)
         others = [
-            each.chunks for one in player.segments(player.episodes[::4]) for each in one.answers(1, True)
+            answers.chunks
+            for one in player.segments(player.episodes[::4])
+            for answers in one.answers(1, True)
         ]
         segments = player.segments(player.episodes[1::4] + player.episodes[2::4])
         segments += player.segments(player.episodes[3::4], draft.network.arrays())
@@ -157,8 +159,8 @@ def main() -> None:
     }
     print(f"| Draft | Objects | ms | {' | '.join(columns)} | Share drafted | Compute, ms an action |")
     for names, *cells in zip(itertools.product(drafts, SUITES, LATENCIES_MS), *columns.values(), strict=True):
-        shares = "/".join(f"{100 * each['drafted_tick_share']:.0f}" for each in cells)
-        computes = "/".join(f"{each['compute_ms_per_action']:.0f}" for each in cells)
+        shares = "/".join(f"{100 * cell['drafted_tick_share']:.0f}" for cell in cells)
+        computes = "/".join(f"{cell['compute_ms_per_action']:.0f}" for cell in cells)
         print(f"| {' | '.join([*map(str, names), *map(describe, cells), shares, computes])} |")
     for key, scale in (("success_rate", 100), ("compute_ms_per_action", 1)):
         means = (f"{scale * mean(cell[key] for cell in cells):.1f}" for cells in columns.values())

@@ -72,7 +72,7 @@ def run_cells(
         suite="pusht",
         decoding="exact" if drafted else decoding,
         priced_as=PROFILE,
-        pass_ms=[share * each for each in latencies_ms],
+        pass_ms=[share * latency_ms for latency_ms in latencies_ms],
         episodes=options.episodes,
         seed=options.seed,
         videos=0,
@@ -118,9 +118,9 @@ def main() -> None:
             for mode in options.modes
         ]
         for latency_ms, *cells in zip(LATENCIES_MS, *columns, strict=True):
-            scores = " | ".join(f"{each['avg_max_reward']:.3f}" for each in cells)
-            shares = "/".join(f"{100 * each['drafted_tick_share']:.0f}" for each in cells)
-            computes = "/".join(f"{each['compute_ms_per_action']:.2f}" for each in cells)
+            scores = " | ".join(f"{cell['avg_max_reward']:.3f}" for cell in cells)
+            shares = "/".join(f"{100 * cell['drafted_tick_share']:.0f}" for cell in cells)
+            computes = "/".join(f"{cell['compute_ms_per_action']:.2f}" for cell in cells)
             print(f"| {name} | {latency_ms} | {scores} | {shares} | {computes} |")
 
 

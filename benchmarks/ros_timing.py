@@ -44,10 +44,10 @@ def describe_lateness(times_s: np.ndarray) -> str:
     errors_s = times_s - ticks * TICK_S
     errors_s = np.abs(errors_s - np.median(errors_s))
     on_time = len(np.unique(ticks[errors_s < TICK_S / 2])) / (ticks[-1] + 1)
-    p50, p99, most = np.quantile(errors_s, [0.5, 0.99, 1]) * 1000
+    p50, p99, limit = np.quantile(errors_s, [0.5, 0.99, 1]) * 1000
     return (
         f"{on_time:.2%} of {ticks[-1] + 1:.0f} ticks had a command within half a tick. "
-        f"The error's median is {p50:.1f} ms, its p99 {p99:.1f} ms, and its most {most:.1f} ms."
+        f"The error's median is {p50:.1f} ms, its p99 {p99:.1f} ms, and its most {limit:.1f} ms."
     )
 
 

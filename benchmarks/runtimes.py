@@ -377,14 +377,14 @@ def compare_speed(folder: Path, count: int, with_rivals: bool, in_int8: bool = F
     modes = {name: partial(seeded, RUNTIMES[name](folder)) for name in (*baselines(folder), *others)}
     calls = [(frame, seed) for seed, frame in enumerate(observations(count))]
     timings = time_calls(modes, calls, seed=0, warm_ups=1 if DEVICE.type == "cpu" else 3)
-    times_ms = {name: np.array(each.ms) for name, each in timings.items()}
+    times_ms = {name: np.array(timing.ms) for name, timing in timings.items()}
     references = {"LeRobot": min((times_ms[name] for name in baselines(folder)), key=np.median)}
     references |= {name: times_ms[name] for name in (RIVAL, "load_policy") if name in others}
     yield f"| | ms | {' | '.join(f'Against {name}' for name in references)} | Distance from float32 |"
     for name, ms in times_ms.items():
         ratios = (np.median(other / ms) for other in references.values())
         distance = distances(timings[name].results, timings[FLOAT32].results).max()
-        cells = name, f"{np.median(ms):.1f}", *(f"{each:.2f}x" for each in ratios), f"{distance:.1e}"
+        cells = name, f"{np.median(ms):.1f}", *(f"{ratio:.2f}x" for ratio in ratios), f"{distance:.1e}"
         yield f"| {' | '.join(cells)} |"
 
 
@@ -423,7 +423,7 @@ def compare_precision(folder: Path, count: int) -> Iterator[str]:
     expected = chunks.pop(FLOAT32)
     yield "| Distance from float32 | Least | Median | Most |"
     for name, made in chunks.items():
-        cells = (f"{each:.1e}" for each in np.quantile(distances(made, expected), [0, 0.5, 1]))
+        cells = (f"{quantile:.1e}" for quantile in np.quantile(distances(made, expected), [0, 0.5, 1]))
         yield f"| {name} | {' | '.join(cells)} |"
 
 
@@ -559,7 +559,7 @@ def compare_starts(folder: Path, count: int) -> Iterator[str]:
 FIRST_EXPORTED_CHUNK = """
 import sys, vlachunk
 policy = vlachunk.load_policy(sys.argv[1], device="cpu")
-policy.predict(policy.spec.stand_in_observation(), "Go.")
+policy.predict(policy.spec.dummy_observation(), "Go.")
 """
 
 

@@ -1,7 +1,14 @@
 import pytest
 
 from vlachunk import VlachunkError
-from vlachunk.files import atomic_file, atomic_folder, cache_folder, files_digest, is_same_digest, remembered
+from vlachunk.files import (
+    atomic_file,
+    atomic_folder,
+    cache_folder,
+    cached_on_disk,
+    files_digest,
+    is_same_digest,
+)
 
 
 def test_a_digest_sees_one_byte_and_still_matches_the_one_that_a_release_stored(tmp_path):
@@ -39,34 +46,37 @@ def entries(folder):
 
 def test_a_result_is_made_once_for_each_key(empty_cache):
     asked = [("one", b"first"), ("one", b"second"), ("two", b"")]
-    assert [remembered("test", key, lambda made=made: made) for key, made in asked] == [
+    assert [cached_on_disk("test", key, lambda made=made: made) for key, made in asked] == [
         b"first",
         b"first",
         b"",
     ]
-    assert remembered("test", "two", lambda: b"later") == b""
+    assert cached_on_disk("test", "two", lambda: b"later") == b""
 
 
 @pytest.mark.parametrize("damage", ["empty", "cut", "changed", "longer", "another's"])
 def test_a_damaged_entry_is_made_again(damage, empty_cache):
-    remembered("a", 1, lambda: b"right")
-    remembered("b", 1, lambda: b"other")
+    cached_on_disk("a", 1, lambda: b"right")
+    cached_on_disk("b", 1, lambda: b"other")
     path, other = entries(empty_cache)
     whole = path.read_bytes()
     damaged = {"empty": b"", "cut": whole[:-1], "changed": whole[:-1] + b"!", "longer": whole + b"!"}
     path.write_bytes(damaged.get(damage, other.read_bytes()))
-    assert remembered("a", 1, lambda: b"again") == remembered("a", 1, lambda: b"third") == b"again"
+    assert cached_on_disk("a", 1, lambda: b"again") == cached_on_disk("a", 1, lambda: b"third") == b"again"
 
 
 def test_a_folder_that_cannot_be_written_only_costs_time(empty_cache):
     empty_cache.write_text("a file")
-    assert [remembered("test", 1, lambda made=made: made) for made in (b"one", b"two")] == [b"one", b"two"]
+    assert [cached_on_disk("test", 1, lambda made=made: made) for made in (b"one", b"two")] == [
+        b"one",
+        b"two",
+    ]
 
 
 def test_a_failure_is_not_kept(empty_cache):
     with pytest.raises(ZeroDivisionError):
-        remembered("test", 1, lambda: 1 / 0)
-    assert remembered("test", 1, lambda: b"fine") == b"fine"
+        cached_on_disk("test", 1, lambda: 1 / 0)
+    assert cached_on_disk("test", 1, lambda: b"fine") == b"fine"
 
 
 def test_the_folder_follows_xdg(monkeypatch, tmp_path):

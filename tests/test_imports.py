@@ -15,7 +15,7 @@ def modules_named_in(path):
         node.value for node in ast.walk(ast.parse(path.read_text())) if isinstance(node, ast.Constant)
     )
     return {
-        found[1] for each in constants if (found := re.fullmatch(r"([\w.]+)(:[\w.]+)?", str(each)))
+        found[1] for constant in constants if (found := re.fullmatch(r"([\w.]+)(:[\w.]+)?", str(constant)))
     } & MODULES
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 from environments import LIGHT, make_environment, size_of
-from servers import PATIENCE_S, counting, in_thread
+from servers import TIMEOUT_S, counting, in_thread
 
 ROOT = Path(__file__).parents[1]
 DRIVE = """
@@ -28,7 +28,7 @@ print(json.dumps([arm.path()[0], command]))
 
 def test_it_is_the_same_release_with_some_of_the_same_dependencies():
     whole, light = (
-        tomllib.loads((each / "pyproject.toml").read_text())["project"] for each in (ROOT, ROOT / "light")
+        tomllib.loads((folder / "pyproject.toml").read_text())["project"] for folder in (ROOT, ROOT / "light")
     )
     assert set(light["dependencies"]) < set(whole["dependencies"])
     for key in ("version", "requires-python", "scripts"):
@@ -49,7 +49,7 @@ def test_it_is_under_200_mb(programs):
 def test_it_drives_a_robot_from_a_served_policy(programs, tmp_path):
     with in_thread(counting()) as server:
         command = [programs / "python", "-I", "-c", DRIVE, server.url, ROOT / "tests" / "support"]
-        driven = subprocess.check_output(command, cwd=tmp_path, timeout=PATIENCE_S)
+        driven = subprocess.check_output(command, cwd=tmp_path, timeout=TIMEOUT_S)
         report = subprocess.check_output([programs / "vlachunk", "doctor", "--policy", server.url], text=True)
     assert json.loads(driven) == [7.0, {"a.pos": 5.0}]
     assert "vlachunk-light" in report and "keeps up" in report

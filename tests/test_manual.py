@@ -39,7 +39,7 @@ STAND_INS = {
 
 
 @pytest.mark.parametrize(
-    "page", [each for each in PAGES if blocks(each, "python")], ids=lambda page: page.name
+    "page", [page for page in PAGES if blocks(page, "python")], ids=lambda page: page.name
 )
 @pytest.mark.slow
 def test_a_pages_examples_run_in_order(page, tmp_path, monkeypatch):
@@ -63,7 +63,7 @@ def test_a_pages_commands_parse(page):
             options, unknown = parser.parse_known_args(shlex.split(found[2], comments=True))
             unknown = take_lerobot_flags(options, unknown)
             assert [
-                each for each in unknown if not each.startswith(("--robot.", "--teleop.", "..."))
+                name for name in unknown if not name.startswith(("--robot.", "--teleop.", "..."))
             ] == [], line
 
 
@@ -74,4 +74,4 @@ def test_a_pages_links_lead_somewhere(page):
         assert target.exists(), path
         if heading:
             titles = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
-            assert heading in [re.sub(r"[^\w -]", "", each.lower()).replace(" ", "-") for each in titles]
+            assert heading in [re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles]

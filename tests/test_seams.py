@@ -114,7 +114,7 @@ def test_a_new_scene_is_one_class_and_one_entry(work, tmp_path, monkeypatch):
     assert command(work, "collect", "--env", "line/all", "--out", tmp_path / "data") == 0
     assert np.diff(Dataset(tmp_path / "data").numbers(range(4))[2][:, 0]) == pytest.approx([-1] * 3)
     results = vlachunk.evaluate(Forward(), "line/all", episodes=1)
-    assert [(each["env"], each["success"]) for each in results["episodes"]] == [
+    assert [(episode["env"], episode["success"]) for episode in results["episodes"]] == [
         ("line/near", True),
         ("line/far", True),
     ]
@@ -154,6 +154,6 @@ def test_only_the_simulator_and_the_commands_name_a_scene():
 
 def test_distill_plays_each_episode_to_its_end(work, monkeypatch):
     ends, step = [], Simulation.step
-    monkeypatch.setattr(Simulation, "step", lambda *each: ends.append(step(*each)) or ends[-1])
+    monkeypatch.setattr(Simulation, "step", lambda *args: ends.append(step(*args)) or ends[-1])
     answers._roll_out(vlachunk.load_policy(work / "policy").session.model, OWN, [0, 1, 2], seed=0)
     assert sum(ends) == 3

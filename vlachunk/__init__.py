@@ -39,7 +39,7 @@ __all__ = [
 ]
 
 # Each is imported on first use, so that none pays for torch or LeRobot unless it needs them.
-_HOMES = {
+_MODULES = {
     "Chunk": "types",
     "Controller": "control.controller",
     "ConveyorRobot": "sim.conveyor.lerobot",
@@ -56,10 +56,10 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
+    if name not in _MODULES:
         raise AttributeError(f"module 'vlachunk' has no attribute {name!r}")
     try:
-        return getattr(import_module(f"vlachunk.{_HOMES[name]}"), name)
+        return getattr(import_module(f"vlachunk.{_MODULES[name]}"), name)
     except ModuleNotFoundError as error:
         raise InstallError.of(error.name) from error
 

@@ -19,19 +19,18 @@ from vlachunk.errors import CheckpointError, InputError, VlachunkError, WriteErr
 _SAMPLES = 64
 _SAMPLE_BYTES = 65536
 SAMPLED_DIGITS = 16
-LEFTOVER = r"\.partial-[0-9a-f]{8}-.+"  # the name of what a killed write leaves
+PARTIAL_NAME = r"\.partial-[0-9a-f]{8}-.+"  # the name of what a killed write leaves
 _MAX_CONFIG_BYTES = 10_000_000
 _VERSION = 1
 _DIGEST_BYTES = 32
-_MOST_BYTES = 2**24  # of an entry
-_PATIENCE_S = 120  # for another process that is making the same entry
+_MAX_BYTES = 2**24  # of an entry
+_TIMEOUT_S = 120  # for another process that is making the same entry
 type Json = dict[str, Any]
 """A JSON or MessagePack object, whose keys docs/formats.md lists."""
 
 
 def bundled(*parts: str) -> Path:
-    """Return a path under `envs`, `policies` or `configs`: inside an installed wheel, or beside a checkout.
-    """
+    """Return a path under `envs`, `policies` or `configs`: in an installed wheel, or in a checkout."""
     package = Path(__file__).parent
     root = package / "_data" if (package / "_data").is_dir() else package.parent
     return root.joinpath(*parts)
@@ -47,7 +46,7 @@ def make_folder(folder: Path) -> Path:
     return folder
 
 
-def require_vacant(folder: Path, remedy: str = "Choose another --out") -> None:
+def require_empty_folder(folder: Path, remedy: str = "Choose another --out") -> None:
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise InputError(f"{folder} already exists and is not empty. {remedy}, or move it away.")
 
@@ -87,7 +86,7 @@ def atomic_file(path: Path) -> Iterator[Path]:
 def atomic_folder(folder: Path) -> Iterator[Path]:
     """Yield a path to create and fill, which becomes `folder`. Existing contents are never replaced."""
     folder = folder.resolve()
-    require_vacant(folder)
+    require_empty_folder(folder)
     staging = _staging_path(folder)
     try:
         with writing(folder):
@@ -103,7 +102,7 @@ def atomic_folder(folder: Path) -> Iterator[Path]:
         shutil.rmtree(staging, ignore_errors=True)
 
 
-def remove_own(folder: Path, names: str) -> None:
+def remove_matching(folder: Path, names: str) -> None:
     """Remove the entries whose whole name matches this pattern, and the folder if that leaves it empty."""
     for path in list(folder.iterdir()) if folder.is_dir() else ():
         if re.fullmatch(names, path.name):
@@ -188,7 +187,7 @@ def cache_folder() -> Path:
     return Path(os.path.expanduser(os.environ.get("VLACHUNK_CACHE") or usual))  # noqa: PTH111 (never raises)
 
 
-def remembered(kind: str, key: object, make: Callable[[], bytes]) -> bytes:
+def cached_on_disk(kind: str, key: object, make: Callable[[], bytes]) -> bytes:
     """Return the result of `make`, cached on disk by `key`, whose `repr` must cover all that it depends on.
 
     An entry that is damaged is made again. Where the folder cannot be written, it is made every time.
@@ -199,7 +198,7 @@ def remembered(kind: str, key: object, make: Callable[[], bytes]) -> bytes:
         return content
     with ExitStack() as held:
         with suppress(OSError, NotImplementedError, VlachunkError):
-            held.enter_context(FileLock(make_folder(path.parent) / f"{path.name}.lock", _PATIENCE_S))
+            held.enter_context(FileLock(make_folder(path.parent) / f"{path.name}.lock", _TIMEOUT_S))
         if (content := _read(path)) is not None:
             return content
         content = make()
@@ -212,7 +211,7 @@ def _read(path: Path) -> bytes | None:
     try:
         with path.open("rb") as file:
             digest = file.read(_DIGEST_BYTES)
-            content = file.read(_MOST_BYTES)
+            content = file.read(_MAX_BYTES)
     except OSError:
         return None
     return content if digest == _digest(path, content) else None

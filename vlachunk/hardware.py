@@ -10,7 +10,7 @@ from types import SimpleNamespace
 from typing import Any, Protocol
 
 from vlachunk.errors import InputError, is_number, require_choice
-from vlachunk.spec import Shape, is_gripper, moves_by_control_mode
+from vlachunk.spec import Shape, delta_keys_of, is_gripper
 from vlachunk.types import ENVIRONMENT, ENVIRONMENT_COLUMN, Features, Reading
 
 type Range = tuple[float, float]
@@ -18,7 +18,7 @@ type Action = dict[str, float]
 type LeaderProcessor = Callable[[Mapping[str, float], Action], Action]
 """Turns a leader's action, and the robot's pose, into the robot's action."""
 
-PASSING_ERRORS = (OSError, RuntimeError)  # what LeRobot's buses and cameras raise when one call fails
+TRANSIENT_ERRORS = (OSError, RuntimeError)  # what LeRobot's buses and cameras raise when one call fails
 _ROBOT_METHODS = ("get_observation", "send_action")
 _ROBOT_INTERFACE = ("observation_features", "action_features", "is_connected", *_ROBOT_METHODS)
 _DEGREES_PER_MOTOR_STEP = 360 / 4095
@@ -77,8 +77,8 @@ class RobotSpec:
     units: Mapping[str, Unit] = field(default_factory=dict)
     ranges: Mapping[str, Range] = field(default_factory=dict)
     holds_positions: bool = False  # it says that repeating a command keeps it still
-    holds_itself: bool = False
-    is_lerobots: bool = False
+    has_hold_method: bool = False
+    is_lerobot_robot: bool = False
     is_simulated: bool = False
     environment_shape: Shape | None = None  # of a simulator's `environment_state`
 
@@ -95,12 +95,12 @@ def describe_robot(robot: Robot) -> RobotSpec:
         action_keys,
         [key for key in features if key not in shapes],
         {key: shape for key, shape in shapes.items() if key not in (ENVIRONMENT, ENVIRONMENT_COLUMN)},
-        moves_by_control_mode(descriptor_mode or getattr(robot, "control_mode", None), action_keys),
+        delta_keys_of(descriptor_mode or getattr(robot, "control_mode", None), action_keys),
         _stated_units(robot) | motor_units,
         _ranges(robot),
         holds_positions=getattr(robot, "supports_position_hold", False),
-        holds_itself=getattr(robot, "supports_command_hold", False),
-        is_lerobots=hasattr(robot, "supports_position_hold"),
+        has_hold_method=getattr(robot, "supports_command_hold", False),
+        is_lerobot_robot=hasattr(robot, "supports_position_hold"),
         is_simulated=getattr(robot, "is_simulated", descriptor_mode is not None),
         environment_shape=shapes.get(ENVIRONMENT) or shapes.get(ENVIRONMENT_COLUMN),
     )

@@ -34,8 +34,7 @@ def find_folder(source: object, hub_id: re.Pattern[str], unknown: str, **downloa
 
 
 def hide_dataset_bars() -> None:
-    """Turn off the progress bars of `datasets`. Call it before that import, as LeRobot resets other switches.
-    """
+    """Turn off the progress bars of `datasets`. Call it before the import: LeRobot resets other switches."""
     os.environ.setdefault("HF_DATASETS_DISABLE_PROGRESS_BARS", "1")
     warnings.filterwarnings("ignore", "Cannot enable progress bars")
 
@@ -45,5 +44,5 @@ def cached_datasets(repo_id: str) -> list[Path]:
     default = Path(os.environ.get("HF_HOME", "~/.cache/huggingface"), "lerobot")
     home = Path(os.environ.get("HF_LEROBOT_HOME") or default).expanduser()
     snapshots = (home / "hub" / f"datasets--{repo_id.replace('/', '--')}" / "snapshots").glob("*")
-    folders = [home / repo_id, *sorted(snapshots, key=lambda each: each.stat().st_mtime, reverse=True)]
+    folders = [home / repo_id, *sorted(snapshots, key=lambda path: path.stat().st_mtime, reverse=True)]
     return [folder for folder in folders if (folder / "meta" / "info.json").is_file()]

@@ -17,7 +17,7 @@ from vlachunk.errors import InputError
 from vlachunk.spec import PolicySpec, Shape, joint_name
 from vlachunk.types import ACTION, ENVIRONMENT, ENVIRONMENT_COLUMN, STATE, Observation, Reading, camera_name
 
-_MOST_BUFFERS = 32
+_MAX_BUFFERS = 32
 MAX_INSTRUCTION_CHARS = 1000
 MAX_VALUE = 1e15  # of a joint; its square must fit in float32, even once it is scaled
 _FEW_VALUES = 1000  # which Python checks sooner than NumPy does in a tick, whose caches are cold
@@ -52,7 +52,7 @@ def read_inputs(
         for name, shape in spec.cameras.items()
     }
     if copies:
-        images = {name: np.array(each, order="C") for name, each in images.items()}
+        images = {name: np.array(image, order="C") for name, image in images.items()}
     what = f"The state {STATE if is_frame else 'agent_pos'!r}"
     return images, finite_array(what, state, joints, rows=False)
 
@@ -81,7 +81,7 @@ def require_environment(shape: Shape | None, spec: PolicySpec) -> None:
         )
 
 
-def moments_of(observation: Observation, spec: PolicySpec) -> list[Observation]:
+def observation_history(observation: Observation, spec: PolicySpec) -> list[Observation]:
     """Return the observations that the policy reads, oldest first. As in LeRobot, the first pads them."""
     has_history = spec.history > 1 and isinstance(observation, Mapping)
     moments = [*(observation.get("history", ()) if has_history else ()), observation]
@@ -112,7 +112,7 @@ def split_observation(observation: Observation) -> tuple[dict[str, Any], np.ndar
     if _is_frame(keys):
         inputs = [key for key in keys if key.startswith("observation.")]
         arrays = {key: np.asarray(_on_host(observation[key])) for key in inputs}
-        images = {camera_name(key): each for key, each in arrays.items() if each.ndim == 3}
+        images = {camera_name(key): array for key, array in arrays.items() if array.ndim == 3}
         for name, image in images.items():
             shape = image.shape if image.shape[2] == 3 else (*image.shape[1:], image.shape[0])
             images[name] = (
@@ -235,8 +235,7 @@ class ObservationReader:
     def __init__(
         self, state_keys: Sequence[str], position_keys: Mapping[int, str], cameras: Mapping[str, str]
     ) -> None:
-        """Take `position_keys` by the action's index, and `cameras` from the policy's names to the robot's.
-        """
+        """`position_keys` follow the action's order. `cameras` maps the policy's names to the robot's."""
         self._keys = list(dict.fromkeys([*state_keys, *position_keys.values()]))
         self._state_size = len(state_keys)
         self._columns = {index: self._keys.index(key) for index, key in position_keys.items()}
@@ -282,7 +281,7 @@ class ObservationReader:
         memory = bytearray(frame.nbytes) if (at := next(free, None)) is None else self._buffers.pop(at)[0]
         flat = np.frombuffer(memory, frame.dtype)  # every view of the copy keeps this one alive
         self._buffers.append((memory, weakref.ref(flat)))
-        del self._buffers[:-_MOST_BUFFERS]
+        del self._buffers[:-_MAX_BUFFERS]
         (copy := flat.reshape(frame.shape))[...] = frame
         return copy
 
@@ -303,7 +302,7 @@ def require_task(task: object, spec: PolicySpec) -> None:
 def renamed_cameras[Value](cameras: Mapping[str, Value], spec: PolicySpec) -> dict[str, Value]:
     """Rename cameras from the dataset's names to the policy's. A second call changes nothing."""
     moved = {target: cameras[source] for source, target in spec.renames.items() if source in cameras}
-    return moved | {name: each for name, each in cameras.items() if name not in spec.renames}
+    return moved | {name: shape for name, shape in cameras.items() if name not in spec.renames}
 
 
 def require_instruction(task: object) -> None:

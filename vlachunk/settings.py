@@ -105,7 +105,7 @@ def parse_yaml(text: str | bytes) -> Any:
 def typed(value: Any) -> Any:
     """Convert the unquoted numbers and booleans in a result of `parse_yaml` that has no schema."""
     if isinstance(value, dict):
-        return {str(key): typed(each) for key, each in value.items()}
+        return {str(key): typed(item) for key, item in value.items()}
     if isinstance(value, list):
         return list(map(typed, value))
     if not isinstance(value, _Unquoted):

@@ -12,21 +12,21 @@ from vlachunk.types import ENVIRONMENT, Observation
 
 type Shape = tuple[int, ...]
 
-USUAL_RATE_HZ = 30.0  # for a policy that does not state its own
+DEFAULT_RATE_HZ = 30.0  # for a policy that does not state its own
 MAX_FPS = 10_000
-SAME_RATE = 0.01  # a share by which two rates may differ, as 29.97 Hz does from 30
+RATE_TOLERANCE = 0.01  # a share by which two rates may differ, as 29.97 Hz does from 30
 REPLAN_TICKS = 4
-MOST_CHUNK_STEPS = 10_000
-_MOST = {
+MAX_CHUNK_STEPS = 10_000
+_MAX_SIZES = {
     "state_size": 65_536,
     "environment_size": 65_536,
     "action_size": 4096,
-    "chunk_steps": MOST_CHUNK_STEPS,
+    "chunk_steps": MAX_CHUNK_STEPS,
     "history": 1000,
     "history_stride": 1000,
 }
-_MOST_PIXEL_BYTES = 2**29  # in one observation
-_MOVE_SUFFIXES = (".vel", "_velocity")
+_MAX_PIXEL_BYTES = 2**29  # in one observation
+_VELOCITY_SUFFIXES = (".vel", "_velocity")
 _POSITION_SUFFIXES = (".pos", ".q")
 _GRIPPER = re.compile(r"grip|finger|jaw|thumb|(?<![a-z])(claw|index|middle|ring|pinky)(?![a-z])")
 # Whether it is a delta.
@@ -60,13 +60,13 @@ class PolicySpec:
     environment_size: int = 0  # the values of a simulator's `environment_state` that it reads
 
     def __post_init__(self) -> None:
-        for name, most in _MOST.items():
-            if (value := getattr(self, name)) and value > most:
-                raise InputError(f"The policy's {name} is {value}; the limit is {most}.")
-        if (size := sum(map(math.prod, self.cameras.values()))) > _MOST_PIXEL_BYTES:
-            raise InputError(f"The policy's cameras take {size} bytes; the limit is {_MOST_PIXEL_BYTES}.")
+        for name, limit in _MAX_SIZES.items():
+            if (value := getattr(self, name)) and value > limit:
+                raise InputError(f"The policy's {name} is {value}; the limit is {limit}.")
+        if (size := sum(map(math.prod, self.cameras.values()))) > _MAX_PIXEL_BYTES:
+            raise InputError(f"The policy's cameras take {size} bytes; the limit is {_MAX_PIXEL_BYTES}.")
 
-    def stand_in_observation(self) -> Observation:
+    def dummy_observation(self) -> Observation:
         """Return an observation with grey frames, and a state in the middle of the trained range."""
         state = np.zeros(self.state_size or 0) if self.state_range is None else self.state_range.mean(0)
         pixels = {name: np.full(shape, 128, np.uint8) for name, shape in self.cameras.items()}
@@ -74,30 +74,30 @@ class PolicySpec:
         return {"pixels": pixels, "agent_pos": state.astype(np.float32)} | known
 
 
-def states_a_move(key: str) -> bool:
+def is_velocity_key(key: str) -> bool:
     """Return whether a key's suffix says that it is a velocity."""
-    return key.endswith(_MOVE_SUFFIXES)
+    return key.endswith(_VELOCITY_SUFFIXES)
 
 
-def states_a_position(key: str) -> bool:
+def is_position_key(key: str) -> bool:
     return key.endswith(_POSITION_SUFFIXES)
 
 
-def moves_by_control_mode(mode: str | Sequence[str] | None, keys: Sequence[str]) -> list[str] | None:
+def delta_keys_of(mode: str | Sequence[str] | None, keys: Sequence[str]) -> list[str] | None:
     """Return the keys that are velocities or changes. `mode` is one for all keys, or one for each."""
     if mode is None:
         return None
     modes = [mode] * len(keys) if isinstance(mode, str) else mode
     if len(modes) != len(keys):
         raise InputError(f"control_mode needs one mode, or one for each of {', '.join(keys)}, not {mode}.")
-    for each in modes:
-        require_choice("control_mode", each, _CONTROL_MODES)
-    return [key for key, each in zip(keys, modes, strict=True) if _CONTROL_MODES[each]]
+    for stated in modes:
+        require_choice("control_mode", stated, _CONTROL_MODES)
+    return [key for key, stated in zip(keys, modes, strict=True) if _CONTROL_MODES[stated]]
 
 
 def position_key(joint: str) -> str:
     """Return LeRobot's key for a joint that is known to be a position."""
-    return joint if states_a_move(joint) or states_a_position(joint) else f"{joint}.pos"
+    return joint if is_velocity_key(joint) or is_position_key(joint) else f"{joint}.pos"
 
 
 def joint_name(key: str) -> str:
@@ -116,14 +116,14 @@ def listed_names(names: object, count: int) -> tuple[str, ...] | None:
 def _flattened(names: object, prefixes: bool) -> list[str]:
     """Flatten nested names. `prefixes` tells apart groups that repeat the same names, as two arms may."""
     if isinstance(names, list | tuple):
-        return [name for each in names for name in _flattened(each, prefixes)]
+        return [name for entry in names for name in _flattened(entry, prefixes)]
     if not isinstance(names, Mapping):
         return [] if names is None else [str(names)]
     if all(isinstance(place, int) for place in names.values()):
         return sorted(names, key=names.__getitem__)
     if all(str(place).isdecimal() for place in names):
         return _flattened([names[place] for place in sorted(names, key=int)], prefixes)
-    groups = {group: _flattened(each, prefixes) for group, each in names.items()}
+    groups = {group: _flattened(members, prefixes) for group, members in names.items()}
     return [
         f"{group}_{name}" if prefixes and name != group else name
         for group, members in groups.items()

@@ -29,8 +29,7 @@ REAL_TIMES = "meta/real_times/episode_{:06}.json"  # in a dataset that `robot` r
 
 @dataclass(frozen=True)
 class Round:
-    """One pass of the target: how many tokens or rows it read, how many were drafted, and how many it kept.
-    """
+    """One pass of the target: how many tokens or rows it read, were drafted, and were kept."""
 
     scored: int
     drafted: int
@@ -84,8 +83,7 @@ class Policy(Protocol):
     """The interface of a policy. It may also have `stream`, which yields the chunk as it grows."""
 
     def predict(self, observation: Observation, task: str, committed: np.ndarray | None = None) -> Chunk:
-        """Return a chunk. `committed`, float32 [ticks, joints], is what the robot executes during inference.
-        """
+        """Return a chunk. `committed`, float32 [ticks, joints], is what the robot executes meanwhile."""
         ...
 
     def reset(self) -> None: ...
@@ -102,4 +100,4 @@ def decoding_label(decoding: str) -> str:
 
 def printable(text: str) -> str:
     """Replace control characters with spaces, since SVG forbids them and a terminal would obey them."""
-    return "".join(each if each.isprintable() else " " for each in text)
+    return "".join(character if character.isprintable() else " " for character in text)

@@ -78,8 +78,8 @@ def test_an_acts_time_is_spread_over_the_actions_that_a_robot_plays(tmp_path, ca
 
     folder = save_type(tmp_path / "act", "act", (STATE, ENVIRONMENT), n_action_steps=7)
     assert main(["bench", "--policy", str(folder), "--device", "cpu", "--out", str(tmp_path)]) == 0
-    lerobots, ours = json.loads((tmp_path / "bench.json").read_text())["lerobot_policy"]
-    assert lerobots["ms_per_chunk"] / lerobots["ms_per_action"] == pytest.approx(7)
+    lerobot_method, ours = json.loads((tmp_path / "bench.json").read_text())["lerobot_policy"]
+    assert lerobot_method["ms_per_chunk"] / lerobot_method["ms_per_action"] == pytest.approx(7)
     assert ours["mode"].startswith("exact") and ours["largest_difference"] < 1e-3
     assert "executes 7 actions" in capsys.readouterr().out
 
@@ -106,16 +106,16 @@ def test_the_costed_decoder_has_the_bundled_policys_shape():
 def test_runs_take_turns_in_changing_orders_and_each_turn_is_timed(monkeypatch):
     monkeypatch.setattr(timer, "time", SimpleNamespace(perf_counter=count().__next__))
     turns = []
-    runs = {name: (turns.append(each) for each in name * 20) for name in "abc"}
+    runs = {name: (turns.append(letter) for letter in name * 20) for name in "abc"}
     timings = timer.interleave(runs, random.Random(0))
     rounds = ["".join(turns[at : at + 3]) for at in range(0, 60, 3)]
-    assert {"".join(sorted(each)) for each in rounds} == {"abc"} and len(set(rounds)) > 3
+    assert {"".join(sorted(turn)) for turn in rounds} == {"abc"} and len(set(rounds)) > 3
     assert timings["a"].ms == [1000] * 20
 
 
 def test_a_run_that_gets_further_in_a_turn_gets_fewer_turns():
     turns = []
-    runs = {size: (turns.append(each) or each for each in [size] * (12 // size)) for size in (1, 4)}
+    runs = {size: (turns.append(step) or step for step in [size] * (12 // size)) for size in (1, 4)}
     timer.interleave(runs, random.Random(0), size=int)
     assert [turns[at : at + 5].count(4) for at in (0, 5, 10)] == [1, 1, 1]
 

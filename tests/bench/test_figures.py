@@ -54,7 +54,9 @@ def clock(monkeypatch):
 
 def test_a_median_leaves_out_the_warm_up(clock):
     costs = iter([500, 1, 9, 2])
-    assert timer.median_ms({"work": lambda: clock.spend(next(costs))}, least=3) == {"work": pytest.approx(2)}
+    assert timer.median_ms({"work": lambda: clock.spend(next(costs))}, min_calls=3) == {
+        "work": pytest.approx(2)
+    }
 
 
 def test_a_stage_is_charged_its_own_time_and_the_baseline_is_the_faster_one(clock):
@@ -76,7 +78,7 @@ def test_a_stage_is_charged_its_own_time_and_the_baseline_is_the_faster_one(cloc
 def test_decoding_is_timed_apart_from_encoding(clock, exact, start, monkeypatch):
     model = exact.session.model
     embed, encode_all = model.embed, model.encode_all
-    monkeypatch.setattr(model, "embed", lambda *each: clock.spend(3, embed(*each)))
+    monkeypatch.setattr(model, "embed", lambda *args: clock.spend(3, embed(*args)))
     monkeypatch.setattr(model, "encode_all", lambda rows: clock.spend(4, encode_all(rows)))
     predict = actions.VlaPolicy.predict
 
@@ -97,7 +99,7 @@ def test_a_token_policys_speed_up_is_over_plain_decoding(clock, monkeypatch, tmp
     def policy(model, decoding="exact"):
         return SimpleNamespace(predict=taking(12 if decoding == "plain" else 3))
 
-    monkeypatch.setattr(tokens, "LeRobotTokens", lambda _: SimpleNamespace(own_chunk=taking(24)))
+    monkeypatch.setattr(tokens, "LeRobotTokens", lambda _: SimpleNamespace(lerobot_chunk=taking(24)))
     monkeypatch.setattr(tokens, "_load", lambda *_: Mock(tokens.TokenModel))
     monkeypatch.setattr(tokens, "TokenPolicy", policy)
     rows = tokens.benchmark_tokens(tmp_path, None, [({}, "")], 0)
@@ -142,7 +144,7 @@ def test_what_does_not_fit_is_refused_before_it_is_made(monkeypatch):
 
 def test_a_slow_policy_is_timed_on_fewer_observations_on_a_cpu():
     unset = SimpleNamespace(observations=None)
-    assert [policies.large_observations(unset, torch.device(each)) for each in ("cpu", "cuda")] == [5, 30]
+    assert [policies.large_observations(unset, torch.device(kind)) for kind in ("cpu", "cuda")] == [5, 30]
 
 
 def test_fixed_shapes_that_give_other_logits_are_caught(monkeypatch):
@@ -157,7 +159,7 @@ def test_fixed_shapes_that_give_other_logits_are_caught(monkeypatch):
 def test_where_bfloat16_is_fast_lerobot_is_timed_in_both_precisions(flows, monkeypatch):
     monkeypatch.setattr(lerobot_modes, "has_fast_bfloat16", lambda device: True)
     modes = lerobot_modes.flow_modes(flows["smolvla"], Options(device="cpu")).modes
-    assert [each.label for each in modes if each.is_baseline] == ["LeRobot, float32", "LeRobot, bfloat16"]
+    assert [mode.label for mode in modes if mode.is_baseline] == ["LeRobot, float32", "LeRobot, bfloat16"]
 
 
 @pytest.mark.parametrize("name", random_flow.SIZES)

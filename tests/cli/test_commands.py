@@ -54,7 +54,7 @@ def test_another_cube_is_named_in_the_same_scene(tmp_path, start):
     assert rollout(tmp_path, "--episodes", "1", "--other-cube") == 0
     (episode,) = json.loads((tmp_path / "summary.json").read_text())["episodes"]
     assert (start[1], episode["task"]) == tuple(
-        f"Sort the {each} cube into the left bin." for each in ("green", "red")
+        f"Sort the {color} cube into the left bin." for color in ("green", "red")
     )
 
 
@@ -128,5 +128,5 @@ def test_a_rollout_keeps_earlier_traces_and_expands_the_home_folder(tmp_path, mo
     monkeypatch.setenv("HOME", str(tmp_path))
     assert [rollout("~/run", "--episodes", "1", "--seed", seed) for seed in "01"] == [0, 0]
     traces = [path.read_text() for path in sorted(tmp_path.glob("run/runs/*/trace.jsonl"))]
-    assert [json.loads(each.splitlines()[1])["seed"] for each in traces] == [0, 1]
+    assert [json.loads(trace.splitlines()[1])["seed"] for trace in traces] == [0, 1]
     assert (tmp_path / "run/trace.jsonl").read_text() == traces[1]

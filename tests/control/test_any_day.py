@@ -154,7 +154,7 @@ class Day:
         return controller.report
 
     def check(self):
-        sent = np.array([[0, 0, 0], *(list(each.values()) for each in self.arm.sent)])
+        sent = np.array([[0, 0, 0], *(list(command.values()) for command in self.arm.sent)])
         assert np.isfinite(sent).all()
         assert (np.abs(sent[:, :2]) <= [5, 0.5]).all()
         assert (np.abs(np.diff(sent[:, 0])) <= 1 + 1e-6).all()

@@ -90,7 +90,7 @@ def test_the_caller_may_reuse_its_frame_and_the_policy_may_keep_its_own():
         frame[:] = shade
         drive(controller, clock, {"a.pos": 0.0, "top": frame}, 1)
         policy.seen[-1] = policy.seen[-1]["pixels"]["top"][1:]
-    assert [each.max() for each in policy.seen] == list(range(50))
+    assert [seen.max() for seen in policy.seen] == list(range(50))
 
 
 def test_a_step_is_limited_from_the_last_command_however_late_the_caller_is():

@@ -129,7 +129,9 @@ def test_an_order_ends_the_licence(order):
 @given(st.lists(st.sampled_from([0, 4, 9, ROWS]), min_size=1), st.integers(0, 14))
 def test_with_a_refresh_of_0_only_verified_rows_run(verdicts, latency):
     _, ticks, _ = run(Auditing(*verdicts, refresh=0), 80, latency)
-    accepted = {each.id: each.chunk.rounds[0].accepted for tick in ticks for each in tick.deliveries}
+    accepted = {
+        delivery.id: delivery.chunk.rounds[0].accepted for tick in ticks for delivery in tick.deliveries
+    }
     assert all(tick.row < accepted[tick.request_id] for tick in ticks if tick.drafted)
 
 
@@ -138,7 +140,9 @@ def test_the_draft_drives_only_after_a_pass_and_no_switch_leaps(verdicts, latenc
     _, ticks, _ = run(Auditing(*verdicts), 150, *latencies, safety=Safety(max_step=1))
     latest = None
     for tick in ticks:
-        latest = next((each.chunk.verdict for each in tick.deliveries[::-1] if each.chunk.verdict), latest)
+        latest = next(
+            (delivery.chunk.verdict for delivery in tick.deliveries[::-1] if delivery.chunk.verdict), latest
+        )
         assert latest == "passed" or not tick.drafted
     sent = [0, *(float(tick.sent[0]) for tick in ticks if tick.sent is not None)]
     assert np.abs(np.diff(sent)).max(initial=0) <= 1
@@ -176,10 +180,10 @@ def test_in_real_time_the_draft_goes_on_while_an_audit_blocks(monkeypatch):
 def test_the_trace_says_who_drove_and_why_that_changed(tmp_path):
     drivers, _, executor = run(Auditing(ROWS, 0), 40, 5, safety=STAYS, trace=tmp_path)
     trace = read_trace(executor.trace_path)
-    assert trace.is_drafted[:40].tolist() == [each == "d" for each in drivers]
+    assert trace.is_drafted[:40].tolist() == [driver == "d" for driver in drivers]
     refusals = executor.report.refusals
     assert f"refused {refusals} of {refusals + 1} audited" in trace.note_of_drivers
-    causes = {each.cause for each in worst_jumps(trace, 2)}
+    causes = {jump.cause for jump in worst_jumps(trace, 2)}
     assert causes == {"The draft took over from the policy.", "The policy took over from the draft."}
 
 

@@ -231,7 +231,7 @@ def test_a_policys_history_is_as_many_ticks_apart_as_it_asks():
         robot.position += 1
 
     Executor(policy, robot, clock=VirtualClock()).run("go", 13 / 30, on_tick=count)
-    ticks = [[each["agent_pos"].item() for each in (*one.get("history", ()), one)] for one in seen]
+    ticks = [[moment["agent_pos"].item() for moment in (*one.get("history", ()), one)] for one in seen]
     assert ticks == [[0], [0, 2, 4], [4, 6, 8], [8, 10, 12]]
 
 

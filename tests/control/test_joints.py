@@ -47,14 +47,14 @@ NAMES = st.lists(WORDS, min_size=1, max_size=3).map("-".join)
 
 @given(NAMES)
 def test_only_a_suffix_states_a_kind_and_no_word_does(name):
-    for suffix, is_move in ((".pos", False), (".q", False), (".vel", True), ("_velocity", True)):
-        assert table([name + suffix])[0].is_move == is_move
+    for suffix, is_delta in ((".pos", False), (".q", False), (".vel", True), ("_velocity", True)):
+        assert table([name + suffix])[0].is_delta == is_delta
     with pytest.raises(VlachunkError, match=r"Is each of .* --differences"):
         table([name])
 
 
 @pytest.mark.parametrize(
-    ("key", "given", "is_move"),
+    ("key", "given", "is_delta"),
     [
         ("j", {"differences": []}, False),
         ("j", {"differences": ["j"]}, True),
@@ -67,15 +67,15 @@ def test_only_a_suffix_states_a_kind_and_no_word_does(name):
         ("j.pos", {"policy": PolicySpec(differences=[True]), "differences": []}, False),
     ],
 )
-def test_what_else_states_a_kind(key, given, is_move):
-    assert table([key], **given)[0].is_move == is_move
+def test_what_else_states_a_kind(key, given, is_delta):
+    assert table([key], **given)[0].is_delta == is_delta
 
 
 @pytest.mark.parametrize(
     ("key", "given", "cause"),
     [
         ("j", {"policy": PolicySpec(action_keys=["x.pos"])}, "Is each of j"),
-        ("j", {"stated": {"holds_itself": True}}, "Is each of j"),
+        ("j", {"stated": {"has_hold_method": True}}, "Is each of j"),
         ("j.pos", {"differences": ["j"]}, "as a position, but `differences`"),
         ("j", {"differences": ["j"], "stated": {"differences": []}}, "as a position, but `differences`"),
         ("j.pos", {"policy": PolicySpec(action_keys=["x.vel"])}, "as a position, but the policy"),

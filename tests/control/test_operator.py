@@ -179,7 +179,7 @@ def test_a_camera_that_stays_frozen_ends_the_hold_in_a_fault():
 def test_a_rendered_scene_that_goes_still_is_no_frozen_camera(frame_at):
     arm, clock = filming(frame_at, ("a.pos",), follows=True)
     report = run_with_orders(arm, {}, 150, Fixed([[20]] * 12), clock, max_step=1)
-    assert not [each for each in report.warnings if "camera" in each]
+    assert not [warning for warning in report.warnings if "camera" in warning]
 
 
 def test_what_is_no_robot_is_refused_with_what_it_lacks():

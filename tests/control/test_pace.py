@@ -39,11 +39,11 @@ def test_an_order_does_not_wait_for_a_fast_callers_next_tick():
     assert controller.step({"x.vel": 0.0}, "go") == {"x.vel": 0}
 
 
-@pytest.mark.parametrize(("name", "most"), [("mine", 1), ("lekiwi", 0.5)])
-def test_a_velocity_with_no_trained_range_is_limited(name, most):
+@pytest.mark.parametrize(("name", "limit"), [("mine", 1), ("lekiwi", 0.5)])
+def test_a_velocity_with_no_trained_range_is_limited(name, limit):
     (arm := Arm(["x.vel"])).name = name
     report = Executor(Fixed([[1e6]] * 9), arm, clock=latencies(0)).run("go", 0.1)
-    assert max(arm.path("x.vel")) == most and ("--max-step" in report.warnings[0]) == (name == "mine")
+    assert max(arm.path("x.vel")) == limit and ("--max-step" in report.warnings[0]) == (name == "mine")
 
 
 @pytest.mark.parametrize("is_timed_first", [False, True])

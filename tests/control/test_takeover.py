@@ -48,7 +48,7 @@ def hand_over(seed, motorised):
             executor.take_over()
         elif tick.intervention and not handed_back:
             leader.pose = random_pose(rng)
-            if sum(each.intervention for each in ticks) == led_ticks:
+            if sum(tick.intervention for tick in ticks) == led_ticks:
                 executor.hand_back()
                 handed_back.append(tick.index)
 
@@ -64,20 +64,20 @@ def hand_over(seed, motorised):
 def test_200_hand_overs_each_way_stay_within_the_limits_and_use_no_older_chunk(motorised):
     for seed in range(200):
         ticks, arm, leader, taken, handed_back = hand_over(seed, motorised)
-        path = np.array([[0, 0], *([each[key] for key in KEYS] for each in arm.sent)])
+        path = np.array([[0, 0], *([command[key] for key in KEYS] for command in arm.sent)])
         assert np.abs(path).max() <= REACH and np.abs(np.diff(path, axis=0)).max() <= STEP + 1e-4
 
-        assert all(each.request_id is None for each in ticks[taken + 1 : handed_back + 1])
-        after = [each for each in ticks[handed_back + 1 :] if each.request_id is not None]
-        assert after and not any(each.intervention for each in ticks[handed_back + 1 :])
-        assert min(each.time_s - each.observation_age_s for each in after) > ticks[handed_back].time_s
+        assert all(tick.request_id is None for tick in ticks[taken + 1 : handed_back + 1])
+        after = [tick for tick in ticks[handed_back + 1 :] if tick.request_id is not None]
+        assert after and not any(tick.intervention for tick in ticks[handed_back + 1 :])
+        assert min(tick.time_s - tick.observation_age_s for tick in after) > ticks[handed_back].time_s
 
-        easing = [each.sent for each in ticks[taken + 1 :] if each.hold is Hold.HANDING_OVER]
+        easing = [tick.sent for tick in ticks[taken + 1 :] if tick.hold is Hold.HANDING_OVER]
         steps = [
-            np.abs(now - last).max() for last, now in pairwise(each for each in easing if each is not None)
+            np.abs(now - last).max() for last, now in pairwise(tick for tick in easing if tick is not None)
         ]
         assert max(steps, default=0) <= (0 if motorised else STEP / 2 + 1e-4)
-        driven = np.array([list(each.values()) for each in leader.path])
+        driven = np.array([list(goal.values()) for goal in leader.path])
         assert np.abs(np.diff(driven, axis=0)).max(initial=0) <= STEP / 2 + 1e-4
         assert (len(driven) > 1) <= motorised and not leader.has_torque and not leader.is_connected
 
@@ -88,7 +88,7 @@ def test_the_robot_eases_to_a_passive_leader_and_only_then_is_it_an_intervention
         executor.take_over()
         report = executor.run("go", 40 * TICK_S, on_tick=ticks.append)
         assert executor.paused  # or the next run would start under the operator's hand
-    assert [each.intervention for each in ticks] == [False] * 30 + [True] * 10
+    assert [tick.intervention for tick in ticks] == [False] * 30 + [True] * 10
     assert arm.sent[-1] == {"a.pos": 60, "b.pos": -20} and arm.path()[14] == pytest.approx(30)
     assert (report.takeovers, report.intervention_ticks, report.starved_ticks) == (1, 10, 0)
 
@@ -131,7 +131,7 @@ def test_a_leader_that_fails_is_named_and_the_robot_holds(fault, said):
 
     def operate(tick):
         ticks.append(tick)
-        if tick.intervention and sum(each.intervention for each in ticks) == 2:
+        if tick.intervention and sum(tick.intervention for tick in ticks) == 2:
             fault(leader, released)
 
     safety = Safety(max_step=STEP, return_to_start=False)
@@ -139,10 +139,10 @@ def test_a_leader_that_fails_is_named_and_the_robot_holds(fault, said):
         executor.take_over()
         report = executor.run("go", 30, until=lambda: executor.paused, on_tick=operate)
         released.set()
-    assert any("The leader mock" in each and said in each for each in report.warnings)
+    assert any("The leader mock" in warning and said in warning for warning in report.warnings)
     assert 0.5 in arm.path("x.vel") and arm.sent[-1] == {"a.pos": 0, "x.vel": 0}
     # The ticks went on meanwhile, and at most a quarter of a second of them used its last reading.
-    assert ticks[-1].hold is Hold.PAUSED and sum(each.intervention for each in ticks) <= 2 + 9
+    assert ticks[-1].hold is Hold.PAUSED and sum(tick.intervention for tick in ticks) <= 2 + 9
 
 
 def test_a_few_failed_readings_are_held_ticks():
@@ -155,7 +155,7 @@ def test_a_few_failed_readings_are_held_ticks():
     with Executor(Fixed([[0, 0]] * 9), arm, clock=latencies(0), safety=SAFETY, leader=leader) as executor:
         executor.take_over()
         assert not executor.run("go", 8 * TICK_S, on_tick=operate).warnings
-    assert [each.intervention for each in ticks] == [True] * 3 + [False] * 3 + [True] * 2
+    assert [tick.intervention for tick in ticks] == [True] * 3 + [False] * 3 + [True] * 2
 
 
 def test_a_controller_offers_the_same():

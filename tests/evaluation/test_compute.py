@@ -37,7 +37,7 @@ class Alternating(Forward):
 
 def test_each_stage_has_its_price_and_the_latency_scales_them_all(profile):
     plan = plan_of(priced_as=profile, pass_ms=[0, 1])
-    exact, drafted = (Chunk([], listed_work=each) for each in (EXACT, DRAFTED))
+    exact, drafted = (Chunk([], listed_work=work) for work in (EXACT, DRAFTED))
     free, slow = plan.conditions
     assert plan.prices(free)(exact) == pytest.approx(2 + 0.4 + 0.2)
     assert plan.prices(slow)(drafted) == pytest.approx(0.003 + 0.007 + 0.05)
@@ -54,8 +54,10 @@ def test_compute_is_the_price_of_every_chunk_over_the_actions_executed(profile, 
 
 def test_variants_are_conditions_and_a_flag_replaces_them():
     plan = plan_of("flow", pass_ms=0)
-    assert [each.own_settings for each in plan.conditions[3:5]] == [{}, {"flow_steps": 1}]
-    assert [each.decoding for each in plan_of("flow", decoding="draft", pass_ms=0).conditions] == ["draft"]
+    assert [condition.variant_settings for condition in plan.conditions[3:5]] == [{}, {"flow_steps": 1}]
+    assert [condition.decoding for condition in plan_of("flow", decoding="draft", pass_ms=0).conditions] == [
+        "draft"
+    ]
 
 
 def test_settings_that_are_not_used_leave_a_stored_run_resumable():

@@ -36,15 +36,17 @@ def test_success_is_the_environments_and_the_world_runs_on_while_the_policy_thin
     results = evaluate(Forward(), "Line-v0", episodes=20, pass_ms=[0, 250])
     goals = [np.random.default_rng(seed).uniform(5, 35) for seed in range(20)]
     free, slow = results["conditions"]
-    assert [each["success"] for each in results["episodes"][:20]] == [goal <= 30 for goal in goals]
-    assert [each["ticks"] for each in results["episodes"][:20]] == [min(30, np.ceil(goal)) for goal in goals]
+    assert [episode["success"] for episode in results["episodes"][:20]] == [goal <= 30 for goal in goals]
+    assert [episode["ticks"] for episode in results["episodes"][:20]] == [
+        min(30, np.ceil(goal)) for goal in goals
+    ]
     assert (free["starved_ticks"], free["latency_ms"]["p99"], free["observation_age_ms"]["p99"]) == (
         0,
         0,
         300,
     )
     assert slow["latency_ms"]["p50"] == 500  # encoding and one pass
-    assert all(each["starved_ticks"] >= 5 for each in results["episodes"][20:])
+    assert all(episode["starved_ticks"] >= 5 for episode in results["episodes"][20:])
     assert slow["success_interval"][0] < slow["success_rate"] < free["success_rate"]
 
 
@@ -91,16 +93,16 @@ def test_exact_plain_and_batches_act_alike_without_latency():
     single = evaluate("conveyor", conveyor, decoding=["plain", "exact", "relaxed"], **settings)
     batched = evaluate("conveyor", conveyor, decoding=["plain", "exact", "relaxed"], batch=3, **settings)
     assert batched["episodes"] == single["episodes"]
-    assert [each["same_actions"] for each in single["comparisons"]] == [3, 0, 0]
-    assert [each["lossy"] for each in single["conditions"]] == [False, False, True]
-    assert [len(each["acceptance"]["by_step"]) for each in single["conditions"]] == [0, 12, 12]
+    assert [comparison["same_actions"] for comparison in single["comparisons"]] == [3, 0, 0]
+    assert [condition["lossy"] for condition in single["conditions"]] == [False, False, True]
+    assert [len(condition["acceptance"]["by_step"]) for condition in single["conditions"]] == [0, 12, 12]
 
 
 def test_a_batch_shrinks_as_episodes_end_and_a_crash_takes_only_its_own():
     policy = Batching()
     batched = evaluate(policy, Line, episodes=8, batch=4)["episodes"]
     assert batched == evaluate(Batching(), Line, episodes=8)["episodes"]
-    assert {1, 4} < set(policy.sizes) and 0 < sum(each["error"] is not None for each in batched) < 8
+    assert {1, 4} < set(policy.sizes) and 0 < sum(episode["error"] is not None for episode in batched) < 8
 
 
 def test_a_crash_is_an_error_and_not_a_failure():
@@ -128,7 +130,7 @@ def test_modes_are_compared_on_the_same_seeds():
     goals = np.array([np.random.default_rng(seed).uniform(5, 35) for seed in range(30)])
     (pair,) = results["comparisons"]
     assert (pair["pairs"], pair["gained"], pair["lost"]) == (30, sum((goals > 15) & (goals <= 30)), 0)
-    assert [each["mode"] for each in results["conditions"]] == ["slow", "fast"]
+    assert [condition["mode"] for condition in results["conditions"]] == ["slow", "fast"]
 
 
 def test_acceptance_counts_each_judged_token_at_its_own_step():
@@ -153,7 +155,7 @@ def test_a_measured_profile_stands_in_for_the_simple_cost(tmp_path):
     own = {"decoder": "policy", "tokens": [1, 9], "ms": [10, 20], "encode_ms": 70, "draft_ms": 1}
     bench = write_bench(tmp_path / "bench.json", pass_cost=[small, large], policy_cost=own)
     results = evaluate(Forward(passes=3), "Line-v0", episodes=1, cost_profile=[bench, f"{bench}:b"])
-    assert [each["latency_ms"]["p50"] for each in results["conditions"]] == [70 + 30, 40 + 120]
+    assert [condition["latency_ms"]["p50"] for condition in results["conditions"]] == [70 + 30, 40 + 120]
     with pytest.raises(VlachunkError, match="has costs for a, b"):
         evaluate(
             Forward(), "Line-v0", cost_profile=write_bench(tmp_path / "b.json", pass_cost=[small, large])
@@ -222,8 +224,8 @@ def test_the_example_runs_a_users_own_scene_as_a_script_and_through_the_command(
     script = [sys.executable, "own_scene.py", tmp_path / "script"]
     subprocess.run(script, check=True, cwd=examples, env=os.environ | {"MUJOCO_GL": opengl})
     results = json.loads((tmp_path / "script" / "results.json").read_text())
-    rates = [each["success_rate"] for each in results["conditions"]]
-    assert (rates[0], rates[-1], {each["success"] for each in results["videos"]}) == (1, 0, {True, False})
+    rates = [condition["success_rate"] for condition in results["conditions"]]
+    assert (rates[0], rates[-1], {video["success"] for video in results["videos"]}) == (1, 0, {True, False})
 
     flags = ["--policy=own_scene:Chaser", "--env=own_scene:Puck-v0", "--episodes=3", "--videos=0"]
     bare = {

@@ -25,9 +25,9 @@ from vlachunk import VlachunkError, evaluate
 from vlachunk.cli import main
 from vlachunk.evaluation import charts
 from vlachunk.evaluation import journal as identities
-from vlachunk.evaluation.journal import grown
+from vlachunk.evaluation.journal import merge_identities
 from vlachunk.evaluation.plan import make_plan
-from vlachunk.evaluation.run import _worth_filming
+from vlachunk.evaluation.run import _episodes_to_film
 from vlachunk.evaluation.statistics import roughness
 from vlachunk.evaluation.suite import Suite
 from vlachunk.remote.process import await_exit, start_child
@@ -76,7 +76,10 @@ def test_the_command_writes_results_for_the_bundled_policy(tmp_path, capsys):
         1,
         1.0,
     )
-    assert [(each["seed"], each["success"]) for each in results["episodes"]] == [(5, True), (6, True)]
+    assert [(episode["seed"], episode["success"]) for episode in results["episodes"]] == [
+        (5, True),
+        (6, True),
+    ]
     assert 0 < results["episodes"][0]["starved_ticks"] < results["episodes"][0]["ticks"]
     assert (
         20 < results["latency_ms"]["p50"] <= results["latency_ms"]["p99"]
@@ -90,7 +93,7 @@ def test_the_command_writes_results_for_the_bundled_policy(tmp_path, capsys):
 def test_a_seed_gives_the_same_distinct_starts_whatever_the_workers_and_global_generator(reference, workers):
     np.random.seed(workers)
     assert evaluate(*TOY, workers=workers, **SETTINGS)["episodes"] == reference
-    assert len({each["task"] for each in reference}) == 6
+    assert len({episode["task"] for episode in reference}) == 6
 
 
 def test_the_callers_generators_are_left_alone():
@@ -163,7 +166,7 @@ def test_a_killed_run_resumes_and_loses_no_finished_episode(reference, tmp_path,
 @pytest.mark.slow
 def test_a_worker_that_dies_costs_one_episode_and_the_command_says_so(tmp_path, capsys):
     assert main(flags(tmp_path, "--episodes", 3, "--env-options", '{"dies_on": [1]}')) == 2
-    assert [each["success"] for each in read(tmp_path)["episodes"]] == [True, None, True]
+    assert [episode["success"] for episode in read(tmp_path)["episodes"]] == [True, None, True]
     assert "1 of the episodes crashed" in (error := capsys.readouterr().err) and "exit code 9" in error
 
 
@@ -193,7 +196,7 @@ def test_another_runs_folder_is_never_overwritten_unasked(tmp_path):
     with FileLock(tmp_path / ".lock"), pytest.raises(VlachunkError, match="Another run is writing"):
         run(overwrite=True)
     assert contents() == before
-    assert [each["seed"] for each in run(seed=1, overwrite=True)["episodes"]] == [1, 2]
+    assert [episode["seed"] for episode in run(seed=1, overwrite=True)["episodes"]] == [1, 2]
     assert (tmp_path / "notes.txt").read_text() == "mine"
 
 
@@ -210,7 +213,11 @@ class Page(HTMLParser):
         self.text += data
 
     def embedded(self, wanted):
-        return [base64.b64decode(each["src"].partition(",")[2]) for tag, each in self.tags if tag == wanted]
+        return [
+            base64.b64decode(attributes["src"].partition(",")[2])
+            for tag, attributes in self.tags
+            if tag == wanted
+        ]
 
 
 @pytest.mark.parametrize("latencies", [[0], [0, 100, 400]])
@@ -222,7 +229,7 @@ def test_the_report_holds_everything_and_names_in_it_stay_text(tmp_path, latenci
     page = Page(tmp_path / "report.html")
     assert task in page.text and name in page.text and "the physics blew up" in page.text
     assert not {"script", "b", "link"} & {tag for tag, _ in page.tags}
-    assert all(each["src"].startswith("data:") for _, each in page.tags if "src" in each)
+    assert all(attributes["src"].startswith("data:") for _, attributes in page.tags if "src" in attributes)
     assert name in ElementTree.fromstring(page.embedded("img")[0]).itertext()
     outcomes, seeds = zip(*re.findall(r"(success|failure)\s+seed (\d+)", page.text), strict=True)
     assert (outcomes[0], "success" in outcomes, seeds[::2]) == ("failure", True, seeds[1::2])
@@ -242,7 +249,7 @@ def test_a_ray_address_where_nobody_listens_is_refused_at_once():
 def test_a_plan_counts_every_episode_and_describes_only_the_callers_own_environments():
     suite = Suite(policy=TOY[0], env=("Line-v0", "vlachunk/ConveyorSort-v0"), pass_ms=(0, 1, 2), episodes=5)
     plan = make_plan(suite, {}, {})
-    assert (plan.episodes, [list(each) for each in plan.envs.values()]) == (30, [["spec"], []])
+    assert (plan.episodes, [list(description) for description in plan.envs.values()]) == (30, [["spec"], []])
 
 
 def filmed(count, outcomes, envs="a", latencies=(0, 0, 0)):
@@ -253,9 +260,9 @@ def filmed(count, outcomes, envs="a", latencies=(0, 0, 0)):
         for seed, word in enumerate(outcomes.split())
         for condition, digit in enumerate(word)
     ]
-    conditions = [{"pass_ms": each, "chunk_ms": 0} for each in latencies]
-    chosen = _worth_filming({"episodes": episodes, "conditions": conditions}, count)
-    return " ".join(f"{each['env']}{each['seed']}:{each['condition']}" for each in chosen)
+    conditions = [{"pass_ms": latency, "chunk_ms": 0} for latency in latencies]
+    chosen = _episodes_to_film({"episodes": episodes, "conditions": conditions}, count)
+    return " ".join(f"{episode['env']}{episode['seed']}:{episode['condition']}" for episode in chosen)
 
 
 def test_videos_are_spread_over_the_environments():
@@ -279,8 +286,8 @@ def test_a_charts_axis_holds_every_latency(monkeypatch):
 
 def test_an_evaluation_grows_and_runs_only_what_is_new(tmp_path):
     def run(policies, **settings):
-        for each in policies.values():
-            each.asked_at.clear()
+        for policy in policies.values():
+            policy.asked_at.clear()
         return evaluate(policies, TOY[1], videos=0, **settings)
 
     quick, slow = Forward(), Forward(3)
@@ -308,11 +315,11 @@ def test_growth_refuses_other_weights_and_takes_a_first_tolerance():
             "conditions": [{"policy": "p", "decoding": decoding}],
         }
 
-    relaxed = identities.grown(identity(), identity(decoding="relaxed", tolerance=3))
-    assert identities.grown(relaxed, identity())["tolerance"] == 3
+    relaxed = identities.merge_identities(identity(), identity(decoding="relaxed", tolerance=3))
+    assert identities.merge_identities(relaxed, identity())["tolerance"] == 3
     for other, cause in ((identity("v"), "weights of p"), (identity("w", "relaxed", 5), "tolerance")):
         with pytest.raises(VlachunkError, match=cause):
-            identities.grown(relaxed, other)
+            identities.merge_identities(relaxed, other)
 
 
 def test_tables_and_charts_are_files_too_and_names_in_them_stay_text(tmp_path):
@@ -361,7 +368,7 @@ def test_an_environment_that_hangs_is_an_error_and_the_rest_go_on(call):
                 time.sleep(1e6)
             return super().observe()
 
-    errors = [each["error"] for each in evaluate(Forward(), Hanging, episodes=3)["episodes"]]
+    errors = [episode["error"] for episode in evaluate(Forward(), Hanging, episodes=3)["episodes"]]
     assert errors[1:] == [None, None] and f"environment's {call} took over 0.5 s" in errors[0]
 
 
@@ -371,6 +378,6 @@ def test_a_run_resumes_whether_or_not_its_caller_had_imported_lerobot():
         return labelled | {"conditions": [{"policy": "mine", "decoding": "exact"}], "tolerance": None}
 
     stored = identity(dtype=None, plugin="lerobot.policies.smolvla")
-    assert grown(stored, identity(dtype=None, plugin=None))["conditions"] == stored["conditions"]
+    assert merge_identities(stored, identity(dtype=None, plugin=None))["conditions"] == stored["conditions"]
     with pytest.raises(VlachunkError, match="policy options of mine"):
-        grown(stored, identity(dtype="float32", plugin=None))
+        merge_identities(stored, identity(dtype="float32", plugin=None))

@@ -36,7 +36,10 @@ def load(tmp_path, content, **overrides):
 def test_a_suite_crosses_its_lists_and_flags_override_it(tmp_path):
     suite = load(tmp_path, TEXT.encode(), pass_ms=["5", "1e0"])
     assert (suite.depth, suite.env_options) == (8, {"speed": 0.002, "count": 3, "lit": True, "name": "left"})
-    assert [(each.decoding, each.executor, each.pass_ms) for each in make_plan(suite, {}, {}).conditions] == [
+    assert [
+        (condition.decoding, condition.executor, condition.pass_ms)
+        for condition in make_plan(suite, {}, {}).conditions
+    ] == [
         (decoding, mode, ms)
         for decoding, mode in (("plain", "sync"), ("plain", "async"), ("exact", "async"))
         for ms in (1, 5)

@@ -81,7 +81,7 @@ def test_a_reading_that_is_40_degrees_wrong_for_150_ms_comes_first(tmp_path, see
 def test_a_clean_run_blames_no_reading(tmp_path):
     arm = SwingingArm(0)
     jumps = worst_jumps(read_trace(traced(tmp_path, arm, arm, 60, arm.clock)), 10)
-    assert jumps and {each.source for each in jumps} == {"command"}
+    assert jumps and {jump.source for jump in jumps} == {"command"}
 
 
 @pytest.mark.parametrize(
@@ -111,7 +111,7 @@ def test_a_trace_has_what_was_seen_proposed_and_sent_and_replaces_no_other(tmp_p
     header, *ticks, fault = lines(second)
     assert (len(lines(first)), fault["fault"], header["differences"]) == (4, "KeyError: 'oops'", ["x.vel"])
     assert header["limits"]["a"] == {"low": -9, "high": 3, "max_step": 2}
-    assert [[each[key] for key in ("state", "proposed", "sent", "limited")] for each in ticks[:2]] == [
+    assert [[tick[key] for key in ("state", "proposed", "sent", "limited")] for tick in ticks[:2]] == [
         [[0, 0], [7, 1], [2, 1], {"a": "step"}],
         [[2, 1], [7, 1], [3, 1], {"a": "position"}],
     ]
@@ -130,7 +130,7 @@ def test_a_trace_waits_for_a_disk_that_is_full_for_a_while(tmp_path):
 
 
 def test_a_run_does_not_go_on_without_its_trace(tmp_path, monkeypatch):
-    monkeypatch.setattr("vlachunk.control.trace._PATIENCE_S", 0.05)
+    monkeypatch.setattr("vlachunk.control.trace._TIMEOUT_S", 0.05)
     with (
         pytest.raises(VlachunkError, match="Is a directory"),
         Executor(Numbered(), Arm(), trace=tmp_path) as executor,
@@ -141,7 +141,7 @@ def test_a_run_does_not_go_on_without_its_trace(tmp_path, monkeypatch):
 
 @pytest.mark.slow
 def test_a_long_run_keeps_nothing_for_each_tick(tmp_path, monkeypatch):
-    monkeypatch.setattr(report, "MOST_SAMPLES", 100)
+    monkeypatch.setattr(report, "MAX_SAMPLES", 100)
     sizes, arm = [], SwingingArm(0)
 
     def measure(executor, tick):
@@ -188,7 +188,7 @@ def test_a_trace_and_a_report_of_the_first_release_open(tmp_path, capsys):
         for seed in (0, 1)
         for at in range(12)
     ]
-    old = [header, *(each | {"request": 0, "chunks": []} for each in ticks)]
+    old = [header, *(tick | {"request": 0, "chunks": []} for tick in ticks)]
     (tmp_path / "trace.jsonl").write_text("\n".join(map(json.dumps, old)))
     assert main(["inspect", str(tmp_path), "--out", str(tmp_path / "page.html")]) == 0
     assert capsys.readouterr().out.splitlines()[2].split()[:7] == [

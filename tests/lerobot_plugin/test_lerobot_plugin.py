@@ -48,7 +48,7 @@ TELLING = """
 from lerobot.scripts.{} import main
 from vlachunk.policies.flow.engine import FlowEngine
 sample = FlowEngine.sample
-FlowEngine.sample = lambda *each: print("On the engine", flush=True) or sample(*each)
+FlowEngine.sample = lambda *args: print("On the engine", flush=True) or sample(*args)
 main()
 """
 
@@ -106,7 +106,7 @@ def test_lerobot_eval_runs_an_unedited_act_or_diffusion_on_our_stages(kind, tmp_
 from lerobot.scripts.lerobot_eval import main
 from vlachunk.models.resnet import ResNet
 encode = ResNet.__call__
-ResNet.__call__ = lambda *each: print("On our stages", flush=True) or encode(*each)
+ResNet.__call__ = lambda *args: print("On our stages", flush=True) or encode(*args)
 main()
 """
     folder = save_policy(tmp_path / kind, kind, {"wrist": CAMERAS["wrist"]})
@@ -161,7 +161,7 @@ def test_lerobot_gets_the_same_actions_with_speculation_and_can_save_the_policy(
     Reference(CONVEYOR).policy.save_pretrained(tmp_path)
     reference, passes = Reference(tmp_path), []
     predict = reference.policy._policy.predict
-    reference.policy._policy.predict = lambda *each: passes.append((chunk := predict(*each)).passes) or chunk
+    reference.policy._policy.predict = lambda *args: passes.append((chunk := predict(*args)).passes) or chunk
     assert (reference.actions(*start, 4) == exact.predict(*start).actions[:4]).all()
     assert len(passes) == 1
     assert passes[0] < 36
@@ -176,7 +176,7 @@ def test_one_large_frame_is_the_same_input_on_every_path(tmp_path, start, monkey
     observation["pixels"]["front"] = frame
     policy.warm_up(TASK)
     embed = VlaModel.embed
-    monkeypatch.setattr(VlaModel, "embed", lambda *each: seen.append(each[1]["front"]) or embed(*each))
+    monkeypatch.setattr(VlaModel, "embed", lambda *args: seen.append(args[1]["front"]) or embed(*args))
 
     robot = FakeRobot()
     robot.action_features = dict.fromkeys(JOINT_KEYS, float)
@@ -189,7 +189,7 @@ def test_one_large_frame_is_the_same_input_on_every_path(tmp_path, start, monkey
     reference.actions(observation, TASK, 1)
     batch = reference.before(preprocess_observation(observation) | {"task": [TASK]})
     reference.policy.predict_action_chunk(batch)
-    assert [np.array_equal(each, frame) for each in seen] == [True] * 4
+    assert [np.array_equal(image, frame) for image in seen] == [True] * 4
 
     with pytest.raises(VlachunkError, match="floats from 0 to 1"):
         reference.policy.predict_action_chunk(

@@ -30,8 +30,8 @@ def backend(request):
     return kind(setting)
 
 
-def pairs(least, most):
-    return st.tuples(st.integers(least, most), st.integers(least, most))
+def pairs(least, limit):
+    return st.tuples(st.integers(least, limit), st.integers(least, limit))
 
 
 def assert_close(backend, result, expected):

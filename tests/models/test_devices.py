@@ -36,9 +36,12 @@ def test_float64_on_a_mac_takes_the_cpu_or_is_refused(monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     monkeypatch.setattr(torch.backends.mps, "is_available", lambda: True)
     monkeypatch.setattr(devices, "_failure_on", lambda device: None)
-    assert [devices.resolve_place(None, each)[0].type for each in ("float32", "float64")] == ["mps", "cpu"]
+    assert [devices.resolve_device_and_dtype(None, dtype)[0].type for dtype in ("float32", "float64")] == [
+        "mps",
+        "cpu",
+    ]
     with pytest.raises(VlachunkError, match="mps has no float64"):
-        devices.resolve_place("mps", "float64")
+        devices.resolve_device_and_dtype("mps", "float64")
 
 
 def test_float32_convolutions_leave_the_callers_setting_as_it_was():
@@ -80,4 +83,4 @@ def test_a_worker_does_not_read_its_pipe_through_descriptor_0():
 def test_a_ray_worker_asks_for_the_one_gpu_that_it_is_shown():
     policies = {name: {"arguments": {"device": name}} for name in ("cuda:1", "cpu")}
     moved = on_rays_gpu(SimpleNamespace(policies=policies, model_copy=lambda update: update["policies"]))
-    assert [each["arguments"]["device"] for each in moved.values()] == ["cuda", "cpu"]
+    assert [policy["arguments"]["device"] for policy in moved.values()] == ["cuda", "cpu"]

@@ -43,9 +43,11 @@ def conveyor(device, dtype, fixed_shapes):
 def test_every_round_is_the_ordinary_targets(fixed, prompt, budget, wrong, depth, tolerance, temperature):
     ordinary = LlamaTarget(fixed.model, 1, CAPACITY)
     request = DecodeRequest(prompt, budget, temperature=temperature, tolerance=[tolerance] * budget)
-    answer = [token for each in decode(ordinary, [request]) for token in each.tokens]
+    answer = [token for verified in decode(ordinary, [request]) for token in verified.tokens]
     guess = [(token + (place in wrong)) % 11 for place, token in enumerate(answer)]
-    rounds = [list(decode(each, [request], Recycling(Guess([guess])), depth)) for each in (fixed, ordinary)]
+    rounds = [
+        list(decode(target, [request], Recycling(Guess([guess])), depth)) for target in (fixed, ordinary)
+    ]
     assert rounds[0] == rounds[1]
 
 
@@ -64,7 +66,7 @@ def test_a_round_compiles_as_one_graph_for_each_count():
     wanted = answer()
     fixed.round = torch.compile(fixed.round, backend=backend, fullgraph=True, dynamic=False)
     assert answer() == wanted
-    assert len(graphs) == len({min(n for n in fixed.counts if n >= each.scored) for each in wanted})
+    assert len(graphs) == len({min(n for n in fixed.counts if n >= count.scored) for count in wanted})
 
 
 def test_a_sequence_past_the_cache_is_refused(fixed):
@@ -84,9 +86,11 @@ def test_two_streams_at_once_both_give_plain_decodings_tokens(device, env, start
     requests = [start, (observation, info["task"])]
     plain = VlaPolicy(conveyor(device, torch.float64, False), "plain")
     policy = VlaPolicy(conveyor(device, torch.float64, True), depth=8)
-    first, second = (policy.stream(*each) for each in requests)
+    first, second = (policy.stream(*request) for request in requests)
     next(first), next(second), next(first)
-    assert [[*each][-1].tokens for each in (first, second)] == [plain.predict(*r).tokens for r in requests]
+    assert [[*stream][-1].tokens for stream in (first, second)] == [
+        plain.predict(*r).tokens for r in requests
+    ]
 
 
 def test_bfloat16_stays_near_float32(device, start):

@@ -55,7 +55,7 @@ def request(batch=1, steps=10, pixels=(480, 640)):
 
 def tiny_chunk(name, kernels, fixed_shapes=False):
     stack = Stack(2, 24, 40)
-    sizes = replace(SIZES[name], vision=stack, backbone=stack, expert=stack, vision_heads=2, most_words=13)
+    sizes = replace(SIZES[name], vision=stack, backbone=stack, expert=stack, vision_heads=2, max_words=13)
     sizes = replace(sizes, image=sizes.patch * sizes.merge, heads=Heads(4, 2, 12))
     torch.manual_seed(0)
     engine = FlowEngine(RandomFlow(sizes, DEVICE, kernels).network(), DEVICE, fixed_shapes)
@@ -123,7 +123,7 @@ def test_each_kernel_compiles_for_an_h100(dtype, tmp_path, monkeypatch):
     from triton.compiler import ASTSource
 
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
-    types = dict.fromkeys(("update", "out", "projected", "queries", "memory", "both"), f"*{dtype}")
+    types = dict.fromkeys(("update", "out", "projected", "queries", "kv_cache", "both"), f"*{dtype}")
     types |= dict.fromkeys(("x", "gate", "gain", "shift", "cos", "sin"), "*fp32") | {"eps": "fp32"}
     norm = {"width": 720, "block": 1024}
     for kernel, constants in [
@@ -159,7 +159,7 @@ def test_if_triton_fails_torch_runs_and_one_line_says_why(monkeypatch, caplog):
     def fail(*_):
         raise RuntimeError("Failed to find C compiler\nand more")
 
-    monkeypatch.setattr(choice, "require_right", fail)
+    monkeypatch.setattr(choice, "require_correct", fail)
     assert choice._torch_backend.__wrapped__(torch.device("cuda"), torch.bfloat16).name == "bfloat16"
     (line,) = caplog.messages
     assert line.endswith("Failed to find C compiler.")

@@ -103,7 +103,7 @@ def test_an_mlp_with_its_norm_biases_and_residual(kernels, seed, rows, width, hi
     down = torch.randn(width, hidden)
     bias = torch.randn(width)
 
-    wide = Norm(*(each.double() if torch.is_tensor(each) else each for each in norm))
+    wide = Norm(*(value.double() if torch.is_tensor(value) else value for value in norm))
     first, *second = wide(x.double()) @ ups.double().mT + biases[:, None]
     activated = (silu(first) if is_silu else gelu(first, approximate="tanh")) * math.prod(second)
     expected = (activated @ down.double().T + bias) * (1 if norm.gate is None else norm.gate)
@@ -133,7 +133,7 @@ def test_attention_from_even_to_sharp_with_any_mask(kernels, seed, rows, tokens,
     is_hidden[..., :256] |= seed % 2 == 0  # a whole block of them
     is_hidden[..., -1] = False
     bias = None if mask == "none" else is_hidden * (torch.finfo(torch.float32).min / 2)
-    wide = (None if each is None else each.double() for each in (queries, keys, values, bias))
+    wide = (None if tensor is None else tensor.double() for tensor in (queries, keys, values, bias))
     expected = scaled_dot_product_attention(*wide).transpose(1, 2)
     assert apart(kernels.attend(queries, keys, values, bias), expected) < 3e-3
 
@@ -154,9 +154,11 @@ def test_rotation_writes_keys_and_values_in_their_place(kernels, seed, rows, que
     projected = torch.randn(2, rows, max(1, query_heads + 2 * key_heads), size)
     rotation = Rotation.at(torch.randint(500, (2, rows)), torch.rand(size // 2))
     results = []
-    for each in (kernels, Backend(torch.float32)):
+    for backend in (kernels, Backend(torch.float32)):
         memory = torch.zeros(2, 2, key_heads, rows + 3, size)
-        results.append((each.rotate(projected, rotation, memory[:, :, :, 3:] if key_heads else None), memory))
+        results.append(
+            (backend.rotate(projected, rotation, memory[:, :, :, 3:] if key_heads else None), memory)
+        )
     torch.testing.assert_close(*results)
 
 
@@ -170,7 +172,7 @@ def test_the_number_of_threads_does_not_change_a_bit(kernels):
             results.append(layer())
     finally:
         torch.set_num_threads(before)
-    assert all(torch.equal(each, results[0]) for each in results)
+    assert all(torch.equal(result, results[0]) for result in results)
     assert torch.tensor(1e-40) * 1 > 0  # the thread still has its subnormal numbers
 
 

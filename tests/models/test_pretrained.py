@@ -65,8 +65,8 @@ def test_each_architecture_gives_the_tokens_of_transformers(tmp_path, model_type
     model = load_text_model(tmp_path, "lookup", depth=3, device="cpu", dtype="float64")
     outputs = model.generate(PROMPTS, 12)
     assert model.backend == backend
-    assert [each.tokens for each in outputs] == [greedy(reference, prompt, 12) for prompt in PROMPTS]
-    assert any(each.accepted < each.drafted for each in outputs)
+    assert [output.tokens for output in outputs] == [greedy(reference, prompt, 12) for prompt in PROMPTS]
+    assert any(output.accepted < output.drafted for output in outputs)
     assert_logits(decoder(tmp_path).target(1, 14).score([0], [TOKENS], [14])[0][0], reference, TOKENS)
 
 
@@ -98,7 +98,7 @@ def test_a_long_pass_goes_in_pieces_with_the_same_logits(tmp_path, monkeypatch):
     reference = save_model(tmp_path)
     monkeypatch.setattr(tuned_target, "MAX_PIECE_TOKENS", 4)
     logits, _ = decoder(tmp_path).target(3, 14).score([0, 1, 2], PROMPTS, [1, 1, 7])
-    assert [len(each) for each in logits] == [1, 1, 7]
+    assert [len(row) for row in logits] == [1, 1, 7]
     for found, prompt in zip(logits, PROMPTS, strict=True):
         assert_logits(found, reference, prompt)
 
@@ -122,7 +122,7 @@ def test_a_model_that_is_not_causal_is_refused(tmp_path):
 )
 def test_a_damaged_tensor_is_named(tmp_path, damage, cause):
     save_model(tmp_path)
-    weights = {name: each.clone() for name, each in load_file(tmp_path / "model.safetensors").items()}
+    weights = {name: tensor.clone() for name, tensor in load_file(tmp_path / "model.safetensors").items()}
     damage(weights, "model.norm.weight")
     save_file(weights, tmp_path / "model.safetensors", {"format": "pt"})
     with pytest.raises(VlachunkError, match=cause):

@@ -22,7 +22,7 @@ from vlachunk.policies.lerobot.changes import _checksums
 def samples(monkeypatch, empty_cache):
     """Grows by one each time that the engine runs, its check included."""
     calls, sample = [], FlowEngine.sample
-    monkeypatch.setattr(FlowEngine, "sample", lambda *each: calls.append(1) or sample(*each))
+    monkeypatch.setattr(FlowEngine, "sample", lambda *args: calls.append(1) or sample(*args))
     with float32_convolutions():
         yield calls
 
@@ -34,7 +34,7 @@ def pair(folder, **settings):
 
 
 def chunks_apart(ours, theirs, **sampling):
-    return apart(*(seeded(each.chunk, observe(), TASK, **sampling) for each in (ours, theirs)))
+    return apart(*(seeded(side.chunk, observe(), TASK, **sampling) for side in (ours, theirs)))
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -44,7 +44,7 @@ def test_its_methods_keep_their_signatures_and_their_actions(kind, flows, sample
         assert inspect.signature(getattr(ours.policy, name)) == inspect.signature(
             getattr(theirs.policy, name)
         )
-    assert apart(*(seeded(each.actions, observe(), TASK, 25) for each in (ours, theirs))) < 1e-4
+    assert apart(*(seeded(side.actions, observe(), TASK, 25) for side in (ours, theirs))) < 1e-4
     assert chunks_apart(ours, theirs, noise=torch.ones(1, 20, 32)) < 1e-4
     assert len(samples) == 1 + 3
 
@@ -63,9 +63,9 @@ def test_rtcs_arguments_still_work(kind, flows, samples, device):
 def test_a_camera_that_one_request_of_a_batch_lacks_is_masked_for_it_alone(flows, samples):
     ours, theirs = pair(flows["smolvla"])
     one, other = (ours.batch(observe(seed), TASK) for seed in range(2))
-    batch = {key: torch.cat([each, other[key]]) for key, each in one.items() if torch.is_tensor(each)}
+    batch = {key: torch.cat([tensor, other[key]]) for key, tensor in one.items() if torch.is_tensor(tensor)}
     batch["observation.images.front_padding_mask"] = torch.tensor([False, True])
-    assert apart(*(seeded(each.policy.predict_action_chunk, batch) for each in (ours, theirs))) < 1e-4
+    assert apart(*(seeded(side.policy.predict_action_chunk, batch) for side in (ours, theirs))) < 1e-4
     assert len(samples) == 2
 
 
@@ -76,14 +76,14 @@ def test_the_policy_is_left_whole_and_its_later_changes_count(flows, samples, tm
     ours.policy.save_pretrained(tmp_path)
     after = type(ours.policy).from_pretrained(tmp_path).state_dict()
     assert all(
-        torch.equal(each, after[key]) and each.dtype == after[key].dtype for key, each in before.items()
+        torch.equal(tensor, after[key]) and tensor.dtype == after[key].dtype for key, tensor in before.items()
     )
 
     theirs, earlier = Reference(flows["smolvla"], dtype=torch.float32), copy.deepcopy(ours)
     assert chunks_apart(ours, theirs) < 1e-4
-    for each in (ours, theirs):
+    for side in (ours, theirs):
         with torch.no_grad():
-            each.policy.model.action_time_mlp_in.weight.mul_(-2)
+            side.policy.model.action_time_mlp_in.weight.mul_(-2)
     assert chunks_apart(ours, theirs) < 1e-4 < 0.05 < chunks_apart(earlier, theirs)
 
 
@@ -103,8 +103,8 @@ def in_inference_mode(policy):
 
 def by_a_fused_optimizer(policy):
     weights = list(policy.model.vlm_with_expert.lm_expert.parameters())
-    for each in weights:
-        each.grad = each.detach().sign()
+    for weight in weights:
+        weight.grad = weight.detach().sign()
     torch.optim.AdamW(weights, lr=0.05, fused=True).step()
 
 
@@ -135,7 +135,7 @@ def a_subclass(policy):
     class Inverted(type(policy)):
         def prepare_images(self, batch):
             images, masks = super().prepare_images(batch)
-            return [-each for each in images], masks
+            return [-image for image in images], masks
 
     policy.__class__ = Inverted
 
@@ -181,12 +181,12 @@ ON_THE_ENGINE = [
 def test_after_any_change_the_next_chunk_is_lerobots(change, flows, samples, caplog):
     ours, theirs = pair(flows["smolvla"])
     before = seeded(ours.chunk, observe(), TASK)
-    for each in (ours, theirs):
-        change(each.policy)
+    for side in (ours, theirs):
+        change(side.policy)
     assert chunks_apart(ours, theirs) < 1e-4
-    assert min(apart(seeded(each.chunk, observe(), TASK), before) for each in (ours, theirs)) > 1e-3
+    assert min(apart(seeded(side.chunk, observe(), TASK), before) for side in (ours, theirs)) > 1e-3
     samples.clear()
-    assert apart(*(seeded(each.actions, observe(), TASK, 2) for each in (ours, theirs))) < 1e-4
+    assert apart(*(seeded(side.actions, observe(), TASK, 2) for side in (ours, theirs))) < 1e-4
     is_fast = change in ON_THE_ENGINE
     assert (len(samples), caplog.text.count("runs plain")) == (is_fast, not is_fast)
 
@@ -235,7 +235,7 @@ def test_a_wrapper_of_its_owners_is_kept(flows, samples, caplog):
 def test_frames_in_another_form_give_lerobots_chunk_or_its_error(kind, form, flows):
     def outcome(reference):
         batch = reference.batch(observe(), TASK)
-        batch |= {key: form(each) for key, each in batch.items() if "images" in key}
+        batch |= {key: form(value) for key, value in batch.items() if "images" in key}
         try:
             return seeded(reference.policy.predict_action_chunk, batch)
         except (RuntimeError, ValueError) as error:
@@ -247,7 +247,7 @@ def test_frames_in_another_form_give_lerobots_chunk_or_its_error(kind, form, flo
 def test_tf32_widens_the_check(flows, samples, monkeypatch):
     """As it rounds on a GPU, where LeRobot's commands turn it on."""
     ours, sample = pair(flows["pi0"])[0], FlowEngine.sample
-    monkeypatch.setattr(FlowEngine, "sample", lambda *each: (1.004 * rows for rows in sample(*each)))
+    monkeypatch.setattr(FlowEngine, "sample", lambda *args: (1.004 * rows for rows in sample(*args)))
     counts = []
     try:
         for precision in ("ieee", "tf32"):
@@ -269,17 +269,17 @@ def test_it_gives_load_policys_chunk_to_the_bit(flows):
 def test_a_devices_checksums_notice_a_sign_or_a_swap():
     values = torch.randn(300, 64).bfloat16()
     changed = -values, values.flip(0), values.flip(1), values.roll(1, 0)
-    assert not any(torch.equal(_checksums(each), _checksums(values)) for each in changed)
+    assert not any(torch.equal(_checksums(tensor), _checksums(values)) for tensor in changed)
 
 
 def test_an_adapter_that_is_added_later_counts_until_it_is_switched_off(flows, samples):
     ours, theirs = pair(flows["pi05"])
     base, wrappers = seeded(ours.chunk, observe(), TASK), []
-    for each in (ours, theirs):
+    for side in (ours, theirs):
         wrappers.append(
-            seeded(get_peft_model, each.policy, LoraConfig(**each.policy._get_default_peft_targets()))
+            seeded(get_peft_model, side.policy, LoraConfig(**side.policy._get_default_peft_targets()))
         )
-        seeded(randomise, (weight for weight in each.policy.parameters() if weight.requires_grad))
+        seeded(randomise, (weight for weight in side.policy.parameters() if weight.requires_grad))
     assert accelerate(wrappers[0], dtype="float32") is wrappers[0]
     assert chunks_apart(ours, theirs) < 1e-4 < 0.05 < apart(seeded(ours.chunk, observe(), TASK), base)
     with wrappers[0].disable_adapter():

@@ -134,7 +134,7 @@ def test_an_interrupted_write_keeps_the_old_file(tmp_path):
     with pytest.raises(KeyboardInterrupt), atomic_file(path) as staging:
         staging.write_text("ne")
         raise KeyboardInterrupt
-    assert [(each, each.read_text()) for each in tmp_path.iterdir()] == [(path, "old")]
+    assert [(path, path.read_text()) for path in tmp_path.iterdir()] == [(path, "old")]
 
 
 def test_a_checkpoint_of_format_version_1_decodes_as_it_did(folder, start):

@@ -25,9 +25,9 @@ def model():
 def expected(model):
     """For each request, with no committed rows and with three."""
     plain = VlaPolicy(model, "plain")
-    free = [plain.predict(*each) for each in REQUESTS]
-    committed = [each.actions[2:5] for each in free]
-    forced = [plain.predict(*each, rows) for each, rows in zip(REQUESTS, committed, strict=True)]
+    free = [plain.predict(*request) for request in REQUESTS]
+    committed = [chunk.actions[2:5] for chunk in free]
+    forced = [plain.predict(*request, rows) for request, rows in zip(REQUESTS, committed, strict=True)]
     return {False: ([None] * len(free), free), True: (committed, forced)}
 
 
@@ -71,9 +71,9 @@ def test_a_newer_request_replaces_the_robots_own_and_no_other():
     st.sampled_from(["dynamic", 7]),
 )
 def test_whoever_joins_and_leaves_each_robot_gets_the_rows_of_plain_decoding(
-    model, expected, events, most, depth
+    model, expected, events, limit, depth
 ):
-    engine, asked, finished = Engine(VlaBatcher(VlaPolicy(model, depth=depth), most)), {}, set()
+    engine, asked, finished = Engine(VlaBatcher(VlaPolicy(model, depth=depth), limit)), {}, set()
 
     def step():
         for robot, reply in engine.step():
@@ -130,8 +130,8 @@ def test_depth_falls_as_robots_join(model):
         engine, rounds = Engine(VlaBatcher(policy, robots)), []
         for index in range(16):
             engine.add(index, job(index % len(REQUESTS)))
-        rounds = [each for reply in finish(engine).values() for each in reply.chunk.rounds]
-        depths.append(np.mean([each.drafted for each in rounds]))
+        rounds = [verified for reply in finish(engine).values() for verified in reply.chunk.rounds]
+        depths.append(np.mean([verified.drafted for verified in rounds]))
     assert depths[1] < 0.5 * depths[0]
 
 
@@ -150,7 +150,7 @@ def test_a_bad_request_fails_alone_and_leaves_nothing_in_its_row(model, expected
     engine.cancel("poisoned")
     engine.add("next", job(2))
     replies = finish(engine)
-    assert [replies[each].chunk.tokens for each in ("good", "next")] == [
+    assert [replies[name].chunk.tokens for name in ("good", "next")] == [
         expected[False][1][n].tokens for n in (0, 2)
     ]
 

@@ -41,7 +41,7 @@ def test_a_camera_that_training_put_in_an_empty_slot_reaches_the_model(tmp_path)
     renames = {"observation.images.wrist": "observation.images.empty_camera_0"}
     edit_json(
         folder / "policy_preprocessor.json",
-        lambda each: each["steps"][0]["config"].update(rename_map=renames),
+        lambda stored: stored["steps"][0]["config"].update(rename_map=renames),
     )
     assert apart(chunk_of(folder), lerobots_chunk(folder)) < 1e-4
 
@@ -49,7 +49,7 @@ def test_a_camera_that_training_put_in_an_empty_slot_reaches_the_model(tmp_path)
 @pytest.mark.parametrize("decoding", ["exact", "plain"])
 def test_nothing_compiles_and_the_processors_forget_their_gpu(decoding, copy, monkeypatch):
     expected = lerobots_chunk(copy)
-    edit_json(copy / "config.json", lambda each: each.update(compile_model=True, device="cuda"))
+    edit_json(copy / "config.json", lambda stored: stored.update(compile_model=True, device="cuda"))
     for path in copy.glob("policy_p*processor.json"):
         path.write_text(path.read_text().replace('"cpu"', '"cuda"'))
     monkeypatch.setattr(torch, "compile", None)
@@ -61,7 +61,7 @@ def test_nothing_compiles_and_the_processors_forget_their_gpu(decoding, copy, mo
 def test_names_that_torch_compile_changed_load(kind, prefix, flows, tmp_path):
     path = shutil.copytree(flows[kind], tmp_path / "copy") / "model.safetensors"
     save_file(
-        {prefix + key.removeprefix("model."): each.clone() for key, each in load_file(path).items()}, path
+        {prefix + key.removeprefix("model."): tensor.clone() for key, tensor in load_file(path).items()}, path
     )
     assert apart(chunk_of(path.parent), lerobots_chunk(flows[kind])) < 1e-4
 
@@ -74,16 +74,18 @@ def test_a_lora_fine_tune_loads_on_its_base(kind, flows, tmp_path, caplog):
     reference = Reference(flows[kind], dtype=torch.float32)
     reference.policy.name_or_path = str(flows[kind])
     adapted = get_peft_model(reference.policy, LoraConfig(**reference.policy._get_default_peft_targets()))
-    seeded(randomise, (each for each in adapted.parameters() if each.requires_grad))
+    seeded(randomise, (weight for weight in adapted.parameters() if weight.requires_grad))
     adapted.save_pretrained(folder)
     expected = seeded(reference.chunk, observe(), TASK)
     assert apart(chunk_of(folder), expected) < 1e-4 < 0.05 < apart(chunk_of(flows[kind]), expected)
     assert "runs plain" not in caplog.text
 
-    edit_tensors(folder / "adapter_model.safetensors", lambda each: each.popitem())
+    edit_tensors(folder / "adapter_model.safetensors", lambda stored: stored.popitem())
     with pytest.raises(VlachunkError, match=r"differ in .*lora_"):
         load_policy(folder)
-    edit_json(folder / "adapter_config.json", lambda each: each.update(base_model_name_or_path="/gone/base"))
+    edit_json(
+        folder / "adapter_config.json", lambda stored: stored.update(base_model_name_or_path="/gone/base")
+    )
     with pytest.raises(VlachunkError, match=r"adapter, and the base .* '/gone/base'"):
         load_policy(folder)
 
@@ -129,16 +131,16 @@ def test_the_training_dataset_is_found_in_lerobots_cache(root, copy, tmp_path, m
 
 def test_a_datasets_frame_and_a_robots_reading_are_observations_too(flows):
     policy, seen = load_policy(flows["pi0"], device="cpu"), observe()
-    images = {f"observation.images.{name}": each for name, each in seen["pixels"].items()}
+    images = {f"observation.images.{name}": image for name, image in seen["pixels"].items()}
     recorded = images | {"observation.state": seen["agent_pos"]}
-    read = {key: torch.from_numpy(each).permute(2, 0, 1) / 255 for key, each in images.items()}
+    read = {key: torch.from_numpy(image).permute(2, 0, 1) / 255 for key, image in images.items()}
     read |= {"observation.state": torch.from_numpy(seen["agent_pos"]), "task": TASK, "index": torch.tensor(3)}
-    reading = {f"joint{index}.pos": float(each) for index, each in enumerate(seen["agent_pos"])} | seen[
+    reading = {f"joint{index}.pos": float(value) for index, value in enumerate(seen["agent_pos"])} | seen[
         "pixels"
     ]
     expected = seeded(policy.predict, seen, TASK).actions
-    for each in (recorded, read, reading):
-        assert apart(seeded(policy.predict, each, TASK).actions, expected) < 1e-5
+    for layout in (recorded, read, reading):
+        assert apart(seeded(policy.predict, layout, TASK).actions, expected) < 1e-5
     with pytest.raises(VlachunkError, match="from 0 to 1"):
         policy.predict(read | {"observation.images.front": read["observation.images.front"] * 255}, TASK)
 
@@ -165,16 +167,18 @@ def test_bench_times_any_lerobot_policy_by_stage(flows, tmp_path, capsys):
         )
         return json.loads((tmp_path / "bench.json").read_text())["lerobot_policy"]
 
-    lerobots, *ours = rows(flows["smolvla"])
-    assert [each["mode"] for each in ours] == ["exact, float32", "exact, to its first rows"]
-    assert all(0 < each["largest_difference"] < 1e-4 * each["largest_action"] for each in ours)
+    lerobot_method, *ours = rows(flows["smolvla"])
+    assert [row["mode"] for row in ours] == ["exact, float32", "exact, to its first rows"]
+    assert all(0 < row["largest_difference"] < 1e-4 * row["largest_action"] for row in ours)
     assert all(
-        each["stage_ms"][stage] > 0 for each in (lerobots, *ours) for stage in ("encode", "prefill", "steps")
+        row["stage_ms"][stage] > 0
+        for row in (lerobot_method, *ours)
+        for stage in ("encode", "prefill", "steps")
     )
     act, tuned = rows(save_policy(tmp_path / "act", "act", CAMERAS))
     assert act["speed_up"] == 1 and tuned["mode"].startswith("exact, float32")
     assert 0 < tuned["largest_difference"] < 1e-4 * tuned["largest_action"]
     assert "largest difference" in capsys.readouterr().out
     (in_a_scene, *_) = rows(flows["smolvla"], "--env=vlachunk/UnwrappedConveyorSort-v0")
-    assert in_a_scene["largest_action"] != lerobots["largest_action"]
+    assert in_a_scene["largest_action"] != lerobot_method["largest_action"]
     assert "random frames" not in capsys.readouterr().out

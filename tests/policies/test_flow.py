@@ -61,7 +61,7 @@ def _no_silent_fallback(flows, caplog, request):
     """Plain decoding would pass every comparison."""
     with float32_convolutions():
         yield
-    said = [each.message for each in caplog.get_records("call") if each.name == "vlachunk"]
+    said = [record.message for record in caplog.get_records("call") if record.name == "vlachunk"]
     assert len(said) == ("runs_plain" in request.node.name), said
 
 
@@ -74,10 +74,13 @@ def in_float32(folder, device="cpu", **settings):
     ("kind", "settings"),
     [
         pytest.param(
-            kind, each, id=f"{kind}-{'-'.join(each)}", marks=() if each in _SHARED[:3] else pytest.mark.slow
+            kind,
+            settings,
+            id=f"{kind}-{'-'.join(settings)}",
+            marks=() if settings in _SHARED[:3] else pytest.mark.slow,
         )
         for kind in KINDS
-        for each in _SETTINGS[kind]
+        for settings in _SETTINGS[kind]
     ],
 )
 def test_every_setting_gives_lerobots_chunk(kind, settings, tmp_path, device):
@@ -110,9 +113,9 @@ def test_the_tiny_weights_would_show_a_wrong_position_or_mask(kind, flows, monke
         *((kind, {"rtc_config": RTCConfig()}) for kind in KINDS),
         *(
             pytest.param(
-                "smolvla", {"rtc_config": RTCConfig(True, "guided", each, 4.0, 7)}, marks=pytest.mark.slow
+                "smolvla", {"rtc_config": RTCConfig(True, "guided", schedule, 4.0, 7)}, marks=pytest.mark.slow
             )
-            for each in RTCAttentionSchedule
+            for schedule in RTCAttentionSchedule
         ),
         ("pi05", {"rtc_config": RTCConfig(mode="trained"), "rtc_training_max_delay": 4}),
     ],
@@ -147,12 +150,14 @@ def test_each_request_of_a_batch_has_its_own_context(kind, settings, decoding, t
 @pytest.mark.parametrize("dtype", [pytest.param(None, marks=pytest.mark.slow), "bfloat16"])
 def test_bfloat16_is_within_twice_lerobots_own_distance_from_float32(kind, dtype, tmp_path, device):
     folder = save_flow(tmp_path / kind, kind, dtype=torch.bfloat16)
-    ours, theirs = (load_policy(folder, each, device=device, dtype=dtype) for each in ("exact", "plain"))
+    ours, theirs = (
+        load_policy(folder, decoding, device=device, dtype=dtype) for decoding in ("exact", "plain")
+    )
     reference, distances = Reference(folder, dtype=torch.float32, device=device), []
     for seen in map(observe, range(4)):
         expected = seeded(reference.chunk, seen, TASK)
         distances.append(
-            [apart(seeded(each.predict, seen, TASK).actions, expected) for each in (ours, theirs)]
+            [apart(seeded(side.predict, seen, TASK).actions, expected) for side in (ours, theirs)]
         )
     assert np.max(distances, 0)[0] <= 2 * np.max(distances, 0)[1] < 0.2
 
@@ -166,11 +171,11 @@ def test_plain_is_lerobots_own_to_the_bit(kind, flows):
 def test_smolvla_streams_its_first_rows_and_they_do_not_change(flows):
     policy = load_policy(flows["smolvla"], device="cpu", dtype="float32")
     first, whole = seeded(list, policy.stream(observe(), TASK))
-    assert [(len(each.actions), each.complete) for each in (first, whole)] == [(8, False), (ROWS, True)]
+    assert [(len(chunk.actions), chunk.complete) for chunk in (first, whole)] == [(8, False), (ROWS, True)]
     assert np.array_equal(first.actions, whole.actions[:8])
     assert apart(whole.actions, seeded(policy.predict, observe(), TASK).actions) < 1e-5
     passes = [("pass", 8)] * 3 + [("pass", ROWS - 8)] * 3
-    assert [dataclasses.astuple(each) for each in work_of(whole)] == [
+    assert [dataclasses.astuple(work) for work in work_of(whole)] == [
         ("encode", 2),
         ("prefill", 2 * 4 + len(TASK) + 1),  # a token for each letter, and a newline
         *passes,
@@ -181,10 +186,11 @@ def test_smolvla_streams_its_first_rows_and_they_do_not_change(flows):
 def test_exact_lists_less_work_than_plain_for_an_empty_slot_and_padding(tmp_path):
     folder = save_flow(tmp_path / "pi0", "pi0", **_THREE_SLOTS)
     plain, exact = (
-        load_policy(folder, each, device="cpu").predict(observe(), "Go") for each in ("plain", "exact")
+        load_policy(folder, decoding, device="cpu").predict(observe(), "Go")
+        for decoding in ("plain", "exact")
     )
-    assert [each.size for each in work_of(plain)] == [3, 3 * 4 + 100, ROWS, ROWS, ROWS]
-    assert [each.size for each in work_of(exact)] == [2, 2 * 4 + len("Go\n"), ROWS, ROWS, ROWS]
+    assert [work.size for work in work_of(plain)] == [3, 3 * 4 + 100, ROWS, ROWS, ROWS]
+    assert [work.size for work in work_of(exact)] == [2, 2 * 4 + len("Go\n"), ROWS, ROWS, ROWS]
 
 
 def test_a_chunk_that_was_never_finished_is_still_continued(flows):
@@ -204,7 +210,7 @@ def test_nothing_streams_where_rows_see_later_ones_or_cost_nothing(flows):
 @pytest.mark.parametrize("kind", KINDS)
 def test_int16_is_closer_to_float32_than_lerobots_bfloat16_is(kind, tmp_path):
     folder = save_flow(tmp_path / kind, kind, dtype=torch.bfloat16)
-    ours, theirs = (load_policy(folder, each, device="cpu") for each in ("exact", "plain"))
+    ours, theirs = (load_policy(folder, decoding, device="cpu") for decoding in ("exact", "plain"))
     if "int16" not in ours.session.model.backend_names:
         pytest.skip("this machine runs other kernels")
     reference = Reference(folder, dtype=torch.float32)
@@ -229,7 +235,7 @@ def test_a_float32_checkpoint_runs_in_int16_unless_float32_is_asked_for(dtype, p
 
 def test_a_checkpoint_is_checked_once_until_it_or_the_cache_changes(tmp_path, empty_cache, monkeypatch):
     folder, checks, compared = save_flow(tmp_path / "pi0", "pi0"), [], checking._compared
-    monkeypatch.setattr(checking, "_compared", lambda *each: checks.append(1) or compared(*each))
+    monkeypatch.setattr(checking, "_compared", lambda *args: checks.append(1) or compared(*args))
 
     def checks_so_far():
         load_policy(folder, device="cpu")
@@ -280,7 +286,7 @@ def test_pi05s_memory_runs_plain_on_the_moments_that_lerobot_would_keep(setting,
 def test_the_engine_keeps_the_only_copy_of_the_weights(flows):
     model = load_policy(flows["smolvla"], device="cpu").session.model
     assert isinstance(model.config, SmolVLAConfig)
-    assert sum(each.numel() for each in model.policy.parameters()) == 0
+    assert sum(weight.numel() for weight in model.policy.parameters()) == 0
 
 
 def test_only_large_new_matrices_go_undrawn():
@@ -297,7 +303,7 @@ def test_widening_reuses_one_buffer_for_layers_of_one_shape():
         layer.register_forward_hook(lambda module, *_: seen.append(module.weight.data))
     with torch.no_grad(), widening.in_float32(layers):
         assert torch.equal(layers(torch.eye(4)), expected)
-    assert (len({each.data_ptr() for each in seen}), layers[0].weight.dtype) == (1, torch.bfloat16)
+    assert (len({tensor.data_ptr() for tensor in seen}), layers[0].weight.dtype) == (1, torch.bfloat16)
 
 
 def test_sessions_share_a_model_but_not_their_last_chunk(flows):
@@ -319,7 +325,7 @@ def test_what_a_flow_policy_cannot_do_is_refused(flows, asked, cause):
 def test_pi0s_own_code_is_charged_for_every_camera_slot(tmp_path):
     folder = save_flow(tmp_path / "pi0", "pi0", **_THREE_SLOTS)
     works = [
-        work_of(load_policy(folder, each, device="cpu").predict(observe(), TASK))
-        for each in ("plain", "exact")
+        work_of(load_policy(folder, decoding, device="cpu").predict(observe(), TASK))
+        for decoding in ("plain", "exact")
     ]
-    assert [each[0].size for each in works] == [3, 2]
+    assert [work[0].size for work in works] == [3, 2]

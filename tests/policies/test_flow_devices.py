@@ -75,12 +75,12 @@ def test_a_capture_that_fails_leaves_ordinary_passes_and_one_line(flows, capture
 class OneDevice(TorchDispatchMode):
     def __torch_dispatch__(self, operator, types, arguments=(), named=None):
         places = {
-            each.device for each in tree_leaves((arguments, named)) if torch.is_tensor(each) and each.ndim
+            leaf.device for leaf in tree_leaves((arguments, named)) if torch.is_tensor(leaf) and leaf.ndim
         }
         assert len(places) <= 1, operator
         result = operator(*arguments, **named or {})
-        on_device = [each for each in tree_leaves(result) if torch.is_tensor(each) and each.is_meta]
-        assert all(each.dtype != torch.float64 for each in on_device), f"mps has no float64: {operator}"
+        on_device = [leaf for leaf in tree_leaves(result) if torch.is_tensor(leaf) and leaf.is_meta]
+        assert all(tensor.dtype != torch.float64 for tensor in on_device), f"mps has no float64: {operator}"
         return result
 
 
@@ -117,7 +117,7 @@ def test_graphs_are_captured_and_the_host_waits_once_a_chunk(kind, flows):
 
 
 def test_a_graph_is_kept_for_each_shape_until_there_are_too_many_and_then_all_go(captures, monkeypatch):
-    monkeypatch.setattr(graphs, "_MOST_GRAPHS", 2)
+    monkeypatch.setattr(graphs, "_MAX_GRAPHS", 2)
     doubled, counts = graphs.Graphs(CPU).of(lambda x: 2 * x), []
     for size in (1, 2, 1, 3, 1, 3):
         assert doubled(torch.full((size,), 3.0)).tolist() == [6] * size
@@ -127,7 +127,7 @@ def test_a_graph_is_kept_for_each_shape_until_there_are_too_many_and_then_all_go
 
 def test_every_length_is_prepared_for_with_its_cameras_markers(flows, monkeypatch):
     model, lengths = load_policy(flows["smolvla"], device="cpu").session.model, []
-    network = replace(model.engine.network, most_words=59, markers=([1, 2], [3]))
+    network = replace(model.engine.network, max_words=59, markers=([1, 2], [3]))
     engine = FlowEngine(network, CPU, fixed_shapes=False)
     engine.prefill = lambda _, prompt: lengths.append(prompt.words.shape[1])
     engine.integrate = lambda *_: None
@@ -150,7 +150,7 @@ def test_drafts_are_audited_in_graphs_that_the_first_chunk_captures(kind, flows,
         count = len(captures)
 
         def audit(context, auditor=auditor):
-            moves.append(auditor.moves(context, guess.numpy()))
+            moves.append(auditor.residuals(context, guess.numpy()))
 
         assert not list(engine.sample(request_of(model, 1, "Go"), needs_steps=audit))
         assert len(captures) == count

@@ -26,7 +26,7 @@ def test_it_is_coarser_than_int16_near_float32_and_labelled(kind, flows, tmp_pat
     wide = {"down_dims": (256, 256)} if kind == "diffusion" else {}
     folder = flows.get(kind) or save_type(tmp_path / kind, kind, inputs=(STATE, ENVIRONMENT), **wide)
     policies = [load_policy(folder, device="cpu", dtype=dtype) for dtype in ("float32", "bfloat16", "int8")]
-    observation = observe() if kind in KINDS else policies[0].spec.stand_in_observation()
+    observation = observe() if kind in KINDS else policies[0].spec.dummy_observation()
     exact, fine, coarse = (seeded(policy.predict, observation, TASK) for policy in policies)
     assert 3 * apart(fine.actions, exact.actions) < apart(coarse.actions, exact.actions) < 0.1
     assert (coarse.lossy, fine.lossy) == (True, False)

@@ -87,7 +87,8 @@ def test_joints_and_rate_come_from_the_training_dataset_if_it_is_at_hand(copy, t
 def test_the_checkpoints_own_rename_map_applies(copy, start):
     renames = {"observation.images.top": "observation.images.front"}
     edit_json(
-        copy / "policy_preprocessor.json", lambda each: each["steps"][0]["config"].update(rename_map=renames)
+        copy / "policy_preprocessor.json",
+        lambda stored: stored["steps"][0]["config"].update(rename_map=renames),
     )
     policy, (observation, task) = load_policy(copy, device="cpu"), start
     pixels = {"top": observation["pixels"]["front"], "wrist": observation["pixels"]["wrist"]}
@@ -101,7 +102,7 @@ def statistics(folder, side):
 
 
 def drop_a_tensor(folder):
-    edit_tensors(folder / "model.safetensors", lambda each: each.pop("model.action_head.bias"))
+    edit_tensors(folder / "model.safetensors", lambda stored: stored.pop("model.action_head.bias"))
 
 
 @pytest.mark.parametrize(
@@ -111,16 +112,22 @@ def drop_a_tensor(folder):
         (lambda at: (at / "model.safetensors").write_bytes(b"\x10" * 99), "model.safetensors is cut short"),
         (lambda at: (at / "model.safetensors").unlink(), "no model.safetensors"),
         (lambda at: statistics(at, "pre").unlink(), "statistics .* missing"),
-        (lambda at: edit_tensors(statistics(at, "post"), lambda each: each.pop("action.std")), "action.std"),
-        (lambda at: edit_tensors(statistics(at, "pre"), lambda each: each.clear()), "observation.state.mean"),
-        (lambda at: (at / "policy_postprocessor.json").unlink(), "policy_postprocessor.json"),
-        (lambda at: edit_json(at / "config.json", lambda each: each.update(type="novel")), "'novel'"),
         (
-            lambda at: edit_json(at / "config.json", lambda each: each.update(dim_feedforward=10**8)),
+            lambda at: edit_tensors(statistics(at, "post"), lambda stored: stored.pop("action.std")),
+            "action.std",
+        ),
+        (
+            lambda at: edit_tensors(statistics(at, "pre"), lambda stored: stored.clear()),
+            "observation.state.mean",
+        ),
+        (lambda at: (at / "policy_postprocessor.json").unlink(), "policy_postprocessor.json"),
+        (lambda at: edit_json(at / "config.json", lambda stored: stored.update(type="novel")), "'novel'"),
+        (
+            lambda at: edit_json(at / "config.json", lambda stored: stored.update(dim_feedforward=10**8)),
             "far more|allocate",
         ),
         (
-            lambda at: edit_json(at / "config.json", lambda each: each.update(n_obs_steps=10**9)),
+            lambda at: edit_json(at / "config.json", lambda stored: stored.update(n_obs_steps=10**9)),
             "limit is 1000",
         ),
         (lambda at: (at / "config.json").write_text("[" * 10**6), "Cannot read .*config.json"),
@@ -158,7 +165,9 @@ def test_a_policy_that_samples_repeats_in_an_evaluation(tmp_path):
     folder = save_policy(tmp_path, "diffusion", dict.fromkeys(["wrist"], (48, 48, 3)))
     settings = {"env": lambda: gym.make("vlachunk/ConveyorSort-v0"), "max_ticks": 6, "device": "cpu"}
     among = evaluate(folder, episodes=2, decoding=["plain", "exact"], **settings)
-    assert [each["decoding"] for each in among["conditions"]] == ["plain", "exact"] and among["errors"] == 0
+    assert [condition["decoding"] for condition in among["conditions"]] == ["plain", "exact"] and among[
+        "errors"
+    ] == 0
     (alone,) = evaluate(folder, episodes=1, seed=1, **settings)["episodes"]
     assert alone | {"condition": 1} == among["episodes"][-1]
 
@@ -181,7 +190,8 @@ def test_a_rename_map_whose_names_overlap_is_applied_once(tmp_path):
     swap = {"observation.images.one": "observation.images.two"}
     swap |= {target: source for source, target in swap.items()}
     edit_json(
-        folder / "policy_preprocessor.json", lambda each: each["steps"][0]["config"].update(rename_map=swap)
+        folder / "policy_preprocessor.json",
+        lambda stored: stored["steps"][0]["config"].update(rename_map=swap),
     )
     frames = np.random.default_rng(0).integers(256, size=(2, 48, 48, 3), dtype=np.uint8)
     observation = {"pixels": {"one": frames[0], "two": frames[1] // 9}, "agent_pos": np.zeros(6, np.float32)}

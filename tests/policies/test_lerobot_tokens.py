@@ -37,20 +37,22 @@ def load(folder, decoding="exact", **settings):
     return vlachunk.load_policy(folder, decoding, device="cpu", trust_remote_code=True, **settings)
 
 
-def lerobots(folder, requests, **arguments):
+def lerobot_method(folder, requests, **arguments):
     reference = Reference(folder, trust_remote_code=True)
     return [
-        reference.after(reference.policy.predict_action_chunk(reference.batch(*each), **arguments))[0].numpy()
-        for each in requests
+        reference.after(reference.policy.predict_action_chunk(reference.batch(*request), **arguments))[
+            0
+        ].numpy()
+        for request in requests
     ]
 
 
 def answers(policy, requests):
     """Those that decode, by their place."""
     chunks = {}
-    for place, each in enumerate(requests):
+    for place, arguments in enumerate(requests):
         try:
-            chunks[place] = policy.predict(*each)
+            chunks[place] = policy.predict(*arguments)
         except ChunkError:
             continue
     return chunks
@@ -75,8 +77,8 @@ class ToyRobot:
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_the_actions_are_lerobots_own_in_fewer_passes(folders, kind):
-    wanted, passes = lerobots(folders[kind], UNSEEN), {}
-    assert len({each.tobytes() for each in wanted}) > 4
+    wanted, passes = lerobot_method(folders[kind], UNSEEN), {}
+    assert len({actions.tobytes() for actions in wanted}) > 4
     for name, decoding, depth in [("plain", "plain", 0), *((n, "exact", n) for n in (2, 32, "dynamic"))]:
         chunks = answers(load(folders[kind], decoding, depth=depth), UNSEEN)
         assert len(chunks) > len(UNSEEN) / 2
@@ -95,7 +97,7 @@ def test_actions_stream_only_where_a_token_prefix_is_a_time_prefix(folders, tmp_
     assert lengths(folders["nat_vla"], UNSEEN[0]) == list(range(2, 17, 2))
     wide, seen = save_token_policy(tmp_path / "wide", "nat_vla", 5, joints=9), request(episode(0, 1, 9)[0])
     assert lengths(wide, seen) == [16]
-    np.testing.assert_array_equal(load(wide).predict(*seen).actions, lerobots(wide, [seen])[0])
+    np.testing.assert_array_equal(load(wide).predict(*seen).actions, lerobot_method(wide, [seen])[0])
 
 
 def test_nat_vla_continues_the_committed_actions_as_lerobot_does(folders):
@@ -103,8 +105,8 @@ def test_nat_vla_continues_the_committed_actions_as_lerobot_does(folders):
     policy, reference = load(folder, depth=8), Reference(folder)
     committed = policy.predict(*UNSEEN[0]).actions[4:7]
     left_over = reference.policy.predict_action_chunk(reference.batch(*UNSEEN[0]))[:, 4:]
-    wanted = lerobots(folder, UNSEEN[6:7], inference_delay=3, prev_chunk_left_over=left_over)[0]
-    assert not np.array_equal(wanted, lerobots(folder, UNSEEN[6:7])[0])
+    wanted = lerobot_method(folder, UNSEEN[6:7], inference_delay=3, prev_chunk_left_over=left_over)[0]
+    assert not np.array_equal(wanted, lerobot_method(folder, UNSEEN[6:7])[0])
     np.testing.assert_array_equal(policy.predict(*UNSEEN[6], committed).actions, wanted)
     tokenizer, start = reference.policy.action_tokenizer, policy.session.start
     committed = policy.predict(*UNSEEN[0]).actions[4:7]
@@ -114,7 +116,7 @@ def test_nat_vla_continues_the_committed_actions_as_lerobot_does(folders):
 def test_under_rtc_a_chunk_is_whole_whatever_n_action_steps(folders, tmp_path):
     folder = shutil.copytree(folders["nat_vla"], tmp_path / "short")
     edit_json(folder / "config.json", lambda config: config.update(n_action_steps=4))
-    assert {len(each.actions) for each in answers(load(folder), UNSEEN).values()} == {16}
+    assert {len(chunk.actions) for chunk in answers(load(folder), UNSEEN).values()} == {16}
 
 
 def script(monkeypatch, folder, letters):
@@ -169,7 +171,7 @@ def test_a_distilled_draft_saves_passes_and_changes_nothing(folders, dataset, ki
     held_out = json.loads((both / "draft" / "config.json").read_text())["held_out"]
     assert held_out["with_draft"]["passes"] < held_out["without_draft"]["passes"]
     assert "held-out frames" in capsys.readouterr().out
-    np.testing.assert_array_equal(lerobots(both, UNSEEN[:1]), lerobots(folders[kind], UNSEEN[:1]))
+    np.testing.assert_array_equal(lerobot_method(both, UNSEEN[:1]), lerobot_method(folders[kind], UNSEEN[:1]))
 
     assert command("bench", both, tmp_path, "--observations", 6) == 0
     rows = {row["mode"]: row for row in json.loads((tmp_path / "bench.json").read_text())["token_policy"]}

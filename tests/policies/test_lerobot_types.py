@@ -59,7 +59,7 @@ def ensembling(tmp_path_factory):
 def theirs(folder, observations, task=TASK, **settings):
     reference = Reference(folder, **settings)
     torch.manual_seed(1)
-    return np.concatenate([reference.actions(each, task, 1) for each in observations])
+    return np.concatenate([reference.actions(seen, task, 1) for seen in observations])
 
 
 def assert_same(folder, observations, task=TASK, **settings):
@@ -72,7 +72,7 @@ def assert_same(folder, observations, task=TASK, **settings):
 
 def lerobots_types():
     choices = PreTrainedConfig.get_known_choices()
-    return {kind: each for kind, each in choices.items() if each.__module__.startswith("lerobot.")}
+    return {kind: choice for kind, choice in choices.items() if choice.__module__.startswith("lerobot.")}
 
 
 def test_each_of_lerobots_types_is_accounted_for_here_and_in_the_manual():
@@ -83,12 +83,12 @@ def test_each_of_lerobots_types_is_accounted_for_here_and_in_the_manual():
 
 
 def test_an_instruction_is_asked_for_by_every_type_that_reads_one():
-    names = {kind: [each.name for each in fields(config)] for kind, config in lerobots_types().items()}
+    names = {kind: [field.name for field in fields(config)] for kind, config in lerobots_types().items()}
     assert {kind for kind in names if not any(map(_LANGUAGE_SETTING.search, names[kind]))} == {*WORDLESS}
 
 
 @pytest.mark.parametrize(
-    "kind", [each if each == "tdmpc" else pytest.param(each, marks=slow) for each in SETTINGS]
+    "kind", [kind if kind == "tdmpc" else pytest.param(kind, marks=slow) for kind in SETTINGS]
 )
 def test_a_type_gives_select_actions_own(kind, tmp_path):
     assert_same(save_type(tmp_path / kind, kind), list(map(observe, range(TICKS))))
@@ -100,7 +100,7 @@ def test_a_type_that_writes_tokens_gives_select_actions_own(kind, tmp_path):
     frames = episode(5, TICKS, 7)
     observations = [
         {
-            "pixels": {key.rpartition(".")[2]: each for key, each in frame.items() if "images" in key},
+            "pixels": {key.rpartition(".")[2]: value for key, value in frame.items() if "images" in key},
             "agent_pos": frame[STATE],
         }
         for frame in frames
@@ -134,7 +134,7 @@ def test_act_ensembles_as_in_lerobot(mode, ensembling):
         load_policy(ensembling, device="cpu", dtype="float32"),
     )
     if mode == "predict":
-        actions = np.concatenate([policy.predict(each).actions for each in observations])
+        actions = np.concatenate([policy.predict(seen).actions for seen in observations])
     else:
         actions = [tick.proposed for tick in ours(policy, observations, mode=mode)]
     np.testing.assert_allclose(actions, theirs(ensembling, observations), atol=1e-5)
@@ -221,8 +221,10 @@ def test_an_override_can_turn_ensembling_off(ensembling):
 
 
 def test_servers_with_other_overrides_are_not_replicas(ensembling):
-    policies = (open_policy(ensembling, overrides=each) for each in (None, {"temporal_ensemble_coeff": 0.5}))
-    assert len({_identity(each, each.fingerprint) for each in policies}) == 2
+    policies = (
+        open_policy(ensembling, overrides=overrides) for overrides in (None, {"temporal_ensemble_coeff": 0.5})
+    )
+    assert len({_identity(policy, policy.fingerprint) for policy in policies}) == 2
 
 
 def test_an_ensembled_act_is_timed_by_its_whole_chunk(ensembling):

@@ -110,4 +110,4 @@ def test_a_backbone_on_the_training_machine_is_named_and_can_be_replaced(flows, 
     with pytest.raises(VlachunkError, match=r"--policy\.vlm_model_name="):
         load_policy(folder, device="cpu")
     policy = load_policy(folder, "plain", device="cpu", overrides={"vlm_model_name": backbone})
-    assert policy.predict(policy.spec.stand_in_observation(), "Lift it.").actions.size
+    assert policy.predict(policy.spec.dummy_observation(), "Lift it.").actions.size

@@ -12,7 +12,7 @@ from tiny_types import ENVIRONMENT, JOINTS, STATE, TASK, observe, ours, save_typ
 
 from vlachunk import VlachunkError, load_policy
 from vlachunk.control.clocks import work_of
-from vlachunk.control.draft import known_values
+from vlachunk.control.draft import state_history_values
 from vlachunk.control.messages import Reset
 from vlachunk.policies.flow.draft import FlowDraftNetwork, audit_noise, make_auditor
 from vlachunk.policies.lerobot.stored_draft import FlowDraftConfig, StoredDraft
@@ -21,7 +21,7 @@ from vlachunk.training.segments import distillation_targets
 
 slow = pytest.mark.slow
 BLIND = {"inputs": (STATE, ENVIRONMENT)}
-EULER_TYPES = [pytest.param(each, {}, marks=slow) for each in ("eo1", "evo1", "fineart_vla", "vla_jepa")]
+EULER_TYPES = [pytest.param(kind, {}, marks=slow) for kind in ("eo1", "evo1", "fineart_vla", "vla_jepa")]
 TYPES = [("act", BLIND), ("diffusion", BLIND), pytest.param("diffusion", {}, marks=slow), *EULER_TYPES]
 
 
@@ -37,7 +37,7 @@ def with_history(tick):
 
 def add_draft(folder, threshold):
     model = load_policy(folder, device="cpu").session.model
-    (seen,) = model.draft_reader.inputs(model.stand_in())
+    (seen,) = model.draft_reader.inputs(model.dummy_batch())
     sizes = {"cameras": len(seen.views), "state": len(seen.state), "words": len(seen.words), "hidden": 16}
     sizes |= {"rows": model.target.layout.rows, "joints": JOINTS}
     audit = {"levels": (0.3,), "threshold": threshold, "speeds": ()}
@@ -71,8 +71,8 @@ def test_diffusions_audit_is_one_pass_and_its_schedulers_own_estimate(prediction
     context = stages.encode(batch := model.batch(with_history(0), TASK))
     auditor = make_auditor(stages, model.target.layout, [0.3], 1.0, torch.ones(JOINTS))
     with patch.object(stages, "denoise", wraps=stages.denoise) as passes:
-        (moves,) = torch.tensor(auditor.moves(context, actions.numpy()))
-    ((_, noisy, timestep),) = (each.args for each in passes.call_args_list)
+        (moves,) = torch.tensor(auditor.residuals(context, actions.numpy()))
+    ((_, noisy, timestep),) = (call.args for call in passes.call_args_list)
 
     scheduler = diffusion.noise_scheduler
     expected = scheduler.add_noise(actions[None], audit_noise(actions.shape)[None], timestep)
@@ -94,7 +94,7 @@ def test_act_audits_by_its_own_chunk_at_no_extra_cost(tmp_path):
     own = model.target.stages.encode(model.batch(observe(0), ""))[0].numpy()
     policy.session.sampler.drafted.guess = lambda batch: own + 0.005
     chunks = [policy.predict(observe(0)) for _ in range(2)]
-    assert [(each.verdict, each.passes) for each in chunks] == [("passed", 1)] * 2
+    assert [(chunk.verdict, chunk.passes) for chunk in chunks] == [("passed", 1)] * 2
     assert np.array_equal(chunks[1].actions, exact.actions)
 
 
@@ -102,10 +102,12 @@ def test_act_audits_by_its_own_chunk_at_no_extra_cost(tmp_path):
 def test_a_draft_drives_on_the_robot_while_it_passes_and_never_if_it_is_refused(kind, settings, tmp_path):
     folder = save_type(tmp_path / kind, kind, **settings)
     observations = list(map(observe, range(24)))
-    trusted, refused = (load_policy(add_draft(folder, each), "relaxed", device="cpu") for each in (1e3, 0.0))
+    trusted, refused = (
+        load_policy(add_draft(folder, threshold), "relaxed", device="cpu") for threshold in (1e3, 0.0)
+    )
     ticks = ours(trusted, observations, mode="async", latency_s=TICK_S)
-    assert not ticks[1].drafted and all(each.drafted for each in ticks[-12:])
-    assert not any(each.drafted for each in ours(refused, observations, mode="async", latency_s=TICK_S))
+    assert not ticks[1].drafted and all(tick.drafted for tick in ticks[-12:])
+    assert not any(tick.drafted for tick in ours(refused, observations, mode="async", latency_s=TICK_S))
 
     seen = with_history(3)
     draft = trusted.session.ready(Reset(0, draft_for=TASK)).draft
@@ -113,12 +115,12 @@ def test_a_draft_drives_on_the_robot_while_it_passes_and_never_if_it_is_refused(
     alone = load_policy(trusted.folder, "draft", device="cpu").predict(seen, TASK)
     assert (draft is None) == (kind == "vla_jepa")  # whose postprocessor clips
     if draft:
-        _, actions = draft.guess(frames, known_values(seen, trusted.spec))
+        _, actions = draft.guess(frames, state_history_values(seen, trusted.spec))
         np.testing.assert_allclose(actions, alone.actions, atol=1e-4)
 
     refused.reset()
     exact, after_refusal = (
-        seeded(each.predict, seen, TASK) for each in (load_policy(folder, device="cpu"), refused)
+        seeded(policy.predict, seen, TASK) for policy in (load_policy(folder, device="cpu"), refused)
     )
     assert (after_refusal.verdict, after_refusal.lossy) == ("refused", True)
     assert np.array_equal(after_refusal.actions, exact.actions)
@@ -133,7 +135,7 @@ def test_a_passed_audit_leaves_out_the_steps(tmp_path):
     with patch.object(stages, "denoise", wraps=stages.denoise) as passes:
         chunk = policy.predict(observe(1))
     assert (passes.call_count, chunk.drafted, len(chunk.actions)) == (1, True, 4)
-    assert [each.stage for each in work_of(chunk)] == ["draft", "pass", "encode"]
+    assert [work.stage for work in work_of(chunk)] == ["draft", "pass", "encode"]
 
 
 def test_a_draft_for_another_horizon_is_refused(tmp_path):

@@ -190,7 +190,7 @@ def test_depth_changes_the_passes_and_never_the_tokens(model, start):
     assert flat.tokens == steep.tokens == fixed.tokens == expected
     assert flat.passes < 9
     assert steep.passes == 72
-    assert max(each.drafted for each in fixed.rounds) == 5
+    assert max(verified.drafted for verified in fixed.rounds) == 5
 
 
 def test_a_large_frame_shrinks_without_distortion(checkpoint):
@@ -207,7 +207,7 @@ def test_the_trained_range_of_a_state_is_four_deviations_each_way(exact):
 def test_passes_are_timed_up_to_the_longest_that_a_chunk_needs(exact, checkpoint, start, monkeypatch):
     longest, measure = [], native_model.measure_costs
     monkeypatch.setattr(
-        native_model, "measure_costs", lambda target, most: longest.append(most) or measure(target, 1)
+        native_model, "measure_costs", lambda target, limit: longest.append(limit) or measure(target, 1)
     )
     model = VlaModel(checkpoint, CPU, torch.float32)
     assert model.pass_s and longest == [VlaPolicy(model, depth=72).predict(*start).rounds[0].scored]

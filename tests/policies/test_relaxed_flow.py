@@ -33,7 +33,9 @@ JOINTS = [f"joint_{index}.pos" for index in range(6)]
 
 @pytest.fixture(scope="module")
 def models(drafted_flows):
-    return {kind: load_policy(each, "relaxed", **CPU).load_model() for kind, each in drafted_flows.items()}
+    return {
+        kind: load_policy(drafted, "relaxed", **CPU).load_model() for kind, drafted in drafted_flows.items()
+    }
 
 
 @pytest.fixture
@@ -60,7 +62,7 @@ def kind_of(chunk):
 
 def kinds_of(session, count, task=TASK):
     chunks = [session.predict(observe(), task) for _ in range(count)]
-    assert all(each.lossy and each.complete and len(each.actions) == ROWS for each in chunks)
+    assert all(chunk.lossy and chunk.complete and len(chunk.actions) == ROWS for chunk in chunks)
     return "".join(map(kind_of, chunks))
 
 
@@ -72,7 +74,9 @@ def test_the_audit_is_lerobots_expert_on_the_same_frame(kind, models, flows):
     list(
         model.engine.sample(
             request,
-            needs_steps=lambda context: found.append(torch.tensor(auditor.moves(context, actions.numpy()))),
+            needs_steps=lambda context: found.append(
+                torch.tensor(auditor.residuals(context, actions.numpy()))
+            ),
         )
     )
 
@@ -96,8 +100,8 @@ def test_the_draft_that_runs_is_the_one_that_was_trained(cameras):
     network = FlowDraftNetwork(DraftSize(cameras, 3, 5, 7, 4, 16)).requires_grad_(False)
     randomise([*network.parameters(), network.skip, network.mean_views.view(-1), network.actions.mean])
     given = torch.randint(256, (cameras, 96, 96, 3), dtype=torch.uint8), 9 * torch.randn(3), torch.randn(5)
-    expected = network(*(each[None] for each in given))[0]
-    assert apart(run_draft(network.arrays(), *(each.numpy() for each in given)), expected) < 1e-5
+    expected = network(*(tensor[None] for tensor in given))[0]
+    assert apart(run_draft(network.arrays(), *(tensor.numpy() for tensor in given)), expected) < 1e-5
 
 
 def test_a_draft_of_version_3_runs_as_it_did_with_no_older_frame(drafted_flows, tmp_path):
@@ -112,8 +116,8 @@ def test_a_draft_of_version_3_runs_as_it_did_with_no_older_frame(drafted_flows, 
     assert json.loads((folder / "draft/config.json").read_text())["format_version"] == 3
 
     chunks = [
-        load_policy(each, "draft", **CPU).predict(observe(), TASK)
-        for each in (folder, drafted_flows["smolvla"])
+        load_policy(source, "draft", **CPU).predict(observe(), TASK)
+        for source in (folder, drafted_flows["smolvla"])
     ]
     assert np.array_equal(chunks[0].actions, chunks[1].actions)
     assert load_policy(folder, "relaxed", **CPU).predict(observe(), TASK).verdict == "passed"
@@ -141,7 +145,7 @@ def test_an_episode_and_a_new_instruction_start_on_an_exact_chunk(kind, models):
     requests = [(0, TASK), (1, TASK), (2, "Go"), (3, "Go")]
     chunks = [session.predict(observe(seed), task) for seed, task in requests]
     assert "".join(map(kind_of, chunks)) == "EdEd"
-    assert [each.stage for each in work_of(chunks[1])] == ["draft"]
+    assert [work.stage for work in work_of(chunks[1])] == ["draft"]
     session.reset()
     assert kinds_of(session, 1, "Go") == "E"
 
@@ -199,7 +203,7 @@ def test_after_a_refusal_rtc_joins_only_the_drafted_rows_that_will_have_run(sess
 @pytest.mark.parametrize(
     ("kind", "settings", "runs_on_the_robot"),
     [
-        *((each, {}, True) for each in KINDS),
+        *((kind, {}, True) for kind in KINDS),
         ("pi0", {"use_relative_actions": True}, True),
         ("smolvla", {"normalization_mapping": {"STATE": NormalizationMode.MIN_MAX}}, True),
         ("smolvla", {"normalization_mapping": {"VISUAL": NormalizationMode.MEAN_STD}}, False),
@@ -218,7 +222,7 @@ def test_a_robot_scales_the_draft_as_the_processors_do_or_leaves_it_to_them(
     assert (draft is not None) == runs_on_the_robot
     # pi0.5's state is among its words, which a robot is given once.
     seen = observe(3) | (
-        {"agent_pos": policy.spec.stand_in_observation()["agent_pos"]} if kind == "pi05" else {}
+        {"agent_pos": policy.spec.dummy_observation()["agent_pos"]} if kind == "pi05" else {}
     )
     expected = load_policy(folder, "draft", **CPU).predict(seen, TASK).actions
     if draft:
@@ -234,9 +238,10 @@ def test_a_robot_scales_the_draft_as_the_processors_do_or_leaves_it_to_them(
 def test_the_tolerance_multiplies_the_threshold(drafted_flows, monkeypatch):
     monkeypatch.setattr(auditing, "distances", lambda *_: torch.full((ROWS,), 1500))
     policies = (
-        load_policy(drafted_flows["smolvla"], "relaxed", tolerance=each, **CPU) for each in (1.4, 1.6)
+        load_policy(drafted_flows["smolvla"], "relaxed", tolerance=tolerance, **CPU)
+        for tolerance in (1.4, 1.6)
     )
-    assert [kinds_of(each, 2) for each in policies] == ["xx", "Ed"]
+    assert [kinds_of(policy, 2) for policy in policies] == ["xx", "Ed"]
 
 
 def test_a_drift_counts_whole_a_spike_counts_a_fifth_and_a_fast_move_may_be_off_by_more():
@@ -317,7 +322,7 @@ def test_a_token_policy_takes_no_flow_settings():
 
 
 @pytest.mark.parametrize(
-    "kind", [KINDS[0], *(pytest.param(each, marks=pytest.mark.slow) for each in KINDS[1:])]
+    "kind", [KINDS[0], *(pytest.param(kind, marks=pytest.mark.slow) for kind in KINDS[1:])]
 )
 def test_accelerate_drafts_as_load_policy_does(kind, models, drafted_flows, caplog):
     model, session = models[kind].exact, models[kind].session()
@@ -326,14 +331,14 @@ def test_accelerate_drafts_as_load_policy_does(kind, models, drafted_flows, capl
     assert "relaxed (lossy)" in caplog.text
     batches = [
         {
-            key: each / 255 if "images" in key else each
-            for key, each in model.batch(observe(seed), TASK).items()
+            key: value / 255 if "images" in key else value
+            for key, value in model.batch(observe(seed), TASK).items()
         }
         for seed in range(2)
     ]
     for seed, batch in enumerate(batches):
         # As floats too, since the draft's view of bytes may round to the next grey level.
-        images = {key: each[0] for key, each in batch.items() if "images" in key}
+        images = {key: value[0] for key, value in batch.items() if "images" in key}
         expected = seeded(session.predict, images | {STATE: observe(seed)["agent_pos"]}, TASK)
         actions = seeded(lambda b=batch: torch.cat([policy.select_action(dict(b)) for _ in range(ROWS)]))
         assert apart(model.after(actions[None])[0], expected.actions) < 1e-4
@@ -349,7 +354,9 @@ def test_accelerate_drafts_as_load_policy_does(kind, models, drafted_flows, capl
     policy.drop_queued_actions()
     assert policy.count_queued_actions() == 0
     two = {
-        key: torch.cat([each] * 2) for key, each in batches[0].items() if torch.is_tensor(each) and each.ndim
+        key: torch.cat([value] * 2)
+        for key, value in batches[0].items()
+        if torch.is_tensor(value) and value.ndim
     }
     assert len(policy.predict_action_chunk(two)) == len(two[STATE]) == 2
     accelerate(policy, dtype="float32")
@@ -361,7 +368,7 @@ def test_a_camera_that_is_masked_out_gets_the_exact_chunk(models):
     batch = model.batch(observe(), TASK)
     masked = batch | {f"{next(iter(model.camera_keys.values()))}_padding_mask": torch.tensor([False])}
     sampler = models["smolvla"].drafted.sampler(model.target)
-    chunks = [next(sampler.sample(each)).about for each in (batch, masked, batch)]
+    chunks = [next(sampler.sample(inputs)).metadata for inputs in (batch, masked, batch)]
     assert "".join(map(kind_of, chunks)) == "Eed"
 
 
@@ -371,16 +378,18 @@ def test_accelerate_drops_a_draft_while_the_weights_are_not_its_targets(
 ):
     batch = models["smolvla"].exact.batch(observe(), TASK)
     batch = {key: value / 255 if "images" in key else value for key, value in batch.items()}
-    policy, lerobots = (
+    policy, lerobot_method = (
         get_policy_class("smolvla").from_pretrained(drafted_flows["smolvla"]) for _ in range(2)
     )
 
     def change():
-        for changed in (policy, lerobots):
+        for changed in (policy, lerobot_method):
             changed.model.action_out_proj.weight.data.mul_(-1)
 
     def distance():
-        return apart(*(seeded(one.predict_action_chunk, dict(batch)) for one in (policy, lerobots.float())))
+        return apart(
+            *(seeded(one.predict_action_chunk, dict(batch)) for one in (policy, lerobot_method.float()))
+        )
 
     if changes_first:
         change()

@@ -11,8 +11,8 @@ import numpy as np
 import pytest
 import torch
 from servers import (
-    PATIENCE_S,
     SPEC,
+    TIMEOUT_S,
     BadNetwork,
     counting,
     eventually,
@@ -72,7 +72,7 @@ def test_it_learns_the_spec_and_sends_the_committed_rows_and_the_history(seen):
         assert (policy.spec.state_range.tolist(), list(policy.spec.differences)) == ([[-1], [1]], [True])
         policy.predict(observe(4) | {"history": [observe(n) for n in (1, 2, 3)]}, "Go.", [[5], [6]])
     observation, _, committed = seen[-1]
-    assert [each["observation.state"][0] for each in observation["history"]] == [2, 3]
+    assert [moment["observation.state"][0] for moment in observation["history"]] == [2, 3]
     assert committed.tolist() == [[5], [6]]
 
 
@@ -106,7 +106,7 @@ def test_a_reset_is_answered_even_if_a_cancel_follows_it(url):
     runner = load_policy(url).make_runner()
     runner.send(Reset(3, "Go."))
     runner.send(Cancel())
-    assert runner.receive(PATIENCE_S).id == 3
+    assert runner.receive(TIMEOUT_S).id == 3
     runner.close()
 
 
@@ -115,7 +115,7 @@ def test_jpeg_is_lossy_in_every_output(url, seen, caplog):
     chunk = policy.predict(observe(), "Go.")
     assert seen[-1][0]["observation.images.top"].shape == (2, 2, 3)
     assert chunk.lossy and policy.is_lossy and policy.describe_weights()["lossy"]
-    assert all("(lossy)" in each for each in (policy.description, policy.decoding_name, caplog.text))
+    assert all("(lossy)" in text for text in (policy.description, policy.decoding_name, caplog.text))
     assert not load_policy(url).predict(observe(), "Go.").lossy
 
 
@@ -218,7 +218,7 @@ def test_a_key_never_crosses_a_network_in_the_clear_unasked(address, may):
 
 def test_threads_that_share_a_policy_each_get_their_own_chunk(url):
     with closing(load_policy(url)) as policy, ThreadPoolExecutor(4) as pool:
-        chunks = list(pool.map(lambda at: policy.predict(observe(at), "Go."), range(20), timeout=PATIENCE_S))
+        chunks = list(pool.map(lambda at: policy.predict(observe(at), "Go."), range(20), timeout=TIMEOUT_S))
     assert [chunk.actions[0, 0] % 1000 for chunk in chunks] == list(range(20))
 
 
@@ -229,6 +229,6 @@ def test_closing_ends_a_predict_that_another_thread_is_waiting_in():
         answer = pool.submit(policy.predict, observe(), "wait")
         eventually(lambda: seen)
         policy.close()
-        error = answer.exception(PATIENCE_S)
+        error = answer.exception(TIMEOUT_S)
         gates["wait"].set()
     assert isinstance(error, PolicyError) and "was closed" in str(error)

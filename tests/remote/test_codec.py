@@ -67,7 +67,7 @@ def test_scalars_and_wrapped_text_arrive_as_pythons_own():
         (msgpack.packb({"x": [[0] * 1000] * 51}), "over 50000 items"),
         (b"\xdd\xff\xff\xff\xff", "past a limit"),
     ],
-    ids=lambda each: each if isinstance(each, str) else "",
+    ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_what_is_wrong_with_a_message_is_named(data, cause):
     with pytest.raises(InputError, match=cause):

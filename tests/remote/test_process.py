@@ -108,7 +108,7 @@ def test_messages_survive_the_wire_and_a_cut_one_is_dropped():
     pipe, actions = io.BytesIO(), np.float32([[1, 2], [3, 4]]).T
     for _ in range(2):
         write_pipe(pipe, to_wire(ChunkUpdate(3, Chunk(actions, 2, (5, 6), (Round(4, 3, 1),)), 0.5)))
-    (delivery,) = (from_wire(each, REPLIES) for each in read_pipe(io.BytesIO(pipe.getvalue()[:-1])))
+    (delivery,) = (from_wire(message, REPLIES) for message in read_pipe(io.BytesIO(pipe.getvalue()[:-1])))
     np.testing.assert_array_equal(delivery.chunk.actions, actions)
     assert (delivery.id, delivery.chunk.tokens, delivery.chunk.rounds) == (3, (5, 6), (Round(4, 3, 1),))
 

@@ -22,7 +22,7 @@ def simulate(rates, blocks, seed, drift=0.0):
 
 def share_called_different(*session, sessions=1000, **settings):
     results = (simulate(*session, seed, **settings) for seed in range(sessions))
-    return np.mean([any(each["differs"] for each in result["comparisons"]) for result in results])
+    return np.mean([any(pair["differs"] for pair in result["comparisons"]) for result in results])
 
 
 @pytest.mark.parametrize(("rates", "drift"), [([0.5, 0.5], 0), ([0.9, 0.9], 0.7), ([0.5] * 3, 0)])
@@ -38,7 +38,7 @@ def test_a_large_difference_is_found_and_has_the_right_sign():
 
 def test_each_block_has_every_candidate_in_an_order_that_cannot_be_foreseen():
     blocks = [tuple(candidate_for(3 * block + turn, 3, 7) for turn in range(3)) for block in range(600)]
-    assert all(sorted(each) == [0, 1, 2] for each in blocks)
+    assert all(sorted(block) == [0, 1, 2] for block in blocks)
     assert len(counts := Counter(blocks)) == 6 and min(counts.values()) > 70
     assert blocks[:9] != [
         tuple(candidate_for(3 * block + turn, 3, 8) for turn in range(3)) for block in range(9)

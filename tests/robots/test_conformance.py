@@ -16,7 +16,7 @@ from lerobot_devices import FakeBus, Workbench, move_by_hand, parts
 from vlachunk import Chunk, Executor, VlachunkError
 from vlachunk.control.clocks import VirtualClock
 from vlachunk.robots.lerobot import read_configs
-from vlachunk.spec import PolicySpec, states_a_move
+from vlachunk.spec import PolicySpec, is_velocity_key
 
 MANUAL = (Path(__file__).parents[2] / "docs" / "robot.md").read_text()
 SECTION = MANUAL.partition("## LeRobot's robots and leaders")[2].partition("\n## ")[0]
@@ -48,12 +48,12 @@ class Reaching:
 
     def __init__(self, robot):
         keys = list(robot.action_features)
-        self.is_move = np.array(list(map(states_a_move, keys)))
-        high = np.where(self.is_move, 0.06, 45)
+        self.is_delta = np.array(list(map(is_velocity_key, keys)))
+        high = np.where(self.is_delta, 0.06, 45)
         self.spec = PolicySpec(0, action_keys=keys, action_range=np.float32([-high, high]), reads_task=False)
 
     def predict(self, observation, task):
-        return Chunk(np.tile(np.where(self.is_move, 0.05, 4), (30, 1)).astype(np.float32))
+        return Chunk(np.tile(np.where(self.is_delta, 0.05, 4), (30, 1)).astype(np.float32))
 
     def reset(self):
         pass
@@ -102,7 +102,7 @@ def test_a_pair_in_the_table_runs_pauses_takes_over_and_stops(workbench, robot_t
 
     assert {tick.hold for tick in ticks} <= {None, "starved", "paused", "handing over"}
     assert all("cut to it" in warning for warning in report.warnings)
-    assert ticks[14].action.any() and not ticks[17].action[policy.is_move].any()
+    assert ticks[14].action.any() and not ticks[17].action[policy.is_delta].any()
     assert not poses["paused"] or max(poses["paused"].values()) == pytest.approx(4, abs=0.5)
     assert not robot.is_connected and report.ticks < 600
     if not leader:
@@ -114,8 +114,8 @@ def test_a_pair_in_the_table_runs_pauses_takes_over_and_stops(workbench, robot_t
         if joint.key in poses["led"]:  # as far as the robot can go, which is further than training went
             wanted = poses["leader"].get(joint.key, poses["paused"][joint.key])
             assert poses["led"][joint.key] == pytest.approx(np.clip(wanted, *joint.leader_range), abs=0.1)
-            assert joint.leader_range != (-45, 45) or prefix or joint.own_range[1] == np.inf
-    assert not policy.is_move.any() or last_led.action[policy.is_move].max() >= 0.1
+            assert joint.leader_range != (-45, 45) or prefix or joint.robot_range[1] == np.inf
+    assert not policy.is_delta.any() or last_led.action[policy.is_delta].max() >= 0.1
     assert not any(
         part.bus.has_torque for part in parts(leader) if isinstance(getattr(part, "bus", 0), FakeBus)
     )

@@ -42,7 +42,7 @@ def test_video_is_recorded_with_no_frame_dropped_and_resumed_beside_the_users_fi
     np.testing.assert_allclose(read(tmp_path / "data"), expected, atol=3)
     assert LeRobotDataset("local/test", tmp_path / "data").meta.video_keys == [IMAGE]
     assert (tmp_path / "data/videos/mine.mp4").read_text() == "mine"
-    assert [each.name for each in tmp_path.iterdir()] == ["data"]
+    assert [path.name for path in tmp_path.iterdir()] == ["data"]
 
 
 @pytest.mark.slow
@@ -83,8 +83,8 @@ def test_a_power_cut_loses_only_the_last_frames(unfinished, tmp_path, damage, ca
         start(tmp_path / "data")
     assert main(["recover", str(tmp_path / "data")]) == 0
     assert read(tmp_path / "data") == [(0, 1, 1), (0, 2, 2), (1, 3, 3), (1, 4, 4)]
-    assert [each.name for each in (tmp_path / "data.recording").iterdir()] == ["notes.txt"]
-    assert [each.name for each in (tmp_path / "data.unread").iterdir()] == [last.name]
+    assert [path.name for path in (tmp_path / "data.recording").iterdir()] == ["notes.txt"]
+    assert [path.name for path in (tmp_path / "data.unread").iterdir()] == [last.name]
     assert main(["recover", str(tmp_path / "data")]) == 2
     assert "no unfinished recording" in capsys.readouterr().err
 

@@ -44,7 +44,7 @@ def so101(monkeypatch, tmp_path):
                 bus.sync_write,
                 bus.sync_read,
             )
-            bus.sync_read = lambda *each, **_: {joint: units * value for joint, value in read(*each).items()}
+            bus.sync_read = lambda *args, **_: {joint: units * value for joint, value in read(*args).items()}
 
             def sync_write(register, values):
                 run.sent.append(list(values.values()))
@@ -96,7 +96,7 @@ def test_a_run_is_recorded_and_returns_to_its_start(so101, tmp_path, capsys):
     header, *ticks = map(json.loads, next(tmp_path.glob("runs/*/trace.jsonl")).read_text().splitlines())
     stored = json.loads(bundled("policies", "conveyor", "config.json").read_text())
     assert (header["weights"]["hash"], header["date"][:4]) == (stored["weights_sha256"], time.strftime("%Y"))
-    assert [each["action"] for each in ticks if each["action"]] == so101.sent
+    assert [tick["action"] for tick in ticks if tick["action"]] == so101.sent
 
     assert main(["inspect", str(tmp_path), "--policy", "conveyor"]) == 0
     assert "The other policy is conveyor" in next(tmp_path.glob("runs/*/inspect.html")).read_text()
@@ -173,7 +173,7 @@ def test_bad_flags_are_named(capsys, flags, cause):
 def test_the_simulated_so101_runs_episodes_with_their_own_instructions(tmp_path):
     flags = ["--robot.type=vlachunk_so101", "--robot.seed=3", "--episodes=2", "--duration=0.3"]
     assert main(["robot", *flags, "--return_to_initial_position=false", "--out", str(tmp_path)]) == 0
-    assert [each["task"] for each in episodes(tmp_path)] == [
+    assert [episode["task"] for episode in episodes(tmp_path)] == [
         SimulatedArm(seed).task_description for seed in (3, 4)
     ]
 
@@ -225,7 +225,7 @@ def test_a_relaxed_flow_policy_drives_the_arm_and_every_output_says_lossy(
     assert [settings[key] for key in ("lossy", "tolerance", "refresh", "replan_ticks")] == [True, 0.5, 2, 6]
     header, *ticks = map(json.loads, find_trace(tmp_path).read_text().splitlines())
     assert header["weights"]["lossy"] and "| drafted" in printed.err
-    assert {each.get("verdict") for tick in ticks for each in tick["deliveries"]} == {None, "passed"}
+    assert {delivery.get("verdict") for tick in ticks for delivery in tick["deliveries"]} == {None, "passed"}
     drove = [tick.get("drafted", False) for tick in ticks if tick["action"] and tick["hold"] != "going home"]
     assert not drove[0] and any(drove)
     assert json.loads((tmp_path / "data/meta/real_times/episode_000000.json").read_text())["drafted"] == drove

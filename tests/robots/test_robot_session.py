@@ -77,7 +77,7 @@ def operator(monkeypatch, tmp_path):
             os.close(writer)
         return code
 
-    monkeypatch.setattr("vlachunk.control.binding.CRAWL", 30.0)
+    monkeypatch.setattr("vlachunk.control.binding.FALLBACK_SPEED", 30.0)
     monkeypatch.setattr("vlachunk.control.limits._MIN_HOMING_S", 0.1)
     return run
 
@@ -106,8 +106,8 @@ def test_an_interactive_run_follows_lerobots_commands(operator, tmp_path, caplog
     assert operator("--interactive=true", later=later) == 0
     ticks = trace(tmp_path)
     assert (ticks[0]["hold"], ticks[0]["action"]) == ("paused", None)
-    assert [each["task"] for each in ticks if "task" in each] == ["go", "come here", "go"]
-    assert {"paused", "going home"} <= {each["hold"] for each in ticks if each["action"]}
+    assert [tick["task"] for tick in ticks if "task" in tick] == ["go", "come here", "go"]
+    assert {"paused", "going home"} <= {tick["hold"] for tick in ticks if tick["action"]}
     assert operator.arm.log[-2:] == [{"a.pos": 0}, "stop"]
     assert "Unknown command '/frobnicate'" in caplog.text and "instruction is empty" in caplog.text
 
@@ -132,7 +132,7 @@ def test_episodes_are_judged_counted_and_resumed(operator, tmp_path, capsys):
     assert operator(*flags, "--resume=true", typed="\nsuccess\n\ns\n") == 0
     assert "Success: 2/3, or 67% (95% interval 21% to 94%). Discarded: 1." in capsys.readouterr().out
     stored = report(tmp_path)
-    assert [(each["episode"], each["success"]) for each in stored["episodes"]] == [
+    assert [(episode["episode"], episode["success"]) for episode in stored["episodes"]] == [
         (0, True),
         (1, False),
         (2, True),
@@ -148,7 +148,10 @@ def test_episodes_are_judged_counted_and_resumed(operator, tmp_path, capsys):
 def test_a_verdict_can_change_until_the_next_episode_starts(operator, tmp_path):
     assert operator("--episodes=2", "--duration=0.2", typed="\ns\nd\nf\n\ns\n") == 0
     stored = report(tmp_path)
-    assert ([each["success"] for each in stored["episodes"]], stored["discarded"]) == ([False, True], [])
+    assert ([episode["success"] for episode in stored["episodes"]], stored["discarded"]) == (
+        [False, True],
+        [],
+    )
 
 
 @pytest.mark.slow
@@ -167,12 +170,14 @@ def test_a_comparison_is_blind_until_its_end_and_resumes_in_its_order(operator, 
     assert operator(*flags, "--resume=true", typed="\ns\n" * 3) == 0
     stored = report(tmp_path)
     order = [candidate_for(place, 2, stored["order_seed"]) for place in range(6)]
-    assert [each["candidate"] for each in stored["episodes"]] == order
+    assert [episode["candidate"] for episode in stored["episodes"]] == order
     assert stored["discarded"][0]["candidate"] == order[1]
-    proposed = {each["attempt"]: each["proposed"] for each in trace(tmp_path) if each["proposed"]}
-    assert [proposed[each["attempt"]] for each in stored["episodes"]] == [[3 + each] for each in order]
-    assert [each["successes"] for each in stored["comparison"]["candidates"]] == [
-        3 - (each == order[1]) for each in (0, 1)
+    proposed = {tick["attempt"]: tick["proposed"] for tick in trace(tmp_path) if tick["proposed"]}
+    assert [proposed[episode["attempt"]] for episode in stored["episodes"]] == [
+        [3 + candidate] for candidate in order
+    ]
+    assert [candidate["successes"] for candidate in stored["comparison"]["candidates"]] == [
+        3 - (candidate == order[1]) for candidate in (0, 1)
     ]
     assert "That could be chance." in capsys.readouterr().out
     assert main(["inspect", str(tmp_path), f"--out={tmp_path / 'page.html'}"]) == 0
@@ -287,17 +292,17 @@ def test_a_leader_that_fails_costs_no_frame(operator, tmp_path, monkeypatch, cap
     assert operator(*flags, f"--dataset.root={tmp_path / 'data'}", typed="/start\n", later=later) == 0
     frames = list(LeRobotDataset("local/rollout", tmp_path / "data"))
     left_out = ("paused", "going home", "handing over")
-    ticks = [each for each in trace(tmp_path) if each["action"] and each["hold"] not in left_out]
-    assert [(float(each["action"]), bool(each["intervention"])) for each in frames] == [
-        (each["action"][0], "intervention" in each) for each in ticks
+    ticks = [tick for tick in trace(tmp_path) if tick["action"] and tick["hold"] not in left_out]
+    assert [(float(frame["action"]), bool(frame["intervention"])) for frame in frames] == [
+        (tick["action"][0], "intervention" in tick) for tick in ticks
     ]
-    assert sum(each["intervention"] for each in frames) >= 5 and frames[-1]["next.success"]
+    assert sum(frame["intervention"] for frame in frames) >= 5 and frames[-1]["next.success"]
 
 
 def test_a_verdict_ends_an_episode_that_has_no_time_limit(operator, tmp_path):
     later = [(lambda arm: arm.path()[-1:] == [2], "f\n/stop\n")]
     assert operator("--episodes=5", typed="\n", later=later) == 0
-    assert [each["success"] for each in report(tmp_path)["episodes"]] == [False]
+    assert [episode["success"] for episode in report(tmp_path)["episodes"]] == [False]
 
 
 @pytest.mark.slow
@@ -306,7 +311,7 @@ def test_a_resumed_run_adds_to_its_dataset_and_a_discard_is_left_out(operator, t
     assert operator(*flags, typed="\nd\n/subtask again\n\ns\n") == 0
     assert operator(*flags, "--resume=true", typed="\nf\n") == 0
     frames = LeRobotDataset("local/rollout", tmp_path / "data")
-    assert {(int(each["episode_index"]), each["task"], int(each["action"])) for each in frames} == {
+    assert {(int(frame["episode_index"]), frame["task"], int(frame["action"])) for frame in frames} == {
         (0, "again", 5),
         (1, "go", 2),
     }
@@ -341,7 +346,7 @@ def test_rerun_gets_the_cameras_and_the_proposed_and_sent_actions(operator, tmp_
     )
     assert operator("--duration=1", "--display_data=true", "--limits={a: [0, 1]}") == 0
     values = {
-        key: each.scalars.as_arrow_array().to_pylist() for key, each in logged.items() if "a.pos" in key
+        key: entry.scalars.as_arrow_array().to_pylist() for key, entry in logged.items() if "a.pos" in key
     }
     assert values == {"observation.a.pos": [1], "action.a.pos": [1], "action.proposed.a.pos": [2]}
     assert isinstance(logged["observation.top"], rerun.Image) and (tmp_path / "shown.rrd").stat().st_size

@@ -84,8 +84,8 @@ def test_take_over_hand_back_mark_kill_resume_and_train(tmp_path):
         :
     ]
     (path,) = out.glob("runs/*/trace.jsonl")
-    lines = [json.loads(each) for each in path.read_text().splitlines()[1:] if each.endswith("}")]
-    ticks = {each["wall_time_s"]: each for each in lines}
+    lines = [json.loads(line) for line in path.read_text().splitlines()[1:] if line.endswith("}")]
+    ticks = {line["wall_time_s"]: line for line in lines}
     expected = [
         ([False, True, False], True, True),
         ([False], False, False),
@@ -101,9 +101,9 @@ def test_take_over_hand_back_mark_kill_resume_and_train(tmp_path):
             times_s = json.loads((data / f"meta/real_times/episode_{episode:06}.json").read_text())[
                 "wall_time_s"
             ]
-            traced = [ticks[each] for each in times_s]
-            assert own["intervention"].tolist() == [each.get("intervention", False) for each in traced]
-            assert np.array_equal(own["action"], np.float32([each["action"] for each in traced]))
+            traced = [ticks[time_s] for time_s in times_s]
+            assert own["intervention"].tolist() == [tick.get("intervention", False) for tick in traced]
+            assert np.array_equal(own["action"], np.float32([tick["action"] for tick in traced]))
             assert np.allclose(own["action"][own["intervention"]][:, 0], -40)
 
     tiny = "dim_model=32 dim_feedforward=32 n_encoder_layers=1 chunk_size=8 n_action_steps=8 use_vae=false"
@@ -118,7 +118,7 @@ def test_take_over_hand_back_mark_kill_resume_and_train(tmp_path):
         sys.executable,
         "-m",
         "lerobot.scripts.lerobot_train",
-        *(f"--policy.{each}" for each in settings),
+        *(f"--policy.{setting}" for setting in settings),
     ]
     train += ["--dataset.repo_id=local/rollout", f"--dataset.root={data}", f"--output_dir={tmp_path / 'act'}"]
     distill = [

@@ -18,7 +18,7 @@ import psutil
 import pytest
 from fakes import Arm
 from servers import (
-    PATIENCE_S,
+    TIMEOUT_S,
     BadNetwork,
     counting,
     eventually,
@@ -54,7 +54,7 @@ def server():
 class Run:
     """An executor on a fake arm. Each step of the script is called on every tick, until it returns True."""
 
-    def __init__(self, url, timeout_s=PATIENCE_S):
+    def __init__(self, url, timeout_s=TIMEOUT_S):
         self.arm, self.ticks, self._url, self._timeout_s = Arm(), [], url, timeout_s
         self._since = 0
 
@@ -68,7 +68,7 @@ class Run:
 
         try:
             with Executor(load_policy(self._url), self.arm, safety=safety) as executor:
-                executor.run("Go.", PATIENCE_S, until=is_over, on_tick=self.ticks.append)
+                executor.run("Go.", TIMEOUT_S, until=is_over, on_tick=self.ticks.append)
             assert not steps
         finally:
             self._require_only_fresh_and_verified_actions()
@@ -77,15 +77,15 @@ class Run:
         self._since = len(self.ticks)
 
     def moves(self):
-        return len(self.ticks) > self._since + 15 and not any(each.starved for each in self.ticks[-15:])
+        return len(self.ticks) > self._since + 15 and not any(tick.starved for tick in self.ticks[-15:])
 
     def holds(self):
-        return all(each.starved for each in self.ticks[-30:])
+        return all(tick.starved for tick in self.ticks[-30:])
 
     def _require_only_fresh_and_verified_actions(self):
         verified, last = {}, None
         for tick in self.ticks:
-            verified |= {each.id: each.chunk.actions for each in tick.deliveries}
+            verified |= {delivery.id: delivery.chunk.actions for delivery in tick.deliveries}
             if tick.starved:
                 assert last is None or tick.action == last
             else:
@@ -150,7 +150,9 @@ def test_a_server_that_comes_back_with_another_model_stops_the_robot():
 @contextmanager
 def haproxy(*replicas):
     program = shutil.which("haproxy", path=f"{os.environ['PATH']}:/usr/sbin") or pytest.skip("needs HAProxy")
-    env = {f"VLACHUNK_REPLICA_{n}": each.url.removeprefix("ws://") for n, each in enumerate(replicas, 1)}
+    env = {
+        f"VLACHUNK_REPLICA_{n}": replica.url.removeprefix("ws://") for n, replica in enumerate(replicas, 1)
+    }
     env["VLACHUNK_LISTEN"] = f"127.0.0.1:{free_port()}"
     with subprocess.Popen([program, "-db", "-f", bundled("configs", "haproxy.cfg")], env=env) as child:
         try:
@@ -171,12 +173,13 @@ def test_behind_haproxy_the_robots_of_a_killed_replica_move_to_the_other(server)
         robots = [Controller(load_policy(url)) for _ in range(4)]
 
         def drive_until_all_have_new_chunks(count):
-            chunks = [len(each.report.chunk_s) if each.report else 0 for each in robots]
-            for _ in range(30 * PATIENCE_S):
+            chunks = [len(robot.report.chunk_s) if robot.report else 0 for robot in robots]
+            for _ in range(30 * TIMEOUT_S):
                 for robot in robots:
                     robot.step(SEEN, TASK)
                 if all(
-                    len(each.report.chunk_s) >= had + count for each, had in zip(robots, chunks, strict=True)
+                    len(robot.report.chunk_s) >= had + count
+                    for robot, had in zip(robots, chunks, strict=True)
                 ):
                     return
                 time.sleep(1 / 30)
@@ -184,13 +187,13 @@ def test_behind_haproxy_the_robots_of_a_killed_replica_move_to_the_other(server)
 
         drive_until_all_have_new_chunks(5)
         assert 0 < metric(doomed.url, "vlachunk_connections") < 4
-        before = [each.report.starved_ticks for each in robots]
+        before = [robot.report.starved_ticks for robot in robots]
         doomed.kill()
         drive_until_all_have_new_chunks(10)
         assert metric(server.url, "vlachunk_connections") == 4
         print(
             "Starved ticks:",
-            [each.report.starved_ticks - had for each, had in zip(robots, before, strict=True)],
+            [robot.report.starved_ticks - had for robot, had in zip(robots, before, strict=True)],
         )
         for robot in robots:
             robot.close()
@@ -199,18 +202,20 @@ def test_behind_haproxy_the_robots_of_a_killed_replica_move_to_the_other(server)
 def test_sigterm_finishes_the_requests_in_flight():
     with in_process("--decoding", "plain", "--max-batch", 1) as child, ExitStack() as stack:
         connections = [stack.enter_context(raw(child.url)) for _ in range(12)]
-        for each in connections:
-            each.send(pack(SEEN | {"prompt": TASK}))
+        for connection in connections:
+            connection.send(pack(SEEN | {"prompt": TASK}))
         done = 'vlachunk_requests_total{outcome="complete"}'
         eventually(lambda: metric(child.url, done) + metric(child.url, "vlachunk_requests_in_flight") == 12)
         child.send_signal(signal.SIGTERM)
-        assert all(unpack(each.recv(PATIENCE_S))["actions"].shape == (12, 6) for each in connections)
-        assert (child.wait(PATIENCE_S), child.stdout.read()) == (0, "")
+        assert all(
+            unpack(connection.recv(TIMEOUT_S))["actions"].shape == (12, 6) for connection in connections
+        )
+        assert (child.wait(TIMEOUT_S), child.stdout.read()) == (0, "")
 
 
 def malformed(rng):
     """Never a request that could be answered."""
-    frame = {f"observation.images.{name}": each for name, each in SEEN["pixels"].items()}
+    frame = {f"observation.images.{name}": image for name, image in SEEN["pixels"].items()}
     observation = frame | {"observation.state": SEEN["agent_pos"]}
     junk = [
         *(
@@ -252,7 +257,7 @@ def send_malformed(url, count, seed):
             suppress(ConnectionClosed),
         ):
             connection.send(malformed(rng))
-            reply = connection.recv(PATIENCE_S)
+            reply = connection.recv(TIMEOUT_S)
             assert isinstance(reply, str) or unpack(reply)["kind"] == "InputError"
             assert not isinstance(reply, str) or not reply.startswith(
                 ("The server failed", "The policy raised")
@@ -262,7 +267,11 @@ def send_malformed(url, count, seed):
 def footprint(child):
     eventually(lambda: metric(child.url, "vlachunk_connections") == 0)
     process = psutil.Process(child.pid)
-    eventually(lambda: [each.laddr.port for each in process.net_connections()].count(port_of(child.url)) == 1)
+    eventually(
+        lambda: (
+            [connection.laddr.port for connection in process.net_connections()].count(port_of(child.url)) == 1
+        )
+    )
     return process.memory_info().rss / MB, process.num_fds()
 
 
@@ -287,7 +296,7 @@ def test_a_good_client_is_served_throughout_10000_malformed_messages(server):
         return footprint(server)
 
     before, after = beside_a_good_client(1000, seed=100), beside_a_good_client(10_000, seed=0)
-    seconds = [each for _, each in answers]
+    seconds = [answer for _, answer in answers]
     print(f"MB and files: {before} to {after}")
     print(f"{len(seconds)} chunks. Median and slowest, in s: {np.percentile(seconds, [50, 100])}")
     assert len({tokens for tokens, _ in answers}) == 1

@@ -9,7 +9,7 @@ import msgpack
 import numpy as np
 import pytest
 from fakes import Arm
-from servers import PATIENCE_S, eventually, in_thread, observe
+from servers import TIMEOUT_S, eventually, in_thread, observe
 from websockets.sync.server import serve
 
 from vlachunk import Executor, Safety, load_policy
@@ -54,7 +54,7 @@ MESSAGES = {
 def read(message, rename_map=None, spec=SPEC, task="Go."):
     (frame, task), _ = OpenpiReader(spec, rename_map or {}, task).read(message)
     images, state = read_inputs(frame, spec)
-    return [int(each.max()) for each in images.values()], state.tolist(), task
+    return [int(image.max()) for image in images.values()], state.tolist(), task
 
 
 @pytest.mark.parametrize("robot", MESSAGES)
@@ -167,7 +167,7 @@ def test_the_answer_to_a_withdrawn_request_is_not_taken_for_the_next():
     go = Event()
 
     def answer(message):
-        assert go.wait(PATIENCE_S)
+        assert go.wait(TIMEOUT_S)
         return {"actions": message["observation/state"][None]}
 
     with foreign(answer) as (url, seen):
@@ -212,14 +212,14 @@ messages = [
     {"eye": front, "wrist": wrist, "state": state},
 ]
 client = WebsocketClientPolicy("127.0.0.1", int(sys.argv[1]), api_key="sesame")
-replies = [client.infer({**each, "prompt": task}) for each in messages]
-assert all(each["server_timing"]["infer_ms"] > 0 for each in replies)
+replies = [client.infer({**message, "prompt": task}) for message in messages]
+assert all(reply["server_timing"]["infer_ms"] > 0 for reply in replies)
 broker = ActionChunkBroker(client, 12)
 rows = [broker.infer({**messages[0], "prompt": task})["actions"].tolist() for _ in range(12)]
 try:
     client.infer({"prompt": task})
 except RuntimeError as error:
-    print(json.dumps([[each["actions"].tolist() for each in replies] + [rows], str(error)]))
+    print(json.dumps([[reply["actions"].tolist() for reply in replies] + [rows], str(error)]))
 """
 
 
@@ -236,7 +236,7 @@ def test_the_real_openpi_client_gets_the_local_chunk(tmp_path, exact, start):
     served = load_for_serving(open_policy("conveyor", decoding="exact", device="cpu"), None)
     with in_thread(served, key="sesame", rename_map={"eye": "front"}) as server:
         command = [python, "-I", "-c", OPENPI_PROGRAM, server.url.rpartition(":")[2], frames, task]
-        output = subprocess.run(command, stdout=subprocess.PIPE, check=True, timeout=PATIENCE_S).stdout
+        output = subprocess.run(command, stdout=subprocess.PIPE, check=True, timeout=TIMEOUT_S).stdout
     chunks, error = json.loads(output)
     assert chunks == [exact.predict(observation, task).actions.tolist()] * 6
     assert "no image for the camera front, wrist" in error

@@ -31,7 +31,7 @@ TASKS = ("Go.", "Pick up the red cup and put it in the box.", "Open the drawer."
 @pytest.fixture(scope="module")
 def conveyor():
     with pytest.MonkeyPatch.context() as patch:  # which would download the sentence encoder
-        patch.setattr(SentenceEncoder, "load_now_or_never", lambda self: None)
+        patch.setattr(SentenceEncoder, "preload", lambda self: None)
         served = load_for_serving(
             open_policy("conveyor", decoding="exact", device="cpu", dtype="float64"), None
         )
@@ -53,12 +53,12 @@ def test_a_served_chunk_is_the_local_one_alone_or_beside_15_others(conveyor):
         *_, second = policy.stream(*request, first.actions[1:4])
         return first.tokens, first.actions.tolist(), second.tokens, second.actions.tolist()
 
-    expected = [two_chunks(local, each) for each in requests]
+    expected = [two_chunks(local, request) for request in requests]
     assert two_chunks(load_policy(conveyor), requests[0]) == expected[0]
     with ThreadPoolExecutor(16) as pool:
         assert list(pool.map(two_chunks, [load_policy(conveyor) for _ in requests], requests)) == expected
     batch = load_policy(conveyor).predict_batch(*zip(*requests[:3], strict=True))
-    assert [each.tokens for each in batch] == [each[0] for each in expected[:3]]
+    assert [chunk.tokens for chunk in batch] == [chunks[0] for chunks in expected[:3]]
     assert 0 < metric(conveyor, "vlachunk_accepted_total") < metric(conveyor, "vlachunk_drafted_total")
 
 
@@ -77,7 +77,7 @@ def test_eval_gets_the_local_episode_and_labels_jpeg(conveyor, tmp_path):
         for line in (tmp_path / run / "episodes.jsonl").read_text().splitlines()[1:]
     )
     assert exact == local
-    assert [each["lossy"] for each in served["conditions"]] == [False, True]
+    assert [condition["lossy"] for condition in served["conditions"]] == [False, True]
 
 
 def test_doctor_times_it(conveyor, capsys):
@@ -95,13 +95,13 @@ def test_the_robot_command_runs_it(conveyor, tmp_path):
 
 
 def test_settings_that_change_the_actions_change_a_servers_identity(monkeypatch):
-    monkeypatch.setattr(SentenceEncoder, "load_now_or_never", lambda self: None)
+    monkeypatch.setattr(SentenceEncoder, "preload", lambda self: None)
     ways = [
-        Options(*each, "cpu", depth=9)
-        for each in [("plain", None), ("exact", None), ("relaxed", 2), ("relaxed", 3)]
+        Options(*settings, "cpu", depth=9)
+        for settings in [("plain", None), ("exact", None), ("relaxed", 2), ("relaxed", 3)]
     ]
-    served = [load_for_serving(LoadedPolicy("conveyor", each), 1) for each in ways]
-    assert [served[0].info.identity == each.info.identity for each in served] == [True, True, False, False]
+    served = [load_for_serving(LoadedPolicy("conveyor", way), 1) for way in ways]
+    assert [served[0].info.identity == model.info.identity for model in served] == [True, True, False, False]
     assert served[2].info.identity != served[3].info.identity
     with in_thread(served[2]) as server:
         for end in ("", "?keys=libero"):
@@ -111,7 +111,7 @@ def test_settings_that_change_the_actions_change_a_servers_identity(monkeypatch)
 
 def test_without_its_sentence_encoder_a_server_refuses_new_wordings_at_once(tmp_path, caplog, monkeypatch):
     encoder = SentenceEncoder(str(tmp_path), {"Go.": torch.zeros(2)})
-    encoder.load_now_or_never()
+    encoder.preload()
     assert "Only the stored wordings" in caplog.text
     monkeypatch.delattr("transformers.AutoTokenizer.from_pretrained")
     with pytest.raises(VlachunkError, match="needs the sentence encoder") as error:
@@ -173,7 +173,7 @@ def test_a_lerobot_policy_that_remembers_has_a_memory_for_each_session(tmp_path,
     assert not np.allclose(*expected)
     with in_thread(served := load_for_serving(local, None)) as server:
         one, another = load_policy(server.url), load_policy(server.url)
-        chunks = [each.predict(*start).actions for each in (one, another, one)]
+        chunks = [client.predict(*start).actions for client in (one, another, one)]
     np.testing.assert_array_equal(chunks, [expected[0], *expected])
     first, second = (next(served.new_session().model.policy.parameters()) for _ in range(2))
     assert first is second
@@ -209,5 +209,5 @@ def test_a_served_policys_draft_runs_on_the_robot_and_only_audits_cross(drafted_
         report = controller.report
         assert metric(server.url, 'vlachunk_requests_total{outcome="complete"}') <= 4
         assert len(report.chunk_s) > 10
-    tick = next(each for each in reversed(report.last_ticks) if each.drafted)
+    tick = next(tick for tick in reversed(report.last_ticks) if tick.drafted)
     np.testing.assert_allclose(tick.proposed, expected.actions[tick.row], atol=1e-3)

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import trustme
 from prometheus_client.parser import text_string_to_metric_families
-from servers import PATIENCE_S, counting, eventually, get, in_thread, metric, observe, port_of, raw
+from servers import TIMEOUT_S, counting, eventually, get, in_thread, metric, observe, port_of, raw
 from websockets import ConnectionClosed, InvalidStatus
 
 from vlachunk import ChunkError, load_policy
@@ -34,7 +34,7 @@ def ask(connection, task="Go.", position=0.0):
 
 def close_code(connection):
     with pytest.raises(ConnectionClosed) as closed:
-        connection.recv(PATIENCE_S)
+        connection.recv(TIMEOUT_S)
     return closed.value.rcvd.code
 
 
@@ -50,8 +50,8 @@ def test_openpis_protocol_answers_each_observation_in_order_on_any_path(url):
     with raw(f"{url}/any/path") as connection:
         for position in (1, 2, 3):
             ask(connection, position=position)
-        replies = [unpack(connection.recv(PATIENCE_S)) for _ in range(3)]
-    assert [each["actions"].tolist() for each in replies] == [[[value]] * 12 for value in (1, 1002, 2003)]
+        replies = [unpack(connection.recv(TIMEOUT_S)) for _ in range(3)]
+    assert [reply["actions"].tolist() for reply in replies] == [[[value]] * 12 for value in (1, 1002, 2003)]
     assert replies[0]["server_timing"]["infer_ms"] > 0 and replies[0]["lossy"] is False
 
 
@@ -60,7 +60,7 @@ def test_openpis_protocol_answers_each_observation_in_order_on_any_path(url):
 def test_a_malformed_message_gets_its_cause_as_text_and_then_code_1011(url, data, options):
     with raw(url, **options) as connection:
         connection.send(data)
-        assert connection.recv(PATIENCE_S).startswith(("The message", "The observation"))
+        assert connection.recv(TIMEOUT_S).startswith(("The message", "The observation"))
         assert close_code(connection) == 1011
 
 
@@ -70,7 +70,7 @@ def test_a_policys_crash_ends_one_request_and_not_the_server(url):
         policy.predict(observe(), "raise")
     with raw(url) as connection:
         ask(connection, "raise")
-        assert "KeyError" in connection.recv(PATIENCE_S) and close_code(connection) == 1011
+        assert "KeyError" in connection.recv(TIMEOUT_S) and close_code(connection) == 1011
     assert policy.predict(observe(), "Go.").complete
 
 
@@ -85,10 +85,10 @@ def test_version_1_of_our_protocol_as_any_program_would_write_it(url):
         )
         connection.send(msgpack.packb({"type": "cancel"}))
         connection.send(msgpack.packb({"type": "reset", "id": 4}))
-        assert msgpack.unpackb(connection.recv(PATIENCE_S)) == {"type": "ready", "id": 4}
+        assert msgpack.unpackb(connection.recv(TIMEOUT_S)) == {"type": "ready", "id": 4}
         request = {"type": "ask", "id": 5, "task": "Go.", "streams": False, "a later key": 1}
         connection.send(msgpack.packb(request | {"observation": {"observation.state": state}}))
-        reply = unpack(connection.recv(PATIENCE_S))
+        reply = unpack(connection.recv(TIMEOUT_S))
         assert (reply["type"], reply["id"], reply["chunk"]["actions"].tolist()) == ("chunk", 5, [[7]] * 12)
         assert reply["chunk"].keys() == {
             *("actions", "passes", "tokens", "rounds", "drafts", "lossy", "complete"),
@@ -96,7 +96,7 @@ def test_version_1_of_our_protocol_as_any_program_would_write_it(url):
         }
         connection.send(msgpack.packb(request | {"observation": {}}))
         assert (
-            unpack(connection.recv(PATIENCE_S)).items()
+            unpack(connection.recv(TIMEOUT_S)).items()
             >= {"type": "error", "id": 5, "kind": "PolicyError"}.items()
         )
 
@@ -155,7 +155,7 @@ def test_past_each_limit_comes_a_refusal_and_the_others_go_on():
             assert close_code(third) == 1009
         gates["wait"].set()
         assert (
-            len(unpack(first.recv(PATIENCE_S))["actions"])
+            len(unpack(first.recv(TIMEOUT_S))["actions"])
             == len(second.predict(observe(), "Go.").actions)
             == 12
         )
@@ -170,7 +170,7 @@ def test_silent_sockets_cannot_keep_a_robot_out(url):
     with ExitStack() as stack:
         address = "127.0.0.1", port_of(url)
         silent = [
-            stack.enter_context(socket.create_connection(address, PATIENCE_S))
+            stack.enter_context(socket.create_connection(address, TIMEOUT_S))
             for _ in range(MAX_HANDSHAKES + 1)
         ]
         assert status(url) == 101
@@ -187,7 +187,7 @@ def test_a_stop_finishes_the_request_in_flight_and_lets_nobody_in():
         with pytest.raises(URLError):
             get(server.url, "/healthz")
         gates["wait"].set()
-        assert len(unpack(busy.recv(PATIENCE_S))["actions"]) == 12
+        assert len(unpack(busy.recv(TIMEOUT_S))["actions"]) == 12
         assert close_code(busy) == 1001
 
 
@@ -199,7 +199,7 @@ def test_until_it_is_warm_connections_are_refused_as_openpis_client_expects():
 def test_metrics_are_in_prometheuss_format(url):
     before = metric(url, "vlachunk_chunk_seconds_count")
     load_policy(url).predict(observe(), "Go.")
-    families = {each.name: each.type for each in text_string_to_metric_families(get(url, "/metrics"))}
+    families = {family.name: family.type for family in text_string_to_metric_families(get(url, "/metrics"))}
     assert (
         families.items()
         >= {"vlachunk_connections": "gauge", "vlachunk_first_rows_seconds": "histogram"}.items()

@@ -14,7 +14,7 @@ def test_an_expert_makes_mistakes_now_and_then_and_only_when_disturbed(name, ope
         for seed in range(3):
             simulation.reset(seed)
             frames = scene.demonstrate(simulation, 1, 4, np.random.default_rng(seed), disturbed)
-            mistakes += [not np.allclose(each.action, each.plan[0]) for each in islice(frames, 12)]
+            mistakes += [not np.allclose(frame.action, frame.plan[0]) for frame in islice(frames, 12)]
         return np.mean(mistakes)
 
     with (scene := find_scene(name)).make() as env:

@@ -36,17 +36,18 @@ SCENES = {  # their flags, their inputs, and the mean and deviation of their val
 
 
 def save_act(folder, inputs, mean, std, **settings):
-    features = {key: PolicyFeature(*each) for key, each in inputs.items()}
+    features = {key: PolicyFeature(*feature) for key, feature in inputs.items()}
     action = {"action": PolicyFeature(FeatureType.ACTION, inputs["observation.state"][1])}
     settings = SETTINGS["act"](folder) | settings
     config = make_policy_config(
         "act", device="cpu", input_features=features, output_features=action, **settings
     )
     shapes = {
-        key: (3, 1, 1) if each.type is VISUAL else each.shape for key, each in (features | action).items()
+        key: (3, 1, 1) if feature.type is VISUAL else feature.shape
+        for key, feature in (features | action).items()
     }
     statistics = {
-        key: {"mean": torch.full(each, mean), "std": torch.full(each, std)} for key, each in shapes.items()
+        key: {"mean": torch.full(shape, mean), "std": torch.full(shape, std)} for key, shape in shapes.items()
     }
     torch.manual_seed(0)
     for part in (
@@ -85,7 +86,7 @@ def both_evaluations(policy, flags, episodes, work):
     metrics = info["per_task"][0]["metrics"]
     expected = np.array([metrics[name] for name in ("sum_rewards", "max_rewards", "successes")], float).T
     names = "sum_reward", "max_reward", "success"
-    return expected, np.array([[each[name] for name in names] for each in results["episodes"]], float)
+    return expected, np.array([[episode[name] for name in names] for episode in results["episodes"]], float)
 
 
 @pytest.mark.slow
@@ -108,7 +109,7 @@ def test_the_rate_and_what_a_hold_does_come_from_the_descriptor(name, options, r
     (scene := find_scene(f"lerobot/{name}")).prepare_process()
     with scene.make(options) as env:
         (simulation := Simulation(env)).reset(0)
-        assert (simulation.require_rate_hz(), simulation.moves()) == (rate_hz, moves)
+        assert (simulation.require_rate_hz(), simulation.delta_joints()) == (rate_hz, moves)
         assert simulation.instruction and simulation.view().ndim == 3
         simulation.step(np.float32(simulation.resting_action()))
         assert len(simulation.rewards) == 1

@@ -82,7 +82,9 @@ def test_the_bundled_policy_is_small_and_solves_unseen_seeds():
 
 
 def test_the_bundled_policy_decodes_exactly_in_far_fewer_passes(push):
-    plain, exact = (load_policy("metaworld-mt10", each, dtype="float64") for each in ("plain", "exact"))
+    plain, exact = (
+        load_policy("metaworld-mt10", decoding, dtype="float64") for decoding in ("plain", "exact")
+    )
     exact.assume_cost(lambda tokens: 1 + tokens / 40)  # what a busy machine measures would choose the depth
     observation, info = push.reset(seed=0)
     for _ in range(4):
@@ -126,7 +128,7 @@ def test_a_disturbed_episode_begins_as_usual_then_moves_and_the_expert_follows(t
 def test_blank_frames_are_black_and_bad_disturbances_are_named():
     scene = find_scene("metaworld/push-v3")
     with scene.make({"blank": True}) as env:
-        assert not any(each.any() for each in env.reset(seed=0)[0]["pixels"].values())
+        assert not any(image.any() for image in env.reset(seed=0)[0]["pixels"].values())
     for options in ({"move_at": 0}, {"move_at": "soon"}, {"blank": "no"}):
         with pytest.raises(VlachunkError, match=f"{next(iter(options))} must be"):
             scene.make(options)
@@ -143,7 +145,7 @@ def test_the_bundled_smolvla_succeeds_and_its_draft_saves_compute(tmp_path):
     assert min(exact["successes"], relaxed["successes"]) >= 3
     assert relaxed["compute_ms_per_action"] < 0.6 * exact["compute_ms_per_action"]
     assert exact["drafted_share"] == 0 < relaxed["drafted_share"]
-    assert [each["lossy"] for each in results["conditions"]] == [False, True, True]
+    assert [condition["lossy"] for condition in results["conditions"]] == [False, True, True]
     assert trick["mode"] == "exact, flow steps 1, replan ticks 8 (lossy)"
     assert trick["compute_ms_per_action"] < 0.5 * exact["compute_ms_per_action"]
     assert "simulated compute" in (tmp_path / "chart_compute.svg").read_text()
@@ -168,6 +170,7 @@ def test_the_demo_shows_the_bundled_smolvla_exact_drafted_and_audited(tmp_path):
     ]
     said = subprocess.run(command, check=True, capture_output=True, text=True).stdout
     assert all(
-        each in said for each in ("simulated latency", "draft (lossy)", "relaxed (lossy)", "the draft drove")
+        phrase in said
+        for phrase in ("simulated latency", "draft (lossy)", "relaxed (lossy)", "the draft drove")
     )
     assert (tmp_path / "demo.gif").exists()

@@ -18,7 +18,7 @@ from vlachunk.text.drafts import Lookup, ModelDraft
 VOCABULARY = 50
 # Flat over a few tokens and then linear, as on a CPU; the draft is a tenth of the target.
 TARGET_S = CostCurve((1, 6, 16, 64), (1.0, 1.2, 2.5, 9.0))
-DRAFT_S = CostCurve(TARGET_S.tokens, tuple(each / 10 for each in TARGET_S.seconds))
+DRAFT_S = CostCurve(TARGET_S.tokens, tuple(pass_s / 10 for pass_s in TARGET_S.seconds))
 
 
 def truth(row, length):
@@ -65,7 +65,7 @@ def simulate(rows, length, is_right, depth):
     rounds = [[] for _ in texts]
     for verified in decode(target, [DecodeRequest(text[:1], length) for text in texts], drafter, depth):
         rounds[verified.row].append(verified)
-    assert [[token for each in row for token in each.tokens] for row in rounds] == [
+    assert [[token for verified in row for token in verified.tokens] for row in rounds] == [
         text[1:] for text in texts
     ]
     return target.seconds + draft.seconds, rounds
@@ -86,19 +86,22 @@ def test_dynamic_depth_costs_within_a_tenth_of_the_best_fixed_depth(rows, rate):
 def test_speculation_stops_for_a_wrong_draft_and_resumes_when_it_turns_perfect():
     assert simulate(1, 150, lambda *_: False, "dynamic")[0] <= 1.1 * 150 * TARGET_S(1)
     _, (rounds,) = simulate(1, 300, lambda _, at: at > 150, "dynamic")
-    assert sum(each.drafted for each in rounds[20:140]) == 0
-    assert all(each.accepted == each.drafted >= 4 for each in rounds[-8:-1])
+    assert sum(verified.drafted for verified in rounds[20:140]) == 0
+    assert all(verified.accepted == verified.drafted >= 4 for verified in rounds[-8:-1])
 
 
 def test_the_batchs_tokens_go_to_the_rows_that_use_them():
     _, (right, wrong) = simulate(2, 120, lambda row, _: row == 0, "dynamic")
     assert len(right) < 40
-    assert sum(each.drafted for each in wrong[: len(right)]) < sum(each.drafted for each in right) / 3
+    assert (
+        sum(verified.drafted for verified in wrong[: len(right)])
+        < sum(verified.drafted for verified in right) / 3
+    )
 
 
 def test_a_batch_that_fills_the_machine_drafts_nothing():
     _, rounds = simulate(32, 20, lambda _, at: at % 2, "dynamic")
-    assert sum(each.drafted for row in rounds for each in row) == 0
+    assert sum(verified.drafted for row in rounds for verified in row) == 0
 
 
 def test_rows_that_accept_0_2_and_4_each_keep_their_own_text():

@@ -19,7 +19,7 @@ def drivers(verdicts, refresh, count, audit_cost=0.1):
         turn = licence.next_turn()
         has_passed = turn.is_audited and next(verdicts)
         if turn.is_audited:
-            licence.hear(has_passed)
+            licence.record_verdict(has_passed)
         is_drafted = (has_passed and not turn.needs_exact) if turn.is_audited else turn.draft_drives
         seen += "pdPD"[is_drafted + 2 * turn.is_audited]
     return seen
@@ -60,5 +60,5 @@ def test_nothing_is_accepted_past_the_first_that_is_far(distances):
 def test_audits_are_at_most_a_second_apart_unless_the_user_asks_for_fewer(refresh, chunk_s, gap):
     licence = Licence(refresh, 0.1, chunk_s)
     licence.next_turn()
-    licence.hear(True)
+    licence.record_verdict(True)
     assert [licence.next_turn().is_audited for _ in range(2 * gap)] == ([False] * (gap - 1) + [True]) * 2

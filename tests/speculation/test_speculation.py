@@ -25,8 +25,8 @@ def run(requests, drafter=None, depth=16, target=None):
     rounds = [[] for _ in requests]
     for verified in decode(target, requests, drafter, depth):
         rounds[verified.row].append(verified)
-    assert all([each.done for each in row] == [False] * (len(row) - 1) + [True] for row in rounds)
-    return [[token for each in row for token in each.tokens] for row in rounds], rounds
+    assert all([verified.done for verified in row] == [False] * (len(row) - 1) + [True] for row in rounds)
+    return [[token for verified in row for token in verified.tokens] for row in rounds], rounds
 
 
 def plain(request):

@@ -28,7 +28,7 @@ class Launches(TorchDispatchMode):
 
 def _storages(values):
     return {
-        each.untyped_storage()._cdata
-        for each in tree_leaves(values)
-        if torch.is_tensor(each) and each.is_meta
+        leaf.untyped_storage()._cdata
+        for leaf in tree_leaves(values)
+        if torch.is_tensor(leaf) and leaf.is_meta
     }

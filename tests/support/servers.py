@@ -23,7 +23,7 @@ from vlachunk.serving.scheduler import ServedModel
 from vlachunk.serving.server import Server, ServerSettings
 from vlachunk.spec import PolicySpec
 
-PATIENCE_S = 60
+TIMEOUT_S = 60
 SPEC = PolicySpec(1, 1, ["a.pos"], ["a.pos"], cameras={"top": (2, 2, 3)}, rate_hz=30, chunk_steps=12)
 
 
@@ -44,7 +44,7 @@ class Counting(Session):
         self.asked += 1
         yield Chunk(actions[:6], complete=False)
         if task in self.gates:
-            assert self.gates[task].wait(PATIENCE_S)
+            assert self.gates[task].wait(TIMEOUT_S)
         if task == "raise":
             raise KeyError("lost")
         yield Chunk(actions, passes=2)
@@ -62,12 +62,12 @@ def in_thread(served, **settings):
         listening = Event()
         server.thread = Thread(target=server.run, args=(served, listening.set), daemon=True)
         server.thread.start()
-        assert listening.wait(PATIENCE_S)
+        assert listening.wait(TIMEOUT_S)
         try:
             yield server
         finally:
             server.stop()
-            server.thread.join(PATIENCE_S)
+            server.thread.join(TIMEOUT_S)
             assert not server.thread.is_alive()
 
 
@@ -93,12 +93,12 @@ def in_process(*flags, env=None, python=sys.executable):
 def raw(url, **options):
     """A bare WebSocket, past the metadata."""
     with connect(url, proxy=None, compression=None, max_size=None, **options) as connection:
-        connection.metadata = unpack(connection.recv(PATIENCE_S))
+        connection.metadata = unpack(connection.recv(TIMEOUT_S))
         yield connection
 
 
 def get(url, path):
-    with build_opener(ProxyHandler({})).open(url.replace("ws", "http", 1) + path, timeout=PATIENCE_S) as page:
+    with build_opener(ProxyHandler({})).open(url.replace("ws", "http", 1) + path, timeout=TIMEOUT_S) as page:
         return page.read().decode()
 
 
@@ -118,7 +118,7 @@ def free_port():
 
 def eventually(condition):
     """For what another thread or process brings about."""
-    give_up_s = time.monotonic() + PATIENCE_S
+    give_up_s = time.monotonic() + TIMEOUT_S
     while not condition():
         assert time.monotonic() < give_up_s
         time.sleep(0.005)
@@ -151,7 +151,7 @@ class BadNetwork:
 
         self.is_stalled = False
         self.drop()
-        asyncio.run_coroutine_threadsafe(finish(), self._loop).result(PATIENCE_S)
+        asyncio.run_coroutine_threadsafe(finish(), self._loop).result(TIMEOUT_S)
         self._loop.call_soon_threadsafe(self._loop.stop)
         self._thread.join()
         self._loop.close()

@@ -25,7 +25,7 @@ class FastProcessor:
     def letters(cls, chunks):
         """Each chunk's rounded frequencies, the lowest first."""
         rounded = np.rint(cls.scale * dct(np.asarray(chunks), axis=1, norm="ortho")).astype(int)
-        return ["".join(map(chr, each.flatten() - cls.min_token)) for each in rounded]
+        return ["".join(map(chr, chunk.flatten() - cls.min_token)) for chunk in rounded]
 
     @classmethod
     def fit(cls, chunks):

@@ -101,8 +101,8 @@ def add_draft(folder, out):
 
 def randomise(parameters):
     """Fresh gates are zero, and fresh attention is so even that no position or mask would show."""
-    for each in parameters:
-        each.data.add_(torch.randn_like(each) * (each[0].numel() ** -0.5 if each.ndim > 1 else 0.2))
+    for weight in parameters:
+        weight.data.add_(torch.randn_like(weight) * (weight[0].numel() ** -0.5 if weight.ndim > 1 else 0.2))
 
 
 def observe(seed=0, joints=6):
@@ -121,7 +121,7 @@ def seeded(function, *arguments, **settings):
 
 def apart(actions, expected):
     """The largest difference, as a share of the actions' scale."""
-    actions, expected = (torch.as_tensor(each).cpu() for each in (actions, expected))
+    actions, expected = (torch.as_tensor(values).cpu() for values in (actions, expected))
     assert actions.shape == expected.shape
     return float((actions - expected).abs().max() / expected.abs().max())
 
@@ -142,7 +142,7 @@ def _vlm_parts():
 
 def _letters(**settings):
     letters = ["<pad>", "<unk>", *string.printable]
-    tokenizer = Tokenizer(models.WordLevel({each: index for index, each in enumerate(letters)}, "<unk>"))
+    tokenizer = Tokenizer(models.WordLevel({letter: index for index, letter in enumerate(letters)}, "<unk>"))
     tokenizer.pre_tokenizer = pre_tokenizers.Split(Regex(r"[\s\S]"), "isolated")
     return PreTrainedTokenizerFast(tokenizer_object=tokenizer, pad_token="<pad>", **settings)
 

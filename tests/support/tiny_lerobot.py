@@ -73,7 +73,7 @@ class Reference:
             frame["observation.environment_state"] = observation["environment_state"].copy()
         batch = self.before(prepare_observation_for_inference(frame, torch.device("cpu"), task))
         device = self.policy.config.device
-        return {key: each.to(device) if torch.is_tensor(each) else each for key, each in batch.items()}
+        return {key: value.to(device) if torch.is_tensor(value) else value for key, value in batch.items()}
 
     def chunk(self, observation, task, **sampling):
         return self.after(self.policy.predict_action_chunk(self.batch(observation, task), **sampling))[0]

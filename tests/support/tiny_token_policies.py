@@ -54,9 +54,13 @@ def save_token_policy(folder, kind, steps, joints=7):
     count = {"pi0_fast": 10, "nat_vla": 16}[kind]
     frames = episode(1000, 126 + count, joints)
     columns = {
-        key: torch.from_numpy(np.stack([each[key] for each in frames])) for key in frames[0].keys() - {"task"}
+        key: torch.from_numpy(np.stack([frame[key] for frame in frames]))
+        for key in frames[0].keys() - {"task"}
     }
-    data = {key: each.permute(0, 3, 1, 2) / 255 if "images" in key else each for key, each in columns.items()}
+    data = {
+        key: column.permute(0, 3, 1, 2) / 255 if "images" in key else column
+        for key, column in columns.items()
+    }
     poses, data["action"] = data["action"], data["action"].unfold(0, count, 1).transpose(1, 2)
     low, high = poses.aminmax(dim=0)
     moments = {"mean": poses.mean(0), "std": poses.std(0), "min": low, "max": high, "q01": low, "q99": high}
@@ -85,10 +89,10 @@ def save_token_policy(folder, kind, steps, joints=7):
     )
     if kind == "nat_vla":
         _spread_codes(policy.action_tokenizer, 2 * (data["action"] - low) / (high - low) - 1)
-    optimizer = torch.optim.Adam([each for each in policy.parameters() if each.requires_grad], 5e-3)
+    optimizer = torch.optim.Adam([weight for weight in policy.parameters() if weight.requires_grad], 5e-3)
     for step in range(steps):
         rows = torch.randint(len(data["action"]), (8,))
-        batch = {key: each[rows] for key, each in data.items()} | {"task": [TASK] * len(rows)}
+        batch = {key: column[rows] for key, column in data.items()} | {"task": [TASK] * len(rows)}
         optimizer.zero_grad()
         policy(pipelines[0](batch))[0].backward()
         torch.nn.utils.clip_grad_norm_(policy.parameters(), 1.0)

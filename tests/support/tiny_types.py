@@ -187,14 +187,15 @@ def save_type(folder, kind, inputs=None, **settings):
     if kind == "vqbet":  # as after its first stage of training
         policy.vqbet.action_head.vqvae_model.discretized.fill_(True)
         policy.vqbet.action_head.vqvae_model.vq_layer.freeze_codebook.fill_(True)
-    for each in policy.parameters():  # some start with an output layer of zeros
-        each.data.add_(0.02 * torch.randn_like(each))
+    for weight in policy.parameters():  # some start with an output layer of zeros
+        weight.data.add_(0.02 * torch.randn_like(weight))
     ends = {"mean": 0.1, "std": 0.5, "min": -1.5, "max": 1.25, "q01": -1.25, "q99": 1.0}
     statistics = {
         key: {
-            name: torch.full((3, 1, 1) if key == IMAGE else each.shape, value) for name, value in ends.items()
+            name: torch.full((3, 1, 1) if key == IMAGE else feature.shape, value)
+            for name, value in ends.items()
         }
-        for key, each in (features | action).items()
+        for key, feature in (features | action).items()
     }
     for part in (policy, *make_pre_post_processors(config, dataset_stats=statistics)):
         part.save_pretrained(folder)
@@ -220,7 +221,7 @@ class Replay:
         keys = [f"joint_{index}.pos" for index in range(len(observations[0]["agent_pos"]))]
         self.action_features = dict.fromkeys(keys, float)
         self.observation_features = {
-            key: np.shape(each) or float for key, each in self.get_observation().items()
+            key: np.shape(value) or float for key, value in self.get_observation().items()
         }
 
     def get_observation(self):

@@ -46,7 +46,9 @@ def build(root, reference):
     save_model(root / "gpt2", "gpt2", eos_token_id=STOP)
     save_model(root / "other", seed=1)
     checkpoints = {name: find_text_model(root / name) for name in ("target", "gpt2", "other")}
-    loaded = {name: each.load(torch.device("cpu"), torch.float64) for name, each in checkpoints.items()}
+    loaded = {
+        name: checkpoint.load(torch.device("cpu"), torch.float64) for name, checkpoint in checkpoints.items()
+    }
     return lambda target, draft, *rest: TextModel(
         checkpoints[target], Speculator(loaded[target], loaded.get(draft, draft), *rest)
     )
@@ -75,8 +77,8 @@ depths = st.sampled_from([1, 2, 5, "dynamic"])
 @given(prompt_batches, drafts, depths, st.integers(1, 30))
 def test_greedy_tokens_are_those_of_transformers(build, reference, prompts, draft, depth, count):
     outputs = build("target", draft, depth).generate(prompts, count)
-    assert [each.tokens for each in outputs] == [greedy(reference, prompt, count) for prompt in prompts]
-    assert all(each.finish == ("stop" if each.tokens[-1] == STOP else "length") for each in outputs)
+    assert [output.tokens for output in outputs] == [greedy(reference, prompt, count) for prompt in prompts]
+    assert all(output.finish == ("stop" if output.tokens[-1] == STOP else "length") for output in outputs)
 
 
 @settings(max_examples=30)
@@ -93,7 +95,7 @@ def test_a_seed_gives_its_solo_tokens_with_any_draft_depth_or_batch(
 ):
     solo = [build(target, None).generate([prompt], 12, 1.2, seed, **cut)[0].tokens for prompt in prompts]
     assert [
-        each.tokens for each in build(target, draft, depth).generate(prompts, 12, 1.2, seed, **cut)
+        output.tokens for output in build(target, draft, depth).generate(prompts, 12, 1.2, seed, **cut)
     ] == solo
 
 
@@ -109,7 +111,9 @@ def test_samples_follow_the_distribution_of_transformers(tmp_path, cut, warpers)
     reference, count = save_model(tmp_path / "target", vocabulary=5), 1500
     save_model(tmp_path / "draft", vocabulary=5, seed=1)
     model = load_text_model(tmp_path / "target", tmp_path / "draft", depth=1, **EXACT)
-    seen = Counter(tuple(each.tokens) for each in model.generate([[0]] * count, 2, 2.0, range(count), **cut))
+    seen = Counter(
+        tuple(output.tokens) for output in model.generate([[0]] * count, 2, 2.0, range(count), **cut)
+    )
 
     ids = torch.tensor([[0, *outcome] for outcome in itertools.product(range(5), repeat=2)])
     scores = reference(ids).logits[:, :-1].flatten(0, 1) / 2.0
@@ -138,7 +142,7 @@ def test_a_finished_row_leaves_the_pass(root, reference):
         return target
 
     model = TextModel(checkpoint, Speculator(replace(decoder, target=watched)))
-    lengths = [len(each.tokens) for each in model.generate([[token] for token in range(6)], 20)]
+    lengths = [len(output.tokens) for output in model.generate([[token] for token in range(6)], 20)]
     assert len(set(lengths)) > 2
     assert [sum(row in rows for rows in passes) for row in range(6)] == lengths
 
@@ -146,7 +150,7 @@ def test_a_finished_row_leaves_the_pass(root, reference):
 def test_depth_is_fixed_or_off_above_a_batch_size(build):
     (alone,) = build("other", "other", 3, 1).generate([[1]], 12)
     assert (alone.passes, alone.drafted, alone.accepted) == (3, 9, 9)
-    assert [each.drafted for each in build("other", "other", 3, 1).generate([[1], [2]], 12)] == [0, 0]
+    assert [output.drafted for output in build("other", "other", 3, 1).generate([[1], [2]], 12)] == [0, 0]
 
 
 @pytest.mark.parametrize(("rows", "draft_rows"), [(12, 16), (16, 12)])
@@ -161,8 +165,8 @@ def test_heads_padded_to_other_sizes_work_either_way(tmp_path, rows, draft_rows,
         )
         for draft in (None, tmp_path / "draft")
     )
-    assert [each.tokens for each in drafted] == [each.tokens for each in plain]
-    assert (max(token for each in plain for token in each.tokens) >= 12) == (rows == 16)
+    assert [output.tokens for output in drafted] == [output.tokens for output in plain]
+    assert (max(token for output in plain for token in output.tokens) >= 12) == (rows == 16)
 
 
 def test_a_draft_with_two_ids_swapped_or_of_unknown_tokens_is_refused(tmp_path):
@@ -181,8 +185,10 @@ def test_the_generation_config_gives_stops_and_a_penalty_and_the_rest_is_named(t
     (tmp_path / "generation_config.json").write_text(json.dumps(config | {"no_repeat_ngram_size": 2}))
     prompts = [[token, 1, 2] for token in range(8)]
     outputs = load_text_model(tmp_path, depth=3, **EXACT).generate(prompts, 20)
-    assert [each.tokens for each in outputs] == [greedy(reference, each, 20, **config) for each in prompts]
-    assert {each.tokens[-1] for each in outputs if each.finish == "stop"} == {4, 11}
+    assert [output.tokens for output in outputs] == [
+        greedy(reference, prompt, 20, **config) for prompt in prompts
+    ]
+    assert {output.tokens[-1] for output in outputs if output.finish == "stop"} == {4, 11}
     assert "no_repeat_ngram_size" in caplog.text
 
 
@@ -227,7 +233,7 @@ def test_a_character_is_never_streamed_in_parts(chat_folder, text):
 
 def test_nothing_to_do_is_no_error(chat):
     assert chat.generate([]) == []
-    assert [(each.tokens, each.passes) for each in chat.generate("a", 0)] == [([], 0)]
+    assert [(output.tokens, output.passes) for output in chat.generate("a", 0)] == [([], 0)]
 
 
 @pytest.mark.parametrize(
@@ -278,7 +284,7 @@ def test_the_command_prints_each_output_in_order_and_in_colour(chat, chat_folder
     command = ["generate", "--model", str(chat_folder), "--dtype", "float64", "--max-new-tokens", "12"]
     monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(b"two")))
     assert main([*command, "one", "-"]) == 0
-    first, second = (each.text for each in chat.generate(["one", "two"], 12, chat=True))
+    first, second = (output.text for output in chat.generate(["one", "two"], 12, chat=True))
     printed = capsys.readouterr()
     assert printed.out == f"==> prompt 1 <==\n{first}\n==> prompt 2 <==\n{second}\n"
     assert "tokens/s" in printed.err
@@ -318,7 +324,7 @@ def test_a_real_model_gives_the_tokens_of_transformers_in_fewer_passes():
         assert output.tokens == greedy(reference, prompt["input_ids"], 24)
     assert (model.backend, outputs[0].finish) == ("tuned", "stop")
     assert "Paris" in outputs[0].text
-    assert sum(each.passes for each in outputs) < sum(len(each.tokens) for each in outputs)
+    assert sum(output.passes for output in outputs) < sum(len(output.tokens) for output in outputs)
 
 
 def test_a_continuation_keeps_the_space_that_llamas_tokenizer_drops(tmp_path):

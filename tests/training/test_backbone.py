@@ -72,9 +72,9 @@ def test_it_learns_reloads_alone_and_decodes_exactly(work, tmp_path, fine_tuning
         chunk, reference = exact.predict(*request(FRAMES[at])), plain.predict(*request(FRAMES[at]))
         assert chunk.tokens == reference.tokens
         assert chunk.passes < reference.passes
-        wanted = np.stack([each["action"] for each in FRAMES[at : at + 3]])
+        wanted = np.stack([frame["action"] for frame in FRAMES[at : at + 3]])
         errors.append(
-            [abs(each - wanted).mean() for each in (chunk.actions, FRAMES[at]["observation.state"])]
+            [abs(guess - wanted).mean() for guess in (chunk.actions, FRAMES[at]["observation.state"])]
         )
     learnt, standing_still = np.mean(errors, axis=0)
     assert learnt < standing_still / 2
@@ -110,7 +110,7 @@ def test_the_real_backbone_reads_an_image_and_words_as_transformers_does():
     )
     with torch.no_grad():
         wanted = AutoModel.from_pretrained(size.backbone, dtype=torch.float32)(**inputs).last_hidden_state
-        seen = pretrained.frozen.see(torch.from_numpy(image[None]), fast=False)
+        seen = pretrained.frozen.encode_images(torch.from_numpy(image[None]), fast=False)
         prefix = pretrained.frozen.prefix(seen.unbind(), TASK)
         torch.testing.assert_close(
             pretrained.text_tower(inputs_embeds=prefix[None])[0], wanted, atol=1e-2, rtol=0

@@ -45,7 +45,9 @@ def stored(folder):
 def test_a_distilled_folder_loads_here_and_in_lerobot(kind, flows, data, tmp_path, capsys):
     assert distill(flows[kind], tmp_path / "out", "--dataset", data, "--steps", 3) == 0
     said = capsys.readouterr().out
-    assert all(each in said for each in ("of drafts pass", "flipped are refused", "fewer drafts may pass"))
+    assert all(
+        phrase in said for phrase in ("of drafts pass", "flipped are refused", "fewer drafts may pass")
+    )
     assert "own units" in said and "95% interval" in said and "unchecked for up to" in said
     request = toy_dataset.request(toy_dataset.episode(9, 1, 6, CAMERAS)[0])
     policy = load_policy(tmp_path / "out", "relaxed", device="cpu")
@@ -72,7 +74,7 @@ def test_an_interrupted_run_resumes_to_the_same_draft(flows, data, tmp_path, mon
     whole, resumed = stored(tmp_path / "whole"), stored(tmp_path / "resumed")
     assert (len(calls), resumed["weights_sha256"]) == (7, whole["weights_sha256"])
     assert resumed["settings"] == whole["settings"]
-    assert sorted(each.name for each in tmp_path.iterdir()) == ["resumed", "whole"]
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["resumed", "whole"]
 
 
 @pytest.mark.slow
@@ -81,14 +83,14 @@ def test_one_episode_is_refused(flows, data, tmp_path, capsys):
     assert "two episodes or more" in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("most", [8, 50, 333, 10**6])
+@pytest.mark.parametrize("limit", [8, 50, 333, 10**6])
 @pytest.mark.parametrize("lengths", [[900, 900], [3, 700, 41, 5] * 9])
-def test_frames_bounds_the_work_and_no_episode_is_on_both_sides(lengths, most):
+def test_frames_bounds_the_work_and_no_episode_is_on_both_sides(lengths, limit):
     starts = np.cumsum([0, *lengths]).tolist()
     dataset = SimpleNamespace(ticks_a_frame=1, episode_starts=starts[:-1], count=starts[-1])
-    chosen = segments.dataset_segments(SimpleNamespace(spec=PolicySpec()), dataset, most)
-    assert min(most, starts[-1] / 4) / 2 <= sum(each.most_frames for each in chosen) <= most
-    learnt, held_out = ({each.episode for each in side} for side in segments.split(chosen))
+    chosen = segments.dataset_segments(SimpleNamespace(spec=PolicySpec()), dataset, limit)
+    assert min(limit, starts[-1] / 4) / 2 <= sum(segment.max_frames for segment in chosen) <= limit
+    learnt, held_out = ({segment.episode for segment in side} for side in segments.split(chosen))
     assert learnt and held_out and not learnt & held_out
 
 
@@ -98,7 +100,7 @@ def trials_with(spoilers):
     chunks = torch.randn(count, 1, 8, 2, generator=rng) + spoilers[..., None, None]
     moves = 0.1 * torch.randn(count, 5, 2, len(LEVELS), 8, 2, generator=rng)
     moves[:, :, 1, LEVELS.index(0.3)] += chunks[:, :1] - chunks
-    return {"chunks": chunks, "moves": moves, "segment": torch.arange(count)}
+    return {"chunks": chunks, "residuals": moves, "segment": torch.arange(count)}
 
 
 def test_calibration_takes_the_audit_that_tells_spoiled_chunks_apart():
@@ -108,7 +110,7 @@ def test_calibration_takes_the_audit_that_tells_spoiled_chunks_apart():
     assert (report["frames"], report["other_scene_refused"], report["flipped_refused"]) == (200, 1, 1)
     assert report["own_passed"] > 0.9 and chosen.threshold < 0.2  # no wider than its own chunks need
 
-    trials["moves"][:, :, 1] = trials["moves"][:, :, 0]  # now none does, and safety wins over speed
+    trials["residuals"][:, :, 1] = trials["residuals"][:, :, 0]  # now none does, and safety wins over speed
     _, report = calibration.calibrate(trials, torch.ones(2), (), 2)
     assert report["flipped_refused"] > 0.9 and report["drafts_passed"] < 0.15
 
@@ -123,7 +125,7 @@ def test_a_chunk_that_only_starts_in_the_right_place_is_refused():
 def test_a_policy_that_agrees_with_itself_exactly_still_passes_a_close_draft():
     """As ACT does, whose audit compares a draft with its one answer."""
     trials = trials_with(torch.tensor([0, 0.05, 2, -2, 2]))
-    trials["moves"][:, 0] = 0
+    trials["residuals"][:, 0] = 0
     chosen, report = calibration.calibrate(trials, torch.ones(2), (), 1)
     assert report["drafts_passed"] > 0.9 and 0 < chosen.threshold < 0.3
     assert report["other_scene_refused"] == report["flipped_refused"] == report["other_motion_refused"] == 1
@@ -152,15 +154,15 @@ def test_a_smolvla_is_collected_for_trained_and_distilled_on_its_own_episodes(tm
     recipe["distill"] |= {"episodes": 4, "hidden_size": 8}
     (tmp_path / "recipe.yaml").write_text(yaml.safe_dump(recipe))
     monkeypatch.chdir(tmp_path)
-    absorb, seen = stages.SeeingStage.absorb_mean_view, []
+    absorb, seen = stages.VisionStage.absorb_mean_view, []
 
     def watched(stage):
         views = torch.randint(256, (2, 32, 32, 3), dtype=torch.uint8)
-        seen.append(stage._see(views))
+        seen.append(stage._encode_view(views))
         absorb(stage)
         seen.append(stage._both[0].embed_image(stages.signed(views)))
 
-    monkeypatch.setattr(stages.SeeingStage, "absorb_mean_view", watched)
+    monkeypatch.setattr(stages.VisionStage, "absorb_mean_view", watched)
     by_draft, driven = segments.EpisodePlayer._by_draft, {}
 
     def noting(player, draft, episode, *asked):
@@ -207,8 +209,8 @@ assert "vlachunk" not in sys.modules
 
 
 def test_the_bundled_smolvla_and_its_draft_are_under_15_mb():
-    files = [each for each in bundled("policies", "smolvla-mini").rglob("*") if each.is_file()]
-    assert 1e6 < sum(each.stat().st_size for each in files) < 15e6
+    files = [path for path in bundled("policies", "smolvla-mini").rglob("*") if path.is_file()]
+    assert 1e6 < sum(path.stat().st_size for path in files) < 15e6
 
 
 @pytest.mark.parametrize(

@@ -83,7 +83,7 @@ def test_only_our_own_files_leave_a_progress_folder(tmp_path):
         (tmp_path / name).mkdir(parents=True)
     with progress_folder(tmp_path / "out"):
         pass
-    assert sorted(each.name for each in tmp_path.rglob("*")) == [".partial-mine-out", "mine", "out.progress"]
+    assert sorted(path.name for path in tmp_path.rglob("*")) == [".partial-mine-out", "mine", "out.progress"]
 
 
 @pytest.mark.parametrize("name", ["meta/info.json", "meta/tasks.parquet", "data/chunk-000/file-000.parquet"])

@@ -54,9 +54,9 @@ def test_a_policy_and_draft_learn_an_awkward_dataset(work, tmp_path, capsys):
         frames[at]["observation.state"][STILL] = 12.5
         actions = policy.predict(*request(frames[at])).actions
         np.testing.assert_allclose(actions[:, STILL], 12.5, atol=0.01)
-        wanted = np.stack([each["action"] for each in frames[at : at + 3]])
+        wanted = np.stack([frame["action"] for frame in frames[at : at + 3]])
         errors.append(
-            [abs(each - wanted)[:, 0].mean() for each in (actions, frames[at]["observation.state"])]
+            [abs(guess - wanted)[:, 0].mean() for guess in (actions, frames[at]["observation.state"])]
         )
     learnt, standing_still = np.mean(errors, axis=0)
     assert learnt < standing_still / 2  # on the joint with the glitch
@@ -119,7 +119,7 @@ from vlachunk.training import distill_tokens, train
 
 def fit_then_tell(group, name, module, *arguments, fit=train.fit):
     fit(group, name, module, *arguments)
-    total = sum(each.double().sum().item() for each in module.parameters())
+    total = sum(weight.double().sum().item() for weight in module.parameters())
     (group.folder.parent / f"{name}.{group.rank}").write_text(f"{group.size} {total}")
 
 train.fit = distill_tokens.fit = fit_then_tell
@@ -146,10 +146,10 @@ def test_two_processes_under_accelerate_learn_the_same_weights(work, tmp_path):
             for rank in "01"
         ]
         try:
-            assert [each.wait(300) for each in processes] == [0, 0]
+            assert [process.wait(300) for process in processes] == [0, 0]
         finally:
-            for each in processes:
-                each.kill()
+            for process in processes:
+                process.kill()
 
     launch("train", "--out", tmp_path / "target")
     launch("distill", "--policy", tmp_path / "target", "--out", tmp_path / "both")

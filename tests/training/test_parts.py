@@ -51,7 +51,11 @@ def test_a_joint_that_follows_its_action_is_an_offset_unless_it_is_a_switch(posi
     column = positions[:, None]
     sample = SimpleNamespace(chunks=column[:, None], states=column)
     dataset = SimpleNamespace(
-        stated_moves=[], joints=["lift"], state_names=["lift"], sample=sample, sample_moves=0 * column
+        stated_delta_joints=[],
+        joints=["lift"],
+        state_names=["lift"],
+        sample=sample,
+        sample_state_changes=0 * column,
     )
     assert joints._kind("lift", dataset) == kind
 

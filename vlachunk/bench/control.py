@@ -29,7 +29,7 @@ from vlachunk.types import Chunk, Features, Observation, Reading
 
 _FPS = 30
 _TURN_S = 10
-_THINKING_S = 0.1
+_INFERENCE_S = 0.1
 _LEADER_READ_S = 0.002  # as on a serial bus
 _CHUNK_STEPS = 50
 _STEP_TURNS = 12  # which are enough for a 99th percentile
@@ -41,7 +41,7 @@ _TASK = "Wave."
 
 class _BusySession(Session):
     def answer(self, request: Request) -> Iterator[Chunk]:
-        done_s = time.perf_counter() + _THINKING_S
+        done_s = time.perf_counter() + _INFERENCE_S
         while time.perf_counter() < done_s:
             request.observation["pixels"]["front"].sum()
         phases = done_s + np.arange(_CHUNK_STEPS)[:, None] / _FPS + np.arange(len(_JOINTS))
@@ -113,14 +113,16 @@ def benchmark_control(seconds: int, seed: int) -> list[Json]:
         for name, trace in (("a tick is late by", None), ("a tick is late by, traced", folder)):
             executor = stack.enter_context(Executor(BusyPolicy(), robot, _FPS, safety=_SAFETY, trace=trace))
             runs[name] = islice(_lateness(executor, turn_s), turns)
-        led = Executor(BusyPolicy(), robot, _FPS, safety=_SAFETY, trace=folder, leader=_WavingLeader())
+        with_leader = Executor(
+            BusyPolicy(), robot, _FPS, safety=_SAFETY, trace=folder, leader=_WavingLeader()
+        )
         name = "a tick is late by, traced, half of the time with a leader"
-        runs[name] = islice(_lateness_with_takeovers(stack.enter_context(led), turn_s), turns)
+        runs[name] = islice(_lateness_with_takeovers(stack.enter_context(with_leader), turn_s), turns)
         progress = tqdm(desc="control", total=3 * turns + 2 * step_turns, unit="turn", leave=False)
         bar = stack.enter_context(progress)
         measured = {name: map(_with_memory, run) for name, run in runs.items()}
         timings = interleave(measured, random.Random(seed), on_turn=bar.update)
-    return [_row(name, each.results) for name, each in timings.items()]
+    return [_row(name, timing.results) for name, timing in timings.items()]
 
 
 def format_control(rows: list[Json]) -> str:

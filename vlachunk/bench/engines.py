@@ -148,7 +148,7 @@ def benchmark_engines(seconds: float, seed: int, inference_ms: Sequence[int] = (
         with TemporaryDirectory() as folder:
             save_waiting_policy(Path(folder), ms / 1000)
             runs = {name: map(engine, [folder], [seconds]) for name, engine in engines.items()}
-            robots = {name: each.results[0] for name, each in interleave(runs, order).items()}
+            robots = {name: timing.results[0] for name, timing in interleave(runs, order).items()}
         for name in engines:
             rows.append({"inference_ms": ms, "engine": name, **read_commands(robots[name].commands)})
     return rows
@@ -156,7 +156,7 @@ def benchmark_engines(seconds: float, seed: int, inference_ms: Sequence[int] = (
 
 def read_commands(commands: Sequence[tuple[float, float, float]]) -> Json:
     """Count from the first action on. A tick is starved if its period passes with no new action."""
-    fresh = [next(same) for (_, row), same in groupby(commands, lambda each: each[1:]) if row >= 0]
+    fresh = [next(same) for (_, row), same in groupby(commands, lambda command: command[1:]) if row >= 0]
     starved = sum(max(0, round((after[0] - before[0]) * _FPS) - 1) for before, after in pairwise(fresh))
     ages_ms = [1000 * (sent_s - observed_s) for sent_s, observed_s, _ in fresh]
     return {

@@ -31,7 +31,7 @@ from vlachunk.training.dataset import Dataset
 from vlachunk.training.distill_tokens import dataset_requests, scene_requests
 from vlachunk.types import Query
 
-_MOST_FRAMES_APART = 4  # as the executor's requests are
+_MAX_FRAMES_APART = 4  # as the executor's requests are
 _BUDGET_S = 180  # for timing a slow policy, unless the number of observations is given
 
 
@@ -120,9 +120,9 @@ def requests_for(spec: PolicySpec, options: Namespace, count: int) -> list[Query
     if options.env != [DEFAULT_SCENE]:
         return from_first_frames(spec, options.env, options.seed, count)
     print("Timing on random frames. Give --dataset or --env for real ones.")
-    stand_in = spec.stand_in_observation()
-    requests = random_requests(spec.cameras, stand_in["agent_pos"], count, options.seed)
-    return [(stand_in | observation, task) for observation, task in requests]
+    dummy_batch = spec.dummy_observation()
+    requests = random_requests(spec.cameras, dummy_batch["agent_pos"], count, options.seed)
+    return [(dummy_batch | observation, task) for observation, task in requests]
 
 
 def from_first_frames(spec: PolicySpec, envs: Sequence[str], seed: int, count: int) -> list[Query]:
@@ -148,17 +148,17 @@ def from_dataset(dataset: Dataset, count: int) -> list[Query]:
 def action_error(dataset: Dataset, config: PolicyConfig, actions: np.ndarray) -> Json:
     """Return the mean absolute errors of actions [n, steps, joints], in the dataset's units."""
     numbers = [dataset.numbers(range(frame, frame + 1)) for frame in _frames(dataset, len(actions))]
-    wanted = np.concatenate([each.chunks for each in numbers])
-    still = np.stack([config.resting_pose(each.states[0]) for each in numbers])[:, None]
+    wanted = np.concatenate([values.chunks for values in numbers])
+    still = np.stack([config.resting_pose(values.states[0]) for values in numbers])[:, None]
     errors = {"policy": np.abs(actions - wanted), "standing_still": np.abs(still - wanted)}
     return {
-        **{name: float(each.mean()) for name, each in errors.items()},
+        **{name: float(error.mean()) for name, error in errors.items()},
         "by_joint": {
-            joint: {name: float(each[..., index].mean()) for name, each in errors.items()}
+            joint: {name: float(error[..., index].mean()) for name, error in errors.items()}
             for index, joint in enumerate(config.joints)
         },
     }
 
 
 def _frames(dataset: Dataset, count: int) -> range:
-    return range(0, dataset.count, max(1, min(_MOST_FRAMES_APART, dataset.count // count)))[:count]
+    return range(0, dataset.count, max(1, min(_MAX_FRAMES_APART, dataset.count // count)))[:count]

@@ -25,7 +25,7 @@ from vlachunk.bench.stages import (
     with_tf32,
 )
 from vlachunk.bench.timer import median_ms
-from vlachunk.control.draft import run_draft, views_of
+from vlachunk.control.draft import resize_views, run_draft
 from vlachunk.files import Json
 from vlachunk.models.devices import free_memory_bytes, has_fast_bfloat16, release_memory, synchronize
 from vlachunk.models.kernels.backend import Backend, backend_names
@@ -57,7 +57,7 @@ type _Compared = tuple[list[BenchMode], FlowNetwork, Callable[[], NoisyRows]]
 """The baseline if there is one, our network, and what draws its noise."""
 _HIDDEN = 256
 _LEVELS = (0.3, 0.5)  # the most that `distill` chooses
-_LEAST_CALLS = 3
+_MIN_CALLS = 3
 
 type MakeRequest = Callable[[Observation, str], FlowRequest]
 type RunDraft = Callable[[Observation, str], np.ndarray]
@@ -85,7 +85,7 @@ def measure_flow_cost(
         modes, network, rows = _engine_alone(name, device, dtype)
     prepare = partial(_prepare, words, rows)
     engines = {}
-    for way, attention in _ways(device, has_baseline=bool(modes)).items():
+    for way, attention in _attention_variants(device, has_baseline=bool(modes)).items():
         label = f"exact, {backend_names(network.backends)}{way}"
         engine = engines[label] = FlowEngine(network, device, fixed_shapes="graphs" in way)
         predict = partial(_predict, engine, prepare, attention)
@@ -100,7 +100,7 @@ def measure_flow_cost(
     return results, measure_profile(name, guess, engine, prepare, requests[0])
 
 
-def _ways(device: torch.device, has_baseline: bool) -> dict[str, SDPBackend | None]:
+def _attention_variants(device: torch.device, has_baseline: bool) -> dict[str, SDPBackend | None]:
     """Return label suffixes, each with its attention backend. The last is the one that policies use."""
     if device.type != "cuda":
         return {"": None}
@@ -130,8 +130,8 @@ def _engine_alone(name: str, device: torch.device, dtype: torch.dtype | None) ->
 
 
 def _prepare(words: Tensor, rows: Callable[[], NoisyRows], observation: Observation, _: str) -> FlowRequest:
-    frames = (torch.from_numpy(each).permute(2, 0, 1)[None] for each in observation["pixels"].values())
-    cameras = [Camera(each, torch.tensor([True])) for each in frames]
+    frames = (torch.from_numpy(pixels).permute(2, 0, 1)[None] for pixels in observation["pixels"].values())
+    cameras = [Camera(frame, torch.tensor([True])) for frame in frames]
     state = torch.from_numpy(observation["agent_pos"])[None]
     return FlowRequest(cameras, words, words >= 0, state, rows())
 
@@ -169,19 +169,23 @@ def _beside_lerobot(
     if lerobot_dtype != stored:
         policy.to(lerobot_dtype)
     # As their processors pad: SmolVLA to the longest, and pi0.5 to its limit.
-    padding = 0 if SIZES[name].is_smolvla else SIZES[name].most_words - words.numel()
+    padding = 0 if SIZES[name].is_smolvla else SIZES[name].max_words - words.numel()
     padded = torch.nn.functional.pad(words, (0, padding))
     is_word = torch.arange(padded.numel())[None] < words.numel()
     prompt = {OBS_LANGUAGE_TOKENS: padded, OBS_LANGUAGE_ATTENTION_MASK: is_word}
 
     @torch.inference_mode()
-    def lerobots(observation: Observation, task: str) -> Chunk:
+    def lerobot_method(observation: Observation, task: str) -> Chunk:
         frame = observation["pixels"] | {STATE: observation["agent_pos"]}
         batch = prepare_observation_for_inference(frame, device, task)
-        actions = policy.predict_action_chunk(batch | {key: each.to(device) for key, each in prompt.items()})
+        actions = policy.predict_action_chunk(
+            batch | {key: tensor.to(device) for key, tensor in prompt.items()}
+        )
         return Chunk(actions[0].cpu().numpy())
 
-    baseline = BenchMode("LeRobot", with_tf32(lerobots, device), lerobot_stages(policy), is_baseline=True)
+    baseline = BenchMode(
+        "LeRobot", with_tf32(lerobot_method, device), lerobot_stages(policy), is_baseline=True
+    )
     return [baseline], network, partial(adapter.rows, 1)
 
 
@@ -227,7 +231,7 @@ def untrained_draft(engine: FlowEngine, cameras: int, rows: int, joints: int) ->
     weights = FlowDraftNetwork(DraftSize(cameras, joints, len(words), rows, joints, _HIDDEN)).arrays()
 
     def guess(observation: Observation, task: str) -> np.ndarray:
-        views = views_of(list(observation["pixels"].values()))
+        views = resize_views(list(observation["pixels"].values()))
         return run_draft(weights, views, observation["agent_pos"], words)
 
     engine.prepare_audits(len(_LEVELS))
@@ -240,14 +244,14 @@ def best_case_mode(guess: RunDraft, auditor: Auditor, engine: FlowEngine, prepar
 
     def audit_and_drive(observation: Observation, task: str) -> Chunk:
         def audit(context: PrefixCache) -> bool:
-            auditor.moves(context, guess(observation, task))
+            auditor.residuals(context, guess(observation, task))
             return False
 
         list(engine.sample(prepare(observation, task), needs_steps=audit))
         guesses = [guess(observation, task) for _ in range(DEFAULT_REFRESH)]
         return Chunk(guesses[-1], passes=0, drafts=1 + DEFAULT_REFRESH)
 
-    stages = {**engine_stages(engine), "audit": (auditor, "moves")}
+    stages = {**engine_stages(engine), "audit": (auditor, "residuals")}
     return BenchMode("relaxed (lossy), if every audit passed", audit_and_drive, stages, is_lossy=True)
 
 
@@ -272,14 +276,17 @@ def measure_profile(
         "encode_ms": partial(timed, engine.encode, images),
         "prefill_ms": partial(timed, engine.prefill, tokens, prompt),
         "draft_ms": partial(guess, *query),
-        **{each: partial(timed, engine.integrate, context, rows.part(0, each), [], 0) for each in counts},
+        **{
+            row_count: partial(timed, engine.integrate, context, rows.part(0, row_count), [], 0)
+            for row_count in counts
+        },
         2 * count: partial(timed, engine.denoise, context, *twice),
     }
-    ms = median_ms(parts, _LEAST_CALLS)
+    ms = median_ms(parts, _MIN_CALLS)
     return {
         "decoder": name,
         "tokens": [*counts, 2 * count],
-        "ms": [*(ms[each] / steps for each in counts), ms[2 * count]],
+        "ms": [*(ms[row_count] / steps for row_count in counts), ms[2 * count]],
         **{key: ms[key] / len(images) for key in ("encode_ms", "prefill_ms")},
         "draft_ms": ms["draft_ms"],
     }
@@ -287,5 +294,5 @@ def measure_profile(
 
 def _as_one(chunks: list[Chunk]) -> Chunk:
     """Merge chunks into one, as a lossy `BenchMode` reports them."""
-    drafted = sum(each.drafted for each in chunks)
+    drafted = sum(chunk.drafted for chunk in chunks)
     return replace(chunks[-1], passes=len(chunks) - drafted, drafts=drafted)

@@ -18,7 +18,7 @@ from vlachunk.spec import Shape
 from vlachunk.types import Query
 
 _TASK = "Pick up the red cup and put it in the box."
-_MOST_BYTES = 4 * 2**30
+_MAX_BYTES = 4 * 2**30
 
 
 def random_requests(cameras: Mapping[str, Shape], state: np.ndarray, count: int, seed: int) -> list[Query]:
@@ -33,7 +33,7 @@ def random_requests(cameras: Mapping[str, Shape], state: np.ndarray, count: int,
 
 
 def require_room(count: int, cameras: Mapping[str, Shape]) -> None:
-    if count * sum(map(np.prod, cameras.values())) > _MOST_BYTES:
+    if count * sum(map(np.prod, cameras.values())) > _MAX_BYTES:
         raise InputError(f"{count} such frames are over the limit of 4 GiB. Lower --observations.")
 
 
@@ -50,7 +50,9 @@ def bundled_checkpoint() -> Checkpoint:
     settings["cameras"] = {name: tuple(shape) for name, shape in settings["cameras"].items()}
     config: Any = _Unchecked(**{"state_names": None, "backbone": None} | settings)
     draft_config: Any = SimpleNamespace(**draft)
-    weights, draft_weights = (load_file(each / "model.safetensors") for each in (folder, folder / "draft"))
+    weights, draft_weights = (
+        load_file(source / "model.safetensors") for source in (folder, folder / "draft")
+    )
     return Checkpoint(config, weights, CheckpointDraft(draft_config, draft_weights))
 
 
@@ -60,6 +62,6 @@ def recorded_requests(count: int) -> list[Query]:
         cameras = dict(file)
     states = cameras.pop("agent_pos")
     tasks = cameras.pop("task")
-    pixels = [{name: each[row] for name, each in cameras.items()} for row in range(len(states))]
+    pixels = [{name: frames[row] for name, frames in cameras.items()} for row in range(len(states))]
     rows = islice(cycle(range(len(states))), count)
     return [({"pixels": pixels[row], "agent_pos": states[row]}, str(tasks[row])) for row in rows]

@@ -29,7 +29,7 @@ from vlachunk.policies.tokens.writers import TokenPolicy
 from vlachunk.tables import format_number, format_table
 from vlachunk.types import Chunk, Observation, Query
 
-_LEAST_CALLS = 20
+_MIN_CALLS = 20
 _WINDOWS = (1, 2, 4, 8)  # of steps in one pass
 _LABELS = {
     "lerobot": "LeRobot's own",
@@ -91,7 +91,7 @@ def _staged_profile(relaxed: RelaxedModel, query: Query) -> Json:
     windows = _WINDOWS if layout.schedule else ()
     for window in windows:
         parts[window] = partial(denoise, window)
-    ms = median_ms(parts, _LEAST_CALLS)
+    ms = median_ms(parts, _MIN_CALLS)
     if not windows:  # all of its work counts as its one pass
         return {
             "decoder": "policy",
@@ -118,10 +118,10 @@ def flow_modes(folder: Path, options: Options) -> Comparison:
     if not baselines or (_precision(baselines[0]) != "float32" and _fits_in_float32(baselines[0], device)):
         baselines.insert(0, _load(folder, replace(plain, dtype="float32")))
     modes = []
-    for each in baselines:
-        predict = with_tf32(each.session().predict, device)
-        label = f"LeRobot, {_precision(each)}"
-        modes.append(BenchMode(label, predict, lerobot_stages(each.policy), is_baseline=True))
+    for baseline in baselines:
+        predict = with_tf32(baseline.session().predict, device)
+        label = f"LeRobot, {_precision(baseline)}"
+        modes.append(BenchMode(label, predict, lerobot_stages(baseline.policy), is_baseline=True))
     if isinstance(exact, ExactFlow):
         session = LeRobotSession(exact)
         stages = engine_stages(exact.engine)
@@ -140,7 +140,7 @@ def flow_modes(folder: Path, options: Options) -> Comparison:
     def guess(observation: Observation, task: str) -> np.ndarray:
         return drafted.guess(exact.batch(observation, task))
 
-    stages = {**stages, "audit": (drafted.auditor, "moves")}
+    stages = {**stages, "audit": (drafted.auditor, "residuals")}
     modes.append(relaxed_mode(relaxed.session().predict, stages, drafted.refresh))
     return Comparison(modes, partial(measure_profile, "policy", guess, exact.engine, prepare))
 
@@ -163,11 +163,11 @@ def _load_with_draft(folder: Path, options: Options) -> tuple[LeRobotModel, Rela
 
 def _fits_in_float32(model: LeRobotModel, device: torch.device) -> bool:
     free = free_memory_bytes(device)
-    return free is None or free > 6 * sum(each.numel() for each in model.policy.parameters())
+    return free is None or free > 6 * sum(weight.numel() for weight in model.policy.parameters())
 
 
 def _precision(model: LeRobotModel) -> str:
-    is_narrow = any(each.dtype == torch.bfloat16 for each in model.policy.parameters())
+    is_narrow = any(weight.dtype == torch.bfloat16 for weight in model.policy.parameters())
     return "bfloat16" if is_narrow else "float32"
 
 
@@ -180,19 +180,21 @@ def benchmark_tokens(folder: Path, options: Options, requests: Sequence[Query], 
     model.draft = load_token_draft(folder)
     if model.draft:
         policies["exact"] = TokenPolicy(model)
-    modes = {"lerobot": model.own_chunk, **{name: each.predict for name, each in policies.items()}}
-    forgiving = {name: partial(_even_if_undecodable, each) for name, each in modes.items()}
+    modes = {"lerobot": model.lerobot_chunk, **{name: policy.predict for name, policy in policies.items()}}
+    forgiving = {name: partial(_predict_or_partial_chunk, predict) for name, predict in modes.items()}
     timings = time_calls(forgiving, requests, seed)
-    chunks = {mode: each.results for mode, each in timings.items()}
-    times_ms = {mode: np.array(each.ms) for mode, each in timings.items()}
+    chunks = {mode: timing.results for mode, timing in timings.items()}
+    times_ms = {mode: np.array(timing.ms) for mode, timing in timings.items()}
     return [
         {
             "mode": mode,
             "chunks": len(requests),
             "ms_per_chunk": float(times_ms[mode].mean()),
             "speed_up": float(times_ms["plain"].mean() / times_ms[mode].mean()),
-            "passes_per_chunk": float(np.mean([each.passes for each in made])) if mode in policies else None,
-            "decoded": sum(each.actions.size > 0 for each in made),
+            "passes_per_chunk": float(np.mean([chunk.passes for chunk in made]))
+            if mode in policies
+            else None,
+            "decoded": sum(chunk.actions.size > 0 for chunk in made),
             "same_as_lerobot": sum(
                 ours.actions.size > 0 and np.array_equal(ours.actions, theirs.actions)
                 for ours, theirs in zip(made, chunks["lerobot"], strict=True)
@@ -211,7 +213,7 @@ def format_token_rows(rows: list[Json]) -> str:
     return format_table(["mode", "ms/chunk", "speed-up", "passes", "decoded", "same as LeRobot"], cells)
 
 
-def _even_if_undecodable(predict: Predict, observation: Observation, task: str) -> Chunk:
+def _predict_or_partial_chunk(predict: Predict, observation: Observation, task: str) -> Chunk:
     try:
         return predict(observation, task)
     except ChunkError as error:

@@ -28,7 +28,7 @@ _LABELS = {
     "relaxed": "relaxed (lossy)",
     "draft": "draft alone (lossy)",
 }
-_LEAST_CALLS = 5
+_MIN_CALLS = 5
 _SECONDS = 0.5
 OBSERVATIONS = 200
 
@@ -75,9 +75,9 @@ def benchmark_actions(
     if unfixed:
         policies["plain_unfixed"] = VlaPolicy(unfixed, "plain")
     encodings = {mode: _TimedEncoding(policy) for mode, policy in policies.items()}
-    timings = time_calls({mode: each.predict for mode, each in policies.items()}, requests, seed)
-    chunks = {mode: each.results for mode, each in timings.items()}
-    times_ms = {mode: np.array(each.ms) for mode, each in timings.items()}
+    timings = time_calls({mode: policy.predict for mode, policy in policies.items()}, requests, seed)
+    chunks = {mode: timing.results for mode, timing in timings.items()}
+    times_ms = {mode: np.array(timing.ms) for mode, timing in timings.items()}
     decoding_ms = {mode: np.mean(times_ms[mode] - encodings[mode].ms[-count:]) for mode in policies}
 
     plain_tokens = np.array([chunk.tokens for chunk in chunks["plain"]])
@@ -194,20 +194,20 @@ def measure_policy_cost(model: VlaModel) -> Json:
     images = {name: np.full(shape, 128, np.uint8) for name, shape in config.cameras.items()}
     encode = partial(model.encode, images, np.zeros(len(config.state), np.float32), config.instructions[0])
     encoded = encode()
-    most = len(encoded.prompt) - 1 + config.chunk_tokens
-    counts = [*(2**power for power in range((most - 1).bit_length())), most]
+    limit = len(encoded.prompt) - 1 + config.chunk_tokens
+    counts = [*(2**power for power in range((limit - 1).bit_length())), limit]
 
     def encode_with_context() -> None:
-        with model.lend(encode()):
+        with model.borrow_target(encode()):
             synchronize(encoded.features.device)
 
     parts = {
         "encode_ms": encode_with_context,
         "draft_ms": lambda: model.draft and model.draft.guess(encoded.features).tolist(),
     }
-    with model.lend(encoded) as target:
+    with model.borrow_target(encoded) as target:
         passes = {count: partial(time_pass_s, target, count) for count in counts}
-        ms = median_ms(passes, _LEAST_CALLS, _SECONDS)
+        ms = median_ms(passes, _MIN_CALLS, _SECONDS)
     # Apart from the passes, since encoding borrows the target that they hold.
     costs = {"decoder": "policy", "tokens": counts, "ms": list(ms.values())}
-    return costs | median_ms(parts, _LEAST_CALLS, _SECONDS)
+    return costs | median_ms(parts, _MIN_CALLS, _SECONDS)

@@ -133,7 +133,7 @@ def count_host_waits(work: Callable[[], object]) -> int:
             work()
         finally:
             torch.cuda.set_sync_debug_mode("default")
-    return sum("called a synchronizing" in str(each.message) for each in caught)
+    return sum("called a synchronizing" in str(warning.message) for warning in caught)
 
 
 def read_bandwidth(device: torch.device) -> float:

@@ -69,9 +69,9 @@ def measure_random_policy(
     }
     build, history, played_rows = _POLICIES[name]
     modes: list[BenchMode] = []
-    for label, (own_backend, runner) in ways.items():
+    for label, (way_backend, runner) in ways.items():
         torch.manual_seed(seed)
-        predict = build(_RandomLayers(own_backend, device), runner)
+        predict = build(_RandomLayers(way_backend, device), runner)
         modes.append(BenchMode(label, partial(_predict, predict, device, history), is_baseline=not modes))
     requests = random_requests(CAMERAS, np.zeros(_JOINTS, np.float32), count, seed)
     rows = benchmark_stages(modes, requests, seed, device, played_rows)

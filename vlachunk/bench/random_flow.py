@@ -49,7 +49,7 @@ class FlowSizes:
     expert: Stack
     heads: Heads
     words: int  # in a usual prompt
-    most_words: int
+    max_words: int
     is_smolvla: bool
 
 
@@ -105,16 +105,18 @@ class RandomFlow:
             self.backend,
         )
         expert = self._expert(frequencies)
-        return FlowNetwork(self._vision(), backbone, expert, text.width**0.5, sizes.most_words)
+        return FlowNetwork(self._vision(), backbone, expert, text.width**0.5, sizes.max_words)
 
     def _vision(self) -> VisionTower:
         sizes, (layers, width, hidden) = self.sizes, vars(self.sizes.vision).values()
         ones = torch.ones(width, device=self.device)
         norm = Norm(_EPS, ones, ones, is_centred=True)
-        places = self._weights((sizes.image // sizes.patch) ** 2, width).float()
+        position_embeddings = self._weights((sizes.image // sizes.patch) ** 2, width).float()
 
         def weights(inputs: int, outputs: int) -> LayerWeights:
-            return LayerWeights([self._weights(outputs, inputs)], [self._weights(1, outputs)[0]], len(places))
+            return LayerWeights(
+                [self._weights(outputs, inputs)], [self._weights(1, outputs)[0]], len(position_embeddings)
+            )
 
         def matrix(inputs: int, outputs: int) -> Linear:
             return self.backend.linear(weights(inputs, outputs))
@@ -128,7 +130,7 @@ class RandomFlow:
             Letterbox((sizes.image, sizes.image), centred=not sizes.is_smolvla),
             sizes.patch,
             matrix(3 * sizes.patch**2, width),
-            lambda *_: places,
+            lambda *_: position_embeddings,
             [layer() for _ in range(layers)],
             sizes.vision_heads,
             norm,
@@ -143,11 +145,11 @@ class RandomFlow:
         heads = self.sizes.heads
         is_smolvla = self.sizes.is_smolvla
         width = stack.width
-        memory = heads.keys * heads.size
+        kv_size = heads.keys * heads.size
         layers = []
         for index in range(stack.layers):
             is_cross = is_smolvla and index % 2 == 1
-            cross = (self._small(memory, memory), self._small(memory, memory)) if is_cross else None
+            cross = (self._small(kv_size, kv_size), self._small(kv_size, kv_size)) if is_cross else None
             layers.append(ExpertLayer(self._block(stack, is_cross), index, cross))
         action_in = self._small(ACTION_SIZE, width)
         last = self._small(width, width)

@@ -14,7 +14,7 @@ from vlachunk.bench.pass_cost import DECODERS, TooLargeError, format_pass_costs,
 from vlachunk.bench.timer import begin_results, large_observations
 from vlachunk.errors import InputError, VlachunkError, require_choice
 from vlachunk.files import Json, make_folder, write_json
-from vlachunk.models.devices import resolve_dtype, resolve_place
+from vlachunk.models.devices import resolve_device_and_dtype, resolve_dtype
 from vlachunk.sim.scenes import DEFAULT_POLICY
 
 _SETTINGS = ("policy", "env", "dataset", "tolerance", "dtype", "fixed_shapes", "seed")
@@ -28,7 +28,7 @@ type Measure = Callable[[Namespace, torch.device], Iterator[Json]]
 def run_benchmarks(options: Namespace) -> None:
     if options.dtype == "int8":
         options.dtype = None  # it is timed beside the default, wherever it runs
-    device, _ = resolve_place(options.device, options.dtype or "float32")
+    device, _ = resolve_device_and_dtype(options.device, options.dtype or "float32")
     options.fixed_shapes |= device.type == "cuda"
     for name in options.decoders or ():
         require_choice("decoder", name, DECODERS)

@@ -46,7 +46,7 @@ from vlachunk.remote.process import await_exit
 from vlachunk.serving.scheduler import ServedModel
 from vlachunk.serving.server import Server, ServerSettings
 from vlachunk.sim.scenes import DEFAULT_POLICY, DEFAULT_SCENE
-from vlachunk.spec import REPLAN_TICKS, USUAL_RATE_HZ, PolicySpec
+from vlachunk.spec import DEFAULT_RATE_HZ, REPLAN_TICKS, PolicySpec
 from vlachunk.tables import format_number, format_rows, format_table
 from vlachunk.types import Chunk, Query
 
@@ -64,9 +64,11 @@ _SERVERS = {
 }
 _TURNS = 2
 _FRAMES = 100
-_MOST_STARVED_PERCENT = 1.0
+_MAX_STARVED_PERCENT = 1.0
 # An overloaded server is a result, and no fault. No robot takes these commands.
-_PATIENT = Safety(policy_timeout_s=3600, max_step=math.inf, differences=(), refuse_untrained_state=False)
+_UNLIMITED_SAFETY = Safety(
+    policy_timeout_s=3600, max_step=math.inf, differences=(), refuse_untrained_state=False
+)
 _SPEC = PolicySpec(6, 6, cameras={"front": (480, 640, 3), "wrist": (480, 640, 3)}, chunk_steps=50)
 _CLIENTS = {"ours": "", "openpi's protocol": "?keys=lerobot", "ours, JPEG 90 (lossy)": "?jpeg=90"}
 _WARM_UPS = 10
@@ -98,19 +100,19 @@ def measure_serving(options: Namespace, device: torch.device) -> Iterator[Json]:
     flags += ["--trust-remote-code"] if options.trust_remote_code else []
     with ExitStack() as stack:
         urls = {
-            name: stack.enter_context(serving("vlachunk", "serve", *flags, *own)) + end
-            for name, (own, end) in _SERVERS.items()
+            name: stack.enter_context(serving("vlachunk", "serve", *flags, *server_part)) + end
+            for name, (server_part, end) in _SERVERS.items()
         }
         stack.callback(logger.setLevel, logger.level)
         logger.setLevel(logging.ERROR)
         order = random.Random(options.seed)
         fleets = tqdm(counts, "robots", leave=False)
         measured = [_measure(urls, local, n, recorded, seconds, order) for n in fleets]
-    rows = [each[name] for name, each in product(_SERVERS, measured)]
+    rows = [by_server[name] for name, by_server in product(_SERVERS, measured)]
     carried = {name: _carried([row for row in rows if row["server"] == name]) for name in _SERVERS}
     print(_format(rows), end="\n\n")
     listed = "; ".join(f"{name}: {count}" for name, count in carried.items())
-    print(f"The most robots with under {_MOST_STARVED_PERCENT:g}% of ticks starved. {listed}.")
+    print(f"The most robots with under {_MAX_STARVED_PERCENT:g}% of ticks starved. {listed}.")
     plot_load(rows, path := options.out / "serving.svg")
     print(f"Wrote {path}")
     yield {"serving": {"wire": wire, "seconds": seconds, "load": rows, "robots_carried": carried}}
@@ -141,8 +143,8 @@ def _measure(
     interleave({name: playing(name) for name in urls}, order)
     asked = interleave({name: asking(name) for name in (*urls, _LOCAL)}, order)
     rates = {
-        name: sum(n for n, _ in each.results) / sum(s for _, s in each.results)
-        for name, each in asked.items()
+        name: sum(n for n, _ in timing.results) / sum(s for _, s in timing.results)
+        for name, timing in asked.items()
     }
     return {
         name: {
@@ -151,16 +153,16 @@ def _measure(
             "chunks_per_s": rates[name],
             "against_one_at_a_time": rates[name] / rates[_IN_TURN],
             "against_no_server": rates[name] / rates[_LOCAL],
-            "first_action_ms": 1000 * median(each.first_action_s) if each.first_action_s else None,
-            "starved_percent": 100 * each.starved_ticks / max(1, each.ticks),
-            "depth": each.drafted / max(1, each.rounds),
+            "first_action_ms": 1000 * median(totals.first_action_s) if totals.first_action_s else None,
+            "starved_percent": 100 * totals.starved_ticks / max(1, totals.ticks),
+            "depth": totals.drafted / max(1, totals.rounds),
         }
-        for name, each in played.items()
+        for name, totals in played.items()
     }
 
 
 def _carried(rows: list[Json]) -> int:
-    kept_up = takewhile(lambda row: row["starved_percent"] < _MOST_STARVED_PERCENT, rows)
+    kept_up = takewhile(lambda row: row["starved_percent"] < _MAX_STARVED_PERCENT, rows)
     return max((row["robots"] for row in kept_up), default=0)
 
 
@@ -197,10 +199,10 @@ def play(url: str, robots: int, recorded: Sequence[Query], seconds: float, playe
     episodes = [list(frames) for _, frames in groupby(recorded, itemgetter(1))]
     with ExitStack() as stack:
         spec = stack.enter_context(closing(RemotePolicy(url))).spec
-        fps = spec.rate_hz or USUAL_RATE_HZ
+        fps = spec.rate_hz or DEFAULT_RATE_HZ
         joints = spec.action_keys or [f"{n}.pos" for n in range(spec.action_size or 0)]
         fleet = [
-            stack.enter_context(Controller(RemotePolicy(url), fps, joints=joints, safety=_PATIENT))
+            stack.enter_context(Controller(RemotePolicy(url), fps, joints=joints, safety=_UNLIMITED_SAFETY))
             for _ in range(robots)
         ]
         started_s = time.perf_counter()
@@ -236,10 +238,10 @@ def saturate(policies: Sequence[BasePolicy], recorded: Sequence[Query], seconds:
             policy.predict(*recorded[next(turns) % len(recorded)])
 
     with ThreadPoolExecutor(len(policies)) as pool:
-        others = [pool.submit(ask, each) for each in policies[1:]]
+        others = [pool.submit(ask, client) for client in policies[1:]]
         ask(policies[0])  # a local model must run on the thread that loaded it
-        for each in others:
-            each.result()
+        for future in others:
+            future.result()
     return next(turns), time.perf_counter() - started_s
 
 
@@ -272,9 +274,11 @@ def measure_wire(requests: int, seed: int) -> list[Json]:
         clients = {
             name: stack.enter_context(closing(RemotePolicy(url + end))) for name, end in _CLIENTS.items()
         }
-        runs = {name: starmap(each.predict, queries) for name, each in clients.items()}
+        runs = {name: starmap(client.predict, queries) for name, client in clients.items()}
         timings = interleave(runs, random.Random(seed))
-    ranks = {name: np.percentile(each.ms[_WARM_UPS:], (50, 99)).tolist() for name, each in timings.items()}
+    ranks = {
+        name: np.percentile(timing.ms[_WARM_UPS:], (50, 99)).tolist() for name, timing in timings.items()
+    }
     return [{"client": name, "median_ms": p50, "p99_ms": p99} for name, (p50, p99) in ranks.items()]
 
 
@@ -288,7 +292,7 @@ def _queries(seed: int) -> Iterator[Query]:
     rng = np.random.default_rng(seed)
     while True:
         patches = (rng.integers(240, size=(30, 40, 3)).repeat(16, 0).repeat(16, 1) for _ in _SPEC.cameras)
-        frames = [(each + rng.integers(8, size=each.shape)).astype(np.uint8) for each in patches]
+        frames = [(image + rng.integers(8, size=image.shape)).astype(np.uint8) for image in patches]
         yield {"pixels": dict(zip(_SPEC.cameras, frames, strict=True)), "agent_pos": np.zeros(6)}, "Go."
 
 
@@ -296,8 +300,10 @@ def plot_load(rows: list[Json], path: Path) -> None:
     counts = sorted({row["robots"] for row in rows})
     with drawing((9, 6)) as (figure, svg):
         for axes, (key, label) in zip(figure.subplots(2, 2).flat, _PANELS.items(), strict=True):
-            for color, (server, own) in zip(COLORS, groupby(rows, itemgetter("server")), strict=False):
-                points = [(row["robots"], row[key]) for row in own if row[key] is not None]
+            for color, (server, server_part) in zip(
+                COLORS, groupby(rows, itemgetter("server")), strict=False
+            ):
+                points = [(row["robots"], row[key]) for row in server_part if row[key] is not None]
                 axes.plot(*np.reshape(points, (-1, 2)).T, "o-", ms=4, color=color, label=server)
             axes.set_xscale("log", base=2)
             axes.set_xticks(counts, map(str, counts))

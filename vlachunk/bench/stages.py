@@ -54,9 +54,9 @@ def benchmark_stages(
     seeded = {mode.label: partial(from_the_same_noise, mode.predict) for mode in modes}
     warm_ups = 1 if device.type == "cpu" else 3
     timings = time_calls(seeded, requests, seed, warm_ups, budget_s)
-    times_ms = {label: np.array(each.ms) for label, each in timings.items()}
+    times_ms = {label: np.array(timing.ms) for label, timing in timings.items()}
     reference = np.stack([chunk.actions for chunk in timings[modes[0].label].results])
-    baseline_ms = min((times_ms[each.label] for each in modes if each.is_baseline), key=np.median)
+    baseline_ms = min((times_ms[mode.label] for mode in modes if mode.is_baseline), key=np.median)
     rows = []
     for mode in modes:
         ms = times_ms[mode.label]
@@ -72,7 +72,7 @@ def benchmark_stages(
 
 
 def _figures(ms: np.ndarray, baseline_ms: np.ndarray, chunks: Sequence[Chunk], reference: np.ndarray) -> Json:
-    made = np.stack([each.actions for each in chunks])
+    made = np.stack([chunk.actions for chunk in chunks])
     return {
         "chunks": len(chunks),
         "ms_per_chunk": float(np.median(ms)),
@@ -84,12 +84,12 @@ def _figures(ms: np.ndarray, baseline_ms: np.ndarray, chunks: Sequence[Chunk], r
 
 def _lossy_figures(ms: np.ndarray, baseline_ms: np.ndarray, calls: Sequence[Chunk]) -> Json:
     """Return means, as a median would hide the audits and the refusals."""
-    count = sum(each.passes + each.drafts for each in calls)
+    count = sum(call.passes + call.drafts for call in calls)
     return {
         "chunks": count,
         "ms_per_chunk": float(ms.sum() / count),
         "speed_up": float(baseline_ms.mean() * count / ms.sum()),
-        "drafted_share": sum(each.drafts for each in calls) / count,
+        "drafted_share": sum(call.drafts for call in calls) / count,
         "largest_difference": None,
     }
 
@@ -135,7 +135,7 @@ def _stage_ms(mode: BenchMode, requests: Sequence[Query], device: torch.device) 
         for stage, (owner, name) in mode.stages.items():
             patches.enter_context(patch.object(owner, name, counted(stage)(getattr(owner, name))))
         calls = [counted("other")(mode.predict)(*request) for request in requests]
-    count = sum(each.passes + each.drafts if mode.is_lossy else 1 for each in calls)
+    count = sum(call.passes + call.drafts if mode.is_lossy else 1 for call in calls)
     return {stage: ms / count for stage, ms in spent_ms.items()}
 
 
@@ -147,13 +147,13 @@ def with_tf32(predict: Predict, device: torch.device) -> Predict:
     """Wrap `predict` to use TF32 matmuls on CUDA, as LeRobot's commands do."""
 
     def in_tf32(observation: Observation, task: str) -> Chunk:
-        products = torch.backends.cuda.matmul
-        before = products.fp32_precision
-        products.fp32_precision = "tf32"
+        matmul = torch.backends.cuda.matmul
+        before = matmul.fp32_precision
+        matmul.fp32_precision = "tf32"
         try:
             return predict(observation, task)
         finally:
-            products.fp32_precision = before
+            matmul.fp32_precision = before
 
     return in_tf32 if device.type == "cuda" else predict
 

@@ -51,7 +51,7 @@ _TRIALS: dict[str, dict[str, tuple[int, ...]]] = {
     "prose and code": {"draft model": (1, 2, 5), "useless draft": (1,)},
     "edit": {"lookup": (2, 5, 11)},
 }
-_LEAST_SEQUENCES = 4  # a smaller batch is run on several sets of prompts
+_MIN_SEQUENCES = 4  # a smaller batch is run on several sets of prompts
 _LONG_TOKENS = 2000
 _NEW_TOKENS = 24
 
@@ -65,7 +65,7 @@ def run_text_benchmarks(options: Namespace, settings: Json, parts: Collection[st
     target = find_text_model(settings["model"])
     draft = find_text_model(settings["draft"], role="draft")
     target.require_same_vocabulary(draft)
-    decoders = [each.load(device, dtype, settings["kernel"]) for each in (target, draft)]
+    decoders = [checkpoint.load(device, dtype, settings["kernel"]) for checkpoint in (target, draft)]
     order = random.Random(options.seed)
     pair = ModelPair(target, decoders[0], decoders[1], settings["max_new_tokens"], order)
 
@@ -125,8 +125,7 @@ class ModelPair:
     def run(
         self, prompts: Sequence[list[int]], draft: Decoder | str | None, depth: int | str = DYNAMIC
     ) -> TextRun:
-        """Start a generation. Passes are timed now, as at load, but the draft's acceptance is still unknown.
-        """
+        """Start a generation. Passes are timed now, as at load. The acceptance rate is still unknown."""
         model = TextModel(self.checkpoint, Speculator(self.target, draft, depth))
 
         def pieces() -> TextRun:
@@ -201,7 +200,7 @@ def benchmark_speed(pair: ModelPair, peer: Any, peer_draft: Any, count: int) -> 
         timings = []
         for group in tqdm(groups, kind, unit="prompt", leave=False):
             run_peer = partial(_peer_run, peer, group[0], pair.max_new_tokens)
-            theirs = {mode: run_peer(each) for mode, each in peer_modes.items()}
+            theirs = {mode: run_peer(settings) for mode, settings in peer_modes.items()}
             ours = {mode: pair.run(group, draft) for mode, draft in drafts.items()}
             timings.append(pair.interleave(theirs | ours))
         compared = pair.compare(groups, timings, _REFERENCE)
@@ -250,7 +249,7 @@ def _peer_run(model: PreTrainedModel, prompt: list[int], max_new_tokens: int, se
 
 
 def benchmark_batches(pair: ModelPair, sizes: Sequence[int]) -> list[Json]:
-    useless = replace(pair.draft, target=lambda rows, most: _OffByOne(pair.draft.target(rows, most)))
+    useless = replace(pair.draft, target=lambda rows, limit: _OffByOne(pair.draft.target(rows, limit)))
     drafts: dict[str, Decoder | str] = {"draft model": pair.draft, "useless draft": useless, "lookup": LOOKUP}
     rows = []
     for kind, size in tqdm([(kind, size) for kind in _TRIALS for size in sizes], "batches", leave=False):
@@ -260,7 +259,7 @@ def benchmark_batches(pair: ModelPair, sizes: Sequence[int]) -> list[Json]:
             for depth in (*depths, DYNAMIC)
         }
         prompts = cycle(pair.prompts(kind))
-        groups = [list(islice(prompts, size)) for _ in range(max(1, _LEAST_SEQUENCES // size))]
+        groups = [list(islice(prompts, size)) for _ in range(max(1, _MIN_SEQUENCES // size))]
         timings = []
         for group in groups:
             runs = {mode: pair.run(group, drafts[draft], depth) for mode, (draft, depth) in modes.items()}
@@ -294,7 +293,7 @@ class _OffByOne:
         self, rows: Sequence[int], tokens: Sequence[Sequence[int]], last: Sequence[int]
     ) -> tuple[Sequence[Tensor], Sequence[Tensor]]:
         logits, features = self.target.score(rows, tokens, last)
-        return [each.roll(1, -1) for each in logits], features
+        return [row_logits.roll(1, -1) for row_logits in logits], features
 
     def rollback(self, row: int, length: int) -> None:
         self.target.rollback(row, length)
@@ -318,13 +317,13 @@ def benchmark_length(pair: ModelPair, dtype: torch.dtype) -> Json:
         for token in text[:_NEW_TOKENS]:
             yield 0, target.score([0], [[token]], [1])[0][0].argmax(-1).tolist()
 
-    timed = pair.interleave({str(length): writing(each) for length, each in targets.items()})
+    timed = pair.interleave({str(length): writing(target) for length, target in targets.items()})
     return {
         "peak_bytes": peak,
         "weight_bytes": sum(model.parameters for model in models) * dtype.itemsize,
         "cache_bytes": sum(model.cache_bytes for model in models) * (long + _NEW_TOKENS),
         "lengths": list(lengths),
-        "ms_per_token": [1000 * each.seconds / each.tokens for each in timed.values()],
+        "ms_per_token": [1000 * run.seconds / run.tokens for run in timed.values()],
     }
 
 

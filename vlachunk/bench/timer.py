@@ -74,17 +74,17 @@ def time_calls[Result](
 
 
 def median_ms[Key](
-    work: Mapping[Key, Callable[[], object]], least: int, seconds: float = 0.0
+    work: Mapping[Key, Callable[[], object]], min_calls: int, seconds: float = 0.0
 ) -> dict[Key, float]:
     """Return each median over `min_calls` calls, and as many more as fit in `seconds`, after a warm-up."""
     stop_s = time.perf_counter() + seconds
 
     def repeated(call: Callable[[], object]) -> Iterator[object]:
-        turns = takewhile(lambda turn: turn <= least or time.perf_counter() < stop_s, count())
+        turns = takewhile(lambda turn: turn <= min_calls or time.perf_counter() < stop_s, count())
         return (call() for _ in turns)
 
     timings = interleave({key: repeated(call) for key, call in work.items()}, random.Random(0))
-    return {key: statistics.median(each.ms[1:]) for key, each in timings.items()}
+    return {key: statistics.median(timing.ms[1:]) for key, timing in timings.items()}
 
 
 def large_observations(options: Namespace, device: torch.device) -> int:

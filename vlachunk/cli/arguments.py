@@ -65,14 +65,14 @@ def flag(name: str) -> str:
 
 def given(kind: type, options: Namespace) -> dict[str, Any]:
     """Return the flags that are named after this dataclass's fields and have a value."""
-    values = {each.name: getattr(options, each.name, None) for each in fields(kind)}
+    values = {field.name: getattr(options, field.name, None) for field in fields(kind)}
     return {name: value for name, value in values.items() if value is not None}
 
 
-def whole_number(least: int, most: int = 1_000_000) -> Callable[[str], int]:
+def whole_number(lowest: int, highest: int = 1_000_000) -> Callable[[str], int]:
     def parse(text: str) -> int:
-        if not text.isdecimal() or not least <= int(text) <= most:
-            raise ArgumentTypeError(f"needs a whole number from {least} to {most}, not {text!r}")
+        if not text.isdecimal() or not lowest <= int(text) <= highest:
+            raise ArgumentTypeError(f"needs a whole number from {lowest} to {highest}, not {text!r}")
         return int(text)
 
     return parse
@@ -113,8 +113,8 @@ def _tolerance(text: str) -> int | float:
 
 def _episodes(text: str) -> list[range]:
     """Parse a number, a range with both ends included, or a list as LeRobot takes it."""
-    parts = [re.fullmatch(r"(\d{1,9})(?:-(\d{1,9}))?", each) for each in re.findall(r"[^][,\s]+", text)]
-    chosen = [range(int(each[1]), int(each[2] or each[1]) + 1) if each else range(0) for each in parts]
+    parts = [re.fullmatch(r"(\d{1,9})(?:-(\d{1,9}))?", part) for part in re.findall(r"[^][,\s]+", text)]
+    chosen = [range(int(match[1]), int(match[2] or match[1]) + 1) if match else range(0) for match in parts]
     if not chosen or not all(chosen):
         raise ArgumentTypeError(f"needs numbers such as 3, 0-9 or [1,4], not {text!r}")
     return chosen
@@ -228,7 +228,7 @@ def chosen_dataset(options: Namespace) -> "DatasetSource | None":
         return None
     from vlachunk.training.dataset import DatasetSource
 
-    episodes = options.episodes and [each for some in options.episodes for each in some]
+    episodes = options.episodes and [span for some in options.episodes for span in some]
     return DatasetSource(options.dataset, options.rename_map or {}, episodes)
 
 

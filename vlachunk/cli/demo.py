@@ -10,18 +10,18 @@ from vlachunk.cli import arguments
 from vlachunk.sim.scenes import DEFAULT_POLICY, DEFAULT_SCENE, find_scene
 
 
-class _Staging(NamedTuple):
+class _DemoSetup(NamedTuple):
     decodings: tuple[str, ...] = ("plain", "exact", "relaxed")
     env: str = DEFAULT_SCENE
     env_options: Mapping[str, object] = {}
     priced_as: str | None = None  # a cost profile, for simulated time. None is real time
-    most_ticks: float = math.inf
+    max_ticks: float = math.inf
     story: str = ""
 
 
 _PASS_MS = 1.0  # with which an exact chunk of the profile takes 128 ms
-_STAGINGS = {  # for the bundled policies that are not the conveyor's
-    "smolvla-mini": _Staging(
+_DEMO_SETUPS = {  # for the bundled policies that are not the conveyor's
+    "smolvla-mini": _DemoSetup(
         ("exact", "draft", "relaxed"),
         "metaworld/button-press-topdown-v3",
         {"cameras": {"corner2": 96}, "move_at": 40},
@@ -53,7 +53,7 @@ def run(options: Namespace) -> None:
     from vlachunk.types import decoding_label
 
     make_folder(options.out)
-    staging = _STAGINGS.get(options.policy, _Staging())
+    staging = _DEMO_SETUPS.get(options.policy, _DemoSetup())
     if options.env == DEFAULT_SCENE:
         options.env = staging.env
     is_staged = arguments.chosen_scene(options).robot_type == find_scene(staging.env).robot_type
@@ -72,8 +72,8 @@ def run(options: Namespace) -> None:
         episodes = tqdm(seeds, decoding_label(decoding).ljust(15), unit="episode")
         decoder = LoadedPolicy(policy.folder, replace(loading, decoding=decoding))
         with open_rollouts(decoder, suite, cost) as trial:
-            recordings[decoding] = [record_episode(trial, seed, staging.most_ticks) for seed in episodes]
-        summaries[decoding] = summarize([each.result for each in recordings[decoding]], policy.spec)
+            recordings[decoding] = [record_episode(trial, seed, staging.max_ticks) for seed in episodes]
+        summaries[decoding] = summarize([recording.result for recording in recordings[decoding]], policy.spec)
 
     timing = "Simulated, with simulated latency" if staging.priced_as else "Simulated in real time"
     print(f"\n{timing} at {trial.robot.fps:g} Hz, seeds {seeds[0]} to {seeds[-1]}. {staging.story}".rstrip())

@@ -22,7 +22,9 @@ def run(options: Namespace) -> None:
     from vlachunk.control.executor import Executor
     from vlachunk.control.safety import Safety
 
-    versions = (f"{each.name} {each.version}" for name in _PACKAGES for each in distributions(name=name))
+    versions = (
+        f"{package.name} {package.version}" for name in _PACKAGES for package in distributions(name=name)
+    )
     print(f"Versions: python {platform.python_version()}, {', '.join(dict.fromkeys(versions))}")
     if find_spec("torch"):  # which the robot's light install lacks
         _describe_machine(options.device)

@@ -61,7 +61,7 @@ def run(options: Namespace) -> None:
     for warning, count in results["warnings"].items():
         print(f"{warning} Episodes: {count}.")
     print(f"Wrote results.json and report.html, with its tables and charts, to {options.out}")
-    if crashes := [each for each in results["episodes"] if each["error"]]:
+    if crashes := [episode for episode in results["episodes"] if episode["error"]]:
         raise VlachunkError(
             f"{len(crashes)} of the episodes crashed, and count as neither successes nor failures. "
             f"Repeat the command to try them again. Seed {crashes[0]['seed']}: {crashes[0]['error']}"

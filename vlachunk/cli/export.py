@@ -17,11 +17,11 @@ def add_arguments(parser: ArgumentParser) -> None:
 def run(options: Namespace) -> None:
     from importlib.util import find_spec
 
-    from vlachunk.files import require_vacant
+    from vlachunk.files import require_empty_folder
     from vlachunk.policies.folders import find_policy
     from vlachunk.policies.options import Options
 
-    require_vacant(options.out)
+    require_empty_folder(options.out)
     folder = find_policy(options.policy, None, options.trust_remote_code)
     if not all(map(find_spec, ("onnxscript", "onnxruntime"))):
         raise InstallError(

@@ -95,16 +95,16 @@ def _print_in_order(pieces: Iterable["Piece"], rows: int, color: bool) -> list["
 
 
 def _summary(results: list["Generation"], seconds: float, options: Namespace) -> str:
-    tokens = sum(len(each.tokens) for each in results)
-    passes = max(each.passes for each in results)
-    accepted = sum(each.accepted for each in results)
-    drafted = sum(each.drafted for each in results)
+    tokens = sum(len(result.tokens) for result in results)
+    passes = max(result.passes for result in results)
+    accepted = sum(result.accepted for result in results)
+    drafted = sum(result.drafted for result in results)
     parts = [f"{tokens} tokens in {passes} passes and {seconds:.1f} s ({tokens / seconds:.1f} tokens/s)"]
     if drafted:
         parts.append(f"{accepted} of {drafted} drafted tokens accepted")
     if options.temperature > 0 and options.seed is None:
-        parts.append(f"seed {', '.join(str(each.seed) for each in results)}")
+        parts.append(f"seed {', '.join(str(result.seed) for result in results)}")
     limits = {"length": "--max-new-tokens", "context": "the model's context"}
-    finishes = {each.finish for each in results}
+    finishes = {result.finish for result in results}
     parts += [f"cut at {limit}" for finish, limit in limits.items() if finish in finishes]
     return "; ".join(parts)

@@ -13,12 +13,12 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(options: Namespace) -> None:
-    from vlachunk.files import require_vacant
+    from vlachunk.files import require_empty_folder
     from vlachunk.policies.folders import find_policy
 
     folder = find_policy(options.policy)
     out = options.out or Path(f"{Path(options.policy).resolve().name}_migrated")
-    require_vacant(out)
+    require_empty_folder(out)
     with stage("Migrating the checkpoint"):
         from vlachunk.policies.lerobot.migration import migrate
 

@@ -13,20 +13,20 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(options: Namespace) -> None:
-    from vlachunk.robots.spool import quieten_libraries, work_folder
+    from vlachunk.robots.spool import silence_libraries, work_folder
 
-    quieten_libraries()
+    silence_libraries()
     with stage("Loading LeRobot"):
         from lerobot.utils.constants import HF_LEROBOT_HOME
 
-        from vlachunk.files import require_vacant
+        from vlachunk.files import require_empty_folder
         from vlachunk.robots.recording import locked, write_dataset
 
     name = options.dataset.rstrip("/").removesuffix(".recording")
     places = [user_path(name).resolve(), HF_LEROBOT_HOME / name]
-    folder = next((each for each in places if work_folder(each).is_dir()), places[0])
+    folder = next((place for place in places if work_folder(place).is_dir()), places[0])
     if options.out:
-        require_vacant(options.out)
+        require_empty_folder(options.out)
     with locked(work := work_folder(folder), waits=False) as settings, stage("Finishing the dataset"):
         frames = write_dataset(work, options.out or folder, settings, lambda: False)
     print(f"{options.out or folder} now holds {frames} frames.")

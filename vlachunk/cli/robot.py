@@ -42,10 +42,10 @@ _TIMES = {
     "robot_timeout_s": "for one reading or command (default: 2)",
 }
 _SETTINGS = (*STORED_SETTINGS, "fps", "replan_ticks", "dry_run")
-_NEEDLESS_FLAG = re.compile(
+_IGNORED_FLAG = re.compile(
     r"--dataset\.(num_image_writer_\w+|video_encoding_batch_size|streaming_encoding|encoder_\w+|no_stamp)"
 )
-_MOST_CANDIDATES = 8  # each keeps its weights loaded
+_MAX_CANDIDATES = 8  # each keeps its weights loaded
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -158,10 +158,10 @@ def run(options: Namespace) -> None:
     with stage("Reading the checkpoint"):
         candidates = _candidates(options, safety, is_simulated=arm is not None)
     lerobot.fit_simulated_cameras(robot, candidates[0].policy.spec, options.rename_map or {})
-    names = [each.name for each in candidates]
+    names = [candidate.name for candidate in candidates]
     bindings = [
-        bind(each.policy.spec, describe_robot(robot), each.flags.fps, safety, options.rename_map)
-        for each in candidates
+        bind(candidate.policy.spec, describe_robot(robot), candidate.flags.fps, safety, options.rename_map)
+        for candidate in candidates
     ]
     binding, *others = bindings
     for other in others:
@@ -231,7 +231,7 @@ def run(options: Namespace) -> None:
             stack.enter_context(muted(policy_logger))
         if arm is None:  # a simulated one is connected for each episode, which is when its time runs
             print("Connecting the robot...", file=sys.stderr, flush=True)  # it may ask about its calibration
-            stack.enter_context(runners[0].executor.connected(*(each.executor for each in runners[1:])))
+            stack.enter_context(runners[0].executor.connected(*(runner.executor for runner in runners[1:])))
         has_keyboard = bool(leader and keyboards(leader.device))
         RobotSession(
             replace(plan, has_keyboard=has_keyboard), runners, report, trace, recorder, watchers
@@ -250,12 +250,12 @@ def _candidates(options: Namespace, safety: "Safety", is_simulated: bool) -> lis
     from vlachunk.types import printable
 
     texts = options.compare or []
-    if len(texts) == 1 or len(texts) > _MOST_CANDIDATES:
-        raise InputError(f"--compare needs 2 to {_MOST_CANDIDATES} policies or settings, not {len(texts)}.")
+    if len(texts) == 1 or len(texts) > _MAX_CANDIDATES:
+        raise InputError(f"--compare needs 2 to {_MAX_CANDIDATES} policies or settings, not {len(texts)}.")
     candidates = []
     for index, text in enumerate(texts or [None]):
         flags = options if text is None else read_candidate(text, options)
-        _settle(flags, policy := chosen_policy(flags), is_simulated)
+        _resolve_policy_flags(flags, policy := chosen_policy(flags), is_simulated)
         flags.fps = safety.choose_rate(flags.fps, policy.spec)
         weights = policy.describe_weights()
         lossy = " (lossy)" * weights["lossy"]
@@ -280,13 +280,13 @@ def _stored_settings(candidates: list[_Candidate]) -> "Json":
     if len(own) == 1:
         return own[0] | {"compare": None}
     return own[0] | {
-        "lossy": any(each["lossy"] for each in own),
-        "candidates": [each.name for each in candidates],
-        "compare": [{key: value for key, value in each.items() if key != "policy"} for each in own],
+        "lossy": any(stored["lossy"] for stored in own),
+        "candidates": [candidate.name for candidate in candidates],
+        "compare": [{key: value for key, value in stored.items() if key != "policy"} for stored in own],
     }
 
 
-def _settle(options: Namespace, policy: "OpenedPolicy", is_simulated: bool) -> None:
+def _resolve_policy_flags(options: Namespace, policy: "OpenedPolicy", is_simulated: bool) -> None:
     """Fill in the defaults that depend on the policy, and refuse flags that do not fit it."""
     from vlachunk.errors import require_positive
 
@@ -311,7 +311,7 @@ def _without_dataset_flags(flags: Sequence[str]) -> list[str]:
     for word in flags:
         if word.startswith("--"):
             name = word.partition("=")[0]
-            is_dropped = bool(_NEEDLESS_FLAG.fullmatch(name))
+            is_dropped = bool(_IGNORED_FLAG.fullmatch(name))
             if not (is_dropped or name.startswith(("--robot", "--teleop"))):
                 raise InputError(f"`vlachunk robot` has no flag {name}. `--help` lists those that it has.")
         if not is_dropped:

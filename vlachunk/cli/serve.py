@@ -35,8 +35,8 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("--tls-cert", type=user_path, metavar="PEM", help="with --tls-key, serve wss://")
     add("--tls-key", type=user_path, metavar="PEM")
     add = parser.add_argument_group("limits").add_argument
-    for name, (least, most, default, meaning) in _LIMITS.items():
-        add(f"--{name}", type=whole_number(least, most), default=default, metavar="N", help=meaning)
+    for name, (lowest, highest, default, meaning) in _LIMITS.items():
+        add(f"--{name}", type=whole_number(lowest, highest), default=default, metavar="N", help=meaning)
 
 
 def run(options: Namespace) -> None:
@@ -66,12 +66,12 @@ def run(options: Namespace) -> None:
             served = load_for_serving(policy, options.max_batch)
 
         def finish(*_: object) -> None:
-            for each in (signal.SIGINT, signal.SIGTERM):
-                signal.signal(each, signal.SIG_DFL)  # a second one ends it at once
+            for number in (signal.SIGINT, signal.SIGTERM):
+                signal.signal(number, signal.SIG_DFL)  # a second one ends it at once
             server.stop()
 
-        for each in (signal.SIGINT, signal.SIGTERM):
-            signal.signal(each, finish)
+        for number in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(number, finish)
         access = "with a key" if settings.key else "with no key"
         server.run(served, lambda: print(f"Serving at {server.url} {access}", flush=True))
 

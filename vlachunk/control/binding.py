@@ -13,20 +13,20 @@ from vlachunk.control.safety import Safety
 from vlachunk.errors import InputError, describe_unknown
 from vlachunk.hardware import Range, RobotSpec, Unit
 from vlachunk.observations import ObservationReader, is_joint_key, renamed_cameras, require_environment
-from vlachunk.spec import PolicySpec, is_gripper, joint_name, states_a_move, states_a_position
+from vlachunk.spec import PolicySpec, is_gripper, is_position_key, is_velocity_key, joint_name
 from vlachunk.types import IMAGE_PREFIX
 
 _HOW_TO_RENAME = """To match names, give a rename map: --rename_map='{"robot name": "policy name"}'."""
 _UNITS_PER_DEGREE = {Unit.DEGREES: 1.0, Unit.PERCENT: 1.0, Unit.RADIANS: math.radians(1)}
 _DEGREES_PER_S = 300.0  # which is about an SO-101's own best
 _SPANS_A_SECOND = 1.5
-CRAWL = 2.0  # units a second, which is slow even in radians
-CRAWL_VELOCITY = 1.0  # units, which is a walk in m/s
+FALLBACK_SPEED = 2.0  # units a second, which is slow even in radians
+FALLBACK_VELOCITY = 1.0  # units, which is a walk in m/s
 _TOLERANCE_DEGREES = 2.0
 _MAX_SAG_TOLERANCES = 5
 MAX_RADIANS = 7.0  # a turn, and a margin
 _TURNS = (2 * math.pi, 360.0)
-_MOST_TURNS = 5  # that a trained range spans, with its margins, if its angle wraps
+_MAX_TURNS = 5  # that a trained range spans, with its margins, if its angle wraps
 _GRIPPER_START_SPANS = 10  # by which a gripper may start outside its trained range
 _UNLIMITED = (-math.inf, math.inf)
 
@@ -37,17 +37,17 @@ class Joint:
 
     key: str  # by which the robot takes it
     measured_by: str | None  # the key of its reading
-    is_move: bool  # a velocity or a difference, which is zero at rest, and not a position
+    is_delta: bool  # a velocity or a difference, which is zero at rest, and not a position
     unit: Unit | None
     is_gripper: bool
-    own_range: Range  # as the robot's calibration or driver states it
+    robot_range: Range  # as the robot's calibration or driver states it
     low: float = -math.inf
     high: float = math.inf
     leader_range: Range = _UNLIMITED
     max_step: float = math.inf  # in a tick. For a delta, it is the size of the command
     tolerance: float = _TOLERANCE_DEGREES  # a small distance for this joint: 2 degrees, or the like
     has_given_range: bool = False  # by the user
-    crawls: bool = False  # as nothing says how fast it may go
+    has_fallback_limit: bool = False  # as nothing says how fast it may go
     step_origin: str = ""  # where `max_step` came from, for messages
 
     @cached_property
@@ -64,10 +64,10 @@ class Joint:
         """Say where one end of the joint's range came from."""
         if self.has_given_range:
             return "--limits, or `Safety(limits=...)`"
-        return "the robot's own range" if end in self.own_range else "the policy's training data"
+        return "the robot's own range" if end in self.robot_range else "the policy's training data"
 
     def can_reach(self, position: float) -> bool:
-        return self.own_range[0] - self.max_sag <= position <= self.own_range[1] + self.max_sag
+        return self.robot_range[0] - self.max_sag <= position <= self.robot_range[1] + self.max_sag
 
 
 @dataclass(frozen=True, eq=False)
@@ -84,7 +84,7 @@ class Binding:
         return [joint.key for joint in self.joints]
 
     def make_reader(self) -> ObservationReader:
-        measured = enumerate(None if joint.is_move else joint.measured_by for joint in self.joints)
+        measured = enumerate(None if joint.is_delta else joint.measured_by for joint in self.joints)
         return ObservationReader(
             self.state_keys, {index: key for index, key in measured if key}, self.cameras
         )
@@ -104,7 +104,7 @@ class Binding:
             np.abs(state[arm]).max(initial=0) < MAX_RADIANS < np.abs(trained[:, arm]).max(initial=0)
         )
         for joint in self.joints:
-            if joint.measured_by in keys and not joint.is_move:
+            if joint.measured_by in keys and not joint.is_delta:
                 index = keys.index(joint.measured_by)
                 wide_open = _GRIPPER_START_SPANS * (high[index] - low[index])
                 margins[index] = wide_open if joint.is_gripper else 0 if may_be_radians else joint.max_sag
@@ -139,19 +139,19 @@ def bind(
     safety: Safety,
     rename_map: Mapping[str, str] | None = None,
 ) -> Binding:
-    """A policy that declares no joints or cameras takes all of the robot's, in the robot's order."""
+    """Match the policy's joints and cameras to the robot's. A policy that names none takes them all."""
     names = renamed([*robot.state_keys, *robot.shapes, *robot.action_keys], rename_map or {})
     action_keys, state_keys = _match_joints(policy, robot, names)
     cameras = _match_cameras(policy, robot, names)
     require_environment(robot.environment_shape, policy)
-    moves = _find_moves(policy, robot, action_keys, safety)
+    delta_keys = _find_delta_keys(policy, robot, action_keys, safety)
     readings = {joint_name(names[key]): key for key in robot.state_keys}
     joints = []
     for key in action_keys:
         measured_by = key if key in robot.state_keys else readings.get(joint_name(names[key]))
         grips = is_gripper(key) or is_gripper(names[key])
-        own_range = robot.ranges.get(key, _UNLIMITED)
-        joints.append(Joint(key, measured_by, key in moves, robot.units.get(key), grips, own_range))
+        robot_range = robot.ranges.get(key, _UNLIMITED)
+        joints.append(Joint(key, measured_by, key in delta_keys, robot.units.get(key), grips, robot_range))
     joints = list(_with_ranges(joints, policy, safety))
     joints = list(_with_steps(joints, policy, robot, safety, fps, state_keys))
     return Binding(policy, robot, fps, tuple(joints), tuple(state_keys), MappingProxyType(cameras))
@@ -163,7 +163,10 @@ def require_same_robot(binding: Binding, other: Binding) -> None:
         ("joints", binding.action_keys, other.action_keys),
         ("states", list(binding.state_keys), list(other.state_keys)),
         ("rates", binding.fps, other.fps),
-        ("velocities", *([joint.key for joint in each.joints if joint.is_move] for each in (binding, other))),
+        (
+            "velocities",
+            *([joint.key for joint in side.joints if joint.is_delta] for side in (binding, other)),
+        ),
     ):
         if ours != theirs:
             raise InputError(
@@ -218,7 +221,7 @@ def _match_joints(
         "The robot does not report": [name for name in states if name not in reports],
     }
     if any(unmatched.values()):
-        listed = " ".join(f"{what} {', '.join(each)}." for what, each in unmatched.items() if each)
+        listed = " ".join(f"{what} {', '.join(items)}." for what, items in unmatched.items() if items)
         raise InputError(
             f"{listed} The policy drives {actions}; the robot takes {list(takes)} "
             f"and reports {list(reports)}. {_HOW_TO_RENAME}"
@@ -244,7 +247,7 @@ def _match_cameras(policy: PolicySpec, robot: RobotSpec, names: Mapping[str, str
                 f"The robot lacks the camera {name!r}. The policy needs {list(policy.cameras)}; "
                 f"it has {list(cameras)}. {_HOW_TO_RENAME}"
             )
-        if (own := robot.shapes[cameras[name]]) != tuple(shape) and not policy.resizes:
+        if (robot_shape := robot.shapes[cameras[name]]) != tuple(shape) and not policy.resizes:
             height, width = shape[:2]
             remedy = f"Give it `width: {width}, height: {height}` in --robot.cameras."
             if robot.is_simulated:
@@ -253,42 +256,46 @@ def _match_cameras(policy: PolicySpec, robot: RobotSpec, names: Mapping[str, str
                     f"--env.observation_height={height} --env.observation_width={width}. "
                     "In others, give its own arguments as --env-options."
                 )
-            raise InputError(f"The camera {name!r} has shape {own}, but the policy needs {shape}. {remedy}")
+            raise InputError(
+                f"The camera {name!r} has shape {robot_shape}, but the policy needs {shape}. {remedy}"
+            )
     return {name: cameras[name] for name in policy.cameras or cameras}
 
 
-def _find_moves(policy: PolicySpec, robot: RobotSpec, keys: list[str], safety: Safety) -> set[str]:
+def _find_delta_keys(policy: PolicySpec, robot: RobotSpec, keys: list[str], safety: Safety) -> set[str]:
     """Return the keys that a hold sets to zero. Refuse a joint if nothing states its kind."""
     listed = {key for name in safety.differences or () for key in _keys_named(name, keys)}
-    moves = set()
+    delta_keys = set()
     unknown = []
     for index, key in enumerate(keys):
         policy_key = policy.action_keys[index] if policy.action_keys else ""
-        is_trained_move = states_a_move(policy_key) or bool(policy.differences and policy.differences[index])
+        is_trained_delta = is_velocity_key(policy_key) or bool(
+            policy.differences and policy.differences[index]
+        )
         if robot.differences is not None:
-            is_move = key in robot.differences
-            disagrees = key in listed and not is_move
-        elif states_a_move(key):
-            is_move = True
-            disagrees = states_a_position(policy_key)
-        elif states_a_position(key):
+            is_delta = key in robot.differences
+            disagrees = key in listed and not is_delta
+        elif is_velocity_key(key):
+            is_delta = True
+            disagrees = is_position_key(policy_key)
+        elif is_position_key(key):
             # LeRobot records only keys with a suffix, so a robot may take a move as "x.pos".
-            is_move = key in listed and key not in robot.state_keys
-            disagrees = not is_move and (key in listed or (is_trained_move and safety.differences is None))
+            is_delta = key in listed and key not in robot.state_keys
+            disagrees = not is_delta and (key in listed or (is_trained_delta and safety.differences is None))
         else:
-            is_move = key in listed or is_trained_move
+            is_delta = key in listed or is_trained_delta
             disagrees = False
             is_listed_in_full = safety.differences is not None or policy.differences is not None
-            if not (is_move or is_listed_in_full or robot.holds_positions):
+            if not (is_delta or is_listed_in_full or robot.holds_positions):
                 unknown.append(key)
         if disagrees:
             raise InputError(
-                f"The robot takes {key} as {'a velocity' if is_move else 'a position'}, but "
+                f"The robot takes {key} as {'a velocity' if is_delta else 'a position'}, but "
                 f"{'`differences`' if key in listed else 'the policy'} says otherwise. Check the rename "
                 "map, and list only velocities and changes: --differences, or `Safety(differences=[...])`."
             )
-        if is_move:
-            moves.add(key)
+        if is_delta:
+            delta_keys.add(key)
     if unknown:
         in_a_scene = ' A scene can state metadata["control_mode"] instead.' * robot.is_simulated
         raise InputError(
@@ -296,22 +303,22 @@ def _find_moves(policy: PolicySpec, robot: RobotSpec, keys: list[str], safety: S
             "which it must set to zero? List those of the second kind, even if there are none: "
             f"--differences, or `Safety(differences=[...])`.{in_a_scene}"
         )
-    return moves
+    return delta_keys
 
 
 def _with_ranges(joints: list[Joint], policy: PolicySpec, safety: Safety) -> Iterator[Joint]:
     given = _by_key(safety.limits, [joint.key for joint in joints])
     for index, joint in enumerate(joints):
-        low, high = joint.own_range
+        low, high = joint.robot_range
         if joint.key in given:
             low, high = given[joint.key]
         elif policy.action_range is not None:
             low, high = policy.action_range[:, index].clip(low, high)
-        if joint.is_move and not low <= 0 <= high and joint.key in given:
+        if joint.is_delta and not low <= 0 <= high and joint.key in given:
             raise InputError(f"{joint.key} rests at 0, outside its limits, {low:g} to {high:g}.")
         limits = float(low), float(high)
         # An operator may show what training lacked, as far as the robot itself can go.
-        leader_range = limits if joint.key in given or joint.own_range == _UNLIMITED else joint.own_range
+        leader_range = limits if joint.key in given or joint.robot_range == _UNLIMITED else joint.robot_range
         joint = replace(joint, leader_range=leader_range, has_given_range=joint.key in given)
         yield replace(joint, low=limits[0], high=limits[1])
 
@@ -333,10 +340,10 @@ def _with_steps(
         if joint.key in given:
             step = float(given[joint.key])
             origin = "--max-step, or `Safety(max_step=...)`"
-        elif joint.is_move:
+        elif joint.is_delta:
             is_bounded = robot.is_simulated or joint.has_given_range or math.isfinite(joint.high - joint.low)
-            step = math.inf if is_bounded else CRAWL_VELOCITY
-            joint = replace(joint, crawls=not is_bounded)
+            step = math.inf if is_bounded else FALLBACK_VELOCITY
+            joint = replace(joint, has_fallback_limit=not is_bounded)
         elif joint.unit:
             step = _DEGREES_PER_S * _UNITS_PER_DEGREE[joint.unit] / fps
             origin = f"the default of {step * fps:.3g} {joint.unit} a second"
@@ -354,9 +361,9 @@ def _with_steps(
             step = _SPANS_A_SECOND * spans[joint.key] / fps
             origin = f"the default of {_SPANS_A_SECOND:g} times its range a second"
         else:
-            step = CRAWL / fps
-            joint = replace(joint, crawls=True)
-        if not (joint.is_move or joint.measured_by) and step < joint.high - joint.low:
+            step = FALLBACK_SPEED / fps
+            joint = replace(joint, has_fallback_limit=True)
+        if not (joint.is_delta or joint.measured_by) and step < joint.high - joint.low:
             raise InputError(
                 f"The robot does not report {joint.key}, so its first command could leap. Rename the reading "
                 f"that measures it, with --rename_map, or let it leap: --max-step='{{{joint.key}: .inf}}', "
@@ -368,7 +375,7 @@ def _with_steps(
 
 def _tolerance(joint: Joint, max_step: float, span: float | None) -> float:
     """Return 2 degrees in the joint's unit. With no unit, its span or its speed limit gives the scale."""
-    if joint.is_move:
+    if joint.is_delta:
         return min(joint.high - joint.low, 2 * max_step) / 50
     if joint.unit:
         return _TOLERANCE_DEGREES * _UNITS_PER_DEGREE[joint.unit]
@@ -386,7 +393,7 @@ def _spans(joints: list[Joint], policy: PolicySpec, state_keys: list[str]) -> di
     for joint in joints:
         span = joint.high - joint.low
         span = span if math.isfinite(span) else trained.get(joint.measured_by or "", 0)
-        if span and not joint.is_move:
+        if span and not joint.is_delta:
             spans[joint.key] = span
     return {key: max(span, statistics.median(spans.values())) for key, span in spans.items()}
 
@@ -394,5 +401,5 @@ def _spans(joints: list[Joint], policy: PolicySpec, state_keys: list[str]) -> di
 def _may_wrap(joint: Joint) -> bool:
     """Return whether an angle may wrap around. A motor's position cannot, but a hand's orientation may."""
     span = joint.high - joint.low
-    is_doubtful = not (states_a_position(joint.key) or joint.has_given_range)
-    return is_doubtful and any(turn <= span < _MOST_TURNS * turn for turn in _TURNS)
+    is_doubtful = not (is_position_key(joint.key) or joint.has_given_range)
+    return is_doubtful and any(turn <= span < _MAX_TURNS * turn for turn in _TURNS)

@@ -41,7 +41,7 @@ class MonotonicClock(WallClock):
 
 def work_of(chunk: Chunk) -> tuple[Work, ...]:
     """Return all the work that has been done for a chunk's request so far."""
-    sizes = [each.scored for each in chunk.rounds] + [0] * (chunk.passes - len(chunk.rounds))
+    sizes = [verified.scored for verified in chunk.rounds] + [0] * (chunk.passes - len(chunk.rounds))
     passes = (Work("pass", size) for size in sizes)
     return chunk.listed_work or (Work("encode"), *[Work("draft")] * chunk.drafts, *passes)
 
@@ -63,7 +63,7 @@ class PassCost:
 
     def __call__(self, chunk: Chunk) -> float:
         fixed = {"encode": 1.0, "draft": 0.1}
-        passes = sum(fixed.get(each.stage, self.relative(each.size)) for each in work_of(chunk))
+        passes = sum(fixed.get(work.stage, self.relative(work.size)) for work in work_of(chunk))
         is_from_policy = any(work.stage != "draft" for work in work_of(chunk))
         return self.pass_ms / 1000 * passes + (self.chunk_ms / 1000 if is_from_policy else 0.0)
 
@@ -85,8 +85,8 @@ class MeasuredCost:
     scale: float = 1.0  # of every time
 
     def __call__(self, chunk: Chunk) -> float:
-        cameras = max((each.size for each in work_of(chunk) if each.stage == "encode"), default=0)
-        return self.scale * sum(self._work_ms(each, cameras) for each in work_of(chunk)) / 1000
+        cameras = max((work.size for work in work_of(chunk) if work.stage == "encode"), default=0)
+        return self.scale * sum(self._work_ms(work, cameras) for work in work_of(chunk)) / 1000
 
     def relative(self, tokens: int) -> float:
         return self._pass_ms(tokens) / self.ms[0] if self.scale else float(tokens > 0)

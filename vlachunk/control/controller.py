@@ -44,7 +44,7 @@ from vlachunk.observations import (
     require_task,
     split_observation,
 )
-from vlachunk.spec import SAME_RATE, PolicySpec, joint_name
+from vlachunk.spec import RATE_TOLERANCE, PolicySpec, joint_name
 from vlachunk.types import Observation, Policy
 
 type TraceTarget = str | os.PathLike[str] | Trace | None
@@ -160,15 +160,15 @@ class BaseController:
                 self._runner = InlineRunner(self._policy, clock)
             else:
                 self._runner = self._policy.make_runner()
-            if self._policy.spec.is_audited and not self._rules.stops_to_think:
+            if self._policy.spec.is_audited and not self._rules.is_synchronous:
                 self._runner = DraftingRunner(self._runner, self._policy.spec, self._clock)
             self._close_runner = weakref.finalize(self, self._runner.close)
         self._runner.send(message := Reset(next(self._ids), task))
         with self._dropping_a_failed_worker():
-            await_reply(self._runner, message.id, self._stops_waiting)
+            await_reply(self._runner, message.id, self._is_stop_requested)
         return self._runner
 
-    def _stops_waiting(self) -> bool:
+    def _is_stop_requested(self) -> bool:
         """Return whether a stop has come. Loading may be slow, but a `reset` that is slow raises."""
         if time.monotonic() - self._policy.reset_started_s > self._timeouts.policy_s:
             raise PolicyError(f"The policy's reset has not returned after {self._timeouts.policy_s:g} s.")
@@ -246,8 +246,7 @@ class Controller(BaseController):
         clock: Clock | None = None,
         leader: Teleoperator | None = None,
     ) -> None:
-        """Load the policy. `joints` are the keys of the commands. The other arguments are as for `Executor`.
-        """
+        """Load the policy. `joints` are the keys of the commands. Other arguments are as for `Executor`."""
         clock = clock or MonotonicClock()
         super().__init__(policy, fps, clock, "async", replan_ticks, safety, rename_map, trace, leader)
         self._loop: TickLoop | None = None
@@ -296,10 +295,10 @@ class Controller(BaseController):
                 assert self._limiter
                 self._limiter.restart()
                 action = None
-            command = self._give(action)
+            command = self._to_command(action)
             # The order may be from a signal's handler, which no lock keeps out.
             is_interrupted = self._operator.orders.interruptions != orders.interruptions
-            return self._give(None) if is_interrupted and self._is_moving else command
+            return self._to_command(None) if is_interrupted and self._is_moving else command
 
     def stop(self) -> Command | None:
         """Return a last command that holds the robot. Later steps hold too. Any thread may call this."""
@@ -308,7 +307,7 @@ class Controller(BaseController):
             if self._limiter is None:
                 return None
             self._limiter.restart()
-            return self._give(self._limiter.hold())
+            return self._to_command(self._limiter.hold())
 
     def reset(self) -> None:
         """Start a new episode, from the next observation's pose. It clears a stop or fault, but no pause.
@@ -340,8 +339,8 @@ class Controller(BaseController):
     def _is_early(self, task: str) -> bool:
         """Return whether it is too soon for a tick. An order or a new instruction never waits."""
         loop = self._loop
-        is_news = loop is None or task != loop.task or loop.orders is not self._operator.orders
-        return not is_news and self._clock.now() < self._due_s - _EARLY_TICKS / self.fps
+        has_changed = loop is None or task != loop.task or loop.orders is not self._operator.orders
+        return not has_changed and self._clock.now() < self._due_s - _EARLY_TICKS / self.fps
 
     def _raise_fault(self) -> NoReturn:
         """Raise the stored fault. Bad input is raised once, and any other fault until `reset`."""
@@ -380,14 +379,14 @@ class Controller(BaseController):
         decision = loop.decide(task)
         tick = loop.end(decision, max(0.0, now_s - self._stepped_s - 1 / self.fps))
         self._stepped_s = now_s
-        self._due_s = max(self._due_s, now_s) + (1 - SAME_RATE) / self.fps
+        self._due_s = max(self._due_s, now_s) + (1 - RATE_TOLERANCE) / self.fps
         if self._trace:
             self._trace.add(tick)
         loop.require_progress(tick)
-        self._stops_waiting()
+        self._is_stop_requested()
         return decision.command
 
-    def _give(self, action: np.ndarray | None) -> Command | None:
+    def _to_command(self, action: np.ndarray | None) -> Command | None:
         """Turn an action into a command. With no action, a velocity that is still in force is set to zero."""
         if self._limiter is None:
             return None
@@ -448,9 +447,9 @@ class ObservationAdapter:
         """Return the keys that were given, or else the policy's, spelled as the reading spells them."""
         if self._joints:
             return self._joints
-        own = {joint_name(target): source for source, target in self._rename_map.items()}
+        robot_keys = {joint_name(target): source for source, target in self._rename_map.items()}
         spelled = {joint_name(key): key for key in seen}
-        keys = [own.get(joint_name(key), key) for key in self._spec.action_keys or ()]
+        keys = [robot_keys.get(joint_name(key), key) for key in self._spec.action_keys or ()]
         keys = [spelled.get(joint_name(key), key) for key in keys] or list(filter(is_joint_key, seen))
         if not keys:
             raise InputError("The policy does not name its joints, so give their keys as joints=[...].")
@@ -460,7 +459,9 @@ class ObservationAdapter:
         """Name the values of a state vector. A value that measures a joint gets that joint's key."""
         spec = self._spec
         joints = self._action_keys(())
-        own = {joint_name(name): key for key, name in renamed([*joints, *cameras], self._rename_map).items()}
-        keys = [own.get(joint_name(key), key) for key in spec.state_keys or spec.action_keys or joints]
+        robot_keys = {
+            joint_name(name): key for key, name in renamed([*joints, *cameras], self._rename_map).items()
+        }
+        keys = [robot_keys.get(joint_name(key), key) for key in spec.state_keys or spec.action_keys or joints]
         size = spec.state_size if spec.state_size is not None else len(keys) if spec.action_keys else count
         return keys if len(keys) == size else [f"state_{index}" for index in range(size)]

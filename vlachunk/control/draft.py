@@ -10,13 +10,13 @@ from typing import NamedTuple
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from vlachunk.observations import as_bytes, moments_of, read_environment, read_inputs
+from vlachunk.observations import as_bytes, observation_history, read_environment, read_inputs
 from vlachunk.spec import PolicySpec
 from vlachunk.types import Observation
 
 VIEW_PIXELS = 96  # a side
 VIEW_GAIN = 1 / 32  # for what differs from the mean view, in levels of 255
-MOST_DEVIATIONS = 10.0
+MAX_DEVIATIONS = 10.0
 CONVOLUTIONS = ((4, 4, 0), (3, 2, 1), (3, 2, 1))  # each one's size, stride and padding
 BLOCKS = 4
 _NORM_EPSILON = 1e-5
@@ -30,7 +30,9 @@ class Draft:
 
     weights: dict[str, np.ndarray]  # empty on the way to a robot that has them already
     words: np.ndarray  # [width]: the instruction, as the draft learnt to read it
-    to_policy: np.ndarray  # [known + 1, state]: from `known_values` and a 1, to the state that it learnt from
+    to_policy: (
+        np.ndarray
+    )  # [known + 1, state]: from `state_history_values` and a 1, to the state that it learnt from
     to_robot: np.ndarray  # [joints + known + 1, joints]: from an action, those values and a 1
     refresh: int
     audit_cost: float  # as a share of an exact chunk's
@@ -40,10 +42,13 @@ class Draft:
         """Return all rows in the policy's units, and the rows to execute in the robot's units."""
         known = np.append(values, 1)
         scaled = (known @ self.to_policy).astype(np.float32)
-        own = run_draft(self.weights, views_of(frames), scaled, self.words)
-        joints = own.shape[1]
-        actions = own[slice(*self.executed_rows)] @ self.to_robot[:joints] + known @ self.to_robot[joints:]
-        return own, actions.astype(np.float32)
+        policy_actions = run_draft(self.weights, resize_views(frames), scaled, self.words)
+        joints = policy_actions.shape[1]
+        actions = (
+            policy_actions[slice(*self.executed_rows)] @ self.to_robot[:joints]
+            + known @ self.to_robot[joints:]
+        )
+        return policy_actions, actions.astype(np.float32)
 
 
 class DraftInput(NamedTuple):
@@ -54,21 +59,21 @@ class DraftInput(NamedTuple):
     words: np.ndarray
 
 
-def known_values(observation: Observation, spec: PolicySpec) -> np.ndarray:
+def state_history_values(observation: Observation, spec: PolicySpec) -> np.ndarray:
     """Return the joints and the environment's state, at each moment that the policy reads."""
     values = []
-    for moment in moments_of(observation, spec):
+    for moment in observation_history(observation, spec):
         values += [read_inputs(moment, spec, copies=False)[1], read_environment(moment, spec)]
     return np.concatenate(values)
 
 
-def views_of(frames: Sequence[np.ndarray]) -> np.ndarray:
+def resize_views(frames: Sequence[np.ndarray]) -> np.ndarray:
     """Resize each camera's frame [H, W, 3], and return uint8 [cameras, side, side, 3]."""
     from PIL import Image  # which a token policy's benchmark does without
 
     size = VIEW_PIXELS, VIEW_PIXELS
-    images = (Image.fromarray(np.ascontiguousarray(as_bytes(each))) for each in frames)
-    views = [np.asarray(each.resize(size, Image.Resampling.BILINEAR)) for each in images]
+    images = (Image.fromarray(np.ascontiguousarray(as_bytes(frame))) for frame in frames)
+    views = [np.asarray(image.resize(size, Image.Resampling.BILINEAR)) for image in images]
     return np.array(views, np.uint8).reshape(-1, *size, 3)
 
 
@@ -78,7 +83,7 @@ def run_draft(weights: DraftWeights, views: np.ndarray, state: np.ndarray, words
     x = _linear(weights, "read_state", state)
     x += _linear(weights, "read_words", _standardised(weights, "words", words))
     for camera, view in enumerate((views - weights["mean_views"]) * VIEW_GAIN):
-        x += _see(weights, f"eyes.{camera}", view)
+        x += _encode_view(weights, f"eyes.{camera}", view)
     for block in range(BLOCKS):
         x += _residual(weights, f"trunk.{block}", x)
     scaled = _linear(weights, "head", x).reshape(-1, len(weights["actions.mean"]))
@@ -92,10 +97,10 @@ def _linear(weights: DraftWeights, name: str, x: np.ndarray) -> np.ndarray:
 
 
 def _standardised(weights: DraftWeights, name: str, x: np.ndarray) -> np.ndarray:
-    return ((x - weights[f"{name}.mean"]) / weights[f"{name}.std"]).clip(-MOST_DEVIATIONS, MOST_DEVIATIONS)
+    return ((x - weights[f"{name}.mean"]) / weights[f"{name}.std"]).clip(-MAX_DEVIATIONS, MAX_DEVIATIONS)
 
 
-def _see(weights: DraftWeights, name: str, x: np.ndarray) -> np.ndarray:
+def _encode_view(weights: DraftWeights, name: str, x: np.ndarray) -> np.ndarray:
     """Encode one view [H, W, 3] as a vector [hidden]."""
     for layer, (size, stride, padding) in enumerate(CONVOLUTIONS):
         padded = np.pad(x, ((padding, padding), (padding, padding), (0, 0)))

@@ -9,7 +9,7 @@ import numpy as np
 
 from vlachunk.control.background import JobThread
 from vlachunk.control.clocks import Clock, VirtualClock
-from vlachunk.control.draft import Draft, known_values
+from vlachunk.control.draft import Draft, state_history_values
 from vlachunk.control.messages import ChunkUpdate, Error, Message, Proposal, Ready, Reply, Request, Reset
 from vlachunk.control.runners import Runner
 from vlachunk.control.scheduler import PolicySource, RequestStamp
@@ -76,7 +76,9 @@ class DraftingRunner:
         started_s = clock.now()
         try:
             frames, _ = read_inputs(request.observation, self._spec, copies=False)
-            own, actions = draft.guess(list(frames.values()), known_values(request.observation, self._spec))
+            policy_actions, actions = draft.guess(
+                list(frames.values()), state_history_values(request.observation, self._spec)
+            )
         except Exception as error:
             self._guesses.append((started_s, Error.of(request.id, error)))
             return
@@ -85,7 +87,7 @@ class DraftingRunner:
             took_s = clock.cost_s(chunk) if isinstance(clock, VirtualClock) else clock.now() - started_s
             self._guesses.append((started_s + took_s, ChunkUpdate(request.id, chunk, took_s)))
         if audit and audit.proposal:
-            self._runner.send(replace(audit, proposal=replace(audit.proposal, actions=own)))
+            self._runner.send(replace(audit, proposal=replace(audit.proposal, actions=policy_actions)))
 
 
 class DraftSource:
@@ -162,7 +164,7 @@ class DraftSource:
             self._awaits_verdict = False
             latency_s = policy.clock.now() - policy.newest.time_s
             self._audit_timeout_s = max(_MIN_AUDIT_TIMEOUT_S, _AUDIT_TIMEOUT_MARGIN * latency_s)
-            self._licence.hear(reply.chunk.verdict == "passed")
+            self._licence.record_verdict(reply.chunk.verdict == "passed")
         if drove and not self._draft_drives:
             self._revoke_licence()
         if not (drove and self._draft_drives):  # or the draft has newer rows than these

@@ -28,7 +28,7 @@ from vlachunk.errors import (
     require_positive,
     require_type,
 )
-from vlachunk.hardware import PASSING_ERRORS, Robot, Teleoperator, describe_robot, require_robot
+from vlachunk.hardware import TRANSIENT_ERRORS, Robot, Teleoperator, describe_robot, require_robot
 from vlachunk.observations import require_task
 from vlachunk.types import Policy, Reading
 
@@ -118,7 +118,7 @@ class Executor(BaseController):
                 ticker = _Ticker(loop, connection.robot, self._operator, self._clock, self._trace, reads)
                 with (
                     connection.signals.taking(SignalMode.NONE),
-                    _ending_with(lambda: self._wind_down(loop, ticker, connection)),
+                    _finally_call(lambda: self._end_motion(loop, ticker, connection)),
                 ):
                     try:
                         self._tick_until(ticker, connection.signals, task, seconds, until, on_tick)
@@ -179,7 +179,7 @@ class Executor(BaseController):
     def _one_run(self) -> Iterator[None]:
         if self._is_running:
             raise InputError("This executor is already running. Call stop() first.")
-        with self._running, _ending_with(self._end_run):
+        with self._running, _finally_call(self._end_run):
             self._is_running = True
             self._is_ending = False
             self.report = None
@@ -226,12 +226,12 @@ class Executor(BaseController):
     @contextmanager
     def _connected(self, binding: Binding) -> Iterator[_Connection]:
         if self._connection:
-            self._connection.signals.forget()
+            self._connection.signals.forget_signals()
             yield self._connection
             return
         assert self._robot is not None
         robot = GuardedRobot(self._robot, binding, self._safety, self._clock, self._dry_run)
-        with Signals() as signals, _ending_with(flush_notices), _ending_with(robot.stop):
+        with Signals() as signals, _finally_call(flush_notices), _finally_call(robot.stop):
             with signals.taking(SignalMode.ANY):
                 robot.connect()
             with self._using(connection := _Connection(robot, signals)):
@@ -262,13 +262,13 @@ class Executor(BaseController):
                     break
             with signals.taking(SignalMode.SECOND):
                 tick = ticker.tick(task)
-            self._stops_waiting()
+            self._is_stop_requested()
             if on_tick:
                 with signals.taking(SignalMode.ANY):
                     on_tick(tick)
         ticker.require_a_reading()
 
-    def _wind_down(self, loop: TickLoop, ticker: "_Ticker", connection: _Connection) -> None:
+    def _end_motion(self, loop: TickLoop, ticker: "_Ticker", connection: _Connection) -> None:
         """Take the robot home, or stop it where it is. After a fault of its own, only stop it."""
         robot = connection.robot
         self._is_ending = True
@@ -277,8 +277,8 @@ class Executor(BaseController):
             return
         connection.home = limiter.home
         is_scene = loop.binding.robot.is_simulated and loop.is_finished  # whose episode takes no more steps
-        with _ending_with(robot.rest), _ending_with(lambda: robot.brake(limiter)):
-            while not (is_scene or ticker.has_robot_failed or connection.signals.is_insistent):
+        with _finally_call(robot.rest), _finally_call(lambda: robot.brake(limiter)):
+            while not (is_scene or ticker.has_robot_failed or connection.signals.has_second_ctrl_c):
                 ticker.wait()
                 ticker.tick(loop.task)
                 if loop.is_finished:
@@ -346,7 +346,7 @@ class _Ticker:
         started_s = self._clock.now()
         try:
             reading = self._robot.read()
-        except PASSING_ERRORS as error:
+        except TRANSIENT_ERRORS as error:
             self._read_error = error
             self._loop.miss_reading(error)
             return None
@@ -361,7 +361,7 @@ class _Ticker:
         if limiter := self._loop.limiter:
             try:
                 self._robot.send(decision, limiter)
-            except PASSING_ERRORS as error:
+            except TRANSIENT_ERRORS as error:
                 self._loop.sent(error)
             else:
                 self._loop.sent(None)
@@ -373,7 +373,7 @@ class _Ticker:
 
 
 @contextmanager
-def _ending_with(end: Callable[[], None]) -> Iterator[None]:
+def _finally_call(end: Callable[[], None]) -> Iterator[None]:
     """Call `end` however the block ends, and raise the first error."""
     try:
         yield

@@ -25,7 +25,7 @@ def present_signals(*names: str) -> list[signal.Signals]:
     return [getattr(signal, name) for name in names if hasattr(signal, name)]
 
 
-_ENDING = present_signals("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT")
+_ENDING_SIGNALS = present_signals("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT")
 # A suspended process would leave its last velocity standing. The last two come of a job in the background.
 _SUSPENDING = present_signals("SIGTSTP")
 _OF_BACKGROUND = present_signals("SIGTTIN", "SIGTTOU")
@@ -43,15 +43,15 @@ class Signals:
     """Defers the program's signal handlers until it is safe to run them. It works only in the main thread."""
 
     def __init__(self) -> None:
-        self.is_insistent = False  # whether Ctrl-C has followed another signal
-        self._takes = SignalMode.NONE
-        self._has_had_one = False
+        self.has_second_ctrl_c = False  # whether Ctrl-C has followed another signal
+        self._mode = SignalMode.NONE
+        self._has_had_signal = False
         self._handlers: dict[int, Any] = {}
         self._waiting: tuple[int, Any] | None = None
 
     def __enter__(self) -> Self:
         if threading.current_thread() is threading.main_thread():
-            ours: dict[int, Any] = dict.fromkeys(_ENDING, self._on_ending)
+            ours: dict[int, Any] = dict.fromkeys(_ENDING_SIGNALS, self._on_ending_signal)
             ours |= dict.fromkeys(_SUSPENDING, _on_suspend) | dict.fromkeys(_OF_BACKGROUND, signal.SIG_IGN)
             for number, handler in ours.items():
                 if signal.getsignal(number) not in (None, signal.SIG_IGN):  # None: set from C
@@ -62,43 +62,43 @@ class Signals:
         for number, handler in self._handlers.items():
             signal.signal(number, handler)
         if error is None:
-            self._pass_on()
+            self._run_pending_handler()
 
     @contextmanager
-    def taking(self, takes: SignalMode) -> Iterator[None]:
-        earlier = self._takes
-        self._takes = takes
+    def taking(self, mode: SignalMode) -> Iterator[None]:
+        earlier = self._mode
+        self._mode = mode
         try:
-            if takes is SignalMode.ANY:
-                self._pass_on()
+            if mode is SignalMode.ANY:
+                self._run_pending_handler()
             yield
         finally:
-            self._takes = earlier
+            self._mode = earlier
         if earlier is SignalMode.ANY:
-            self._pass_on()
+            self._run_pending_handler()
 
-    def forget(self) -> None:
+    def forget_signals(self) -> None:
         """Treat the next signal as a first one again, because the program has carried on."""
-        self.is_insistent = self._has_had_one = False
+        self.has_second_ctrl_c = self._has_had_signal = False
 
-    def _on_ending(self, number: int, frame: FrameType | None) -> None:
-        is_second = self._has_had_one
-        self._has_had_one = True
-        self.is_insistent |= is_second and number == signal.SIGINT
+    def _on_ending_signal(self, number: int, frame: FrameType | None) -> None:
+        is_second = self._has_had_signal
+        self._has_had_signal = True
+        self.has_second_ctrl_c |= is_second and number == signal.SIGINT
         self._waiting = self._waiting or (number, frame)
-        if self._takes is SignalMode.ANY or (is_second and self._takes is SignalMode.SECOND):
-            self._pass_on()
+        if self._mode is SignalMode.ANY or (is_second and self._mode is SignalMode.SECOND):
+            self._run_pending_handler()
 
-    def _pass_on(self) -> None:
+    def _run_pending_handler(self) -> None:
         waiting = self._waiting
         self._waiting = None
         if waiting:
-            takes, self._takes = self._takes, SignalMode.NONE  # it stays so if the handler raises
+            mode, self._mode = self._mode, SignalMode.NONE  # it stays so if the handler raises
             if not callable(handler := self._handlers[waiting[0]]):
                 raise SystemExit(128 + waiting[0])
             handler(*waiting)
-            self._takes = takes
-            self.forget()
+            self._mode = mode
+            self.forget_signals()
 
 
 def _on_suspend(number: int, frame: FrameType | None) -> None:

@@ -16,7 +16,7 @@ from vlachunk.control.limits import Limiter, eased
 from vlachunk.control.safety import Safety
 from vlachunk.errors import InputError, RobotError
 from vlachunk.observations import finite_array
-from vlachunk.spec import joint_name, states_a_position
+from vlachunk.spec import is_position_key, joint_name
 
 _LEADER_EASING_S = 2.0  # at least, like the next
 _FOLLOWER_EASING_S = 1.0
@@ -61,20 +61,20 @@ class Leader:
         process = hardware.leader_processor(self.device, [joint.key for joint in joints])
         # For a joint that a composite leader does not drive, LeRobot repeats the pose, which is NaN here.
         action = process(hardware.neutral_action(self.device), {joint.key: math.nan for joint in joints})
-        positions = {joint_name(joint.key) for joint in joints if not joint.is_move}
+        positions = {joint_name(joint.key) for joint in joints if not joint.is_delta}
         if action and not positions.issubset(map(joint_name, action)):
             action = hardware.sample_action(self.device) or action
         given = {joint_name(key): key for key in action}
         keys = [given.get(joint_name(joint.key)) for joint in joints]
         driven = [key for key, value in action.items() if not math.isnan(value)]
-        missing = [joint.key for joint, key in zip(joints, keys, strict=True) if not (key or joint.is_move)]
+        missing = [joint.key for joint, key in zip(joints, keys, strict=True) if not (key or joint.is_delta)]
         if missing or set(driven).isdisjoint(keys):
             wanted = ", ".join(missing or [joint.key for joint in joints if joint.key not in driven])
             hint = " For an arm on a base, use --teleop.type=composite." if "x.vel" in names else ""
             gives = driven or "key presses"
             raise InputError(f"{self.name} does not give the robot's {wanted}. It gives {gives}.{hint}")
         # Each of LeRobot's leaders is made for one robot, though others share some of its joints' names.
-        extra = [key for key in driven if key not in keys and (states_a_position(key) or key == "x.vel")]
+        extra = [key for key in driven if key not in keys and (is_position_key(key) or key == "x.vel")]
         if extra and type(self.device).__module__.startswith("lerobot."):
             raise InputError(f"{self.name} is for another robot, which has {', '.join(extra)}.")
         for joint, key in zip(joints, keys, strict=True):
@@ -122,8 +122,7 @@ class LeaderTarget(NamedTuple):
 
 
 class Takeover:
-    """One takeover. A motorised leader first moves to the robot's pose, and then the robot moves to its pose.
-    """
+    """One takeover. A motorised leader moves to the robot's pose, and then the robot follows it."""
 
     def __init__(
         self, leader: Leader, limiter: Limiter, safety: Safety, clock: Clock, is_wanted: Callable[[], bool]
@@ -134,20 +133,20 @@ class Takeover:
         self._clock = clock
         self._is_wanted = is_wanted
         self._robot_keys = [joint.key for joint in limiter.joints]
-        self._is_position = np.array([not joint.is_move for joint in limiter.joints])
+        self._is_position = np.array([not joint.is_delta for joint in limiter.joints])
         self._stale_s = min(safety.robot_timeout_s, max(_STALE_S, _STALE_TICKS / limiter.fps))
         self._robot_pose = np.array(limiter.starts())
-        self._robot_way: list[np.ndarray] | None = None  # offsets from the leader, for the ticks to come
+        self._robot_offsets: list[np.ndarray] | None = None  # offsets from the leader, for the ticks to come
         self._is_followed = False
 
         # The thread's, which the tick only reads.
         self._process = hardware.leader_processor(leader.device, self._robot_keys)
         self._keys: list[str | None] = []
-        self._heard_s = clock.now()
+        self._received_s = clock.now()
         self._latest: np.ndarray | None = None
         self._failures: list[Exception] = []  # in a row
         self._wrong_unit: str | None = None
-        self._leader_way: list[np.ndarray] | None = None  # goals for its motors, the last one first
+        self._leader_goals: list[np.ndarray] | None = None  # goals for its motors, the last one first
         if not isinstance(clock, VirtualClock):
             start_thread(self._poll_while_wanted)
 
@@ -157,7 +156,7 @@ class Takeover:
         failures = list(self._failures)
         # Until it leads the robot holds, and it may be slow to power its motors.
         timeout_s = self._stale_s if self._is_followed else self._safety.robot_timeout_s
-        is_silent = self._clock.now() - self._heard_s > timeout_s
+        is_silent = self._clock.now() - self._received_s > timeout_s
         if failures and (is_silent or len(failures) > self._safety.max_failed_reads):
             return f"{self._leader.name} failed: {failures[-1]!r}."
         return f"{self._leader.name} has not answered for {timeout_s:g} s." if is_silent else self._wrong_unit
@@ -166,33 +165,35 @@ class Takeover:
         """Return this tick's action, or None if the robot should hold."""
         if isinstance(self._clock, VirtualClock):
             self._poll()
-        is_stale = self._clock.now() - self._heard_s > self._stale_s
+        is_stale = self._clock.now() - self._received_s > self._stale_s
         if (action := self._latest) is None or is_stale:
             return None
         self._is_followed = True
-        if self._robot_way is None:
-            self._robot_way = self._way(np.array(self._limiter.starts()) - action, _FOLLOWER_EASING_S)
-        if self._robot_way:
-            return LeaderTarget((action + self._robot_way.pop()) * self._is_position, is_easing=True)
+        if self._robot_offsets is None:
+            self._robot_offsets = self._easing_offsets(
+                np.array(self._limiter.starts()) - action, _FOLLOWER_EASING_S
+            )
+        if self._robot_offsets:
+            return LeaderTarget((action + self._robot_offsets.pop()) * self._is_position, is_easing=True)
         return LeaderTarget(action, is_easing=False)
 
     def restart(self) -> None:
         """Have the robot ease to the leader again, after a break."""
-        self._robot_way = None
+        self._robot_offsets = None
 
     def end(self) -> None:
         """Release the leader on the virtual clock. In real time, its thread does that."""
         if isinstance(self._clock, VirtualClock):
             self._leader.release()
 
-    def _way(self, offset: np.ndarray, least_s: float) -> list[np.ndarray]:
+    def _easing_offsets(self, offset: np.ndarray, min_s: float) -> list[np.ndarray]:
         """Return what is left of the offset at each tick, the last tick first. A short one needs no ticks."""
         offset = np.nan_to_num(offset) * self._is_position
         if (
             np.abs(offset) <= [min(joint.max_step, 2 * joint.tolerance) for joint in self._limiter.joints]
         ).all():
             return []
-        ticks = self._limiter.easing_ticks(offset, least_s)
+        ticks = self._limiter.easing_ticks(offset, min_s)
         return [offset * (1 - eased(tick / ticks)) for tick in range(ticks, 0, -1)]
 
     def _poll_while_wanted(self) -> None:
@@ -211,21 +212,21 @@ class Takeover:
         asked_s = self._clock.now()
         try:
             action = self._read()
-            if self._leader_way is None:
+            if self._leader_goals is None:
                 self._start(action)
-            elif self._leader_way:
-                self._send(self._leader_way[-1])
-                self._leader_way.pop()
+            elif self._leader_goals:
+                self._send(self._leader_goals[-1])
+                self._leader_goals.pop()
             elif self._leader.is_powered:
                 self._leader.device.disable_torque()
                 self._leader.is_powered = False
-            if self._leader_way == [] and not self._leader.is_powered:
+            if self._leader_goals == [] and not self._leader.is_powered:
                 self._latest = action
         except Exception as error:  # a driver raises what it likes
             self._latest = None
             self._failures.append(error)
         else:
-            self._heard_s = asked_s
+            self._received_s = asked_s
             self._failures = []
 
     def _read(self) -> np.ndarray:
@@ -241,12 +242,12 @@ class Takeover:
         if self._wrong_unit:
             return
         goal = np.where(np.isnan(self._robot_pose), action, self._robot_pose)
-        way = self._way(action - goal, _LEADER_EASING_S) if self._leader.is_motorised else []
-        if way:
+        offsets = self._easing_offsets(action - goal, _LEADER_EASING_S) if self._leader.is_motorised else []
+        if offsets:
             self._send(action)  # or its motors would leap to the last goal that they had
             self._leader.is_powered = True
             self._leader.device.enable_torque()
-        self._leader_way = [goal + offset for offset in way]
+        self._leader_goals = [goal + offset for offset in offsets]
 
     def _describe_wrong_unit(self, action: np.ndarray) -> str | None:
         """Describe the mismatch if one arm seems to be in degrees and the other in radians."""

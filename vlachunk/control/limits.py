@@ -18,7 +18,7 @@ _MAX_LEAD_S = 1 / 3  # how far a command may run ahead of a blocked joint, at it
 _MIN_LEAD_STEPS = 3
 _SETTLING_S = 1.5  # after braking, for the joints to come to rest and show their sag
 _MIN_HOMING_S = 2.0
-_HOMING_PATIENCE_S = 1.5  # without getting nearer
+_HOMING_TIMEOUT_S = 1.5  # without getting nearer
 _HOME_TOLERANCES = 1.5
 _HOMING_PROGRESS = 0.25  # in tolerances
 _EASING_SHARE = 0.5  # of the speed limit
@@ -45,7 +45,7 @@ class Limiter:
         self.home = home or positions
         self.fps = binding.fps
         self.joints = tuple(
-            _stretched(joint, positions.get(index), self.home.get(index))
+            _widened(joint, positions.get(index), self.home.get(index))
             for index, joint in enumerate(binding.joints)
         )
         self.pose = Pose(binding, observation)
@@ -53,7 +53,7 @@ class Limiter:
         self.is_restarting = True
         self._clock = clock
         self._lead_steps = max(_MIN_LEAD_STEPS, _MAX_LEAD_S * self.fps)
-        self._moves = [index for index, joint in enumerate(self.joints) if joint.is_move]
+        self._delta_joints = [index for index, joint in enumerate(self.joints) if joint.is_delta]
         self._values = [math.nan] * len(self.joints)  # of the last command
         self._before = self._values  # what stands if that command was lost
         self._was_lost = False
@@ -66,7 +66,7 @@ class Limiter:
     @property
     def is_moving(self) -> bool:
         """Whether the last command has a velocity that is not zero."""
-        return self.last is not None and any(self._values[index] for index in self._moves)
+        return self.last is not None and any(self._values[index] for index in self._delta_joints)
 
     @property
     def trusts_pose(self) -> bool:
@@ -85,13 +85,15 @@ class Limiter:
 
     def take_moved_joints(self) -> list[int]:
         """Return the joints that have moved since the last call, and `BASE` if a velocity is in force."""
-        is_driven = any(abs(self._values[index]) > self.joints[index].tolerance for index in self._moves)
+        is_driven = any(
+            abs(self._values[index]) > self.joints[index].tolerance for index in self._delta_joints
+        )
         return self.pose.take_moved_joints() + ([BASE] if is_driven else [])
 
-    def inherit(self, standing: np.ndarray) -> None:
+    def inherit(self, command_in_force: np.ndarray) -> None:
         """Take over an earlier episode's command, whose velocities are still in force."""
         measured = {index: tracker.position for index, tracker in self.pose.trackers.items()}
-        self._set_last([measured.get(index, value) for index, value in enumerate(standing.tolist())])
+        self._set_last([measured.get(index, value) for index, value in enumerate(command_in_force.tolist())])
 
     def restart(self) -> None:
         """Note a break in the motion."""
@@ -125,7 +127,7 @@ class Limiter:
             low, high = joint.leader_range if is_leader else (joint.low, joint.high)
             name, end = ("lowest", low) if value - low < high - value else ("highest", high)
             limit = f"its {name} value, {end:.3g}, which comes from {joint.describe_range_origin(end)}"
-        elif joint.crawls:
+        elif joint.has_fallback_limit:
             return (
                 f"Nothing states the unit or range of {key}, so its step is limited to {joint.max_step:.3g}. "
                 "Give --max-step, or `Safety(max_step=...)`."
@@ -159,9 +161,9 @@ class Limiter:
         self._has_braked |= values != self._values
         if is_displaced and values == self._values and not (self.is_moving or self._was_lost):
             return None
-        return self._command(self._without_moves(values), values)
+        return self._command(self._with_zero_deltas(values), values)
 
-    def way_home(self) -> Iterator[np.ndarray]:
+    def homing_commands(self) -> Iterator[np.ndarray]:
         """Yield a command for each tick, until the robot is measured at home or stops getting nearer."""
         start = np.array(self.starts())
         if np.isnan(start).any() or not (self._home_command(start) - start).any():
@@ -169,7 +171,7 @@ class Limiter:
         ticks = self.easing_ticks(self._home_command(start) - start, _MIN_HOMING_S)
         tick = waited = 0
         nearest = math.inf
-        while waited < _HOMING_PATIENCE_S * self.fps:
+        while waited < _HOMING_TIMEOUT_S * self.fps:
             distance = self.pose.distance_from(self.home)
             if tick == ticks and self.is_home:
                 return
@@ -181,10 +183,10 @@ class Limiter:
             target = start + (self._home_command(start) - start) * eased(tick / ticks)
             yield self.follow(target.tolist()).command
 
-    def easing_ticks(self, way: np.ndarray, least_s: float) -> int:
+    def easing_ticks(self, distance: np.ndarray, min_s: float) -> int:
         """Return the ticks that keep a motion by `distance` [joints] well within the speed limits."""
-        least_ticks = max(abs(far) / joint.max_step for far, joint in zip(way, self.joints, strict=True))
-        return math.ceil(max(least_s * self.fps, least_ticks * _EASED_PEAK_SPEED / _EASING_SHARE))
+        min_ticks = max(abs(far) / joint.max_step for far, joint in zip(distance, self.joints, strict=True))
+        return math.ceil(max(min_s * self.fps, min_ticks * _EASED_PEAK_SPEED / _EASING_SHARE))
 
     def confirm(self, executed: list[float]) -> None:
         """Note what the robot's driver made of the last command."""
@@ -194,7 +196,7 @@ class Limiter:
     def lose(self) -> None:
         """Note that the last command may be lost. Positions count as unchanged, and velocities as sent."""
         doubtful = [
-            (last or before) if joint.is_move else last if math.isnan(before) else before
+            (last or before) if joint.is_delta else last if math.isnan(before) else before
             for joint, last, before in zip(self.joints, self._values, self._before, strict=True)
         ]
         self._set_last(doubtful)
@@ -203,11 +205,13 @@ class Limiter:
     def starts(self) -> list[float]:
         """Return what each joint's next step counts from. It is NaN if nothing says."""
         if not self.is_restarting:
-            return self._without_moves(self._values)
+            return self._with_zero_deltas(self._values)
         trackers = self.pose.trackers
         moved = [index for index, tracker in trackers.items() if tracker.has_moved or self.last is None]
         now_s = self._clock.now()
-        return self._without_moves(self._holding({index: trackers[index].estimate(now_s) for index in moved}))
+        return self._with_zero_deltas(
+            self._holding({index: trackers[index].estimate(now_s) for index in moved})
+        )
 
     def _holding(self, positions: dict[int, float]) -> list[float]:
         """Return the last command, changed to hold these joints at these positions."""
@@ -236,16 +240,16 @@ class Limiter:
             high = max(min(high, tracker.reading + self._lead_steps * step), origin)
         return min(max(target, low), high)
 
-    def _without_moves(self, values: list[float]) -> list[float]:
+    def _with_zero_deltas(self, values: list[float]) -> list[float]:
         values = list(values)
-        for index in self._moves:
+        for index in self._delta_joints:
             values[index] = 0.0
         return values
 
     def _command(self, values: list[float], origins: list[float]) -> np.ndarray:
         self._was_lost = False
         self._before = list(origins)
-        for index in self._moves:
+        for index in self._delta_joints:
             self._before[index] = 0.0 if self.last is None else self._values[index]
         return self.last if values == self._values and self.last is not None else self._set_last(values)
 
@@ -273,11 +277,11 @@ def _within_given_range(joint: Joint, value: float) -> float:
     return min(max(value, joint.low), joint.high) if joint.has_given_range else value
 
 
-def _stretched(joint: Joint, start: float | None, home: float | None) -> Joint:
+def _widened(joint: Joint, start: float | None, home: float | None) -> Joint:
     """Widen a range that the user did not give, so that the robot can stay where it starts, and go home."""
     if joint.has_given_range:
         return joint
-    rests = [0.0] if joint.is_move else [position for position in (start, home) if position is not None]
+    rests = [0.0] if joint.is_delta else [position for position in (start, home) if position is not None]
     low, high = joint.leader_range
     leader_range = min([low, *rests]), max([high, *rests])
     low, high = min([joint.low, *rests]), max([joint.high, *rests])

@@ -102,7 +102,7 @@ class Error:
         return cls(message_id, wrapped)
 
     @property
-    def is_passing(self) -> bool:
+    def is_transient(self) -> bool:
         """Whether the robot should hold and ask again."""
         return isinstance(self.error, ChunkError)
 

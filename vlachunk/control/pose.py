@@ -18,8 +18,7 @@ class JointTracker:
     """Follows one measured joint. Values are in the robot's unit."""
 
     def __init__(self, joint: Joint, position: float, time_s: float, fps: float, is_exact: bool) -> None:
-        """Start at `position`. Every reading is believed if it `is_exact`, or the joint has no speed limit.
-        """
+        """Start at `position`. Every reading is believed if `is_exact`, or if there is no speed limit."""
         self.joint = joint
         self.position = position  # the last reading that was believed
         self.reading = position  # the last one of all
@@ -99,17 +98,17 @@ class JointTracker:
     def estimate(self, now_s: float) -> float:
         """Return where the joint is by now, if it has gone on towards its command since it was measured."""
         position = self.position
-        way = self.command - self.sag - position
+        remaining = self.command - self.sag - position
         age_s = now_s - self._believed_s
-        is_on_its_way = not self.is_at_rest and way * self._velocity > 0
+        is_approaching = not self.is_at_rest and remaining * self._velocity > 0
         is_blocked = self.is_at_rest and self.is_far_behind
-        is_unknown = age_s > DOUBT_S and not (is_on_its_way or is_blocked)  # so its command is safest
-        if not math.isnan(way) and (is_unknown or (self.has_moved and not self._has_lagged)):
-            return position + way
-        if way * (self.reading - position) > 0 and abs(self.reading - position) <= self.joint.max_step:
+        is_unknown = age_s > DOUBT_S and not (is_approaching or is_blocked)  # so its command is safest
+        if not math.isnan(remaining) and (is_unknown or (self.has_moved and not self._has_lagged)):
+            return position + remaining
+        if remaining * (self.reading - position) > 0 and abs(self.reading - position) <= self.joint.max_step:
             return self.reading  # it has just set off, so that this reading is not yet believed
-        covered = min(abs(way), abs(self._velocity) * age_s) if is_on_its_way else 0.0
-        return position + math.copysign(covered, way)
+        covered = min(abs(remaining), abs(self._velocity) * age_s) if is_approaching else 0.0
+        return position + math.copysign(covered, remaining)
 
     def holding_command(self, position: float) -> float:
         """Return the command that keeps the joint at this position.

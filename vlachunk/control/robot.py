@@ -18,7 +18,7 @@ from vlachunk.control.limits import Limiter
 from vlachunk.control.safety import Safety
 from vlachunk.control.tick import STALL_S, Decision
 from vlachunk.errors import RobotError
-from vlachunk.hardware import PASSING_ERRORS, Robot, always_cuts_torque, keeping_torque
+from vlachunk.hardware import TRANSIENT_ERRORS, Robot, always_cuts_torque, keeping_torque
 from vlachunk.observations import finite_array
 from vlachunk.types import Reading
 
@@ -44,7 +44,7 @@ class GuardedRobot:
         self._is_virtual = isinstance(clock, VirtualClock)
         self._dry_run = dry_run
         self._has_read = False
-        self._unrested: Limiter | None = None  # set for as long as the robot may be moving by itself
+        self._moving_limiter: Limiter | None = None  # set for as long as the robot may be moving by itself
         self._commanded_s = math.inf
         self._calling = RLock()
         # Each is taken by one thread only, so that another can finish a stop that is stuck.
@@ -55,11 +55,11 @@ class GuardedRobot:
     @property
     def returns_home(self) -> bool:
         wanted = self._safety.return_to_start
-        return self.will_disconnect and self._binding.robot.is_lerobots if wanted is None else wanted
+        return self.will_disconnect and self._binding.robot.is_lerobot_robot if wanted is None else wanted
 
     def connect(self) -> None:
         binding = self._binding
-        can_run_away = binding.robot.holds_itself or any(joint.is_move for joint in binding.joints)
+        can_run_away = binding.robot.has_hold_method or any(joint.is_delta for joint in binding.joints)
         if can_run_away and not binding.robot.is_simulated and not self._is_virtual:
             start_thread(self._rest_when_ticks_stop)
         if not self._robot.is_connected:
@@ -82,33 +82,32 @@ class GuardedRobot:
         if self.is_stopped:
             raise RobotError("The robot has been stopped.")
         if decision.command is not None and not self._dry_run:
-            self.is_away |= decision.moves
-            self._write(decision.command, decision.moves, limiter)
+            self.is_away |= decision.is_motion
+            self._write(decision.command, decision.is_motion, limiter)
 
     def brake(self, limiter: Limiter) -> None:
         """Have `rest` stop the joints that are still on their way to the last command."""
         last = limiter.last
         limiter.restart()
-        if not (self._unrested or self._dry_run or self._binding.robot.is_simulated):
+        if not (self._moving_limiter or self._dry_run or self._binding.robot.is_simulated):
             limiter.hold()
-            self._unrested = None if limiter.last is last else limiter
+            self._moving_limiter = None if limiter.last is last else limiter
 
     def rest(self) -> None:
         """Hold the robot, if it may be moving by itself."""
-        limiter = self._unrested
+        limiter = self._moving_limiter
         if limiter is None:
             return
         try:
             for _ in range(self._safety.max_failed_reads):
-                with suppress(*PASSING_ERRORS):
+                with suppress(*TRANSIENT_ERRORS):
                     return self._write_hold(limiter)
             self._write_hold(limiter)
         finally:
-            self._unrested = None
+            self._moving_limiter = None
 
     def stop(self) -> None:
-        """Hold and disconnect the robot. A failed step does not skip the next, and the first error is raised.
-        """
+        """Hold and disconnect the robot. Every step is tried, and then the first error is raised."""
         self.is_stopped = True
         self._ended.set()
         if self._rescued:
@@ -117,13 +116,15 @@ class GuardedRobot:
 
     def _rest_when_ticks_stop(self) -> None:
         """Zero any velocity if the ticks stop, as they do when the user's own code blocks."""
-        patience_s = 1 / self._binding.fps + STALL_S
+        timeout_s = 1 / self._binding.fps + STALL_S
         while not self._ended.wait(_POLL_S):
-            if self._unrested and self._calling.acquire(blocking=False):
+            if self._moving_limiter and self._calling.acquire(blocking=False):
                 try:
-                    if (limiter := self._unrested) and self._clock.now() - self._commanded_s > patience_s:
+                    if (
+                        limiter := self._moving_limiter
+                    ) and self._clock.now() - self._commanded_s > timeout_s:
                         self._write_hold(limiter)
-                        self._unrested = None
+                        self._moving_limiter = None
                 except Exception as error:  # it is tried again
                     notify(f"The ticks have stopped, and so must the robot, but: {error!r}")
                 finally:
@@ -163,29 +164,31 @@ class GuardedRobot:
 
     def _write_hold(self, limiter: Limiter) -> None:
         command = limiter.hold()
-        if command is not None or self._binding.robot.holds_itself:
+        if command is not None or self._binding.robot.has_hold_method:
             self._write(limiter.last if command is None else command, False, limiter)
 
-    def _write(self, action: np.ndarray | None, moves: bool, limiter: Limiter) -> None:
+    def _write(self, action: np.ndarray | None, is_motion: bool, limiter: Limiter) -> None:
         assert action is not None
         keys = self._binding.action_keys
-        holds_itself = self._binding.robot.holds_itself
+        has_hold_method = self._binding.robot.has_hold_method
         command = dict(zip(keys, action.tolist(), strict=True))
-        is_restless = holds_itself or limiter.is_moving
+        keeps_moving = has_hold_method or limiter.is_moving
         robot: Any = self._robot
         with self._watching("send_action"):
             self._commanded_s = self._clock.now()
-            if is_restless:
-                self._unrested = limiter  # even if the call fails, the robot may have it
+            if keeps_moving:
+                self._moving_limiter = limiter  # even if the call fails, the robot may have it
             try:
-                executed = robot.hold() if holds_itself and not moves else robot.send_action(dict(command))
+                executed = (
+                    robot.hold() if has_hold_method and not is_motion else robot.send_action(dict(command))
+                )
             except BaseException:
                 limiter.lose()
                 raise
         if isinstance(executed, Mapping):
             values = [executed.get(key, command[key]) for key in keys]
             limiter.confirm(finite_array("The executed action", values, keys, rows=False).tolist())
-        self._unrested = limiter if is_restless else None
+        self._moving_limiter = limiter if keeps_moving else None
 
     @contextmanager
     def _watching(self, call: str, timeouts: float = 1) -> Iterator[None]:

@@ -30,13 +30,13 @@ from vlachunk.control.messages import (
 )
 from vlachunk.errors import InputError, PolicyError
 from vlachunk.files import Json
-from vlachunk.spec import MOST_CHUNK_STEPS, PolicySpec
+from vlachunk.spec import MAX_CHUNK_STEPS, PolicySpec
 from vlachunk.types import Chunk, Observation, Policy
 
 _ROUNDING_S = 1e-9
 _POLL_S = 0.1
 READY_TIMEOUT_S = 600.0  # long enough to download and load a model
-_MOST_REQUESTS = 7
+_MAX_REQUESTS = 7
 _STUCK_CALL_TIMEOUT_S = 2.0
 _closed_threads: dict[Thread, object] = {}  # that may still be in a call, and the object that they call
 _TIMING_S = 2.0
@@ -132,7 +132,10 @@ class _UserSession(Session):
         stream = getattr(self._policy, "stream", None)
         method = stream or self._policy.predict
         parameters = inspect.signature(method).parameters.values()
-        is_taken = any(each.name == "committed" or each.kind is each.VAR_KEYWORD for each in parameters)
+        is_taken = any(
+            parameter.name == "committed" or parameter.kind is parameter.VAR_KEYWORD
+            for parameter in parameters
+        )
         result = method(observation, task, **({"committed": committed} if is_taken else {}))
         chunk = None
         for chunk in map(_as_chunk, result if stream else [result]):
@@ -144,7 +147,7 @@ class _UserSession(Session):
 
     def predict_batch(self, observations: Sequence[Observation], tasks: Sequence[str]) -> list[Chunk]:
         chunks = self._policy.predict_batch(observations, tasks)
-        return [replace(_as_chunk(each), complete=True) for each in chunks]
+        return [replace(_as_chunk(chunk), complete=True) for chunk in chunks]
 
     def reset(self) -> None:
         self._policy.reset()
@@ -196,8 +199,8 @@ def serve(policy: BasePolicy, messages: SimpleQueue[Message | None], reply: Call
     while (message := messages.get()) is not None:
         if isinstance(message, Request) and not messages.empty():
             continue
-        for each in respond(policy, message):
-            reply(each)
+        for response in respond(policy, message):
+            reply(response)
             if not messages.empty():
                 break
 
@@ -242,7 +245,7 @@ class InlineRunner:
     def receive(self, timeout_s: float = 0.0) -> Reply | None:
         reply = self._next
         # A crash is never held back, or a newer message could hide it. Nor is a reply outside a run.
-        is_timed = isinstance(reply, ChunkUpdate) or (isinstance(reply, Error) and reply.is_passing)
+        is_timed = isinstance(reply, ChunkUpdate) or (isinstance(reply, Error) and reply.is_transient)
         if is_timed and not timeout_s and self._busy_until_s > self._clock.now() + _ROUNDING_S:
             return None
         self._compute_next()
@@ -254,8 +257,7 @@ class InlineRunner:
         self._policy.assume_cost(None)
 
     def _restart_depth(self, message: Message) -> None:
-        """Forget what dynamic depth has learnt, so that an episode repeats on any machine and in any order.
-        """
+        """Forget what dynamic depth has learnt, so that an episode repeats on any machine, in any order."""
         if isinstance(message, Reset):
             self._policy.assume_cost(self._clock.relative_pass_cost)
 
@@ -319,11 +321,9 @@ class ThreadRunner(QueueRunner):
 def time_request(runner: Runner, ids: Iterator[int], spec: PolicySpec, task: str) -> list[ChunkUpdate]:
     """Time a few requests, and return the deliveries of the median one. It may raise a ChunkError."""
     answers: list[list[ChunkUpdate]] = []
-    while len(answers) < _MOST_REQUESTS and sum(each[-1].inference_s for each in answers) < _TIMING_S:
+    while len(answers) < _MAX_REQUESTS and sum(updates[-1].inference_s for updates in answers) < _TIMING_S:
         # It says how far the robot has come, as the control loop does, or an ensemble would give one row.
-        request = Request(
-            next(ids), spec.stand_in_observation(), task, executed=len(answers) * MOST_CHUNK_STEPS
-        )
+        request = Request(next(ids), spec.dummy_observation(), task, executed=len(answers) * MAX_CHUNK_STEPS)
         runner.send(request)
         deliveries: list[ChunkUpdate] = []
         answers.append(deliveries)
@@ -331,8 +331,8 @@ def time_request(runner: Runner, ids: Iterator[int], spec: PolicySpec, task: str
             if isinstance(reply := await_reply(runner, request.id), ChunkUpdate):
                 deliveries.append(reply)
     # A robot must also outlast the chunks that are not drafted.
-    answers = [each for each in answers if not each[-1].chunk.drafted] or answers
-    return sorted(answers, key=lambda each: each[-1].inference_s)[len(answers) // 2]
+    answers = [updates for updates in answers if not updates[-1].chunk.drafted] or answers
+    return sorted(answers, key=lambda updates: updates[-1].inference_s)[len(answers) // 2]
 
 
 def describe_keeping_up(deliveries: Sequence[ChunkUpdate], fps: float, max_age_s: float) -> str:
@@ -340,8 +340,8 @@ def describe_keeping_up(deliveries: Sequence[ChunkUpdate], fps: float, max_age_s
     seconds = deliveries[-1].inference_s
     steps = len(deliveries[-1].chunk.actions)
     facts = f"a chunk of {steps} steps takes {1000 * seconds:.0f} ms, and lasts {1000 * steps / fps:.0f} ms"
-    usable_rows = [min(len(each.chunk.actions), max_age_s * fps) for each in deliveries]
-    waited_ticks = [math.ceil(each.inference_s * fps) for each in deliveries]
+    usable_rows = [min(len(delivery.chunk.actions), max_age_s * fps) for delivery in deliveries]
+    waited_ticks = [math.ceil(delivery.inference_s * fps) for delivery in deliveries]
     if any(2 * ticks <= rows for ticks, rows in zip(waited_ticks, usable_rows, strict=True)):
         return f"This machine keeps up at {fps:g} Hz: {facts}."
     expires = deliveries[0].inference_s >= max_age_s

@@ -8,10 +8,10 @@ from numbers import Integral
 import numpy as np
 
 from vlachunk.errors import InputError, is_number, require_positive, require_type
-from vlachunk.spec import MAX_FPS, SAME_RATE, USUAL_RATE_HZ, PolicySpec, joint_name
+from vlachunk.spec import DEFAULT_RATE_HZ, MAX_FPS, RATE_TOLERANCE, PolicySpec, joint_name
 
-_USUAL_MAX_AGE_S = 5.0
-_USUAL_POLICY_TIMEOUT_S = 10.0
+_DEFAULT_MAX_AGE_S = 5.0
+_DEFAULT_POLICY_TIMEOUT_S = 10.0
 _SWITCHES = (
     "return_to_start",
     "keep_torque",
@@ -69,11 +69,13 @@ class Safety:
                 raise InputError(f"{what} names {', '.join(sorted(repeated))} twice.")
 
     def choose_rate(self, fps: float | None, policy: PolicySpec) -> float:
-        fps = policy.rate_hz or USUAL_RATE_HZ if fps is None else fps
+        fps = policy.rate_hz or DEFAULT_RATE_HZ if fps is None else fps
         require_positive("fps", fps)
         if fps > MAX_FPS:
             raise InputError(f"fps is {fps}; the limit is {MAX_FPS}.")
-        if self.refuse_untrained_rate and not math.isclose(policy.rate_hz or fps, fps, rel_tol=SAME_RATE):
+        if self.refuse_untrained_rate and not math.isclose(
+            policy.rate_hz or fps, fps, rel_tol=RATE_TOLERANCE
+        ):
             raise InputError(
                 f"The policy was trained at {policy.rate_hz:g} Hz, so at {fps:g} Hz it would move at another "
                 "speed. To run it so, pass --force, or `Safety(refuse_untrained_rate=False)`."
@@ -92,13 +94,13 @@ class Timeouts:
         self.is_provisional = safety.max_age_s is None
         self._safety = safety
         self._fps = fps
-        self._least_age_s = max(_USUAL_MAX_AGE_S, _AGE_MARGIN * policy.replan_ticks / fps)
+        self._min_age_s = max(_DEFAULT_MAX_AGE_S, _AGE_MARGIN * policy.replan_ticks / fps)
         self.adapt(0.0, 0)
 
     def adapt(self, inference_s: float, rows: int) -> None:
         """Allow for a chunk of so many rows that took this long."""
-        needed_s = _AGE_MARGIN * inference_s + min(rows / self._fps, self._least_age_s)
-        self.max_age_s = self._safety.max_age_s or max(self._least_age_s, needed_s)
+        needed_s = _AGE_MARGIN * inference_s + min(rows / self._fps, self._min_age_s)
+        self.max_age_s = self._safety.max_age_s or max(self._min_age_s, needed_s)
         self.policy_s = self._safety.policy_timeout_s or max(
-            _USUAL_POLICY_TIMEOUT_S, _TIMEOUT_MARGIN * inference_s
+            _DEFAULT_POLICY_TIMEOUT_S, _TIMEOUT_MARGIN * inference_s
         )

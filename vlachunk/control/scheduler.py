@@ -16,20 +16,20 @@ from vlachunk.control.safety import Timeouts
 from vlachunk.control.trace import RunReport, Seam
 from vlachunk.errors import InputError, policy_logger
 from vlachunk.observations import finite_array, read_only
-from vlachunk.spec import MOST_CHUNK_STEPS
+from vlachunk.spec import MAX_CHUNK_STEPS
 from vlachunk.types import Chunk, ChunkRow, Observation
 
 MODES = ("async", "sync")
 _LATENCY_SAMPLES = 3
-_MOST_TICKS_BEHIND = 256  # that an observation's stamp is lined up over
+_MAX_TICKS_BEHIND = 256  # that an observation's stamp is lined up over
 
 
 @dataclass(frozen=True)
 class ReplanRules:
     replan_ticks: int
     timeouts: Timeouts
-    stops_to_think: bool = False  # the robot runs a whole chunk, then holds until all of the next has come
-    most_rows: int | None = None  # of a chunk that are run
+    is_synchronous: bool = False  # the robot runs a whole chunk, then holds until all of the next has come
+    max_rows: int | None = None  # of a chunk that are run
 
 
 class RequestStamp(NamedTuple):
@@ -71,7 +71,7 @@ class Timeline:
 
     def expire(self, oldest_s: float) -> None:
         """Drop the chunks whose observations were taken before this time."""
-        self._chunks = {stamp: each for stamp, each in self._chunks.items() if stamp.time_s >= oldest_s}
+        self._chunks = {stamp: chunk for stamp, chunk in self._chunks.items() if stamp.time_s >= oldest_s}
 
     def lead_of(self, stamp: RequestStamp) -> int:
         rows = len(self._chunks[stamp][0]) if stamp in self._chunks else 0
@@ -98,7 +98,7 @@ class Timeline:
 
     def advance(self) -> None:
         self.executed += 1
-        self._chunks = {stamp: each for stamp, each in self._chunks.items() if self.lead_of(stamp)}
+        self._chunks = {stamp: chunk for stamp, chunk in self._chunks.items() if self.lead_of(stamp)}
 
 
 class ChunkSource(Protocol):
@@ -150,7 +150,7 @@ class PolicySource:
         if self.newest is None:
             return True
         lead = self.timeline.lead
-        if self.rules.stops_to_think:
+        if self.rules.is_synchronous:
             return not (self.is_in_flight or lead)
         latency = self.latency_ticks
         is_stale = self.report.ticks - self.newest.tick >= self.rules.replan_ticks
@@ -200,7 +200,7 @@ class PolicySource:
             return None
         if (actions := self.check(stamp, reply)) is None or isinstance(reply, Error):
             return None
-        if self.rules.stops_to_think and not reply.chunk.complete:
+        if self.rules.is_synchronous and not reply.chunk.complete:
             return None
         if (timeouts := self.rules.timeouts).is_provisional:
             # A slow first answer may have compiled something, so it only sets the limit for the next.
@@ -215,8 +215,8 @@ class PolicySource:
 
     def splice(self, actions: np.ndarray, reply: ChunkUpdate) -> None:
         assert self.newest
-        self.timeline.splice(self.newest, actions[: self.rules.most_rows], reply.chunk)
-        if self._outlasts_half_a_chunk and not self.rules.stops_to_think and reply.chunk.verdict != "passed":
+        self.timeline.splice(self.newest, actions[: self.rules.max_rows], reply.chunk)
+        if self._outlasts_half_a_chunk and not self.rules.is_synchronous and reply.chunk.verdict != "passed":
             self.warn("Inference outlasts half a chunk, so the robot holds between chunks.")
 
     def check(self, stamp: RequestStamp, reply: ChunkUpdate | Error) -> np.ndarray | None:
@@ -273,7 +273,7 @@ class ChunkScheduler:
         self._policy = policy
         self._source = source
         self._ids = ids
-        self._taken: deque[tuple[float, np.ndarray]] = deque(maxlen=_MOST_TICKS_BEHIND)  # when, and what
+        self._taken: deque[tuple[float, np.ndarray]] = deque(maxlen=_MAX_TICKS_BEHIND)  # when, and what
         self._reset_id: int | None = None  # until the policy has answered it
         self._running: RequestStamp | None = None
 
@@ -319,7 +319,7 @@ class ChunkScheduler:
     def drop(self) -> None:
         """Forget every action that is queued or on its way. A request is then due at once."""
         self.timeline.clear()
-        self.timeline.executed += MOST_CHUNK_STEPS  # so that no policy blends the old plan into the new
+        self.timeline.executed += MAX_CHUNK_STEPS  # so that no policy blends the old plan into the new
         self._taken.clear()
         self._source.drop()
 
@@ -333,7 +333,7 @@ class ChunkScheduler:
         """Pass what has arrived to the source, and yield what it accepted."""
         self._source.expire()
         while (reply := self._policy.runner.receive()) is not None:
-            if isinstance(reply, Error) and not reply.is_passing:
+            if isinstance(reply, Error) and not reply.is_transient:
                 raise reply.error
             if reply.id == self._reset_id:
                 self._reset_id = None

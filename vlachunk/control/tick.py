@@ -43,11 +43,11 @@ class Decision(NamedTuple):
     step: Step | None = None
     hold: Hold | None = None
     limited_by: Mapping[str, str] = MappingProxyType({})
-    led: np.ndarray | None = None  # the leader's action, or one that eases to it
+    leader_action: np.ndarray | None = None  # the leader's action, or one that eases to it
 
     @property
-    def moves(self) -> bool:
-        return self.hold in (None, Hold.HOMING) or self.led is not None
+    def is_motion(self) -> bool:
+        return self.hold in (None, Hold.HOMING) or self.leader_action is not None
 
 
 @dataclass(eq=False)
@@ -70,7 +70,7 @@ class TickLoop:
         self.is_ending = False  # the episode is over, so the policy is no longer asked
         self.orders = self._operator.orders  # as last followed
         self._mode = self.orders.mode  # which the episode's end overrides
-        self._way_home: Iterator[np.ndarray] | None = None
+        self._homing_commands: Iterator[np.ndarray] | None = None
         self._takeover: Takeover | None = None
         self._has_led = False  # in this takeover
         self._is_new_task = not self._scheduler.is_ready
@@ -85,7 +85,7 @@ class TickLoop:
         self._failed_reads = 0  # in a row, like the next two
         self._lost_commands = 0
         self._starved_ticks = 0
-        self._fed_s = self._started_s = self._clock.now()
+        self._last_action_s = self._started_s = self._clock.now()
         self._alive_s = math.inf  # when the loop was last seen to run
 
     @property
@@ -146,8 +146,8 @@ class TickLoop:
         if limiter is None or (is_pose_stale and not limiter.is_moving):
             return Decision(None, hold=cause or Hold.STARVED)
         if cause is Hold.HOMING:
-            self._way_home = self._way_home or limiter.way_home()
-            if (command := next(self._way_home, None)) is not None:
+            self._homing_commands = self._homing_commands or limiter.homing_commands()
+            if (command := next(self._homing_commands, None)) is not None:
                 return Decision(command, hold=Hold.HOMING)
             self._end_homing(limiter)
             cause = Hold.PAUSED
@@ -181,7 +181,7 @@ class TickLoop:
             limited=bool(decision.limited_by),
             task=self.task,
             state=self._state,
-            proposed=step.action if step else decision.led,
+            proposed=step.action if step else decision.leader_action,
             sent=decision.command,
             limited_by=decision.limited_by,
             hold=decision.hold,
@@ -189,7 +189,7 @@ class TickLoop:
             limits=self.limiter.joints if self.limiter else None,
             seam=step.seam if step else None,
             drafted=bool(step and step.chunk.drafted),
-            intervention=decision.led is not None and decision.hold is None,
+            intervention=decision.leader_action is not None and decision.hold is None,
         )
         self._deliveries = []
         self._state = None
@@ -208,7 +208,7 @@ class TickLoop:
             or (self._is_new_task and self._scheduler.is_ready)
         ):
             self._starved_ticks = 0
-            self._fed_s = now_s
+            self._last_action_s = now_s
         self._is_new_task &= not self._scheduler.is_ready
         self._starved_ticks += tick.starved
         timeout_s = self._timeouts.policy_s
@@ -216,7 +216,7 @@ class TickLoop:
             timeout_s = max(timeout_s * _FIRST_ACTION_TIMEOUTS, self.binding.policy.start_timeout_s)
         if self._is_new_task:  # a new wording may load an encoder
             timeout_s = max(timeout_s, READY_TIMEOUT_S)
-        if min(self._starved_ticks / fps, now_s - self._fed_s + 1 / fps) <= timeout_s:
+        if min(self._starved_ticks / fps, now_s - self._last_action_s + 1 / fps) <= timeout_s:
             return
         if self._frozen:
             raise RobotError(f"The camera {self._frozen[0]!r} stayed frozen for {timeout_s:g} s.")
@@ -234,7 +234,7 @@ class TickLoop:
         self._mode = Mode.HOMING if may_go_home and last.mode in (Mode.RUNNING, Mode.HOMING) else Mode.PAUSED
         self.is_ending = True
         self._end_takeover()
-        self._break_off()
+        self._drop_plan()
 
     @property
     def _was_paused(self) -> bool:
@@ -308,7 +308,7 @@ class TickLoop:
         if self.is_ending:
             if is_interrupted and (orders.is_stopped or orders.mode is not Mode.HOMING):
                 self._mode = Mode.PAUSED
-                self._break_off()
+                self._drop_plan()
             return
         self._mode = Mode.PAUSED if orders.is_stopped else orders.mode
         task = task if orders.task is None else orders.task
@@ -317,7 +317,7 @@ class TickLoop:
         if is_interrupted or task != self.task:
             self._is_new_task |= task != self.task
             self.task = task
-            self._break_off()
+            self._drop_plan()
             self._scheduler.restart(task)
 
     def _end_takeover(self) -> None:
@@ -337,14 +337,14 @@ class TickLoop:
         self.limiter.pose.is_fresh = False
         self.report.stalls += 1
         self.report.warn(f"The loop stood still for {stood_s:.1f} s, so its plan was dropped.", "stall")
-        self._break_off()
+        self._drop_plan()
         return True
 
-    def _break_off(self) -> None:
+    def _drop_plan(self) -> None:
         """Drop the plan, so that the next motion starts from a new observation and the measured pose."""
         self._history.clear()
         self._scheduler.drop()
-        self._way_home = None
+        self._homing_commands = None
         if self.limiter:
             self.limiter.restart()
         if self._takeover:
@@ -385,7 +385,7 @@ class TickLoop:
             self._untrusted_s = None
             if limiter.last is None and now_s - self._started_s < 2 * DOUBT_S:  # the first reading was wrong
                 self.limiter = self._start(observation)
-                self._break_off()
+                self._drop_plan()
             return
         if self._untrusted_s is None or self._mode is Mode.PAUSED:
             self._untrusted_s = now_s
@@ -397,7 +397,7 @@ class TickLoop:
                 f"The reading of {leap}, which no command explains, and stayed. Check its sensor."
             )
         self.report.warn(f"The reading of {leap}, so the robot held.", "wrong reading")
-        self._break_off()
+        self._drop_plan()
 
     def _watch_cameras(self, limiter: Limiter, observation: RobotObservation) -> None:
         self._watched_s = self._clock.now()
@@ -409,5 +409,5 @@ class TickLoop:
             self.report.warn(f"The camera {key!r} has repeated one frame for {FROZEN_S:g} s.")
         if self._safety.hold_on_frozen_camera:
             if frozen and not self._frozen:
-                self._break_off()
+                self._drop_plan()
             self._frozen = frozen

@@ -29,16 +29,16 @@ from vlachunk.spec import joint_name
 from vlachunk.types import Reading
 
 LAST_TICKS = 60
-MOST_SAMPLES = 2**20  # ticks. Past that, the older half goes, so that a day's run fits in memory
-_MOST_WARNINGS = 100
+MAX_SAMPLES = 2**20  # ticks. Past that, the older half goes, so that a day's run fits in memory
+_MAX_WARNINGS = 100
 TRACE_FORMAT = "vlachunk.trace"
 TRACE_VERSION = 1
 TRACE_FILE = "trace.jsonl"
 RUNS_FOLDER = "runs"
 _SYNC_S = 1.0
 _FLUSH_TIMEOUT_S = 60.0
-_PATIENCE_S = 5.0  # with a disk that refuses
-_MOST_WAITING = 100_000  # ticks, should the disk stall
+_TIMEOUT_S = 5.0  # with a disk that refuses
+_MAX_WAITING = 100_000  # ticks, should the disk stall
 
 
 class Hold(StrEnum):
@@ -134,7 +134,7 @@ class RunReport:
     refusals: int = 0
     takeovers: int = 0  # in which the leader got the robot
     intervention_ticks: int = 0
-    _warned_of: set[str] = field(default_factory=set, repr=False)
+    _warned_topics: set[str] = field(default_factory=set, repr=False)
     _rounds_counted: int = field(default=0, repr=False)  # of the newest chunk
     _newest_id: int | None = field(default=None, repr=False)
 
@@ -145,8 +145,8 @@ class RunReport:
 
     def warn(self, message: str, topic: str | None = None, log: Logger = logger) -> None:
         """Log and store a warning once for each `topic`, which defaults to the message."""
-        if (topic := topic or message) not in self._warned_of and len(self.warnings) < _MOST_WARNINGS:
-            self._warned_of.add(topic)
+        if (topic := topic or message) not in self._warned_topics and len(self.warnings) < _MAX_WARNINGS:
+            self._warned_topics.add(topic)
             self.warnings.append(message)
             notify(message, log)
 
@@ -174,15 +174,15 @@ class RunReport:
             self.chunk_s[-1] = delivery.inference_s
             self.chunk_passes[-1] = delivery.chunk.passes
             self.chunk_rows[-1] = len(delivery.chunk.actions)
-            for each in delivery.chunk.rounds[self._rounds_counted :]:
-                self.drafted += each.drafted
-                self.accepted += each.accepted
+            for verified in delivery.chunk.rounds[self._rounds_counted :]:
+                self.drafted += verified.drafted
+                self.accepted += verified.accepted
                 self._rounds_counted += 1
                 if delivery.chunk.verdict:
                     self.audits += 1
-                    self.refusals += not each.accepted
-        if len(self.lateness_s) > MOST_SAMPLES:
-            for samples in (each for each in vars(self).values() if isinstance(each, array)):
+                    self.refusals += not verified.accepted
+        if len(self.lateness_s) > MAX_SAMPLES:
+            for samples in (value for value in vars(self).values() if isinstance(value, array)):
                 del samples[: len(samples) // 2]
 
 
@@ -243,7 +243,7 @@ class Trace:
             "joints": list(map(joint_name, binding.action_keys)),
             "settings": self._settings,
             "state_joints": list(map(joint_name, state_keys)),
-            "differences": [joint_name(joint.key) for joint in binding.joints if joint.is_move],
+            "differences": [joint_name(joint.key) for joint in binding.joints if joint.is_delta],
             "fps": binding.fps,
             "weights": identity,
             "safety": vars(safety),
@@ -262,9 +262,9 @@ class Trace:
         """Raise a WriteError if the disk has stalled or been full for too long."""
         if error := self._jobs.error:
             raise WriteError(f"Cannot write the trace {self.path}: {error!r}.") from error
-        if self._jobs.backlog > _MOST_WAITING:
+        if self._jobs.backlog > _MAX_WAITING:
             raise WriteError(f"Cannot write the trace {self.path}: the disk has stalled.")
-        if time.monotonic() - self._file.failing_since_s > _PATIENCE_S:
+        if time.monotonic() - self._file.failing_since_s > _TIMEOUT_S:
             raise WriteError(f"Cannot write the trace {self.path}: {self._file.failure}.")
 
     def flush(self) -> None:
@@ -290,16 +290,16 @@ class _TraceFile:
         self._header = header
         self._labels = labels
         self._ticks = 0
-        self._said: Json = {}
+        self._last_written: Json = {}
 
     def add(self, tick: Tick) -> None:
         line = self._labels | {"tick": self._ticks} | _describe_tick(tick)
         self._ticks += 1
-        if self._said.get("task") != tick.task:
+        if self._last_written.get("task") != tick.task:
             line["task"] = tick.task
-        if tick.limits and self._said.get("limits") is not tick.limits:
+        if tick.limits and self._last_written.get("limits") is not tick.limits:
             line["limits"] = _describe_limits(tick.limits)
-        self._said = {"task": tick.task, "limits": tick.limits}
+        self._last_written = {"task": tick.task, "limits": tick.limits}
         self._add_line(line)
 
     def add_fault(self, fault: str) -> None:
@@ -346,7 +346,7 @@ class _TraceFile:
         started_s = self._first.get("wall_time_s")
         date = started_s and datetime.fromtimestamp(started_s).astimezone().isoformat(timespec="seconds")
         header = self._header | {"date": date, "limits": self._first.get("limits")}
-        self._unwritten[:0] = json.dumps(_plain(header)).encode() + b"\n"
+        self._unwritten[:0] = json.dumps(_to_json(header)).encode() + b"\n"
         return file
 
 
@@ -371,38 +371,40 @@ def _describe_tick(tick: Tick) -> Json:
         "row": tick.row,
         **({"drafted": True} if tick.drafted else {}),
         **({"intervention": True} if tick.intervention else {}),
-        **({"seam": _plain(tick.seam._asdict())} if tick.seam else {}),
+        **({"seam": _to_json(tick.seam._asdict())} if tick.seam else {}),
         "observation_age_s": tick.observation_age_s,
         "lead": tick.lead,
         "deliveries": [
-            {"request": each.id, "inference_s": each.inference_s, "rows": len(each.chunk.actions)}
-            | ({"verdict": verdict} if (verdict := each.chunk.verdict) else {})
-            for each in tick.deliveries
+            {"request": delivery.id, "inference_s": delivery.inference_s, "rows": len(delivery.chunk.actions)}
+            | ({"verdict": verdict} if (verdict := delivery.chunk.verdict) else {})
+            for delivery in tick.deliveries
         ],
         "chunks": [
             {
-                "request": each.id,
-                "inference_s": each.inference_s,
-                "rounds": list(map(asdict, each.chunk.rounds)),
+                "request": delivery.id,
+                "inference_s": delivery.inference_s,
+                "rounds": list(map(asdict, delivery.chunk.rounds)),
             }
-            for each in tick.deliveries
-            if each.chunk.complete
+            for delivery in tick.deliveries
+            if delivery.chunk.complete
         ],
     }
 
 
 def _describe_limits(joints: Iterable[Joint]) -> Json:
     names = ("low", "high", "max_step")
-    return {joint_name(each.key): {name: _plain(getattr(each, name)) for name in names} for each in joints}
+    return {
+        joint_name(joint.key): {name: _to_json(getattr(joint, name)) for name in names} for joint in joints
+    }
 
 
-def _plain(value: object) -> Any:
+def _to_json(value: object) -> Any:
     """Convert a value to strict JSON, with null for an infinite number."""
     value = value.tolist() if isinstance(value, np.ndarray | np.generic) else value
     if isinstance(value, Mapping):
-        return {str(key): _plain(each) for key, each in value.items()}
+        return {str(key): _to_json(item) for key, item in value.items()}
     if isinstance(value, float):
         return value if math.isfinite(value) else None
     if isinstance(value, Iterable) and not isinstance(value, str):
-        return list(map(_plain, value))
+        return list(map(_to_json, value))
     return value if isinstance(value, str | int | None) else str(value)

@@ -42,7 +42,7 @@ type Spread = tuple[float | None, float | None, float | None]
 _MARKERS = "sDo^v<>P"
 _WIDE = (8.6, 4.4)
 _NARROW = (5.4, 3.9)
-_MOST_TICKS = 14
+_MAX_TICKS = 14
 _WIDEST_LINEAR_RATIO = 20
 
 
@@ -110,12 +110,12 @@ def compute_chart(results: Results) -> str | None:
     with _chart(_WIDE) as (axes, svg):
         lines = {}
         for index, (mode, conditions) in enumerate(_by_mode(results).items()):
-            each = conditions[0]
-            look = _look(index, conditions)
-            if each["compute_ms_per_action"] and (rate := each["success_rate"]) is not None:
-                look |= {"marker": look["marker"] or "o", "linestyle": "none", "markersize": 7}
-                ends = [[abs(end - rate)] for end in each["success_interval"]]
-                bars = axes.errorbar(each["compute_ms_per_action"], rate, ends, capsize=3, **look)
+            fastest = conditions[0]
+            style = _line_style(index, conditions)
+            if fastest["compute_ms_per_action"] and (rate := fastest["success_rate"]) is not None:
+                style |= {"marker": style["marker"] or "o", "linestyle": "none", "markersize": 7}
+                ends = [[abs(end - rate)] for end in fastest["success_interval"]]
+                bars = axes.errorbar(fastest["compute_ms_per_action"], rate, ends, capsize=3, **style)
                 lines[mode] = bars.lines[0]
         axes.set(xscale="log", ylim=(-0.02, 1.02), ylabel="success, with 95% intervals")
         axes.set_xlabel("simulated compute for each executed action, ms")
@@ -133,12 +133,14 @@ def acceptance_chart(results: Results) -> str | None:
         lines = {}
         for index, (mode, conditions) in enumerate(_by_mode(results).items()):
             kept, judged = np.zeros((2, len(results["acceptance"]["by_step"])))
-            for acceptance in (each["acceptance"] for each in conditions):
+            for acceptance in (condition["acceptance"] for condition in conditions):
                 for step, count in enumerate(acceptance["judged_by_step"]):
                     judged[step] += count
                     kept[step] += count * (acceptance["by_step"][step] or 0)
             if len(steps := np.flatnonzero(judged)):
-                (lines[mode],) = axes.plot(steps + 1, kept[steps] / judged[steps], **_look(index, conditions))
+                (lines[mode],) = axes.plot(
+                    steps + 1, kept[steps] / judged[steps], **_line_style(index, conditions)
+                )
         axes.set(xlabel="step of the chunk", ylabel="hit rate of the draft")
         axes.xaxis.set_major_locator(MaxNLocator(integer=True))
         axes.yaxis.set_major_formatter(PercentFormatter(1))
@@ -170,38 +172,37 @@ def _draw(
     spread: Callable[[ConditionSummary], Spread],
     legend: bool = True,
 ) -> Any:
-    """Draw a line for each mode against the latency, or a row if there is one latency. Return the value axis.
-    """
+    """Draw each mode against the latency, or as a row if there is one latency. Return the value axis."""
     latencies = _latencies(results)
     modes = _by_mode(results)
     lines = {}
     for index, (mode, conditions) in enumerate(modes.items()):
-        look = _look(index, conditions)
-        values, lows, highs = np.array([spread(each) for each in conditions], float).T
+        style = _line_style(index, conditions)
+        values, lows, highs = np.array([spread(condition) for condition in conditions], float).T
         costs = list(map(latency_of, conditions))
         if latencies[1:] and conditions[1:]:
-            axes.fill_between(costs, lows, highs, color=look["color"], alpha=0.13, linewidth=0)
-            (lines[mode],) = axes.plot(costs, values, **look)
+            axes.fill_between(costs, lows, highs, color=style["color"], alpha=0.13, linewidth=0)
+            (lines[mode],) = axes.plot(costs, values, **style)
             continue
-        look |= {"marker": look["marker"] or "o", "linestyle": "none", "markersize": 6}
+        style |= {"marker": style["marker"] or "o", "linestyle": "none", "markersize": 6}
         ends = np.abs([values - lows, highs - values])
         if latencies[1:]:
-            lines[mode] = axes.errorbar(costs, values, yerr=ends, capsize=3, **look).lines[0]
+            lines[mode] = axes.errorbar(costs, values, yerr=ends, capsize=3, **style).lines[0]
         else:
-            axes.errorbar(values, [index], xerr=ends, capsize=3, **look)
+            axes.errorbar(values, [index], xerr=ends, capsize=3, **style)
     if not latencies[1:]:
         axes.set_yticks(range(len(modes)), [_wrapped(mode) for mode in modes])
         axes.set(xlabel=label, ylim=(len(modes) - 0.5, -0.5))
         return axes.xaxis
-    least = min(filter(None, latencies))
+    lowest = min(filter(None, latencies))
     if latencies[0]:
         axes.set_xscale("log")
     else:
-        axes.set_xscale("symlog", linthresh=least, linscale=0.25)
-    ticks = latencies[:: -(-len(latencies) // _MOST_TICKS)]
-    axes.set_xticks(ticks, [f"{each:.3g}" for each in ticks])
+        axes.set_xscale("symlog", linthresh=lowest, linscale=0.25)
+    ticks = latencies[:: -(-len(latencies) // _MAX_TICKS)]
+    axes.set_xticks(ticks, [f"{tick:.3g}" for tick in ticks])
     axes.xaxis.set_minor_locator(NullLocator())
-    limits = (0.9 * latencies[0] or -least / 8, 1.1 * latencies[-1])
+    limits = (0.9 * latencies[0] or -lowest / 8, 1.1 * latencies[-1])
     axes.set(xlabel=f"latency of a {latency_unit(results)}, ms", ylabel=label, xlim=limits)
     if legend:
         _legend(axes, lines)
@@ -219,15 +220,15 @@ def _legend(axes: Axes, lines: Json) -> None:
     axes.legend(lines.values(), names, loc="center left", bbox_to_anchor=(1.01, 0.5), labelspacing=0.9)
 
 
-def _look(index: int, conditions: list[ConditionSummary]) -> Json:
-    look = {"color": COLORS[index % len(COLORS)], "marker": _MARKERS[index % len(_MARKERS)], "markersize": 4}
-    return look | ({"marker": "", "linestyle": "--"} if conditions[0]["decoding"] == "draft" else {})
+def _line_style(index: int, conditions: list[ConditionSummary]) -> Json:
+    style = {"color": COLORS[index % len(COLORS)], "marker": _MARKERS[index % len(_MARKERS)], "markersize": 4}
+    return style | ({"marker": "", "linestyle": "--"} if conditions[0]["decoding"] == "draft" else {})
 
 
 def _by_mode(results: Results) -> dict[str, list[ConditionSummary]]:
     modes = defaultdict(list)
-    for each in results["conditions"]:
-        modes[each["mode"]].append(each)
+    for condition in results["conditions"]:
+        modes[condition["mode"]].append(condition)
     return modes
 
 

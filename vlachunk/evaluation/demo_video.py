@@ -27,7 +27,7 @@ _STRIP = 54
 _BOTTOM = 88
 _TICK_WIDTH = 1.5
 _TOKEN_WIDTH = 5
-_LEAST_WIDTH = 900
+_MIN_WIDTH = 900
 _BACKGROUND, _TEXT, _DIM = "#14171c", "#f2f4f7", "#9aa3b0"
 _DRAFTED, _RECYCLED, _REJECTED, _UNAIDED = "#3ecf7a", "#3aa7d9", "#ff5a4f", "#6b7482"
 _LEGEND = {
@@ -52,7 +52,7 @@ class RecordedEpisode:
     pictures: list[Picture]  # at each tick, then at the end
 
 
-def record_episode(trial: Trial, seed: int, most_ticks: float) -> RecordedEpisode:
+def record_episode(trial: Trial, seed: int, max_ticks: float) -> RecordedEpisode:
     ticks: list[Tick] = []
     pictures = []
 
@@ -60,7 +60,7 @@ def record_episode(trial: Trial, seed: int, most_ticks: float) -> RecordedEpisod
         ticks.append(tick)
         pictures.append(trial.simulation.picture())
 
-    result = trial.run(seed, until=lambda: len(ticks) >= most_ticks, on_tick=keep)
+    result = trial.run(seed, until=lambda: len(ticks) >= max_ticks, on_tick=keep)
     return RecordedEpisode(result, ticks, [*pictures, trial.simulation.picture()])
 
 
@@ -81,17 +81,19 @@ def write_video(recordings: Mapping[str, Sequence[RecordedEpisode]], path: Path)
 
 def token_colors(chunk: Chunk) -> list[str]:
     colors = []
-    for index, each in enumerate(chunk.rounds):
+    for index, verified in enumerate(chunk.rounds):
         kept = _RECYCLED if index else _DRAFTED
-        colors += [kept] * each.accepted + [_REJECTED if each.accepted < each.drafted else _UNAIDED]
+        colors += [kept] * verified.accepted + [
+            _REJECTED if verified.accepted < verified.drafted else _UNAIDED
+        ]
     return colors
 
 
 def _episode_frames(episode: Mapping[str, RecordedEpisode]) -> Iterator[Image.Image]:
-    width = max(_LEAST_WIDTH, len(episode) * (_VIEW_WIDTH + _GAP) + _GAP)
-    reports = [each.result.report for each in episode.values()]
-    has_drivers = any(each.drafted_ticks or each.audits for each in reports)
-    legend = _DRIVERS if has_drivers else _LEGEND if any(each.drafted for each in reports) else {}
+    width = max(_MIN_WIDTH, len(episode) * (_VIEW_WIDTH + _GAP) + _GAP)
+    reports = [recording.result.report for recording in episode.values()]
+    has_drivers = any(report.drafted_ticks or report.audits for report in reports)
+    legend = _DRIVERS if has_drivers else _LEGEND if any(report.drafted for report in reports) else {}
     frame = Image.new("RGB", (width, _TOP + _VIEW_HEIGHT + _BOTTOM), _BACKGROUND)
     draw = ImageDraw.Draw(frame)
     task = textwrap.shorten(next(iter(episode.values())).result.task, 90)
@@ -136,8 +138,8 @@ def _panel(
     if has_drivers:
         _draw_drivers(draw, ticks, top=_CAPTION + _VIEW_HEIGHT + 8)
         return panel
-    latest = list({each.id: each for tick in ticks for each in tick.deliveries}.values())
-    if ended := [each for each in latest if each.chunk.complete or each is not latest[-1]]:
+    latest = list({update.id: update for tick in ticks for update in tick.deliveries}.values())
+    if ended := [update for update in latest if update.chunk.complete or update is not latest[-1]]:
         _draw_tokens(draw, ended[-1], top=_CAPTION + _VIEW_HEIGHT + 8)
     return panel
 
@@ -146,7 +148,7 @@ def _draw_drivers(draw: ImageDraw.ImageDraw, ticks: Sequence[Tick], top: int) ->
     """Draw a stripe for each of the latest ticks."""
     for index, tick in enumerate(ticks[-int(_VIEW_WIDTH / _TICK_WIDTH) :]):
         color = _UNAIDED if tick.hold else _DRAFTED if tick.drafted else _RECYCLED
-        is_refusal = any(each.chunk.verdict == "refused" for each in tick.deliveries)
+        is_refusal = any(update.chunk.verdict == "refused" for update in tick.deliveries)
         box = index * _TICK_WIDTH, top, (index + 1) * _TICK_WIDTH, top + 18
         draw.rectangle(box, _REJECTED if is_refusal else color)
 

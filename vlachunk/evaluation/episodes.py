@@ -36,7 +36,9 @@ type Record = Json
 """An episode, as the journal stores it."""
 
 # Slowness is what is being measured, so it must show as a failure, and not end the episode as a fault.
-_PATIENT = replace(SCENE_SAFETY, max_age_s=math.inf, policy_timeout_s=math.inf, robot_timeout_s=math.inf)
+_UNLIMITED_SAFETY = replace(
+    SCENE_SAFETY, max_age_s=math.inf, policy_timeout_s=math.inf, robot_timeout_s=math.inf
+)
 _MAX_ERROR_CHARS = 2000
 
 
@@ -56,8 +58,7 @@ class EpisodeRunner:
     def __init__(
         self, executor: Executor, spec: PolicySpec, simulation: SimulatedRobot | None, task: str | None = None
     ) -> None:
-        """Run episodes on an executor. `simulation` is None for a real robot. `task` overrides the scene's.
-        """
+        """Run episodes on an executor. `simulation` is None for a real robot. `task` overrides its task."""
         self.executor = executor
         self._spec = spec
         self._simulation = simulation
@@ -142,8 +143,8 @@ class Trial(EpisodeRunner):
         suite: Suite,
         cost: PassCost | MeasuredCost,
         *,
-        safety: Safety = _PATIENT,
-        own_robot: Callable[[Clock], SimulatedRobot | None] = lambda _: None,
+        safety: Safety = _UNLIMITED_SAFETY,
+        custom_robot: Callable[[Clock], SimulatedRobot | None] = lambda _: None,
         trace: Trace | None = None,
     ) -> None:
         """Use the first of the `suite`'s executors. `custom_robot` may replace the environment."""
@@ -152,7 +153,7 @@ class Trial(EpisodeRunner):
         safety = replace(safety, differences=suite.differences)
         naming = suite.action_names, suite.rename_map
         self.robot = GymRobot(env, policy.spec, clock, suite.fps, suite.max_ticks, *naming, safety)
-        self.simulation = robot = own_robot(clock) or self.robot
+        self.simulation = robot = custom_robot(clock) or self.robot
         is_slowed = cost.pass_ms + cost.chunk_ms if isinstance(cost, PassCost) else cost.scale
         executor = Executor(
             Delayed(policy, cost) if suite.clock == "wall" and is_slowed else policy,
@@ -194,7 +195,7 @@ class Trial(EpisodeRunner):
             "starved_ticks": report.starved_ticks,
             "seconds": len(robot.actions) / robot.fps,
             "actions_sha256": hashlib.sha256(actions).hexdigest()[:16],
-            "roughness": roughness(np.array(robot.actions), list(robot.action_features), robot.is_move),
+            "roughness": roughness(np.array(robot.actions), list(robot.action_features), robot.is_delta),
             "lossy": report.lossy,
             "warnings": report.warnings + by_order,
             "tallies": tally.finish(report),

@@ -117,16 +117,16 @@ class SharedCall:
             self._changed.notify_all()
 
     def _answer(self, members: list[int]) -> None:
-        observations = [self._asked[each][0] for each in members]
-        tasks = [self._asked[each][1] for each in members]
+        observations = [self._asked[member][0] for member in members]
+        tasks = [self._asked[member][1] for member in members]
         try:
             self._answers.update(zip(members, self._policy.predict_batch(observations, tasks), strict=True))
         except BaseException as error:  # even an exit, or the other episodes would wait for ever
             if len(members) == 1:
                 self._answers[members[0]] = Error.of(None, error).error
                 return
-            for each in members:  # one by one, so that only the episode at fault ends
-                self._answer([each])
+            for member in members:  # one by one, so that only the episode at fault ends
+                self._answer([member])
 
 
 @dataclass
@@ -208,7 +208,7 @@ class JobRunner:
                 return self._episode(condition, member, label, self._members[index][1], seeds[index])
 
         running = [self._members[index][0].submit(run_member, index) for index in range(len(seeds))]
-        return [each.result() for each in running]
+        return [future.result() for future in running]
 
     def _episode(
         self, condition: Condition, policy: Policy, label: str, envs: _Last[gym.Env], seed: int
@@ -228,8 +228,11 @@ class JobRunner:
 
     def _trial(self, condition: Condition, policy: Policy, env: gym.Env) -> Trial:
         suite = self._plan.suite
-        own = {"executor": [condition.executor], "replan_ticks": condition.replan_ticks or suite.replan_ticks}
-        return Trial(policy, env, suite.model_copy(update=own), self._plan.cost(condition))
+        changes = {
+            "executor": [condition.executor],
+            "replan_ticks": condition.replan_ticks or suite.replan_ticks,
+        }
+        return Trial(policy, env, suite.model_copy(update=changes), self._plan.cost(condition))
 
     def _film(self, label: str, episode: Record) -> bytes | None:
         try:
@@ -242,7 +245,7 @@ class JobRunner:
         description = self._plan.policies[condition.policy]
         if "object" in description:
             return as_policy(self._policies[condition.policy])
-        build = partial(build_policy, description, condition.decoding, condition.own_settings)
+        build = partial(build_policy, description, condition.decoding, condition.variant_settings)
         return self._policy.get(condition.decoder, build)
 
     def _env_for(self, label: str, envs: _Last[gym.Env], renders: bool = False) -> gym.Env:

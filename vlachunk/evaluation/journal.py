@@ -15,7 +15,15 @@ from vlachunk.errors import InputError
 from vlachunk.evaluation.episodes import Record
 from vlachunk.evaluation.plan import Plan
 from vlachunk.evaluation.suite import HOW_TO_RUN
-from vlachunk.files import LEFTOVER, Json, atomic_file, is_same_digest, make_folder, remove_own, writing
+from vlachunk.files import (
+    PARTIAL_NAME,
+    Json,
+    atomic_file,
+    is_same_digest,
+    make_folder,
+    remove_matching,
+    writing,
+)
 from vlachunk.spec import REPLAN_TICKS
 
 JOURNAL = "episodes.jsonl"
@@ -47,8 +55,7 @@ _BY_LABEL = ("weights", "policy options", "environments", "costs")
 
 
 class Journal:
-    """The file of episodes. Only their offsets are kept in memory, and a later line replaces an earlier one.
-    """
+    """The file of episodes. Only their offsets are kept in memory. A later line replaces an earlier one."""
 
     def __init__(self, file: IO[bytes], places: Sequence[int]) -> None:
         """Read the file. `places` has each condition's index in the file, which may hold other conditions."""
@@ -91,7 +98,8 @@ class Journal:
 
 
 def video_name(place: int, env: str, seed: int) -> str:
-    return f"{VIDEOS}/{place}-{''.join(each if each.isalnum() else '_' for each in env[-80:])}-{seed}.webm"
+    name = "".join(character if character.isalnum() else "_" for character in env[-80:])
+    return f"{VIDEOS}/{place}-{name}-{seed}.webm"
 
 
 def require_resumable(out: Path, identity: Identity, overwrite: bool) -> Identity:
@@ -103,7 +111,7 @@ def require_resumable(out: Path, identity: Identity, overwrite: bool) -> Identit
         return identity
     if not (out / JOURNAL).exists():
         names = (path.name for path in out.iterdir())
-        if not overwrite and any(name != _LOCK and not re.fullmatch(LEFTOVER, name) for name in names):
+        if not overwrite and any(name != _LOCK and not re.fullmatch(PARTIAL_NAME, name) for name in names):
             raise InputError(f"{out} is not empty, and holds no evaluation to resume. {REMEDY}")
         _require_nothing_in_the_way(out)
     if overwrite or not (out / JOURNAL).exists():
@@ -112,7 +120,7 @@ def require_resumable(out: Path, identity: Identity, overwrite: bool) -> Identit
         with (out / JOURNAL).open("rb") as file:
             header = json.loads(file.readline())
         if all(header[key] == value for key, value in _HEADER.items()):
-            return grown(header["run"], identity)
+            return merge_identities(header["run"], identity)
     except InputError as error:
         raise InputError(f"{out} holds another run: {error} {REMEDY}") from error
     except (ValueError, KeyError, TypeError, AttributeError):
@@ -131,14 +139,16 @@ def open_journal(out: Path, identity: Identity, overwrite: bool) -> Iterator[Jou
     try:
         whole = require_resumable(out, identity, overwrite)
         for folder in (out, out / VIDEOS):
-            remove_own(folder, LEFTOVER)
+            remove_matching(folder, PARTIAL_NAME)
         if overwrite:
             _clear(out)
         header = json.dumps(_HEADER | {"run": whole}).encode() + b"\n"
         _write_header(path, header, keeps_episodes=not overwrite)
         with path.open("rb+") as file:
             file.readline()
-            yield Journal(file, [whole["conditions"].index(each) for each in identity["conditions"]])
+            yield Journal(
+                file, [whole["conditions"].index(condition) for condition in identity["conditions"]]
+            )
     finally:
         lock.release()
 
@@ -193,24 +203,24 @@ def with_stored_precisions(plan: Plan, out: Path) -> Plan:
 
 def identity_of(plan: Plan) -> Identity:
     """Return everything that an episode depends on, except the simulator's version."""
-    weights = {label: each.get("fingerprint") or each for label, each in plan.policies.items()}
+    weights = {label: policy.get("fingerprint") or policy for label, policy in plan.policies.items()}
     options = {
-        label: {key: value for key, value in each.get("arguments", {}).items() if key != "source"}
-        for label, each in plan.policies.items()
+        label: {key: value for key, value in policy.get("arguments", {}).items() if key != "source"}
+        for label, policy in plan.policies.items()
     }
-    for label, each in plan.policies.items():
-        if not plan.suite.replan_ticks and each.get("replan_ticks", REPLAN_TICKS) != REPLAN_TICKS:
-            options[label]["replan_ticks"] = each["replan_ticks"]
+    for label, policy in plan.policies.items():
+        if not plan.suite.replan_ticks and policy.get("replan_ticks", REPLAN_TICKS) != REPLAN_TICKS:
+            options[label]["replan_ticks"] = policy["replan_ticks"]
     identity = plan.suite.model_dump(mode="json", exclude=set(HOW_TO_RUN)) | {
         "dtype": plan.suite.dtype or "float32",  # as stored runs have it; each policy's own is in its options
         "replan_ticks": plan.suite.replan_ticks or REPLAN_TICKS,  # likewise
-        "conditions": [each.model_dump(exclude_defaults=True) for each in plan.conditions],
+        "conditions": [condition.model_dump(exclude_defaults=True) for condition in plan.conditions],
         "weights": weights,
         "policy options": options,
         "environments": plan.envs,
         "costs": plan.profiles,
     }
-    relaxed = {each.policy for each in plan.conditions if each.decoding == "relaxed"}
+    relaxed = {condition.policy for condition in plan.conditions if condition.decoding == "relaxed"}
     if relaxed & set(plan.labels_with("audits")):
         identity[_AUDITS] = True
     if plan.labels_with("denoises"):
@@ -220,12 +230,16 @@ def identity_of(plan: Plan) -> Identity:
     return json.loads(json.dumps(identity))
 
 
-def grown(stored: Identity, asked: Identity) -> Identity:
+def merge_identities(stored: Identity, asked: Identity) -> Identity:
     """Return the identity of a folder that holds both runs. Stored conditions keep their indices."""
-    relaxes = [any(each["decoding"] == "relaxed" for each in one["conditions"]) for one in (stored, asked)]
+    relaxes = [
+        any(condition["decoding"] == "relaxed" for condition in one["conditions"]) for one in (stored, asked)
+    ]
     if all(relaxes) and _AUDITS in asked.keys() - stored.keys():
         raise InputError("its relaxed episodes are from a release that checked drafts in another way.")
-    if _STEPS in asked.keys() - stored.keys() and any(each["pass_ms"] for each in stored["conditions"]):
+    if _STEPS in asked.keys() - stored.keys() and any(
+        condition["pass_ms"] for condition in stored["conditions"]
+    ):
         raise InputError(
             "its episodes are from a release that charged all of a denoiser's steps as one pass."
         )
@@ -234,7 +248,7 @@ def grown(stored: Identity, asked: Identity) -> Identity:
     stored = _with_named_decodings(stored, asked)
     if not all(relaxes):  # a tolerance changes only relaxed episodes
         source = stored if relaxes[0] else asked
-        stored, asked = (_with_tolerance_of(source, each) for each in (stored, asked))
+        stored, asked = (_with_tolerance_of(source, identity) for identity in (stored, asked))
     for options in (*stored["policy options"].values(), *asked["policy options"].values()):
         options.pop("plugin", None)  # which says only whether the caller had imported LeRobot
     for key, value in asked.items():
@@ -246,7 +260,7 @@ def grown(stored: Identity, asked: Identity) -> Identity:
             key in stored or not key.endswith(" version")
         ):
             _require_same(key, stored.get(key), value)
-    added = [each for each in asked["conditions"] if each not in stored["conditions"]]
+    added = [condition for condition in asked["conditions"] if condition not in stored["conditions"]]
     labelled = {key: stored[key] | asked[key] for key in _BY_LABEL}
     return stored | asked | labelled | {"conditions": stored["conditions"] + added}
 
@@ -271,13 +285,15 @@ def _with_named_decodings(stored: Identity, asked: Identity) -> Identity:
 
 def _with_tolerance_of(source: Identity, identity: Identity) -> Identity:
     options = dict(identity["policy options"])
-    for label, each in options.items():
-        if each:
-            options[label] = each | {"tolerance": source["policy options"].get(label, each).get("tolerance")}
+    for label, arguments in options.items():
+        if arguments:
+            options[label] = arguments | {
+                "tolerance": source["policy options"].get(label, arguments).get("tolerance")
+            }
     return identity | {"tolerance": source["tolerance"], "policy options": options}
 
 
 def _require_same(what: str, stored: object, asked: object) -> None:
     if stored != asked:
-        was, now = (json.dumps(each)[:200] for each in (stored, asked))
+        was, now = (json.dumps(value)[:200] for value in (stored, asked))
         raise InputError(f"its {what} is {was}, not {now}.")

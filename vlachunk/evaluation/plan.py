@@ -16,7 +16,14 @@ from gymnasium.envs.registration import EnvSpec
 from vlachunk.control.clocks import MeasuredCost, PassCost
 from vlachunk.control.runners import BasePolicy, as_policy
 from vlachunk.errors import CheckpointError, InputError, require_choice
-from vlachunk.evaluation.suite import MAX_EPISODES, OWN_SETTINGS, Exclusion, Suite, Tolerance, read_profile
+from vlachunk.evaluation.suite import (
+    MAX_EPISODES,
+    VARIANT_SETTINGS,
+    Exclusion,
+    Suite,
+    Tolerance,
+    read_profile,
+)
 from vlachunk.files import Json, bundled
 from vlachunk.policies.loading import LoadedPolicy, OpenedPolicy, open_policy
 from vlachunk.settings import Settings
@@ -48,8 +55,8 @@ class Condition(Settings):
     replan_ticks: int | None = None
 
     @property
-    def own_settings(self) -> dict[str, float]:
-        return {name: value for name in OWN_SETTINGS if (value := getattr(self, name)) is not None}
+    def variant_settings(self) -> dict[str, float]:
+        return {name: value for name in VARIANT_SETTINGS if (value := getattr(self, name)) is not None}
 
     @property
     def has_lossy_settings(self) -> bool:
@@ -94,7 +101,9 @@ class Plan(Settings):
         return MeasuredCost(**self.profiles[source]) if source else None
 
     def labels_with(self, key: str) -> list[str]:
-        return [label for label, each in (*self.policies.items(), *self.envs.items()) if key in each]
+        return [
+            label for label, description in (*self.policies.items(), *self.envs.items()) if key in description
+        ]
 
 
 def by_label(given: Any) -> Json:
@@ -104,9 +113,9 @@ def by_label(given: Any) -> Json:
     if isinstance(given, Mapping):
         return dict(given)
     labelled: Json = {}
-    for each in given if isinstance(given, list | tuple) else [given]:
-        label = label_of(each)
-        labelled[f"{label} {len(labelled) + 1}" if label in labelled and not is_name(each) else label] = each
+    for item in given if isinstance(given, list | tuple) else [given]:
+        label = label_of(item)
+        labelled[f"{label} {len(labelled) + 1}" if label in labelled and not is_name(item) else label] = item
     return labelled
 
 
@@ -134,7 +143,9 @@ def make_plan(suite: Suite, policies: Mapping[str, Any], envs: Mapping[str, Any]
     for exclusion in suite.exclude or ():
         for label in exclusion.policy or ():
             require_choice("policy in exclude", label, described)
-    conditions = tuple(each for each in crossed if not any(map(each.matches, suite.exclude or ())))
+    conditions = tuple(
+        condition for condition in crossed if not any(map(condition.matches, suite.exclude or ()))
+    )
     if not 0 < len(conditions) <= _MAX_CONDITIONS:
         raise InputError(f"The suite has {len(conditions)} conditions, and needs 1 to {_MAX_CONDITIONS}.")
     plan = Plan(suite=suite, conditions=conditions, policies=described, envs=scenes, profiles=profiles)
@@ -148,7 +159,7 @@ def _variants(suite: Suite, policy: Json) -> list[Json]:
         offered = [variant for variant in suite.variants if variant.decoding in policy["decodings"]]
         if offered:
             return [variant.model_dump() for variant in dict.fromkeys(offered)]
-    return [{"decoding": each} for each in policy.get("decodings", [None])]
+    return [{"decoding": decoding} for decoding in policy.get("decodings", [None])]
 
 
 def _require_decodings(suite: Suite, policies: Sequence[Json]) -> None:
@@ -162,7 +173,7 @@ def _require_decodings(suite: Suite, policies: Sequence[Json]) -> None:
         raise InputError(
             "No policy here has decodings to vary, so leave out variants, flow_steps and blend_ticks."
         )
-    if suite.overrides and not any("arguments" in each for each in policies):
+    if suite.overrides and not any("arguments" in policy for policy in policies):
         raise InputError("No policy here is a checkpoint, so leave out the --policy.* settings.")
     for name in ("tolerance", "refresh"):
         if getattr(suite, name) is not None and "relaxed" not in decodings:
@@ -219,7 +230,7 @@ def describe_policy(given: Any, suite: Suite) -> Description:
 
 
 def build_policy(
-    description: Description, decoding: str | None, own: Mapping[str, float] | None = None
+    description: Description, decoding: str | None, variant: Mapping[str, float] | None = None
 ) -> BasePolicy:
     """Build a policy from its description. `variant` holds a variant's settings."""
     if "factory" in description:
@@ -232,7 +243,7 @@ def build_policy(
     arguments = description["arguments"] | {"decoding": decoding or "exact"}
     if decoding != "relaxed":
         arguments |= {"tolerance": None, "refresh": None}
-    arguments |= {name: value for name, value in (own or {}).items() if name != "replan_ticks"}
+    arguments |= {name: value for name, value in (variant or {}).items() if name != "replan_ticks"}
     policy = open_policy(**arguments)
     if policy.fingerprint != description["fingerprint"]:
         raise CheckpointError(

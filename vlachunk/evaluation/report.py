@@ -13,7 +13,7 @@ from vlachunk.evaluation.results import Results, has_reward, latency_of, latency
 from vlachunk.files import Json
 from vlachunk.tables import Table, format_number
 
-_MOST_ERRORS = 50
+_MAX_ERRORS = 50
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 
 
@@ -30,7 +30,7 @@ def write_report(results: Results, folder: Path) -> None:
         "roughness": charts.band_chart(results, "roughness", "roughness") if is_rough else None,
         "acceptance": charts.acceptance_chart(results),
     }
-    names = [condition_name(results, each) for each in results["conditions"]]
+    names = [condition_name(results, condition) for condition in results["conditions"]]
     page = render(
         "report.html.jinja",
         results=results,
@@ -46,7 +46,7 @@ def write_report(results: Results, folder: Path) -> None:
         slowest=slowest_pass_table(results),
         comparisons=comparisons_table(results),
         videos=[(video, (folder / video["file"]).read_bytes()) for video in results["videos"]],
-        errors=[each for each in results["episodes"] if each["error"]][:_MOST_ERRORS],
+        errors=[episode for episode in results["episodes"] if episode["error"]][:_MAX_ERRORS],
         settings={
             key: _shown(value) for key, value in results["settings"].items() if value not in (None, {})
         },
@@ -64,7 +64,7 @@ def _shown(value: object) -> str:
     if isinstance(value, list):
         return ", ".join(map(_shown, value))
     if isinstance(value, dict):
-        return f"({'; '.join(f'{key}: {_shown(each)}' for key, each in value.items() if each is not None)})"
+        return f"({'; '.join(f'{key}: {_shown(item)}' for key, item in value.items() if item is not None)})"
     return f"{value:g}" if isinstance(value, float) else str(value)
 
 
@@ -81,32 +81,38 @@ def describe_time(results: Results) -> str:
 def conditions_table(results: Results) -> Table:
     rewards = ["avg_max_reward", "avg_sum_reward"] if has_reward(results) else []
     return Table.of(
-        _success_cells(results, each)
+        _success_cells(results, condition)
         | {
-            "95% interval": describe_interval(each["success_interval"]),
-            **{name: format_number(each[name], 3) for name in rewards},
-            "roughness": "-" if (rough := each["roughness"]["p50"]) is None else f"{rough:.3g}",
-            "errors": str(each["errors"]),
-            "s to success": format_number(each["seconds_to_success"]["p50"], 2),
-            "latency p50/p99 ms": "/".join(format_number(each["latency_ms"][p], 0) for p in ("p50", "p99")),
-            "obs. age ms": format_number(each["observation_age_ms"]["mean"], 0),
-            "starved": f"{each['starved_ticks'] / each['ticks']:.0%}" if each["ticks"] else "-",
+            "95% interval": describe_interval(condition["success_interval"]),
+            **{name: format_number(condition[name], 3) for name in rewards},
+            "roughness": "-" if (rough := condition["roughness"]["p50"]) is None else f"{rough:.3g}",
+            "errors": str(condition["errors"]),
+            "s to success": format_number(condition["seconds_to_success"]["p50"], 2),
+            "latency p50/p99 ms": "/".join(
+                format_number(condition["latency_ms"][p], 0) for p in ("p50", "p99")
+            ),
+            "obs. age ms": format_number(condition["observation_age_ms"]["mean"], 0),
+            "starved": f"{condition['starved_ticks'] / condition['ticks']:.0%}"
+            if condition["ticks"]
+            else "-",
         }
-        for each in results["conditions"]
+        for condition in results["conditions"]
     )
 
 
 def compute_table(results: Results) -> Table:
     """Tabulate the compute. There are no rows without a cost profile."""
     return Table.of(
-        _success_cells(results, each)
+        _success_cells(results, condition)
         | {
-            "simulated compute, ms an action": f"{each['compute_ms_per_action']:.3g}",
-            "the draft drove": percent(each["drafted_tick_share"]),
-            "audits refused": f"{each['refusals']}/{each['audits']}" if each["audits"] else "-",
+            "simulated compute, ms an action": f"{condition['compute_ms_per_action']:.3g}",
+            "the draft drove": percent(condition["drafted_tick_share"]),
+            "audits refused": f"{condition['refusals']}/{condition['audits']}"
+            if condition["audits"]
+            else "-",
         }
-        for each in results["conditions"]
-        if each["compute_ms_per_action"]
+        for condition in results["conditions"]
+        if condition["compute_ms_per_action"]
     )
 
 
@@ -122,8 +128,8 @@ def tasks_table(results: Results) -> Table:
     """Tabulate success by task. There are no rows if there is one environment."""
     conditions = results["conditions"]
     envs = list(conditions[0]["envs"])
-    rows = [[env, *(_count(each["envs"][env]) for each in conditions)] for env in envs]
-    header = ["task", *(condition_name(results, each) for each in conditions)]
+    rows = [[env, *(_count(condition["envs"][env]) for condition in conditions)] for env in envs]
+    header = ["task", *(condition_name(results, condition) for condition in conditions)]
     return Table(header, rows if len(envs) > 1 else [])
 
 
@@ -144,21 +150,23 @@ def slowest_pass_table(results: Results) -> Table:
 
 
 def comparisons_table(results: Results) -> Table:
-    modes = [each["mode"] for each in results["conditions"]]
+    modes = [condition["mode"] for condition in results["conditions"]]
     return Table.of(
         {
-            "mode, against baseline": f"{modes[each['other']]}, against {modes[each['baseline']]}",
-            **_latency_cell(results, results["conditions"][each["other"]]),
-            "seeds": str(each["pairs"]),
-            "gained": str(each["gained"]),
-            "lost": str(each["lost"]),
-            "change": percent(each["difference"], "+"),
-            "95% interval": describe_interval(each["interval"], "+"),
-            "p": f"{each['p_value']:.2g}",
-            "same actions": str(each["same_actions"]),
+            "mode, against baseline": ", against ".join(
+                modes[comparison[key]] for key in ("other", "baseline")
+            ),
+            **_latency_cell(results, results["conditions"][comparison["other"]]),
+            "seeds": str(comparison["pairs"]),
+            "gained": str(comparison["gained"]),
+            "lost": str(comparison["lost"]),
+            "change": percent(comparison["difference"], "+"),
+            "95% interval": describe_interval(comparison["interval"], "+"),
+            "p": f"{comparison['p_value']:.2g}",
+            "same actions": str(comparison["same_actions"]),
         }
-        for each in results["comparisons"]
-        if each["pairs"]
+        for comparison in results["comparisons"]
+        if comparison["pairs"]
     )
 
 
@@ -186,24 +194,33 @@ def csv_tables(results: Results) -> dict[str, str]:
     """Return each table as CSV. A table with no rows is empty text."""
     conditions = results["conditions"]
     named = [
-        {"condition": index, "mode": each["mode"], "pass_ms": each["pass_ms"], "chunk_ms": each["chunk_ms"]}
-        for index, each in enumerate(conditions)
+        {
+            "condition": index,
+            "mode": condition["mode"],
+            "pass_ms": condition["pass_ms"],
+            "chunk_ms": condition["chunk_ms"],
+        }
+        for index, condition in enumerate(conditions)
     ]
     rows = {
-        "conditions": [name | each | {"envs": {}} for name, each in zip(named, conditions, strict=True)],
+        "conditions": [
+            name | condition | {"envs": {}} for name, condition in zip(named, conditions, strict=True)
+        ],
         "tasks": [
             name | {"env": env} | success
-            for name, each in zip(named, conditions, strict=True)
-            for env, success in each["envs"].items()
+            for name, condition in zip(named, conditions, strict=True)
+            for env, success in condition["envs"].items()
         ],
         "comparisons": [
-            {"baseline_mode": conditions[each["baseline"]]["mode"]} | named[each["other"]] | each
-            for each in results["comparisons"]
+            {"baseline_mode": conditions[comparison["baseline"]]["mode"]}
+            | named[comparison["other"]]
+            | comparison
+            for comparison in results["comparisons"]
         ],
         "slowest_pass": results["slowest_pass"],
-        "episodes": [named[each["condition"]] | each for each in results["episodes"]],
+        "episodes": [named[episode["condition"]] | episode for episode in results["episodes"]],
     }
-    return {name: _as_csv([_cells(row) for row in each]) if each else "" for name, each in rows.items()}
+    return {name: _as_csv([_cells(row) for row in table]) if table else "" for name, table in rows.items()}
 
 
 def _cells(row: Mapping[str, Any], prefix: str = "") -> Json:

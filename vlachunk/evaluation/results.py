@@ -45,14 +45,16 @@ class _Pool:
         tallies = self._tallies
         totals = tallies["totals"]
         steps = [str(step) for step in range(1 + max(map(int, tallies["reached"]), default=-1))]
-        executed = sum(each["ticks"] - each["starved_ticks"] for each in self.episodes)
+        executed = sum(episode["ticks"] - episode["starved_ticks"] for episode in self.episodes)
         return {
             **_success(self.episodes),
-            "seconds_to_success": _quartiles([each["seconds"] for each in self.episodes if each["success"]]),
-            "roughness": _quartiles(
-                [each["roughness"] for each in self.episodes if each["roughness"] is not None]
+            "seconds_to_success": _quartiles(
+                [episode["seconds"] for episode in self.episodes if episode["success"]]
             ),
-            **{name: sum(each[name] for each in self.episodes) for name in ("ticks", "starved_ticks")},
+            "roughness": _quartiles(
+                [episode["roughness"] for episode in self.episodes if episode["roughness"] is not None]
+            ),
+            **{name: sum(episode[name] for episode in self.episodes) for name in ("ticks", "starved_ticks")},
             **{name: totals[name] for name in ("overruns", "limited_ticks")},
             **{
                 name: statistics.percentiles(tallies[name])
@@ -90,7 +92,8 @@ def gather_results(plan: Plan, journal: Journal, versions: dict[str, str]) -> Js
             "lossy": pool.lossy or condition.decoding in LOSSY_DECODINGS or condition.has_lossy_settings,
             **pool.summary(),
             "envs": {
-                env: _success([each for each in pool.episodes if each["env"] == env]) for env in plan.envs
+                env: _success([episode for episode in pool.episodes if episode["env"] == env])
+                for env in plan.envs
             },
         }
         for condition, pool in zip(plan.conditions, pools, strict=True)
@@ -100,7 +103,7 @@ def gather_results(plan: Plan, journal: Journal, versions: dict[str, str]) -> Js
         "format_version": _FORMAT_VERSION,
         "complete": len(everything.episodes) == plan.episodes,
         "simulated": plan.suite.clock == "virtual",
-        "lossy": any(each["lossy"] for each in conditions),
+        "lossy": any(summary["lossy"] for summary in conditions),
         **everything.summary(),
         "conditions": conditions,
         "comparisons": [
@@ -137,9 +140,9 @@ def _settings(plan: Plan) -> Json:
     """Return the settings that applied, since a policy that was already loaded brings its own."""
     settings = plan.suite.model_dump(mode="json")
     for key in POLICY_SETTINGS:
-        used = {each["arguments"][key] for each in plan.policies.values() if "arguments" in each}
+        used = {policy["arguments"][key] for policy in plan.policies.values() if "arguments" in policy}
         settings[key] = used.pop() if len(used) == 1 else None
-    decodings = dict.fromkeys(each.decoding for each in plan.conditions if each.decoding)
+    decodings = dict.fromkeys(condition.decoding for condition in plan.conditions if condition.decoding)
     return settings | {"decoding": list(decodings) or None}
 
 
@@ -151,15 +154,17 @@ def _mode(plan: Plan, condition: Condition, lossy: bool) -> str:
     executor = _EXECUTOR_LABELS[condition.executor] if names_executor else ""
     parts = [policy, executor, decoding_label(str(condition.decoding)) if decoding is None else decoding]
     name = " ".join(filter(None, parts)).removesuffix(":") or condition.policy
-    name += "".join(f", {key.replace('_', ' ')} {value:g}" for key, value in condition.own_settings.items())
+    name += "".join(
+        f", {key.replace('_', ' ')} {value:g}" for key, value in condition.variant_settings.items()
+    )
     if (lossy or condition.has_lossy_settings) and condition.decoding not in LOSSY_DECODINGS:
         name += " (lossy)"
     return f"{name}, costs of {condition.cost_profile}" if condition.cost_profile else name
 
 
 def _success(episodes: Sequence[Record]) -> Json:
-    errors = sum(each["error"] is not None for each in episodes)
-    successes = sum(each["success"] is True for each in episodes)
+    errors = sum(episode["error"] is not None for episode in episodes)
+    successes = sum(episode["success"] is True for episode in episodes)
     finished = len(episodes) - errors
     return {
         "success_rate": _share(successes, finished),
@@ -183,9 +188,9 @@ def _mean_reward(episodes: Sequence[Record], name: str) -> Json:
 
 def _compare(baseline: Sequence[Record], other: Sequence[Record]) -> Json:
     """Compare two conditions on the seeds that both finished."""
-    firsts = {(each["env"], each["seed"]): each for each in baseline if each["error"] is None}
-    seconds = {(each["env"], each["seed"]): each for each in other if each["error"] is None}
-    pairs = [(firsts[key], each) for key, each in seconds.items() if key in firsts]
+    firsts = {(episode["env"], episode["seed"]): episode for episode in baseline if episode["error"] is None}
+    seconds = {(episode["env"], episode["seed"]): episode for episode in other if episode["error"] is None}
+    pairs = [(firsts[key], episode) for key, episode in seconds.items() if key in firsts]
     return {
         **statistics.compare_pairs([(first["success"], second["success"]) for first, second in pairs]),
         "same_actions": sum(first["actions_sha256"] == second["actions_sha256"] for first, second in pairs),

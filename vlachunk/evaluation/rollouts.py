@@ -25,7 +25,7 @@ def open_rollouts(
 ) -> Iterator[Trial]:
     """Yield a trial in the suite's one scene, on the scene's own robot if it has one."""
     scene = find_scene(suite.env[0])
-    make_trial = partial(Trial, safety=SCENE_SAFETY, own_robot=scene.own_robot, trace=trace)
+    make_trial = partial(Trial, safety=SCENE_SAFETY, custom_robot=scene.custom_robot, trace=trace)
     with scene.make(suite.env_options) as env, closing(make_trial(policy, env, suite, cost)) as trial:
         trial.begin(0)  # so that the robot's joints are known
         if trace:
@@ -69,7 +69,7 @@ def summarize(results: Sequence[Episode], spec: PolicySpec) -> Json:
 
 def format_summaries(summaries: Mapping[str, Json]) -> str:
     """Format a table with a row for each decoding."""
-    has_draft = any(each["drafted_ticks"] for each in summaries.values())
+    has_draft = any(summary["drafted_ticks"] for summary in summaries.values())
     table = Table.of(
         {
             "decoding": decoding_label(decoding),

@@ -54,7 +54,7 @@ def evaluate(
     """
     given = {"policy": by_label(policy), "env": by_label(env)}
     overrides = {key: list(labels) for key, labels in given.items() if labels}
-    overrides |= {key: _plain(value) for key, value in settings.items() if value is not None}
+    overrides |= {key: _to_json(value) for key, value in settings.items() if value is not None}
     loaded = load_suite(None if suite is None else Path(suite), overrides)
     plan = make_plan(loaded, given["policy"], given["env"])
     with ExitStack() as stack:
@@ -66,7 +66,9 @@ def evaluate(
         workers = _start_workers(plan, given["policy"], given["env"], stack)
         with stage("Loading the policies and the scenes"):
             versions = _check(plan, workers)
-        identity |= {f"{name} version": each for name, each in versions.items() if name not in _MAY_CHANGE}
+        identity |= {
+            f"{name} version": version for name, version in versions.items() if name not in _MAY_CHANGE
+        }
         journal = stack.enter_context(open_journal(folder, identity, overwrite))
         unknowable = plan.labels_with("object") + plan.labels_with("factory")
         finished = sum(key in journal.finished for key in plan.episode_keys())
@@ -89,10 +91,10 @@ def evaluate(
     return results
 
 
-def _plain(value: object) -> Any:
+def _to_json(value: object) -> Any:
     """Convert paths, ranges, and NumPy's and torch's values to what a suite file would hold."""
     if isinstance(value, list | tuple | range):
-        return [_plain(each) for each in value]
+        return [_to_json(item) for item in value]
     if isinstance(value, os.PathLike) or type(value).__module__ == "torch":
         return str(value)
     return value.tolist() if hasattr(value, "tolist") else value
@@ -115,7 +117,7 @@ def _start_workers(
         raise InputError(problem)
     if suite.workers > 1:
         logger.warning(f"Running with one worker. {problem}")
-    if suite.batch > 1 and any(isinstance(each, gym.Env) for each in envs.values()):
+    if suite.batch > 1 and any(isinstance(env, gym.Env) for env in envs.values()):
         raise InputError("A batch needs many environments, so give a name or a function that makes one.")
     return [stack.enter_context(closing(JobRunner(plan, policies, envs)))]
 
@@ -125,8 +127,8 @@ def _check(plan: Plan, workers: Sequence[Worker]) -> dict[str, str]:
     jobs: list[EvalJob] = []
     checked: set[tuple[object, ...]] = set()
     for (index, condition), env in product(enumerate(plan.conditions), plan.envs):
-        if not (news := {condition.decoder, (condition.policy, env)}) <= checked:
-            checked |= news
+        if not (keys := {condition.decoder, (condition.policy, env)}) <= checked:
+            checked |= keys
             jobs.append({"kind": "check", "condition": index, "env": env, "seeds": [plan.suite.seed]})
     versions: dict[str, str] = {}
 
@@ -155,7 +157,7 @@ def _run_episodes(plan: Plan, workers: Sequence[Worker], journal: Journal, finis
 
 def _episode_jobs(plan: Plan, journal: Journal) -> Iterator[EvalJob]:
     """Yield the unfinished episodes, ordered so that a worker seldom changes its policy or environment."""
-    for _, alike in groupby(enumerate(plan.conditions), lambda each: each[1].decoder):
+    for _, alike in groupby(enumerate(plan.conditions), lambda entry: entry[1].decoder):
         for env, (index, _condition) in product(plan.envs, list(alike)):
             for block in batched(plan.suite.seeds, plan.suite.batch):
                 if seeds := [seed for seed in block if (index, env, seed) not in journal.finished]:
@@ -168,7 +170,7 @@ def make_videos(
     """Film up to `count` episodes. Return those that have a video, each with its `file`."""
     videos = []
     jobs: list[EvalJob] = []
-    for episode in _worth_filming(results, count):
+    for episode in _episodes_to_film(results, count):
         condition, env, seed = key = episode["condition"], episode["env"], episode["seed"]
         videos.append(episode | {"file": (name := video_name(journal.places[condition], env, seed))})
         if not (folder / name).exists() and (record := journal.read(key)):
@@ -184,7 +186,7 @@ def make_videos(
     return [video for video in videos if (folder / video["file"]).exists()]
 
 
-def _worth_filming(results: Json, count: int) -> list[Record]:
+def _episodes_to_film(results: Json, count: int) -> list[Record]:
     """Choose groups that show the compared modes on one seed. With one mode, latencies are compared.
 
     Groups whose outcomes differ come first. Otherwise failures and successes take turns, from where each is
@@ -193,11 +195,11 @@ def _worth_filming(results: Json, count: int) -> list[Record]:
     conditions = results["conditions"]
     compares_modes = len(set(map(latency_of, conditions))) < len(conditions)
     groups: dict[tuple[object, ...], list[Record]] = defaultdict(list)
-    for each in results["episodes"]:
-        if each["error"] is None:
-            latency = latency_of(conditions[each["condition"]]) if compares_modes else None
-            groups[each["env"], latency, each["seed"]].append(each)
-    outcomes = {key: frozenset(each["success"] for each in group) for key, group in groups.items()}
+    for episode in results["episodes"]:
+        if episode["error"] is None:
+            latency = latency_of(conditions[episode["condition"]]) if compares_modes else None
+            groups[episode["env"], latency, episode["seed"]].append(episode)
+    outcomes = {key: frozenset(episode["success"] for episode in group) for key, group in groups.items()}
     alike = Counter((*key[:2], outcome) for key, outcome in outcomes.items())
     shown: Counter[object] = Counter()
     chosen: list[Record] = []
@@ -222,6 +224,6 @@ def _worth_filming(results: Json, count: int) -> list[Record]:
 
 def _both_outcomes(group: list[Record], count: int) -> list[Record]:
     """Return up to `count` episodes in their order, including the first of each outcome."""
-    firsts = list({each["success"]: each for each in reversed(group)}.values())
-    kept = sorted(group, key=lambda each: each not in firsts)[:count]
-    return [each for each in group if each in kept]
+    firsts = list({episode["success"]: episode for episode in reversed(group)}.values())
+    kept = sorted(group, key=lambda episode: episode not in firsts)[:count]
+    return [episode for episode in group if episode in kept]

@@ -56,7 +56,7 @@ def first_fall(curve: Sequence[tuple[float, int, int]], level: float) -> Fall:
     return Fall(latencies[fallen - 1] if fallen else None, above, below, crossing)
 
 
-def roughness(actions: np.ndarray, names: Sequence[str], is_move: Sequence[bool]) -> float | None:
+def roughness(actions: np.ndarray, names: Sequence[str], is_delta: Sequence[bool]) -> float | None:
     """Return the RMS change in the joints' motion from one step to the next, for actions [steps, joints].
 
     It is in the actions' own units, and zero for steady motion. Grippers jump by design, and are left out.
@@ -65,7 +65,7 @@ def roughness(actions: np.ndarray, names: Sequence[str], is_move: Sequence[bool]
     if len(actions) < 3 or not counted.any():
         return None
     actions = actions.astype(np.float64)
-    motion = np.where(is_move, actions[1:], np.diff(actions, axis=0))
+    motion = np.where(is_delta, actions[1:], np.diff(actions, axis=0))
     return float(np.sqrt(np.mean(np.diff(motion[:, counted], axis=0) ** 2)))
 
 
@@ -111,23 +111,23 @@ class TickTally:
             if not (chunk.tokens and chunk.rounds):
                 continue
             joints = np.shape(chunk.actions)[1]
-            position = len(chunk.tokens) - sum(each.accepted + 1 for each in chunk.rounds)
-            for each in chunk.rounds:
-                judged = range(position, position + min(each.accepted + 1, each.drafted))
+            position = len(chunk.tokens) - sum(verified.accepted + 1 for verified in chunk.rounds)
+            for verified in chunk.rounds:
+                judged = range(position, position + min(verified.accepted + 1, verified.drafted))
                 steps = [str(place // joints) for place in judged]
                 self._reached.update(steps)
-                self._kept.update(steps[: each.accepted])
-                position += each.accepted + 1
+                self._kept.update(steps[: verified.accepted])
+                position += verified.accepted + 1
         self._chunks.clear()
 
 
 def _histogram(seconds: Iterable[float]) -> Counter[str]:
-    return Counter(f"{round(each * 1000, 6):.3g}" for each in seconds)
+    return Counter(f"{round(time_s * 1000, 6):.3g}" for time_s in seconds)
 
 
 def percentiles(histogram: Mapping[str, int]) -> Json:
     """Return the mean and `PERCENTILES`, which are None if there are no samples."""
-    names = ["mean", *(f"p{each}" for each in PERCENTILES)]
+    names = ["mean", *(f"p{rank}" for rank in PERCENTILES)]
     if not histogram:
         return dict.fromkeys(names)
     values, counts = np.array(sorted((float(value), count) for value, count in histogram.items())).T

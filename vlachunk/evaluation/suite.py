@@ -87,7 +87,7 @@ class Variant(Settings):
         return self
 
 
-OWN_SETTINGS = ("tolerance", "refresh", "flow_steps", "blend_ticks", "replan_ticks")
+VARIANT_SETTINGS = ("tolerance", "refresh", "flow_steps", "blend_ticks", "replan_ticks")
 
 
 class Suite(Settings):
@@ -153,7 +153,7 @@ class Suite(Settings):
 
     @property
     def decodings(self) -> list[str]:
-        return list(dict.fromkeys([each.decoding for each in self.variants or ()] or self.decoding))
+        return list(dict.fromkeys([variant.decoding for variant in self.variants or ()] or self.decoding))
 
     @property
     def seeds(self) -> range:
@@ -233,9 +233,9 @@ def _read_curves(path: Path) -> list[_Curve]:
     if stated != ("vlachunk.bench", 1):
         raise InputError(f"{path} is not a bench.json of format version 1. `vlachunk bench` writes one.")
     try:
-        own = filter(None, [bench.get("policy_cost")])
-        stored = [*own, *bench.get("pass_cost", ()), *bench.get("flow_profiles", ())]
-        curves = [_Curve.model_validate(each) for each in stored]
+        of_policy = filter(None, [bench.get("policy_cost")])
+        stored = [*of_policy, *bench.get("pass_cost", ()), *bench.get("flow_profiles", ())]
+        curves = [_Curve.model_validate(curve) for curve in stored]
     except pydantic.ValidationError as error:
         raise InputError(f"The cost profile {path} is not valid. {describe_invalid(error)}") from error
     except TypeError as error:

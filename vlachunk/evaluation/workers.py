@@ -166,8 +166,10 @@ def _gpus(plan: Plan) -> int:
 def on_rays_gpu(plan: Plan) -> Plan:
     """Return the plan with every CUDA device as "cuda", since Ray shows each worker only its own GPU."""
     policies = {
-        label: each | {"arguments": each["arguments"] | {"device": "cuda"}} if _wants_cuda(each) else each
-        for label, each in plan.policies.items()
+        label: policy | {"arguments": policy["arguments"] | {"device": "cuda"}}
+        if _wants_cuda(policy)
+        else policy
+        for label, policy in plan.policies.items()
     }
     return plan.model_copy(update={"policies": policies})
 

@@ -15,13 +15,13 @@ COMMAND = "command"
 _CANDIDATES = 40  # for each joint and episode
 _NEIGHBOURS = 3  # steps, whose median is the motion to expect
 _NOISE_MARGIN = 8  # times a reading's usual deviation
-_LEAST_SCORE = 1e-3
-_LEAST_READING_SCORE = 0.03
+_MIN_SCORE = 1e-3
+_MIN_READING_SCORE = 0.03
 _FOLLOWING_S = 0.3  # in which a joint answers a command
 _LONGEST_GLITCH_S = 1.0
-_MOST_GAIN = 3  # a reading is not blamed for a command's jump that is this many times its own
+_MAX_GAIN = 3  # a reading is not blamed for a command's jump that is this many times its own
 _ONE_EVENT_S = 0.15
-_MOVE_SPANS = 4  # a velocity may swing over its whole range in ordinary work
+_DELTA_SPANS = 4  # a velocity may swing over its whole range in ordinary work
 
 
 @dataclass(frozen=True)
@@ -42,8 +42,8 @@ def worst_jumps(trace: RunTrace, count: int) -> list[Jump]:
         readings = list(_reading_jumps(trace, episode, scales))
         found += _with_consequences(trace, readings, list(_command_jumps(trace, episode, scales)))
     worst: list[Jump] = []
-    for jump in sorted(found, key=lambda each: (-each.score, each.source != READING)):
-        if len(worst) < count and not any(_is_one_event(trace, jump, each) for each in worst):
+    for jump in sorted(found, key=lambda candidate: (-candidate.score, candidate.source != READING)):
+        if len(worst) < count and not any(_is_one_event(trace, jump, other) for other in worst):
             worst.append(jump if jump.cause else replace(jump, cause=_command_cause(trace, jump)))
     return worst
 
@@ -55,15 +55,15 @@ def _scales(trace: RunTrace) -> dict[str, float]:
         for name, column in zip(names, values.T, strict=True):
             if len(known := column[np.isfinite(column)]):
                 spans[name] = float(np.ptp(np.percentile(known, (1, 99))))
-    arm = [name for name in spans if name in trace.joints and not (trace.is_move(name) or is_gripper(name))]
+    arm = [name for name in spans if name in trace.joints and not (trace.is_delta(name) or is_gripper(name))]
     usual = float(np.median([span for name in arm or spans if (span := spans[name])] or [1.0]))
     return {
-        name: usual if name in arm else max(span, usual) * (_MOVE_SPANS if trace.is_move(name) else 1)
+        name: usual if name in arm else max(span, usual) * (_DELTA_SPANS if trace.is_delta(name) else 1)
         for name, span in spans.items()
     }
 
 
-def _surprises(column: np.ndarray, episode: slice, looks_ahead: bool) -> tuple[np.ndarray, np.ndarray]:
+def _step_deviations(column: np.ndarray, episode: slice, looks_ahead: bool) -> tuple[np.ndarray, np.ndarray]:
     """Return the ticks at which a joint has a value, and how far each step was from its neighbours."""
     ticks = episode.start + np.flatnonzero(np.isfinite(column[episode]))
     if len(steps := np.diff(column[ticks])) == 0:
@@ -75,31 +75,33 @@ def _surprises(column: np.ndarray, episode: slice, looks_ahead: bool) -> tuple[n
     return ticks[1:], steps - np.median(around, axis=1)
 
 
-def _largest(surprises: np.ndarray, least: float) -> list[int]:
+def _largest(deviations: np.ndarray, threshold: float) -> list[int]:
     """Return the indices of the largest deviations, in the order of time."""
-    places = np.argsort(-np.abs(surprises), kind="stable")[:_CANDIDATES]
-    return sorted(places[np.abs(surprises[places]) > least].tolist())
+    places = np.argsort(-np.abs(deviations), kind="stable")[:_CANDIDATES]
+    return sorted(places[np.abs(deviations[places]) > threshold].tolist())
 
 
 def _reading_jumps(trace: RunTrace, episode: slice, scales: dict[str, float]) -> Iterator[Jump]:
     """Yield the jumps in the readings that no command explains."""
     times_s = trace["run_s"]
     for joint, column in zip(trace.state_joints, trace["state"].T, strict=True):
-        ticks, surprises = _surprises(column, episode, looks_ahead=True)
-        if not len(ticks) or trace.is_move(joint):
+        ticks, deviations = _step_deviations(column, episode, looks_ahead=True)
+        if not len(ticks) or trace.is_delta(joint):
             continue
-        noise = float(np.percentile(np.abs(surprises), 75))
-        least = max(_NOISE_MARGIN * noise, _LEAST_READING_SCORE * scales[joint])
-        places = _largest(surprises, least)
+        noise = float(np.percentile(np.abs(deviations), 75))
+        threshold = max(_NOISE_MARGIN * noise, _MIN_READING_SCORE * scales[joint])
+        places = _largest(deviations, threshold)
         returns = set()
         for place in places:
             tick = int(ticks[place])
-            size = float(surprises[place])
+            size = float(deviations[place])
             if place in returns or _was_commanded(trace, episode, joint, tick, size):
                 continue
             jump = Jump(tick, joint, READING, size, abs(size) / scales[joint], last_tick=tick)
-            soon = (each for each in places if 0 < times_s[ticks[each]] - times_s[tick] <= _LONGEST_GLITCH_S)
-            if (back := next((each for each in soon if -surprises[each] / size > 0.5), None)) is None:
+            soon = (
+                later for later in places if 0 < times_s[ticks[later]] - times_s[tick] <= _LONGEST_GLITCH_S
+            )
+            if (back := next((later for later in soon if -deviations[later] / size > 0.5), None)) is None:
                 unexplained = "The reading jumped with no command behind it: a push, a slip or the sensor."
                 yield replace(jump, cause=unexplained)
                 continue
@@ -122,13 +124,13 @@ def _was_commanded(trace: RunTrace, episode: slice, joint: str, tick: int, size:
 def _command_jumps(trace: RunTrace, episode: slice, scales: dict[str, float]) -> Iterator[Jump]:
     """Yield the jumps in the commands. A gripper's are left out, as it is meant to snap open and shut."""
     for joint, column in zip(trace.joints, trace["action"].T, strict=True):
-        ticks, surprises = _surprises(column, episode, looks_ahead=False)
+        ticks, deviations = _step_deviations(column, episode, looks_ahead=False)
         if not len(ticks) or is_gripper(joint):
             continue
-        if trace.is_move(joint):
-            surprises = column[ticks] - column[ticks - 1]
-        for place in _largest(surprises, _LEAST_SCORE * scales[joint]):
-            size = float(surprises[place])
+        if trace.is_delta(joint):
+            deviations = column[ticks] - column[ticks - 1]
+        for place in _largest(deviations, _MIN_SCORE * scales[joint]):
+            size = float(deviations[place])
             yield Jump(int(ticks[place]), joint, COMMAND, size, abs(size) / scales[joint])
 
 
@@ -142,7 +144,7 @@ def _with_consequences(trace: RunTrace, readings: list[Jump], commands: list[Jum
         seen = np.searchsorted(times_s, seen_s[np.isfinite(seen_s)] - 1e-6).tolist()
         for place, reading in enumerate(readings):
             is_wrong = [reading.tick <= tick <= (reading.last_tick or 0) for tick in seen]
-            if any(is_wrong) and not all(is_wrong) and abs(command.size) <= _MOST_GAIN * abs(reading.size):
+            if any(is_wrong) and not all(is_wrong) and abs(command.size) <= _MAX_GAIN * abs(reading.size):
                 at_s = trace["time_s"][reading.tick]
                 cause = f"The policy acted on the jump in {reading.joint}'s reading at {at_s:.2f} s."
                 commands[index] = replace(command, cause=cause + _describe_limit(trace, command))

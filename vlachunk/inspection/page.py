@@ -28,15 +28,15 @@ _JUMP_FRAMES = 5
 _AROUND_A_JUMP_S = 0.3  # on each side
 _VERDICT_WORDS = {None: "none", "discard": "discarded"}
 _CLOSE_UPS = 4
-_MOST_JOINTS = 64
+_MAX_JOINTS = 64
 _GREY, _RED, _BLUE, _GREEN, _, _AMBER = COLORS[:6]
 _WIDE = (9.6, 2.1)
 _NARROW = (4.8, 2.4)
 _CLOSE_UP_S = 1.0  # on each side
 _LABEL_SHARE = 0.03  # of a plot's width
-_MOST_BOUNDARIES = 120
-_MOST_SHADES = 1000
-_MOST_VECTOR_TICKS = 5000  # past which lines are drawn as pixels, to keep the page small
+_MAX_BOUNDARIES = 120
+_MAX_SHADES = 1000
+_MAX_VECTOR_TICKS = 5000  # past which lines are drawn as pixels, to keep the page small
 
 
 @dataclass(frozen=True)
@@ -84,8 +84,8 @@ def write_page(path: Path, inspection: Inspection) -> None:
         close_ups=[
             (rank, jump, close_up(trace, jump, other)) for rank, jump in apart(trace, jumps)[:_CLOSE_UPS]
         ],
-        joints={joint: joint_plot(trace, joint, jumps, other) for joint in joints[:_MOST_JOINTS]},
-        joints_left_out=len(joints[_MOST_JOINTS:]),
+        joints={joint: joint_plot(trace, joint, jumps, other) for joint in joints[:_MAX_JOINTS]},
+        joints_left_out=len(joints[_MAX_JOINTS:]),
         timing=timing_plot(trace),
         episodes=_episodes_table(inspection.episodes),
         tally=Counter(episode.verdict for episode in inspection.episodes),
@@ -159,8 +159,8 @@ def apart(trace: RunTrace, jumps: Sequence[Jump], gap_s: float = _CLOSE_UP_S) ->
     """Return the jumps, with their ranks, that are not within `gap_s` of a worse one of the same joint."""
     kept: list[tuple[int, Jump]] = []
     for rank, jump in enumerate(jumps, 1):
-        others_s = [trace["run_s"][each.tick] for _, each in kept if each.joint == jump.joint]
-        if all(abs(trace["run_s"][jump.tick] - each) > gap_s for each in others_s):
+        others_s = [trace["run_s"][worse.tick] for _, worse in kept if worse.joint == jump.joint]
+        if all(abs(trace["run_s"][jump.tick] - other_s) > gap_s for other_s in others_s):
             kept.append((rank, jump))
     return kept
 
@@ -189,7 +189,7 @@ def timing_plot(trace: RunTrace) -> str:
     times_s = trace["run_s"]
     with drawing(_WIDE) as (figure, svg):
         axes = figure.subplots()
-        plot = partial(axes.plot, linewidth=0.7, markersize=2, rasterized=len(times_s) > _MOST_VECTOR_TICKS)
+        plot = partial(axes.plot, linewidth=0.7, markersize=2, rasterized=len(times_s) > _MAX_VECTOR_TICKS)
         plot(times_s, 1000 * trace["observation_age_s"], label="observation age", color=_GREY)
         plot(times_s, 1000 * trace["lateness_s"], label="tick late by", color=_RED)
         if trace.latencies:
@@ -205,7 +205,7 @@ def _draw_joint(
     axes: Axes, trace: RunTrace, joint: str, ticks: slice, clock: str, other: np.ndarray | None
 ) -> None:
     times_s = trace[clock][ticks]
-    plot = partial(axes.plot, times_s, markersize=4, rasterized=len(times_s) > _MOST_VECTOR_TICKS)
+    plot = partial(axes.plot, times_s, markersize=4, rasterized=len(times_s) > _MAX_VECTOR_TICKS)
 
     def draw(values: np.ndarray, label: str, color: str, style: str = "-", width: float = 1.0) -> None:
         if np.isfinite(values).any():
@@ -229,7 +229,7 @@ def _shade(axes: Axes, times_s: np.ndarray, is_shaded: np.ndarray, label: str, c
     if not is_shaded.any():
         return
     # Each stretch of shade is a polygon, so those that a pixel could not tell apart are joined.
-    starts = np.arange(0, len(times_s), 1 + len(times_s) // _MOST_SHADES)
+    starts = np.arange(0, len(times_s), 1 + len(times_s) // _MAX_SHADES)
     is_shaded = np.logical_or.reduceat(is_shaded, starts)
     where = is_shaded | np.append(False, is_shaded[:-1])
     along = axes.get_xaxis_transform()
@@ -245,7 +245,7 @@ def _mark_time(axes: Axes, trace: RunTrace, ticks: slice, clock: str) -> None:
     _shade(axes, times_s, trace["hold"][ticks] > 0, "hold", "#fdecc8")
     _shade(axes, times_s, trace.is_drafted[ticks], "the draft drove", "#dff3e6")
     boundaries_s = times_s[1:][(np.diff(requests) != 0) & np.isfinite(requests[1:])]
-    if 0 < len(boundaries_s) <= _MOST_BOUNDARIES:
+    if 0 < len(boundaries_s) <= _MAX_BOUNDARIES:
         axes.vlines(boundaries_s, 0, 0.07, _GREY, transform=along, linewidth=0.8, label="new chunk")
     new_episodes_s = times_s[1:][np.diff(trace["attempt"][ticks]) != 0]
     axes.vlines(new_episodes_s, 0, 1, "black", ":", transform=along, linewidth=0.8)

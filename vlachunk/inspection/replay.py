@@ -21,7 +21,7 @@ def replay(
     trace: RunTrace,
     policy: BasePolicy,
     recorded_frames: RecordedFrames,
-    most_requests: int,
+    max_requests: int,
     rename_map: Mapping[str, str] | None,
 ) -> np.ndarray:
     """Return the policy's actions [ticks, joints]: each chunk up to the next request, and NaN elsewhere."""
@@ -39,7 +39,7 @@ def replay(
     columns = [trace.joints.index(key) for key in binding.action_keys]
     actions = np.full_like(trace["action"], np.nan)
     reader = binding.make_reader()
-    frames = spread(list(ticks)[::REPLAN_TICKS], most_requests)
+    frames = spread(list(ticks)[::REPLAN_TICKS], max_requests)
     for frame in tqdm(frames, "replay", unit="chunk", mininterval=1):
         seen, task = next(dataset.requests(range(frame, frame + 1)))
         reading = dict(zip(dataset.state_names, seen["agent_pos"].tolist(), strict=True)) | seen["pixels"]

@@ -16,10 +16,10 @@ from vlachunk.control.trace import TRACE_FILE, TRACE_FORMAT, TRACE_VERSION, Hold
 from vlachunk.errors import InputError
 from vlachunk.files import Json
 from vlachunk.robots.report import REPORT_FILE, attempt_of, read_report
-from vlachunk.spec import joint_name, states_a_move
+from vlachunk.spec import is_velocity_key, joint_name
 
 PART_TICKS = 40_000  # of six joints, and fewer of more
-_USUAL_JOINTS = 6
+_REFERENCE_JOINTS = 6
 _LABELS = re.compile(rb'\{"episode": (\d+)(?:, "attempt": (\d+))?')
 HOLDS = (None, *Hold)
 LIMITS = (None, "position", "step")
@@ -50,8 +50,8 @@ class RunTrace:
     def __getitem__(self, key: str) -> np.ndarray:
         return self.columns[key]
 
-    def is_move(self, joint: str) -> bool:
-        return joint in (self.header.get("differences") or ()) or states_a_move(joint)
+    def is_delta(self, joint: str) -> bool:
+        return joint in (self.header.get("differences") or ()) or is_velocity_key(joint)
 
     @property
     def is_drafted(self) -> np.ndarray:
@@ -146,13 +146,17 @@ def _fill(trace: RunTrace, lines: Iterable[Json | None], wanted: int | None) -> 
                 continue
             row = _row(trace, line) | {"episode": array("d", [episode]), "attempt": array("d", [attempt])}
             deliveries = line["deliveries"] if "deliveries" in line else line.get("chunks", ())
-            latencies = [(count, float(each["inference_s"])) for each in deliveries]
-            verdicts = {each["request"]: (count, each["verdict"]) for each in deliveries if "verdict" in each}
+            latencies = [(count, float(delivery["inference_s"])) for delivery in deliveries]
+            verdicts = {
+                delivery["request"]: (count, delivery["verdict"])
+                for delivery in deliveries
+                if "verdict" in delivery
+            }
         except (ValueError, KeyError, TypeError, AttributeError):
             trace.damaged_lines += 1
             continue
-        for key, each in row.items():
-            values[key].extend(each)
+        for key, numbers in row.items():
+            values[key].extend(numbers)
         trace.latencies += latencies
         for request, verdict in verdicts.items():
             trace.verdicts.setdefault((attempt, request), verdict)
@@ -161,8 +165,8 @@ def _fill(trace: RunTrace, lines: Iterable[Json | None], wanted: int | None) -> 
         if "task" in line:
             trace.tasks[count] = str(line["task"])
         count += 1
-    for key, each in values.items():
-        column = np.frombuffer(each)
+    for key, numbers in values.items():
+        column = np.frombuffer(numbers)
         is_flat = key in (*_NUMBERS, "episode", "attempt", "hold")
         trace.columns[key] = column if is_flat else column.reshape(count, -1)
 
@@ -182,7 +186,7 @@ def _row(trace: RunTrace, line: Json) -> dict[str, array[float]]:
             raise ValueError
     row["hold"] = [HOLDS.index(line.get("hold", Hold.STARVED if line.get("request") is None else None))]
     row["limited"] = [LIMITS.index(line.get("limited", {}).get(joint)) for joint in trace.joints]
-    return {key: array("d", each) for key, each in row.items()}
+    return {key: array("d", numbers) for key, numbers in row.items()}
 
 
 def _lines_of_part(trace: RunTrace, episode: int | None, part: int | None) -> Iterator[Json | None]:
@@ -193,7 +197,7 @@ def _lines_of_part(trace: RunTrace, episode: int | None, part: int | None) -> It
             if episode is None or (found := _LABELS.match(text)) is None or int(found[1]) == episode:
                 yield text
 
-    size = max(1, PART_TICKS * _USUAL_JOINTS // max(_USUAL_JOINTS, len(trace.joints)))
+    size = max(1, PART_TICKS * _REFERENCE_JOINTS // max(_REFERENCE_JOINTS, len(trace.joints)))
     count = sum(1 for _ in texts())
     trace.parts = max(1, -(-count // size))
     trace.part = part or trace.parts

@@ -43,13 +43,15 @@ def _accelerate_later_types() -> None:
     PreTrainedPolicy.__init_subclass__ = classmethod(init_subclass)
 
 
-def _look_in_the_bundle_too() -> None:
+def _also_find_bundled_policies() -> None:
     from lerobot.remote_inference import deployment
 
     resolve = deployment.resolve_artifact
 
     def resolve_artifact(name: str, revision: str | None) -> Path:
-        ours = {each.name: each for each in bundled("policies").iterdir()}.get(name.removeprefix("policies/"))
+        ours = {folder.name: folder for folder in bundled("policies").iterdir()}.get(
+            name.removeprefix("policies/")
+        )
         return ours if ours and not (Path(name) / "config.json").exists() else resolve(name, revision)
 
     deployment.resolve_artifact = resolve_artifact
@@ -58,4 +60,4 @@ def _look_in_the_bundle_too() -> None:
 _accelerate_every_type(PreTrainedPolicy)
 _accelerate_later_types()
 with suppress(ImportError):  # without LeRobot's extra for it, there is no server
-    _look_in_the_bundle_too()
+    _also_find_bundled_policies()

@@ -20,7 +20,7 @@ DTYPES = {"float32": torch.float32, "float64": torch.float64, "bfloat16": torch.
 _FIRST_WITH_BFLOAT16 = 8  # of NVIDIA's compute capabilities
 _FIRST_WITH_SAFE_CAPTURE = "2.15"  # of torch's releases
 _WARM_UP_CALLS = 2
-_MOST_GRAPHS = 32  # of one function; past that, all of them are dropped
+_MAX_GRAPHS = 32  # of one function; past that, all of them are dropped
 
 
 def resolve_device(name: str | torch.device | None) -> torch.device:
@@ -42,7 +42,7 @@ def resolve_device(name: str | torch.device | None) -> torch.device:
     return torch.device("cpu")
 
 
-def resolve_place(
+def resolve_device_and_dtype(
     device: str | torch.device | None, dtype: str | torch.dtype
 ) -> tuple[torch.device, torch.dtype]:
     """Return a device and a precision that go together."""
@@ -71,10 +71,10 @@ def has_fast_bfloat16(device: torch.device) -> bool:
     return device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
 
 
-def rounds_float32_products() -> bool:
+def allows_tf32_matmuls() -> bool:
     """Return whether torch may run float32 matmuls in TF32 or less, as LeRobot's commands allow."""
     settings = torch.backends.cuda.matmul, torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
-    return any(each.fp32_precision in ("tf32", "bf16") for each in settings)
+    return any(setting.fp32_precision in ("tf32", "bf16") for setting in settings)
 
 
 def float32_convolutions() -> AbstractContextManager[None]:
@@ -214,13 +214,13 @@ class Graphs:
             if self.failed:
                 return function(*arguments, **named)
             leaves, layout = tree_flatten((arguments, named))
-            key = layout, *((each.shape, each.dtype) if isinstance(each, Tensor) else each for each in leaves)
+            key = layout, *((leaf.shape, leaf.dtype) if isinstance(leaf, Tensor) else leaf for leaf in leaves)
             if (found := graphs.get(key)) is None:
-                if len(graphs) >= _MOST_GRAPHS:
+                if len(graphs) >= _MAX_GRAPHS:
                     # Destroying one graph can free memory that the others in its pool still use.
                     graphs.clear()
                     pool = Pool(self.device)
-                fixed = [each.clone() if isinstance(each, Tensor) else each for each in leaves]
+                fixed = [leaf.clone() if isinstance(leaf, Tensor) else leaf for leaf in leaves]
                 in_order, by_name = tree_unflatten(fixed, layout)
                 try:
                     replay = capture(lambda: function(*in_order, **by_name), self.device, pool)
@@ -237,4 +237,4 @@ class Graphs:
 
 
 def _tensors(leaves: list[Any]) -> list[Tensor]:
-    return [each for each in leaves if isinstance(each, Tensor)]
+    return [leaf for leaf in leaves if isinstance(leaf, Tensor)]

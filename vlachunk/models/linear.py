@@ -169,7 +169,6 @@ def _fold(weight: Tensor, gain: Tensor | None) -> Tensor:
 
 
 def _half_scale(weight: Tensor) -> float:
-    """Return the power of two that lifts the weights to the top of float16's range, clear of its underflow.
-    """
-    least, most = weight.aminmax()
-    return 2.0 ** (_HALF_MAX_EXPONENT - math.frexp(max(-least.item(), most.item()))[1])
+    """Return the power of two that lifts the weights to the top of float16's range, to avoid underflow."""
+    lowest, highest = weight.aminmax()
+    return 2.0 ** (_HALF_MAX_EXPONENT - math.frexp(max(-lowest.item(), highest.item()))[1])

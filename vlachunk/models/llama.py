@@ -126,8 +126,7 @@ class Llama:
         dtype: torch.dtype,
         kernel: str = KERNELS[0],
     ) -> None:
-        """Fetch each tensor by name from `weight`, on any thread, so that a model is never in memory twice.
-        """
+        """Get each tensor by name from `weight`, on any thread, so that a model is never in memory twice."""
         self.shape = shape
         self._precise = precise = torch.promote_types(dtype, torch.float32)
         # On a CPU, rms_norm is a chain of slow operations; dividing by the length takes three.
@@ -157,8 +156,8 @@ class Llama:
         self._head = linear("", ["lm_head"], "model.norm", precise)
         with ThreadPoolExecutor(min(torch.get_num_threads(), _MAX_PACKING_THREADS)) as pool:
             # Only a CPU packs, and several threads on mps can kill the process.
-            each = pool.map if device.type == "cpu" else map
-            self._layers: list[_Layer] = list(each(layer, range(shape.num_hidden_layers)))
+            apply = pool.map if device.type == "cpu" else map
+            self._layers: list[_Layer] = list(apply(layer, range(shape.num_hidden_layers)))
         self.embeddings = weight("model.embed_tokens.weight").to(device, dtype)
 
     def new_cache(self, rows: int, capacity: int) -> KvCache:
@@ -228,7 +227,7 @@ class _BlockView:
         key_heads = shape.num_key_value_heads
         sharing = shape.num_attention_heads // key_heads
         self._tokens = rows * count
-        self._one_each = count == 1
+        self._has_one_token = count == 1
         self._repeats_keys = count > 1 and sharing > 1
         # CUDA's fused attention may refuse a mask beside shared keys, so a fixed-shape pass stacks its heads.
         self._stacked = None
@@ -236,7 +235,9 @@ class _BlockView:
             self._stacked = (rows, key_heads, sharing * count, size)
             self._repeats_keys = False
             self._mask = self._mask.repeat(1, 1, sharing, 1)
-        if self._one_each:  # heads that share keys go as one head's queries, so that the keys are read once
+        if (
+            self._has_one_token
+        ):  # heads that share keys go as one head's queries, so that the keys are read once
             sizes = (rows, key_heads, sharing, size)
             strides = (width, sharing * size, size, 1)
         else:
@@ -255,7 +256,7 @@ class _BlockView:
         else:
             gqa = self._repeats_keys
             attended = scaled_dot_product_attention(query, key, value, self._mask, enable_gqa=gqa)
-        return (attended if self._one_each else attended.transpose(1, 2)).reshape(self._tokens, -1)
+        return (attended if self._has_one_token else attended.transpose(1, 2)).reshape(self._tokens, -1)
 
 
 def join(parts: Sequence[Tensor]) -> Tensor:

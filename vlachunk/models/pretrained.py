@@ -24,7 +24,7 @@ from vlachunk.models.kernels.backend import Backend, LayerWeights
 from vlachunk.models.linear import KERNELS, TOKEN_ROWS, Linear, packs
 from vlachunk.models.llama import Llama, LlamaShape
 from vlachunk.models.target import LlamaTarget
-from vlachunk.speculation.costs import MOST_MEASURED_TOKENS, CostCurve
+from vlachunk.speculation.costs import MAX_MEASURED_TOKENS, CostCurve
 from vlachunk.speculation.depth import measure_costs
 from vlachunk.speculation.types import Target
 
@@ -55,8 +55,8 @@ class Decoder:
     @cached_property
     def pass_s(self) -> CostCurve:
         """The cost of a pass in seconds, which is measured on first use."""
-        most = min(self.context or MOST_MEASURED_TOKENS, MOST_MEASURED_TOKENS)
-        return measure_costs(self.target(1, most), most, self.pads)
+        limit = min(self.context or MAX_MEASURED_TOKENS, MAX_MEASURED_TOKENS)
+        return measure_costs(self.target(1, limit), limit, self.pads)
 
 
 @contextmanager
@@ -270,7 +270,7 @@ class TransformersTarget:
             logits = self._cached(rows, tokens, last)
         for row, feed, _ in feeds:
             self._tokens[row] += feed
-        return logits, [each[:, :0] for each in logits]
+        return logits, [row_logits[:, :0] for row_logits in logits]
 
     def rollback(self, row: int, length: int) -> None:
         del self._tokens[row][length:]
@@ -323,7 +323,7 @@ class TransformersTarget:
                 return filled.layers[layer][part][:, :, :past]
             parts = [layers[layer][part][line] for layers, line, _ in places]
             spans = zip(parts, (place.first_column for place in places), lengths, strict=True)
-            padded = [pad(each.narrow(1, at, count), (0, 0, past - count, 0)) for each, at, count in spans]
+            padded = [pad(cache.narrow(1, at, count), (0, 0, past - count, 0)) for cache, at, count in spans]
             return torch.stack(padded)
 
         for layer in range(len(filled.layers)):

@@ -53,8 +53,8 @@ class TransformerLayer:
 
     def __call__(self, tokens: Tokens, encoded: Tokens | None = None) -> Tokens:
         def attend_to_self(x: Tensor) -> Tensor:
-            own = Tokens(x, tokens.positions)
-            return self.self_attention(own, own)
+            inputs = Tokens(x, tokens.positions)
+            return self.self_attention(inputs, inputs)
 
         def attend_to_encoder(x: Tensor) -> Tensor:
             assert self.cross_attention and encoded

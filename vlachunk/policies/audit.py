@@ -16,7 +16,7 @@ from vlachunk.policies.layout import HostDenoiser, as_array, predict_actions
 from vlachunk.policies.schedules import Schedule
 from vlachunk.speculation.acceptance import accepted_prefix
 
-LEAST_ROWS = 4  # fewer would not last until the next request
+MIN_ROWS = 4  # fewer would not last until the next request
 _WINDOW_ROWS = 32
 _SPIKE = 5.0
 _SLOW = 0.25  # standard deviations: a delta of this size may be off by twice as much as one at rest
@@ -37,7 +37,7 @@ class Auditor[Context]:
         """The number of rows in the pass that an audit adds, or 0 if it adds none."""
         return len(self.levels) * len(self.noise) if self.schedule else 0
 
-    def moves(self, context: Context, actions: np.ndarray) -> np.ndarray:
+    def residuals(self, context: Context, actions: np.ndarray) -> np.ndarray:
         """Return how far the policy would move the actions [rows, joints].
 
         The result is [levels, rows, joints], in standard deviations.
@@ -52,14 +52,14 @@ class Auditor[Context]:
         return (predicted[..., :joints] - actions) / self.scale
 
 
-def distances(moves: np.ndarray, actions: np.ndarray, speeds: Sequence[int]) -> np.ndarray:
+def distances(residuals: np.ndarray, actions: np.ndarray, speeds: Sequence[int]) -> np.ndarray:
     """Turn an audit's residuals [..., levels, rows, joints] into each row's distance [..., rows].
 
     It is the mean over the rows ahead, so that a turn taken one row early is no fault, while a small, steady
     drift is. No single row may be off by more than a few times that. The joints in `speeds` are velocities
     or differences, whose slow motions must be the most precise. `actions` are in standard deviations.
     """
-    sizes = np.abs(moves.mean(-3))
+    sizes = np.abs(residuals.mean(-3))
     sizes[..., list(speeds)] /= 1 + np.abs(actions[..., list(speeds)]) / _SLOW
     padding = [(0, 0)] * (sizes.ndim - 2) + [(0, _WINDOW_ROWS - 1), (0, 0)]
     sums = sliding_window_view(np.pad(sizes, padding), _WINDOW_ROWS, axis=-2).sum(-1)
@@ -70,4 +70,4 @@ def distances(moves: np.ndarray, actions: np.ndarray, speeds: Sequence[int]) -> 
 def accepted_rows(distance: Sequence[float], threshold: float) -> int:
     """Count the leading rows that are within the threshold. Return 0, a refusal, if there are too few."""
     rows = accepted_prefix(distance, repeat(threshold))
-    return rows if rows >= min(LEAST_ROWS, len(distance)) else 0
+    return rows if rows >= min(MIN_ROWS, len(distance)) else 0

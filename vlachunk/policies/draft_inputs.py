@@ -8,7 +8,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from vlachunk.control.draft import DraftInput, views_of
+from vlachunk.control.draft import DraftInput, resize_views
 from vlachunk.observations import read_inputs
 from vlachunk.policies.layout import as_array
 from vlachunk.spec import PolicySpec
@@ -51,7 +51,7 @@ class RawFrameReader(DraftReader):
         for (observation, task), state in zip(batch[QUERIES], states, strict=True):
             frames, _ = read_inputs(observation, self.spec, copies=False)
             words = _counted_words(task) if self.spec.reads_task else np.zeros(1, np.float32)
-            inputs.append(DraftInput(views_of(list(frames.values())), state, words))
+            inputs.append(DraftInput(resize_views(list(frames.values())), state, words))
         return inputs
 
     def has_cameras(self, batch: Batch, count: int) -> bool:

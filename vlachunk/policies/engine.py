@@ -56,7 +56,7 @@ class Model(Protocol):
         """Return a new session on the same weights."""
         ...
 
-    def batcher(self, most: int | None) -> Batcher:
+    def batcher(self, limit: int | None) -> Batcher:
         """Return a batcher in which up to `limit` requests share a pass. None leaves that to the model."""
         ...
 

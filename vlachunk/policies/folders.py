@@ -58,10 +58,10 @@ def fingerprint(folder: Path) -> str:
 def _within_a_run(folder: Path) -> Path:
     """Return the last checkpoint if this is the folder of a `lerobot-train` run, and otherwise the folder."""
     saved = folder / "checkpoints" if (folder / "checkpoints").is_dir() else folder
-    numbered = (each for each in saved.glob("[0-9]*") if each.name.isdecimal())
-    steps = sorted(numbered, key=lambda each: -int(each.name))
-    models = [folder, *(each / "pretrained_model" for each in (folder, saved / "last", *steps))]
-    return next((each.resolve() for each in models if (each / CONFIG_FILE).is_file()), folder)
+    numbered = (step for step in saved.glob("[0-9]*") if step.name.isdecimal())
+    steps = sorted(numbered, key=lambda step: -int(step.name))
+    models = [folder, *(candidate / "pretrained_model" for candidate in (folder, saved / "last", *steps))]
+    return next((model.resolve() for model in models if (model / CONFIG_FILE).is_file()), folder)
 
 
 def read_config[Config: "Settings"](

@@ -17,8 +17,7 @@ class Ensemble:
         )
 
     def add(self, actions: np.ndarray, executed: int | None) -> np.ndarray:
-        """Add a chunk [1, rows, joints], and return the means for its ticks. By default, one tick has passed.
-        """
+        """Add a chunk [1, rows, joints], and return its ticks' means. By default, one tick has passed."""
         place = self._place + 1 if executed is None else executed
         _, rows, joints = actions.shape
         tallies = np.zeros((rows, joints + 2))

@@ -54,7 +54,7 @@ class Family:
     dtypes: tuple[str, ...] = ("float32",)
     default_dtype: str | None = "float32"  # None leaves it to the checkpoint and the device
     batches: tuple[str, ...] = ()  # the decodings that can
-    require_options: Callable[[Options], None] = Options.require_those_of_tokens
+    require_options: Callable[[Options], None] = Options.validate_for_tokens
     audits: bool = False  # whether its lossy decodings need a draft, which it audits
     stores_joints: bool = False  # whether their names and order are the checkpoint's own, and so are fixed
     denoises: bool = False  # whether an older release counted all of its steps as one pass
@@ -62,7 +62,7 @@ class Family:
     why_not_lossy: str = "has no draft"
     title: str = "A LeRobot {kind} policy"
 
-    def settle(self, kind: str, options: Options) -> Options:
+    def resolve_options(self, kind: str, options: Options) -> Options:
         """Return the options with their defaults filled in, or refuse those that this family cannot do."""
         title = self.title.format(kind=kind)
         require_choice("decoding", options.decoding, DECODINGS)
@@ -137,14 +137,14 @@ _LOWERED = Family(
     read_lerobot_spec,
     _load_lerobot,
     default_dtype=None,
-    require_options=Options.require_those_without_a_draft,
+    require_options=Options.validate_without_draft,
 )
 _AUDITED = replace(
     _LOWERED,
     name="audited",
     decodings=DECODINGS,
     audits=True,
-    require_options=Options.require_those_of_audits,
+    require_options=Options.validate_for_audits,
 )
 _DENOISING = replace(_AUDITED, denoises=True)
 _TOKENS = Family(
@@ -163,7 +163,7 @@ _FLOW = Family(
     default_dtype=None,
     batches=("exact", "plain"),  # a draft's licence is its own episode's
     audits=True,
-    require_options=Options.require_those_of_flow,
+    require_options=Options.validate_for_flow,
 )
 _NATIVE = Family(
     "native",
@@ -210,7 +210,7 @@ class LoadedPolicy(BasePolicy):
             kind = policy_type(self.folder) or "vlachunk"
         self.kind = kind
         self.family = family = FAMILIES.get(kind, _LOWERED)
-        self.options = options = family.settle(kind, options)
+        self.options = options = family.resolve_options(kind, options)
         is_audited = family.audits and options.decoding == "relaxed" and options.tolerance != 0
         self.spec = replace(family.describe(self.folder, options.overrides), is_audited=is_audited)
         self.description = family.description(kind, options)
@@ -248,7 +248,7 @@ class LoadedPolicy(BasePolicy):
     def warm_up(self, task: str) -> None:
         if task != self._warmed_for:
             with suppress(ChunkError):  # grey frames may well get nonsense for an answer
-                self.predict(self.spec.stand_in_observation(), task)
+                self.predict(self.spec.dummy_observation(), task)
             self.reset()  # or those frames would count as the episode's first
             self._warmed_for = task
 

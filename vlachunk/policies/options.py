@@ -62,25 +62,25 @@ class Options:
             settings.append(f"blended over {self.blend_ticks} ticks")
         return f"{', '.join(settings)} (lossy)" if settings else ""
 
-    def require_those_of_tokens(self) -> None:
+    def validate_for_tokens(self) -> None:
         self._require_no_blend()
-        self.require_those_without_a_draft()
+        self.validate_without_draft()
 
-    def require_those_without_a_draft(self) -> None:
+    def validate_without_draft(self) -> None:
         if self.refresh is not None:
             raise InputError("Only a flow policy, Diffusion or ACT takes refresh.")
-        self._require_own_steps()
+        self._require_no_flow_steps()
         self._require_ranges(["blend_ticks"])
 
-    def require_those_of_audits(self) -> None:
-        self._require_own_steps()
+    def validate_for_audits(self) -> None:
+        self._require_no_flow_steps()
         self._require_ranges(_RANGES)
         if self.blend_ticks and self.decoding in LOSSY_DECODINGS:
             raise InputError(
                 f"blend_ticks joins a policy's own chunks, so it cannot go with {self.decoding}."
             )
 
-    def require_those_of_flow(self) -> None:
+    def validate_for_flow(self) -> None:
         self._require_no_blend()
         self._require_ranges(_RANGES)
 
@@ -88,9 +88,9 @@ class Options:
         for name in names:
             if (value := getattr(self, name)) is None:
                 continue
-            kind, noun, least, most = _RANGES[name]
-            if isinstance(value, bool) or not isinstance(value, kind) or not least <= value <= most:
-                raise InputError(f"The {name} must be {noun} from {least} to {most}, not {value!r}.")
+            kind, noun, lowest, highest = _RANGES[name]
+            if isinstance(value, bool) or not isinstance(value, kind) or not lowest <= value <= highest:
+                raise InputError(f"The {name} must be {noun} from {lowest} to {highest}, not {value!r}.")
             if name in ("tolerance", "refresh") and self.decoding != "relaxed":
                 raise InputError(f"A {name} applies to relaxed decoding only, not to {self.decoding}.")
 
@@ -100,7 +100,7 @@ class Options:
                 "blend_ticks is for policies such as ACT and Diffusion, and not for flow or token policies."
             )
 
-    def _require_own_steps(self) -> None:
+    def _require_no_flow_steps(self) -> None:
         if self.flow_steps is not None:
             raise InputError(
                 "Only a flow policy on our engine (SmolVLA, pi0 or pi0.5) takes flow_steps. "

@@ -7,7 +7,7 @@ from typing import Unpack
 
 import numpy as np
 
-from vlachunk.control.draft import Draft, known_values, run_draft
+from vlachunk.control.draft import Draft, run_draft, state_history_values
 from vlachunk.control.messages import Proposal, Ready, Request, Reset
 from vlachunk.errors import CheckpointError, InputError
 from vlachunk.observations import finite_array, numbered_joints
@@ -15,10 +15,10 @@ from vlachunk.policies.audit import Auditor, accepted_rows, distances
 from vlachunk.policies.draft_inputs import Batch, DraftReader
 from vlachunk.policies.engine import ANY_INSTRUCTION, Batcher
 from vlachunk.policies.options import Options
-from vlachunk.policies.sampling import AuditableSampler, Sampled, Sampler, Sampling, about
+from vlachunk.policies.sampling import AuditableSampler, Sampled, Sampler, Sampling, metadata
 from vlachunk.policies.session import ChunkModel, ChunkSession, Continuation, Prepared
 from vlachunk.settings import Settings
-from vlachunk.spec import USUAL_RATE_HZ, PolicySpec
+from vlachunk.spec import DEFAULT_RATE_HZ, PolicySpec
 from vlachunk.speculation.acceptance import DEFAULT_REFRESH, Licence
 from vlachunk.types import ENVIRONMENT, Chunk, ChunkRow, Observation, Round, Work
 
@@ -100,8 +100,8 @@ class AuditedDraft:
 
     def judge(self, context: object, actions: np.ndarray) -> Round:
         rows = self.layout.executed
-        moves = self.auditor.moves(context, actions)[:, rows]
-        distance = distances(moves, actions[rows] / self.auditor.scale, self.config.speeds)
+        residuals = self.auditor.residuals(context, actions)[:, rows]
+        distance = distances(residuals, actions[rows] / self.auditor.scale, self.config.speeds)
         return Round(
             self.auditor.scored_rows, len(distance), accepted_rows(distance.tolist(), self.threshold)
         )
@@ -120,7 +120,7 @@ class DraftSampler(Sampler):
         return self._drafting(batch, first_rows, **sampling)
 
     def _drafting(self, batch: Batch, first_rows: int, **sampling: Unpack[Sampling]) -> Iterator[Sampled]:
-        yield Sampled(self.target.as_chunk(self.drafted.guess(batch)), about((_DRAFT,), drafted=True))
+        yield Sampled(self.target.as_chunk(self.drafted.guess(batch)), metadata((_DRAFT,), drafted=True))
 
 
 class RelaxedSampler(DraftSampler):
@@ -155,10 +155,10 @@ class RelaxedSampler(DraftSampler):
         spent = (_DRAFT,) * (not proposal.is_driving) + (Work("pass", scored),) * bool(scored)
         exact = None
         for rows, exact in self.target.sample(batch, first_rows, needs_steps, **sampling):
-            so_far = about(spent + exact.listed_work, rounds=tuple(verdicts), complete=exact.complete)
+            so_far = metadata(spent + exact.listed_work, rounds=tuple(verdicts), complete=exact.complete)
             yield Sampled(rows, so_far)
         if exact is None:
-            passed = about(spent + self.target.encoding_work(batch), rounds=tuple(verdicts), drafted=True)
+            passed = metadata(spent + self.target.encoding_work(batch), rounds=tuple(verdicts), drafted=True)
             yield Sampled(self.target.as_chunk(proposal.actions)[:, : verdicts[0].accepted], passed)
 
     def _drafting(self, batch: Batch, first_rows: int, **sampling: Unpack[Sampling]) -> Iterator[Sampled]:
@@ -175,8 +175,8 @@ class RelaxedSampler(DraftSampler):
         proposal = Proposal(guess, self._licence.least_rows(turn, every_row))
         for index, sampled in enumerate(self.audit(proposal, batch, first_rows, **sampling)):
             if turn.is_audited and index == 0:
-                self._licence.hear(sampled.about.verdict == "passed")
-            if guess is not None and sampled.about.drafted:
+                self._licence.record_verdict(sampled.metadata.verdict == "passed")
+            if guess is not None and sampled.metadata.drafted:
                 sampled = sampled._replace(actions=self.target.as_chunk(guess))
             yield sampled
 
@@ -184,9 +184,9 @@ class RelaxedSampler(DraftSampler):
 class RelaxedModel:
     def __init__(self, exact: ChunkModel, stored: CalibratedDraft, options: Options) -> None:
         self.exact = exact
-        chunk_s = exact.spec.replan_ticks / (exact.spec.rate_hz or USUAL_RATE_HZ)
+        chunk_s = exact.spec.replan_ticks / (exact.spec.rate_hz or DEFAULT_RATE_HZ)
         self.drafted = AuditedDraft(exact.target, exact.draft_reader, stored, options, chunk_s)
-        (seen,) = exact.draft_reader.inputs(exact.stand_in())
+        (seen,) = exact.draft_reader.inputs(exact.dummy_batch())
         if len(seen.state) != stored.settings.state:
             raise CheckpointError(
                 f"The draft reads {stored.settings.state} state values, but the policy has {len(seen.state)}."
@@ -203,7 +203,7 @@ class RelaxedModel:
             return RelaxedSession(model, sampler, lambda: self.unit_maps)
         return ChunkSession(model, sampler)
 
-    def batcher(self, most: int | None) -> Batcher:
+    def batcher(self, limit: int | None) -> Batcher:
         """Return a batcher of one, since each request's own verdict decides whether it takes the steps."""
         return self.exact.batcher(1)
 
@@ -220,7 +220,9 @@ class RelaxedModel:
         config = self.drafted.config
         layout = self.drafted.layout
         count = (
-            len(known_values(model.spec.stand_in_observation(), model.spec)) + config.joints + _SPARE_PROBES
+            len(state_history_values(model.spec.dummy_observation(), model.spec))
+            + config.joints
+            + _SPARE_PROBES
         )
         known = []
         states = []
@@ -230,7 +232,7 @@ class RelaxedModel:
             *earlier, present = (_random_observation(model.spec, rng) for _ in range(model.spec.history))
             observation = present | {"history": earlier}
             prepared = model.prepare(observation, ANY_INSTRUCTION, None)
-            known.append(np.append(known_values(observation, model.spec), 1))
+            known.append(np.append(state_history_values(observation, model.spec), 1))
             states.append(model.draft_reader.inputs(prepared.batch)[0].state)
             guess = rng.uniform(-_WIDEST, _WIDEST, (layout.rows, config.joints)).astype(np.float32)
             chunk = model.postprocess(model.target.as_chunk(guess), prepared.anchor).in_robot_units
@@ -256,7 +258,7 @@ class RelaxedSession(ChunkSession):
         model = self.model
         drafted = self.sampler.drafted
         (seen,) = model.draft_reader.inputs(
-            model.prepare(model.spec.stand_in_observation(), message.draft_for, None).batch
+            model.prepare(model.spec.dummy_observation(), message.draft_for, None).batch
         )
         weights = {} if message.has_weights else drafted.weights
         rows = drafted.layout.executed.start, drafted.layout.executed.stop
@@ -271,7 +273,9 @@ class RelaxedSession(ChunkSession):
         if proposal.actions is not None:
             proposal = replace(proposal, actions=(guess := self._checked(proposal.actions)))
             if proposal.is_driving:
-                sampling = self.model.sampling(self._leaving(guess, request, prepared), prepared.anchor)
+                sampling = self.model.sampling(
+                    self._continuation_after_refusal(guess, request, prepared), prepared.anchor
+                )
         first_rows = self.model.first_rows(request, self._pass_cost)
         return self.finish(self.sampler.audit(proposal, prepared.batch, first_rows, **sampling), prepared)
 
@@ -282,7 +286,9 @@ class RelaxedSession(ChunkSession):
             raise InputError(f"The drafted chunk has {len(actions)} rows, but needs {rows}.")
         return actions
 
-    def _leaving(self, guess: np.ndarray, request: Request, prepared: Prepared) -> Continuation | None:
+    def _continuation_after_refusal(
+        self, guess: np.ndarray, request: Request, prepared: Prepared
+    ) -> Continuation | None:
         """Return what to join after a refusal: only the drafted rows that will have run."""
         chunk_id = self._remember(
             self.model.postprocess(self.sampler.target.as_chunk(guess), prepared.anchor)
@@ -292,7 +298,7 @@ class RelaxedSession(ChunkSession):
 
 
 def _random_observation(spec: PolicySpec, rng: np.random.Generator) -> Observation:
-    observation = spec.stand_in_observation()
+    observation = spec.dummy_observation()
     spread = 1 if spec.state_range is None else np.ptp(spec.state_range, axis=0) / 2
     state = observation["agent_pos"] + spread * rng.uniform(-1, 1, len(observation["agent_pos"]))
     return observation | {

@@ -31,11 +31,11 @@ class Sampling[Array](TypedDict, total=False):
 
 class Sampled[Array](NamedTuple):
     actions: Array  # [batch, rows so far, joints], in the model's own units, on any device
-    about: Chunk  # all but its actions. Its work is that so far, for one request
+    metadata: Chunk  # all but its actions. Its work is that so far, for one request
 
 
-def about(work: tuple[Work, ...], **others: Any) -> Chunk:
-    passes, drafts = (sum(each.stage == stage for each in work) for stage in ("pass", "draft"))
+def metadata(work: tuple[Work, ...], **others: Any) -> Chunk:
+    passes, drafts = (sum(item.stage == stage for item in work) for stage in ("pass", "draft"))
     return Chunk(np.empty(0), passes, drafts=drafts, listed_work=work, **others)
 
 

@@ -109,14 +109,14 @@ class ChunkModel:
     def reset(self) -> None:
         """Forget the last episode."""
 
-    def stand_in(self) -> Batch:
-        return self.prepare(self.spec.stand_in_observation(), ANY_INSTRUCTION, None).batch
+    def dummy_batch(self) -> Batch:
+        return self.prepare(self.spec.dummy_observation(), ANY_INSTRUCTION, None).batch
 
     def first_rows(self, request: Request, pass_cost: RelativeCost) -> int:
         """Return the number of rows that go ahead of the rest, or 0 if that would not pay."""
         return 0
 
-    def batcher(self, most: int | None) -> Batcher:
+    def batcher(self, best_shared: int | None) -> Batcher:
         raise NotImplementedError
 
     def prepare_to_serve(self) -> str:
@@ -146,7 +146,7 @@ class ChunkSession(Session):
         chunk_id = None
         for part in parts:
             prediction = self.model.postprocess(self._ensembled(part, prepared.executed), prepared.anchor)
-            chunk = self._chunk(prediction, part.about)
+            chunk = self._chunk(prediction, part.metadata)
             if self.model.blend_ticks and prepared.committed is not None:
                 chunk = replace(
                     chunk, actions=blend_in(chunk.actions, prepared.committed, self.model.blend_ticks)
@@ -170,7 +170,7 @@ class ChunkSession(Session):
         if self._ensemble is None:
             return part.actions
         actions = as_array(part.actions)
-        if part.about.drafted or not np.isfinite(actions).all():
+        if part.metadata.drafted or not np.isfinite(actions).all():
             self._ensemble.clear()
         else:
             actions = self._ensemble.add(actions, executed)
@@ -206,7 +206,7 @@ class ChunkSession(Session):
             return None
         earlier = self._recent[running.chunk_id]
         self._remember(earlier, running.chunk_id)
-        rest = ChunkActions(*(each[running.row :] for each in earlier))
+        rest = ChunkActions(*(actions[running.row :] for actions in earlier))
         if running.row < 0 or not len(rest.in_model_units):
             raise InputError(f"The running chunk has no row {running.row}.")
         assert model.rtc_limits
@@ -216,12 +216,12 @@ class ChunkSession(Session):
     def _find(self, committed: np.ndarray) -> ChunkRow | None:
         """Find the newest chunk and row that match the most committed actions, if the caller named none."""
         best = None
-        most = 0
+        best_shared = 0
         for chunk_id, earlier in reversed(self._recent.items()):
             actions = earlier.in_robot_units
             for row in range(len(actions)):
-                own = actions[row : row + len(committed)]
-                if (shared := int((own == committed[: len(own)]).all(1).sum())) > most:
+                candidate = actions[row : row + len(committed)]
+                if (shared := int((candidate == committed[: len(candidate)]).all(1).sum())) > best_shared:
                     best = ChunkRow(chunk_id, row)
-                    most = shared
+                    best_shared = shared
         return best

@@ -31,7 +31,7 @@ def blank[Module: nn.Module](build: Callable[..., Module], *arguments: object) -
         return build(*arguments)
 
 
-def outline[Module: nn.Module](build: Callable[..., Module], *arguments: object) -> Module:
+def build_unfilled[Module: nn.Module](build: Callable[..., Module], *arguments: object) -> Module:
     """Build a module whose weights take no memory, as they are never filled, to check a config's sizes by.
 
     The meta device would do that too, but its first use imports torch's compiler, which takes seconds.
@@ -59,8 +59,7 @@ def shapes_of(module: nn.Module) -> dict[str, tuple[int, ...]]:
 
 
 def digest(weights: Weights) -> str:
-    """Hash the names and values, and not the file, so that a change to safetensors' layout does not matter.
-    """
+    """Hash the names and values, not the file, so that a change to safetensors' layout does not matter."""
     total = hashlib.sha256()
     for name in sorted(weights):
         total.update(name.encode())

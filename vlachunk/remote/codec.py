@@ -64,7 +64,7 @@ def to_wire(message: Message | Reply) -> Json:
     if isinstance(message, ChunkUpdate):
         fields = {"id": message.id, "chunk": message.chunk, "infer_ms": 1000 * message.inference_s}
     elif isinstance(message, Error):
-        fields = {"id": message.id, **_plain(message.error)}
+        fields = {"id": message.id, **_to_msgpack(message.error)}
     else:
         fields = {key: value for key, value in vars(message).items() if value is not None}
     return {"type": _TYPE_NAMES[type(message)], **fields}
@@ -74,9 +74,9 @@ def from_wire[Parsed](fields: Json, kinds: Mapping[str, type[Parsed]]) -> Parsed
     """Parse a message's fields into one of `kinds`, which is `MESSAGES` or `REPLIES`."""
     if not isinstance(kind := fields.get("type"), str) or kind not in kinds:
         raise InputError(f"The message's type must be one of {', '.join(kinds)} in {SUBPROTOCOL}.")
-    for key, most in (("id", math.inf), ("lead", MAX_LEAD_TICKS)):
-        if (value := fields.get(key)) is not None and not (type(value) is int and 0 <= value <= most):
-            raise InputError(f"The message's {key} must be a whole number from 0 to {most}.")
+    for key, limit in (("id", math.inf), ("lead", MAX_LEAD_TICKS)):
+        if (value := fields.get(key)) is not None and not (type(value) is int and 0 <= value <= limit):
+            raise InputError(f"The message's {key} must be a whole number from 0 to {limit}.")
     if isinstance(ms := fields.get("infer_ms"), int | float):
         fields = fields | {"inference_s": ms / 1000}
     if kind == "error":
@@ -125,7 +125,7 @@ class Jpeg(NamedTuple):
 
 
 def pack(message: object) -> bytes:
-    return msgpack.packb(message, default=_plain, strict_types=True, unicode_errors="surrogatepass")
+    return msgpack.packb(message, default=_to_msgpack, strict_types=True, unicode_errors="surrogatepass")
 
 
 def unpack(data: bytes | str) -> Json:
@@ -163,7 +163,7 @@ def unpack(data: bytes | str) -> Json:
     return message
 
 
-def _plain(value: object) -> Any:
+def _to_msgpack(value: object) -> Any:
     if isinstance(value, Jpeg):
         return {b"__jpeg__": True, b"data": value.data}
     if isinstance(value, np.ndarray) and not value.dtype.hasobject:
@@ -195,7 +195,7 @@ def _restored(value: object, depth: int) -> Any:
     if depth > MAX_DEPTH:
         raise _too_deep()
     if isinstance(value, list):
-        return [_restored(each, depth + 1) for each in value]
+        return [_restored(item, depth + 1) for item in value]
     if b"__ndarray__" in value:
         return _array(value.get(b"data"), _dtype(value), value.get(b"shape"))
     if b"__npgeneric__" in value and isinstance(value.get(b"data"), bool | int | float | bytes):
@@ -203,7 +203,7 @@ def _restored(value: object, depth: int) -> Any:
         return _restored(value[b"data"], depth)
     if b"__jpeg__" in value and isinstance(value.get(b"data"), bytes):
         return Jpeg(value[b"data"])
-    restored = {_as_text(key): _restored(each, depth + 1) for key, each in value.items()}
+    restored = {_as_text(key): _restored(item, depth + 1) for key, item in value.items()}
     if not all(isinstance(key, str) for key in restored):
         raise InputError("A map in the message has a key that is not text.")
     return restored
@@ -271,21 +271,21 @@ def has_jpeg(value: object) -> bool:
     return isinstance(value, Jpeg) or any(map(has_jpeg, inner))
 
 
-def expanded(message: Json, most_bytes: int) -> Json:
+def expanded(message: Json, max_bytes: int) -> Json:
     """Decode each JPEG in a message to uint8 [H, W, 3]. Their sizes are checked first."""
-    room = most_bytes
+    room = max_bytes
 
     def expand(value: object) -> Any:
         nonlocal room
         if isinstance(value, dict):
-            return {key: expand(each) for key, each in value.items()}
+            return {key: expand(item) for key, item in value.items()}
         if isinstance(value, list):
             return list(map(expand, value))
         if not isinstance(value, Jpeg):
             return value
         with JpegImagePlugin.JpegImageFile(io.BytesIO(value.data)) as image:
             if (room := room - 3 * image.width * image.height) < 0:
-                raise InputError(f"The message's JPEG frames would take over {most_bytes} bytes as pixels.")
+                raise InputError(f"The message's JPEG frames would take over {max_bytes} bytes as pixels.")
             return np.asarray(image.convert("RGB"))
 
     try:

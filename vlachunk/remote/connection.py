@@ -54,7 +54,7 @@ from vlachunk.types import ENVIRONMENT_COLUMN, Chunk, Observation
 
 KEY_VARIABLE = "VLACHUNK_API_KEY"
 KEY_FILE_VARIABLE = "VLACHUNK_API_KEY_FILE"
-_MOST_KEY_CHARS = 512
+_MAX_KEY_CHARS = 512
 MAX_REPLY_BYTES = 64 * 2**20
 _OPEN_TIMEOUT_S = 5.0
 _CLOSE_TIMEOUT_S = 0.5
@@ -104,16 +104,16 @@ def read_key(file: str | Path | None = None) -> str | None:
         source = f"the file {file}"
         try:
             with Path(os.path.expanduser(file)).open(encoding="utf-8-sig") as text:  # noqa: PTH111
-                key = text.read(4 * _MOST_KEY_CHARS)
+                key = text.read(4 * _MAX_KEY_CHARS)
         except UnicodeDecodeError:
             raise InputError(
                 f"The key in {source} is not UTF-8. Save it as that, and not as UTF-16."
             ) from None
         except OSError as error:
             raise InputError(f"Cannot read the key from {source}: {error.strerror}.") from error
-    if key is not None and not re.fullmatch(f"[!-~]{{1,{_MOST_KEY_CHARS}}}", key := key.strip()):
+    if key is not None and not re.fullmatch(f"[!-~]{{1,{_MAX_KEY_CHARS}}}", key := key.strip()):
         raise InputError(
-            f"The key in {source} must be one line of 1 to {_MOST_KEY_CHARS} ASCII characters, and no spaces."
+            f"The key in {source} must be one line of 1 to {_MAX_KEY_CHARS} ASCII characters, and no spaces."
         )
     return key
 
@@ -125,9 +125,9 @@ def silent_logger() -> logging.Logger:
     return logger
 
 
-class OwnCodec:
+class VlachunkCodec:
     takes_turns = False  # whether a request must be answered before the next is sent
-    patience_s = 4.0  # for the answer to a ping
+    ping_timeout_s = 4.0  # for the answer to a ping
 
     def __init__(self, metadata: Json, options: ClientOptions) -> None:
         self.info = checked(ServerInfo, metadata.get(METADATA_KEY))
@@ -156,7 +156,7 @@ class OwnCodec:
         environment = read_environment(observation, self.info.spec)
         known = {ENVIRONMENT_COLUMN: environment} if len(environment) else {}
         if quality := self._quality:
-            return as_frame({name: compress(each, quality) for name, each in images.items()}, state) | known
+            return as_frame({name: compress(image, quality) for name, image in images.items()}, state) | known
         return as_frame(images, state) | known
 
 
@@ -164,7 +164,7 @@ class OpenpiCodec:
     """The client's side of openpi's protocol. That has no ids, so only one request may be in flight."""
 
     takes_turns = True
-    patience_s = 300.0  # openpi's server answers no ping while it computes, and its first call compiles
+    ping_timeout_s = 300.0  # openpi's server answers no ping while it computes, and its first call compiles
 
     def __init__(self, metadata: Json, options: ClientOptions) -> None:
         if options.jpeg:
@@ -175,7 +175,7 @@ class OpenpiCodec:
             self.info = checked(ServerInfo, metadata[METADATA_KEY])
             return
         digest = hashlib.sha256(pack(metadata)).hexdigest()[:16]
-        spec = PolicySpec(start_timeout_s=self.patience_s)
+        spec = PolicySpec(start_timeout_s=self.ping_timeout_s)
         description = "An openpi server's policy, which does not state its joints, cameras or rate."
         self.info = ServerInfo(spec, "openpi", description, "plain", weights_hash=digest, identity=digest)
 
@@ -191,7 +191,7 @@ class OpenpiCodec:
             raise ChunkError("The observation has neither a camera nor a joint.")
         state = finite_array("The state", state, numbered_joints(state.size), rows=False)
         self._asked = message.id
-        arrays = {n: np.asarray(each) for n, each in images.items()}
+        arrays = {n: np.asarray(image) for n, image in images.items()}
         return to_openpi(self._layout, arrays, state, message.task)
 
     def decode(self, data: bytes | str) -> Reply:
@@ -209,7 +209,7 @@ def _unpacked(data: bytes | str) -> Json:
     return unpack(data)
 
 
-class LostError(ChunkError):
+class ConnectionLostError(ChunkError):
     """The server cannot be reached just now. As for any ChunkError, the robot holds and asks again."""
 
 
@@ -222,7 +222,7 @@ class _WithoutRedirects(connect):
 class Connection:
     _address: Address
     _socket: ClientConnection
-    _codec: OwnCodec | OpenpiCodec
+    _codec: VlachunkCodec | OpenpiCodec
     _reply: Callable[[Reply], object]
 
     def __post_init__(self) -> None:
@@ -232,7 +232,7 @@ class Connection:
         self._sent_s = 0.0
         self._is_free = asyncio.Event()
         self._is_free.set()
-        self._tasks = [asyncio.create_task(each) for each in (self._read(), self._watch())]
+        self._tasks = [asyncio.create_task(coroutine) for coroutine in (self._read(), self._watch())]
 
     @classmethod
     async def open(cls, address: Address, reply: Callable[[Reply], object]) -> Self:
@@ -254,13 +254,13 @@ class Connection:
                     logger=silent_logger(),
                 )
                 metadata = _metadata(url, await socket.recv())
-            codec = OwnCodec if socket.subprotocol else OpenpiCodec
+            codec = VlachunkCodec if socket.subprotocol else OpenpiCodec
             return cls(address, socket, codec(metadata, address.options), reply)
         except BaseException as error:
             if socket:
                 socket.transport.abort()
             if isinstance(error, OSError | InvalidHandshake | ConnectionClosed):
-                raise _explained(address, error) from None
+                raise _connection_error(address, error) from None
             raise
 
     async def wait_for_its_turn(self) -> None:
@@ -304,9 +304,9 @@ class Connection:
                 self._take(self._codec.decode(await self._socket.recv()))
             except ConnectionClosed as closed:
                 said = f" It said: {closed.rcvd.reason}" if closed.rcvd and closed.rcvd.reason else ""
-                error = LostError(f"The connection to {url} was lost.{said}")
-            except InputError as wrong:
-                error = PolicyError(f"The answer from {url} cannot be used. {wrong}")
+                error = ConnectionLostError(f"The connection to {url} was lost.{said}")
+            except InputError as invalid:
+                error = PolicyError(f"The answer from {url} cannot be used. {invalid}")
             except VlachunkError as refusal:
                 error = refusal
             self._is_free.set()
@@ -332,7 +332,7 @@ class Connection:
         with suppress(TimeoutError, ConnectionClosed):
             while True:
                 await asyncio.sleep(_PING_S)
-                async with asyncio.timeout(self._codec.patience_s):
+                async with asyncio.timeout(self._codec.ping_timeout_s):
                     await (await self._socket.ping())
         self._socket.transport.abort()
 
@@ -344,7 +344,7 @@ def _metadata(url: str, data: bytes | str) -> dict[str, object]:
         raise PolicyError(f"{url} does not speak openpi's protocol. {error}") from None
 
 
-def _explained(address: Address, error: Exception) -> VlachunkError:
+def _connection_error(address: Address, error: Exception) -> VlachunkError:
     url = address.url
     if isinstance(error, ssl.SSLCertVerificationError):
         return PolicyError(
@@ -354,7 +354,7 @@ def _explained(address: Address, error: Exception) -> VlachunkError:
     if not isinstance(error, InvalidStatus):
         cause = str(error) or f"no answer in {_OPEN_TIMEOUT_S:g} s"
         hint = "Is a server running there, and is the address right in starting with ws:// or wss://?"
-        return LostError(f"Cannot connect to {url}: {cause}. {hint}")
+        return ConnectionLostError(f"Cannot connect to {url}: {cause}. {hint}")
     status = error.response.status_code
     said = bytes(error.response.body[:300]).decode(errors="replace").strip()
     if status == HTTPStatus.UNAUTHORIZED and not address.may_have_the_key:
@@ -366,5 +366,5 @@ def _explained(address: Address, error: Exception) -> VlachunkError:
         return PolicyError(
             f"The server at {url} needs a key, and got none or a wrong one. Set {KEY_VARIABLE}."
         )
-    kind = LostError if status >= HTTPStatus.INTERNAL_SERVER_ERROR else PolicyError
+    kind = ConnectionLostError if status >= HTTPStatus.INTERNAL_SERVER_ERROR else PolicyError
     return kind(f"The server at {url} refused the connection, with status {status}. {said}".strip())

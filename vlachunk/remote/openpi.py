@@ -30,21 +30,23 @@ class KeyLayout(NamedTuple):
 
 
 def _libero(images: Images, state: np.ndarray, task: str) -> Json:
-    return {f"observation/{name}": each for name, each in {**images, _STATE: state}.items()} | {_PROMPT: task}
+    return {f"observation/{name}": value for name, value in {**images, _STATE: state}.items()} | {
+        _PROMPT: task
+    }
 
 
 def _droid(images: Images, state: np.ndarray, task: str) -> Json:
     parts = {**images, **dict(zip(_DROID_STATE, (state[:-1], state[-1:]), strict=True))}
-    return {f"observation/{name}": each for name, each in parts.items()} | {_PROMPT: task}
+    return {f"observation/{name}": part for name, part in parts.items()} | {_PROMPT: task}
 
 
 def _aloha(images: Images, state: np.ndarray, task: str) -> Json:
-    turned = {name: np.moveaxis(each, 2, 0) for name, each in images.items()}
+    turned = {name: np.moveaxis(image, 2, 0) for name, image in images.items()}
     return {"images": turned, _STATE: state, _PROMPT: task}
 
 
 def as_frame(images: Images, state: np.ndarray) -> Observation:
-    return {f"{IMAGE_PREFIX}{name}": each for name, each in images.items()} | {STATE: state}
+    return {f"{IMAGE_PREFIX}{name}": image for name, image in images.items()} | {STATE: state}
 
 
 LAYOUTS = {
@@ -58,7 +60,7 @@ LAYOUTS = {
 def to_openpi(layout: KeyLayout, images: Images, state: np.ndarray, task: str) -> Json:
     """Build an observation in one of openpi's layouts. A camera with no clear place keeps its own name."""
     places = {own: place for place, own in match_cameras(layout.cameras, images).items()}
-    return layout.arrange({places.get(name, name): each for name, each in images.items()}, state, task)
+    return layout.arrange({places.get(name, name): image for name, image in images.items()}, state, task)
 
 
 def match_cameras(wanted: Collection[str], offered: Collection[str]) -> dict[str, str]:
@@ -75,8 +77,7 @@ def match_cameras(wanted: Collection[str], offered: Collection[str]) -> dict[str
 
 
 def _mount(camera: str) -> tuple[bool, str | None]:
-    """Return whether a camera is on a wrist, and its side. DROID's names end in the lens, which is no side.
-    """
+    """Return whether a camera is on a wrist, and its side. DROID's names end in the lens, not a side."""
     words = re.findall("[a-z0-9]+", re.sub(r"(image(_\d)?)_left$", r"\1", camera.lower()))
     on_wrist = any(word in _WRIST_WORDS or word.startswith(("wrist", "hand")) for word in words)
     return on_wrist, next((word for word in words if word in ("left", "right")), None)
@@ -107,7 +108,7 @@ class OpenpiReader:
     def read(self, message: Json) -> tuple[Query, dict[str, str]]:
         """Return the query, and the client's name for each camera that was matched by where it is mounted."""
         parts = self._renamed(message)
-        offered = [name for name, each in parts.items() if isinstance(each, np.ndarray) and each.ndim == 3]
+        offered = [name for name, part in parts.items() if isinstance(part, np.ndarray) and part.ndim == 3]
         cameras = match_cameras(self._spec.cameras, offered)
         if missing := [name for name in self._spec.cameras if name not in cameras]:
             raise InputError(
@@ -128,7 +129,7 @@ class OpenpiReader:
         moved = {target: parts.pop(source) for source, target in self._given.items() if source in parts}
         parts |= moved
         own = {new: parts[old] for old, new in self._renames.items() if old in parts and new not in parts}
-        return {name: each for name, each in parts.items() if self._renames.get(name) not in own} | own
+        return {name: part for name, part in parts.items() if self._renames.get(name) not in own} | own
 
     def _state(self, parts: Json) -> np.ndarray:
         names = [_STATE] if _STATE in parts else [name for name in _DROID_STATE if name in parts]

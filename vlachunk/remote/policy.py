@@ -30,13 +30,13 @@ from vlachunk.control.runners import BasePolicy, QueueRunner, await_reply
 from vlachunk.errors import ChunkError, PolicyError
 from vlachunk.files import Json
 from vlachunk.remote.codec import ServerInfo
-from vlachunk.remote.connection import Address, Connection, LostError, read_address
+from vlachunk.remote.connection import Address, Connection, ConnectionLostError, read_address
 from vlachunk.types import Chunk, Observation, decoding_label
 
 RECONNECT_S = 10.0  # for a caller that waits, as an executor does before a run
 _FIRST_PAUSE_S = 0.05
 _LONGEST_PAUSE_S = 0.5
-_GOODBYE_S = 1.0
+_EXIT_TIMEOUT_S = 1.0
 
 
 class RemoteRunner(QueueRunner):
@@ -55,14 +55,14 @@ class RemoteRunner(QueueRunner):
         self._loop = asyncio.new_event_loop()
         self._task = self._loop.create_task(self._send_all())
         self._thread = start_thread(self._network)
-        atexit.register(self._say_goodbye)
+        atexit.register(self._close_at_exit)
 
     def greet(self) -> ServerInfo:
         """Connect now, and wait for what the server says of itself."""
         greeted: Future[Connection] = asyncio.run_coroutine_threadsafe(self._connected(), self._loop)
         try:
             return greeted.result().info
-        except LostError as error:
+        except ConnectionLostError as error:
             raise PolicyError(str(error)) from None
 
     def send(self, message: Message) -> None:
@@ -82,16 +82,16 @@ class RemoteRunner(QueueRunner):
         if self._connection:
             self._loop.run_until_complete(self._connection.close())
         self._loop.close()
-        atexit.unregister(self._say_goodbye)
+        atexit.unregister(self._close_at_exit)
 
-    def _say_goodbye(self) -> None:
+    def _close_at_exit(self) -> None:
         """Close the connection, or the server would log the end of this program as a lost connection."""
         self.close()
-        self._thread.join(_GOODBYE_S)
+        self._thread.join(_EXIT_TIMEOUT_S)
 
     def _queue(self, message: Message) -> None:
         """Queue a message in place of any that is still unsent, except for a reset."""
-        resets = [each for each in self._unsent if isinstance(each, Reset)][-1:]
+        resets = [message for message in self._unsent if isinstance(message, Reset)][-1:]
         self._unsent = deque([message] if isinstance(message, Reset) else [*resets, message])
         self._has_unsent.set()
 
@@ -121,7 +121,7 @@ class RemoteRunner(QueueRunner):
         while True:
             try:
                 return await self._connected()
-            except LostError:
+            except ConnectionLostError:
                 # With jitter, or the robots of a lost server would all come back at once.
                 await asyncio.sleep(self._pause_s * self._jitter.uniform(0.5, 1))
                 self._pause_s = min(2 * self._pause_s, _LONGEST_PAUSE_S)
@@ -186,7 +186,7 @@ class _RemoteSession(Session):
         return Ready(message.id, reply.draft if isinstance(reply, Ready) else None)
 
     def reset(self) -> None:
-        with suppress(LostError), self._turn:  # a new connection is a new session
+        with suppress(ConnectionLostError), self._turn:  # a new connection is a new session
             self._await(self._send(Reset(0)))
 
     def _send[Sent: (Request, Reset)](self, message: Sent) -> Sent:
@@ -208,7 +208,7 @@ class _RemoteSession(Session):
             while chunk is None or not chunk.complete:
                 try:
                     reply = self._await(request)
-                except LostError as error:
+                except ConnectionLostError as error:
                     if chunk:  # another try might not continue the rows that were given
                         raise
                     give_up_s = give_up_s or time.monotonic() + RECONNECT_S

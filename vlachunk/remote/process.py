@@ -119,8 +119,8 @@ def _work(builder: str, arguments: str, niceness: str) -> None:
     def parse(fields: Json) -> Message | None:
         return from_wire(fields, MESSAGES)
 
-    def reply(each: Reply) -> None:
-        write_pipe(replies, to_wire(each))
+    def reply(response: Reply) -> None:
+        write_pipe(replies, to_wire(response))
 
     never_preempt()
     if hasattr(os, "nice"):

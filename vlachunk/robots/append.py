@@ -69,24 +69,24 @@ class _GrowingDataset:
 
     def add(self, part: Path) -> None:
         info = self._info
-        own_info = load_info(part)
-        if misfit := _describe_misfit(info, own_info):
+        part_info = load_info(part)
+        if misfit := _describe_misfit(info, part_info):
             raise ValueError(misfit)
         (episode,) = parquet.read_table(
             part / DEFAULT_EPISODES_PATH.format(chunk_index=0, file_index=0)
         ).to_pylist()
-        own_tasks = load_tasks(part).sort_values("task_index").index.tolist()
-        self._tasks += [task for task in own_tasks if task not in self._tasks]
-        task_indices = pa.array(map(self._tasks.index, own_tasks))
+        part_tasks = load_tasks(part).sort_values("task_index").index.tolist()
+        self._tasks += [task for task in part_tasks if task not in self._tasks]
+        task_indices = pa.array(map(self._tasks.index, part_tasks))
         shifts = {"index": info.total_frames, "episode_index": info.total_episodes}
 
-        rows = parquet.read_table(part / self._file_of(episode, "data", own_info))
+        rows = parquet.read_table(part / self._file_of(episode, "data", part_info))
         columns = {name: compute.add(rows[name], shift) for name, shift in shifts.items()}
         columns["task_index"] = task_indices.take(rows["task_index"])
         table = pa.table({name: columns.get(name, rows[name]) for name in self._schema.names})
         parquet.write_table(table.cast(self._schema), self._next_file(episode, "data"))
         for video in self._videos:
-            source = part / self._file_of(episode, video, own_info)
+            source = part / self._file_of(episode, video, part_info)
             _link(source, self._next_file(episode, video))
         if (notes := part / REAL_TIMES.format(0)).exists():
             _link(notes, self._root / REAL_TIMES.format(info.total_episodes))

@@ -18,37 +18,40 @@ def candidate_for(place: int, candidates: int, seed: int) -> int:
     """Return who runs the episode after `place` verdicts. Each block has every candidate, in random order."""
     block, turn = divmod(place, candidates)
 
-    def lot(candidate: int) -> bytes:
+    def sort_key(candidate: int) -> bytes:
         return hashlib.sha256(f"{seed} {block} {candidate}".encode()).digest()  # the same in any release
 
-    return sorted(range(candidates), key=lot)[turn]
+    return sorted(range(candidates), key=sort_key)[turn]
 
 
 def compare(names: Sequence[str], judged: Sequence[Json]) -> Json:
     """Compare the candidates on report.json's judged episodes. The episodes of one block are paired."""
-    own = [[each for each in judged if each["candidate"] == index] for index in range(len(names))]
+    by_candidate = [
+        [episode for episode in judged if episode["candidate"] == index] for index in range(len(names))
+    ]
     pairs = list(combinations(range(len(names)), 2))
     comparisons = []
     for first, second in pairs:
         outcomes = [
-            (one["success"], other["success"]) for one, other in zip(own[first], own[second], strict=False)
+            (one["success"], other["success"])
+            for one, other in zip(by_candidate[first], by_candidate[second], strict=False)
         ]
         figures = compare_pairs(outcomes)
         differs = figures["p_value"] * len(pairs) <= _CHANCE  # Bonferroni's correction
         comparisons.append({"baseline": first, "other": second, **figures, "differs": differs})
-    return {"candidates": list(map(_summary, names, own)), "comparisons": comparisons}
+    return {"candidates": list(map(_summary, names, by_candidate)), "comparisons": comparisons}
 
 
 def _summary(name: str, episodes: Sequence[Json]) -> Json:
-    successes = [each for each in episodes if each["success"]]
+    successes = [episode for episode in episodes if episode["success"]]
     return {
         "name": name,
         "episodes": len(episodes),
         "successes": len(successes),
         "success_interval": wilson_interval(len(successes), len(episodes)),
-        "unaided_successes": sum(not each["takeovers"] for each in successes),
-        "seconds_to_success": median(each["working_s"] for each in successes) if successes else None,
-        "takeovers": sum(each["takeovers"] for each in episodes),
+        "unaided_successes": sum(not episode["takeovers"] for episode in successes),
+        "seconds_to_success": median(episode["working_s"] for episode in successes) if successes else None,
+        "takeovers": sum(episode["takeovers"] for episode in episodes),
     }
 
 
@@ -56,21 +59,21 @@ def describe_comparison(comparison: Json) -> str:
     candidates = comparison["candidates"]
     table = Table.of(
         {
-            "candidate": each["name"],
-            "success": f"{each['successes']}/{each['episodes']}",
-            "95% interval": describe_interval(each["success_interval"]),
-            "with no takeover": str(each["unaided_successes"]),
-            "median s to success": format_number(each["seconds_to_success"]),
-            "takeovers": str(each["takeovers"]),
+            "candidate": candidate["name"],
+            "success": f"{candidate['successes']}/{candidate['episodes']}",
+            "95% interval": describe_interval(candidate["success_interval"]),
+            "with no takeover": str(candidate["unaided_successes"]),
+            "median s to success": format_number(candidate["seconds_to_success"]),
+            "takeovers": str(candidate["takeovers"]),
         }
-        for each in candidates
+        for candidate in candidates
     )
     lines = [format_table(*table)]
-    for each in comparison["comparisons"]:
-        baseline, other = (candidates[each[key]]["name"] for key in ("baseline", "other"))
-        finding = "That is more than chance." if each["differs"] else "That could be chance."
+    for pair in comparison["comparisons"]:
+        baseline, other = (candidates[pair[key]]["name"] for key in ("baseline", "other"))
+        finding = "That is more than chance." if pair["differs"] else "That could be chance."
         lines.append(
-            f"{other} against {baseline}: {percent(each['difference'], '+')} "
-            f"({describe_interval(each['interval'], '+')}; p = {each['p_value']:.2g}). {finding}"
+            f"{other} against {baseline}: {percent(pair['difference'], '+')} "
+            f"({describe_interval(pair['interval'], '+')}; p = {pair['p_value']:.2g}). {finding}"
         )
     return "\n".join(lines)

@@ -38,7 +38,7 @@ def find_damage(dataset: Path, reads_rows: bool = False, decodes: bool = False) 
             episodes += table.select(
                 [name for name in table.column_names if "stats/" not in name]
             ).to_pylist()
-        listed = sum(each["length"] for each in episodes)
+        listed = sum(episode["length"] for episode in episodes)
         tables = _tables(dataset)
         rows = (
             _rows(tables).total()
@@ -48,7 +48,7 @@ def find_damage(dataset: Path, reads_rows: bool = False, decodes: bool = False) 
         counts = {"its episodes": listed, "its tables": rows}
         for key in (key for key, feature in info["features"].items() if feature["dtype"] == "video"):
             columns = f"videos/{key}/chunk_index", f"videos/{key}/file_index"
-            places = {(each[columns[0]], each[columns[1]]) for each in episodes}
+            places = {(episode[columns[0]], episode[columns[1]]) for episode in episodes}
             paths = [
                 dataset / info["video_path"].format(video_key=key, chunk_index=chunk, file_index=file)
                 for chunk, file in places
@@ -76,8 +76,10 @@ class Copy:
     def holds(self, source: Path) -> bool:
         """Return whether each of the source's frames, and each of its other files, is in the copy."""
         try:
-            own = self._contents
-            return own is not None and all(own[key] >= count for key, count in self._digests(source).items())
+            contents = self._contents
+            return contents is not None and all(
+                contents[key] >= count for key, count in self._digests(source).items()
+            )
         except UNREADABLE:
             return False
 

@@ -83,7 +83,7 @@ def make_leader(config: TeleoperatorConfig, robot: Robot) -> Any:
 def simulation_of(robot: Any) -> SimulatedRobot | None:
     """Return the robot or the `arm` behind its driver, if that is simulated."""
     parts = (robot, getattr(robot, "arm", None))
-    return next((each for each in parts if isinstance(each, SimulatedRobot)), None)
+    return next((part for part in parts if isinstance(part, SimulatedRobot)), None)
 
 
 def fit_simulated_cameras(robot: Any, policy: PolicySpec, rename_map: Mapping[str, str]) -> None:
@@ -91,5 +91,5 @@ def fit_simulated_cameras(robot: Any, policy: PolicySpec, rename_map: Mapping[st
     if simulation_of(robot) and hasattr(robot, "resize_cameras") and not policy.resizes:
         names = renamed([*robot.action_features, *robot.cameras], rename_map)
         robot.resize_cameras(
-            {own: policy.cameras[name] for own, name in names.items() if name in policy.cameras}
+            {camera: policy.cameras[name] for camera, name in names.items() if name in policy.cameras}
         )

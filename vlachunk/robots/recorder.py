@@ -24,16 +24,16 @@ from vlachunk.control.background import JobThread, notify, start_thread
 from vlachunk.control.binding import Binding
 from vlachunk.control.trace import Hold, Tick
 from vlachunk.errors import InputError, VlachunkError, WriteError
-from vlachunk.files import Json, require_vacant, write_json
+from vlachunk.files import Json, require_empty_folder, write_json
 from vlachunk.remote.process import become_child, start_child
 from vlachunk.robots import spool
 from vlachunk.types import ACTION, IMAGE_PREFIX, REAL_TIMES, STATE
 
 MAX_BACKLOG_BYTES = 2**31
-_LEAST_VIDEO_SIDE = 64  # the encoder's
+_MIN_VIDEO_SIDE = 64  # the encoder's
 _GAP_PERIODS = 3  # between two frames, from which the dataset's even timestamps mislead
 _ANOTHER = "Choose another --dataset.root or --dataset.repo_id"
-_LEAST_PRIORITY = 19
+_LOWEST_PRIORITY = 19
 _TIMINGS = 5
 _MAX_BUSY_SHARE = 0.8  # of a tick
 _TRY_FIRST = "try"
@@ -64,8 +64,8 @@ class Recorder:
         self._cameras = {
             name: shape for name, shape in binding.robot.shapes.items() if shape[2:] in ((3,), (1,))
         }
-        self._most_waiting = MAX_BACKLOG_BYTES // max(1, sum(map(math.prod, self._cameras.values())))
-        video &= all(min(shape[:2]) >= _LEAST_VIDEO_SIDE for shape in self._cameras.values())
+        self._max_waiting = MAX_BACKLOG_BYTES // max(1, sum(map(math.prod, self._cameras.values())))
+        video &= all(min(shape[:2]) >= _MIN_VIDEO_SIDE for shape in self._cameras.values())
         settings: Json = {"repo_id": repo_id, "fps": int(fps), "robot_type": robot_type, "use_videos": video}
         settings["features"] = self._features(video)
         self._ended_episodes = 0  # with those that the dataset had
@@ -99,7 +99,7 @@ class Recorder:
 
     def add(self, tick: Tick) -> None:
         """Add a tick's frame. Raise a WriteError, which ends the run, once frames can no longer be saved."""
-        if self._jobs.backlog > self._most_waiting:
+        if self._jobs.backlog > self._max_waiting:
             is_encoding = self._spool.encoding_s > self._saving_s / 2
             self._cut(f"{'compressing the frames' if is_encoding else 'the disk'} fell too far behind")
         if self._cut_short:
@@ -185,7 +185,7 @@ class Recorder:
         info_path = self._folder / "meta" / "info.json"
         if not info_path.exists() or not resume:
             adding = ", give --resume=true to add to it" if info_path.exists() else ""
-            return require_vacant(self._folder, _ANOTHER + adding)
+            return require_empty_folder(self._folder, _ANOTHER + adding)
         try:
             info = json.loads(info_path.read_bytes())
             self._ended_episodes = int(info["total_episodes"])
@@ -210,7 +210,7 @@ class Recorder:
         if lacks := [key for key in spool.MARKS if key not in info["features"]]:
             notify(f"{self._folder} has no {', '.join(lacks)}, so those marks go to {self._notes} only.")
             settings["features"] = {
-                key: each for key, each in settings["features"].items() if key not in lacks
+                key: feature for key, feature in settings["features"].items() if key not in lacks
             }
 
     def _features(self, video: bool) -> Json:
@@ -272,7 +272,7 @@ def _finish(process: Popen[bytes]) -> int:
 
 def main(folder: str, *options: str) -> int:
     ready = become_child("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT", "SIGTSTP")
-    spool.quieten_libraries()
+    spool.silence_libraries()
 
     from vlachunk.robots.recording import NoRecordingError, locked, try_recording, write_dataset
 
@@ -287,7 +287,7 @@ def main(folder: str, *options: str) -> int:
                 answer = " ".join(str(error).splitlines()).rstrip(".").encode(errors="replace") + b".\n"
             with suppress(BrokenPipeError), ready:
                 ready.write(answer)
-            _give_way()  # not before the imports, which the run waits for
+            _lower_priority()  # not before the imports, which the run waits for
             write_dataset(work, Path(folder), settings, parent.is_alive)
     except NoRecordingError:  # the process that it waited for has finished it
         pass
@@ -297,9 +297,9 @@ def main(folder: str, *options: str) -> int:
     return 0
 
 
-def _give_way() -> None:
+def _lower_priority() -> None:
     if hasattr(os, "nice"):
-        os.nice(_LEAST_PRIORITY)
+        os.nice(_LOWEST_PRIORITY)
     if hasattr(os, "SCHED_IDLE"):
         with suppress(OSError):
             os.sched_setscheduler(0, os.SCHED_IDLE, os.sched_param(0))

@@ -62,7 +62,7 @@ def locked(work: Path, waits: bool) -> Iterator[files.Json]:
     finally:
         lock.release()
         if not spool.is_unfinished(work):
-            files.remove_own(work, f"{_LOCK}|{files.LEFTOVER}|{_TRIAL_PREFIX}.+")
+            files.remove_matching(work, f"{_LOCK}|{files.PARTIAL_NAME}|{_TRIAL_PREFIX}.+")
 
 
 def write_dataset(work: Path, folder: Path, settings: files.Json, is_live: Callable[[], bool]) -> int:
@@ -75,7 +75,7 @@ def write_dataset(work: Path, folder: Path, settings: files.Json, is_live: Calla
         if replaced.exists() and not folder.exists():
             shutil.move(replaced, folder)
         _write_episodes(work, settings, is_live)
-        if parts := [part for part in _parts(work) if _is_whole(work, part)]:
+        if parts := [part for part in _parts(work) if _is_complete(work, part)]:
             _merge(folder, parts, merged)
     if merged.exists():
         for part in _parts(work):
@@ -85,9 +85,9 @@ def write_dataset(work: Path, folder: Path, settings: files.Json, is_live: Calla
             folder.rename(replaced)
         shutil.move(merged, folder)
     _retire(work, [*(work / _ADDED).glob("*"), replaced], folder)
-    files.remove_own(work / _ADDED, "")
+    files.remove_matching(work / _ADDED, "")
     for path in list(work.iterdir()):
-        if re.fullmatch(files.LEFTOVER, path.name) and adds_frames(path, folder):
+        if re.fullmatch(files.PARTIAL_NAME, path.name) and adds_frames(path, folder):
             _set_aside(work, path, "it has frames that the dataset lacks")
     for path in spool.spools_in(work):
         if path.stat().st_size:
@@ -143,12 +143,12 @@ def _read_settings(work: Path) -> files.Json:
         settings = stored["dataset"]
         features = {
             key: {
-                "dtype": each["dtype"],
-                "shape": tuple(each["shape"]),
-                "names": each["names"],
-                "info": each.get("info"),
+                "dtype": feature["dtype"],
+                "shape": tuple(feature["shape"]),
+                "names": feature["names"],
+                "info": feature.get("info"),
             }
-            for key, each in settings["features"].items()
+            for key, feature in settings["features"].items()
         }
         kept = {key: settings[key] for key in ("repo_id", "fps", "robot_type", "use_videos")}
         return kept | {"features": features, "report": stored.get("report")}
@@ -159,8 +159,7 @@ def _read_settings(work: Path) -> files.Json:
 
 
 def _parts(work: Path) -> list[Path]:
-    """Return the finished episodes. Each is a dataset, since LeRobot's files are complete only once closed.
-    """
+    """Return the finished episodes. Each is a dataset, as LeRobot's files are complete only on close."""
     return sorted(path for path in work.iterdir() if path.name.isdecimal() and path.is_dir())
 
 
@@ -247,12 +246,13 @@ def _make_statistics_numbers(dataset: Path) -> None:
         table = parquet.read_table(path)
         truths = pa.list_(pa.bool_())
         fields = [
-            each.with_type(pa.list_(pa.float64())) if each.type == truths else each for each in table.schema
+            column.with_type(pa.list_(pa.float64())) if column.type == truths else column
+            for column in table.schema
         ]
         parquet.write_table(table.cast(pa.schema(fields)), path)
 
 
-def _is_whole(work: Path, part: Path) -> bool:
+def _is_complete(work: Path, part: Path) -> bool:
     """Return whether an episode can be read, and set it aside if not."""
     if damage := find_damage(part, reads_rows=True):
         _set_aside(work, part, damage)

@@ -41,12 +41,12 @@ class RobotReport:
     @property
     def judged(self) -> list[Json]:
         """The episodes that have a verdict, and that no fault or operator cut short."""
-        whole = [each for each in self.episodes if not (each["fault"] or each["stopped"])]
-        return [each for each in whole if each["success"] is not None]
+        whole = [episode for episode in self.episodes if not (episode["fault"] or episode["stopped"])]
+        return [episode for episode in whole if episode["success"] is not None]
 
     @property
     def verdicts(self) -> list[bool]:
-        return [each["success"] for each in self.judged]
+        return [episode["success"] for episode in self.judged]
 
     def judge(self, episode: Json, verdict: str) -> None:
         """Set or change the verdict of the latest episode."""
@@ -82,7 +82,7 @@ class RobotReport:
         low, high = wilson_interval(sum(verdicts), len(verdicts))
         simulated = " (simulated)" * self._settings["simulated"] + " (lossy)" * self._settings["lossy"]
         discarded = f" Discarded: {len(self.discarded)}." if self.discarded else ""
-        aided = sum(bool(each.get("takeovers")) for each in self.judged if each["success"])
+        aided = sum(bool(episode.get("takeovers")) for episode in self.judged if episode["success"])
         discarded += f" Successes with a takeover: {aided}." if aided else ""
         return (
             f"Success{simulated}: {sum(verdicts)}/{len(verdicts)}, or {sum(verdicts) / len(verdicts):.0%} "

@@ -40,7 +40,7 @@ type DatasetFrame = dict[str, Any]
 """As `LeRobotDataset.add_frame` takes it, with `NOTES` in place of the `MARKS`."""
 
 
-def quieten_libraries() -> None:
+def silence_libraries() -> None:
     """Turn off LeRobot's progress bars for each episode. Call it before LeRobot is imported."""
     for name in ("SVT_LOG", "TQDM_DISABLE"):
         os.environ.setdefault(name, "1")
@@ -107,16 +107,16 @@ class SpoolReader:
         self.attempt: int | None = None
         self.unread_bytes = 0
         self.has_ended = False
-        self._features = {key: each for key, each in features.items() if key not in MARKS}
+        self._features = {key: feature for key, feature in features.items() if key not in MARKS}
         self._may_grow = may_grow
 
     def frames(self) -> Iterator[DatasetFrame]:
         with self.path.open("rb") as file:
-            following = _Following(file, lambda: not self.has_ended and self._may_grow())
-            while following.has(1):
+            growing = _GrowingFile(file, lambda: not self.has_ended and self._may_grow())
+            while growing.has(1):
                 start = file.tell()
                 try:
-                    message = _read_message(following)
+                    message = _read_message(growing)
                     if message in (*VERDICTS, END):
                         self.verdict = self.verdict if message == END else message
                         self.has_ended = message == END
@@ -167,12 +167,12 @@ def await_spool(work: Path, done: Collection[Path], may_come: Callable[[], bool]
     """Return the first spool that is not `done`, waiting for one while `may_come()` is true."""
     while True:
         is_waiting = may_come()
-        if (path := next((each for each in spools_in(work) if each not in done), None)) or not is_waiting:
+        if (path := next((spool for spool in spools_in(work) if spool not in done), None)) or not is_waiting:
             return path
         time.sleep(_POLL_S)
 
 
-class _Following:
+class _GrowingFile:
     def __init__(self, file: IO[bytes], may_grow: Callable[[], bool]) -> None:
         self._file = file
         self._may_grow = may_grow
@@ -200,7 +200,7 @@ def _write_message(file: IO[bytes], message: Json | str) -> None:
     file.flush()
 
 
-def _read_message(file: _Following) -> Any:
+def _read_message(file: _GrowingFile) -> Any:
     text_size, data_size = _SIZES.unpack(file.read(_SIZES.size))
     text = file.read(text_size)
     data = file.read(data_size)
@@ -214,7 +214,7 @@ def _read_message(file: _Following) -> Any:
         return arrays[-1]
 
     message = json.loads(text, object_hook=restore)
-    if data_size != sum(each.nbytes for each in arrays):  # or a changed size could hide the next frames
+    if data_size != sum(array.nbytes for array in arrays):  # or a changed size could hide the next frames
         raise ValueError
     return message
 

@@ -17,7 +17,7 @@ from vlachunk.tables import format_number, format_table
 from vlachunk.types import printable
 
 _POLL_S = 0.1
-_HABIT_S = 0.5
+_IGNORE_ENTER_S = 0.5
 _LONGEST_LINE = 10_000
 _ERASE = ("\x7f", "\b")
 _ERASE_LINE = "\x15"
@@ -119,7 +119,7 @@ class Console:
         elif key.lower() in self.answer_keys and self._on_key and not self.typed:
             self.lines.append(key)
             self._answered_s = time.monotonic()
-        elif key in "\r\n" and not self.typed and time.monotonic() - self._answered_s < _HABIT_S:
+        elif key in "\r\n" and not self.typed and time.monotonic() - self._answered_s < _IGNORE_ENTER_S:
             self._answered_s = -math.inf  # an Enter out of habit must not start the robot
         elif key == "\n" or (key == "\r" and self._on_key):  # where each key is passed on, so is Enter
             self.lines.append(self.typed.strip())

@@ -121,7 +121,7 @@ class RobotSession:
             elif line.startswith("/subtask") and self._is_blind:
                 print("In a comparison, every episode starts with the same instruction.")
             elif line.startswith(("/subtask", "/stop", "/help")):
-                self._obey(line)
+                self._run_command(line)
         return False
 
     def _run_episode(self, seed: int | None, candidate: int) -> None:
@@ -182,8 +182,7 @@ class RobotSession:
         return None
 
     def _judge(self, verdict: str) -> None:
-        """Store the frames, the report and then the recording's verdict, so that they agree after any kill.
-        """
+        """Store the frames, the report and then the recording's verdict, so that they agree after a kill."""
         assert self._latest
         if self._recorder:
             self._recorder.flush()
@@ -235,11 +234,11 @@ class RobotSession:
             self._verdict = _as_verdict(line)
             self._executor.resume()  # as the operator sends it home
         elif line:
-            self._obey(line)
+            self._run_command(line)
         elif not plan.is_interactive:
-            self._obey("/stop")
+            self._run_command("/stop")
 
-    def _obey(self, line: str) -> None:
+    def _run_command(self, line: str) -> None:
         """Run an operator's command. It is called in a tick, so it must not print."""
         command, _, text = line.replace("\t", " ").partition(" ")
         executor = self._executor
@@ -290,4 +289,4 @@ class RobotSession:
 
 
 def _as_verdict(line: str) -> str | None:
-    return next((each for each in spool.VERDICTS if line.lower() in (each, each[0])), None)
+    return next((verdict for verdict in spool.VERDICTS if line.lower() in (verdict, verdict[0])), None)

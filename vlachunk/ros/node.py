@@ -60,7 +60,7 @@ class PolicyNode:
         self._time = _NodeClock(node)
         self._task = parameters.task
         self._reading: dict[str, float | np.ndarray] = {}
-        self._heard_s: dict[str, float] = {}  # when each key of the reading last came
+        self._received_s: dict[str, float] = {}  # when each key of the reading last came
         self._stale_s = -math.inf  # when there last were any
         self._ticked_s = -math.inf
         self._is_started = False  # by the operator, though it may hold for a topic
@@ -117,18 +117,20 @@ class PolicyNode:
         positions = dict(zip(message.name, message.position, strict=False))
         for joint in self._parameters.measured:
             if math.isfinite(position := positions.get(joint.ros_name, math.nan)):
-                self._hear(joint.key, joint.to_policy(position))
+                self._store_reading(joint.key, joint.to_policy(position))
 
     def _on_image(self, name: str, message: Image | CompressedImage) -> None:
         try:
-            self._hear(name, (read_image if isinstance(message, Image) else read_compressed_image)(message))
+            self._store_reading(
+                name, (read_image if isinstance(message, Image) else read_compressed_image)(message)
+            )
         except InputError as error:
             text = f"A frame on {self._topics[name]} is ignored, as {error}."
             self._node.get_logger().warning(text, throttle_duration_sec=5)
 
-    def _hear(self, key: str, value: float | np.ndarray) -> None:
+    def _store_reading(self, key: str, value: float | np.ndarray) -> None:
         self._reading[key] = value
-        self._heard_s[key] = self._time.now()
+        self._received_s[key] = self._time.now()
 
     def _on_instruction(self, message: String) -> None:
         try:
@@ -141,7 +143,7 @@ class PolicyNode:
     def _tick(self) -> None:
         now_s = self._time.now()
         if now_s < self._ticked_s:  # a simulation was reset
-            self._heard_s.clear()
+            self._received_s.clear()
             self._stale_s = -math.inf
             self._stop()
         self._ticked_s = now_s
@@ -165,7 +167,7 @@ class PolicyNode:
         """Hold while a topic is stale, and go on once all are back."""
         oldest_s = now_s - self._parameters.stale_after_s
         was_stale = bool(self._stale)
-        self._stale = [key for key in self._topics if self._heard_s.get(key, -math.inf) < oldest_s]
+        self._stale = [key for key in self._topics if self._received_s.get(key, -math.inf) < oldest_s]
         if self._stale:
             self._stale_s = now_s
             if not was_stale:
@@ -178,7 +180,9 @@ class PolicyNode:
     def _knows_pose(self) -> bool:
         """Whether the joints are fresh. If not, a hold at an old reading would pull the arm back."""
         oldest_s = self._time.now() - self._parameters.stale_after_s
-        return all(self._heard_s.get(joint.key, -math.inf) >= oldest_s for joint in self._parameters.measured)
+        return all(
+            self._received_s.get(joint.key, -math.inf) >= oldest_s for joint in self._parameters.measured
+        )
 
     def _publish(self, command: Mapping[str, float] | None) -> None:
         if command is None:

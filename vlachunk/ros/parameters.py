@@ -10,7 +10,7 @@ from rclpy.node import Node
 
 from vlachunk.control.safety import Safety
 from vlachunk.errors import InputError, is_number, require_choice, require_positive
-from vlachunk.spec import PolicySpec, is_gripper, joint_name, position_key, states_a_move
+from vlachunk.spec import PolicySpec, is_gripper, is_velocity_key, joint_name, position_key
 
 _SCALES = {"radians": 1.0, "degrees": 180 / math.pi}
 CONTROLLERS = ("trajectory", "position")
@@ -107,17 +107,17 @@ def read_parameters(node: Node, spec: PolicySpec) -> NodeParameters:
 
 def _driven_names(reader: _Reader, spec: PolicySpec) -> list[str]:
     given = reader.names("joints", "in the policy's order, if its checkpoint does not name them")
-    own = list(map(joint_name, spec.action_keys or ()))
-    if given and own and given != own:
+    policy_names = list(map(joint_name, spec.action_keys or ()))
+    if given and policy_names and given != policy_names:
         raise InputError(
-            f"The policy names its joints: {', '.join(own)}. Leave out `joints`, and give "
+            f"The policy names its joints: {', '.join(policy_names)}. Leave out `joints`, and give "
             "joint.NAME.ros_name for each that ROS calls something else."
         )
-    if not (names := own or given):
+    if not (names := policy_names or given):
         raise InputError(
             "The policy does not name its joints, so list them in its order: -p joints:=[a,b,c]."
         )
-    if any(map(states_a_move, names)) or any(spec.differences or ()):
+    if any(map(is_velocity_key, names)) or any(spec.differences or ()):
         raise InputError("This policy gives velocities or changes, and the node commands only positions.")
     return names
 

@@ -44,7 +44,7 @@ class Handler:
 
     async def run(self) -> None:
         """Serve the connection until it closes."""
-        tasks = [asyncio.create_task(each) for each in (self._listen(), self._send_replies())]
+        tasks = [asyncio.create_task(coroutine) for coroutine in (self._listen(), self._send_replies())]
         tasks.append(asyncio.create_task(self._connection.wait_closed()))
         try:
             done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
@@ -122,8 +122,10 @@ class OpenpiHandler(Handler):
 
     async def _take(self, message: Json) -> None:
         (observation, task), guessed = self._shared.reader.read(message)
-        for name, own in guessed.items():
-            self._shared.dispatcher.report(f"A client's camera {own!r} is taken for the policy's {name!r}.")
+        for name, client_name in guessed.items():
+            self._shared.dispatcher.report(
+                f"A client's camera {client_name!r} is taken for the policy's {name!r}."
+            )
         self._ask(Request(0, observation, task, None, streams=False))
         await self._is_answered.wait()
 
@@ -137,7 +139,7 @@ class OpenpiHandler(Handler):
         return {"actions": chunk.actions, "lossy": chunk.lossy, **timings}
 
 
-class OwnHandler(Handler):
+class VlachunkHandler(Handler):
     async def _take(self, message: Json) -> None:
         sent = codec.from_wire(message, codec.MESSAGES)
         if isinstance(sent, Request):

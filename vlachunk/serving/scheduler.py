@@ -21,7 +21,7 @@ from vlachunk.files import SAMPLED_DIGITS
 from vlachunk.policies.engine import ANY_INSTRUCTION, Batcher, Engine, Job
 from vlachunk.policies.loading import LoadedPolicy
 from vlachunk.remote.codec import ServerInfo
-from vlachunk.spec import USUAL_RATE_HZ, PolicySpec
+from vlachunk.spec import DEFAULT_RATE_HZ, PolicySpec
 from vlachunk.types import printable
 
 _CHANGE_ACTIONS = ("tolerance", "dtype", "refresh", "flow_steps")
@@ -66,14 +66,14 @@ def load_for_serving(policy: LoadedPolicy, max_batch: int | None) -> ServedModel
 def _warm_up(batcher: Batcher, session: Session, spec: PolicySpec, task: str) -> None:
     """Run batches of 1, 2, 4 and so on, since a GPU records a graph for each size."""
     engine: Engine[int] = Engine(batcher)
-    request = Request(0, spec.stand_in_observation(), task, None)
+    request = Request(0, spec.dummy_observation(), task, None)
     for power in range(batcher.room.bit_length()):
         for robot in range(2**power):
             engine.add(robot, Job(session, request))
         while not engine.is_idle:
             for _, reply in engine.step():
                 # Grey frames may well get nonsense for an answer.
-                if isinstance(reply, Error) and not reply.is_passing:
+                if isinstance(reply, Error) and not reply.is_transient:
                     raise reply.error
     session.reset()
 
@@ -94,20 +94,22 @@ def _identity(policy: LoadedPolicy, weights_hash: str, backend_names: str = "") 
 
 class Metrics:
     def __init__(self) -> None:
-        self._registry = own = CollectorRegistry()
-        ProcessCollector(registry=own)
-        self.connections = Gauge("vlachunk_connections", "Open sessions.", registry=own)
-        self.in_flight = Gauge("vlachunk_requests_in_flight", "Requests that wait or run.", registry=own)
-        self.queued = Gauge("vlachunk_requests_queued", "Requests that wait for a pass.", registry=own)
-        self.requests = Counter("vlachunk_requests", "Requests that have ended.", ["outcome"], registry=own)
-        self.refusals = Counter("vlachunk_refusals", "What was turned away.", ["reason"], registry=own)
-        times = partial(Histogram, buckets=_SECONDS, registry=own)
+        self._registry = registry = CollectorRegistry()
+        ProcessCollector(registry=registry)
+        self.connections = Gauge("vlachunk_connections", "Open sessions.", registry=registry)
+        self.in_flight = Gauge("vlachunk_requests_in_flight", "Requests that wait or run.", registry=registry)
+        self.queued = Gauge("vlachunk_requests_queued", "Requests that wait for a pass.", registry=registry)
+        self.requests = Counter(
+            "vlachunk_requests", "Requests that have ended.", ["outcome"], registry=registry
+        )
+        self.refusals = Counter("vlachunk_refusals", "What was turned away.", ["reason"], registry=registry)
+        times = partial(Histogram, buckets=_SECONDS, registry=registry)
         self.first_rows = times("vlachunk_first_rows_seconds", "From a request to its first new rows.")
         self.chunk = times("vlachunk_chunk_seconds", "From a request to its whole chunk.")
-        self.busy = Counter("vlachunk_busy_seconds", "Time spent on inference.", registry=own)
-        self.rounds = Counter("vlachunk_rounds", "Checks of a draft, over all requests.", registry=own)
-        self.drafted = Counter("vlachunk_drafted", "Tokens or rows that were drafted.", registry=own)
-        self.accepted = Counter("vlachunk_accepted", "Those of them that were accepted.", registry=own)
+        self.busy = Counter("vlachunk_busy_seconds", "Time spent on inference.", registry=registry)
+        self.rounds = Counter("vlachunk_rounds", "Checks of a draft, over all requests.", registry=registry)
+        self.drafted = Counter("vlachunk_drafted", "Tokens or rows that were drafted.", registry=registry)
+        self.accepted = Counter("vlachunk_accepted", "Those of them that were accepted.", registry=registry)
 
     def text(self) -> str:
         return generate_latest(self._registry).decode()
@@ -233,20 +235,20 @@ class Dispatcher:
         self,
         inference: Inference,
         metrics: Metrics,
-        most: int,
+        limit: int,
         rate_hz: float | None,
         seed: int | None,
     ) -> None:
         """Allow up to `limit` requests in flight."""
         self._inference = inference
         self._metrics = metrics
-        self._most = most
+        self._limit = limit
         self._seed = seed
-        self._rate_hz = rate_hz or USUAL_RATE_HZ
+        self._rate_hz = rate_hz or DEFAULT_RATE_HZ
         self._flights: dict[Client, _InFlight] = {}
         self._tickets = itertools.count()
         self._reported: set[str] = set()
-        self._is_in_doubt = asyncio.Event()
+        self._needs_health_check = asyncio.Event()
         self._is_broken = False
         metrics.in_flight.set_function(self._flights.__len__)
 
@@ -259,19 +261,19 @@ class Dispatcher:
 
     async def watch_health(self, probe: Request) -> None:
         """Send a test request after each failure, since the failure may have been one client's fault."""
-        while await self._is_in_doubt.wait():
+        while await self._needs_health_check.wait():
             self.ask(client := Client(), probe)
             reply = await client.next_reply()
-            self._is_broken = isinstance(reply, Error) and not reply.is_passing
+            self._is_broken = isinstance(reply, Error) and not reply.is_transient
             if not self._is_broken:
-                self._is_in_doubt.clear()
+                self._needs_health_check.clear()
             await asyncio.sleep(_PROBE_GAP_S)
 
     def ask(self, client: Client, request: Request | Reset) -> None:
         self.cancel(client)
-        if len(self._flights) >= self._most:
+        if len(self._flights) >= self._limit:
             self._metrics.refusals.labels("busy").inc()
-            busy = f"The server is busy: it has {self._most} requests in flight, which is its limit."
+            busy = f"The server is busy: it has {self._limit} requests in flight, which is its limit."
             return client.offer(Error(request.id, ChunkError(busy)))
         flight = self._flights[client] = _InFlight(next(self._tickets), request.id, time.perf_counter())
         runs_out_s = flight.asked_s
@@ -304,7 +306,7 @@ class Dispatcher:
             else:
                 self._finish(client, "failed")
                 if isinstance(reply.error, PolicyError):
-                    self._is_in_doubt.set()
+                    self._needs_health_check.set()
                     self.report(f"A request failed. {reply.error}")
             client.offer(replace(reply, id=flight.id))
 
@@ -324,8 +326,8 @@ class Dispatcher:
         rounds = chunk.rounds[flight.rounds :]
         flight.rounds = len(chunk.rounds)
         metrics.rounds.inc(len(rounds))
-        metrics.drafted.inc(sum(each.drafted for each in rounds))
-        metrics.accepted.inc(sum(each.accepted for each in rounds))
+        metrics.drafted.inc(sum(verified.drafted for verified in rounds))
+        metrics.accepted.inc(sum(verified.accepted for verified in rounds))
         if chunk.complete:
             metrics.chunk.observe(seconds)
             self._finish(client, "complete")

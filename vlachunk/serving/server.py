@@ -28,7 +28,7 @@ from vlachunk.errors import InputError
 from vlachunk.remote.codec import METADATA_KEY, SUBPROTOCOL, pack
 from vlachunk.remote.connection import KEY_VARIABLE, silent_logger
 from vlachunk.remote.openpi import OpenpiReader
-from vlachunk.serving.handlers import Handler, OpenpiHandler, OwnHandler, ServerState
+from vlachunk.serving.handlers import Handler, OpenpiHandler, ServerState, VlachunkHandler
 from vlachunk.serving.scheduler import Dispatcher, Inference, Metrics, ServedModel
 
 MAX_HANDSHAKES = 256  # under way at once
@@ -80,16 +80,16 @@ def tls_context(certificate: Path | None, key: Path | None) -> ssl.SSLContext | 
 class Sockets:
     def __init__(self) -> None:
         self.admitted: set[ServerConnection] = set()
-        self._shaking_hands: dict[ServerConnection, None] = {}  # oldest first
+        self._in_handshake: dict[ServerConnection, None] = {}  # oldest first
         self._will_collect = False
 
     def admit(self, connection: ServerConnection) -> None:
-        if connection in self._shaking_hands:  # unless it has gone already
-            del self._shaking_hands[connection]
+        if connection in self._in_handshake:  # unless it has gone already
+            del self._in_handshake[connection]
             self.admitted.add(connection)
 
     def abort_all(self) -> None:
-        for connection in [*self._shaking_hands, *self.admitted]:
+        for connection in [*self._in_handshake, *self.admitted]:
             connection.transport.abort()
 
     def connection_class(self) -> type[ServerConnection]:
@@ -108,13 +108,13 @@ class Sockets:
         return Tracked
 
     def _opened(self, connection: ServerConnection) -> None:
-        self._shaking_hands[connection] = None
-        if len(self._shaking_hands) > MAX_HANDSHAKES:  # so that silent sockets cannot keep a robot out
-            del self._shaking_hands[oldest := next(iter(self._shaking_hands))]
+        self._in_handshake[connection] = None
+        if len(self._in_handshake) > MAX_HANDSHAKES:  # so that silent sockets cannot keep a robot out
+            del self._in_handshake[oldest := next(iter(self._in_handshake))]
             oldest.transport.abort()
 
     def _closed(self, connection: ServerConnection) -> None:
-        self._shaking_hands.pop(connection, None)
+        self._in_handshake.pop(connection, None)
         self.admitted.discard(connection)
         if not self._will_collect:
             self._will_collect = True
@@ -160,12 +160,12 @@ class Server:
         settings = self._settings
         metrics = self._metrics
         inference = Inference(served, metrics)
-        most = served.batcher.room + settings.max_queue
-        dispatcher = Dispatcher(inference, metrics, most, served.info.spec.rate_hz, settings.seed)
+        limit = served.batcher.room + settings.max_queue
+        dispatcher = Dispatcher(inference, metrics, limit, served.info.spec.rate_hz, settings.seed)
         reader = OpenpiReader(served.info.spec, settings.rename_map, settings.task)
         metadata = pack({METADATA_KEY: replace(served.info, max_message_bytes=settings.max_message_bytes)})
         shared = ServerState(metadata, dispatcher, reader, metrics, settings.max_message_bytes)
-        probe = Request(0, served.info.spec.stand_in_observation(), served.task, None, streams=False)
+        probe = Request(0, served.info.spec.dummy_observation(), served.task, None, streams=False)
         ended: Future[None] = Future()
 
         def network() -> None:
@@ -213,12 +213,12 @@ class Server:
         listener.close(close_connections=False)
         with suppress(TimeoutError):
             async with asyncio.timeout(FINISH_TIMEOUT_S):
-                await asyncio.gather(*(each.finish() for each in self._handlers))
+                await asyncio.gather(*(handler.finish() for handler in self._handlers))
         self._sockets.abort_all()
         await listener.wait_closed()
 
     async def _handle(self, shared: ServerState, connection: ServerConnection) -> None:
-        handler = (OwnHandler if connection.subprotocol else OpenpiHandler)(connection, shared)
+        handler = (VlachunkHandler if connection.subprotocol else OpenpiHandler)(connection, shared)
         self._handlers.add(handler)
         try:
             await handler.run()
@@ -267,7 +267,7 @@ def _bind(settings: ServerSettings) -> socket.socket:
         found = socket.getaddrinfo(host, settings.port, 0, socket.SOCK_STREAM, 0, socket.AI_PASSIVE)
     except (OSError, UnicodeError) as error:
         raise InputError(f"Cannot listen on {place}: {error}.") from error
-    family, kind, protocol, _, address = min(found, key=lambda each: each[0] != socket.AF_INET)
+    family, kind, protocol, _, address = min(found, key=lambda address: address[0] != socket.AF_INET)
     if not (ipaddress.ip_address(address[0]).is_loopback or settings.key or settings.allows_no_key):
         raise InputError(
             f"On {address[0]}, other machines can connect. Set a key, in {KEY_VARIABLE} or with "

@@ -19,7 +19,7 @@ from vlachunk.errors import InputError, VlachunkError, describe_unknown
 from vlachunk.observations import find_environment, finite_array
 from vlachunk.sim.opengl import offer_backend
 from vlachunk.sim.scenes import EXAMPLE_SCENES
-from vlachunk.spec import moves_by_control_mode, states_a_move
+from vlachunk.spec import delta_keys_of, is_velocity_key
 from vlachunk.types import ENVIRONMENT, Observation
 
 if TYPE_CHECKING:
@@ -143,25 +143,26 @@ class Simulation:
         actions = self.action_space.shape[0]
         states = len(self.observe()["agent_pos"])
         action_names = action_names or self.env.metadata.get("action_names")
-        action_keys = list(action_names) if action_names else _fitting(policy_actions, actions, "joint")
+        action_keys = (
+            list(action_names) if action_names else _names_or_numbers(policy_actions, actions, "joint")
+        )
         if state_names := self.env.metadata.get("state_names"):
             state_keys = list(state_names)
         else:
-            state_keys = _fitting(policy_states or action_keys, states, "state")
+            state_keys = _names_or_numbers(policy_states or action_keys, states, "state")
         for kind, keys, size in (("action", action_keys, actions), ("state", state_keys, states)):
             if len(keys) != size or len(set(keys)) != size:
                 raise InputError(f"The environment needs {size} different {kind} names, not {keys}.")
         return action_keys, state_keys
 
-    def moves(self) -> list[bool]:
+    def delta_joints(self) -> list[bool]:
         """Return which actions the environment states to be velocities or changes."""
         keys = self.keys()[0]
-        stated = moves_by_control_mode(self.env.metadata.get("control_mode"), keys)
-        return [states_a_move(key) if stated is None else key in stated for key in keys]
+        stated = delta_keys_of(self.env.metadata.get("control_mode"), keys)
+        return [is_velocity_key(key) if stated is None else key in stated for key in keys]
 
     def resting_action(self) -> list[float]:
-        """Return the action that keeps the robot in its reset pose, or zeros if the environment gives none.
-        """
+        """Return the action that keeps the robot in its reset pose, or zeros if the environment has none."""
         return self._info.get("resting_action", [0.0] * self.action_space.shape[0])
 
     def expert_plan(self, steps: int) -> np.ndarray:
@@ -206,7 +207,7 @@ def training_rng(purpose: Literal["collect", "distill"], seed: int, episode: int
     return np.random.default_rng(np.random.SeedSequence(seed, spawn_key=key))
 
 
-def _fitting(names: Sequence[str], count: int, stem: str) -> list[str]:
+def _names_or_numbers(names: Sequence[str], count: int, stem: str) -> list[str]:
     return list(names) if len(names) == count else [f"{stem}_{index}" for index in range(count)]
 
 
@@ -254,7 +255,7 @@ class Scene:
     def require_suitable(self, policy_type: str) -> None:
         """Refuse a kind of checkpoint that would be scored wrongly here."""
 
-    def own_robot(self, clock: Clock) -> "SimulatedRobot | None":
+    def custom_robot(self, clock: Clock) -> "SimulatedRobot | None":
         """Return a robot that keeps time more finely than the environment's steps, if the scene has one."""
         return None
 
@@ -289,8 +290,8 @@ class BundledScene(Scene):
         pass
 
     def _make(self, arguments: EnvOptions, renders: bool) -> gym.Env:
-        gym_id, own = self._registration()
-        arguments |= own | ({"render_mode": "rgb_array"} if renders else {})
+        gym_id, task_arguments = self._registration()
+        arguments |= task_arguments | ({"render_mode": "rgb_array"} if renders else {})
         env = gym.make(gym_id, disable_env_checker=True, **arguments)
         return env if "max_episode_steps" in arguments else env.unwrapped
 

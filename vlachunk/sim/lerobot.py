@@ -57,7 +57,7 @@ class LeRobotEnv(LazyEnv):
         self._has_succeeded = False
         observation = self.observe()
         features = self._vector.descriptor.features
-        state_names = next((each.names for each in features if each.name == STATE), ())
+        state_names = next((feature.names for feature in features if feature.name == STATE), ())
         measured = dict(zip(state_names, observation["agent_pos"].tolist(), strict=True))
         resting = [measured.get(name, 0.0) for name in self._action_names]
         return observation, {"task": self._vector.call("task_description")[0], "resting_action": resting}
@@ -69,8 +69,8 @@ class LeRobotEnv(LazyEnv):
         return float(reward), bool(terminated), bool(truncated), {"is_success": is_success}
 
     def observe(self) -> Observation:
-        values = {key: each[0] for key, each in self._frame.items()}
-        pixels = {camera_name(key): each for key, each in values.items() if each.dtype == np.uint8}
+        values = {key: value[0] for key, value in self._frame.items()}
+        pixels = {camera_name(key): value for key, value in values.items() if value.dtype == np.uint8}
         known = {ENVIRONMENT: values[ENVIRONMENT_COLUMN]} if ENVIRONMENT_COLUMN in values else {}
         return {"pixels": pixels, "agent_pos": values.get(STATE, np.empty(0, np.float32))} | known
 
@@ -102,7 +102,7 @@ class LeRobotScene(Scene):
     def tasks(self, options: EnvOptions | None = None) -> list[str]:
         if self._task:
             return [self.name]
-        with self._needing_its_package():
+        with self._explaining_missing_package():
             settings = self._config(options or {}).sim_settings()
             if settings["type"] == "gym":  # a gym scene has one task
                 return [self.name]
@@ -119,12 +119,12 @@ class LeRobotScene(Scene):
         from lerobot.envs import make_task_env
 
         config = self._config(arguments)
-        if config.server or any(each.steps for each in config.get_env_processors()):
+        if config.server or any(pipeline.steps for pipeline in config.get_env_processors()):
             raise InputError(
                 f"{self.name} is served, or has processors of its own, so it needs lerobot-eval."
             )
         task = (self._task[0], int(self._task[1])) if self._task else ()
-        with self._needing_its_package():
+        with self._explaining_missing_package():
             return LeRobotEnv(make_task_env(config, *task), _PACKAGES.get(self._type))
 
     def _config(self, options: EnvOptions) -> "EnvConfig":
@@ -137,7 +137,7 @@ class LeRobotScene(Scene):
         require_choice("--env.type", self._type, sorted(kinds))
         for name in options:
             require_choice(
-                f"setting of {self._type}", name, [each.name for each in fields(kinds[self._type])]
+                f"setting of {self._type}", name, [field.name for field in fields(kinds[self._type])]
             )
         try:
             return draccus.decode(kinds[self._type], options)
@@ -146,7 +146,7 @@ class LeRobotScene(Scene):
             raise InputError(f"The settings of {self._type} are not valid: {cause}") from error
 
     @contextmanager
-    def _needing_its_package(self) -> Iterator[None]:
+    def _explaining_missing_package(self) -> Iterator[None]:
         try:
             yield
         except ModuleNotFoundError as error:

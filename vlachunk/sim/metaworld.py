@@ -105,8 +105,7 @@ def task_groups() -> dict[str, list[str]]:
 
 @cache
 def _instructions() -> dict[str, str]:
-    """Return LeRobot's instructions, which its Meta-World datasets and policies use, without importing torch.
-    """
+    """Return the instructions that LeRobot's Meta-World datasets use, without importing torch."""
     spec = find_spec("lerobot")
     for folder in (spec and spec.submodule_search_locations) or ():
         for path in Path(folder).rglob("metaworld_config.json"):
@@ -273,7 +272,7 @@ class MetaWorldScene(BundledScene):
     def tasks(self, options: EnvOptions | None = None) -> list[str]:
         groups, (prefix, task) = task_groups(), self.name.split("/", 1)
         require_choice("Meta-World task", task, [*groups, *groups["mt50"]])
-        return [f"{prefix}/{each}" for each in groups.get(task, [task])]
+        return [f"{prefix}/{member}" for member in groups.get(task, [task])]
 
     def demonstrate(
         self, simulation: Simulation, plan_steps: int, every: int, rng: np.random.Generator, disturbed: bool

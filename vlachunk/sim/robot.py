@@ -111,17 +111,17 @@ class GymRobot(SimulatedRobot):
         actions, states = simulation.keys(self._action_names, spec.action_keys or (), spec.state_keys or ())
         self._action_keys = actions
         self._state_keys = states
-        shapes = {name: np.shape(each) for name, each in _arrays(simulation.observe()).items()}
+        shapes = {name: np.shape(array) for name, array in _arrays(simulation.observe()).items()}
         self._observation_features = dict.fromkeys(states, float) | shapes
         measured = dict(zip(map(joint_name, states), self.state().tolist(), strict=True))
         rests = simulation.resting_action()
-        self._standing = self._bounded(
+        self._last_action = self._bounded(
             [measured.get(joint_name(key), rest) for key, rest in zip(actions, rests, strict=True)]
         )
         # To hold the joints as the executor will.
         self.binding = bind(spec, describe_robot(self), self.fps, self._safety, self._rename_map)
-        moves = {joint.key for joint in self.binding.joints if joint.is_move}
-        self.is_move = [key in moves for key in actions]
+        delta_keys = {joint.key for joint in self.binding.joints if joint.is_delta}
+        self.is_delta = [key in delta_keys for key in actions]
 
     @property
     def task_description(self) -> str | None:
@@ -177,8 +177,8 @@ class GymRobot(SimulatedRobot):
         action = self._command
         self._command = None
         if action is None:
-            action = self._bounded(np.where(self.is_move, 0, self._standing))
-        self._standing = action
+            action = self._bounded(np.where(self.is_delta, 0, self._last_action))
+        self._last_action = action
         self.actions.append(action)
         self._is_over = self.simulation.step(action)
 

@@ -14,10 +14,10 @@ from vlachunk.errors import InputError
 
 DYNAMIC = "dynamic"
 MAX_FIXED_DEPTH = 1024
-_SHARED_MEMORY, _OWN_MEMORY = 0.97, 0.93  # the weight that each round leaves to the past
-_LEAST_GAIN = 1.03  # for the overheads that an estimate of cost leaves out
+_SHARED_DECAY, _SEQUENCE_DECAY = 0.97, 0.93  # the weight that each round leaves to the past
+_MIN_GAIN = 1.03  # for the overheads that an estimate of cost leaves out
 _PROBE_SHARE = 0.03  # of plain decoding's cost
-_NEVER_ENOUGH = 2**31 - 1  # rows
+_UNREACHABLE_ROWS = 2**31 - 1  # rows
 
 
 def require_depth(depth: object) -> None:
@@ -52,7 +52,7 @@ class Drafted(Protocol):
     def row(self) -> int: ...
 
 
-type News = tuple[Drafted, Iterable[tuple[DraftSource, bool]]]
+type Outcomes = tuple[Drafted, Iterable[tuple[DraftSource, bool]]]
 """Some guesses, and whether each was right."""
 
 
@@ -61,9 +61,9 @@ class _Tally:
     hits: float = 0.0
     trials: float = 0.0
 
-    def add(self, outcomes: Sequence[bool], memory: float) -> None:
-        self.hits = memory * self.hits + sum(outcomes)
-        self.trials = memory * self.trials + len(outcomes)
+    def add(self, outcomes: Sequence[bool], decay: float) -> None:
+        self.hits = decay * self.hits + sum(outcomes)
+        self.trials = decay * self.trials + len(outcomes)
 
 
 class Acceptance:
@@ -71,44 +71,44 @@ class Acceptance:
 
     def __init__(self) -> None:
         self._shared: dict[DraftSource, _Tally] = {}
-        self._own: dict[int, tuple[Drafted, defaultdict[DraftSource, _Tally]]] = {}
+        self._per_sequence: dict[int, tuple[Drafted, defaultdict[DraftSource, _Tally]]] = {}
 
     def rate(self, sequence: Drafted, source: DraftSource) -> float:
         """Return the chance that such a guess is right, if those before it are."""
         shared = self._shared_tally(source)
-        own = self._own_tallies(sequence)[source]
+        per_sequence = self._sequence_tallies(sequence)[source]
         weight = _weight(source)
-        return (own.hits + weight * shared.hits / shared.trials) / (own.trials + weight)
+        return (per_sequence.hits + weight * shared.hits / shared.trials) / (per_sequence.trials + weight)
 
-    def hopeful_rate(self, sequence: Drafted, source: DraftSource) -> float:
+    def optimistic_rate(self, sequence: Drafted, source: DraftSource) -> float:
         """Return `rate` plus its standard error, so that a few early misses do not end the trying."""
         rate = self.rate(sequence, source)
         return min(1.0, rate + math.sqrt(max(0.0, rate * (1 - rate)) / self._shared_tally(source).trials))
 
-    def record(self, news: Iterable[News]) -> None:
+    def record(self, observed: Iterable[Outcomes]) -> None:
         """Add the outcomes of one round."""
         shared: defaultdict[DraftSource, list[bool]] = defaultdict(list)
-        for sequence, outcomes in news:
-            own: defaultdict[DraftSource, list[bool]] = defaultdict(list)
+        for sequence, outcomes in observed:
+            per_sequence: defaultdict[DraftSource, list[bool]] = defaultdict(list)
             for source, hit in outcomes:
-                own[source].append(hit)
+                per_sequence[source].append(hit)
                 if source.part_of:
-                    own[source.part_of].append(hit)
-            for source, hits in own.items():
-                self._own_tallies(sequence)[source].add(hits, _OWN_MEMORY)
+                    per_sequence[source.part_of].append(hit)
+            for source, hits in per_sequence.items():
+                self._sequence_tallies(sequence)[source].add(hits, _SEQUENCE_DECAY)
                 shared[source] += hits
         for source, hits in shared.items():
-            self._shared_tally(source).add(hits, _SHARED_MEMORY)
+            self._shared_tally(source).add(hits, _SHARED_DECAY)
 
     def _shared_tally(self, source: DraftSource) -> _Tally:
         if source not in self._shared:
             self._shared[source] = _Tally(source.prior * _weight(source), _weight(source))
         return self._shared[source]
 
-    def _own_tallies(self, sequence: Drafted) -> defaultdict[DraftSource, _Tally]:
-        if sequence.row not in self._own or self._own[sequence.row][0] is not sequence:
-            self._own[sequence.row] = (sequence, defaultdict(_Tally))
-        return self._own[sequence.row][1]
+    def _sequence_tallies(self, sequence: Drafted) -> defaultdict[DraftSource, _Tally]:
+        if sequence.row not in self._per_sequence or self._per_sequence[sequence.row][0] is not sequence:
+            self._per_sequence[sequence.row] = (sequence, defaultdict(_Tally))
+        return self._per_sequence[sequence.row][1]
 
 
 def _weight(source: DraftSource) -> float:
@@ -118,7 +118,7 @@ def _weight(source: DraftSource) -> float:
 
 def rate_to_beat(plain_yield: float, plain_cost: float) -> float:
     """Return the tokens or chunks for each unit of cost above which drafting pays."""
-    return _LEAST_GAIN * plain_yield / plain_cost
+    return _MIN_GAIN * plain_yield / plain_cost
 
 
 def best_depth(plans: Iterable[tuple[float, float]]) -> tuple[float, int]:
@@ -203,13 +203,12 @@ class Licence:
         return Turn(draft_drives=False, is_audited=self._is_worth_an_audit(), needs_exact=needs_exact)
 
     def least_rows(self, turn: Turn, enough: int) -> int:
-        """Return the rows that an audit must accept to replace the exact chunk; `enough` if `refresh` is 0.
-        """
+        """Return the rows that an audit must accept to replace an exact chunk; `enough` if `refresh` is 0."""
         if turn.needs_exact:
-            return _NEVER_ENOUGH
+            return _UNREACHABLE_ROWS
         return 1 if self._refresh else enough
 
-    def hear(self, has_passed: bool) -> None:
+    def record_verdict(self, has_passed: bool) -> None:
         self._acceptance.record([(self, [(_AUDITED_CHUNK, has_passed)])])
         self._was_refused = not has_passed
         if has_passed:

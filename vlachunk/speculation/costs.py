@@ -8,7 +8,7 @@ from itertools import accumulate
 
 # Kernels work on a few tokens at a time, so the cost rises in steps, which small counts must find.
 _COUNTS = (1, 2, 3, 4, 6, 7, 8, 12, 16, 24, 32, 48, 72, 128, 256)
-MOST_MEASURED_TOKENS = _COUNTS[-1]
+MAX_MEASURED_TOKENS = _COUNTS[-1]
 _COMPUTE_BOUND_RATIO = 3.0  # against one token; from here on the curve is taken to be a line
 _MIN_SWEEPS = 2
 _MAX_SWEEPS = 7
@@ -50,15 +50,15 @@ def measure_curve(
     """Time passes over rising counts of tokens or steps, up to `min_count` and then until compute-bound."""
     stop_s = now_s() + _MEASURING_S
     time_s(1)  # warms up
-    least_s: dict[int, float] = {}
+    min_s: dict[int, float] = {}
     for sweep in range(_MAX_SWEEPS):
         if sweep >= _MIN_SWEEPS and now_s() > stop_s:
             break
         for count in [count for count in _COUNTS if count <= max_count]:
             seconds = time_s(count)
-            least_s[count] = min(seconds, least_s.get(count, seconds))
-            if count >= min_count and least_s[count] > _COMPUTE_BOUND_RATIO * least_s[1]:
+            min_s[count] = min(seconds, min_s.get(count, seconds))
+            if count >= min_count and min_s[count] > _COMPUTE_BOUND_RATIO * min_s[1]:
                 break
     # Noise only adds time, and a pass costs no more than a longer one does.
-    falling = list(accumulate(reversed(least_s.values()), min))
-    return CostCurve(tuple(least_s), tuple(reversed(falling)))
+    falling = list(accumulate(reversed(min_s.values()), min))
+    return CostCurve(tuple(min_s), tuple(reversed(falling)))

@@ -20,12 +20,12 @@ from vlachunk.speculation.drafters import Drafts, Prediction, StepwiseDrafter
 from vlachunk.speculation.types import Drafter, SequenceState, Target
 
 _MIN_MEASURED_TOKENS = 16
-_LEAST_CHANCE = 0.03
+_MIN_CHANCE = 0.03
 _STEP_HORIZONS = (0, 1, 2, 4, math.inf)
 _CATCH_UP_ROUNDS = 24  # at most this many rounds share the cost of catching a draft model up
 _FULL_PASS = 8  # times the cost of a pass over one token
-_LEAST_SHARE = 8
-_LEAST_GAIN_TO_PROBE = 1.15  # that a perfect draft would make
+_MIN_SHARE = 8
+_MIN_GAIN_TO_PROBE = 1.15  # that a perfect draft would make
 
 
 def time_pass_s(
@@ -42,11 +42,11 @@ def time_pass_s(
 
 
 def measure_costs(
-    target: Target, most_tokens: int, pads: bool = False, now_s: Callable[[], float] = time.perf_counter
+    target: Target, max_tokens: int, pads: bool = False, now_s: Callable[[], float] = time.perf_counter
 ) -> CostCurve:
-    """Return the cost curve of a target that writes tokens. It must hold `most_tokens`."""
+    """Return the cost curve of a target that writes tokens. It must hold `max_tokens`."""
     time_s = partial(time_pass_s, target, now_s=now_s)
-    return replace(measure_curve(time_s, most_tokens, _MIN_MEASURED_TOKENS, now_s), pads=pads)
+    return replace(measure_curve(time_s, max_tokens, _MIN_MEASURED_TOKENS, now_s), pads=pads)
 
 
 class _Candidate(NamedTuple):
@@ -75,8 +75,7 @@ class DynamicDepth:
         self._probed: Prediction | None = None
 
     def steering(self, drafter: StepwiseDrafter) -> Drafter:
-        """Wrap `drafter` so that its depth is chosen here. The depth given to `decode` is then only a limit.
-        """
+        """Wrap `drafter` so that its depth is chosen here. The depth given to `decode` is then a limit."""
         return _Steered(self, drafter)
 
     def share_of_a_pass(self, rows: int) -> float:
@@ -85,12 +84,12 @@ class DynamicDepth:
         A pass that is already compute-bound gains nothing by growing. It only scores more tokens twice, and
         makes every row's next tokens later.
         """
-        return math.inf if rows == 1 else max(_LEAST_SHARE, self._full_pass_tokens / rows)
+        return math.inf if rows == 1 else max(_MIN_SHARE, self._full_pass_tokens / rows)
 
     def draft(self, drafts: Drafts) -> list[Sequence[int]]:
         predictions = self._predictions
         self._predictions = []
-        self._acceptance.record(map(Prediction.news, predictions))
+        self._acceptance.record(map(Prediction.observed_outcomes, predictions))
         this_round = _Round(drafts, self._pass_s, self._pads, self._acceptance)
         while True:
             plan = this_round.best_plan()
@@ -173,13 +172,15 @@ class _Round:
     def best_plan(self) -> _Plan:
         open_rows = set(self.drafts.open_rows())
         by_row = (self._candidates(row, row in open_rows) for row in range(self._batch))
-        candidates = [candidate for own in by_row for candidate in own]
+        candidates = [candidate for of_row in by_row for candidate in of_row]
         candidates.sort(key=attrgetter("chance"), reverse=True)
         catch_up_s = {row: self._catch_up_share_s(row) for row in open_rows}
         # A step costs much the same for one row as for all, so the ranking alone would overrate deep ones.
         horizons = _STEP_HORIZONS[: None if open_rows else 1]
-        within = ([each for each in candidates if each.step <= horizon] for horizon in horizons)
-        plans = (self._best_prefix(each, catch_up_s) for each in within)
+        within = (
+            [candidate for candidate in candidates if candidate.step <= horizon] for horizon in horizons
+        )
+        plans = (self._best_prefix(rates, catch_up_s) for rates in within)
         return max(plans, key=lambda plan: plan.tokens_per_s)
 
     def could_pay(self) -> bool:
@@ -187,7 +188,7 @@ class _Round:
         step_s = self._step_s(self._batch)
         return any(
             (depth + 1) * self._pass_s(batch)
-            > _LEAST_GAIN_TO_PROBE * (self._pass_s(batch * (depth + 1)) + depth * step_s)
+            > _MIN_GAIN_TO_PROBE * (self._pass_s(batch * (depth + 1)) + depth * step_s)
             for depth in (1, 2, 5, 15)
         )
 
@@ -200,15 +201,15 @@ class _Round:
         return [
             _Candidate(chance, row, depth, depth - in_hand if depth > in_hand else 0)
             for depth, chance in enumerate(accumulate(map(rates.__getitem__, sources), mul), 1)
-            if chance >= _LEAST_CHANCE
+            if chance >= _MIN_CHANCE
         ]
 
     def _rate(self, row: int, source: DraftSource) -> float:
         is_step = source is self.drafts.drafter.step_source
-        rate = self._acceptance.hopeful_rate if is_step else self._acceptance.rate
+        rate = self._acceptance.optimistic_rate if is_step else self._acceptance.rate
         sequence = self.drafts.sequences[row]
         known = filter(None, (source, source.replaced_by))
-        return max(1 - (1 - rate(sequence, each)) ** each.tries for each in known)
+        return max(1 - (1 - rate(sequence, origin)) ** origin.tries for origin in known)
 
     def _best_prefix(self, candidates: list[_Candidate], catch_up_s: dict[int, float]) -> _Plan:
         tokens = float(self._batch)

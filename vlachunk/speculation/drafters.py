@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from vlachunk.speculation.acceptance import DraftSource, News
+from vlachunk.speculation.acceptance import DraftSource, Outcomes
 from vlachunk.speculation.types import Drafter, SequenceState
 
 
@@ -20,7 +20,7 @@ class Prediction(NamedTuple):
     position: int
     guesses: Sequence[DraftToken]
 
-    def news(self) -> News:
+    def observed_outcomes(self) -> Outcomes:
         return self.sequence, self.outcomes()
 
     def outcomes(self) -> Iterator[tuple[DraftSource, bool]]:
@@ -36,7 +36,7 @@ class StepwiseDrafter:
     step_source: DraftSource | None = None  # what to expect of a step before it is taken, if it has steps
 
     def free_guesses(
-        self, sequence: SequenceState, draft: Sequence[DraftToken], most: int
+        self, sequence: SequenceState, draft: Sequence[DraftToken], limit: int
     ) -> list[DraftToken]:
         """Return up to `limit` guesses that take next to no time."""
         return []
@@ -117,9 +117,11 @@ _RECYCLED = DraftSource("recycled", 0.995, tries=2)
 _FRESH = DraftSource("fresh", 0.8, replaced_by=_RECYCLED)
 
 
-def recycled_guesses(sequence: SequenceState, most: int, source: DraftSource = _RECYCLED) -> list[DraftToken]:
+def recycled_guesses(
+    sequence: SequenceState, limit: int, source: DraftSource = _RECYCLED
+) -> list[DraftToken]:
     """Return what the target predicted after its last mismatch."""
-    return [DraftToken(token, source) for token in sequence.recycled[:most]]
+    return [DraftToken(token, source) for token in sequence.recycled[:limit]]
 
 
 @dataclass(frozen=True)
@@ -129,10 +131,10 @@ class Recycling(StepwiseDrafter):
     fallback: Drafter
 
     def free_guesses(
-        self, sequence: SequenceState, draft: Sequence[DraftToken], most: int
+        self, sequence: SequenceState, draft: Sequence[DraftToken], limit: int
     ) -> list[DraftToken]:
-        guesses = recycled_guesses(sequence, most)
-        if len(guesses) < most:
-            fresh = self.fallback.propose([sequence], [most])[0]
+        guesses = recycled_guesses(sequence, limit)
+        if len(guesses) < limit:
+            fresh = self.fallback.propose([sequence], [limit])[0]
             guesses += [DraftToken(token, _FRESH) for token in fresh[len(guesses) :]]
         return guesses

@@ -20,7 +20,7 @@ type Prompt = str | Sequence[int] | Sequence[Mapping[str, Any]]
 
 _FILES = ("tokenizer.json", "tokenizer_config.json", "tokenizer.model", "vocab.json")
 _MAX_CHARS_A_TOKEN = 256  # no tokenizer packs more, so a longer prompt is refused without being read
-_MOST_LEAD_TOKENS = 16
+_MAX_LEAD_TOKENS = 16
 _PART_OF_A_CHARACTER = "\ufffd"
 # Settings by which `transformers` would change even greedy tokens, with the values at which they do nothing.
 _NOT_APPLIED = {
@@ -85,7 +85,9 @@ class Tokenizer:
     def _render(self, messages: Sequence[Any]) -> str:
         if not self.has_chat_template:
             raise InputError("the model has no chat template. Give it plain text to continue.")
-        if not all(isinstance(each, Mapping) and {"role", "content"} <= each.keys() for each in messages):
+        if not all(
+            isinstance(message, Mapping) and {"role", "content"} <= message.keys() for message in messages
+        ):
             raise InputError("each message needs a 'role' and a 'content'.")
         try:
             conversation = list(messages)
@@ -113,7 +115,7 @@ class TextStream:
         self._tokenizer = tokenizer
         self._tokens: list[int] = []
         self._shown = 0
-        for count in range(1, min(len(continues), _MOST_LEAD_TOKENS) + 1):
+        for count in range(1, min(len(continues), _MAX_LEAD_TOKENS) + 1):
             lead = tokenizer.decode(continues[-count:])
             if lead and _PART_OF_A_CHARACTER not in lead:
                 self._tokens = list(continues[-count:])
@@ -156,7 +158,7 @@ class TextCheckpoint:
         ours = self.tokenizer.vocabulary()
         theirs = draft.tokenizer.vocabulary()
         if ours is None or theirs is None:
-            size, draft_size = (each.config.get_text_config().vocab_size for each in (self, draft))
+            size, draft_size = (model.config.get_text_config().vocab_size for model in (self, draft))
             if size == draft_size:
                 return
             detail = f"it has {draft_size} ids against {size}, and there are not two tokenizers to compare"

@@ -27,7 +27,7 @@ _LONGEST = max(_MATCH_SOURCES)
 _SOURCE_OF_LENGTH = {
     length: _MATCH_SOURCES[max(k for k in _MATCH_SOURCES if k <= length)] for length in range(1, _LONGEST + 1)
 }
-_MOST_PLACES = 64  # compared for each end of the text, so that a long text costs no more a round
+_MAX_PLACES = 64  # compared for each end of the text, so that a long text costs no more a round
 _ANY = DraftSource("the draft model's", 0.7)
 # By the probability that the draft gives its own guess.
 _EDGES = (0.1, 0.3, 0.5, 0.7, 0.9)
@@ -35,7 +35,7 @@ _CONFIDENCE_SOURCES = [
     DraftSource(f"a confidence of {edge} or more", prior, part_of=_ANY)
     for edge, prior in zip((0, *_EDGES), (0.2, 0.4, 0.55, 0.7, 0.85, 0.96), strict=True)
 ]
-_LEAST_MATCH = 20  # a shorter one guesses worse than the model does
+_MIN_MATCH = 20  # a shorter one guesses worse than the model does
 LOOKUP = "lookup"
 _MAX_DYNAMIC_DEPTH = 31
 
@@ -43,12 +43,12 @@ _MAX_DYNAMIC_DEPTH = 31
 class Lookup(StepwiseDrafter):
     """Drafts by copying from the text so far. It ignores matches shorter than `min_match` tokens."""
 
-    def __init__(self, least_match: int = 1) -> None:
-        self._least_match = least_match
+    def __init__(self, min_match: int = 1) -> None:
+        self._min_match = min_match
         self._indexes: dict[int, _Index] = {}
 
     def free_guesses(
-        self, sequence: SequenceState, draft: Sequence[DraftToken], most: int
+        self, sequence: SequenceState, draft: Sequence[DraftToken], limit: int
     ) -> list[DraftToken]:
         if sequence.row not in self._indexes:
             self._indexes[sequence.row] = _Index(sequence.request.prompt)
@@ -56,13 +56,13 @@ class Lookup(StepwiseDrafter):
         index.extend(sequence.tokens[len(index.tokens) - len(sequence.request.prompt) :])
         drafted = [guess.token for guess in draft]
         length, start = index.longest_match([*index.tokens[-_LONGEST:], *drafted][-_LONGEST:])
-        if length < self._least_match:
+        if length < self._min_match:
             return []
         # A copy that reaches the end of the text runs on into itself, which continues a repeating pattern.
-        source = [*index.tokens[start : start + most], *drafted]
+        source = [*index.tokens[start : start + limit], *drafted]
         return [
             DraftToken(source[offset % len(source)], _SOURCE_OF_LENGTH[min(length + offset, _LONGEST)])
-            for offset in range(most)
+            for offset in range(limit)
         ]
 
 
@@ -74,24 +74,23 @@ class _Index:
 
     def extend(self, tokens: Sequence[int]) -> None:
         for token in tokens:
-            for ending in _endings(self.tokens):
-                self._followers[ending].append(len(self.tokens))
+            for suffix in _suffixes(self.tokens):
+                self._followers[suffix].append(len(self.tokens))
             self.tokens.append(token)
 
     def longest_match(self, tail: list[int]) -> tuple[int, int]:
-        """Return the length of the longest earlier match of `tail`'s end, and the latest position after one.
-        """
-        for ending in _endings(tail):
-            if places := self._followers.get(ending):
-                return max((self._match_length(tail, place), place) for place in places[-_MOST_PLACES:])
+        """Return the length of the longest earlier match of `tail`'s end, and the position after it."""
+        for suffix in _suffixes(tail):
+            if places := self._followers.get(suffix):
+                return max((self._match_length(tail, place), place) for place in places[-_MAX_PLACES:])
         return 0, 0
 
     def _match_length(self, tail: list[int], place: int) -> int:
-        most = min(len(tail), place)
-        return next((n for n in range(most) if tail[-1 - n] != self.tokens[place - 1 - n]), most)
+        limit = min(len(tail), place)
+        return next((n for n in range(limit) if tail[-1 - n] != self.tokens[place - 1 - n]), limit)
 
 
-def _endings(tokens: list[int]) -> list[tuple[int, ...]]:
+def _suffixes(tokens: list[int]) -> list[tuple[int, ...]]:
     return [tuple(tokens[-length:]) for length in (3, 1) if len(tokens) >= length]
 
 
@@ -111,12 +110,12 @@ class ModelDraft(StepwiseDrafter):
         self._target: Target | None = None
         self._read: list[list[int]] = [[] for _ in range(rows)]  # what each row of the model's cache holds
         self._sure = [0] * rows  # how much of that was verified text when it was read
-        self._lookup = Lookup(_LEAST_MATCH)
+        self._lookup = Lookup(_MIN_MATCH)
 
     def free_guesses(
-        self, sequence: SequenceState, draft: Sequence[DraftToken], most: int
+        self, sequence: SequenceState, draft: Sequence[DraftToken], limit: int
     ) -> list[DraftToken]:
-        return self._lookup.free_guesses(sequence, draft, most)
+        return self._lookup.free_guesses(sequence, draft, limit)
 
     def can_step(self, sequence: SequenceState, drafted: int) -> bool:
         return sequence.length + drafted <= self._capacity
@@ -126,9 +125,9 @@ class ModelDraft(StepwiseDrafter):
     ) -> list[DraftToken]:
         self._target = target = self._target or self._decoder.target(len(self._read), self._capacity)
         drafted = [[guess.token for guess in draft] for draft in drafts]
-        feeds = [self._unread(target, *each) for each in zip(sequences, drafted, strict=True)]
+        feeds = [self._unread(target, *pair) for pair in zip(sequences, drafted, strict=True)]
         logits, _ = target.score([sequence.row for sequence in sequences], feeds, [1] * len(feeds))
-        return [self._guess(*each) for each in zip(logits, sequences, drafted, strict=True)]
+        return [self._guess(*inputs) for inputs in zip(logits, sequences, drafted, strict=True)]
 
     def step_s(self, rows: int) -> float:
         return self._pass_s(rows) if self._pass_s else 0.0
@@ -142,8 +141,8 @@ class ModelDraft(StepwiseDrafter):
         row = sequence.row
         text = [*sequence.request.prompt, *sequence.tokens, *draft]
         read = self._read[row]
-        most = min(len(read), len(text) - 1)
-        kept = next((at for at in range(self._sure[row], most) if read[at] != text[at]), most)
+        limit = min(len(read), len(text) - 1)
+        kept = next((at for at in range(self._sure[row], limit) if read[at] != text[at]), limit)
         target.rollback(row, kept)
         self._read[row] = text
         self._sure[row] = sequence.length
@@ -185,7 +184,7 @@ class Speculator:
         if not requests:
             return iter(())
         rows = len(requests)
-        capacity = max(len(each.prompt) + each.budget for each in requests)
+        capacity = max(len(request.prompt) + request.budget for request in requests)
         self._require_memory(rows, capacity)
         drafter: StepwiseDrafter | None = Lookup() if self._draft else None
         if self._model:
@@ -198,7 +197,9 @@ class Speculator:
         return [0 if too_many else self._depth] * len(sequences)
 
     def _require_memory(self, rows: int, capacity: int) -> None:
-        needed = rows * capacity * sum(each.cache_bytes for each in (self.target, self._model) if each)
+        needed = (
+            rows * capacity * sum(decoder.cache_bytes for decoder in (self.target, self._model) if decoder)
+        )
         free = free_memory_bytes(self.target.device)
         if free is not None and needed > free:
             raise InputError(

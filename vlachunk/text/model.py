@@ -166,14 +166,14 @@ class _Output:
 
     def _result(self) -> Generation:
         rounds = self._rounds
-        tokens = [token for each in rounds for token in each.tokens]
+        tokens = [token for verified in rounds for token in verified.tokens]
         stopped = bool(tokens) and tokens[-1] in self._request.stop_tokens
         return Generation(
             tokens,
             "".join(self._pieces),
-            passes=sum(each.scored > 0 for each in rounds),
-            drafted=sum(each.drafted for each in rounds),
-            accepted=sum(each.accepted for each in rounds),
+            passes=sum(verified.scored > 0 for verified in rounds),
+            drafted=sum(verified.drafted for verified in rounds),
+            accepted=sum(verified.accepted for verified in rounds),
             finish="stop" if stopped else "context" if self._cut_by_context else "length",
             seed=self._request.seed,
         )
@@ -203,9 +203,9 @@ def _seeds(seed: object, count: int) -> list[int]:
     seeds = seed if isinstance(seed, list | tuple | range) else [seed] * count
     if len(seeds) != count:
         raise InputError(f"There are {len(seeds)} seeds for {count} prompts. Give one, or one for each.")
-    for each in seeds:
-        _require_number("seed", each, Integral)
-    return [int(each) for each in seeds]
+    for value in seeds:
+        _require_number("seed", value, Integral)
+    return [int(value) for value in seeds]
 
 
 def _without_arrays(value: object) -> Any:
@@ -233,11 +233,11 @@ def load_text_model(
     `depth` is the tokens to draft a round: a number, or "dynamic" to choose it for each sequence and round.
     Nothing is drafted while more than `max_speculative_batch` sequences are unfinished.
     """
-    from vlachunk.models.devices import resolve_place
+    from vlachunk.models.devices import resolve_device_and_dtype
     from vlachunk.text.drafts import LOOKUP, Speculator, require_speculation
 
     require_speculation(depth, max_speculative_batch)
-    place = resolve_place(device, dtype)
+    place = resolve_device_and_dtype(device, dtype)
     checkpoint = find_text_model(source, trust_remote_code)
     checkpoint.warn_of_settings_not_applied()
     drafter: Decoder | str | None = None if draft is None else LOOKUP

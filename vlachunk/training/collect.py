@@ -21,7 +21,14 @@ from vlachunk.errors import InputError, VlachunkError
 from vlachunk.files import Json, atomic_folder, write_json
 from vlachunk.sim.env import ExpertFrame, Scene, Simulation, training_rng
 from vlachunk.sim.scenes import DEFAULT_SCENE, find_scene
-from vlachunk.training.dataset import LABEL_PREFIX, MOVES_FILE, PARAPHRASES_FILE, PLAN, PLAN_FILE, spans
+from vlachunk.training.dataset import (
+    DELTA_JOINTS_FILE,
+    LABEL_PREFIX,
+    PARAPHRASES_FILE,
+    PLAN,
+    PLAN_FILE,
+    spans,
+)
 from vlachunk.training.recipe import Recipe
 from vlachunk.training.store import progress_folder
 from vlachunk.types import ACTION, IMAGE_PREFIX, STATE
@@ -39,7 +46,7 @@ def collect(recipe: Recipe, out: Path, workers: int = 1) -> None:
         simulation = Simulation(env)
         rate_hz = simulation.require_rate_hz()
         simulation.reset(0)
-        moves = [index for index, is_move in enumerate(simulation.moves()) if is_move]
+        delta_joints = [index for index, is_delta in enumerate(simulation.delta_joints()) if is_delta]
     if rate_hz % settings.frame_every:
         raise InputError(f"frame_every must divide the scene's {rate_hz} Hz, unlike {settings.frame_every}.")
     with progress_folder(out) as progress:
@@ -56,7 +63,7 @@ def collect(recipe: Recipe, out: Path, workers: int = 1) -> None:
             wordings = find_scene(scenes[0]).wordings()
             write_json(staging / PARAPHRASES_FILE, {"format_version": 1, "paraphrases": wordings})
             write_json(staging / PLAN_FILE, {"format_version": 1, "rate_hz": rate_hz})
-            write_json(staging / MOVES_FILE, {"format_version": 1, "moves": moves})
+            write_json(staging / DELTA_JOINTS_FILE, {"format_version": 1, "moves": delta_joints})
 
 
 def _record_shards(jobs: list[tuple[Recipe, Path, range]], workers: int) -> Iterator[int]:

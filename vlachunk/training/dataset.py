@@ -21,7 +21,7 @@ from pyarrow import parquet
 from vlachunk.errors import InputError, VlachunkError, describe_unknown, logger
 from vlachunk.hub import HUB_ID, cached_datasets, find_folder
 from vlachunk.observations import require_instruction
-from vlachunk.policies.native.tokenizer import JointLayout, stand_in_names
+from vlachunk.policies.native.tokenizer import JointLayout, placeholder_names
 from vlachunk.spec import joint_name, listed_names
 from vlachunk.types import (
     ACTION,
@@ -36,9 +36,9 @@ from vlachunk.types import (
 LABEL_PREFIX = "label."  # then "plan", or one of the scene's own labels
 PLAN = "label.plan"  # the expert's whole chunk from this frame, flat and time-major, whatever was executed
 PARAPHRASES_FILE = "meta/paraphrases.json"
-MOVES_FILE = "meta/moves.json"  # the actions that the scene states to be velocities or changes
+DELTA_JOINTS_FILE = "meta/moves.json"  # the actions that the scene states to be velocities or changes
 PLAN_FILE = "meta/plan.json"  # the plan's rate, which is above the dataset's if frames were skipped
-_USUAL_NAMES = {ACTION: ("actions",), STATE: ("state", "observation/state", "proprio")}
+_COMMON_NAMES = {ACTION: ("actions",), STATE: ("state", "observation/state", "proprio")}
 _INFO = "meta/info.json"
 _FILES = ["meta/*", "data/*", "videos/*"]
 _SCAN_FRAMES = 4096
@@ -63,7 +63,7 @@ class DatasetSource:
     def columns(self, stored: Collection[str], cameras: Collection[str]) -> dict[str, str]:
         """Return the stored column behind the state, the action, and each camera's key."""
         renames = self.rename_map
-        if not isinstance(renames, Mapping) or not all(isinstance(each, str) for each in renames.values()):
+        if not isinstance(renames, Mapping) or not all(isinstance(name, str) for name in renames.values()):
             raise InputError(f"--rename-map must map columns to names, unlike {renames!r}.")
         for column in renames.keys() - set(stored):
             raise InputError(describe_unknown("column in --rename-map", column, stored))
@@ -72,14 +72,14 @@ class DatasetSource:
             key = renames.get(column, column)
             if column in cameras:
                 key = IMAGE_PREFIX + camera_name(key)
-            elif key not in _USUAL_NAMES or (column not in renames and key in renames.values()):
+            elif key not in _COMMON_NAMES or (column not in renames and key in renames.values()):
                 continue
             if found.setdefault(key, column) != column:
                 raise InputError(
                     f"The columns {found[key]} and {column} would both be {key}. Change --rename-map."
                 )
-        if missing := [key for key in _USUAL_NAMES if key not in found]:
-            present = {key: [each for each in _USUAL_NAMES[key] if each in stored] for key in missing}
+        if missing := [key for key in _COMMON_NAMES if key not in found]:
+            present = {key: [name for name in _COMMON_NAMES[key] if name in stored] for key in missing}
             guesses = {key: names[0] if names else "COLUMN" for key, names in present.items()}
             example = ", ".join(f'"{column}": "{key}"' for key, column in guesses.items())
             raise InputError(
@@ -93,7 +93,7 @@ def find_dataset(source: str | Path) -> Path:
     """Return a dataset's folder. As in LeRobot, an id means a local copy, or else the Hub's current tag."""
     unknown = f"Unknown dataset {str(source)!r}. Give a folder or a Hub id (owner/name)."
     cached = [] if Path(source).expanduser().exists() else cached_datasets(str(source))
-    if whole := next((folder for folder in cached if _is_whole(folder)), None):
+    if whole := next((folder for folder in cached if _is_complete(folder)), None):
         return whole
     wanted: dict[str, Any] = {"repo_type": "dataset", "allow_patterns": _FILES}
     try:
@@ -102,7 +102,7 @@ def find_dataset(source: str | Path) -> Path:
         return find_folder(source, HUB_ID, unknown, **wanted)
 
 
-def _is_whole(folder: Path) -> bool:
+def _is_complete(folder: Path) -> bool:
     """Return whether all episodes are there, as LeRobot downloads only those that it was asked for."""
     if folder.parent.name != "snapshots":
         return True
@@ -173,7 +173,9 @@ class Dataset:
         wordings_path = self.root / PARAPHRASES_FILE
         self.paraphrases: dict[str, list[str]] = _read_extra(wordings_path, "paraphrases", dict, {})
         self.rate_hz = _read_extra(self.root / PLAN_FILE, "rate_hz", float, meta.fps)
-        self.stated_moves: list[int] | None = _read_extra(self.root / MOVES_FILE, "moves", list, None)
+        self.stated_delta_joints: list[int] | None = _read_extra(
+            self.root / DELTA_JOINTS_FILE, "moves", list, None
+        )
         self._scan()
         self.cameras = {name: image.shape for name, image in next(self.images(range(1))).items()}
 
@@ -189,7 +191,7 @@ class Dataset:
     def require_layout(self, policy: JointLayout) -> None:
         pairs = {"state": (self.state_names, policy.state), "action": (self.joints, policy.joints)}
         for what, (ours, theirs) in pairs.items():
-            if theirs not in (ours, stand_in_names(len(ours))):
+            if theirs not in (ours, placeholder_names(len(ours))):
                 raise InputError(f"The dataset's {what} is {ours}, but the policy's is {theirs}.")
 
     def numbers(self, span: range) -> FrameValues:
@@ -217,7 +219,7 @@ class Dataset:
         ]
         for _ in span:
             with self._reading():
-                images = [next(each) for each in streams]
+                images = [next(stream) for stream in streams]
                 frame = dict(zip(map(camera_name, self._cameras), images, strict=True))
             yield frame
 
@@ -228,12 +230,11 @@ class Dataset:
         known = {ENVIRONMENT: self._column(ENVIRONMENT_COLUMN, span)} if has_environment else {}
         vectors = {"agent_pos": numbers.states} | known
         for frame, pixels in enumerate(self.images(span)):
-            observation = {"pixels": pixels} | {key: each[frame] for key, each in vectors.items()}
+            observation = {"pixels": pixels} | {key: vector[frame] for key, vector in vectors.items()}
             yield observation, self.tasks[numbers.tasks[frame]]
 
     def _scan(self) -> None:
-        """Find the episodes, and keep an even sample of frames, with their changes of state, for statistics.
-        """
+        """Find the episodes, and keep an even sample of frames, with their state changes, for statistics."""
         digest = hashlib.sha256()
         stride = -(-self.count // _SAMPLE_FRAMES)
         for path in sorted([*self._files, *self.root.glob("videos/**/*.mp4")]):
@@ -241,7 +242,7 @@ class Dataset:
         digest.update(json.dumps([self.tasks, self.paraphrases, list(self._cameras.values())]).encode())
         starts = []
         samples = []
-        moves = []
+        state_changes = []
         for span in spans(self.count, _SCAN_FRAMES):
             numbers = self.numbers(span)
             is_first = self._column("frame_index", span)[:, 0] == 0
@@ -251,11 +252,11 @@ class Dataset:
             kept = np.arange(-span.start % stride, len(span), stride)
             samples.append([values[kept] for values in numbers])
             after = np.minimum(kept + 1, len(span) - 1)
-            moves.append((numbers.states[after] - numbers.states[kept]) * ~is_first[after, None])
+            state_changes.append((numbers.states[after] - numbers.states[kept]) * ~is_first[after, None])
         self.fingerprint = digest.hexdigest()[:16]
         self.episode_starts: list[int] = sorted({0, *starts})
         self.sample = FrameValues(*map(np.concatenate, zip(*samples, strict=True)))
-        self.sample_moves = np.concatenate(moves)
+        self.sample_state_changes = np.concatenate(state_changes)
 
     def _column(self, name: str, span: range) -> np.ndarray:
         """Return a column's values [n, width], in float32 unless they are indices or times."""
@@ -327,14 +328,16 @@ class Dataset:
             logger.warning(
                 f"The names of {key}, {stored}, do not fit its {count} values, so those go by their order."
             )
-        return stand_in_names(count)
+        return placeholder_names(count)
 
     def _frames_of(self, wanted: Sequence[range]) -> list[range]:
         episodes = self._column("episode_index", range(self.count))[:, 0]
         starts = np.flatnonzero(np.diff(episodes, prepend=-1)).tolist()
         bounds = pairwise([*starts, self.count])
         segments = {int(episodes[start]): range(start, stop) for start, stop in bounds}
-        if absent := list(islice((each for some in wanted for each in some if each not in segments), 1)):
+        if absent := list(
+            islice((episode for some in wanted for episode in some if episode not in segments), 1)
+        ):
             raise InputError(
                 f"{self.root} has no episode {absent[0]}; it has {min(segments)} to {max(segments)}."
             )
@@ -348,7 +351,7 @@ class Dataset:
             numbers = self._column("task_index", span)[::-1, 0].tolist()
             episodes = self._column("episode_index", span)[::-1, 0].tolist()
             first_episodes |= dict(zip(numbers, episodes, strict=True))
-        tasks = [each if isinstance(each, str) and each.strip() else NO_INSTRUCTION for each in stored]
+        tasks = [task if isinstance(task, str) and task.strip() else NO_INSTRUCTION for task in stored]
         for number, episode in first_episodes.items():
             try:
                 require_instruction(tasks[number] if 0 <= number < len(tasks) else None)
@@ -378,9 +381,9 @@ def spans(count: int, size: int) -> list[range]:
     return [range(start, min(start + size, count)) for start in range(0, count, size)]
 
 
-def spread(frames: Sequence[int], most: int) -> list[int]:
+def spread(frames: Sequence[int], limit: int) -> list[int]:
     """Return up to `limit` of the frames, evenly spaced."""
-    count = min(most, len(frames))
+    count = min(limit, len(frames))
     return [frames[index * len(frames) // count] for index in range(count)]
 
 

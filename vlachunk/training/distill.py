@@ -13,7 +13,7 @@ from vlachunk.progress import stage
 from vlachunk.training.dataset import DatasetSource
 from vlachunk.training.recipe import Recipe
 
-MOST_FRAMES = 20_000  # by default, for one of LeRobot's policies
+MAX_FRAMES = 20_000  # by default, for one of LeRobot's policies
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,7 @@ from torch import Tensor
 from vlachunk.control.draft import DraftWeights, run_draft
 from vlachunk.errors import InputError
 from vlachunk.files import Json
-from vlachunk.policies.audit import LEAST_ROWS, accepted_rows, distances
+from vlachunk.policies.audit import MIN_ROWS, accepted_rows, distances
 from vlachunk.policies.flow.draft import FlowDraftNetwork, make_auditor
 from vlachunk.policies.layout import as_array
 from vlachunk.policies.lerobot.adapter import PlainModel
@@ -25,7 +25,7 @@ from vlachunk.policies.weights import copy_without_draft, target_digest
 from vlachunk.sim.env import Simulation
 from vlachunk.sim.scenes import find_scene
 from vlachunk.training.dataset import Dataset
-from vlachunk.training.distill import MOST_FRAMES, DistillJob
+from vlachunk.training.distill import MAX_FRAMES, DistillJob
 from vlachunk.training.draft_verdict import DraftVerdict, time_chunk
 from vlachunk.training.fit import fit
 from vlachunk.training.segments import (
@@ -38,7 +38,7 @@ from vlachunk.training.segments import (
     store_answers,
 )
 from vlachunk.training.store import Columns, ProcessGroup, Store, build_store, process_group
-from vlachunk.training.train import find_moves
+from vlachunk.training.train import find_delta_joints
 
 _ROUNDS = 3  # with a scene: the policy drives in the first, and the draft in the others
 _EARLY_SHARE = 0.2  # of the steps, for each round but the last
@@ -47,20 +47,20 @@ type Source = Callable[[DraftWeights | None], list[Segment]]
 """Takes the draft so far."""
 LEVELS = (0.1, 0.3, 0.5, 0.7, 0.9)  # of noise, from which calibration chooses
 NOISES = (1.0, 0.0)  # how much of each level is really added
-SPOILED = {
+CORRUPTED = {
     "other_scene": "other scenes' chunks",
     "flipped": "chunks with a joint flipped",
     "other_motion": "chunks that start right, but move as in another scene",
 }
-KINDS = ("own", "draft", *SPOILED)
+KINDS = ("own", "draft", *CORRUPTED)
 CLEARLY_WRONG = 1.0  # standard deviations, in some joint of the first rows
 _NEGLIGIBLE = 0.02  # standard deviations
-_OWN_PASSED = 0.99
-_SPOILED_PASSED = 0.035
+_POLICY_PASS_RATE = 0.99
+_CORRUPTED_PASS_RATE = 0.035
 _SECOND_LEVEL_GAIN = 0.02  # in drafts that pass, for which it is worth its cost
 
 type Trials = Mapping[str, Tensor]
-"""By frame: `chunks` [kinds, rows, joints], `moves` [kinds, noises, levels, rows, joints], `segment`, and
+"""By frame: `chunks` [kinds, rows, joints], `residuals` [kinds, noises, levels, rows, joints], `segment`, and
 the draft's `errors` [rows, joints] in the robot's units."""
 
 
@@ -78,9 +78,9 @@ def distill_flow(job: DistillJob) -> None:
         draft, learnt, run_key = _train(
             job, group, rounds, f"{digest} {sources} {job.target.options.overrides} from zeros"
         )
-        speeds = tuple(index for index, is_move in enumerate(_moves(job, dataset)) if is_move)
+        speeds = tuple(index for index, is_delta in enumerate(_delta_joints(job, dataset)) if is_delta)
         trials = try_audit(group, model, draft, held_out(draft.arrays()), learnt.chunks, speeds, run_key)
-        if not group.leads:
+        if not group.is_main_process:
             return
         calibration, report = calibrate(
             trials, draft.actions.std.cpu(), speeds, model.target.layout.max_audit_levels
@@ -121,13 +121,13 @@ def _plays(job: DistillJob) -> bool:
     return job.names_scenes or not job.source
 
 
-def _moves(job: DistillJob, dataset: Dataset | None) -> list[bool]:
+def _delta_joints(job: DistillJob, dataset: Dataset | None) -> list[bool]:
     if dataset and not job.names_scenes:
-        return find_moves(dataset)
+        return find_delta_joints(dataset)
     with closing(find_scene(job.recipe.collect.scenes(1, job.env_options)[0]).make(job.env_options)) as env:
         simulation = Simulation(env)
         simulation.reset(0)
-        return simulation.moves()
+        return simulation.delta_joints()
 
 
 def _choose_frames(
@@ -135,7 +135,7 @@ def _choose_frames(
 ) -> tuple[list[Source], Source, str]:
     """Return each round's frames, the held-out frames, and a key of what they depend on."""
     recipe = job.recipe.distill
-    frames = (job.frames or MOST_FRAMES) // (2 if _plays(job) and dataset else 1)
+    frames = (job.frames or MAX_FRAMES) // (2 if _plays(job) and dataset else 1)
     recorded = dataset_segments(model, dataset, frames) if dataset else []
     key = f"{frames} {dataset and dataset.fingerprint}"
     if not _plays(job):
@@ -148,10 +148,10 @@ def _choose_frames(
     for first in (*recorded[:1], played[0]):  # one that does not suit the policy fails now, and not hours on
         next(first.answers(1, False))
     # The policy may have been fitted on the dataset, so only new episodes calibrate.
-    learnt_episodes, held_episodes = ([each.episode for each in side] for side in split(played))
-    own, *drafts = filter(None, (learnt_episodes[start::_ROUNDS] for start in range(_ROUNDS)))
-    rounds: list[Source] = [lambda _: recorded + player.segments(own)]
-    rounds += [partial(player.segments, each) for each in drafts]
+    learnt_episodes, held_episodes = ([segment.episode for segment in side] for side in split(played))
+    by_policy, *drafts = filter(None, (learnt_episodes[start::_ROUNDS] for start in range(_ROUNDS)))
+    rounds: list[Source] = [lambda _: recorded + player.segments(by_policy)]
+    rounds += [partial(player.segments, episodes) for episodes in drafts]
 
     def both_drive(draft: DraftWeights | None) -> list[Segment]:
         return player.segments(held_episodes[::2]) + player.segments(held_episodes[1::2], draft)
@@ -198,38 +198,41 @@ def try_audit(
             for found in segments[index].answers(1, True):
                 signs = torch.ones(size.joints)
                 signs[torch.randint(size.joints, ())] = -1
-                own = found.chunks[0]
+                by_policy = found.chunks[0]
                 drafted = torch.from_numpy(run_draft(weights, *found.inputs[0]))
                 other = others[torch.randint(len(others), ())]
                 # Any draft knows where the arm is, so an audit must tell apart more than that.
-                other_motion = other + is_position * (own - other)[layout.executed][0]
-                chunks = [own, drafted, other, own * signs, other_motion]
-                moves = [
-                    np.stack([by.moves(found.context, chunk.numpy()) for by in auditors]) for chunk in chunks
+                other_motion = other + is_position * (by_policy - other)[layout.executed][0]
+                chunks = [by_policy, drafted, other, by_policy * signs, other_motion]
+                residuals = [
+                    np.stack([by.residuals(found.context, chunk.numpy()) for by in auditors])
+                    for chunk in chunks
                 ]
-                executed = (np.stack(values)[..., layout.executed, :] for values in (chunks, moves))
-                errors = np.abs(in_robot_units(drafted) - in_robot_units(own))
+                executed = (np.stack(values)[..., layout.executed, :] for values in (chunks, residuals))
+                errors = np.abs(in_robot_units(drafted) - in_robot_units(by_policy))
                 trials.append((*executed, np.int64(index), errors))
         columns = map(np.stack, zip(*trials, strict=True))
-        return dict(zip(("chunks", "moves", "segment", "errors"), columns, strict=True))
+        return dict(zip(("chunks", "residuals", "segment", "errors"), columns, strict=True))
 
-    key = f"{run_key} {KINDS} with errors"
+    key = f"{run_key} {KINDS} with residuals"
     store = build_store(group, "audits", key, shards_of(segments), try_segments, "segment")
     return store.take(range(len(store)))
 
 
 def calibrate(
-    trials: Trials, scale: Tensor, speeds: tuple[int, ...], most_levels: int
+    trials: Trials, scale: Tensor, speeds: tuple[int, ...], max_levels: int
 ) -> tuple[Calibration, Json]:
     """Tune the audit on half of the segments, and measure it on the rest. `scale` is each joint's std."""
     setting, measuring = _halves(trials)
 
-    def merit(each: Calibration) -> float:
-        return measure_audit(setting, scale, each)["drafts_passed"] - _SECOND_LEVEL_GAIN * len(each.levels)
+    def merit(calibration: Calibration) -> float:
+        return measure_audit(setting, scale, calibration)["drafts_passed"] - _SECOND_LEVEL_GAIN * len(
+            calibration.levels
+        )
 
-    choices = [each for count in range(most_levels) for each in combinations(LEVELS, count + 1)]
+    choices = [levels for count in range(max_levels) for levels in combinations(LEVELS, count + 1)]
     untuned = (Calibration(levels, 0, speeds, noise) for noise in NOISES for levels in choices)
-    best = max((_with_threshold(setting, scale, each) for each in untuned), key=merit)
+    best = max((_with_threshold(setting, scale, calibration) for calibration in untuned), key=merit)
     return best, measure_audit(measuring, scale, best) | {"set_on_others": setting is not measuring}
 
 
@@ -260,7 +263,7 @@ def _judge_draft(
 def measure_audit(trials: Trials, scale: Tensor, calibration: Calibration) -> Json:
     distance = _distances(trials, scale, calibration)
     accepted = torch.tensor(
-        [accepted_rows(each.tolist(), calibration.threshold) for each in distance.flatten(0, 1)]
+        [accepted_rows(row.tolist(), calibration.threshold) for row in distance.flatten(0, 1)]
     )
     rows = dict(zip(KINDS, accepted.view(-1, len(KINDS)).T, strict=True))
     is_wrong = dict(zip(KINDS, _is_clearly_wrong(trials, scale).T, strict=True))
@@ -274,7 +277,7 @@ def measure_audit(trials: Trials, scale: Tensor, calibration: Calibration) -> Js
         "rows_accepted": mean(rows["draft"][rows["draft"] > 0]) or 0.0,
         "own_passed": mean(rows["own"] > 0),
     }
-    for kind in SPOILED:
+    for kind in CORRUPTED:
         shares[f"{kind}_refused"] = mean(rows[kind] == 0)
         shares[f"{kind}_clearly_wrong_refused"] = mean(rows[kind][is_wrong[kind]] == 0)
     return shares
@@ -291,7 +294,7 @@ def describe_calibration(report: Json) -> str:
         *(
             f"  {percent(f'{kind}_refused')} of {name} are refused; of those that are clearly wrong, "
             f"{percent(f'{kind}_clearly_wrong_refused')}."
-            for kind, name in SPOILED.items()
+            for kind, name in CORRUPTED.items()
         ),
     ]
     if not report["set_on_others"]:
@@ -303,33 +306,39 @@ def describe_calibration(report: Json) -> str:
 
 def _distances(trials: Trials, scale: Tensor, calibration: Calibration) -> Tensor:
     """Return the audit's distances [frames, kinds, rows]."""
-    moves = trials["moves"][:, :, NOISES.index(calibration.noise)][
-        :, :, [LEVELS.index(each) for each in calibration.levels]
+    residuals = trials["residuals"][:, :, NOISES.index(calibration.noise)][
+        :, :, [LEVELS.index(level) for level in calibration.levels]
     ]
-    return torch.from_numpy(distances(moves.numpy(), (trials["chunks"] / scale).numpy(), calibration.speeds))
+    return torch.from_numpy(
+        distances(residuals.numpy(), (trials["chunks"] / scale).numpy(), calibration.speeds)
+    )
 
 
 def _is_clearly_wrong(trials: Trials, scale: Tensor) -> Tensor:
     """Return which chunks [frames, kinds] are far off. Flipping a joint at its mean changes nothing."""
-    first = trials["chunks"][:, :, :LEAST_ROWS]
+    first = trials["chunks"][:, :, :MIN_ROWS]
     return ((first - first[:, :1]) / scale).abs().amax((2, 3)) >= CLEARLY_WRONG
 
 
 def _with_threshold(trials: Trials, scale: Tensor, calibration: Calibration) -> Calibration:
     """Set a threshold that passes nearly all of the policy's chunks, unless corrupted ones would pass."""
-    distance = _distances(trials, scale, calibration)[..., :LEAST_ROWS].amax(2)
-    own, drafted, other, flipped, other_motion = distance.unbind(1)
-    usual = float(own.median())
-    widest = float(own.quantile(_OWN_PASSED))
+    distance = _distances(trials, scale, calibration)[..., :MIN_ROWS].amax(2)
+    by_policy, drafted, other, flipped, other_motion = distance.unbind(1)
+    usual = float(by_policy.median())
+    widest = float(by_policy.quantile(_POLICY_PASS_RATE))
     # A policy that gives one answer, as ACT does, agrees with its own chunks exactly. They then say
     # nothing of how near is near enough, so the drafts stand in for them.
     if widest < _NEGLIGIBLE:
         usual = max(usual, min(float(drafted.median()), _NEGLIGIBLE))
-        widest = max(widest, float(drafted.quantile(_OWN_PASSED)))
+        widest = max(widest, float(drafted.quantile(_POLICY_PASS_RATE)))
     is_wrong = _is_clearly_wrong(trials, scale)[:, KINDS.index("flipped")]
 
-    def limit(spoiled: Tensor) -> float:
-        return float(spoiled.quantile(_SPOILED_PASSED, interpolation="lower")) if len(spoiled) else math.inf
+    def limit(corrupted: Tensor) -> float:
+        return (
+            float(corrupted.quantile(_CORRUPTED_PASS_RATE, interpolation="lower"))
+            if len(corrupted)
+            else math.inf
+        )
 
     # A joint at rest is the same when it is corrupted so, and must not close the audit to everything.
     subtle = max(min(limit(flipped), limit(other_motion)), usual)

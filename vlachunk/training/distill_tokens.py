@@ -28,13 +28,13 @@ from vlachunk.policies.tokens.drafts import (
     save_token_draft,
 )
 from vlachunk.policies.tokens.writers import TokenPolicy, WriterTarget, require_exact
-from vlachunk.policies.weights import copy_without_draft, outline, shapes_of, target_digest
+from vlachunk.policies.weights import build_unfilled, copy_without_draft, shapes_of, target_digest
 from vlachunk.sim.env import Simulation, training_rng
 from vlachunk.sim.scenes import find_scene
 from vlachunk.speculation.loop import decode
 from vlachunk.speculation.types import DecodeRequest
 from vlachunk.training.dataset import Dataset, spans
-from vlachunk.training.distill import MOST_FRAMES, DistillJob
+from vlachunk.training.distill import MAX_FRAMES, DistillJob
 from vlachunk.training.fit import fit, require_room
 from vlachunk.training.store import Columns, ProcessGroup, Store, build_store, process_group
 from vlachunk.types import Chunk, Policy, Query
@@ -51,7 +51,7 @@ _PAST_THE_END = -1
 _LATER_STEP_WEIGHT = 0.85  # a guess counts only if those before it were right
 _HELD_OUT_FRAMES = 100
 _HELD_OUT_SHARE = 0.1
-_MOST_EPISODES = 50
+_MAX_EPISODES = 50
 _TICKS_A_CHUNK = 4
 
 
@@ -62,7 +62,7 @@ def distill_native(job: DistillJob) -> None:
     checkpoint = load_checkpoint(job.folder)
     recipe = job.recipe.distill
     target_sha256 = checkpoint.sha256()
-    require_room(shapes_of(outline(NativeDraftNetwork, checkpoint.config, recipe.hidden_size)))
+    require_room(shapes_of(build_unfilled(NativeDraftNetwork, checkpoint.config, recipe.hidden_size)))
     with process_group(job.out, job.device) as group:
         model = VlaModel(checkpoint, group.device, torch.float32, fixed_shapes=False)
         if job.source:
@@ -85,7 +85,7 @@ def distill_native(job: DistillJob) -> None:
 
         run_key += f" {recipe.seed} {recipe.hidden_size}"
         fit(group, "draft", network, loss, recipe.draft, recipe.seed, run_key)
-        if group.leads:
+        if group.is_main_process:
             model.draft = network
             depth = checkpoint.config.chunk_tokens
             drafted = VlaPolicy(model, depth=depth)
@@ -140,10 +140,10 @@ def _rows(batches: Iterable[tuple[Tensor, Tensor]]) -> Columns:
 
 def _answer(model: VlaModel, encoded: Sequence[Encoded]) -> tuple[Tensor, Tensor]:
     tokens: list[list[int]] = [[] for _ in encoded]
-    requests = [DecodeRequest(each.prompt, model.config.chunk_tokens) for each in encoded]
+    requests = [DecodeRequest(inputs.prompt, model.config.chunk_tokens) for inputs in encoded]
     for verified in decode(model.target(*encoded), requests):
         tokens[verified.row] += verified.tokens
-    return torch.cat([each.features for each in encoded]).cpu(), torch.tensor(tokens)
+    return torch.cat([inputs.features for inputs in encoded]).cpu(), torch.tensor(tokens)
 
 
 def _roll_out(model: VlaModel, name: str, waiting: list[int], seed: int) -> list[tuple[Tensor, Tensor]]:
@@ -159,15 +159,15 @@ def _roll_out(model: VlaModel, name: str, waiting: list[int], seed: int) -> list
             while waiting and idle:
                 running.append(idle.pop())
                 running[-1].reset(training_rng("distill", seed, waiting.pop()))
-            views = [read_observation(each.observe(), model.config) for each in running]
+            views = [read_observation(simulation.observe(), model.config) for simulation in running]
             ticks = _PLAYED_TICKS[len(answers) % len(_PLAYED_TICKS)]
-            tasks = [each.require_instruction() for each in running]
+            tasks = [simulation.require_instruction() for simulation in running]
             encoded = [model.encode(*view, task) for view, task in zip(views, tasks, strict=True)]
             answers.append(_answer(model, encoded))
-            for each, (_, state), tokens in zip(running, views, answers[-1][1].tolist(), strict=True):
-                if any(map(each.step, model.tokenizer.decode(tokens, state)[:ticks])):
-                    idle.append(each)
-            running = [each for each in running if each not in idle]
+            for simulation, (_, state), tokens in zip(running, views, answers[-1][1].tolist(), strict=True):
+                if any(map(simulation.step, model.tokenizer.decode(tokens, state)[:ticks])):
+                    idle.append(simulation)
+            running = [simulation for simulation in running if simulation not in idle]
     return answers
 
 
@@ -178,7 +178,7 @@ def distill_lerobot_tokens(job: DistillJob) -> None:
             "A draft for one of LeRobot's policies learns on a dataset's frames. Give --dataset."
         )
     recipe = job.recipe.distill
-    most = job.frames or MOST_FRAMES
+    limit = job.frames or MAX_FRAMES
     job.require_out_elsewhere()
     with process_group(job.out, job.device) as group:
         dataset = Dataset(job.source)
@@ -187,8 +187,8 @@ def distill_lerobot_tokens(job: DistillJob) -> None:
         model = LeRobotTokens(loaded)
         first = next(dataset.requests(range(1)))
         require_exact(lambda: WriterTarget(model(*first, None)), drafts=True)
-        run_key = f"{target_digest(job.folder)} {dataset.fingerprint}{f' {most}' if job.frames else ''}"
-        answers = _write_frames(group, model, dataset, most, run_key)
+        run_key = f"{target_digest(job.folder)} {dataset.fingerprint}{f' {limit}' if job.frames else ''}"
+        answers = _write_frames(group, model, dataset, limit, run_key)
         vocabulary = _tokens_written(answers)
         config = TokenDraftConfig(
             hidden_size=recipe.hidden_size,
@@ -206,7 +206,7 @@ def distill_lerobot_tokens(job: DistillJob) -> None:
             return _token_draft_loss(draft, answers.draw(batch_size))
 
         fit(group, "draft", draft, loss, recipe.draft, recipe.seed, run_key)
-        if group.leads:
+        if group.is_main_process:
             policies = {"without_draft": TokenPolicy(model, depth=HORIZON)}
             model.draft = draft.cpu()
             policies["with_draft"] = TokenPolicy(model, depth=HORIZON)
@@ -218,11 +218,11 @@ def distill_lerobot_tokens(job: DistillJob) -> None:
 
 
 def _write_frames(
-    group: ProcessGroup, model: LeRobotTokens, dataset: Dataset, most: int, run_key: str
+    group: ProcessGroup, model: LeRobotTokens, dataset: Dataset, limit: int, run_key: str
 ) -> Store:
     """Store the `features`, the `position` of the token that they chose, and the `tokens` from there on."""
     count = first_held_out(dataset)
-    stride = -(-count // most)
+    stride = -(-count // limit)
 
     def answer(span: range) -> Columns:
         torch.manual_seed(span.start)
@@ -240,15 +240,15 @@ def _write_frames(
             places = torch.randperm(len(tokens))[:_PLACES_A_FRAME]
             ahead = pad(torch.tensor(tokens), (0, HORIZON), value=_PAST_THE_END).unfold(0, 1 + HORIZON, 1)
             parts.append((torch.cat(features)[places].nan_to_num(), places, ahead[places]))
-        columns = (torch.cat(each).numpy() for each in zip(*parts, strict=True))
+        columns = (torch.cat(column).numpy() for column in zip(*parts, strict=True))
         return dict(zip(("features", "position", "tokens"), columns, strict=True))
 
     return build_store(group, "answers", run_key, spans(count, _WRITTEN_FRAMES_A_SHARD * stride), answer)
 
 
 def _tokens_written(answers: Store) -> Tensor:
-    each = [answers.take(span)["tokens"].unique() for span in spans(len(answers), _ROWS_AT_ONCE)]
-    return torch.from_numpy(np.setdiff1d(torch.cat(each).numpy(), [_PAST_THE_END]))
+    blocks = [answers.take(span)["tokens"].unique() for span in spans(len(answers), _ROWS_AT_ONCE)]
+    return torch.from_numpy(np.setdiff1d(torch.cat(blocks).numpy(), [_PAST_THE_END]))
 
 
 def _token_draft_loss(draft: TokenDraft, rows: dict[str, Tensor]) -> Tensor:
@@ -263,7 +263,7 @@ def _token_draft_loss(draft: TokenDraft, rows: dict[str, Tensor]) -> Tensor:
 def first_held_out(dataset: Dataset) -> int:
     """Return the first frame of the held-out episodes. A dataset with one episode has none."""
     starts = dataset.episode_starts
-    episodes = min(_MOST_EPISODES, max(1, round(_HELD_OUT_SHARE * len(starts))))
+    episodes = min(_MAX_EPISODES, max(1, round(_HELD_OUT_SHARE * len(starts))))
     return starts[-episodes] if len(starts) > 1 else dataset.count
 
 
@@ -302,7 +302,7 @@ def measure_acceptance(policies: Mapping[str, Policy], requests: Iterable[Query]
             with suppress(ChunkError):
                 chunks[name].append(policy.predict(*request))
     report: Json = {"frames": frames, "decoded": len(chunks["with_draft"])}
-    return report | {name: _summary(each) for name, each in chunks.items() if each}
+    return report | {name: _summary(made) for name, made in chunks.items() if made}
 
 
 def describe_acceptance(report: Json) -> str:
@@ -326,9 +326,10 @@ def describe_acceptance(report: Json) -> str:
 
 
 def _summary(chunks: list[Chunk]) -> dict[str, float]:
-    rounds = [each for chunk in chunks for each in chunk.rounds]
+    rounds = [verified for chunk in chunks for verified in chunk.rounds]
     return {
-        "acceptance": sum(each.accepted for each in rounds) / max(1, sum(each.drafted for each in rounds)),
+        "acceptance": sum(verified.accepted for verified in rounds)
+        / max(1, sum(verified.drafted for verified in rounds)),
         "passes": len(rounds) / len(chunks),
         "tokens": sum(len(chunk.tokens) for chunk in chunks) / len(chunks),
     }

@@ -9,7 +9,7 @@ import numpy as np
 from vlachunk.intervals import wilson_interval
 from vlachunk.observations import numbered_joints
 from vlachunk.policies.lerobot.model import LeRobotModel
-from vlachunk.spec import USUAL_RATE_HZ, PolicySpec, joint_name
+from vlachunk.spec import DEFAULT_RATE_HZ, PolicySpec, joint_name
 from vlachunk.speculation.acceptance import DEFAULT_REFRESH, Licence
 
 _TIMINGS = 3
@@ -36,7 +36,7 @@ class DraftVerdict:
             turn = licence.next_turn()
             driven += turn.draft_drives
             if turn.is_audited:
-                licence.hear(has_passed)
+                licence.record_verdict(has_passed)
         return driven / len(self.passed)
 
     @property
@@ -67,7 +67,7 @@ class DraftVerdict:
 
     @property
     def _rate_hz(self) -> float:
-        return self.spec.rate_hz or USUAL_RATE_HZ
+        return self.spec.rate_hz or DEFAULT_RATE_HZ
 
     @property
     def _replan_s(self) -> float:
@@ -100,7 +100,7 @@ def time_chunk(model: LeRobotModel) -> float:
     seconds = []
     for _ in range(_TIMINGS):
         started_s = time.perf_counter()
-        for part in model.sampler.sample(model.stand_in()):
+        for part in model.sampler.sample(model.dummy_batch()):
             part.actions.cpu()
         seconds.append(time.perf_counter() - started_s)
     return median(seconds)

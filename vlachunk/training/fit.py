@@ -72,16 +72,16 @@ def fit(
     schedule: Schedule,
     seed: int,
     run_key: str,
-    own_rates: Mapping[str, float] | None = None,
+    pretrained_rates: Mapping[str, float] | None = None,
 ) -> None:
     """Minimise `loss(batch_size)`, saving as it goes and resuming from there. The group shares each batch.
 
     Each step seeds torch afresh, so a resumed run draws the batches that an unbroken one would.
-    `own_rates` are peak learning rates for the pretrained weights whose names start so.
+    `pretrained_rates` are peak learning rates for the pretrained weights whose names start so.
     """
     path = group.folder / f"{name}.safetensors"
     run_key += schedule.model_dump_json()
-    optimizers = _optimizers(module, schedule.learning_rate, own_rates or {})
+    optimizers = _optimizers(module, schedule.learning_rate, pretrained_rates or {})
     peaks = [optimizer.param_groups[0]["lr"] for optimizer in optimizers]
     saved = load_progress(path, run_key)
     start = _restore(saved, module, optimizers) if saved else 0
@@ -110,7 +110,7 @@ def fit(
             bar.update()
             waited_s = time.monotonic() - saved_at
             is_due = waited_s >= SAVE_EVERY_S and (saving_s < 1 or waited_s * _SAVING_SHARE >= saving_s)
-            if group.leads and (is_due or step + 1 == schedule.steps):
+            if group.is_main_process and (is_due or step + 1 == schedule.steps):
                 started_at = time.monotonic()
                 save_progress(path, _snapshot(module, optimizers, step + 1), run_key)
                 saved_at = time.monotonic()
@@ -131,16 +131,15 @@ class _Objective(nn.Module):
 
 
 def _optimizers(
-    module: nn.Module, learning_rate: float, own_rates: Mapping[str, float]
+    module: nn.Module, learning_rate: float, pretrained_rates: Mapping[str, float]
 ) -> list[torch.optim.Optimizer]:
-    """Return Muon for new hidden matrices, where it needs far fewer steps than Adam, and AdamW for the rest.
-    """
+    """Return Muon for new hidden matrices, where it needs fewer steps than Adam, and AdamW for the rest."""
     left = _trained(module)
 
     def take(wanted: Callable[[str], bool]) -> list[Tensor]:
         return [left.pop(name) for name in list(left) if wanted(name)]
 
-    tuned = [(take(methodcaller("startswith", start)), rate) for start, rate in own_rates.items()]
+    tuned = [(take(methodcaller("startswith", start)), rate) for start, rate in pretrained_rates.items()]
     matrices = take(methodcaller("endswith", _HIDDEN_MATRICES))
     adams = [
         torch.optim.AdamW(weights, rate, (0.9, 0.98), weight_decay=_WEIGHT_DECAY, fused=True)

@@ -29,11 +29,11 @@ from vlachunk.training.store import Columns, ProcessGroup, Store, build_store
 from vlachunk.types import Query
 
 HELD_OUT_EVERY = 10  # episodes
-MOST_HELD_OUT_FRAMES = 1200
+MAX_HELD_OUT_FRAMES = 1200
 _LONGEST_SEGMENT = 24
 _EPISODE_FRAMES = 20  # at most
-_MOST_PLAYED_ROWS = 3 * REPLAN_TICKS  # of a chunk, unless the policy plays more itself
-_MOST_SHARDS = 200  # so that a slow policy loses little to an interruption, and a fast one opens few files
+_MAX_PLAYED_ROWS = 3 * REPLAN_TICKS  # of a chunk, unless the policy plays more itself
+_MAX_SHARDS = 200  # so that a slow policy loses little to an interruption, and a fast one opens few files
 _BATCH = 20
 _ROWS_AT_ONCE = 512
 _VIEWS_FOR_THE_MEAN = 512
@@ -60,7 +60,7 @@ class Segment:
     """Consecutive frames of an episode."""
 
     episode: int
-    most_frames: int
+    max_frames: int
     answers: AnswerSegment
 
 
@@ -85,7 +85,7 @@ def distillation_targets[Context](
 
 @torch.inference_mode()
 def answer_queries(model: LeRobotModel, queries: Sequence[Query], from_noise: bool) -> Answers:
-    batches = [model.batch(*each) for each in queries]
+    batches = [model.batch(*query) for query in queries]
     batch = stacked_batches(batches) if len(batches) > 1 else batches[0]
     context = model.target.stages.encode(batch)
     chunks = distillation_targets(model.target.stages, model.target.layout, context, len(queries), from_noise)
@@ -99,13 +99,13 @@ def _answered(
     return (answer_queries(model, some, from_noise) for some in batched(queries, size))
 
 
-def dataset_segments(model: LeRobotModel, dataset: Dataset, most_frames: int) -> list[Segment]:
+def dataset_segments(model: LeRobotModel, dataset: Dataset, max_frames: int) -> list[Segment]:
     """Return segments from all over the dataset, with frames as far apart as a flow policy's requests."""
     spec = model.spec
     if spec.history > 1 and dataset.ticks_a_frame != 1:
         raise InputError(f"{dataset.root} skips frames, but the policy reads those of consecutive ticks.")
     stride = max(1, round(REPLAN_TICKS / dataset.ticks_a_frame))
-    longest = min(_LONGEST_SEGMENT, max(2, most_frames // 4))
+    longest = min(_LONGEST_SEGMENT, max(2, max_frames // 4))
     segments = []
 
     def read(episode_start: int, frames: range) -> Iterator[Query]:
@@ -123,9 +123,9 @@ def dataset_segments(model: LeRobotModel, dataset: Dataset, most_frames: int) ->
         frames = range(start, stop, stride)
         parts = -(-len(frames) // longest)
         for part in range(parts):
-            own = frames[part * len(frames) // parts : (part + 1) * len(frames) // parts]
-            segments.append(Segment(episode, len(own), partial(answer, start, own)))
-    return _within(segments, most_frames)
+            part_frames = frames[part * len(frames) // parts : (part + 1) * len(frames) // parts]
+            segments.append(Segment(episode, len(part_frames), partial(answer, start, part_frames)))
+    return _within(segments, max_frames)
 
 
 class EpisodePlayer:
@@ -136,13 +136,13 @@ class EpisodePlayer:
         model: LeRobotModel,
         scenes: Sequence[str],
         seed: int,
-        most_frames: int,
+        max_frames: int,
         stack: ExitStack,
         env_options: EnvOptions | None = None,
     ) -> None:
         """Choose as many episodes as `max_frames` allows."""
-        self.episodes = spread(range(len(scenes)), max(2, most_frames // _EPISODE_FRAMES))
-        self._frames = min(_EPISODE_FRAMES, most_frames // len(self.episodes))
+        self.episodes = spread(range(len(scenes)), max(2, max_frames // _EPISODE_FRAMES))
+        self._frames = min(_EPISODE_FRAMES, max_frames // len(self.episodes))
         self._model = model
         self._scenes = scenes
         self._seed = seed
@@ -153,7 +153,7 @@ class EpisodePlayer:
     def segments(self, episodes: Sequence[int], draft: DraftWeights | None = None) -> list[Segment]:
         """Return a segment for each episode. The `draft` drives if there is one, and otherwise the policy."""
         play = partial(self._by_draft, draft) if draft else self._by_policy
-        return [Segment(each, self._frames, partial(play, each)) for each in episodes]
+        return [Segment(episode, self._frames, partial(play, episode)) for episode in episodes]
 
     def _by_policy(self, episode: int, batch: int, from_noise: bool) -> Iterator[Answers]:
         found: list[Answers] = []
@@ -181,7 +181,7 @@ class EpisodePlayer:
         simulation = self._simulations[name]
         simulation.reset(training_rng("distill", self._seed, episode))
         history = History(model.spec)
-        played_rows = REPLAN_TICKS, max(_MOST_PLAYED_ROWS, model.spec.replan_ticks)
+        played_rows = REPLAN_TICKS, max(_MAX_PLAYED_ROWS, model.spec.replan_ticks)
         for rows in np.random.default_rng(episode).integers(*played_rows, self._frames, endpoint=True):
             history.add(deepcopy(simulation.observe()))
             query = history.latest(), simulation.require_instruction() if model.spec.reads_task else ""
@@ -197,24 +197,24 @@ class EpisodePlayer:
 
 def split(segments: Sequence[Segment]) -> tuple[list[Segment], list[Segment]]:
     """Return the segments to train on, and those of every tenth episode to calibrate on."""
-    episodes = list(dict.fromkeys(each.episode for each in segments))
+    episodes = list(dict.fromkeys(segment.episode for segment in segments))
     held = set(episodes[::-HELD_OUT_EVERY])
     if len(episodes) < 2:
         raise InputError("An audited draft needs two episodes or more, as one is held out to calibrate on.")
-    held_out = _within([each for each in segments if each.episode in held], MOST_HELD_OUT_FRAMES)
-    return [each for each in segments if each.episode not in held], held_out
+    held_out = _within([segment for segment in segments if segment.episode in held], MAX_HELD_OUT_FRAMES)
+    return [segment for segment in segments if segment.episode not in held], held_out
 
 
 def shards_of(segments: Sequence[Segment]) -> list[range]:
-    return spans(len(segments), -(-len(segments) // _MOST_SHARDS))
+    return spans(len(segments), -(-len(segments) // _MAX_SHARDS))
 
 
-def _within(segments: Sequence[Segment], most_frames: int) -> list[Segment]:
+def _within(segments: Sequence[Segment], max_frames: int) -> list[Segment]:
     """Return as many segments as fit in `max_frames`, evenly spaced."""
-    count = len(segments) * most_frames // sum(each.most_frames for each in segments)
+    count = len(segments) * max_frames // sum(segment.max_frames for segment in segments)
     while True:
         chosen = [segments[index] for index in spread(range(len(segments)), max(1, count))]
-        if count <= 1 or sum(each.most_frames for each in chosen) <= most_frames:
+        if count <= 1 or sum(segment.max_frames for segment in chosen) <= max_frames:
             return chosen
         count = len(chosen) - 1
 

@@ -34,7 +34,7 @@ _VIEWS_FOR_THE_MEAN = 1024
 _SIDE_LOSS_WEIGHT = 0.5
 _CONTRAST = 4.0  # what differs from the mean view is faint
 _ROW_SHARES = (0.25, 0.5, 1.0)  # the expert is causal, so a chunk's first rows can be learnt alone
-_MOST_WORDS = 1024
+_MAX_WORDS = 1024
 _PADDING = "<pad>"
 _MARKERS = {name: f"<{name}>" for name in ("fake_image_token", "global_image_token", "image_token")}
 _SHORTEST_PERIOD = 0.1  # of the time's sinusoids. A small expert learns sooner without the fastest
@@ -71,7 +71,7 @@ def train_smolvla(recipe: SmolVlaRecipe, source: DatasetSource, out: Path, devic
         text = tokenizer([f"{task}\n" for task in dataset.tasks], padding=True, return_tensors="pt")
         prompts = Prompts(flow, text.input_ids.to(group.device), text.attention_mask.bool().to(group.device))
 
-        first = SeeingStage(flow, prompts, examples, mean_view.to(group.device))
+        first = VisionStage(flow, prompts, examples, mean_view.to(group.device))
         run_key += f" {settings.seed}"
         fit(group, "encoder", first, first.loss, settings.encoder, settings.seed, run_key)
         run_key += settings.encoder.model_dump_json()
@@ -79,7 +79,7 @@ def train_smolvla(recipe: SmolVlaRecipe, source: DatasetSource, out: Path, devic
         second = FlowStage(flow, prompts, features)
         fit(group, "decoder", second, second.loss, settings.decoder, settings.seed, run_key)
 
-        if group.leads:
+        if group.is_main_process:
             first.absorb_mean_view()
             with atomic_folder(out) as staging:
                 write_vlm(staging / VLM_FOLDER, size, dataset)
@@ -95,14 +95,14 @@ def _save(
     policy.config.vlm_model_name = vlm.as_posix()
     policy.save_pretrained(folder)
     names = {STATE: dataset.state_names, ACTION: dataset.joints}
-    features = {key: {"names": list(each)} for key, each in names.items()}
+    features = {key: {"names": list(joints)} for key, joints in names.items()}
     write_json(folder / DATASET_FILE, {"format_version": 1, "fps": dataset.rate_hz, "features": features})
 
 
 def _statistics(values: np.ndarray) -> dict[str, Tensor]:
     std = values.std(0).clip(MIN_STD)
     found = {"mean": values.mean(0), "std": std, "min": values.min(0), "max": values.max(0)}
-    return {name: torch.from_numpy(each) for name, each in found.items()}
+    return {name: torch.from_numpy(statistic) for name, statistic in found.items()}
 
 
 def _scaled(values: np.ndarray, statistics: dict[str, Tensor]) -> np.ndarray:
@@ -119,8 +119,8 @@ class Prompts:
 
     def run(self, image_tokens: Tensor, rows: dict[str, Tensor], suffix: Tensor | None) -> list[Tensor]:
         """Return the outputs of the language model and of the expert, as SmolVLA's own `forward` does."""
-        both, (batch, tokens, width) = self._flow.vlm_with_expert, image_tokens.shape
-        words = both.embed_language_tokens(self._words[rows["task"]])
+        model, (batch, tokens, width) = self._flow.vlm_with_expert, image_tokens.shape
+        words = model.embed_language_tokens(self._words[rows["task"]])
         state = self._flow.state_proj(rows["state"])[:, None]
         prefix = torch.cat([image_tokens * width**0.5, words * width**0.5, state], dim=1)
         causal = 1 + (0 if suffix is None else suffix.shape[1])
@@ -128,15 +128,17 @@ class Prompts:
         is_real = torch.cat([always[:, :tokens], self._is_word[rows["task"]], always[:, tokens:]], dim=1)
         starts_block = torch.arange(is_real.shape[1], device=prefix.device) >= is_real.shape[1] - causal
         mask = make_att_2d_masks(is_real, starts_block.expand(batch, -1))
-        return both.forward(mask, is_real.cumsum(1) - 1, None, [prefix, suffix], use_cache=suffix is None)[0]
+        return model.forward(mask, is_real.cumsum(1) - 1, None, [prefix, suffix], use_cache=suffix is None)[0]
 
 
-class SeeingStage(nn.Module):
+class VisionStage(nn.Module):
     """The first stage, which trains the vision tower and the language model through a temporary head."""
 
     def __init__(self, flow: Any, prompts: Prompts, examples: Store, mean_view: Tensor) -> None:
         super().__init__()
-        self._both = [flow.vlm_with_expert]  # in a list, so that the expert is not among the parameters
+        self._vlm_with_expert = [
+            flow.vlm_with_expert
+        ]  # in a list, so that the expert is not among the parameters
         self._prompts = prompts
         self._examples = examples
         self._mean_view = mean_view
@@ -147,8 +149,8 @@ class SeeingStage(nn.Module):
 
     def loss(self, batch_size: int) -> Tensor:
         drawn = self._examples.draw(batch_size)
-        rows = {name: each.to(self._mean_view.device) for name, each in drawn.items()}
-        outputs, _ = self._prompts.run(self._see(rows["view"]), rows, None)
+        rows = {name: column.to(self._mean_view.device) for name, column in drawn.items()}
+        outputs, _ = self._prompts.run(self._embed_views(rows["view"]), rows, None)
         errors = smooth_l1_loss(self.head(outputs[:, -1]), self._labels(rows), reduction="none", beta=0.05)
         chunk, side = errors.tensor_split([rows["chunk"][0].numel()], dim=1)
         return chunk.mean() + _SIDE_LOSS_WEIGHT * side.sum() / max(1, side.numel())
@@ -156,7 +158,7 @@ class SeeingStage(nn.Module):
     @torch.no_grad()
     def features(self, span: range) -> Columns:
         rows = self._examples.take(span)
-        seen = self._see(rows["view"].to(self._mean_view.device)).cpu()
+        seen = self._embed_views(rows["view"].to(self._mean_view.device)).cpu()
         return {"image_tokens": seen.numpy()} | {key: rows[key].numpy() for key in ("state", "chunk", "task")}
 
     @torch.no_grad()
@@ -170,12 +172,12 @@ class SeeingStage(nn.Module):
         # The patches' places in the table, as the tower itself looks them up.
         looked_up: list[Tensor] = []
         with embeddings.position_embedding.register_forward_pre_hook(lambda _, ids: looked_up.append(ids[0])):
-            self._both[0].embed_image(self._mean_view[None])
+            self._vlm_with_expert[0].embed_image(self._mean_view[None])
         assert looked_up[0].unique().numel() == (side // patches.stride[0]) ** 2
         embeddings.position_embedding.weight[looked_up[0][0]] -= seen[0]
 
-    def _see(self, views: Tensor) -> Tensor:
-        return self._both[0].embed_image((signed(views) - self._mean_view) * _CONTRAST)
+    def _embed_views(self, views: Tensor) -> Tensor:
+        return self._vlm_with_expert[0].embed_image((signed(views) - self._mean_view) * _CONTRAST)
 
     @staticmethod
     def _labels(rows: dict[str, Tensor]) -> Tensor:
@@ -200,7 +202,7 @@ class FlowStage(nn.Module):
 
     def loss(self, batch_size: int) -> Tensor:
         device = self.flow.state_proj.weight.device
-        rows = {name: each.to(device) for name, each in self._features.draw(batch_size).items()}
+        rows = {name: column.to(device) for name, column in self._features.draw(batch_size).items()}
         share = _ROW_SHARES[int(torch.randint(len(_ROW_SHARES), ()))]
         actions = rows["chunk"][:, : max(1, int(share * rows["chunk"].shape[1]))]
         noise = torch.randn_like(actions)
@@ -282,5 +284,5 @@ def _tokenizer(instructions: Sequence[str]) -> Any:
     """Return a tokenizer with one token for each word of the instructions, and bytes for other text."""
     pairs = ByteLevelBPETokenizer()
     quietly = {"show_progress": False, "special_tokens": [_PADDING]}
-    pairs.train_from_iterator(instructions, _MOST_WORDS, min_frequency=1, **quietly)
+    pairs.train_from_iterator(instructions, _MAX_WORDS, min_frequency=1, **quietly)
     return PreTrainedTokenizerFast(tokenizer_object=pairs, pad_token=_PADDING, extra_special_tokens=_MARKERS)

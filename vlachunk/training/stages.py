@@ -31,7 +31,7 @@ from vlachunk.policies.native.config import (
     VisionConfig,
 )
 from vlachunk.policies.native.model import prefixed, read_observation, resized
-from vlachunk.policies.native.tokenizer import ActionTokenizer, fences
+from vlachunk.policies.native.tokenizer import ActionTokenizer, outlier_bounds
 from vlachunk.policies.weights import Weights
 from vlachunk.text.checkpoint import find_text_model_folder
 from vlachunk.training.dataset import Dataset, FrameValues, spans, spread
@@ -41,7 +41,7 @@ from vlachunk.training.store import Columns, ProcessGroup, Store, build_store
 MIN_STD = 1e-3
 _SHARD_FRAMES = 256
 _SEEN_AT_ONCE = 16
-_OWN_WORDING_SHARE = 0.15
+_ORIGINAL_WORDING_SHARE = 0.15
 _TYPES = ("idefics3", "smolvlm")
 _TEXT_NOISE = 0.8  # of the embeddings' spread; it stands in for wordings that training lacks
 _SIDE_LOSS_WEIGHT = 0.25
@@ -60,7 +60,9 @@ class Wordings:
 
     def __init__(self, dataset: Dataset, embed_all: Callable[[Sequence[str]], Tensor]) -> None:
         groups = [dataset.paraphrases.get(task) or [task] for task in dataset.tasks]
-        self.sentences = list(dict.fromkeys([*dataset.tasks, *(each for group in groups for each in group)]))
+        self.sentences = list(
+            dict.fromkeys([*dataset.tasks, *(wording for group in groups for wording in group)])
+        )
         row = {sentence: index for index, sentence in enumerate(self.sentences)}
         self.embeddings = embed_all(self.sentences).cpu()  # the tasks' own come first
         self._members = torch.tensor([row[sentence] for group in groups for sentence in group])
@@ -70,20 +72,22 @@ class Wordings:
     def draw(self, tasks: Tensor) -> Tensor:
         """Return a random wording for each task index [B], as indices of `sentences`."""
         other = self._members[self._starts[tasks] + (torch.rand(len(tasks)) * self._sizes[tasks]).long()]
-        return torch.where(torch.rand(len(tasks)) < _OWN_WORDING_SHARE, tasks, other)
+        return torch.where(torch.rand(len(tasks)) < _ORIGINAL_WORDING_SHARE, tasks, other)
 
 
 class StateScale:
     """The statistics of the state, without its outliers."""
 
     def __init__(self, states: np.ndarray) -> None:
-        self._low, self._high = fences(states)
+        self._low, self._high = outlier_bounds(states)
         usual = np.where((self._low <= states) & (states <= self._high), states.astype(np.float64), np.nan)
-        self.mean, std = (each(usual, axis=0).astype(np.float32) for each in (np.nanmean, np.nanstd))
+        self.mean, std = (
+            statistic(usual, axis=0).astype(np.float32) for statistic in (np.nanmean, np.nanstd)
+        )
         self.std = std.clip(MIN_STD)
         self.is_still = std < MIN_STD
 
-    def tamed(self, states: np.ndarray) -> np.ndarray:
+    def clipped(self, states: np.ndarray) -> np.ndarray:
         return np.where(self.is_still, self.mean, states.clip(self._low, self._high))
 
 
@@ -103,7 +107,9 @@ def store_examples(
         pixels = np.stack([resized(image, config.architecture) for image in images])
         if backbone is None:
             return pixels
-        seen = backbone.see(torch.from_numpy(pixels).to(group.device), has_fast_bfloat16(group.device))
+        seen = backbone.encode_images(
+            torch.from_numpy(pixels).to(group.device), has_fast_bfloat16(group.device)
+        )
         return seen.half().cpu().numpy()
 
     def compute(span: range) -> Columns:
@@ -114,7 +120,7 @@ def store_examples(
             for some in batched(frames, _SEEN_AT_ONCE)
         ]
         return {
-            "state": scale.tamed(numbers.states),
+            "state": scale.clipped(numbers.states),
             "tokens": tokenizer.encode(numbers.chunks, numbers.states).astype(np.int16),
             "side_labels": numbers.side_labels,
             "task": numbers.tasks,
@@ -154,9 +160,11 @@ def load_pretrained(size: Architecture, device: torch.device) -> Pretrained:
     )
     side = size.image_size or 0
     step = config.token_pixels
-    most = config.vision.image_size
-    if side % step or side > most:
-        raise InputError(f"For {size.backbone}, image_size is a multiple of {step} up to {most}, not {side}.")
+    limit = config.vision.image_size
+    if side % step or side > limit:
+        raise InputError(
+            f"For {size.backbone}, image_size is a multiple of {step} up to {limit}, not {side}."
+        )
     with reading("weights", folder):
         checked = {"use_safetensors": True, "output_loading_info": True, "ignore_mismatched_sizes": True}
         model, found = AutoModel.from_pretrained(folder, dtype="auto", **checked)
@@ -259,7 +267,7 @@ class DecoderStage(nn.Module):
         self._bins = bins
         self._joints = len(config.joints)
         self._noise_bins = recipe.token_noise_bins
-        self.own_rates: dict[str, float] = {}
+        self.pretrained_rates: dict[str, float] = {}
         self.context = network.ContextProjection(config)
         self.llama = llama or _random_llama(config)
         # sdpa's backward pass is slow on a CPU.
@@ -320,8 +328,7 @@ class DecoderStage(nn.Module):
 
 
 class TunedStage(DecoderStage):
-    """The second stage with a backbone. It fine-tunes the text tower, which reads the images and instruction.
-    """
+    """The second stage with a backbone. It fine-tunes the text tower, which reads images and the task."""
 
     def __init__(
         self,
@@ -338,7 +345,7 @@ class TunedStage(DecoderStage):
         self._examples = examples
         self._wordings = wordings
         self._prefix = pretrained.frozen.prefix
-        self.own_rates = {"llama.": recipe.backbone_rate}
+        self.pretrained_rates = {"llama.": recipe.backbone_rate}
         self._is_lora = recipe.fine_tuning == "lora"
         if self._is_lora:
             from peft import LoraConfig, LoraModel

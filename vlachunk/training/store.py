@@ -18,16 +18,16 @@ from torch import Tensor, nn
 from tqdm import tqdm
 
 from vlachunk.errors import CheckpointError, InputError
-from vlachunk.files import LEFTOVER, atomic_file, make_folder, remove_own, require_vacant
+from vlachunk.files import PARTIAL_NAME, atomic_file, make_folder, remove_matching, require_empty_folder
 
 _LONGEST_WAIT = timedelta(hours=12)  # for the others' share of a dataset
-_OWN_NAMES = "|".join(
+_PROGRESS_NAMES = "|".join(
     (
         "lock",
         r"(encoder|decoder|draft(-\d)?)\.safetensors",  # each stage's progress
         "(frames|features|answers|checks|audits)-[0-9a-f]{12}",  # stores
         r"\d+-[\d.e-]+(-\d+){3}(-\d+-[0-9a-f]{12})?",  # the shards of `collect`
-        LEFTOVER,
+        PARTIAL_NAME,
     )
 )
 type Columns = Mapping[str, np.ndarray]
@@ -49,7 +49,7 @@ class ProcessGroup:
         return self.accelerator.num_processes if self.accelerator else 1
 
     @property
-    def leads(self) -> bool:
+    def is_main_process(self) -> bool:
         """Whether this is the one process that writes and reports."""
         return self.rank == 0
 
@@ -58,7 +58,9 @@ class ProcessGroup:
             self.accelerator.wait_for_everyone()
 
     def progress(self, name: str, total: int, unit: str, done: int = 0) -> tqdm:
-        return tqdm(desc=name, total=total, initial=done, unit=unit, mininterval=1, disable=not self.leads)
+        return tqdm(
+            desc=name, total=total, initial=done, unit=unit, mininterval=1, disable=not self.is_main_process
+        )
 
     def averaging(self, module: nn.Module) -> nn.Module:
         """Return the module, with its gradients averaged over the group."""
@@ -72,13 +74,13 @@ def process_group(out: Path, device: torch.device) -> Iterator[ProcessGroup]:
         from accelerate import Accelerator, InitProcessGroupKwargs
 
         is_cpu = device.type == "cpu"
-        patience = InitProcessGroupKwargs("gloo" if is_cpu else "nccl", timeout=_LONGEST_WAIT)
+        timeout = InitProcessGroupKwargs("gloo" if is_cpu else "nccl", timeout=_LONGEST_WAIT)
         # Each stage chooses which of its layers run in bfloat16.
-        accelerator = Accelerator(cpu=is_cpu, mixed_precision="no", kwargs_handlers=[patience])
+        accelerator = Accelerator(cpu=is_cpu, mixed_precision="no", kwargs_handlers=[timeout])
         device = device if is_cpu else accelerator.device
     group = ProcessGroup(_beside(out), device, accelerator)
     with ExitStack() as stack:
-        if group.leads:
+        if group.is_main_process:
             stack.enter_context(progress_folder(out))
         group.wait()
         yield group
@@ -90,7 +92,7 @@ def process_group(out: Path, device: torch.device) -> Iterator[ProcessGroup]:
 @contextmanager
 def progress_folder(out: Path) -> Iterator[Path]:
     """Yield the folder beside `out` that holds a run's unfinished work. It is removed on success."""
-    require_vacant(out)
+    require_empty_folder(out)
     was_begun = _beside(out).exists()
     folder = make_folder(_beside(out))
     try:
@@ -104,9 +106,9 @@ def progress_folder(out: Path) -> Iterator[Path]:
         raise InputError(f"Another run is writing {out}. Wait for it, or choose another --out.") from error
     except BaseException:
         if not any(path.is_file() and path.name != "lock" for path in folder.rglob("*")):
-            remove_own(folder, _OWN_NAMES)
+            remove_matching(folder, _PROGRESS_NAMES)
         raise
-    remove_own(folder, _OWN_NAMES)
+    remove_matching(folder, _PROGRESS_NAMES)
 
 
 def _beside(out: Path) -> Path:
@@ -167,10 +169,10 @@ def build_store(
     """Compute a shard for each span, divided among the group. Shards that exist for this `key` are kept."""
     folder = group.folder / f"{name}-{hashlib.sha256(key.encode()).hexdigest()[:12]}"
     paths = [folder / f"{span.start}-{span.stop}.npy" for span in spans]
-    own = list(zip(spans, paths, strict=True))[group.rank :: group.size]
-    total = sum(len(span) for span, _ in own)
+    assigned = list(zip(spans, paths, strict=True))[group.rank :: group.size]
+    total = sum(len(span) for span, _ in assigned)
     with group.progress(name, total, unit) as bar:
-        for span, path in own:
+        for span, path in assigned:
             if not path.exists():
                 with atomic_file(path) as staging:
                     np.save(staging, _as_records(compute(span)), allow_pickle=False)

@@ -12,7 +12,7 @@ from vlachunk.policies.native.config import Architecture, PolicyConfig, mean_vie
 from vlachunk.policies.native.model import Checkpoint, SentenceEncoder, prefixed
 from vlachunk.policies.native.tokenizer import ActionTokenizer, JointLayout, without_outliers
 from vlachunk.settings import validated
-from vlachunk.spec import is_gripper, states_a_move
+from vlachunk.spec import is_gripper, is_velocity_key
 from vlachunk.training import stages
 from vlachunk.training.dataset import Dataset, DatasetSource, spans, spread
 from vlachunk.training.fit import fit, require_room
@@ -21,8 +21,8 @@ from vlachunk.training.store import build_store, process_group
 
 _FIRST_VIEWS = 32
 _FEATURES_A_SHARD = 256
-_LEAST_CORRELATION = 0.5
-_MOST_TRACKING_ERROR = 0.7  # of the action's own spread
+_MIN_CORRELATION = 0.5
+_MAX_TRACKING_ERROR = 0.7  # of the action's own spread
 
 
 def train(
@@ -46,7 +46,7 @@ def train(
         config = _describe(size, dataset, wordings.embeddings.shape[1], pretrained)
         layout = config.is_offset, size.bins, config.state_columns
         tokenizer = ActionTokenizer.fit(sample.chunks, sample.states, *layout)
-        if group.leads:
+        if group.is_main_process:
             counts = f"{dataset.count} frames in {len(dataset.episode_starts)} episodes."
             print(counts, describe_joint_kinds(config))
         run_key = f"{dataset.fingerprint} {size.model_dump_json(exclude_defaults=True)}"
@@ -67,9 +67,18 @@ def train(
             else stages.DecoderStage(config, settings, features, group.device)
         )
         run_key += settings.model_dump_json()
-        fit(group, "decoder", second, second.loss, settings.decoder, settings.seed, run_key, second.own_rates)
+        fit(
+            group,
+            "decoder",
+            second,
+            second.loss,
+            settings.decoder,
+            settings.seed,
+            run_key,
+            second.pretrained_rates,
+        )
 
-        if group.leads:
+        if group.is_main_process:
             weights = {
                 **prefixed("encoder", first.encoder.state_dict()),
                 **second.export(),
@@ -126,21 +135,21 @@ def with_joint_kinds(size: Architecture, dataset: Dataset, differences: Sequence
             "kind, even if there are none: --differences, or the recipe's policy.difference_joints."
         )
     absolute = tuple(joint for joint, kind in kinds.items() if kind in ("absolute", None))
-    moves = tuple(joint for joint, kind in kinds.items() if kind == "difference")
-    return size.model_copy(update={"absolute_joints": absolute, "difference_joints": moves})
+    delta_joints = tuple(joint for joint, kind in kinds.items() if kind == "difference")
+    return size.model_copy(update={"absolute_joints": absolute, "difference_joints": delta_joints})
 
 
-def find_moves(dataset: Dataset) -> list[bool]:
+def find_delta_joints(dataset: Dataset) -> list[bool]:
     """Return which actions seem to be velocities or changes. It may guess, so no hold may depend on it."""
-    moves = []
+    delta_joints = []
     for joint in dataset.joints:
         kind = _kind(joint, dataset)
         action, _, change = _samples(joint, dataset)
         follows = kind is None and len(change) and change.std() > 0 and action.std() > 0
-        moves.append(
-            kind == "difference" or bool(follows and np.corrcoef(action, change)[0, 1] > _LEAST_CORRELATION)
+        delta_joints.append(
+            kind == "difference" or bool(follows and np.corrcoef(action, change)[0, 1] > _MIN_CORRELATION)
         )
-    return moves
+    return delta_joints
 
 
 def describe_joint_kinds(layout: JointLayout) -> str:
@@ -155,16 +164,16 @@ def describe_joint_kinds(layout: JointLayout) -> str:
 
 def _kind(joint: str, dataset: Dataset) -> str | None:
     """Return "difference", "offset" or "absolute", or None if the dataset does not show which."""
-    if states_a_move(joint) or dataset.joints.index(joint) in (dataset.stated_moves or ()):
+    if is_velocity_key(joint) or dataset.joints.index(joint) in (dataset.stated_delta_joints or ()):
         return "difference"
     action, state, _ = _samples(joint, dataset)
     # As an offset, a joint that never moves would follow its own sag.
     if len(values := np.unique(action)) == 1 or (len(values) == 2 and is_gripper(joint)):
         return "absolute"
-    if len(action) and np.sqrt(np.mean((action - state) ** 2)) < _MOST_TRACKING_ERROR * action.std():
+    if len(action) and np.sqrt(np.mean((action - state) ** 2)) < _MAX_TRACKING_ERROR * action.std():
         is_offset = joint in dataset.state_names and len(values) > 2 and not is_gripper(joint)
         return "offset" if is_offset else "absolute"
-    return "absolute" if is_gripper(joint) or dataset.stated_moves is not None else None
+    return "absolute" if is_gripper(joint) or dataset.stated_delta_joints is not None else None
 
 
 def _samples(joint: str, dataset: Dataset) -> np.ndarray:
@@ -175,6 +184,6 @@ def _samples(joint: str, dataset: Dataset) -> np.ndarray:
     if column >= len(names):
         return np.empty((3, 0))
     sample = dataset.sample
-    columns = [sample.chunks[:, 0, index], sample.states[:, column], dataset.sample_moves[:, column]]
+    columns = [sample.chunks[:, 0, index], sample.states[:, column], dataset.sample_state_changes[:, column]]
     together = np.stack(columns, 1)
     return together[~np.isnan(without_outliers(together)).any(1)].astype(np.float64).T

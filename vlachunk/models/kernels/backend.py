@@ -168,18 +168,18 @@ class Backend:
         """Run a matmul whose result need only last until the next one."""
         return linear(operand)
 
-    def rotate(self, projected: Tensor, rotation: Rotation, memory: Tensor | None) -> Tensor:
+    def rotate(self, projected: Tensor, rotation: Rotation, kv_cache: Tensor | None) -> Tensor:
         """Rotate `projected` [batch, rows, heads, head size], and return its queries.
 
-        If there is a `memory`, [2, batch, key heads, rows, head size], the last heads are keys and then
+        If there is a `kv_cache`, [2, batch, key heads, rows, head size], the last heads are keys and then
         values, and are written to it.
         """
-        if memory is None:
+        if kv_cache is None:
             return rotation(projected)
-        key_heads = memory.shape[2]
+        key_heads = kv_cache.shape[2]
         turned = rotation(projected[:, :, :-key_heads])
-        memory[0].copy_(turned[:, :, -key_heads:].transpose(1, 2))
-        memory[1].copy_(projected[:, :, -key_heads:].transpose(1, 2))
+        kv_cache[0].copy_(turned[:, :, -key_heads:].transpose(1, 2))
+        kv_cache[1].copy_(projected[:, :, -key_heads:].transpose(1, 2))
         return turned[:, :, :-key_heads]
 
     def attend(self, queries: Tensor, keys: Tensor, values: Tensor, bias: Tensor | None) -> Tensor:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from vlachunk.errors import logger
-from vlachunk.files import remembered
+from vlachunk.files import cached_on_disk
 from vlachunk.models.devices import has_fast_bfloat16
 from vlachunk.models.kernels.backend import (
     Backend,
@@ -82,7 +82,7 @@ def _measure_int8(name: str) -> str | None:
         return json.dumps(_measure({key: _x86_backend(kind, name) for key, kind in kinds.items()})).encode()
 
     try:
-        times_s = json.loads(remembered("timings", (cpu_description(), build_key(name), "int8"), measure))
+        times_s = json.loads(cached_on_disk("timings", (cpu_description(), build_key(name), "int8"), measure))
     except NoKernelsError as why:
         return str(why)
     if "int8" not in times_s:
@@ -113,10 +113,10 @@ def trial_layer(backend: Backend, device: torch.device, rows: int) -> Callable[[
 
     def run() -> Tensor:
         x = start.clone()
-        memory = x.new_empty(2, 1, _WIDTH // _HEAD_SIZE, rows, _HEAD_SIZE, dtype=backend.dtype)
+        kv_cache = x.new_empty(2, 1, _WIDTH // _HEAD_SIZE, rows, _HEAD_SIZE, dtype=backend.dtype)
         projected = backend.project(project, backend.norm(x, first)).view(1, rows, -1, _HEAD_SIZE)
-        queries = backend.rotate(projected, rotation, memory).transpose(1, 2)
-        attended = backend.attend(queries, memory[0], memory[1], None).reshape(x.shape)
+        queries = backend.rotate(projected, rotation, kv_cache).transpose(1, 2)
+        attended = backend.attend(queries, kv_cache[0], kv_cache[1], None).reshape(x.shape)
         normed = backend.add_and_norm(x, attention_out, attended, first, second)
         backend.add_and_norm(x, down, gate_up(normed), second, first)
         return x - start
@@ -138,7 +138,7 @@ def trial_convolutions(backend: Backend, device: torch.device) -> Tensor:
     return backend.group_norm(backend.convolution(body)(x, x), norm, "mish").float()
 
 
-def require_right(backend: Backend, device: torch.device) -> None:
+def require_correct(backend: Backend, device: torch.device) -> None:
     def outputs(of: Backend) -> list[Tensor]:
         return [trial_layer(of, device, _ROWS[-1])(), trial_convolutions(of, device)]
 
@@ -155,7 +155,7 @@ def _torch_backend(device: torch.device, dtype: torch.dtype) -> Backend:
             from vlachunk.models.kernels.fused import TritonBackend
 
             fused = TritonBackend(dtype)
-            require_right(fused, device)
+            require_correct(fused, device)
             return fused
         except Exception as error:  # Triton may be missing, and it compiles with the user's own tools
             _warn("fused", str(error).strip().partition("\n")[0])
@@ -192,7 +192,7 @@ def _cpu_times_s() -> dict[str, float]:
     key = cpu_description(), str(torch.__version__), list(map(build_key, candidates))
     if has_fast_bfloat16(_CPU):
         candidates[_BFLOAT16] = Backend(torch.bfloat16)
-    times_s = json.loads(remembered("timings", key, lambda: json.dumps(_measure(candidates)).encode()))
+    times_s = json.loads(cached_on_disk("timings", key, lambda: json.dumps(_measure(candidates)).encode()))
     if not times_s.keys() - {_BFLOAT16}:
         _warn("int16", "their results are wrong on this machine")
         return {}
@@ -223,7 +223,7 @@ def _measure(candidates: dict[str, Backend]) -> dict[str, float]:
     layers = {}
     for name, backend in candidates.items():
         try:
-            require_right(backend, _CPU)
+            require_correct(backend, _CPU)
         except NoKernelsError:
             continue
         layers[name] = [trial_layer(backend, _CPU, rows) for rows in _ROWS]

@@ -34,9 +34,9 @@ class TritonBackend(Backend):
     def add_and_norm(self, x: Tensor, linear: Linear, operand: Tensor, before: Norm, after: Norm) -> Tensor:
         return self._add_and_norm(x, linear(operand).contiguous(), before.gate, after)
 
-    def rotate(self, projected: Tensor, rotation: Rotation, memory: Tensor | None) -> Tensor:
+    def rotate(self, projected: Tensor, rotation: Rotation, kv_cache: Tensor | None) -> Tensor:
         batch, rows, heads, size = projected.shape
-        key_heads = 0 if memory is None else memory.shape[2]
+        key_heads = 0 if kv_cache is None else kv_cache.shape[2]
         queries = projected.new_empty(batch, rows, heads - 2 * key_heads, size)
         with torch.cuda.device_of(projected):
             rotate_kernel[batch * rows, heads](
@@ -44,8 +44,8 @@ class TritonBackend(Backend):
                 rotation.cos.contiguous(),
                 rotation.sin.contiguous(),
                 queries,
-                queries if memory is None else memory,
-                *((0, 0, 0, 0) if memory is None else memory.stride()[:4]),
+                queries if kv_cache is None else kv_cache,
+                *((0, 0, 0, 0) if kv_cache is None else kv_cache.stride()[:4]),
                 rows,
                 queries.shape[2],
                 key_heads,
@@ -103,21 +103,21 @@ def norm_kernel(
     row = tl.program_id(0).to(tl.int64)
     columns = tl.arange(0, block)
     is_column = columns < width
-    own = row * width + columns
-    values = tl.load(x + own, is_column, 0.0)
+    offsets = row * width + columns
+    values = tl.load(x + offsets, is_column, 0.0)
     if update is not None:
-        added = tl.load(update + own, is_column, 0.0).to(tl.float32)
+        added = tl.load(update + offsets, is_column, 0.0).to(tl.float32)
         if gate is not None:
             added *= tl.load(gate + row * gate_stride + columns, is_column, 0.0)
         values += added
-        tl.store(x + own, values, is_column)
+        tl.store(x + offsets, values, is_column)
     if is_centred:
         values = tl.where(is_column, values - tl.sum(values) / width, 0.0)
     values *= tl.rsqrt(tl.sum(values * values) / width + eps)
     values *= tl.load(gain + row * gain_stride + columns, is_column, 0.0)
     if shift is not None:
         values += tl.load(shift + row * shift_stride + columns, is_column, 0.0)
-    tl.store(out + own, values, is_column)
+    tl.store(out + offsets, values, is_column)
 
 
 # Unspecialised, so that a new prompt or number of rows needs no new compilation.
@@ -127,7 +127,7 @@ def rotate_kernel(
     cos,
     sin,
     queries,
-    memory,
+    kv_cache,
     part_stride,
     batch_stride,
     head_stride,
@@ -155,7 +155,7 @@ def rotate_kernel(
         part = (head >= query_heads + key_heads).to(tl.int64)
         key_head = head - query_heads - part * key_heads
         token = row // rows * batch_stride + row % rows * token_stride
-        tl.store(memory + part * part_stride + key_head * head_stride + token + columns, values, is_column)
+        tl.store(kv_cache + part * part_stride + key_head * head_stride + token + columns, values, is_column)
 
 
 @triton.jit

@@ -117,10 +117,10 @@ class IntegerBackend(X86Backend):
         out = self._buffers.take("projected", (operand.shape[1], linear.columns), torch.float32)
         return linear.multiply(operand, out)
 
-    def rotate(self, projected: Tensor, rotation: Rotation, memory: Tensor | None) -> Tensor:
+    def rotate(self, projected: Tensor, rotation: Rotation, kv_cache: Tensor | None) -> Tensor:
         batch, rows, heads, size = projected.shape
-        key_heads = 0 if memory is None else memory.shape[2]
-        keys, values = (None, None) if memory is None else memory.unbind()
+        key_heads = 0 if kv_cache is None else kv_cache.shape[2]
+        keys, values = (None, None) if kv_cache is None else kv_cache.unbind()
         _require_rows(projected, batch * rows, heads * size)
         _require_rows(rotation.cos, batch * rows, size)
         _require_rows(rotation.sin, batch * rows, size)
@@ -159,7 +159,7 @@ class IntegerBackend(X86Backend):
             rows,
             tokens,
             size,
-            self._buffers.take("memory", (memory_bytes,), torch.uint8).data_ptr(),
+            self._buffers.take("kv_cache", (memory_bytes,), torch.uint8).data_ptr(),
             out.data_ptr(),
             torch.get_num_threads(),
         )
@@ -175,8 +175,7 @@ class Int16Backend(IntegerBackend):
 
 
 class Int8Backend(IntegerBackend):
-    """The lossy backend, which beats int16 only with VNNI. Attention and narrow convolutions stay in int16.
-    """
+    """The lossy backend. It is faster only with VNNI. Attention and narrow convolutions stay in int16."""
 
     def __init__(self, instruction_set: str) -> None:
         super().__init__(instruction_set, "int8")
@@ -230,7 +229,7 @@ class IntegerLinear(Linear):
         rows = operand.shape[1]
         if not activation:
             _require_rows(out, rows, self.columns)
-        self._backend.library.product(
+        self._backend.library.matmul(
             operand.data_ptr(),
             rows,
             self._packed.data_ptr(),
@@ -253,7 +252,7 @@ def _interleaved(lanes: int, gates: Tensor, values: Tensor) -> Tensor:
     if missing := -len(gates) % lanes:
         zeros = gates.new_zeros(missing, *gates.shape[1:])
         both = torch.cat([gates, zeros]), torch.cat([values, zeros])
-    return torch.stack([each.unflatten(0, (-1, lanes)) for each in both], dim=1).flatten(0, 2)
+    return torch.stack([part.unflatten(0, (-1, lanes)) for part in both], dim=1).flatten(0, 2)
 
 
 # C trusts its pointers, so these three check each tensor that is handed to it.

@@ -13,7 +13,7 @@ from functools import cache
 from pathlib import Path
 
 from vlachunk.errors import VlachunkError
-from vlachunk.files import remembered
+from vlachunk.files import cached_on_disk
 
 _AVX2 = ("avx2", "fma")
 _AVX512 = (*_AVX2, "avx512f", "avx512bw", "avx512dq", "avx512vl")
@@ -40,7 +40,7 @@ _ARGUMENTS = {
     "memory_bytes": (_SIZE, _SIZE),
     "pack": (_POINTER, *[_SIZE] * 3, _POINTER, _SIZE),
     "round_rows": (_POINTER, _SIZE, _SIZE, ctypes.c_double, _SIZE, *[_POINTER, _SIZE] * 3),
-    "product": (_POINTER, _SIZE, _POINTER, _POINTER, *[_SIZE] * 5, *[_POINTER, _SIZE] * 2),
+    "matmul": (_POINTER, _SIZE, _POINTER, _POINTER, *[_SIZE] * 5, *[_POINTER, _SIZE] * 2),
     "rotate": (*[_POINTER] * 3, *[_SIZE] * 5, *[_POINTER] * 3, _SIZE),
     "attend": (*[_POINTER] * 4, *[_SIZE] * 5, _POINTER, _POINTER, _SIZE),
     "convolve": _CONVOLUTION_ARGUMENTS,
@@ -94,7 +94,7 @@ def build_key(instruction_set: str) -> object:
 def load_library(instruction_set: str, is_int8: bool = False) -> ctypes.CDLL:
     """Return the kernels, whose integers are int16 or int8."""
     key = build_key(instruction_set), is_int8
-    code = remembered("kernels", key, lambda: compile_library(instruction_set, is_int8))
+    code = cached_on_disk("kernels", key, lambda: compile_library(instruction_set, is_int8))
     try:
         # A private copy, so that what runs is what was verified.
         with tempfile.TemporaryDirectory() as folder:

@@ -82,7 +82,7 @@ INLINE void store_row(const float *sums, size count, size adds, const float *gat
 
 // x @ weight.T + bias, where `bias` is padded to whole panels. With an activation, `out` is the next
 // product's left factor. Without, it is float32 [rows, columns], and is written, or added to through `gate`.
-void product(const RowBlock *x, size rows, const void *weight, const float *bias, size columns, size depth,
+void matmul(const RowBlock *x, size rows, const void *weight, const float *bias, size columns, size depth,
              size activation, size is_gated, size adds, const float *gate, size gate_stride, void *out,
              size threads) {
     if (!rows) return;

@@ -48,22 +48,24 @@ class StoredLayout(Settings):
     @classmethod
     def of(cls, layout: ChunkLayout) -> Self:
         schedule: int | StoredDiffusion | None = layout.steps or None
-        if isinstance(own := layout.schedule, DiffusionSchedule):
+        if isinstance(given := layout.schedule, DiffusionSchedule):
             schedule = StoredDiffusion(
-                alphas_cumprod=own.alphas_cumprod.tolist(),
-                timesteps=own.timesteps.tolist(),
-                adds_noise=own.adds_noise,
-                predicts_noise=own.predicts_noise,
-                limit=own.limit if math.isfinite(own.limit) else None,
+                alphas_cumprod=given.alphas_cumprod.tolist(),
+                timesteps=given.timesteps.tolist(),
+                adds_noise=given.adds_noise,
+                predicts_noise=given.predicts_noise,
+                limit=given.limit if math.isfinite(given.limit) else None,
             )
         executed = layout.executed.indices(layout.rows)[:2]
         return cls(rows=layout.rows, size=layout.size, executed=executed, schedule=schedule)
 
     def restored(self) -> ChunkLayout:
         schedule: Schedule | None = EulerSchedule(self.schedule) if isinstance(self.schedule, int) else None
-        if isinstance(own := self.schedule, StoredDiffusion):
-            arrays = np.array(own.alphas_cumprod, np.float32), np.array(own.timesteps, np.int64)
-            schedule = DiffusionSchedule(*arrays, own.adds_noise, own.predicts_noise, own.limit or math.inf)
+        if isinstance(given := self.schedule, StoredDiffusion):
+            arrays = np.array(given.alphas_cumprod, np.float32), np.array(given.timesteps, np.int64)
+            schedule = DiffusionSchedule(
+                *arrays, given.adds_noise, given.predicts_noise, given.limit or math.inf
+            )
         return ChunkLayout(self.rows, self.size, slice(*self.executed), schedule)
 
 

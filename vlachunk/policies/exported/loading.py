@@ -9,7 +9,7 @@ import numpy as np
 
 from vlachunk.control.messages import Session
 from vlachunk.errors import CheckpointError, VlachunkError, logger
-from vlachunk.files import remembered
+from vlachunk.files import cached_on_disk
 from vlachunk.policies.engine import Model
 from vlachunk.policies.exported.format import CHECK_FILE, DRAFT_FILE, ExportConfig, read_export_config
 from vlachunk.policies.exported.graphs import CPU, choose_provider, runtime_version
@@ -92,7 +92,7 @@ def _on_a_right_provider(folder: Path, config: ExportConfig, options: Options) -
 
         # Another provider also depends on its driver and its device, so it is checked at every load.
         key = config.model_dump_json(), runtime_version(), platform.uname()
-        remembered("export", key, check) if provider == CPU else check()
+        cached_on_disk("export", key, check) if provider == CPU else check()
     except Exception as error:  # ONNX Runtime's errors share no base class
         cause = str(error).strip().partition("\n")[0].rstrip(".")
         if provider != CPU:

@@ -24,7 +24,7 @@ from vlachunk.policies.exported.graphs import Graph
 from vlachunk.policies.exported.processors import Processors
 from vlachunk.policies.layout import ChunkLayout, as_array
 from vlachunk.policies.options import Options
-from vlachunk.policies.sampling import AuditableSampler, NeedsSteps, Sampled, Sampling, about
+from vlachunk.policies.sampling import AuditableSampler, NeedsSteps, Sampled, Sampling, metadata
 from vlachunk.policies.schedules import EulerSchedule
 from vlachunk.policies.session import ChunkActions, ChunkModel, Continuation, Prepared, RtcLimits
 from vlachunk.types import Observation, Work
@@ -71,7 +71,7 @@ class ExportedSampler(AuditableSampler):
         is_needed = needs_steps(context) if needs_steps else True
         work = self.encoding_work(batch)
         if isinstance(context, np.ndarray):  # the chunk is made already, so it is given whatever the answer
-            yield Sampled(context, about((*work, Work("pass"))))
+            yield Sampled(context, metadata((*work, Work("pass"))))
         elif is_needed:
             noise = self.draw_noise((layout.noise_draws, 1, layout.rows, layout.size))
             if isinstance(layout.schedule, EulerSchedule):
@@ -79,7 +79,7 @@ class ExportedSampler(AuditableSampler):
                 passes = (Work("pass", layout.rows),) * layout.steps
             else:
                 actions, passes = self.diffusion.sample(context, layout, noise)
-            yield Sampled(actions, about(work + passes))
+            yield Sampled(actions, metadata(work + passes))
 
     def denoise(self, context: object, x: np.ndarray, t: np.ndarray) -> np.ndarray:
         assert self._denoise and isinstance(context, dict)
@@ -158,5 +158,5 @@ class ExportedModel(ChunkModel):
         rows = as_array(actions)[0, : self._config.execution_steps, : self.spec.action_size]
         return ChunkActions(rows, self._processors.to_robot(rows, anchor))
 
-    def batcher(self, most: int | None) -> Batcher:
+    def batcher(self, limit: int | None) -> Batcher:
         return SeededTurns(lambda seed: np.random.seed(seed % 2**32))

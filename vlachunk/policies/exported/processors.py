@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from vlachunk.observations import moments_of, read_environment, read_inputs, require_task
+from vlachunk.observations import observation_history, read_environment, read_inputs, require_task
 from vlachunk.policies.draft_inputs import QUERIES, Batch
 from vlachunk.policies.exported.format import IS_WORD, PROCESSORS_FILE, TOKENIZER_FILE, WORDS, ExportConfig
 from vlachunk.spec import PolicySpec
@@ -30,7 +30,7 @@ class Processors:
     def batch(self, observation: Observation, task: str) -> Batch:
         """Return the graph's inputs. With a history, each is [1, moments, ...], and otherwise [1, ...]."""
         require_task(task, self._spec)
-        moments = [self._features(moment) for moment in moments_of(observation, self._spec)]
+        moments = [self._features(moment) for moment in observation_history(observation, self._spec)]
         batch: Batch = {key: np.stack([moment[key] for moment in moments]) for key in moments[0]}
         if len(moments) > 1:
             batch = {key: values[None] for key, values in batch.items()}

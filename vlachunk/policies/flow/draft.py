@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from vlachunk.control.draft import BLOCKS, CONVOLUTIONS, MOST_DEVIATIONS, VIEW_GAIN, VIEW_PIXELS
+from vlachunk.control.draft import BLOCKS, CONVOLUTIONS, MAX_DEVIATIONS, VIEW_GAIN, VIEW_PIXELS
 from vlachunk.policies.audit import Auditor
 from vlachunk.policies.layout import ChunkLayout, as_array
 from vlachunk.policies.stages import Denoiser, on_host
@@ -36,14 +36,13 @@ class Standardised(nn.Module):
         self.register_buffer("std", torch.ones(size))
 
     def fit(self, values: Tensor) -> None:
-        """Fit the statistics. The deviation has a floor, so that a value that hardly varied is not blown up.
-        """
+        """Fit the statistics. The deviation has a floor, so a nearly constant value is not amplified."""
         std = values.std(0, correction=0)
         self.mean.copy_(values.mean(0))
         self.std.copy_(std.clamp(min=max(1e-3, 0.1 * float(values.square().mean().sqrt()))))
 
     def forward(self, values: Tensor) -> Tensor:
-        return ((values - self.mean) / self.std).clamp(-MOST_DEVIATIONS, MOST_DEVIATIONS)
+        return ((values - self.mean) / self.std).clamp(-MAX_DEVIATIONS, MAX_DEVIATIONS)
 
 
 class FlowDraftNetwork(nn.Module):
@@ -58,7 +57,7 @@ class FlowDraftNetwork(nn.Module):
         self.state = Standardised(size.state)
         self.words = Standardised(size.words)
         self.actions = Standardised(size.joints)
-        self.eyes = nn.ModuleList(_eye(size.hidden) for _ in range(size.cameras))
+        self.eyes = nn.ModuleList(_view_encoder(size.hidden) for _ in range(size.cameras))
         self.read_state = nn.Linear(size.state, size.hidden)
         self.read_words = nn.Linear(size.words, size.hidden)
         self.trunk = nn.Sequential(*(Residual(size.hidden) for _ in range(BLOCKS)))
@@ -75,10 +74,10 @@ class FlowDraftNetwork(nn.Module):
         return torch.addcmul(self.actions.mean, scaled + (state @ self.skip)[:, None], self.actions.std)
 
     def arrays(self) -> dict[str, np.ndarray]:
-        return {name: each.cpu().numpy().copy() for name, each in self.state_dict().items()}
+        return {name: tensor.cpu().numpy().copy() for name, tensor in self.state_dict().items()}
 
 
-def _eye(hidden: int) -> nn.Module:
+def _view_encoder(hidden: int) -> nn.Module:
     layers: list[nn.Module] = []
     side = VIEW_PIXELS
     for layer, (size, stride, padding) in enumerate(CONVOLUTIONS):

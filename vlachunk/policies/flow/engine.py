@@ -11,10 +11,10 @@ from torch.nn.functional import pad
 from vlachunk.models.kernels.backend import Backend
 from vlachunk.policies.flow.network import (
     HIDDEN,
-    Earlier,
     Expert,
     LanguageModel,
     NoisyRows,
+    PastKvCaches,
     PrefixCache,
     PrefixTokens,
     VisionTower,
@@ -30,7 +30,7 @@ class FlowNetwork:
     backbone: LanguageModel
     expert: Expert
     word_scale: float
-    most_words: int  # the tokenizer's limit
+    max_words: int  # the tokenizer's limit
     markers: tuple[Sequence[int], Sequence[int]] = ((), ())  # the words before and after each camera slot
 
     @property
@@ -121,12 +121,12 @@ class FlowEngine(StageRunner):
         """Upload a request. Frames are resized outside the graphs, so a new camera needs no new capture."""
         letterbox = self.network.vision.letterbox
         rows = request.rows
-        images = [letterbox(self.upload(each.frames)) for each in request.cameras if _is_seen(each)]
+        images = [letterbox(self.upload(camera.frames)) for camera in request.cameras if _is_seen(camera)]
         held = None if rows.held is None else self.upload(rows.held)
         rows = NoisyRows(self.upload(rows.noise), self.upload(rows.prefix), self.upload(rows.pull), held)
         return images, self._prompt(request, images), rows
 
-    def _rest(self, context: PrefixCache, rows: NoisyRows, first: Tensor, earlier: Earlier) -> Tensor:
+    def _rest(self, context: PrefixCache, rows: NoisyRows, first: Tensor, earlier: PastKvCaches) -> Tensor:
         with self.running():
             start = first.shape[1]
             end = rows.noise.shape[1]
@@ -146,7 +146,7 @@ class FlowEngine(StageRunner):
         pieces = []  # in LeRobot's order: whether it is an image, and which of its tokens are real
         for camera in request.cameras:
             image = camera.present[:, None].expand(-1, next(sizes) if _is_seen(camera) else 0)
-            before, after = (always.expand(-1, len(each)) for each in (opening, closing))
+            before, after = (always.expand(-1, len(tokens)) for tokens in (opening, closing))
             pieces += [(False, before), (True, image), (False, after)]
         markers = torch.tensor([*opening, *closing] * len(request.cameras), dtype=torch.long)
         words = torch.cat([markers.expand(batch, -1), request.words[:, is_used]], dim=1)
@@ -160,18 +160,18 @@ class FlowEngine(StageRunner):
         scales[: len(markers)] = 1
         by_piece = zip(pieces, positions.split([real.shape[1] for _, real in pieces], dim=1), strict=True)
         images_first = sorted(by_piece, key=lambda pair: not pair[0][0])
-        in_our_order = torch.cat([own for _, own in images_first], dim=1)
+        in_our_order = torch.cat([piece_positions for _, piece_positions in images_first], dim=1)
         parts = (pad(words, (0, padding)), scales, in_our_order, request.state.float())
         return PrefixTokens(*map(self.upload, parts))
 
     def _prepare_every_length(self, request: FlowRequest, images: list[Tensor], rows: NoisyRows) -> None:
         """Capture every length of prompt now. pi0.5's prompt may grow mid-run, when that would stall."""
-        shapes = *(each.shape for each in images), len(request.cameras), rows.pull.shape, rows.held is None
+        shapes = *(image.shape for image in images), len(request.cameras), rows.pull.shape, rows.held is None
         if shapes not in self._prepared:
             self._prepared.add(shapes)
-            most = self.network.most_words + len(request.cameras) * sum(map(len, self.network.markers))
+            limit = self.network.max_words + len(request.cameras) * sum(map(len, self.network.markers))
             wordless = request._replace(is_word=torch.zeros_like(request.is_word))
-            for room in range(_WORDS_STEP, most + _WORDS_STEP, _WORDS_STEP):
+            for room in range(_WORDS_STEP, limit + _WORDS_STEP, _WORDS_STEP):
                 context = self.prefill(self.encode(images), self._prompt(wordless, images, room))
                 self.integrate(context, rows, [], 0, True)
                 for levels in self._audit_levels if len(request.words) == 1 else ():

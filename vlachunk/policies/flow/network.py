@@ -63,12 +63,12 @@ class DecoderLayer:
         normed: Tensor,
         norms: Sequence[Norm],
         rotation: Rotation,
-        memory: Tensor,
+        kv_cache: Tensor,
         bias: Tensor,
     ) -> Tensor:
         """Add to x [batch * rows, width] in place, and return the next layer's `normed`.
 
-        `norms` are its own two and the next layer's first. `memory` is the keys and values to attend to,
+        `norms` are its own two and the next layer's first. `kv_cache` is the keys and values to attend to,
         [2, batch, heads, tokens, head size]. If it has its own, it writes them over the last tokens.
         """
         backend = self.backend
@@ -76,9 +76,9 @@ class DecoderLayer:
         first, second, following = norms
         batch, rows = rotation.cos.shape[:2]
         projected = backend.project(self.project, normed).view(batch, rows, -1, heads.size)
-        own = memory[:, :, :, -rows:] if projected.shape[2] > heads.queries else None
-        queries = backend.rotate(projected, rotation, own).reshape(batch, -1, heads.keys, heads.size)
-        attended = backend.attend(queries.transpose(1, 2), memory[0], memory[1], bias)
+        layer_caches = kv_cache[:, :, :, -rows:] if projected.shape[2] > heads.queries else None
+        queries = backend.rotate(projected, rotation, layer_caches).reshape(batch, -1, heads.keys, heads.size)
+        attended = backend.attend(queries.transpose(1, 2), kv_cache[0], kv_cache[1], bias)
         normed = backend.add_and_norm(x, self.attention_out, attended.reshape(len(x), -1), first, second)
         return backend.add_and_norm(x, self.down, self.gate_up(normed), second, following)
 
@@ -124,7 +124,9 @@ class VisionTower:
     letterbox: Letterbox
     patch: int  # pixels a side
     embed: Linear
-    places: Callable[[int, int], Tensor]  # for an image's height and width, [patches, width] to add
+    position_embeddings: Callable[
+        [int, int], Tensor
+    ]  # for an image's height and width, [patches, width] to add
     layers: Sequence[VisionLayer]
     heads: int
     norm: Norm
@@ -139,24 +141,24 @@ class VisionTower:
     def __call__(self, images: Sequence[Tensor]) -> Tensor:
         """Encode each camera's images [batch, 3, H, W] as float32 [batch, all their tokens, width]."""
         if images[0].is_cpu:  # one image at a time stays in the caches
-            seen = [torch.cat([self._see(one) for one in camera.split(1)]) for camera in images]
-        elif len({each.shape for each in images}) > 1:
-            seen = list(map(self._see, images))
+            seen = [torch.cat([self._encode_images(one) for one in camera.split(1)]) for camera in images]
+        elif len({image.shape for image in images}) > 1:
+            seen = list(map(self._encode_images, images))
         else:
-            seen = list(self._see(torch.cat(list(images))).chunk(len(images)))
+            seen = list(self._encode_images(torch.cat(list(images))).chunk(len(images)))
         return torch.cat(seen, dim=1)
 
-    def _see(self, images: Tensor) -> Tensor:
+    def _encode_images(self, images: Tensor) -> Tensor:
         count, _, height, width = images.shape
         side = self.patch
         dtype = self.backend.dtype
         # A matmul and not a convolution, which CUDA would round to TF32.
         patches = images.to(dtype).unfold(2, side, side).unfold(3, side, side).permute(0, 2, 3, 1, 4, 5)
-        places = self.places(height, width)
-        embedded = self.embed(patches.reshape(count * len(places), -1))
-        x = (embedded.unflatten(0, (count, -1)) + places).flatten(0, 1)
+        position_embeddings = self.position_embeddings(height, width)
+        embedded = self.embed(patches.reshape(count * len(position_embeddings), -1))
+        x = (embedded.unflatten(0, (count, -1)) + position_embeddings).flatten(0, 1)
         self._transform(x, count)
-        across = int(len(places) ** 0.5) // self.merge
+        across = int(len(position_embeddings) ** 0.5) // self.merge
         merged = self.norm(x).to(dtype).view(count, across, self.merge, across, -1).transpose(2, 3)
         tokens = self.connector(merged.reshape(count * across**2, -1))
         return tokens.float().view(count, across**2, -1) * self.scale
@@ -205,17 +207,17 @@ class LanguageModel:
             is_state = torch.arange(tokens, device=x.device) == tokens - 1
             visible = visible & (is_state[:, None] | ~is_state)
         shape = 2, batch, self.heads.keys, tokens, self.heads.size
-        memories = [x.new_empty(shape, dtype=self.backend.dtype) for _ in range(len(self.blocks) + 1)]
+        kv_caches = [x.new_empty(shape, dtype=self.backend.dtype) for _ in range(len(self.blocks) + 1)]
         x = x.flatten(0, 1)
         backend = self.backend
         rotation = Rotation.at(prompt.positions, self.frequencies)
         bias = self.heads.bias(visible, backend.dtype)
         normed = backend.norm(x, self.norms[0])
         for index, block in enumerate(self.blocks):
-            normed = block(x, normed, self.norms[2 * index : 2 * index + 3], rotation, memories[index], bias)
+            normed = block(x, normed, self.norms[2 * index : 2 * index + 3], rotation, kv_caches[index], bias)
         projected = backend.project(self.last, normed).view(batch, tokens, -1, self.heads.size)
-        backend.rotate(projected, rotation, memories[-1])
-        return memories
+        backend.rotate(projected, rotation, kv_caches[-1])
+        return kv_caches
 
 
 @dataclass(eq=False)
@@ -302,7 +304,7 @@ class TimeInNorms(TimeEncoding):
 class PrefixCache(NamedTuple):
     """All that the steps need of an observation."""
 
-    memories: list[Tensor]  # for each of the expert's layers, [2, batch, heads, tokens, head size]
+    kv_caches: list[Tensor]  # for each of the expert's layers, [2, batch, heads, tokens, head size]
     visible: Tensor  # bool [batch, tokens]
 
 
@@ -326,7 +328,7 @@ class ExpertLayer(NamedTuple):
     cross: tuple[Linear, Linear] | None = None
 
 
-class _Sight(NamedTuple):
+class _AttentionInputs(NamedTuple):
     """Where some rows lie and what they attend to, in self-attention and in cross-attention."""
 
     rotation: Rotation
@@ -335,7 +337,7 @@ class _Sight(NamedTuple):
     cross_bias: Tensor
 
 
-type Earlier = list[list[Tensor]]
+type PastKvCaches = list[list[Tensor]]
 """The keys and values of finished rows, at each step and in each layer that has any."""
 
 
@@ -350,40 +352,40 @@ class Expert:
     is_causal: bool  # whether a row attends only to those before it
     backend: Backend
 
-    def context(self, memories: list[Tensor], prompt: PrefixTokens) -> PrefixCache:
+    def context(self, kv_caches: list[Tensor], prompt: PrefixTokens) -> PrefixCache:
         """Build the steps' context from the backbone's keys and values, with all that no step changes."""
-        own = [self._projected(memories[layer.reads], layer.cross) for layer in self.layers]
-        context = PrefixCache(own, prompt.positions != HIDDEN)
+        layer_caches = [self._projected(kv_caches[layer.reads], layer.cross) for layer in self.layers]
+        context = PrefixCache(layer_caches, prompt.positions != HIDDEN)
         return self._with_state(context, self.state_in(prompt.state)) if self.state_in else context
 
     def integrate(
-        self, context: PrefixCache, rows: NoisyRows, earlier: Earlier, start: int, is_last: bool = True
-    ) -> tuple[Tensor, Earlier]:
+        self, context: PrefixCache, rows: NoisyRows, earlier: PastKvCaches, start: int, is_last: bool = True
+    ) -> tuple[Tensor, PastKvCaches]:
         """Return the actions [batch, rows, action size] from row `start` on, and what later rows need of
         them.
 
         `earlier` is from the rows before. Nothing is kept if this `is_last`.
         """
         _, count, steps = rows.pull.shape
-        sight = self._sight(context, start, count)
-        memories = self._with_room(context, start + count)
+        attention = self._attention_inputs(context, start, count)
+        kv_caches = self._padded_caches(context, start + count)
         tokens = context.visible.shape[1]
-        own = [each[:, :, :, tokens:] for each in memories if each.shape[3] > tokens]
+        layer_caches = [cache[:, :, :, tokens:] for cache in kv_caches if cache.shape[3] > tokens]
         held = None if rows.held is None else rows.held[..., None]
         actions = rows.noise if held is None else torch.where(held, rows.prefix, rows.noise)
         table = self.timing.table(steps, actions.device)
         schedule = EulerSchedule(steps)
-        written: Earlier = []
+        written: PastKvCaches = []
         for step in range(steps):
-            if earlier and own:
-                torch._foreach_copy_([each[:, :, :, :start] for each in own], earlier[step])
+            if earlier and layer_caches:
+                torch._foreach_copy_([cache[:, :, :, :start] for cache in layer_caches], earlier[step])
             codes = table[step : step + 1]
             if held is not None:  # those rows have a clean action's time
                 codes = table[torch.where(held.flatten(), steps, step)]
             x, norms = self.timing(actions.flatten(0, 1), codes)
-            velocity = self._velocity(x, norms, memories, sight).view(actions.shape)
+            velocity = self._velocity(x, norms, kv_caches, attention).view(actions.shape)
             if not is_last:
-                written.append([each.clone() for each in own])
+                written.append([cache.clone() for cache in layer_caches])
             actions = schedule.advance(step, actions, velocity, rows.prefix, rows.pull[..., step, None])
             actions = actions if held is None else torch.where(held, rows.prefix, actions)
         return actions, written
@@ -391,58 +393,62 @@ class Expert:
     def velocities(self, context: PrefixCache, noisy: Tensor, times: Tensor) -> Tensor:
         """Run one pass on chunks [n, rows, action size], each with its own time's sinusoids [n, width]."""
         count, rows, _ = noisy.shape
-        memories = [each.expand(-1, count, -1, -1, -1) for each in context.memories]
-        context = PrefixCache(memories, context.visible.expand(count, -1))
+        kv_caches = [cache.expand(-1, count, -1, -1, -1) for cache in context.kv_caches]
+        context = PrefixCache(kv_caches, context.visible.expand(count, -1))
         codes = self.timing.codes(times)
         x, norms = self.timing(
             noisy.flatten(0, 1), codes[:, None].expand(-1, rows, *codes.shape[1:]).flatten(0, 1)
         )
-        sight = self._sight(context, 0, rows)
-        return self._velocity(x, norms, self._with_room(context, rows), sight).view(noisy.shape)
+        attention = self._attention_inputs(context, 0, rows)
+        return self._velocity(x, norms, self._padded_caches(context, rows), attention).view(noisy.shape)
 
-    def _sight(self, context: PrefixCache, start: int, count: int) -> _Sight:
+    def _attention_inputs(self, context: PrefixCache, start: int, count: int) -> _AttentionInputs:
         batch = len(context.visible)
         device = context.visible.device
-        places = torch.arange(start, start + count, device=device).expand(batch, -1)
-        last = places[..., None] if self.is_causal else start + count
+        position_embeddings = torch.arange(start, start + count, device=device).expand(batch, -1)
+        last = position_embeddings[..., None] if self.is_causal else start + count
         sees = torch.arange(start + count, device=device) <= (last)
         shape = batch, count if self.is_causal else 1, -1
         visible = torch.cat([context.visible[:, None].expand(shape), sees.expand(shape)], -1)
-        return _Sight(
-            Rotation.at(context.visible.sum(1, keepdim=True) + places, self.frequencies),
+        return _AttentionInputs(
+            Rotation.at(context.visible.sum(1, keepdim=True) + position_embeddings, self.frequencies),
             self.heads.bias(visible, self.backend.dtype),
-            Rotation.at(places, self.frequencies),  # these queries count from the chunk's start
+            Rotation.at(position_embeddings, self.frequencies),  # these queries count from the chunk's start
             self.heads.bias(context.visible[:, None], self.backend.dtype),
         )
 
-    def _with_room(self, context: PrefixCache, rows: int) -> list[Tensor]:
+    def _padded_caches(self, context: PrefixCache, rows: int) -> list[Tensor]:
         """Return the KV caches, with room for so many rows in each self-attention layer."""
-        pairs = zip(self.layers, context.memories, strict=True)
-        return [memory if layer.cross else pad(memory, (0, 0, 0, rows)) for layer, memory in pairs]
+        pairs = zip(self.layers, context.kv_caches, strict=True)
+        return [kv_cache if layer.cross else pad(kv_cache, (0, 0, 0, rows)) for layer, kv_cache in pairs]
 
-    def _velocity(self, x: Tensor, norms: Sequence[Norm], memories: list[Tensor], sight: _Sight) -> Tensor:
+    def _velocity(
+        self, x: Tensor, norms: Sequence[Norm], kv_caches: list[Tensor], attention: _AttentionInputs
+    ) -> Tensor:
         """Return the velocity [batch * rows, action size]."""
-        self._run_layers(x, norms, memories, sight)
+        self._run_layers(x, norms, kv_caches, attention)
         return self.action_out(norms[-1](x))
 
-    def _run_layers(self, x: Tensor, norms: Sequence[Norm], memories: list[Tensor], sight: _Sight) -> None:
+    def _run_layers(
+        self, x: Tensor, norms: Sequence[Norm], kv_caches: list[Tensor], attention: _AttentionInputs
+    ) -> None:
         """Run the layers in place on x [batch * rows, width]."""
         normed = self.backend.norm(x, norms[0])
         for index, (block, _, cross) in enumerate(self.layers):
-            rotation = sight.cross_rotation if cross else sight.rotation
-            bias = sight.cross_bias if cross else sight.bias
-            normed = block(x, normed, norms[2 * index : 2 * index + 3], rotation, memories[index], bias)
+            rotation = attention.cross_rotation if cross else attention.rotation
+            bias = attention.cross_bias if cross else attention.bias
+            normed = block(x, normed, norms[2 * index : 2 * index + 3], rotation, kv_caches[index], bias)
 
-    def _projected(self, memory: Tensor, cross: tuple[Linear, Linear] | None) -> Tensor:
+    def _projected(self, kv_cache: Tensor, cross: tuple[Linear, Linear] | None) -> Tensor:
         if not cross:
-            return memory.to(self.backend.dtype)
-        _, batch, heads, tokens, size = memory.shape
-        flat = memory.transpose(2, 3).reshape(2, batch * tokens, -1).float()
-        both = torch.stack([project(each) for project, each in zip(cross, flat.unbind(), strict=True)])
+            return kv_cache.to(self.backend.dtype)
+        _, batch, heads, tokens, size = kv_cache.shape
+        flat = kv_cache.transpose(2, 3).reshape(2, batch * tokens, -1).float()
+        both = torch.stack([project(part) for project, part in zip(cross, flat.unbind(), strict=True)])
         return both.view(2, batch, tokens, heads, size).transpose(2, 3).to(self.backend.dtype).contiguous()
 
     def _with_state(self, context: PrefixCache, x: Tensor) -> PrefixCache:
         assert isinstance(self.timing, TimeInInput)
-        memories = self._with_room(context, 1)
-        self._run_layers(x, self.timing.norms, memories, self._sight(context, 0, 1))
-        return PrefixCache(memories, pad(context.visible, (0, 1), value=True))
+        kv_caches = self._padded_caches(context, 1)
+        self._run_layers(x, self.timing.norms, kv_caches, self._attention_inputs(context, 0, 1))
+        return PrefixCache(kv_caches, pad(context.visible, (0, 1), value=True))

@@ -16,7 +16,7 @@ from safetensors import safe_open
 from torch import Tensor
 
 from vlachunk.errors import InputError, logger, require_choice
-from vlachunk.models.devices import rounds_float32_products
+from vlachunk.models.devices import allows_tf32_matmuls
 from vlachunk.models.lowering import LoweredModule
 from vlachunk.policies.draft_inputs import Batch
 from vlachunk.policies.folders import find_policy
@@ -31,7 +31,7 @@ from vlachunk.policies.lerobot.weights import UnsupportedModelError, WeightConve
 from vlachunk.policies.options import Options
 from vlachunk.policies.relaxed import AuditedDraft
 from vlachunk.policies.sampling import Sampler, Sampling
-from vlachunk.spec import USUAL_RATE_HZ
+from vlachunk.spec import DEFAULT_RATE_HZ
 from vlachunk.speculation.acceptance import DYNAMIC, require_depth
 from vlachunk.types import DECODINGS, LOSSY_DECODINGS, STATE, decoding_label
 
@@ -69,7 +69,7 @@ def accelerate[Policy](
     if name is not None:
         require_choice("dtype", name, ("float32", "bfloat16", *(["int8"] if kind in ADAPTERS else [])))
     options = Options(decoding, tolerance, depth=depth, refresh=refresh)
-    options.require_those_of_flow()
+    options.validate_for_flow()
     if name == "int8":
         logger.warning(f"This {kind} policy now runs in int8 (lossy).")
     _install(inner, getattr(torch, name) if name else None, options)
@@ -105,7 +105,7 @@ class _Method:
 
     @property
     def __signature__(self) -> inspect.Signature:
-        return inspect.signature(self.accelerated.lerobots(self.__name__))
+        return inspect.signature(self.accelerated.lerobot_method(self.__name__))
 
     @torch.compiler.disable
     def __call__(self, *arguments: object, **named: object) -> object:
@@ -120,12 +120,12 @@ class _Accelerated:
         self._dtype = dtype
         self._warned: set[str] = set()
 
-    def lerobots(self, name: str) -> Callable[..., Any]:
+    def lerobot_method(self, name: str) -> Callable[..., Any]:
         """Return the policy's own method."""
         return getattr(type(self.policy), name).__get__(self.policy)
 
     def reset(self, *arguments: object, **named: object) -> None:
-        self.lerobots("reset")(*arguments, **named)
+        self.lerobot_method("reset")(*arguments, **named)
 
     def _warn_once(self, why: str) -> None:
         if why not in self._warned:
@@ -148,7 +148,7 @@ class _Lowered(_Accelerated):
 
     def select_action(self, *arguments: object, **named: object) -> object:
         if self.policy.count_queued_actions():
-            return self.lerobots("select_action")(*arguments, **named)
+            return self.lerobot_method("select_action")(*arguments, **named)
         return self._run("select_action", arguments, named)
 
     def predict_action_chunk(self, *arguments: object, **named: object) -> object:
@@ -156,12 +156,12 @@ class _Lowered(_Accelerated):
 
     def _run(self, name: str, arguments: tuple[object, ...], named: dict[str, object]) -> object:
         if self._is_running:  # `select_action` has called `predict_action_chunk`
-            return self.lerobots(name)(*arguments, **named)
+            return self.lerobot_method(name)(*arguments, **named)
         lowered = self._checked_for(partial(self._trial, name, arguments, named))
         self._is_running = True
         try:
             with lowered.running() if lowered else nullcontext():
-                return self.lerobots(name)(*arguments, **named)
+                return self.lerobot_method(name)(*arguments, **named)
         finally:
             self._is_running = False
 
@@ -257,12 +257,12 @@ class _Staged(_Accelerated):
             actions = self._chunk(batch, {"noise": sampling.get("noise")})
             if actions is not None:
                 queue.extend(actions.transpose(0, 1)[: self.policy.config.n_action_steps])
-        return self.lerobots("select_action")(batch, **sampling)
+        return self.lerobot_method("select_action")(batch, **sampling)
 
     def predict_action_chunk(self, batch: Batch, **sampling: object) -> Tensor:
         """Return [batch, rows, joints]."""
         actions = self._chunk(batch, sampling)
-        return self.lerobots("predict_action_chunk")(batch, **sampling) if actions is None else actions
+        return self.lerobot_method("predict_action_chunk")(batch, **sampling) if actions is None else actions
 
     @torch.no_grad()
     def _chunk(self, batch: Batch, sampling: dict[str, object]) -> Tensor | None:
@@ -272,7 +272,7 @@ class _Staged(_Accelerated):
             return None
         early = self._start_early(inputs, given) if self._overlaps_its_scan else None
         parts = changes.PolicyParts(self.policy)
-        if why := changes.owners_code(parts):
+        if why := changes.describe_custom_code(parts):
             self._warn_once(why)
             sampler = None
         else:
@@ -312,10 +312,10 @@ class _Staged(_Accelerated):
     def _follow_changes(self, parts: changes.PolicyParts) -> None:
         adapter = self._adapter
         converter = WeightConverter(adapter.device, self._dtype, owns=False)
-        structure = adapter.fixed_settings(), changes.structure_of(parts), rounds_float32_products()
+        structure = adapter.fixed_settings(), changes.structure_of(parts), allows_tf32_matmuls()
         if structure == self._checked and not self._exact:
             return
-        weights = changes.weights_digest(parts, adapter.uncopied_weights), changes.places_of(parts)
+        weights = changes.weights_digest(parts, adapter.uncopied_weights), changes.addresses_of(parts)
         if structure != self._checked:
             self._use(None)
             try:
@@ -339,7 +339,7 @@ class _Staged(_Accelerated):
         if not (sampler and sampler.draft_reader and self._draft):
             return
         if self._draft.fits(self.policy):
-            chunk_s = self.policy.config.n_action_steps / USUAL_RATE_HZ  # as LeRobot's loop plays it
+            chunk_s = self.policy.config.n_action_steps / DEFAULT_RATE_HZ  # as LeRobot's loop plays it
             drafted = AuditedDraft(
                 sampler,
                 sampler.draft_reader,

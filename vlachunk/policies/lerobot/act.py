@@ -25,7 +25,7 @@ from vlachunk.policies.lerobot.weights import (
     layer_norm_of,
     require_type,
 )
-from vlachunk.policies.sampling import NeedsSteps, Sampled, Sampling, about
+from vlachunk.policies.sampling import NeedsSteps, Sampled, Sampling, metadata
 from vlachunk.types import ENVIRONMENT_COLUMN, STATE, Work
 
 _ACTIVATIONS: dict[object, Activation] = {functional.relu: "relu", functional.gelu: "gelu"}
@@ -171,4 +171,4 @@ class ActSampler(TunedSampler[ActStages]):
         actions = self.stages.encode(batch)
         if needs_steps:
             needs_steps(actions)  # the chunk is made already, so it is given whatever the answer
-        yield Sampled(actions, about((*self.encoding_work(batch), Work("pass"))))
+        yield Sampled(actions, metadata((*self.encoding_work(batch), Work("pass"))))

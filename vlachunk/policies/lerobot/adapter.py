@@ -16,7 +16,7 @@ from vlachunk.models.kernels.backend import Backend
 from vlachunk.policies.draft_inputs import Batch
 from vlachunk.policies.layout import ChunkLayout
 from vlachunk.policies.lerobot.model import LeRobotModel
-from vlachunk.policies.lerobot.sampler import OwnSampler, StagedSampler
+from vlachunk.policies.lerobot.sampler import LeRobotSampler, StagedSampler
 from vlachunk.policies.lerobot.weights import UnsupportedModelError, WeightConverter
 from vlachunk.policies.options import Options
 from vlachunk.policies.sampling import Sampler, Sampling
@@ -104,9 +104,9 @@ class Adapter:
     def plain_model(self, folder: Path) -> "PlainModel":
         return PlainModel(folder, self)
 
-    def plain_sampler(self, own: OwnSampler) -> Sampler:
+    def plain_sampler(self, lerobot_sampler: LeRobotSampler) -> Sampler:
         """Return LeRobot's own code, with its work listed as that of our stages is."""
-        return own
+        return lerobot_sampler
 
     def tuned_model(self, folder: Path, build: BuildSampler) -> LeRobotModel:
         return TunedModel(folder, self, build)
@@ -126,16 +126,16 @@ class Adapter:
                 raise UnsupportedModelError(f"the engine does not know the setting {field.name}={value!r}")
 
 
-class TunedSampler[OwnStages: Stages](StagedSampler):
+class TunedSampler[AdapterStages: Stages](StagedSampler):
     """Samples from the stages that an adapter built."""
 
-    def __init__(self, adapter: Adapter, stages: OwnStages, backends: Sequence[Backend]) -> None:
+    def __init__(self, adapter: Adapter, stages: AdapterStages, backends: Sequence[Backend]) -> None:
         self.adapter = adapter
         self._stages = stages
         self._backends = backends
 
     @property
-    def stages(self) -> OwnStages:
+    def stages(self) -> AdapterStages:
         return self._stages
 
     @property
@@ -153,7 +153,7 @@ class PlainModel(LeRobotModel):
     def __init__(self, folder: Path, adapter: Adapter, device: str | None = None) -> None:
         super().__init__(folder, adapter.policy, adapter.options, device)
         self.adapter = adapter
-        assert isinstance(self.sampler, OwnSampler)
+        assert isinstance(self.sampler, LeRobotSampler)
         self.sampler = adapter.plain_sampler(self.sampler)
 
 

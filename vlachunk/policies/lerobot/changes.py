@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 _SCALARS = (bool, int, float, str, type(None), torch.dtype)
 _OF_EVERY_MODULE = frozenset(vars(nn.Module()))
-_MOST_LISTED = 16  # values of a tensor that is a plain attribute
+_MAX_LISTED = 16  # values of a tensor that is a plain attribute
 _CHECKSUMS = 509  # a prime, so that rows or columns that change places change their sums too
 _INFERENCE_METHODS = (
     *("select_action", "predict_action_chunk", "_get_action_chunk"),
@@ -55,9 +55,9 @@ def code_key(structure: object) -> object:
     return sorted(map(repr, structure)) if isinstance(structure, frozenset) else structure
 
 
-def places_of(parts: PolicyParts) -> list[int]:
+def addresses_of(parts: PolicyParts) -> list[int]:
     """Return the memory address of each tensor."""
-    return [each.data_ptr() for _, each in parts.tensors]
+    return [tensor.data_ptr() for _, tensor in parts.tensors]
 
 
 def weights_digest(parts: PolicyParts, skipped: Sequence[str] = ()) -> str:
@@ -65,13 +65,13 @@ def weights_digest(parts: PolicyParts, skipped: Sequence[str] = ()) -> str:
 
     torch's version counters will not do, as they miss writes through `.data` or by a fused optimizer.
     """
-    tensors = [each.detach() for name, each in parts.tensors if not any(part in name for part in skipped)]
-    checksums = [_checksums(each) for each in tensors if not each.is_cpu]
-    on_host = [each for each in tensors if each.is_cpu]
+    tensors = [tensor.detach() for name, tensor in parts.tensors if not any(part in name for part in skipped)]
+    checksums = [_checksums(tensor) for tensor in tensors if not tensor.is_cpu]
+    on_host = [tensor for tensor in tensors if tensor.is_cpu]
     if checksums:
         on_host.append(torch.cat(checksums).cpu())
     with ThreadPoolExecutor(torch.get_num_threads()) as pool:
-        digests = pool.map(xxhash.xxh3_128_digest, [_bytes(each).numpy() for each in on_host])
+        digests = pool.map(xxhash.xxh3_128_digest, [_bytes(tensor).numpy() for tensor in on_host])
         return xxhash.xxh3_128_hexdigest(b"".join(digests))
 
 
@@ -84,19 +84,19 @@ def hooks_of(parts: PolicyParts) -> list[tuple[str, object]]:
     """List each forward hook, with the name of its module."""
     shared = torch.nn.modules.module
     everywhere = chain(shared._global_forward_pre_hooks.values(), shared._global_forward_hooks.values())
-    hooks: list[tuple[str, object]] = [("every module", each) for each in everywhere]
+    hooks: list[tuple[str, object]] = [("every module", hooks) for hooks in everywhere]
     for name, module in parts.layers:
-        own = chain(module._forward_pre_hooks.values(), module._forward_hooks.values())
-        hooks += [(name, each) for each in own]
+        module_hooks = chain(module._forward_pre_hooks.values(), module._forward_hooks.values())
+        hooks += [(name, hooks) for hooks in module_hooks]
     return hooks
 
 
-def owners_code(parts: PolicyParts) -> str | None:
+def describe_custom_code(parts: PolicyParts) -> str | None:
     """Describe any code that the owner has put into the policy and the engine would skip, or return None."""
     for place, _ in hooks_of(parts):  # even one that ignores its arguments may change the model
         return f"{place} has a forward hook"
-    for key, each in parts.tensors:
-        if type(each) not in (Tensor, nn.Parameter) or each.is_sparse or each.is_meta:
+    for key, tensor in parts.tensors:
+        if type(tensor) not in (Tensor, nn.Parameter) or tensor.is_sparse or tensor.is_meta:
             return f"{key} is not an ordinary tensor"
     for kind in type(parts.policy).__mro__:
         if kind.__module__.startswith("lerobot."):
@@ -124,16 +124,16 @@ def _replaces_method(module: nn.Module, name: str, value: object) -> bool:
 def _attributes(module: nn.Module) -> list[tuple[str, object]]:
     """List a module's plain attributes, such as a norm's epsilon."""
     attributes = vars(module)
-    return [(name, _plain(attributes[name])) for name in sorted(attributes.keys() - _OF_EVERY_MODULE)]
+    return [(name, _snapshot(attributes[name])) for name in sorted(attributes.keys() - _OF_EVERY_MODULE)]
 
 
-def _plain(value: object) -> object:
+def _snapshot(value: object) -> object:
     """Return a copy of a simple value, and None for anything else."""
     if isinstance(value, _SCALARS):
         return value
     if isinstance(value, list | tuple | dict):
-        return list(map(_plain, value.items() if isinstance(value, dict) else value))
-    if isinstance(value, Tensor) and value.is_cpu and value.numel() <= _MOST_LISTED:
+        return list(map(_snapshot, value.items() if isinstance(value, dict) else value))
+    if isinstance(value, Tensor) and value.is_cpu and value.numel() <= _MAX_LISTED:
         return value.tolist()
     return None
 
@@ -145,7 +145,7 @@ def _code_of(module_names: set[str]) -> Iterator[tuple[CodeType, object]]:
             is_own_class = isinstance(member, type) and member.__module__ == name
             for function in vars(member).values() if is_own_class else [member]:
                 while isinstance(function, FunctionType):
-                    yield function.__code__, _plain(function.__defaults__)
+                    yield function.__code__, _snapshot(function.__defaults__)
                     function = vars(function).get("__wrapped__")
 
 

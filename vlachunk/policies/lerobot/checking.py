@@ -12,8 +12,8 @@ import torch
 from torch import Tensor, nn
 
 from vlachunk.errors import logger
-from vlachunk.files import remembered
-from vlachunk.models.devices import return_freed_memory, rounds_float32_products
+from vlachunk.files import cached_on_disk
+from vlachunk.models.devices import allows_tf32_matmuls, return_freed_memory
 from vlachunk.models.kernels.library import cpu_description
 from vlachunk.policies.lerobot.adapter import Adapter, Cameras
 from vlachunk.policies.lerobot.changes import PolicyParts, code_key, hooks_of, structure_of, weights_digest
@@ -43,7 +43,9 @@ def checked_sampler(
     with checking(converter.device):
         # On a GPU the comparison is quick, and its chunk captures the graphs.
         is_kept = converter.device.type == "cpu" and not hooks_of(PolicyParts(adapter.policy))
-        mismatch = remembered("check", _key(adapter, converter, frames), compare) if is_kept else compare()
+        mismatch = (
+            cached_on_disk("check", _key(adapter, converter, frames), compare) if is_kept else compare()
+        )
         if mismatch:
             raise UnsupportedModelError(mismatch.decode())
         return built[0] if built else unchecked_sampler(adapter, converter, fixed_shapes=False)
@@ -96,7 +98,7 @@ def verdict_key(policy: nn.Module, skipped_weights: tuple[str, ...] = ()) -> tup
     return (
         code_key(structure_of(parts)),
         weights_digest(parts, skipped_weights),
-        rounds_float32_products(),
+        allows_tf32_matmuls(),
         cpu_description(),
         _software(),
     )

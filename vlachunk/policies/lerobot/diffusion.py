@@ -30,14 +30,14 @@ from vlachunk.policies.draft_inputs import Batch
 from vlachunk.policies.layout import ChunkLayout
 from vlachunk.policies.lerobot.adapter import Adapter, Cameras, TunedSampler
 from vlachunk.policies.lerobot.resnet import convert_resnet
-from vlachunk.policies.lerobot.sampler import OwnSampler
+from vlachunk.policies.lerobot.sampler import LeRobotSampler
 from vlachunk.policies.lerobot.weights import (
     UnsupportedModelError,
     WeightConverter,
     group_norm_of,
     require_type,
 )
-from vlachunk.policies.sampling import NeedsSteps, Sampled, Sampler, Sampling, about
+from vlachunk.policies.sampling import NeedsSteps, Sampled, Sampler, Sampling, metadata
 from vlachunk.policies.schedules import DiffusionSchedule
 from vlachunk.policies.stages import draw_noise, on_host
 from vlachunk.types import ENVIRONMENT_COLUMN, STATE, Work
@@ -140,9 +140,10 @@ class Diffusion(Adapter):
             model.num_inference_steps = steps
             self.policy._queues = queues
 
-    def plain_sampler(self, own: OwnSampler) -> Sampler:
+    def plain_sampler(self, lerobot_sampler: LeRobotSampler) -> Sampler:
         return replace(
-            own, passes=(Work("pass", self.config.horizon),) * self.policy.diffusion.num_inference_steps
+            lerobot_sampler,
+            passes=(Work("pass", self.config.horizon),) * self.policy.diffusion.num_inference_steps,
         )
 
     def fixed_settings(self) -> list[tuple[str, str]]:
@@ -294,4 +295,4 @@ class DiffusionChunkSampler(TunedSampler[DiffusionStages]):
             return
         noise = draw_noise(layout, len(context), self.stages.runner.device, sampling.get("noise"))
         actions, passes = self.sampler.sample(context, layout, noise)
-        yield Sampled(torch.from_numpy(actions), about(self.encoding_work(batch) + passes))
+        yield Sampled(torch.from_numpy(actions), metadata(self.encoding_work(batch) + passes))

@@ -82,7 +82,7 @@ def export_policy(folder: Path, out: Path, options: Options) -> list[str]:
             check_tasks=_CHECK_TASKS,
             files={path.name: "" for path in staging.iterdir()},
         )
-        batch = Processors(staging, config, spec).batch(spec.stand_in_observation(), ANY_INSTRUCTION)
+        batch = Processors(staging, config, spec).batch(spec.dummy_observation(), ANY_INSTRUCTION)
         inputs = {key: torch.from_numpy(values) for key, values in batch.items() if key != QUERIES}
         if stored.IS_WORD in inputs:  # so that no padding is dropped from the shapes that the graphs get
             inputs[stored.IS_WORD][:] = True

@@ -20,7 +20,7 @@ from vlachunk.policies.lerobot.loading import WithoutRandomWeights, load_weights
 from vlachunk.policies.lerobot.lowering import lowering_or_plain
 from vlachunk.policies.lerobot.model import LeRobotModel
 from vlachunk.policies.lerobot.pi0 import Pi0, Pi05
-from vlachunk.policies.lerobot.sampler import OwnSampler
+from vlachunk.policies.lerobot.sampler import LeRobotSampler
 from vlachunk.policies.lerobot.smolvla import SmolVla
 from vlachunk.policies.lerobot.stored_draft import load_flow_draft
 from vlachunk.policies.lerobot.tokens import CachedWriter, NatVlaWriter, Pi0FastWriter, TokenModel
@@ -88,11 +88,11 @@ def _load_lowered(folder: Path, options: Options) -> LeRobotModel:
     if options.decoding == "plain":
         return model
     sampler = model.sampler
-    assert isinstance(sampler, OwnSampler)
+    assert isinstance(sampler, LeRobotSampler)
 
     def trial() -> Callable[[], torch.Tensor]:
         model.reset()
-        return partial(sampler.predict, model.stand_in())
+        return partial(sampler.predict, model.dummy_batch())
 
     dtype = resolve_dtype(options.dtype) if options.dtype else None
     sampler.precision = partial(cuda_precision, model.device, allows_tf32=dtype != torch.float32)

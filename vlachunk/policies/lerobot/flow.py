@@ -17,7 +17,7 @@ from lerobot.utils.constants import OBS_LANGUAGE_ATTENTION_MASK, OBS_LANGUAGE_TO
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from vlachunk.control.draft import DraftInput, views_of
+from vlachunk.control.draft import DraftInput, resize_views
 from vlachunk.control.messages import RelativeCost, Request
 from vlachunk.policies.draft_inputs import Batch, DraftReader
 from vlachunk.policies.engine import Batcher, Job, Outcome, SeededTurns
@@ -33,10 +33,10 @@ from vlachunk.policies.lerobot.adapter import (
     TunedSampler,
 )
 from vlachunk.policies.lerobot.model import LeRobotModel, LeRobotSession
-from vlachunk.policies.lerobot.sampler import OwnSampler, StagedSampler
+from vlachunk.policies.lerobot.sampler import LeRobotSampler, StagedSampler
 from vlachunk.policies.lerobot.weights import UnsupportedModelError, WeightConverter
 from vlachunk.policies.options import Options
-from vlachunk.policies.sampling import NeedsSteps, Sampled, Sampler, Sampling, about
+from vlachunk.policies.sampling import NeedsSteps, Sampled, Sampler, Sampling, metadata
 from vlachunk.policies.schedules import EulerSchedule
 from vlachunk.policies.session import Prepared
 from vlachunk.policies.stages import Stages
@@ -93,7 +93,7 @@ class FlowAdapter(Adapter):
     def plain_model(self, folder: Path) -> PlainModel:
         return PlainFlow(folder, self)
 
-    def plain_sampler(self, own: OwnSampler) -> Sampler:
+    def plain_sampler(self, lerobot_sampler: LeRobotSampler) -> Sampler:
         return PlainSampler(self)
 
     def tuned_model(self, folder: Path, build: BuildSampler) -> LeRobotModel:
@@ -140,7 +140,9 @@ class FlowAdapter(Adapter):
     def takes(self, batch: Batch) -> bool:
         """Return whether the engine reads a user's own batch as LeRobot does."""
         frames = [batch[key] for key in self.config.image_features if key in batch]
-        is_usual = all(each.ndim == 4 and each.shape[1] == 3 and each.is_floating_point() for each in frames)
+        is_usual = all(
+            frame.ndim == 4 and frame.shape[1] == 3 and frame.is_floating_point() for frame in frames
+        )
         return bool(frames) and is_usual
 
     def state(self, batch: Batch) -> Tensor:
@@ -201,8 +203,7 @@ class FlowAdapter(Adapter):
     def _continuing(
         self, rows: NoisyRows, earlier: Tensor | None, delay: int | None, horizon: int | None
     ) -> NoisyRows:
-        """Add RTC's guidance. LeRobot takes no gradient through the expert, so each row is pulled separately.
-        """
+        """Add RTC's guidance. LeRobot takes no gradient through the expert, so rows are guided singly."""
         if earlier is None:
             return rows
         length, width = earlier.shape[-2:]
@@ -227,7 +228,7 @@ class PlainSampler(Sampler):
         is_guided = bool(adapter.rtc and adapter.rtc.mode == "guided")  # which takes a gradient
         with torch.inference_mode(not is_guided), torch.no_grad():
             actions = adapter.policy.predict_action_chunk(batch, **sampling)
-        yield Sampled(actions, about(reading + (Work("pass", actions.shape[1]),) * adapter.steps))
+        yield Sampled(actions, metadata(reading + (Work("pass", actions.shape[1]),) * adapter.steps))
 
 
 @dataclass(frozen=True)
@@ -271,7 +272,7 @@ class ExactSampler(TunedSampler[FlowStages]):
             work += (Work("pass", actions.shape[1] - done),) * self.adapter.steps
             done = actions.shape[1]
             is_last = done == request.rows.noise.shape[1]
-            yield Sampled(self.adapter.actions(actions), about(work, complete=is_last))
+            yield Sampled(self.adapter.actions(actions), metadata(work, complete=is_last))
 
     def encoding_work(self, batch: Batch) -> tuple[Work, ...]:
         return self._reading(self.adapter.cameras(batch), batch[OBS_LANGUAGE_ATTENTION_MASK])
@@ -283,7 +284,7 @@ class ExactSampler(TunedSampler[FlowStages]):
         self.engine.prepare_audits(levels)
 
     def _reading(self, cameras: Sequence[Camera], is_word: Tensor) -> tuple[Work, ...]:
-        seen = sum(each.frames is not None for each in cameras)
+        seen = sum(camera.frames is not None for camera in cameras)
         return self.adapter.reading_work(seen, int(is_word.any(0).sum()))
 
 
@@ -297,9 +298,10 @@ class EmbeddingReader(DraftReader):
     def inputs(self, batch: Batch) -> list[DraftInput]:
         """Return the draft's inputs. The words are the mean of the instruction's embeddings."""
         engine = self.engine
-        cameras = [each.frames for each in self.adapter.cameras(batch) if each.frames is not None]
+        cameras = [camera.frames for camera in self.adapter.cameras(batch) if camera.frames is not None]
         frames = [
-            (each.float() if each.is_floating_point() else each).permute(0, 2, 3, 1) for each in cameras
+            (camera.float() if camera.is_floating_point() else camera).permute(0, 2, 3, 1)
+            for camera in cameras
         ]
         state = batch[STATE][:, -1] if batch[STATE].ndim == 3 else batch[STATE]
         is_word = engine.upload(batch[OBS_LANGUAGE_ATTENTION_MASK])[..., None]
@@ -308,7 +310,7 @@ class EmbeddingReader(DraftReader):
         words = (embedded.float() * is_word).sum(1) / is_word.sum(1).clamp(min=1)
         return [
             DraftInput(
-                views_of([each[index].numpy(force=True) for each in frames]),
+                resize_views([frame[index].numpy(force=True) for frame in frames]),
                 state[index].float().numpy(force=True),
                 words[index].numpy(force=True),
             )
@@ -316,8 +318,8 @@ class EmbeddingReader(DraftReader):
         ]
 
     def has_cameras(self, batch: Batch, count: int) -> bool:
-        cameras = [each for each in self.adapter.cameras(batch) if each.frames is not None]
-        return len(cameras) == count and all(each.present.all() for each in cameras)
+        cameras = [camera for camera in self.adapter.cameras(batch) if camera.frames is not None]
+        return len(cameras) == count and all(camera.present.all() for camera in cameras)
 
     def instruction(self, batch: Batch) -> Hashable:
         return self.adapter.instruction(batch)
@@ -328,9 +330,9 @@ class _FlowModel(LeRobotModel):
         """Return this model, since flow policies remember nothing between chunks."""
         return self
 
-    def _own_chunk_spec(self) -> ChunkPolicySpec | None:
+    def _lerobot_chunk_spec(self) -> ChunkPolicySpec | None:
         if self.spec.history == 1:
-            return super()._own_chunk_spec()
+            return super()._lerobot_chunk_spec()
         return ChunkPolicySpec(self.config.chunk_size, self.config.n_action_steps)
 
 
@@ -355,12 +357,12 @@ class ExactFlow(_FlowModel, TunedModel):
         """Preprocess. Frames that no processor changes stay as bytes, which are quicker to upload."""
         if not self.passes_raw_frames:
             return super().processed(images, vectors, task)
-        frames = {key: torch.from_numpy(each).permute(2, 0, 1)[None] for key, each in images.items()}
+        frames = {key: torch.from_numpy(image).permute(2, 0, 1)[None] for key, image in images.items()}
         return super().processed({}, vectors, task) | frames
 
-    def batcher(self, most: int | None) -> Batcher:
+    def batcher(self, limit: int | None) -> Batcher:
         """Return a batcher. On a CPU it takes one request, as a batch is no faster and all would wait."""
-        return FlowBatcher(self, most or (_GPU_BATCH if self.adapter.device.type == "cuda" else 1))
+        return FlowBatcher(self, limit or (_GPU_BATCH if self.adapter.device.type == "cuda" else 1))
 
     def first_rows(self, request: Request, pass_cost: RelativeCost) -> int:
         rows = FIRST_ROWS + (0 if request.committed is None else len(request.committed))
@@ -370,17 +372,17 @@ class ExactFlow(_FlowModel, TunedModel):
 
     def _processors_ignore_images(self) -> bool:
         rng = np.random.default_rng(0)
-        vectors = {STATE: self.spec.stand_in_observation()["agent_pos"]}
+        vectors = {STATE: self.spec.dummy_observation()["agent_pos"]}
         shapes = {key: self.spec.cameras[name] for name, key in self.camera_keys.items()}
         images = {key: rng.random(shape, np.float32) for key, shape in shapes.items()}
         try:
             whole, rest = (
-                LeRobotModel.processed(self, each, deepcopy(vectors), "go") for each in (images, {})
+                LeRobotModel.processed(self, frames, deepcopy(vectors), "go") for frames in (images, {})
             )
         except Exception:  # a step of the checkpoint's own may need them
             return False
-        rest |= {key: torch.from_numpy(each).permute(2, 0, 1)[None] for key, each in images.items()}
-        tensors = [key for key, each in whole.items() if isinstance(each, Tensor)]
+        rest |= {key: torch.from_numpy(image).permute(2, 0, 1)[None] for key, image in images.items()}
+        tensors = [key for key, value in whole.items() if isinstance(value, Tensor)]
         return all(key in rest and torch.equal(whole[key], rest[key]) for key in tensors)
 
 
@@ -394,19 +396,19 @@ class _Waiting(NamedTuple):
 class FlowBatcher(SeededTurns):
     """Streams a lone request. Those that wait meanwhile make the next batch."""
 
-    def __init__(self, model: ExactFlow, most: int) -> None:
+    def __init__(self, model: ExactFlow, limit: int) -> None:
         super().__init__(torch.manual_seed)
         self._model = model
-        self._most = most
+        self._most = limit
 
     @property
     def room(self) -> int:
         return 0 if self.running else self._most
 
     def advance(self, joining: Sequence[Job]) -> Iterable[Outcome]:
-        return self._together(joining) if len(joining) > 1 else super().advance(joining)
+        return self._run_batch(joining) if len(joining) > 1 else super().advance(joining)
 
-    def _together(self, jobs: Sequence[Job]) -> Iterator[Outcome]:
+    def _run_batch(self, jobs: Sequence[Job]) -> Iterator[Outcome]:
         alike: defaultdict[Hashable, list[_Waiting]] = defaultdict(list)
         for job in jobs:
             try:
@@ -427,9 +429,9 @@ class FlowBatcher(SeededTurns):
     def _sample(self, group: list[_Waiting]) -> Iterator[Outcome]:
         model = self._model
         try:
-            (sampled,) = model.engine.sample(_stacked([each.request for each in group]))
+            (sampled,) = model.engine.sample(_stacked([member.request for member in group]))
         except Exception as error:  # the group's frames are alike, so they are all at fault
-            yield from ((each.job, error) for each in group)
+            yield from ((member.job, error) for member in group)
             return
         for (job, session, prepared, request), actions in zip(group, sampled.cpu().split(1), strict=True):
             try:
@@ -447,16 +449,16 @@ def _stacked(requests: list[FlowRequest]) -> FlowRequest:
     noise, prefix, pull, held = zip(*rows, strict=True)
 
     def joined(parts: Sequence[torch.Tensor]) -> torch.Tensor:
-        return torch.cat([each.to(parts[0].device) for each in parts])
+        return torch.cat([part.to(parts[0].device) for part in parts])
 
     def camera(slot: Sequence[Camera]) -> Camera:
-        frames = [each.frames for each in slot if each.frames is not None]
-        return Camera(joined(frames) if frames else None, joined([each.present for each in slot]))
+        frames = [camera.frames for camera in slot if camera.frames is not None]
+        return Camera(joined(frames) if frames else None, joined([camera.present for camera in slot]))
 
     return FlowRequest(
         [camera(slot) for slot in zip(*cameras, strict=True)],
-        pad_sequence([each[0] for each in words], batch_first=True),
-        pad_sequence([each[0] for each in is_word], batch_first=True),
+        pad_sequence([ids[0] for ids in words], batch_first=True),
+        pad_sequence([mask[0] for mask in is_word], batch_first=True),
         joined(states),
         NoisyRows(joined(noise), joined(prefix), joined(pull), None if held[0] is None else joined(held)),
     )

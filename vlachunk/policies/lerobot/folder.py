@@ -27,7 +27,7 @@ _STATISTICS = {
     "QUANTILE10": ("q10", "q90"),
 }
 _SCALING_STEPS = ("normalizer_processor", "unnormalizer_processor")
-_WORDLESS_STEPS = (
+_NON_LANGUAGE_STEPS = (
     *_SCALING_STEPS,
     *(
         "rename_observations_processor",
@@ -41,11 +41,11 @@ _RESIZING_SETTINGS = (
     *("resize_imgs_with_padding", "image_resolution", "resize_shape"),
     *("image_resize_shape", "resize_images_to"),
 )
-_WATCHES_EVERY_TICK = (
+_HAS_FRAME_MEMORY = (
     "keeps a memory of every tick's frames, in step with its own actions, so it cannot think "
     "while the robot moves"
 )
-REFUSED_TYPES = dict.fromkeys(("lingbot_va", "longwam", "praxis"), _WATCHES_EVERY_TICK)
+REFUSED_TYPES = dict.fromkeys(("lingbot_va", "longwam", "praxis"), _HAS_FRAME_MEMORY)
 
 type _Statistics = dict[str, np.ndarray]  # by "feature.statistic"
 
@@ -110,7 +110,7 @@ def _read(folder: Path, config: Json) -> LeRobotFolder:
     action_scales = _statistics(folder, after)
     dataset = _dataset_info(folder)
     images = _trained_cameras(config, renames, scales, dataset)
-    has_tokenizer = any(step.get("registry_name") not in _WORDLESS_STEPS for step in before)
+    has_tokenizer = any(step.get("registry_name") not in _NON_LANGUAGE_STEPS for step in before)
     reads_task = has_tokenizer or any(map(_LANGUAGE_SETTING.search, config))
     # Training lists each of the dataset's columns, whether or not the model reads it.
     reads_environment = ENVIRONMENT_COLUMN in inputs and not reads_task
@@ -122,8 +122,8 @@ def _read(folder: Path, config: Json) -> LeRobotFolder:
     action_size = config["output_features"][ACTION]["shape"][0]
     if any("pad_state" in str(step.get("registry_name")) for step in before):  # its statistics are padded too
         state_size = inputs[STATE]["shape"][0]
-        scales = {name: each[:state_size] for name, each in scales.items() if each.ndim}
-        action_scales = {name: each[:action_size] for name, each in action_scales.items() if each.ndim}
+        scales = {name: scale[:state_size] for name, scale in scales.items() if scale.ndim}
+        action_scales = {name: scale[:action_size] for name, scale in action_scales.items() if scale.ndim}
     state_range = _range(scales, STATE, state_size)
     action_range = _range(action_scales, ACTION, action_size)
     for step in before:
@@ -154,7 +154,7 @@ def _read(folder: Path, config: Json) -> LeRobotFolder:
         reads_task=reads_task,
         environment_size=inputs[ENVIRONMENT_COLUMN]["shape"][0] if reads_environment else 0,
     )
-    others = [key for key, each in inputs.items() if each["type"] != "VISUAL" and key not in vectors]
+    others = [key for key, feature in inputs.items() if feature["type"] != "VISUAL" and key not in vectors]
     return LeRobotFolder(spec, {name: key for key, name in cameras.items()}, others)
 
 
@@ -173,7 +173,7 @@ def _chunk_steps(config: Json) -> int:
 
 def _trained_cameras(config: Json, renames: dict[str, str], scales: _Statistics, dataset: Json) -> list[str]:
     """Return the camera slots that training filled, which may include one that is called empty."""
-    slots = [key for key, each in config["input_features"].items() if each["type"] == "VISUAL"]
+    slots = [key for key, feature in config["input_features"].items() if feature["type"] == "VISUAL"]
     named = [key for key in slots if "empty_camera" not in key]
     if not renames and "empty_cameras" not in config:  # such a policy cannot do without a camera
         return named

@@ -29,7 +29,7 @@ from vlachunk.policies.weights import Weights
 _PREPROCESSOR = "policy_preprocessor.json"
 _ADAPTER_CONFIG = "adapter_config.json"
 _ADAPTER_WEIGHTS = "adapter_model.safetensors"
-_MOST_LINES = 3  # of an error
+_MAX_LINES = 3  # of an error
 _LONGEST_LINE = 400
 _SPARE_WEIGHTS = 2**31
 _LARGE_WEIGHTS = 2**18  # pi0.5 may keep a smaller matrix as it was drawn
@@ -154,11 +154,12 @@ def _as_flags(folder: Path, overrides: Json) -> list[str]:
     for name in overrides if kind else ():
         owner = kind
         for part in name.split("."):
-            hints = {each.name: each.type for each in fields(owner)} if is_dataclass(owner) else {}
+            hints = {field.name: field.type for field in fields(owner)} if is_dataclass(owner) else {}
             require_choice("--policy setting", part, hints)
             owner = next(filter(is_dataclass, (hints[part], *get_args(hints[part]))), None)
     return [
-        f"--{name}={each if isinstance(each, str) else json.dumps(each)}" for name, each in overrides.items()
+        f"--{name}={value if isinstance(value, str) else json.dumps(value)}"
+        for name, value in overrides.items()
     ]
 
 
@@ -190,8 +191,8 @@ def _no_larger_than_its_files(folder: Path) -> Iterator[None]:
 def _shortened(text: str) -> str:
     """Shorten an error's text, since torch lists every weight that does not fit."""
     lines = [textwrap.shorten(line, _LONGEST_LINE, placeholder=" ...") for line in text.splitlines()]
-    more = len(lines) - _MOST_LINES
-    return " ".join(lines[:_MOST_LINES]) + (f" ({more} more lines like these.)" if more > 0 else "")
+    more = len(lines) - _MAX_LINES
+    return " ".join(lines[:_MAX_LINES]) + (f" ({more} more lines like these.)" if more > 0 else "")
 
 
 def _cause(error: Exception) -> str:

@@ -10,7 +10,7 @@ from lerobot.policies import PreTrainedPolicy
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from vlachunk.files import remembered
+from vlachunk.files import cached_on_disk
 from vlachunk.models.devices import free_memory_bytes
 from vlachunk.models.kernels.backend import Backend
 from vlachunk.models.kernels.choice import choose_backend
@@ -68,7 +68,7 @@ def checked_lowering(
 
     with checking(_CPU):
         key = verdict_key(policy), repr(policy.config), _backend(policy, dtype).name
-        is_float32 = remembered("lowering", key, compare) == b"float32"
+        is_float32 = cached_on_disk("lowering", key, compare) == b"float32"
     if built:
         return built[0]
     return LoweredModule(policy, _backend(policy, torch.float32 if is_float32 else dtype), follows_changes)

@@ -24,7 +24,7 @@ from vlachunk.control.messages import Session
 from vlachunk.errors import CheckpointError, InputError
 from vlachunk.models.kernels.backend import backend_names
 from vlachunk.observations import (
-    moments_of,
+    observation_history,
     read_environment,
     read_inputs,
     require_task,
@@ -34,7 +34,7 @@ from vlachunk.policies.engine import Batcher, SeededTurns
 from vlachunk.policies.layout import as_array
 from vlachunk.policies.lerobot.folder import read_lerobot_folder
 from vlachunk.policies.lerobot.loading import load_processors
-from vlachunk.policies.lerobot.sampler import OwnSampler, StagedSampler
+from vlachunk.policies.lerobot.sampler import LeRobotSampler, StagedSampler
 from vlachunk.policies.options import Options
 from vlachunk.policies.sampling import Sampler, Sampling
 from vlachunk.policies.session import (
@@ -67,11 +67,11 @@ class LeRobotModel(ChunkModel):
         self.before, self.after = load_processors(folder, self.config, self.device)
         self.other_inputs = described.other_inputs
         self.ensemble_coefficient: float | None = getattr(self.config, "temporal_ensemble_coeff", None)
-        own_spec = self._own_chunk_spec()
-        self.chunk_spec = own_spec or ChunkPolicySpec(self.spec.chunk_steps, self.spec.chunk_steps)
+        lerobot_spec = self._lerobot_chunk_spec()
+        self.chunk_spec = lerobot_spec or ChunkPolicySpec(self.spec.chunk_steps, self.spec.chunk_steps)
         self.mode = self._enable_rtc()
-        self.sampler: Sampler = OwnSampler(
-            policy, self.spec, self.chunk_spec, self.mode, not own_spec, self.stand_in
+        self.sampler: Sampler = LeRobotSampler(
+            policy, self.spec, self.chunk_spec, self.mode, not lerobot_spec, self.dummy_batch
         )
         steps = self.before.steps
         for step in steps:
@@ -109,7 +109,7 @@ class LeRobotModel(ChunkModel):
         if not self._is_taken:
             self._is_taken = True
             return self
-        model = deepcopy(self, {id(each): each for each in self.policy.parameters()})
+        model = deepcopy(self, {id(weight): weight for weight in self.policy.parameters()})
         model.reset()
         return model
 
@@ -123,14 +123,14 @@ class LeRobotModel(ChunkModel):
             return
         try:
             with torch.random.fork_rng():
-                list(self.sampler.sample(self.stand_in()))
+                list(self.sampler.sample(self.dummy_batch()))
         except KeyError as error:
             raise CheckpointError(
                 f"This {self.config.type} policy reads {error}, which neither a robot nor a scene gives."
             ) from error
         self.reset()
 
-    def batcher(self, most: int | None) -> Batcher:
+    def batcher(self, limit: int | None) -> Batcher:
         return SeededTurns(torch.manual_seed)
 
     def prepare(self, observation: Observation, task: str, continuation: Continuation | None) -> Prepared:
@@ -168,7 +168,7 @@ class LeRobotModel(ChunkModel):
         """Return the policy's input, as a batch of one."""
         require_task(task, self.spec)
         count = self.spec.history
-        batches = [self._prepare(each, task) for each in moments_of(observation, self.spec)]
+        batches = [self._prepare(moment, task) for moment in observation_history(observation, self.spec)]
         present = batches[-1] | {QUERIES: [(observation, task)]}
         if count == 1:
             return present
@@ -176,7 +176,7 @@ class LeRobotModel(ChunkModel):
         keys = getattr(self.policy, "_memory_queues", self.config.input_features).keys() & present.keys()
         known = 1 + len(observation.get("history", ()))
         is_stand_in = torch.arange(count, device=self.device)[None] < count - known
-        stacked = {key: torch.stack([each[key] for each in batches], 1) for key in keys}
+        stacked = {key: torch.stack([batch[key] for batch in batches], 1) for key in keys}
         return present | stacked | {f"{key}_is_pad": is_stand_in for key in keys}
 
     def processed(self, images: dict[str, np.ndarray], vectors: dict[str, np.ndarray], task: str) -> Batch:
@@ -186,10 +186,12 @@ class LeRobotModel(ChunkModel):
     def _prepare(self, observation: Observation, task: str) -> Batch:
         images, state = read_inputs(observation, self.spec)
         vectors = {STATE: state, ENVIRONMENT_COLUMN: read_environment(observation, self.spec)}
-        vectors = {key: each for key, each in vectors.items() if len(each)}
-        return self.processed({self.camera_keys[name]: each for name, each in images.items()}, vectors, task)
+        vectors = {key: vector for key, vector in vectors.items() if len(vector)}
+        return self.processed(
+            {self.camera_keys[name]: image for name, image in images.items()}, vectors, task
+        )
 
-    def _own_chunk_spec(self) -> ChunkPolicySpec | None:
+    def _lerobot_chunk_spec(self) -> ChunkPolicySpec | None:
         """Return the spec of `predict_action_chunk`, or None if only `select_action` can give actions."""
         config = self.config
         policy = self.policy
@@ -205,8 +207,7 @@ class LeRobotModel(ChunkModel):
             return None
 
     def _enable_rtc(self) -> Any:
-        """Turn real-time chunking on if the policy has it and its config allows. Return the execution mode.
-        """
+        """Turn real-time chunking on if the policy and its config allow it. Return the execution mode."""
         rtc = getattr(self.config, "rtc_config", None) or RTCConfig()
         mode = ExecutionMode(f"rtc_{rtc.mode}")
         if not (rtc.enabled and mode in self.chunk_spec.modes and supports_rtc_inference(self.policy)):
@@ -223,20 +224,20 @@ class LeRobotSession(ChunkSession):
     def predict_batch(self, observations: Sequence[Observation], tasks: Sequence[str]) -> list[Chunk]:
         model = self.model
         prepared = [model.prepare(*query, None) for query in zip(observations, tasks, strict=True)]
-        (whole,) = model.sampler.sample(stacked_batches([each.batch for each in prepared]))
+        (whole,) = model.sampler.sample(stacked_batches([inputs.batch for inputs in prepared]))
         pairs = zip(whole.actions.split(1), prepared, strict=True)
-        return [self._chunk(model.postprocess(rows, each.anchor), whole.about) for rows, each in pairs]
+        return [self._chunk(model.postprocess(rows, inputs.anchor), whole.metadata) for rows, inputs in pairs]
 
 
 def stacked_batches(batches: list[Batch]) -> Batch:
     """Concatenate batches, with the instructions padded to one length."""
-    stacked: Batch = {QUERIES: [query for each in batches for query in each[QUERIES]]}
-    for key in (key for key, each in batches[0].items() if isinstance(each, Tensor) and each.ndim):
-        rows = [each[key][0] for each in batches]
-        shapes = [tuple(each.shape) for each in rows]
+    stacked: Batch = {QUERIES: [query for batch in batches for query in batch[QUERIES]]}
+    for key in (key for key, value in batches[0].items() if isinstance(value, Tensor) and value.ndim):
+        rows = [batch[key][0] for batch in batches]
+        shapes = [tuple(row.shape) for row in rows]
         if len(set(shapes)) > 1 and key not in (OBS_LANGUAGE_TOKENS, OBS_LANGUAGE_ATTENTION_MASK):
             raise InputError(f"In one batch, {key} must have one size, not {shapes}.")
-        if len({each.dtype for each in rows}) > 1:  # a camera's bytes beside a dataset's floats
-            rows = [each / 255 if each.dtype == torch.uint8 else each for each in rows]
+        if len({row.dtype for row in rows}) > 1:  # a camera's bytes beside a dataset's floats
+            rows = [row / 255 if row.dtype == torch.uint8 else row for row in rows]
         stacked[key] = pad_sequence(rows, batch_first=True)
     return stacked

@@ -52,7 +52,7 @@ class Pi0(FlowAdapter):
         frames = [batch[key] for key in self.config.image_features if key in batch]
         present = torch.ones(len(frames[0]), dtype=torch.bool)
         empty = len(self.config.image_features) - len(frames)
-        return [Camera(each, present) for each in frames] + [Camera(None, ~present)] * empty
+        return [Camera(frame, present) for frame in frames] + [Camera(None, ~present)] * empty
 
     def _timing(self, converter: WeightConverter, norms: list[Any]) -> TimeEncoding:
         return converter.time_in_input(self.policy.model, list(map(_norm, norms)))
@@ -111,14 +111,14 @@ class Pi05(Pi0):
     def instruction(self, batch: Batch) -> Hashable:
         """Return the instruction without the state, which the processor has appended to it."""
         tasks = batch.get("task") or ()
-        return tuple(each.rpartition(", State:")[0] for each in tasks) or super().instruction(batch)
+        return tuple(task.rpartition(", State:")[0] for task in tasks) or super().instruction(batch)
 
     def _timing(self, converter: WeightConverter, norms: list[Any]) -> TimeInNorms:
         flow = self.policy.model
         periods = (self.config.min_period, self.config.max_period)
         layers = (flow.action_in_proj, flow.time_mlp_in, flow.time_mlp_out)
         action_in, time_in, time_out = map(converter.small, layers)
-        modulations = [converter.small(each.dense) for each in norms]
+        modulations = [converter.small(norm.dense) for norm in norms]
         width = flow.action_in_proj.out_features
         return TimeInNorms(action_in, width, periods, time_in, time_out, modulations, norms[0].eps)
 
@@ -132,8 +132,8 @@ class Pi05(Pi0):
             return super()._continuing(rows, earlier, delay, horizon)
         from lerobot.policies.pi05.modeling_pi05 import _prepare_trained_rtc_prefix
 
-        most = self.config.rtc_training_max_delay
-        prefix, held = _prepare_trained_rtc_prefix(rows.prefix, earlier, delay or 0, most)
+        limit = self.config.rtc_training_max_delay
+        prefix, held = _prepare_trained_rtc_prefix(rows.prefix, earlier, delay or 0, limit)
         if prefix is None:  # with the same shapes as for a prefix, so that one graph serves both
             return rows._replace(held=torch.zeros(rows.noise.shape[:2], dtype=torch.bool))
         return rows._replace(prefix=prefix, held=held[..., 0].contiguous())

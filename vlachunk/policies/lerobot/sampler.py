@@ -20,7 +20,7 @@ from vlachunk.models.lowering import LoweredModule
 from vlachunk.policies.draft_inputs import QUERIES, Batch
 from vlachunk.policies.layout import ChunkLayout
 from vlachunk.policies.lerobot.interception import CapturedDenoiser, InterceptedStages
-from vlachunk.policies.sampling import AuditableSampler, NeedsSteps, Sampled, Sampling, about
+from vlachunk.policies.sampling import AuditableSampler, NeedsSteps, Sampled, Sampling, metadata
 from vlachunk.policies.schedules import EulerSchedule
 from vlachunk.policies.stages import Stages, on_host
 from vlachunk.spec import PolicySpec
@@ -46,7 +46,7 @@ class StagedSampler(AuditableSampler):
 
 
 @dataclass(eq=False)
-class OwnSampler(StagedSampler):
+class LeRobotSampler(StagedSampler):
     """Runs any policy on its own code."""
 
     policy: PreTrainedPolicy
@@ -54,7 +54,7 @@ class OwnSampler(StagedSampler):
     chunk_spec: ChunkPolicySpec
     mode: ExecutionMode
     is_queued: bool  # whether only `select_action` gives its actions, from queues that it fills itself
-    stand_in: Callable[[], Batch]
+    dummy_batch: Callable[[], Batch]
     lowered: LoweredModule | None = None  # which then runs its linear and convolution layers
     precision: Callable[[], AbstractContextManager[None]] = nullcontext  # of its calls on CUDA
     passes: tuple[Work, ...] = (Work("pass"),)  # of a chunk, unless it calls `euler_integrate`
@@ -84,7 +84,7 @@ class OwnSampler(StagedSampler):
         passes = self.passes
         if isinstance(context, CapturedDenoiser):
             passes = (Work("pass", context.noise.shape[1]),) * context.steps
-        yield Sampled(actions, about(self.encoding_work(batch) + passes))
+        yield Sampled(actions, metadata(self.encoding_work(batch) + passes))
 
     def actions(self, denoised: Tensor) -> Tensor:
         return pad(super().actions(denoised), (0, self._layout_and_width[1] - denoised.shape[2]))
@@ -100,7 +100,7 @@ class OwnSampler(StagedSampler):
     def _layout_and_width(self) -> tuple[ChunkLayout, int]:
         """The chunk's layout, and the width of an action for the postprocessor. A trial finds both."""
         with torch.random.fork_rng():
-            context, actions = self.stages.run(self.stand_in(), None)
+            context, actions = self.stages.run(self.dummy_batch(), None)
         assert actions is not None
         spec = self.chunk_spec
         executed = slice(

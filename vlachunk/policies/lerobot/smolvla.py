@@ -64,8 +64,8 @@ class SmolVla(FlowAdapter):
         if not any(key in batch for key in self.config.image_features):
             return False
         cameras = self.cameras(batch)
-        is_usual = all(each.frames is None or each.frames.shape[1:-2] == (3,) for each in cameras)
-        return is_usual and any(each.present.any() for each in cameras)
+        is_usual = all(camera.frames is None or camera.frames.shape[1:-2] == (3,) for camera in cameras)
+        return is_usual and any(camera.present.any() for camera in cameras)
 
     def bypassed_queue(self) -> deque[Tensor] | None:
         return None if self.policy._rtc_enabled() else self.policy._queues[ACTION]

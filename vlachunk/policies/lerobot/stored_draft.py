@@ -17,7 +17,7 @@ from vlachunk.policies.relaxed import AuditSettings, CalibratedDraft
 from vlachunk.policies.weights import (
     Weights,
     blank,
-    outline,
+    build_unfilled,
     read_weights,
     shapes_of,
     target_digest,
@@ -49,7 +49,7 @@ class FlowDraftConfig(Settings):
 
     @model_validator(mode="after")
     def _indices_are_joints(self) -> Self:
-        if any(each >= self.joints for each in self.speeds):
+        if any(joint >= self.joints for joint in self.speeds):
             raise ValueError(f"speeds must be indices of the {self.joints} joints")
         return self
 
@@ -91,7 +91,7 @@ def load_flow_draft(folder: Path) -> StoredDraft:
 
 
 def _read_draft(folder: Path, config: FlowDraftConfig, sha256: str) -> Weights:
-    shapes = shapes_of(outline(FlowDraftNetwork, config.size))
+    shapes = shapes_of(build_unfilled(FlowDraftNetwork, config.size))
     if config.gist is None:
         return read_weights(folder, shapes, sha256)
     # Version 3 was trained to do without its summary too, and has no skip.

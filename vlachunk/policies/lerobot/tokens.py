@@ -16,7 +16,7 @@ from transformers import DynamicCache
 
 from vlachunk.control.messages import Request
 from vlachunk.errors import ChunkError
-from vlachunk.models.devices import resolve_place
+from vlachunk.models.devices import resolve_device_and_dtype
 from vlachunk.models.linear import TOKEN_ROWS
 from vlachunk.models.lowering import LoweredModule
 from vlachunk.policies.draft_inputs import Batch
@@ -41,8 +41,7 @@ class CachedWriter:
     lowered: LoweredModule | None = None  # which then runs the policy's linear and convolution layers
 
     def __init__(self, policy: PreTrainedPolicy, head: Tensor, batch: Batch, finish: Finish) -> None:
-        """Start a request. `head` is `output_weights` in float32, as bfloat16 would round logits into ties.
-        """
+        """Start a request. `head` is `output_weights` in float32, as bfloat16 would make logits tie."""
         self._policy = policy
         self._head = head
         self._batch = batch
@@ -111,7 +110,7 @@ class NatVlaWriter(CachedWriter):
         tokenizer = self._tokenizer
         joints = self._policy.action_dim
         counts = (tokenizer.token_count(steps, joints) for steps in tokenizer.prefix_token_counts)
-        count, steps = max((each for each in counts if each[0] <= len(tokens)), default=(0, 0))
+        count, steps = max((count for count in counts if count[0] <= len(tokens)), default=(0, 0))
         if steps and tokens[:count] != self._decoded[0]:
             actions = tokenizer.decode(self._ids(tokens[:count]), joints)[:, :steps]
             self._decoded = tokens[:count], self._finish(actions)
@@ -211,7 +210,7 @@ class _Strict:
 
 class TokenModel(LeRobotModel):
     def __init__(self, folder: Path, options: Options, writer: type[CachedWriter]) -> None:
-        device, dtype = resolve_place(options.device, options.dtype or "float32")
+        device, dtype = resolve_device_and_dtype(options.device, options.dtype or "float32")
         super().__init__(folder, load_weights(folder, device, options, dtype), options)
         self._folder = folder
         self._options = options
@@ -224,7 +223,7 @@ class TokenModel(LeRobotModel):
 
     def _trial(self) -> Callable[[], Tensor]:
         """Prepare a prefill and one short pass. A whole chunk may not decode on made-up inputs."""
-        writer = self.writer(self.policy, self.head, self.stand_in(), as_array)
+        writer = self.writer(self.policy, self.head, self.dummy_batch(), as_array)
         tokens = list(range(TOKEN_ROWS))
         return lambda: torch.cat([writer.logits([], 0), writer.logits(tokens, 1)])
 
@@ -247,7 +246,7 @@ class LeRobotTokens(LeRobotSession):
     draft: TokenDraft | None = None
 
     @torch.inference_mode()
-    def own_chunk(self, observation: Observation, task: str) -> Chunk:
+    def lerobot_chunk(self, observation: Observation, task: str) -> Chunk:
         """Return the chunk from LeRobot's own decoding, to compare with."""
         batch, _, anchor, *_ = self.model.prepare(observation, task, None)
         try:

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from vlachunk.errors import VlachunkError
-from vlachunk.models.devices import float32_convolutions, rounds_float32_products
+from vlachunk.models.devices import allows_tf32_matmuls, float32_convolutions
 from vlachunk.models.kernels.backend import (
     Activated,
     Activation,
@@ -28,7 +28,7 @@ from vlachunk.models.linear import Linear, Stored
 from vlachunk.policies.flow.network import DecoderLayer, Heads, LanguageModel, TimeInInput, VisionLayer
 from vlachunk.policies.stages import StageRunner
 
-_LEAST_SHARED = 2**24  # weights in one matmul, such as those of pi0's language model
+_MIN_SHARED = 2**24  # weights in one matmul, such as those of pi0's language model
 _GATES = ("silu", "gelu_pytorch_tanh")  # the activations that every backend can gate with
 
 
@@ -81,7 +81,7 @@ class WeightConverter:
     def precision(self, backend: Backend) -> str:
         """Name the coarsest rounding on this backend, which for float32 on a GPU is usually TF32."""
         runs_tf32 = self.device.type == "cuda" and self.allows_tf32
-        is_tf32 = backend.precision == "float32" and (runs_tf32 or rounds_float32_products())
+        is_tf32 = backend.precision == "float32" and (runs_tf32 or allows_tf32_matmuls())
         return "tf32" if is_tf32 else backend.precision
 
     def linear(self, part: Part, weight: Tensor, bias: Tensor | None) -> Linear:
@@ -115,12 +115,12 @@ class WeightConverter:
         mlp = layer.mlp
         weight, bias = self.take(attention.q_proj)
         queries = _Affine(heads.reordered(weight, 0), None if bias is None else heads.reordered(bias, 0))
-        memory = [] if only_queries else [self.take(attention.k_proj), self.take(attention.v_proj)]
+        key_and_value = [] if only_queries else [self.take(attention.k_proj), self.take(attention.v_proj)]
         out = self.take(attention.o_proj)
         return DecoderLayer(
             part.backend,
             heads,
-            part.backend.linear(self._weights(part, [queries, *memory])),
+            part.backend.linear(self._weights(part, [queries, *key_and_value])),
             part.backend.linear(self._weights(part, [_Affine(heads.reordered(out.weight, 1), out.bias)])),
             self.activated(part, mlp.config.hidden_act, mlp.gate_proj, mlp.up_proj),
             self.matrix(part, mlp.down_proj),
@@ -159,23 +159,24 @@ class WeightConverter:
         return TimeInInput(action_in, width, periods, mix_in, mix_out, norms, size, self.device)
 
     def siglip(self, part: Part, tower: Any, embed_blank: Callable[[Any, Tensor], Tensor]) -> dict[str, Any]:
-        """Return the shared fields of a `VisionTower`. `embed_blank` runs the tower's embeddings on an image.
-        """
+        """Return the shared fields of a `VisionTower`. `embed_blank` runs its embeddings on an image."""
         embeddings = deepcopy(tower.embeddings).float().requires_grad_(False)
         device = self.device
 
         @cache
-        def places(height: int, width: int) -> Tensor:
+        def position_embeddings(height: int, width: int) -> Tensor:
             (blank,) = embed_blank(embeddings, torch.zeros(1, 3, height, width, device=device))
             return blank.contiguous()
 
-        patches = _Affine(embeddings.patch_embedding.weight.flatten(1), None)  # `places` has the bias
+        patches = _Affine(
+            embeddings.patch_embedding.weight.flatten(1), None
+        )  # `position_embeddings` has the bias
         return {
             "patch": tower.config.patch_size,
             "embed": part.backend.precise.linear(self._weights(part, [patches])),
-            "places": places,
+            "position_embeddings": position_embeddings,
             "layers": [
-                self._vision_layer(part, tower.config.hidden_act, each) for each in tower.encoder.layers
+                self._vision_layer(part, tower.config.hidden_act, layer) for layer in tower.encoder.layers
             ],
             "heads": tower.config.num_attention_heads,
             "norm": layer_norm_of(tower.post_layernorm),
@@ -199,11 +200,11 @@ class WeightConverter:
         return part.backend.activated(self._weights(part, list(map(self.take, modules))), activation)
 
     def _weights(self, part: Part, layers: Sequence[_Affine]) -> LayerWeights:
-        matrices = [each.weight for each in layers]
-        biases = [each.bias for each in layers if each.bias is not None]
+        matrices = [layer.weight for layer in layers]
+        biases = [layer.bias for layer in layers if layer.bias is not None]
         if len(biases) not in (0, len(layers)):
             raise UnsupportedModelError("only some of a layer's projections have a bias")
-        shares = not self.owns and sum(each.numel() for each in matrices) >= _LEAST_SHARED
+        shares = not self.owns and sum(matrix.numel() for matrix in matrices) >= _MIN_SHARED
         return LayerWeights(matrices, biases or None, part.rows, shares)
 
     def take(self, module: nn.Module) -> _Affine:
@@ -264,34 +265,38 @@ def _affine(module: Any) -> _Affine:
 @contextmanager
 def in_float32(root: nn.Module) -> Iterator[None]:
     """Run a module in float32 within the block. Each layer's weights are widened only while it runs."""
-    stored = {each: each.data for each in root.parameters() if each.dtype in (torch.bfloat16, torch.float16)}
+    stored = {
+        weight: weight.data for weight in root.parameters() if weight.dtype in (torch.bfloat16, torch.float16)
+    }
     # Buffers are reused. With a new one for each call, glibc's heap grew by 4 GB over one SmolVLA chunk.
     spare: defaultdict[tuple[torch.Size, torch.device], list[Tensor]] = defaultdict(list)
     lent: dict[nn.Parameter, Tensor] = {}
     # LeRobot casts a layer's input to its weight's precision, so that must read float32 in between too.
-    hollows = {each: each.new_empty((), dtype=torch.float32).expand(each.shape) for each in stored}
+    placeholders = {
+        weight: weight.new_empty((), dtype=torch.float32).expand(weight.shape) for weight in stored
+    }
 
     def widen(module: nn.Module, *_: object) -> None:
-        for each in stored.keys() & module.parameters(recurse=False):
-            free = spare[each.shape, each.device]
-            buffer = free.pop() if free else torch.empty_like(stored[each], dtype=torch.float32)
-            each.data = lent[each] = buffer.copy_(stored[each])
+        for weight in stored.keys() & module.parameters(recurse=False):
+            free = spare[weight.shape, weight.device]
+            buffer = free.pop() if free else torch.empty_like(stored[weight], dtype=torch.float32)
+            weight.data = lent[weight] = buffer.copy_(stored[weight])
 
-    def hollow(module: nn.Module, *_: object) -> None:
-        for each in stored.keys() & module.parameters(recurse=False):
-            each.data = hollows[each]
-            if each in lent:
-                spare[each.shape, each.device].append(lent.pop(each))
+    def release(module: nn.Module, *_: object) -> None:
+        for weight in stored.keys() & module.parameters(recurse=False):
+            weight.data = placeholders[weight]
+            if weight in lent:
+                spare[weight.shape, weight.device].append(lent.pop(weight))
 
     hooks = []
     try:
         for module in root.modules():
-            hollow(module)
-            hooks += [module.register_forward_pre_hook(widen), module.register_forward_hook(hollow)]
+            release(module)
+            hooks += [module.register_forward_pre_hook(widen), module.register_forward_hook(release)]
         with float32_convolutions():
             yield
     finally:
         for hook in hooks:
             hook.remove()
-        for each, data in stored.items():
-            each.data = data
+        for weight, data in stored.items():
+            weight.data = data

@@ -39,7 +39,7 @@ class Backbone(nn.Module):
         self.load_state_dict(weights, assign=True)
         return self.to(device, dtype).eval().requires_grad_(False)
 
-    def see(self, images: Tensor, fast: bool) -> Tensor:
+    def encode_images(self, images: Tensor, fast: bool) -> Tensor:
         """Encode uint8 images [B, side, side, 3] as tokens [B, n, hidden]. `fast` computes in bfloat16."""
         pixels = images.permute(0, 3, 1, 2).to(self.words.weight.dtype) / 127.5 - 1
         with torch.autocast(pixels.device.type, torch.bfloat16, enabled=fast):
@@ -47,7 +47,9 @@ class Backbone(nn.Module):
 
     def embed_all(self, sentences: Sequence[str]) -> Tensor:
         """Return [n, 2 * hidden]: the mean of each sentence's word embeddings, and then their maximum."""
-        return torch.stack([torch.cat([each.mean(0), each.amax(0)]) for each in map(self._words, sentences)])
+        return torch.stack(
+            [torch.cat([words.mean(0), words.amax(0)]) for words in map(self._words, sentences)]
+        )
 
     def prefix(self, views: Sequence[Tensor], task: str) -> Tensor:
         """Return the text tower's prompt [m, hidden], for each camera's image tokens [n, hidden]."""

@@ -19,7 +19,7 @@ from vlachunk.policies.native.network import (
     ObservationEncoder,
     decoder_shape,
 )
-from vlachunk.policies.weights import outline, read_weights, shapes_of, write_part
+from vlachunk.policies.weights import build_unfilled, read_weights, shapes_of, write_part
 
 _TOKENIZER = "tokenizer.json"
 
@@ -57,7 +57,7 @@ def load_checkpoint(folder: Path) -> Checkpoint:
         )
     if draft.target_sha256 != sha256:
         raise CheckpointError(f"The draft in {folder} was made for another target. {remedy}")
-    shapes = shapes_of(outline(NativeDraftNetwork, config, draft.hidden_size))
+    shapes = shapes_of(build_unfilled(NativeDraftNetwork, config, draft.hidden_size))
     draft_weights = read_weights(folder / DRAFT_FOLDER, shapes, draft_sha256)
     return Checkpoint(config, weights, CheckpointDraft(draft, draft_weights), tokenizer_json)
 
@@ -82,13 +82,13 @@ def _read_tokenizer(folder: Path, sha256: str) -> str:
 
 def expected_shapes(config: PolicyConfig) -> dict[str, tuple[int, ...]]:
     parts = {"encoder": ObservationEncoder, "context": ContextProjection}
-    front = outline(lambda: nn.ModuleDict({name: build(config) for name, build in parts.items()}))
+    front = build_unfilled(lambda: nn.ModuleDict({name: build(config) for name, build in parts.items()}))
     ranges = (config.architecture.chunk_steps, len(config.joints))
     language: dict[str, tuple[int, ...]]
     if config.backbone:
         from vlachunk.policies.native.backbone import Backbone
 
-        language = shapes_of(nn.ModuleDict({"backbone": outline(Backbone, config.backbone)}))
+        language = shapes_of(nn.ModuleDict({"backbone": build_unfilled(Backbone, config.backbone)}))
     else:
         language = {"instruction_embeddings": (len(config.instructions), config.text_size)}
     return {

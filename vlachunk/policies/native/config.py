@@ -136,7 +136,7 @@ class DraftConfig(Settings):
 def read_native_spec(folder: Path) -> PolicySpec:
     config, _ = read_config(folder, "vlachunk", PolicyConfig)
     kinds = zip(config.joints, config.is_difference, strict=True)
-    keys = [joint if is_move else position_key(joint) for joint, is_move in kinds]
+    keys = [joint if is_delta else position_key(joint) for joint, is_delta in kinds]
     layout = PolicySpec(
         len(config.state),
         len(config.joints),
@@ -195,7 +195,7 @@ def require_trained_views(pixels: Mapping[str, np.ndarray], views: Mapping[str, 
             "turned to the left": np.rot90(frame, -1),
             **{f"swapped with {other!r}": seen[other] for other in seen if other != name},
         }
-        distances = {how: _distance(each, view) for how, each in rearranged.items()}
+        distances = {how: _distance(candidate, view) for how, candidate in rearranged.items()}
         how = min(distances, key=distances.__getitem__)
         if _CLEAR_GAIN * distances[how] + _NOISE_LEVELS < _distance(frame, view):
             raise InputError(

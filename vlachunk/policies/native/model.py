@@ -40,7 +40,7 @@ if TYPE_CHECKING:
     from vlachunk.policies.native.config import Architecture, DraftConfig, PolicyConfig
 
 _BATCH = 256
-_REMEMBERED = 1024
+_CACHED_SENTENCES = 1024
 PROMPT = (NO_TOKEN,) * PROMPT_TOKENS
 # For choosing depth and delivering actions, which take about as long as a small decoder's pass.
 _ROUND_OVERHEAD_S = 1e-3
@@ -90,7 +90,7 @@ def resized(image: np.ndarray, size: "Architecture") -> np.ndarray:
     longest = max(image.shape[:2])
     if not side or (longest <= side and not size.backbone):
         return image
-    shape = [side if size.backbone else max(4, round(each * side / longest)) for each in image.shape[:2]]
+    shape = [side if size.backbone else max(4, round(length * side / longest)) for length in image.shape[:2]]
     pixels = torch.from_numpy(image[None]).permute(0, 3, 1, 2)
     shrunk = interpolate(pixels, shape, mode="bilinear", antialias=True)[0]
     return shrunk.permute(1, 2, 0).contiguous().numpy()
@@ -104,12 +104,12 @@ class SentenceEncoder:
         self._stored = stored or {}
         self._loaded: tuple[Any, Any] | None = None
         self._failure: str | None = None
-        self._embed_new = lru_cache(_REMEMBERED)(lambda sentence: self.embed_all([sentence])[0])
+        self._embed_new = lru_cache(_CACHED_SENTENCES)(lambda sentence: self.embed_all([sentence])[0])
 
     def embed(self, sentence: str) -> Tensor:
         return self._stored[sentence] if sentence in self._stored else self._embed_new(sentence)
 
-    def load_now_or_never(self) -> None:
+    def preload(self) -> None:
         """Load the model now or never, since a server must not stall all robots to wait for the Hub."""
         try:
             self.embed_all(["Go."])
@@ -199,7 +199,7 @@ class VlaModel:
         self.tokenizer = ActionTokenizer(low, high, config.is_offset, bins, config.state_columns)
 
         self._backbone: Backbone | None = None
-        self._sees_fast = dtype == torch.bfloat16
+        self._vision_in_bfloat16 = dtype == torch.bfloat16
         capacity = PROMPT_TOKENS + config.chunk_tokens
         if config.backbone:
             from vlachunk.policies.native import backbone
@@ -212,7 +212,7 @@ class VlaModel:
             self._sentences = SentenceEncoder(str(config.architecture.text_encoder), stored)
         is_fixed = device.type == "cuda" if fixed_shapes is None else fixed_shapes
         self._fixed = FixedShapeTarget(self.decoder, capacity) if is_fixed else None
-        self._lent = Lock()
+        self._fixed_in_use = Lock()
 
     def encode(self, images: dict[str, np.ndarray], state: np.ndarray, task: str) -> Encoded:
         """Encode the result of `read_observation` for the decoder and the draft."""
@@ -227,7 +227,7 @@ class VlaModel:
         }
         if backbone := self._backbone:
             with float32_convolutions():
-                seen = backbone.see(torch.cat(list(views.values())), self._sees_fast)
+                seen = backbone.encode_images(torch.cat(list(views.values())), self._vision_in_bfloat16)
             views = dict(zip(views, seen.split(1), strict=True))
             text = backbone.embed_all([task])
             prefix = backbone.prefix(seen.unbind(), task)
@@ -242,11 +242,14 @@ class VlaModel:
         views = {name: join([row.views[name] for row in rows]) for name in rows[0].views}
         with float32_convolutions():
             features = self._encoder(views, join([r.state for r in rows]), join([r.text for r in rows]))
-        return [Encoded(each, row.prefix) for each, row in zip(features.split(1), rows, strict=True)]
+        return [
+            Encoded(row_features, row.prefix)
+            for row_features, row in zip(features.split(1), rows, strict=True)
+        ]
 
     def load_for_any_wording(self) -> None:
         if not self._backbone:
-            self._sentences.load_now_or_never()
+            self._sentences.preload()
 
     def target(self, *rows: Encoded) -> LlamaTarget:
         """Return the decoder with an empty cache, and a row for each observation."""
@@ -256,17 +259,21 @@ class VlaModel:
         return target
 
     @contextmanager
-    def lend(self, *rows: Encoded) -> Iterator[Target]:
-        """Yield the one fixed-shape target if it is free and the request fits, and otherwise a new `target`.
-        """
+    def borrow_target(self, *rows: Encoded) -> Iterator[Target]:
+        """Yield the fixed-shape target if it is free and the request fits, and otherwise a new `target`."""
         fixed = self._fixed
         length = len(rows[0].prompt) + self.config.chunk_tokens
-        if fixed and len(rows) == 1 and length <= fixed.capacity and self._lent.acquire(blocking=False):
+        if (
+            fixed
+            and len(rows) == 1
+            and length <= fixed.capacity
+            and self._fixed_in_use.acquire(blocking=False)
+        ):
             try:
                 fixed.set_context(self.contexts(rows)[0])
                 yield fixed
             finally:
-                self._lent.release()
+                self._fixed_in_use.release()
         else:
             yield self.target(*rows)
 
@@ -276,9 +283,9 @@ class VlaModel:
         width = self.decoder.shape.hidden_size
         like = self._context.slots
         nothing = Encoded(like.new_zeros(1, self.config.architecture.feature_size), like.new_zeros(0, width))
-        with self.lend(nothing) as target:
+        with self.borrow_target(nothing) as target:
             curve = measure_costs(target, PROMPT_TOKENS - 1 + self.config.chunk_tokens)
-        return CostCurve(curve.tokens, tuple(each + _ROUND_OVERHEAD_S for each in curve.seconds))
+        return CostCurve(curve.tokens, tuple(pass_s + _ROUND_OVERHEAD_S for pass_s in curve.seconds))
 
     @torch.inference_mode()
     def contexts(self, rows: Sequence[Encoded]) -> Tensor:

@@ -173,8 +173,7 @@ class NativeDraftNetwork(nn.Module):
         self.head = nn.Linear(hidden_size, config.chunk_tokens + int(self.is_absolute.sum()) * _DRAFT_BASIS)
 
     def forward(self, features: Tensor) -> tuple[Tensor, Tensor]:
-        """Return each token's place in bins [B, chunk_tokens], and the absolute joints' logits [B, n, bins].
-        """
+        """Return the tokens' places in bins [B, chunk_tokens], and absolute joints' logits [B, n, bins]."""
         output = self.head(self.trunk(features))
         count = len(self.is_absolute)
         weights = output[:, count:].unflatten(1, (-1, _DRAFT_BASIS))

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from vlachunk.control.messages import Request
 from vlachunk.errors import InputError, require_choice
-from vlachunk.models.devices import resolve_place
+from vlachunk.models.devices import resolve_device_and_dtype
 from vlachunk.models.llama import join
 from vlachunk.models.target import LlamaTarget
 from vlachunk.observations import finite_array, require_instruction
@@ -57,12 +57,12 @@ class VlaPolicy(TokenSession):
         self.uses_draft = first_guess is None and model.draft is not None and decoding != "plain"
         self._first_guess = first_guess or self.stand_still
 
-    def batcher(self, most: int) -> "VlaBatcher":
-        return VlaBatcher(self, most)
+    def batcher(self, limit: int) -> "VlaBatcher":
+        return VlaBatcher(self, limit)
 
     def predict_batch(self, observations: Sequence[Observation], tasks: Sequence[str]) -> list[Chunk]:
         asked = enumerate(zip(observations, tasks, strict=True))
-        chunks = dict(self._chunks([Request(row, *each) for row, each in asked]))
+        chunks = dict(self._chunks([Request(row, *query) for row, query in asked]))
         return [chunks[row] for row in range(len(tasks))]
 
     @torch.inference_mode()
@@ -114,8 +114,8 @@ class _Joiner(NamedTuple):
 class VlaBatcher(TokenBatcher):
     """Batches our token policy. That remembers nothing, so one `VlaPolicy` serves every job."""
 
-    def __init__(self, policy: VlaPolicy, most: int) -> None:
-        super().__init__(policy, most)
+    def __init__(self, policy: VlaPolicy, limit: int) -> None:
+        super().__init__(policy, limit)
         self._policy = policy
         self._model = policy.model
         self._guesses: dict[int, Sequence[int]] = {}
@@ -153,8 +153,10 @@ class VlaBatcher(TokenBatcher):
             return
         policy = self._policy
         model = self._model
-        encoded = model.encode_all([each.embedded for each in joiners])
-        guesses = policy.first_guesses([each.features for each in encoded], [each.state for each in joiners])
+        encoded = model.encode_all([joiner.embedded for joiner in joiners])
+        guesses = policy.first_guesses(
+            [inputs.features for inputs in encoded], [joiner.state for joiner in joiners]
+        )
         if policy.decoding == "draft":
             for joiner, guess in zip(joiners, guesses, strict=True):
                 actions = model.tokenizer.decode(guess, joiner.state)
@@ -162,20 +164,20 @@ class VlaBatcher(TokenBatcher):
             return
         free = (row for row in count() if row not in self._rows)
         rows = [next(free) for _ in joiners]
-        self._seat(rows, encoded)
-        for row, joiner, each, guess in zip(rows, joiners, encoded, guesses, strict=True):
+        self._assign_rows(rows, encoded)
+        for row, joiner, inputs, guess in zip(rows, joiners, encoded, guesses, strict=True):
             budget = model.config.chunk_tokens
-            request = DecodeRequest(each.prompt, budget, joiner.forced, tolerance=policy.tolerance)
+            request = DecodeRequest(inputs.prompt, budget, joiner.forced, tolerance=policy.tolerance)
             self._guesses[row] = guess
             yield from self._begin(joiner.job, SequenceState(row, request), self._new_chunk(joiner.state))
 
-    def _seat(self, rows: list[int], encoded: list[Encoded]) -> None:
+    def _assign_rows(self, rows: list[int], encoded: list[Encoded]) -> None:
         if isinstance(target := self._target, LlamaTarget):
             for row, context in zip(rows, self._model.contexts(encoded), strict=True):
                 target.reuse(row, context)
         else:
             self._drafter = self._policy.steered(Recycling(Guess(self._guesses)), lambda: self._model.pass_s)
-            self._target = self._lease.enter_context(self._model.lend(*encoded))
+            self._target = self._lease.enter_context(self._model.borrow_target(*encoded))
 
     def _new_chunk(self, state: np.ndarray) -> GrowingChunk:
         policy = self._policy
@@ -192,8 +194,8 @@ class _Loaded(Model):
     def session(self) -> VlaPolicy:
         return VlaPolicy(self.model, self.options.decoding, self.options.tolerance, depth=self.options.depth)
 
-    def batcher(self, most: int | None) -> VlaBatcher:
-        return self.session().batcher(most or _USUAL_BATCH)
+    def batcher(self, limit: int | None) -> VlaBatcher:
+        return self.session().batcher(limit or _USUAL_BATCH)
 
     def prepare_to_serve(self) -> str:
         self.model.load_for_any_wording()
@@ -203,5 +205,5 @@ class _Loaded(Model):
 def load_native(folder: Path, options: Options) -> _Loaded:
     from vlachunk.policies.native.checkpoint import load_checkpoint  # which needs pydantic, unlike the rest
 
-    place = resolve_place(options.device, options.dtype or "float32")
+    place = resolve_device_and_dtype(options.device, options.dtype or "float32")
     return _Loaded(VlaModel(load_checkpoint(folder), *place), options)

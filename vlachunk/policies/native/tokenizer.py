@@ -11,7 +11,7 @@ _RARE_SHARE = 0.001
 _SPANS_AWAY = 5
 
 
-def stand_in_names(count: int) -> tuple[str, ...]:
+def placeholder_names(count: int) -> tuple[str, ...]:
     """Return names for the joints of a dataset that does not name them."""
     return tuple(f"joint_{index}" for index in range(count))
 
@@ -32,7 +32,7 @@ class JointLayout:
 
     @property
     def names_its_joints(self) -> bool:
-        return self.joints != stand_in_names(len(self.joints))
+        return self.joints != placeholder_names(len(self.joints))
 
     @property
     def is_absolute(self) -> list[bool]:
@@ -96,8 +96,8 @@ class ActionTokenizer:
         # An episode's last action fills the rest of its chunks, so a glitch there is repeated.
         values = without_outliers(chunks - _anchor(states, np.array(is_offset), columns), chunks.shape[1])
         low, high = np.nanquantile(values, _RANGE_QUANTILES, axis=0).astype(np.float32)
-        least_span = np.maximum(_MIN_SPAN, np.spacing(np.abs(low)))
-        return cls(low, np.maximum(high, low + least_span), is_offset, bins, columns)
+        min_span = np.maximum(_MIN_SPAN, np.spacing(np.abs(low)))
+        return cls(low, np.maximum(high, low + min_span), is_offset, bins, columns)
 
     def encode(self, actions: np.ndarray, state: np.ndarray) -> np.ndarray:
         """Encode a chunk's first steps [..., steps, joints] as tokens [..., steps * joints]."""
@@ -120,7 +120,7 @@ def _anchor(state: np.ndarray, is_offset: np.ndarray, columns: list[int] | None)
     return (state[..., columns or slice(None)] * is_offset)[..., None, :]
 
 
-def fences(values: np.ndarray, repeats: int = 1) -> tuple[np.ndarray, np.ndarray]:
+def outlier_bounds(values: np.ndarray, repeats: int = 1) -> tuple[np.ndarray, np.ndarray]:
     """Return the bounds past which values [n, ...] are outliers. A glitch may occur `repeats` times."""
     ranked = np.sort(values, axis=0)
     count = len(values)
@@ -136,5 +136,5 @@ def fences(values: np.ndarray, repeats: int = 1) -> tuple[np.ndarray, np.ndarray
 
 def without_outliers(values: np.ndarray, repeats: int = 1) -> np.ndarray:
     """Replace outliers with NaN."""
-    low, high = fences(values, repeats)
+    low, high = outlier_bounds(values, repeats)
     return np.where((low <= values) & (values <= high), values, np.nan)

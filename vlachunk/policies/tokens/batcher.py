@@ -60,7 +60,7 @@ class TokenSession(Session):
         self._adapts = depth == DYNAMIC and decoding == "exact"
         self._dynamic: DynamicDepth | None = None
 
-    def batcher(self, most: int) -> "TokenBatcher":
+    def batcher(self, limit: int) -> "TokenBatcher":
         raise NotImplementedError
 
     def answer(self, request: Request) -> Iterator[Chunk]:
@@ -76,15 +76,14 @@ class TokenSession(Session):
         return [int(min(self._depth, share))] * len(sequences)
 
     def steered(self, drafter: StepwiseDrafter, measured: Callable[[], CostCurve]) -> Drafter | None:
-        """Return the drafter with its depth control. `measured` gives the cost of a pass, if that is needed.
-        """
+        """Return the drafter with its depth control. `measured` gives the cost of a pass, if needed."""
         if not self._adapts:
             return None if self.decoding == "plain" else drafter
         self._dynamic = self._dynamic or DynamicDepth(measured())
         return self._dynamic.steering(drafter)
 
     def _chunks(self, requests: list[Request]) -> Iterator[tuple[int, Chunk]]:
-        joining = [Job(self, each) for each in requests]
+        joining = [Job(self, request) for request in requests]
         with closing(self.batcher(len(requests))) as batcher:
             while joining or batcher.running:
                 for job, outcome in batcher.advance(joining):
@@ -103,10 +102,10 @@ class _Row(NamedTuple):
 class TokenBatcher:
     """Lets requests share a target's passes, and join or leave between them. A subclass admits them."""
 
-    def __init__(self, session: TokenSession, most: int) -> None:
+    def __init__(self, session: TokenSession, limit: int) -> None:
         self.running: dict[Job, int] = {}  # its row
         self._session = session
-        self._most = most
+        self._most = limit
         self._rows: dict[int, _Row] = {}
         self._drafter: Drafter | None = None
         self._target: Target | None = None

@@ -14,7 +14,14 @@ from torch import Tensor, nn
 from vlachunk.errors import CheckpointError
 from vlachunk.files import Json, is_same_digest
 from vlachunk.policies.folders import DRAFT_FOLDER, read_config
-from vlachunk.policies.weights import blank, outline, read_weights, shapes_of, target_digest, write_part
+from vlachunk.policies.weights import (
+    blank,
+    build_unfilled,
+    read_weights,
+    shapes_of,
+    target_digest,
+    write_part,
+)
 from vlachunk.settings import Count, Settings, Width
 from vlachunk.speculation.acceptance import Acceptance, DraftSource
 from vlachunk.speculation.drafters import DraftToken, Prediction, StepwiseDrafter, recycled_guesses
@@ -22,14 +29,14 @@ from vlachunk.speculation.types import SequenceState
 
 HORIZON = 16  # the most tokens that it guesses a round
 _KIND = "vlachunk_token_draft"
-_LEAST_CHANCE = 0.1  # that every token so far is right; below it, another step is not worth its time
+_MIN_CHANCE = 0.1  # that every token so far is right; below it, another step is not worth its time
 _RECYCLED = DraftSource("recycled", 0.8)
 _IN_PLACE = DraftSource("the last chunk's, in place", 0.7, replaced_by=_RECYCLED)
 _SHIFTED = DraftSource("the last chunk's, shifted", 0.6, replaced_by=_RECYCLED)
 _FILLER = DraftSource("filler", 0.3, replaced_by=_RECYCLED)
 # By the least probability that the trained draft gives its own token.
 _PRIORS = ((0.9, 0.95), (0.5, 0.7), (0, 0.3))
-_TRAINED = {least: DraftSource(f"trained, {least}", prior) for least, prior in _PRIORS}
+_TRAINED = {floor: DraftSource(f"trained, {floor}", prior) for floor, prior in _PRIORS}
 _LONGEST_MATCH = 4
 
 
@@ -42,8 +49,7 @@ class TokenDraftConfig(Settings):
 
 
 class TokenDraft(nn.Module):
-    """A recurrent draft. It knows only the tokens that the target has written, and not the whole vocabulary.
-    """
+    """A recurrent draft. It knows only the tokens that the target has written, not the whole vocabulary."""
 
     vocabulary: Tensor  # rising
 
@@ -76,19 +82,18 @@ class TokenDraft(nn.Module):
 
     @torch.inference_mode()
     def guess(
-        self, features: Tensor, written: Sequence[int], most: int, stops: Collection[int]
+        self, features: Tensor, written: Sequence[int], limit: int, stops: Collection[int]
     ) -> list[tuple[int, float]]:
-        """Return the next tokens, each with its probability. It runs on the CPU, so a step needs no waiting.
-        """
+        """Return the next tokens, each with its probability. It runs on the CPU, so it waits for no GPU."""
         state, context = self.read(features.to("cpu", torch.float32)[None]).chunk(2, dim=1)
         index = self.index(torch.tensor(written[-1:]))
         all_right = 1.0
         guessed: list[tuple[int, float]] = []
-        for step in range(min(most, HORIZON)):
+        for step in range(min(limit, HORIZON)):
             state = self._step(state, context, index, torch.tensor([len(written) - 1 + step]))
             chance, index = self.head(state).softmax(-1).max(-1)
             guessed.append((int(self.vocabulary[index]), float(chance)))
-            if (all_right := all_right * float(chance)) < _LEAST_CHANCE or guessed[-1][0] in stops:
+            if (all_right := all_right * float(chance)) < _MIN_CHANCE or guessed[-1][0] in stops:
                 break
         return guessed
 
@@ -110,7 +115,7 @@ def load_token_draft(folder: Path) -> TokenDraft | None:
         raise CheckpointError(
             f"The draft in {folder} was made for another target. Run `vlachunk distill` on this policy."
         )
-    weights = read_weights(folder / DRAFT_FOLDER, shapes_of(outline(TokenDraft, config)), sha256)
+    weights = read_weights(folder / DRAFT_FOLDER, shapes_of(build_unfilled(TokenDraft, config)), sha256)
     (draft := blank(TokenDraft, config)).load_state_dict(weights)
     return draft.eval()
 
@@ -126,34 +131,36 @@ class ChunkDrafter(StepwiseDrafter):
         self._predictions: list[Prediction] = []
 
     def free_guesses(
-        self, sequence: SequenceState, draft: Sequence[DraftToken], most: int
+        self, sequence: SequenceState, draft: Sequence[DraftToken], limit: int
     ) -> list[DraftToken]:
         # Every source is judged, used or not, so that the best can change.
-        self._acceptance.record(map(Prediction.news, self._predictions))
+        self._acceptance.record(map(Prediction.observed_outcomes, self._predictions))
         written = sequence.tokens
         offers = [
-            recycled_guesses(sequence, most, _RECYCLED),
-            [DraftToken(token, _IN_PLACE) for token in self.earlier[len(written) :][:most]],
-            [DraftToken(token, _SHIFTED) for token in _after_match(self.earlier, written)[:most]],
-            self._trained_guesses(sequence, most),
+            recycled_guesses(sequence, limit, _RECYCLED),
+            [DraftToken(token, _IN_PLACE) for token in self.earlier[len(written) :][:limit]],
+            [DraftToken(token, _SHIFTED) for token in _after_match(self.earlier, written)[:limit]],
+            self._trained_guesses(sequence, limit),
         ]
         self._predictions = [Prediction(sequence, len(written), guesses) for guesses in offers if guesses]
         guesses: list[DraftToken] = []
-        for best in sorted(offers, key=lambda each: self._expected_tokens(sequence, each), reverse=True):
+        for best in sorted(offers, key=lambda guess: self._expected_tokens(sequence, guess), reverse=True):
             guesses += best[len(guesses) :]
         # Even a wrong token leaves a prediction to recycle.
         if not guesses or guesses[-1].token not in sequence.request.stop_tokens:
             last = [guess.token for guess in guesses[-1:]] or written[-1:]
-            guesses += [DraftToken(token, _FILLER) for token in last] * (most - len(guesses))
+            guesses += [DraftToken(token, _FILLER) for token in last] * (limit - len(guesses))
         return guesses
 
-    def _trained_guesses(self, sequence: SequenceState, most: int) -> list[DraftToken]:
+    def _trained_guesses(self, sequence: SequenceState, limit: int) -> list[DraftToken]:
         if self.trained is None or sequence.hidden is None:
             return []
         self.trained_calls += 1
-        guessed = self.trained.guess(sequence.hidden[-1], sequence.tokens, most, sequence.request.stop_tokens)
+        guessed = self.trained.guess(
+            sequence.hidden[-1], sequence.tokens, limit, sequence.request.stop_tokens
+        )
         return [
-            DraftToken(token, next(source for least, source in _TRAINED.items() if not chance < least))
+            DraftToken(token, next(source for floor, source in _TRAINED.items() if not chance < floor))
             for token, chance in guessed
         ]
 
@@ -167,8 +174,8 @@ def _after_match(earlier: Sequence[int], written: list[int]) -> Sequence[int]:
     """Return what followed the longest, nearest match of `written`'s end, since compression shifts tokens."""
 
     def match(end: int) -> int:
-        most = min(_LONGEST_MATCH, end, len(written))
-        return next((n for n in range(most) if earlier[end - 1 - n] != written[-1 - n]), most)
+        limit = min(_LONGEST_MATCH, end, len(written))
+        return next((n for n in range(limit) if earlier[end - 1 - n] != written[-1 - n]), limit)
 
     ends = [end for end in range(1, len(earlier)) if written and earlier[end - 1] == written[-1]]
     return earlier[max(ends, key=lambda end: (match(end), -abs(end - len(written)))) :] if ends else ()

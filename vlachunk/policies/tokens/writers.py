@@ -141,10 +141,10 @@ def measure_pass_s(target: WriterTarget) -> CostCurve:
     request = target.request(samples=False)
     written = list(request.forced)
     written.append(int(target.logits(list(written), len(written)).argmax()))
-    return measure_costs(_SamePlace(target, written), max(1, request.budget - len(written)))
+    return measure_costs(_FixedPositionTarget(target, written), max(1, request.budget - len(written)))
 
 
-class _SamePlace:
+class _FixedPositionTarget:
     """A target whose every pass follows the first token, so that no timing includes the prompt."""
 
     def __init__(self, target: WriterTarget, written: list[int]) -> None:
@@ -188,11 +188,11 @@ def _require_same_logits(target: WriterTarget, tokens: list[int], start: int, ex
 
 def _require_time_order(target: WriterTarget, tokens: list[int]) -> None:
     starts = [target.actions(tokens[:count], False) for count in range(1, len(tokens))]
-    if streamed := [each for each in starts if each is not None]:
+    if streamed := [start for start in starts if start is not None]:
         whole = target.actions(tokens, True)
         assert whole is not None
-        for each in streamed:
-            require_same_start(each, whole)
+        for rows in streamed:
+            require_same_start(rows, whole)
 
 
 def _runners_up(logits: Tensor) -> list[int]:
@@ -221,7 +221,7 @@ class TokenPolicy(TokenSession):
         self.probe_results = ProbeResults()
         self.drafter = ChunkDrafter(getattr(start, "draft", None))
 
-    def batcher(self, most: int) -> TokenBatcher:
+    def batcher(self, limit: int) -> TokenBatcher:
         return _WriterBatcher(self, 1)
 
     def reset(self) -> None:

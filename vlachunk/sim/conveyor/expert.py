@@ -107,7 +107,7 @@ class ConveyorScene(BundledScene):
     reset_options = ("wording", "other_cube")
     parallel_episodes = 50
 
-    def own_robot(self, clock: Clock) -> SimulatedArm:
+    def custom_robot(self, clock: Clock) -> SimulatedArm:
         return SimulatedArm(clock=clock)
 
     def wordings(self) -> dict[str, list[str]]:

@@ -6,7 +6,7 @@ import mujoco
 import numpy as np
 from PIL import Image, ImageDraw, ImageFilter, ImageFont
 
-from vlachunk.sim.conveyor.world import ConveyorWorld, RayCamera, Snapshot, cast_rays, for_rays, palette
+from vlachunk.sim.conveyor.world import ConveyorWorld, RayCamera, Snapshot, cast_rays, copy_for_rays, palette
 
 _AMBIENT = 0.56
 _FILL = 0.22
@@ -22,19 +22,19 @@ class Spectator:
 
     def __init__(self, model: mujoco.MjModel, height: int = 300, width: int = 400) -> None:
         self._model = model
-        self._shapes = for_rays(model)
+        self._shapes = copy_for_rays(model)
         self._data = mujoco.MjData(model)
         mujoco.mj_forward(model, self._data)
         camera = RayCamera(model, "spectator", height, width)
         self.shape = camera.shape
-        self._eye, self._rays = camera.rays(self._data)
+        self._view_encoder, self._rays = camera.rays(self._data)
         self._towards_eye = self._data.camera("spectator").xmat[2::3].copy()
         self._lamp = model.light_pos[0].copy()
         self._belt = model.geom("belt").id
         self._moving = np.flatnonzero(model.body_weldid[model.geom_bodyid] > 0)
         self._moving = self._moving[self._moving != self._belt]
 
-        scenery = for_rays(model)
+        scenery = copy_for_rays(model)
         scenery.geom_rgba[self._moving, 3] = 0  # rays pass through what is invisible
         self._geoms, points, self._light = self._trace(scenery, self._rays)
         self._along_belt_m = points[:, 1]
@@ -46,7 +46,9 @@ class Spectator:
         self._data.qpos[:] = snapshot.qpos
         mujoco.mj_kinematics(self._model, self._data)
         mujoco.mj_comPos(self._model, self._data)
-        is_near = self._near_moving(self._eye, self._rays) | self._near_moving(self._lamp, self._lamp_rays)
+        is_near = self._near_moving(self._view_encoder, self._rays) | self._near_moving(
+            self._lamp, self._lamp_rays
+        )
         changed = np.flatnonzero(is_near)
         geoms = self._geoms.copy()
         light = self._light.copy()
@@ -61,7 +63,7 @@ class Spectator:
 
     def pixel_of(self, point: np.ndarray) -> tuple[int, int]:
         """Return the column and row nearest to where a point [3] in the scene appears."""
-        row, column = divmod(int((self._rays @ (point - self._eye)).argmax()), self.shape[1])
+        row, column = divmod(int((self._rays @ (point - self._view_encoder)).argmax()), self.shape[1])
         return column, row
 
     def _near_moving(self, origin: np.ndarray, rays: np.ndarray) -> np.ndarray:
@@ -73,8 +75,8 @@ class Spectator:
 
     def _trace(self, model: mujoco.MjModel, rays: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Return each ray's geom [n], the point that it hits [n, 3], and the light there [n]."""
-        geoms, distances = cast_rays(model, self._data, self._eye, rays)
-        points = self._eye + rays * distances[:, None]
+        geoms, distances = cast_rays(model, self._data, self._view_encoder, rays)
+        points = self._view_encoder + rays * distances[:, None]
         normals = self._normals(geoms, points)
         from_lamp = points - self._lamp
         lamp_m = np.linalg.norm(from_lamp, axis=1)

@@ -62,7 +62,7 @@ def joints_for(x: float, y: float, z: float) -> list[float]:
     return [math.degrees(angle) for angle in (pan, lift, elbow, math.pi / 2 - lift - elbow, pan)]
 
 
-def for_rays(model: mujoco.MjModel) -> mujoco.MjModel:
+def copy_for_rays(model: mujoco.MjModel) -> mujoco.MjModel:
     """Return a copy for `cast_rays`, without the bounding volumes with which MuJoCo 3.3 misses some hits."""
     shapes = copy.copy(model)
     shapes.body_bvhadr[:] = -1
@@ -104,7 +104,7 @@ class RayCamera:
     def __init__(self, model: mujoco.MjModel, name: str, height: int, width: int) -> None:
         self.shape = (height, width, 3)
         self._model = model
-        self._shapes = for_rays(model)
+        self._shapes = copy_for_rays(model)
         self._id = model.camera(name).id
         focal_px = height / 2 / np.tan(np.radians(model.cam_fovy[self._id]) / 2)
         right, up = np.meshgrid(np.arange(width) - (width - 1) / 2, (height - 1) / 2 - np.arange(height))
