@@ -3,7 +3,7 @@
 import os
 from contextlib import suppress
 from importlib import import_module
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from vlachunk.errors import ChunkError, InstallError, VlachunkError
 from vlachunk.sim import scenes as _scenes
@@ -55,7 +55,7 @@ _MODULES = {
 }
 
 
-def __getattr__(name: str) -> Any:
+def __getattr__(name: str) -> object:
     if name not in _MODULES:
         raise AttributeError(f"module 'vlachunk' has no attribute {name!r}")
     try:

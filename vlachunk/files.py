@@ -12,7 +12,7 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock
+from filelock import FileLock, Timeout
 
 from vlachunk.errors import CheckpointError, InputError, VlachunkError, WriteError
 
@@ -26,7 +26,9 @@ _DIGEST_BYTES = 32
 _MAX_BYTES = 2**24  # of an entry
 _TIMEOUT_S = 120  # for another process that is making the same entry
 type Json = dict[str, Any]
-"""A JSON or MessagePack object, whose keys docs/formats.md lists."""
+"""A parsed JSON object that the code reads by key. docs/formats.md lists the keys."""
+type Fields = dict[str, object]
+"""Values by name, which are only written, printed or passed on. To read one, check its type first."""
 
 
 def bundled(*parts: str) -> Path:
@@ -122,9 +124,24 @@ def files_in(folder: Path) -> Iterator[Path]:
     return (path.relative_to(folder) for path in paths if path.is_symlink() or not path.is_dir())
 
 
-def write_json(path: Path, value: object) -> None:
+def write_text(path: Path, text: str) -> None:
     with atomic_file(path) as staging:
-        staging.write_text(json.dumps(value, indent=1, allow_nan=False) + "\n", encoding="utf-8")
+        staging.write_text(text, "utf-8", errors="replace", newline="")
+
+
+def write_json(path: Path, value: object) -> None:
+    write_text(path, json.dumps(value, indent=1, allow_nan=False) + "\n")
+
+
+@contextmanager
+def exclusive(lock_file: Path, message: str) -> Iterator[None]:
+    """Hold a lock file, or raise an InputError with this message if another process holds it."""
+    try:
+        held = FileLock(lock_file).acquire(timeout=0)
+    except Timeout as error:
+        raise InputError(message) from error
+    with held:
+        yield
 
 
 def files_digest(paths: Iterable[Path]) -> str:

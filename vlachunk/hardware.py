@@ -160,7 +160,7 @@ def neutral_action(leader: Teleoperator) -> Action:
             features = device.action_features
         except NotImplementedError:
             continue
-        names = features["names"] if {"dtype", "names"} <= features.keys() else features
+        names: Any = features["names"] if {"dtype", "names"} <= features.keys() else features
         action |= {prefix + name: 0.0 for name in names}
     return action
 

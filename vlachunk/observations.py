@@ -9,13 +9,22 @@ import weakref
 from collections import deque
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
 from vlachunk.errors import InputError
 from vlachunk.spec import PolicySpec, Shape, joint_name
-from vlachunk.types import ACTION, ENVIRONMENT, ENVIRONMENT_COLUMN, STATE, Observation, Reading, camera_name
+from vlachunk.types import (
+    ACTION,
+    ENVIRONMENT,
+    ENVIRONMENT_COLUMN,
+    STATE,
+    Observation,
+    Reading,
+    SceneObservation,
+    camera_name,
+)
 
 _MAX_BUFFERS = 32
 MAX_INSTRUCTION_CHARS = 1000
@@ -34,6 +43,8 @@ def read_inputs(
     joints = joints or spec.state_keys or numbered_joints(spec.state_size)
     keys = list(observation) if isinstance(observation, Mapping) else []
     is_frame = _is_frame(keys)
+    pixels: Mapping[str, object]
+    state: object
     if is_frame:
         pixels, state = _from_frame(observation, spec)
     elif not _is_ours(keys) and any(is_joint_key(key) or key in map(joint_name, joints) for key in keys):
@@ -63,6 +74,21 @@ def find_environment(observation: Observation) -> dict[str, np.ndarray]:
     return {} if values is None else {ENVIRONMENT: np.array(_on_host(values))}
 
 
+def scene_observation(
+    pixels: dict[str, np.ndarray], state: np.ndarray, source: Observation
+) -> SceneObservation:
+    """Build an observation from images and a state, with a copy of any `ENVIRONMENT` that `source` has."""
+    observation = SceneObservation(pixels=pixels, agent_pos=state)
+    if environment := find_environment(source):
+        observation[ENVIRONMENT] = environment[ENVIRONMENT]
+    return observation
+
+
+def earlier_observations(observation: Observation) -> list[Observation]:
+    """Return the observation's "history", the oldest first."""
+    return list(cast(Iterable[Observation], observation.get("history", ())))
+
+
 def read_environment(observation: Observation, spec: PolicySpec) -> np.ndarray:
     """Return the simulator's state that the policy reads, as float32 [environment_size]."""
     if not spec.environment_size:
@@ -84,29 +110,29 @@ def require_environment(shape: Shape | None, spec: PolicySpec) -> None:
 def observation_history(observation: Observation, spec: PolicySpec) -> list[Observation]:
     """Return the observations that the policy reads, oldest first. As in LeRobot, the first pads them."""
     has_history = spec.history > 1 and isinstance(observation, Mapping)
-    moments = [*(observation.get("history", ()) if has_history else ()), observation]
+    moments = [*(earlier_observations(observation) if has_history else ()), observation]
     return ([moments[0]] * spec.history + moments)[-spec.history :]
 
 
-class History:
+class History[Moment: Observation]:
     """Keeps each tick's observation, for as long as the policy may read it."""
 
     def __init__(self, spec: PolicySpec) -> None:
         self._stride = spec.history_stride
-        self._recent: deque[Observation] = deque(maxlen=1 + (spec.history - 1) * spec.history_stride)
+        self._recent: deque[Moment] = deque(maxlen=1 + (spec.history - 1) * spec.history_stride)
 
-    def add(self, observation: Observation) -> None:
+    def add(self, observation: Moment) -> None:
         self._recent.append(observation)
 
-    def latest(self) -> Observation:
+    def latest(self) -> Moment:
         *earlier, observation = reversed(list(self._recent)[:: -self._stride])
-        return observation | {"history": earlier} if earlier else observation
+        return cast(Moment, {**observation, "history": earlier}) if earlier else observation
 
     def clear(self) -> None:
         self._recent.clear()
 
 
-def split_observation(observation: Observation) -> tuple[dict[str, Any], np.ndarray] | None:
+def split_observation(observation: Observation) -> tuple[dict[str, np.ndarray], np.ndarray] | None:
     """Return the images [H, W, 3] by camera and the state, unchecked. Return None for a robot's reading."""
     keys = list(observation) if isinstance(observation, dict | Mapping) else []
     if _is_frame(keys):
@@ -125,7 +151,7 @@ def split_observation(observation: Observation) -> tuple[dict[str, Any], np.ndar
     return {name: _on_host(image) for name, image in pixels.items()}, np.ravel(_on_host(state))
 
 
-def split_reading(reading: Observation) -> tuple[dict[str, Any], np.ndarray]:
+def split_reading(reading: Observation) -> tuple[dict[str, np.ndarray], np.ndarray]:
     """Return the images and the state of a LeRobot robot's reading, with the joints in the robot's order."""
     values = {key: _on_host(value) for key, value in reading.items()}
     state = [value for key, value in values.items() if is_joint_key(key)]
@@ -149,7 +175,7 @@ def _is_ours(keys: list[str]) -> bool:
     return "pixels" in keys or "agent_pos" in keys
 
 
-def _from_ours(observation: Observation, keys: list[str]) -> tuple[Mapping[str, Any], Any]:
+def _from_ours(observation: Observation, keys: list[str]) -> tuple[Mapping[str, object], object]:
     for key in ("agent_pos",) if ENVIRONMENT in keys else ("pixels", "agent_pos"):
         if key not in keys:
             raise InputError(
@@ -162,14 +188,14 @@ def _from_ours(observation: Observation, keys: list[str]) -> tuple[Mapping[str, 
     return pixels, observation["agent_pos"]
 
 
-def _from_frame(frame: Observation, spec: PolicySpec) -> tuple[Mapping[str, Any], Any]:
+def _from_frame(frame: Observation, spec: PolicySpec) -> tuple[Mapping[str, object], object]:
     if spec.state_size and STATE not in frame:
         raise InputError(f"The frame lacks {STATE!r}; it has {list(frame)}.")
     pixels = {camera_name(key): value for key, value in frame.items() if key != STATE}
     return pixels, np.atleast_1d(_on_host(frame[STATE])) if spec.state_size else ()
 
 
-def _measured_state(reading: Observation, spec: PolicySpec) -> list[Any]:
+def _measured_state(reading: Observation, spec: PolicySpec) -> list[object]:
     """Return the joints by name if the policy names them, or else in the robot's order, as LeRobot does."""
     if not spec.state_size:
         return []
@@ -257,12 +283,10 @@ class ObservationReader:
             finite_array("The robot's state", state, self._keys, rows=False), arrays, time_s
         )
 
-    def for_policy(self, observation: RobotObservation) -> Observation:
+    def for_policy(self, observation: RobotObservation) -> SceneObservation:
         """Return a copy as `predict` takes it, as a driver may refill its frames meanwhile."""
         pixels = {name: self._copy(observation.frames[key]) for name, key in self._cameras.items()}
-        return {"pixels": pixels, "agent_pos": observation.state.copy()} | find_environment(
-            observation.source
-        )
+        return scene_observation(pixels, observation.state.copy(), observation.source)
 
     def _observation(self, values: np.ndarray, reading: Reading, time_s: float) -> RobotObservation:
         self._require_keys(reading, self._cameras.values())

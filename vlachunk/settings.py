@@ -33,7 +33,7 @@ class Settings(BaseModel):
 
     @model_validator(mode="before")
     @classmethod
-    def _refuse_unknown_keys(cls, values: object) -> Any:
+    def _refuse_unknown_keys(cls, values: object) -> object:
         if isinstance(values, dict):
             for key in values:
                 if key not in cls.model_fields:
@@ -102,7 +102,7 @@ def parse_yaml(text: str | bytes) -> Any:
     return parsed
 
 
-def typed(value: Any) -> Any:
+def typed(value: object) -> object:
     """Convert the unquoted numbers and booleans in a result of `parse_yaml` that has no schema."""
     if isinstance(value, dict):
         return {str(key): typed(item) for key, item in value.items()}

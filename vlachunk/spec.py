@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from vlachunk.errors import InputError, require_choice
-from vlachunk.types import ENVIRONMENT, Observation
+from vlachunk.types import ENVIRONMENT, SceneObservation
 
 type Shape = tuple[int, ...]
 
@@ -66,12 +66,14 @@ class PolicySpec:
         if (size := sum(map(math.prod, self.cameras.values()))) > _MAX_PIXEL_BYTES:
             raise InputError(f"The policy's cameras take {size} bytes; the limit is {_MAX_PIXEL_BYTES}.")
 
-    def dummy_observation(self) -> Observation:
+    def dummy_observation(self) -> SceneObservation:
         """Return an observation with grey frames, and a state in the middle of the trained range."""
         state = np.zeros(self.state_size or 0) if self.state_range is None else self.state_range.mean(0)
         pixels = {name: np.full(shape, 128, np.uint8) for name, shape in self.cameras.items()}
-        known = {ENVIRONMENT: np.zeros(self.environment_size, np.float32)} if self.environment_size else {}
-        return {"pixels": pixels, "agent_pos": state.astype(np.float32)} | known
+        observation = SceneObservation(pixels=pixels, agent_pos=state.astype(np.float32))
+        if self.environment_size:
+            observation[ENVIRONMENT] = np.zeros(self.environment_size, np.float32)
+        return observation
 
 
 def is_velocity_key(key: str) -> bool:

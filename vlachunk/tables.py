@@ -1,9 +1,8 @@
 """Plain-text tables."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from string import Formatter
 from typing import NamedTuple, Self
-
-from vlachunk.files import Json
 
 
 class Table(NamedTuple):
@@ -29,6 +28,12 @@ def format_number(value: float | None, digits: int = 1) -> str:
     return "-" if value is None else f"{value:.{digits}f}"
 
 
-def format_rows(rows: Sequence[Json], columns: Mapping[str, str]) -> str:
+def format_rows(rows: Iterable[Mapping[str, object]], columns: Mapping[str, str]) -> str:
     """Format rows as a table. `columns` gives each heading a template, such as "{speed_up:.2f}x"."""
-    return format_table(list(columns), [[cell.format_map(row) for cell in columns.values()] for row in rows])
+    cells = [[_CellFormatter().vformat(template, (), row) for template in columns.values()] for row in rows]
+    return format_table(list(columns), cells)
+
+
+class _CellFormatter(Formatter):
+    def format_field(self, value: object, format_spec: str) -> str:
+        return "-" if value is None else format(value, format_spec)

@@ -1,30 +1,36 @@
 """What passes between a policy and whatever runs it."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, Literal, Protocol
+from typing import Final, Literal, NotRequired, Protocol, TypedDict
 
 import numpy as np
 
-type Observation = dict[str, Any]
-"""{"pixels": {camera: uint8 [H, W, 3]}, "agent_pos": float32 [joints]}
-
-It may also have `ENVIRONMENT`, and "history", which lists earlier observations, the oldest first.
-"""
-
-type Reading = dict[str, Any]
+type Observation = Mapping[str, object]
+"""An observation as a caller gives it: a `SceneObservation`, a LeRobot dataset's frame, or a `Reading`."""
+type Reading = Mapping[str, object]
 """A LeRobot robot's own observation: a number for each joint's key, and an array for each camera's."""
-type Features = dict[str, Any]
+type Features = Mapping[str, type | tuple[int, ...]]
 """As a LeRobot robot lists them: `float` for each joint's key, and a shape for each camera's."""
 
-type Query = tuple[Observation, str]
-"""What a policy is asked about: an observation, and the instruction."""
+type Query = tuple[SceneObservation, str]
+"""An observation and an instruction."""
 
 DECODINGS = ("exact", "plain", "relaxed", "draft")
 LOSSY_DECODINGS = ("relaxed", "draft")
 IMAGE_PREFIX, STATE, ACTION = "observation.images.", "observation.state", "action"  # LeRobot's keys
-ENVIRONMENT = "environment_state"  # float32 [values]: what a simulator knows of its objects
+ENVIRONMENT: Final = "environment_state"  # float32 [values]: what a simulator knows of its objects
 ENVIRONMENT_COLUMN = f"observation.{ENVIRONMENT}"  # in a dataset's frame
 REAL_TIMES = "meta/real_times/episode_{:06}.json"  # in a dataset that `robot` recorded
+
+
+class SceneObservation(TypedDict):
+    """An observation in the layout of LeRobot's environments, which is the one that vlachunk produces."""
+
+    pixels: dict[str, np.ndarray]  # uint8 [H, W, 3], by camera
+    agent_pos: np.ndarray  # float32 [joints]
+    environment_state: NotRequired[np.ndarray]
+    history: NotRequired[list["SceneObservation"]]  # earlier observations, the oldest first
 
 
 @dataclass(frozen=True)
@@ -71,12 +77,6 @@ class Chunk:
 class ChunkRow:
     chunk_id: int
     row: int
-
-
-class Committed(np.ndarray):
-    """Committed actions that know their place in the running chunk. A policy's wrapper passes that on."""
-
-    continues: ChunkRow | None = None
 
 
 class Policy(Protocol):

@@ -158,7 +158,7 @@ def test_fixed_shapes_that_give_other_logits_are_caught(monkeypatch):
 
 def test_where_bfloat16_is_fast_lerobot_is_timed_in_both_precisions(flows, monkeypatch):
     monkeypatch.setattr(lerobot_modes, "has_fast_bfloat16", lambda device: True)
-    modes = lerobot_modes.flow_modes(flows["smolvla"], Options(device="cpu")).modes
+    modes = lerobot_modes.compare_modes(flows["smolvla"], Options(device="cpu")).modes
     assert [mode.label for mode in modes if mode.is_baseline] == ["LeRobot, float32", "LeRobot, bfloat16"]
 
 

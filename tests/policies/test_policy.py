@@ -19,7 +19,7 @@ from vlachunk.policies.native.checkpoint import load_checkpoint
 from vlachunk.policies.native.model import PROMPT, SentenceEncoder, VlaModel, read_observation, resized
 from vlachunk.policies.native.policy import VlaPolicy
 from vlachunk.policies.native.tokenizer import ActionTokenizer
-from vlachunk.sim.scenes import DEFAULT_SCENE
+from vlachunk.sim import DEFAULT_SCENE
 from vlachunk.training.distill_tokens import scene_requests
 
 CPU = torch.device("cpu")

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from vlachunk.robots.comparison import candidate_for, compare, describe_comparison
+from vlachunk.robots.report import ReportedEpisode
 
 
 def simulate(rates, blocks, seed, drift=0.0):
@@ -17,7 +18,7 @@ def simulate(rates, blocks, seed, drift=0.0):
         episodes.append(
             {"candidate": candidate, "success": success, "takeovers": place % 2, "working_s": 5.0}
         )
-    return compare(list("ABC"[:count]), episodes)
+    return compare(list("ABC"[:count]), list(map(ReportedEpisode.model_validate, episodes)))
 
 
 def share_called_different(*session, sessions=1000, **settings):

@@ -37,7 +37,7 @@ class Reaching(Session):
     """Pan goes to the instruction's length in degrees, and the gripper to the frame's red minus its blue."""
 
     def answer(self, request):
-        observation, task, _ = request.arguments
+        observation, task = request.observation, request.task
         red, _, blue = observation["observation.images.top"].mean((0, 1))
         yield Chunk(np.tile(np.float32([len(task), round((red - blue) / 10)]), (12, 1)))
 

@@ -3,8 +3,9 @@ from itertools import islice
 import numpy as np
 import pytest
 
+from vlachunk.sim import DEFAULT_SCENE
 from vlachunk.sim.env import Simulation
-from vlachunk.sim.scenes import DEFAULT_SCENE, find_scene
+from vlachunk.sim.scenes import find_scene
 
 
 @pytest.mark.parametrize("name", [DEFAULT_SCENE, "metaworld/pick-place-v3"])

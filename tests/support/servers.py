@@ -38,7 +38,7 @@ class Counting(Session):
         self.gates, self.seen, self.asked = gates, seen, 0
 
     def answer(self, request):
-        observation, task, committed = request.arguments
+        observation, task, committed = request.observation, request.task, request.committed
         self.seen.append((observation, task, committed))
         actions = np.tile(np.float32(observation["observation.state"]) + 1000 * self.asked, (12, 1))
         self.asked += 1

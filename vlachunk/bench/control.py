@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from functools import partial
 from itertools import cycle, islice
+from typing import cast
 
 import numpy as np
 import psutil
@@ -21,11 +22,11 @@ from vlachunk.control.messages import Request, Session
 from vlachunk.control.runners import BasePolicy
 from vlachunk.control.safety import Safety
 from vlachunk.control.trace import Tick
-from vlachunk.files import Json
+from vlachunk.files import Fields
 from vlachunk.remote.process import ProcessRunner
 from vlachunk.spec import PolicySpec
 from vlachunk.tables import format_rows
-from vlachunk.types import Chunk, Features, Observation, Reading
+from vlachunk.types import Chunk, Features, Observation, Reading, SceneObservation
 
 _FPS = 30
 _TURN_S = 10
@@ -43,7 +44,7 @@ class _BusySession(Session):
     def answer(self, request: Request) -> Iterator[Chunk]:
         done_s = time.perf_counter() + _INFERENCE_S
         while time.perf_counter() < done_s:
-            request.observation["pixels"]["front"].sum()
+            cast(SceneObservation, request.observation)["pixels"]["front"].sum()
         phases = done_s + np.arange(_CHUNK_STEPS)[:, None] / _FPS + np.arange(len(_JOINTS))
         yield Chunk(np.sin(phases).astype(np.float32))
 
@@ -65,7 +66,7 @@ class _NoisyRobot:
 
     def __init__(self, seed: int) -> None:
         self.action_features: Features = dict.fromkeys(_JOINTS, float)
-        self.observation_features: Features = self.action_features | _CAMERAS
+        self.observation_features: Features = {**self.action_features, **_CAMERAS}
         rng = np.random.default_rng(seed)
         self._pose = dict.fromkeys(_JOINTS, 0.0)
         noise = partial(rng.integers, 0, 256, dtype=np.uint8)
@@ -99,7 +100,7 @@ class _WavingLeader:
     disconnect = connect
 
 
-def benchmark_control(seconds: int, seed: int) -> list[Json]:
+def benchmark_control(seconds: int, seed: int) -> list[Fields]:
     """Return a row for each mode. The modes take turns of 10 s, until each has run for `seconds`."""
     turns = -(-seconds // _TURN_S)
     turn_s = min(seconds, _TURN_S)
@@ -125,13 +126,13 @@ def benchmark_control(seconds: int, seed: int) -> list[Json]:
     return [_row(name, timing.results) for name, timing in timings.items()]
 
 
-def format_control(rows: list[Json]) -> str:
+def format_control(rows: list[Fields]) -> str:
     columns = {
         "ms": "{mode}",
         "ticks": "{ticks}",
         "median": "{p50_ms:.3f}",
         "p99": "{p99_ms:.3f}",
-        "most": "{max_ms:.2f}",
+        "max": "{max_ms:.2f}",
     }
     return format_rows(rows, columns | {"process MB, first to last turn": "{first_mb:.1f} to {last_mb:.1f}"})
 
@@ -148,7 +149,7 @@ def _copies(robot: _NoisyRobot, seconds: float) -> Iterator[np.ndarray]:
 
     def copy(observation: Observation) -> None:
         for name, frame in copies.items():
-            frame[...] = observation[name]
+            frame[...] = np.asarray(observation[name])
 
     while True:
         yield _time_each_tick(copy, robot, seconds)
@@ -190,7 +191,7 @@ def _with_memory(samples_s: np.ndarray) -> tuple[np.ndarray, float]:
     return samples_s, psutil.Process().memory_info().rss / 1e6
 
 
-def _row(mode: str, turns: list[tuple[np.ndarray, float]]) -> Json:
+def _row(mode: str, turns: list[tuple[np.ndarray, float]]) -> Fields:
     ms = 1000 * np.concatenate([samples_s for samples_s, _ in turns])
     ranked = dict(zip(("p50_ms", "p99_ms", "max_ms"), np.percentile(ms, (50, 99, 100)).tolist(), strict=True))
     return {"mode": mode, "ticks": len(ms), **ranked, "first_mb": turns[0][1], "last_mb": turns[-1][1]}

@@ -30,7 +30,7 @@ from tqdm import tqdm
 from vlachunk.bench.timer import interleave
 from vlachunk.control.executor import Executor
 from vlachunk.control.safety import Safety
-from vlachunk.files import Json
+from vlachunk.files import Fields
 from vlachunk.policies.loading import open_policy
 from vlachunk.tables import format_rows
 from vlachunk.types import ACTION, STATE
@@ -135,7 +135,9 @@ def save_waiting_policy(folder: Path, inference_s: float) -> None:
         pipeline.save_pretrained(folder)
 
 
-def benchmark_engines(seconds: float, seed: int, inference_ms: Sequence[int] = (50, 200, 500)) -> list[Json]:
+def benchmark_engines(
+    seconds: float, seed: int, inference_ms: Sequence[int] = (50, 200, 500)
+) -> list[Fields]:
     """Time each engine. LeRobot's run in `lerobot-rollout`'s own loop, with their default settings."""
     engines: dict[str, Callable[[str, float], StopwatchRobot]] = {
         "vlachunk": _run_executor,
@@ -154,7 +156,7 @@ def benchmark_engines(seconds: float, seed: int, inference_ms: Sequence[int] = (
     return rows
 
 
-def read_commands(commands: Sequence[tuple[float, float, float]]) -> Json:
+def read_commands(commands: Sequence[tuple[float, float, float]]) -> Fields:
     """Count from the first action on. A tick is starved if its period passes with no new action."""
     fresh = [next(same) for (_, row), same in groupby(commands, lambda command: command[1:]) if row >= 0]
     starved = sum(max(0, round((after[0] - before[0]) * _FPS) - 1) for before, after in pairwise(fresh))
@@ -167,7 +169,7 @@ def read_commands(commands: Sequence[tuple[float, float, float]]) -> Json:
     }
 
 
-def format_engines(rows: list[Json]) -> str:
+def format_engines(rows: list[Fields]) -> str:
     columns = {
         "inference (a simulated wait), engine": "{inference_ms} ms, {engine}",
         "starved ticks": "{starved_ticks}/{ticks}",

@@ -16,7 +16,7 @@ from vlachunk.bench.int8_cost import format_int8_cost, measure_int8_cost
 from vlachunk.bench.native import OBSERVATIONS, measure_actions
 from vlachunk.bench.stages import BenchMode, benchmark_stages, format_stage_rows
 from vlachunk.bench.timer import large_observations
-from vlachunk.files import Json
+from vlachunk.files import Fields
 from vlachunk.models.devices import resolve_dtype
 from vlachunk.policies.loading import LoadedPolicy
 from vlachunk.policies.native.checkpoint import load_checkpoint
@@ -24,8 +24,9 @@ from vlachunk.policies.native.config import PolicyConfig
 from vlachunk.policies.native.model import VlaModel
 from vlachunk.policies.native.policy import VlaPolicy
 from vlachunk.policies.options import Options
+from vlachunk.sim import DEFAULT_SCENE
 from vlachunk.sim.env import Simulation
-from vlachunk.sim.scenes import DEFAULT_SCENE, expand_for_one_robot, find_scene
+from vlachunk.sim.scenes import expand_for_one_robot, find_scene
 from vlachunk.spec import PolicySpec
 from vlachunk.training.dataset import Dataset
 from vlachunk.training.distill_tokens import dataset_requests, scene_requests
@@ -35,14 +36,14 @@ _MAX_FRAMES_APART = 4  # as the executor's requests are
 _BUDGET_S = 180  # for timing a slow policy, unless the number of observations is given
 
 
-def choose_measure(options: Namespace) -> tuple[Callable[[Namespace, torch.device], Iterator[Json]], bool]:
+def choose_measure(options: Namespace) -> tuple[Callable[[Namespace, torch.device], Iterator[Fields]], bool]:
     """Return how to time the policy, and whether it decodes tokens, which are timed on one thread."""
     policy = LoadedPolicy(options.policy, Options(trust_remote_code=options.trust_remote_code))
     measure = _MEASURES.get(policy.family.name, _measure_stages)
     return partial(measure, policy), measure in (_measure_native, _measure_tokens)
 
 
-def _measure_native(policy: LoadedPolicy, options: Namespace, device: torch.device) -> Iterator[Json]:
+def _measure_native(policy: LoadedPolicy, options: Namespace, device: torch.device) -> Iterator[Fields]:
     checkpoint = load_checkpoint(policy.folder)
     config = checkpoint.config
     count = options.observations or OBSERVATIONS
@@ -63,28 +64,24 @@ def _measure_native(policy: LoadedPolicy, options: Namespace, device: torch.devi
     yield results | {"action_error": error}
 
 
-def _measure_tokens(policy: LoadedPolicy, options: Namespace, device: torch.device) -> Iterator[Json]:
+def _measure_tokens(policy: LoadedPolicy, options: Namespace, device: torch.device) -> Iterator[Fields]:
     from vlachunk.bench.lerobot import benchmark_tokens, format_token_rows
 
     requests = requests_for(policy.spec, options, options.observations or OBSERVATIONS)
-    rows = benchmark_tokens(policy.folder, _loading(options, device), requests, options.seed)
+    rows = benchmark_tokens(policy.folder, loading_options(options, device), requests, options.seed)
     print(format_token_rows(rows), end="\n\n")
     yield {"token_policy": rows}
 
 
-def _measure_stages(policy: LoadedPolicy, options: Namespace, device: torch.device) -> Iterator[Json]:
-    from vlachunk.bench.lerobot import continuous_modes, flow_modes, int8_mode
+def _measure_stages(policy: LoadedPolicy, options: Namespace, device: torch.device) -> Iterator[Fields]:
+    from vlachunk.bench.lerobot import compare_modes, int8_mode
 
     requests = requests_for(policy.spec, options, large_observations(options, device))
-    compare = flow_modes if policy.family.name == "flow" else continuous_modes
-    compared = compare(policy.folder, _loading(options, device))
+    loading = loading_options(options, device)
+    compared = compare_modes(policy.folder, loading)
     budget_s = math.inf if options.observations else _BUDGET_S
     exact = next((mode for mode in compared.modes if mode.label.startswith("exact")), None)
-    int8 = (
-        int8_mode(policy.folder, _loading(options, device))
-        if exact and "int8" in policy.family.dtypes
-        else None
-    )
+    int8 = int8_mode(policy.folder, loading) if exact and "int8" in policy.family.dtypes else None
     modes = [*compared.modes, int8] if int8 else compared.modes
     rows = benchmark_stages(modes, requests, options.seed, device, policy.spec.replan_ticks, budget_s)
     print(f"\n{format_stage_rows(rows)}\n")
@@ -97,7 +94,7 @@ def _measure_stages(policy: LoadedPolicy, options: Namespace, device: torch.devi
         yield {"policy_cost": compared.profile(requests[0])}
 
 
-def _measure_exported(policy: LoadedPolicy, options: Namespace, device: torch.device) -> Iterator[Json]:
+def _measure_exported(policy: LoadedPolicy, options: Namespace, device: torch.device) -> Iterator[Fields]:
     requests = requests_for(policy.spec, options, large_observations(options, device))
     model = LoadedPolicy(policy.folder, Options(device=options.device)).load_model()
     modes = [BenchMode(f"exact, {model.backend_names}", model.session().predict, is_baseline=True)]
@@ -110,7 +107,7 @@ def _measure_exported(policy: LoadedPolicy, options: Namespace, device: torch.de
 _MEASURES = {"native": _measure_native, "tokens": _measure_tokens, "exported": _measure_exported}
 
 
-def _loading(options: Namespace, device: torch.device) -> Options:
+def loading_options(options: Namespace, device: torch.device) -> Options:
     return Options(device=str(device), dtype=options.dtype, trust_remote_code=options.trust_remote_code)
 
 
@@ -145,7 +142,7 @@ def from_dataset(dataset: Dataset, count: int) -> list[Query]:
     return list(dataset_requests(dataset, frames))
 
 
-def action_error(dataset: Dataset, config: PolicyConfig, actions: np.ndarray) -> Json:
+def action_error(dataset: Dataset, config: PolicyConfig, actions: np.ndarray) -> Fields:
     """Return the mean absolute errors of actions [n, steps, joints], in the dataset's units."""
     numbers = [dataset.numbers(range(frame, frame + 1)) for frame in _frames(dataset, len(actions))]
     wanted = np.concatenate([values.chunks for values in numbers])

@@ -5,7 +5,7 @@ from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 from importlib.util import find_spec
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
@@ -18,6 +18,7 @@ from vlachunk.bench.random_flow import ACTION_SIZE, CHUNK_ROWS, SIZES, STEPS, VO
 from vlachunk.bench.stages import (
     BenchMode,
     Predict,
+    StageRow,
     TimedStages,
     benchmark_stages,
     engine_stages,
@@ -26,7 +27,7 @@ from vlachunk.bench.stages import (
 )
 from vlachunk.bench.timer import median_ms
 from vlachunk.control.draft import resize_views, run_draft
-from vlachunk.files import Json
+from vlachunk.files import Fields
 from vlachunk.models.devices import free_memory_bytes, has_fast_bfloat16, release_memory, synchronize
 from vlachunk.models.kernels.backend import Backend, backend_names
 from vlachunk.models.kernels.choice import choose_backend
@@ -39,7 +40,10 @@ from vlachunk.policies.schedules import EulerSchedule
 from vlachunk.policies.stages import StageRunner
 from vlachunk.spec import REPLAN_TICKS
 from vlachunk.speculation.acceptance import DEFAULT_REFRESH
-from vlachunk.types import ACTION, IMAGE_PREFIX, STATE, Chunk, Observation, Query
+from vlachunk.types import ACTION, IMAGE_PREFIX, STATE, Chunk, Query, SceneObservation
+
+if TYPE_CHECKING:
+    from lerobot.policies import PreTrainedPolicy
 
 CAMERAS = {f"{IMAGE_PREFIX}{name}": (480, 640, 3) for name in ("front", "wrist")}
 _WEIGHTS = {"smolvla": 0.5e9, "pi05": 4.2e9}  # as LeRobot builds them
@@ -59,13 +63,13 @@ _HIDDEN = 256
 _LEVELS = (0.3, 0.5)  # the most that `distill` chooses
 _MIN_CALLS = 3
 
-type MakeRequest = Callable[[Observation, str], FlowRequest]
-type RunDraft = Callable[[Observation, str], np.ndarray]
+type MakeRequest = Callable[[SceneObservation, str], FlowRequest]
+type RunDraft = Callable[[SceneObservation, str], np.ndarray]
 
 
 def measure_flow_cost(
     name: str, device: torch.device, dtype: torch.dtype | None, count: int, seed: int
-) -> tuple[list[Json], Json]:
+) -> tuple[list[StageRow], Fields]:
     """Return a row for each mode, and a cost profile. With no `dtype`, the weights are bfloat16.
 
     The baseline is LeRobot's code, or where that is not installed, our engine without graphs. A row has a
@@ -109,11 +113,11 @@ def _attention_variants(device: torch.device, has_baseline: bool) -> dict[str, S
     return {**eager, **preferring, ", graphs": None}
 
 
-def find_fault(row: Json, runner: StageRunner, backends: Sequence[Backend]) -> str | None:
+def find_fault(row: StageRow, runner: StageRunner, backends: Sequence[Backend]) -> str | None:
     if runner.graphs and runner.graphs.failed:
         return "a graph was not captured"
     is_exact = runner.device.type == "cpu" and all(backend.precision == "float32" for backend in backends)
-    apart = row["largest_difference"] / row["largest_action"]
+    apart = (row["largest_difference"] or 0.0) / row["largest_action"]
     if not apart <= (_FLOAT32_TOLERANCE if is_exact else _ROUNDED_TOLERANCE):
         return f"its actions are off by {apart:.2g} of the largest"
     return None
@@ -129,7 +133,9 @@ def _engine_alone(name: str, device: torch.device, dtype: torch.dtype | None) ->
     return [], RandomFlow(SIZES[name], device, choose_backend(device, torch.bfloat16, dtype)).network(), rows
 
 
-def _prepare(words: Tensor, rows: Callable[[], NoisyRows], observation: Observation, _: str) -> FlowRequest:
+def _prepare(
+    words: Tensor, rows: Callable[[], NoisyRows], observation: SceneObservation, _: str
+) -> FlowRequest:
     frames = (torch.from_numpy(pixels).permute(2, 0, 1)[None] for pixels in observation["pixels"].values())
     cameras = [Camera(frame, torch.tensor([True])) for frame in frames]
     state = torch.from_numpy(observation["agent_pos"])[None]
@@ -140,7 +146,7 @@ def _predict(
     engine: FlowEngine,
     prepare: MakeRequest,
     attention: SDPBackend | None,
-    observation: Observation,
+    observation: SceneObservation,
     task: str,
 ) -> Chunk:
     with nullcontext() if attention is None else sdpa_kernel([attention, SDPBackend.MATH], set_priority=True):
@@ -175,7 +181,7 @@ def _beside_lerobot(
     prompt = {OBS_LANGUAGE_TOKENS: padded, OBS_LANGUAGE_ATTENTION_MASK: is_word}
 
     @torch.inference_mode()
-    def lerobot_method(observation: Observation, task: str) -> Chunk:
+    def lerobot_method(observation: SceneObservation, task: str) -> Chunk:
         frame = observation["pixels"] | {STATE: observation["agent_pos"]}
         batch = prepare_observation_for_inference(frame, device, task)
         actions = policy.predict_action_chunk(
@@ -189,7 +195,7 @@ def _beside_lerobot(
     return [baseline], network, partial(adapter.rows, 1)
 
 
-def _random_policy(name: str, device: torch.device, dtype: torch.dtype) -> Any:
+def _random_policy(name: str, device: torch.device, dtype: torch.dtype) -> "PreTrainedPolicy":
     from lerobot.configs import FeatureType, PolicyFeature
     from lerobot.policies import get_policy_class, make_policy_config
     from transformers.initialization import no_init_weights
@@ -216,7 +222,7 @@ def _random_policy(name: str, device: torch.device, dtype: torch.dtype) -> Any:
 def relaxed_mode(predict: Predict, stages: TimedStages, refresh: int) -> BenchMode:
     """Return a mode whose calls make one audited request, and the drafted ones that its verdict allows."""
 
-    def until_the_next_audit(observation: Observation, task: str) -> Chunk:
+    def until_the_next_audit(observation: SceneObservation, task: str) -> Chunk:
         chunks = [predict(observation, task)]
         if chunks[-1].verdict == "passed":
             chunks += [predict(observation, task) for _ in range(refresh)]
@@ -230,7 +236,7 @@ def untrained_draft(engine: FlowEngine, cameras: int, rows: int, joints: int) ->
     words = np.zeros(engine.network.backbone.embeddings.shape[1], np.float32)
     weights = FlowDraftNetwork(DraftSize(cameras, joints, len(words), rows, joints, _HIDDEN)).arrays()
 
-    def guess(observation: Observation, task: str) -> np.ndarray:
+    def guess(observation: SceneObservation, task: str) -> np.ndarray:
         views = resize_views(list(observation["pixels"].values()))
         return run_draft(weights, views, observation["agent_pos"], words)
 
@@ -242,7 +248,7 @@ def untrained_draft(engine: FlowEngine, cameras: int, rows: int, joints: int) ->
 def best_case_mode(guess: RunDraft, auditor: Auditor, engine: FlowEngine, prepare: MakeRequest) -> BenchMode:
     """Return a mode in which every audit passes, for an untrained draft whose verdicts mean nothing."""
 
-    def audit_and_drive(observation: Observation, task: str) -> Chunk:
+    def audit_and_drive(observation: SceneObservation, task: str) -> Chunk:
         def audit(context: PrefixCache) -> bool:
             auditor.residuals(context, guess(observation, task))
             return False
@@ -257,7 +263,7 @@ def best_case_mode(guess: RunDraft, auditor: Auditor, engine: FlowEngine, prepar
 
 def measure_profile(
     name: str, guess: RunDraft, engine: FlowEngine, prepare: MakeRequest, query: Query
-) -> Json:
+) -> Fields:
     """Return each stage's median ms. Encoding and the prefill are for one camera."""
     with engine.running():
         images, prompt, rows = engine.inputs(prepare(*query))
@@ -272,7 +278,7 @@ def measure_profile(
             function(*arguments)
             synchronize(engine.device)
 
-    parts: dict[Any, Callable[[], object]] = {
+    parts: dict[object, Callable[[], object]] = {
         "encode_ms": partial(timed, engine.encode, images),
         "prefill_ms": partial(timed, engine.prefill, tokens, prompt),
         "draft_ms": partial(guess, *query),

@@ -10,10 +10,10 @@ import numpy as np
 from safetensors.torch import load_file
 
 from vlachunk.errors import InputError
-from vlachunk.files import Json, bundled
+from vlachunk.files import Fields, bundled
 from vlachunk.policies.native.model import Checkpoint, CheckpointDraft
 from vlachunk.policies.native.tokenizer import JointLayout
-from vlachunk.sim.scenes import DEFAULT_POLICY
+from vlachunk.sim import DEFAULT_POLICY
 from vlachunk.spec import Shape
 from vlachunk.types import Query
 
@@ -45,7 +45,7 @@ def bundled_checkpoint() -> Checkpoint:
     folder = bundled("policies", DEFAULT_POLICY)
     paths = folder / "config.json", folder / "draft" / "config.json"
     settings, draft = (json.loads(path.read_bytes())["settings"] for path in paths)
-    later_settings: Json = {"difference_joints": (), "image_size": None, "backbone": None}
+    later_settings: Fields = {"difference_joints": (), "image_size": None, "backbone": None}
     settings["architecture"] = SimpleNamespace(**later_settings | settings["architecture"])
     settings["cameras"] = {name: tuple(shape) for name, shape in settings["cameras"].items()}
     config: Any = _Unchecked(**{"state_names": None, "backbone": None} | settings)

@@ -6,11 +6,11 @@ import numpy as np
 import torch
 
 from vlachunk.bench.stages import Predict
-from vlachunk.files import Json
-from vlachunk.observations import as_bytes, find_environment, numbered_joints, read_inputs
+from vlachunk.files import Fields
+from vlachunk.observations import as_bytes, numbered_joints, read_inputs, scene_observation
 from vlachunk.spec import PolicySpec, joint_name
-from vlachunk.tables import format_table
-from vlachunk.types import Observation, Query
+from vlachunk.tables import format_rows
+from vlachunk.types import Query, SceneObservation
 
 _MAX_REQUESTS = 8
 
@@ -22,11 +22,11 @@ def with_camera_noise(image: np.ndarray, rng: np.random.Generator) -> np.ndarray
 
 def measure_int8_cost(
     exact: Predict, int8: Predict, spec: PolicySpec, requests: Sequence[Query], seed: int
-) -> list[Json]:
+) -> list[Fields]:
     """Return, for each joint, the root mean square change in its actions, in its own units."""
     rng = np.random.default_rng(seed)
 
-    def actions(predict: Predict, observation: Observation, task: str) -> np.ndarray:
+    def actions(predict: Predict, observation: SceneObservation, task: str) -> np.ndarray:
         torch.manual_seed(seed)
         return predict(observation, task).actions
 
@@ -35,8 +35,10 @@ def measure_int8_cost(
     for observation, task in requests[:_MAX_REQUESTS]:
         images, state = read_inputs(observation, spec)
         pixels = {name: as_bytes(image) for name, image in images.items()}
-        clean = {"pixels": pixels, "agent_pos": state} | find_environment(observation)
-        noisy = clean | {"pixels": {name: with_camera_noise(image, rng) for name, image in pixels.items()}}
+        clean = scene_observation(pixels, state, observation)
+        noisy: SceneObservation = clean | {
+            "pixels": {name: with_camera_noise(image, rng) for name, image in pixels.items()}
+        }
         expected = actions(exact, clean, task)
         by_int8.append(actions(int8, clean, task) - expected)
         by_noise.append(actions(exact, noisy, task) - expected)
@@ -48,11 +50,14 @@ def measure_int8_cost(
     ]
 
 
-def format_int8_cost(rows: Sequence[Json]) -> str:
-    header = ["change in the actions", "from int8 (lossy)", "from one grey level of camera noise"]
-    cells = [[row["joint"], f"{row['int8']:.2g}", f"{row['camera_noise']:.2g}"] for row in rows]
+def format_int8_cost(rows: Sequence[Fields]) -> str:
+    columns = {
+        "change in the actions": "{joint}",
+        "from int8 (lossy)": "{int8:.2g}",
+        "from one grey level of camera noise": "{camera_noise:.2g}",
+    }
     return (
-        f"{format_table(header, cells)}\n"
+        f"{format_rows(rows, columns)}\n"
         "Each is a root mean square, in the joint's own units. Only real frames, from --dataset, show what "
         "a robot would see."
     )

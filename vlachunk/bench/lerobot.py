@@ -13,12 +13,12 @@ from vlachunk.bench.flow import measure_profile, relaxed_mode
 from vlachunk.bench.stages import BenchMode, Predict, engine_stages, lerobot_stages, with_tf32
 from vlachunk.bench.timer import median_ms, time_calls
 from vlachunk.errors import ChunkError
-from vlachunk.files import Json
+from vlachunk.files import Fields
 from vlachunk.models.devices import free_memory_bytes, has_fast_bfloat16
 from vlachunk.models.kernels.choice import describe_why_no_int8
 from vlachunk.policies.flow.engine import FlowRequest
 from vlachunk.policies.folders import DRAFT_FOLDER
-from vlachunk.policies.lerobot.flow import ExactFlow
+from vlachunk.policies.lerobot.flow import ExactFlow, FlowAdapter
 from vlachunk.policies.lerobot.model import LeRobotModel, LeRobotSession
 from vlachunk.policies.lerobot.tokens import LeRobotTokens, TokenModel
 from vlachunk.policies.loading import LoadedPolicy
@@ -26,8 +26,8 @@ from vlachunk.policies.options import Options
 from vlachunk.policies.relaxed import RelaxedModel
 from vlachunk.policies.tokens.drafts import load_token_draft
 from vlachunk.policies.tokens.writers import TokenPolicy
-from vlachunk.tables import format_number, format_table
-from vlachunk.types import Chunk, Observation, Query
+from vlachunk.tables import format_rows
+from vlachunk.types import Chunk, Query, SceneObservation
 
 _MIN_CALLS = 20
 _WINDOWS = (1, 2, 4, 8)  # of steps in one pass
@@ -41,7 +41,7 @@ _LABELS = {
 
 class Comparison(NamedTuple):
     modes: list[BenchMode]
-    profile: Callable[[Query], Json] | None = None  # measures the cost of each stage
+    profile: Callable[[Query], Fields] | None = None  # measures the cost of each stage
 
 
 def int8_mode(folder: Path, options: Options) -> BenchMode | None:
@@ -56,21 +56,54 @@ def int8_mode(folder: Path, options: Options) -> BenchMode | None:
     )
 
 
-def continuous_modes(folder: Path, options: Options) -> Comparison:
+def compare_modes(folder: Path, options: Options) -> Comparison:
     """Compare LeRobot's code with our faster path and with the draft, where the policy has them."""
     exact, relaxed = _load_with_draft(folder, options)
-    device = torch.device(options.device or "cpu")
-    plain = _load(folder, replace(options, decoding="plain", dtype=None)) if exact.backend_names else exact
-    modes = [BenchMode("LeRobot", with_tf32(plain.session().predict, device), is_baseline=True)]
+    stages = engine_stages(exact.engine) if isinstance(exact, ExactFlow) else {}
+    modes = _baselines(folder, options, exact)
+    session = LeRobotSession(exact)
     if exact.backend_names:
-        modes.append(BenchMode(f"exact, {exact.backend_names}", LeRobotSession(exact).predict))
+        modes.append(BenchMode(f"exact, {exact.backend_names}", session.predict, stages))
+    if isinstance(exact, ExactFlow) and exact.engine.streams:
+        first = BenchMode("exact, to its first rows", lambda *query: next(session.stream(*query)), stages)
+        modes.append(first)
     if relaxed is None:
         return Comparison(modes)
-    modes.append(relaxed_mode(relaxed.session().predict, {}, relaxed.drafted.refresh))
-    return Comparison(modes, partial(_staged_profile, relaxed))
+    stages = {**stages, "audit": (relaxed.drafted.auditor, "residuals")} if stages else {}
+    modes.append(relaxed_mode(relaxed.session().predict, stages, relaxed.drafted.refresh))
+    if not isinstance(exact, ExactFlow):
+        return Comparison(modes, partial(_staged_profile, relaxed))
+
+    def prepare(observation: SceneObservation, task: str) -> FlowRequest:
+        return exact.adapter.request(exact.batch(observation, task))
+
+    def guess(observation: SceneObservation, task: str) -> np.ndarray:
+        return relaxed.drafted.guess(exact.batch(observation, task))
+
+    return Comparison(modes, partial(measure_profile, "policy", guess, exact.engine, prepare))
 
 
-def _staged_profile(relaxed: RelaxedModel, query: Query) -> Json:
+def _baselines(folder: Path, options: Options, exact: LeRobotModel) -> list[BenchMode]:
+    """Return LeRobot's own code. A flow policy runs it in each precision that could be its fastest."""
+    device = torch.device(options.device or "cpu")
+    plain = replace(options, decoding="plain")
+    if not isinstance(getattr(exact, "adapter", None), FlowAdapter):
+        model = _load(folder, replace(plain, dtype=None)) if exact.backend_names else exact
+        return [BenchMode("LeRobot", with_tf32(model.session().predict, device), is_baseline=True)]
+    models = [_load(folder, plain)] if has_fast_bfloat16(device) else []
+    if not models:
+        print("This device is slow in bfloat16, so LeRobot is timed in float32.")
+    if not models or (_precision(models[0]) != "float32" and _fits_in_float32(models[0], device)):
+        models.insert(0, _load(folder, replace(plain, dtype="float32")))
+    modes = []
+    for model in models:
+        predict = with_tf32(model.session().predict, device)
+        label = f"LeRobot, {_precision(model)}"
+        modes.append(BenchMode(label, predict, lerobot_stages(model.policy), is_baseline=True))
+    return modes
+
+
+def _staged_profile(relaxed: RelaxedModel, query: Query) -> Fields:
     """Return median times in ms, interleaved. Encoding is all before the first step, processors included."""
     model = relaxed.exact
     assert isinstance(model, LeRobotModel)
@@ -92,57 +125,17 @@ def _staged_profile(relaxed: RelaxedModel, query: Query) -> Json:
     for window in windows:
         parts[window] = partial(denoise, window)
     ms = median_ms(parts, _MIN_CALLS)
-    if not windows:  # all of its work counts as its one pass
-        return {
-            "decoder": "policy",
-            "tokens": [1],
-            "ms": [ms["encode"]],
-            "encode_ms": 0.0,
-            "draft_ms": ms["draft"],
-        }
-    by_rows = {1: ms[1]} | {window * layout.rows: ms[window] for window in windows}
+    if windows:
+        by_rows = {1: ms[1]} | {window * layout.rows: ms[window] for window in windows}
+    else:  # all of its work counts as its one pass
+        by_rows = {1: ms["encode"]}
     passes = {"tokens": list(by_rows), "ms": list(by_rows.values())}
-    return {"decoder": "policy", **passes, "encode_ms": ms["encode"], "draft_ms": ms["draft"]}
-
-
-def flow_modes(folder: Path, options: Options) -> Comparison:
-    """Compare LeRobot's code, in each precision that could be its fastest, with our engine."""
-    exact, relaxed = _load_with_draft(folder, options)
-    device = torch.device(options.device or "cpu")
-    plain = replace(options, decoding="plain")
-    baselines = []
-    if has_fast_bfloat16(device):
-        baselines.append(_load(folder, plain))
-    else:
-        print("This device is slow in bfloat16, so LeRobot is timed in float32.")
-    if not baselines or (_precision(baselines[0]) != "float32" and _fits_in_float32(baselines[0], device)):
-        baselines.insert(0, _load(folder, replace(plain, dtype="float32")))
-    modes = []
-    for baseline in baselines:
-        predict = with_tf32(baseline.session().predict, device)
-        label = f"LeRobot, {_precision(baseline)}"
-        modes.append(BenchMode(label, predict, lerobot_stages(baseline.policy), is_baseline=True))
-    if isinstance(exact, ExactFlow):
-        session = LeRobotSession(exact)
-        stages = engine_stages(exact.engine)
-        modes.append(BenchMode(f"exact, {exact.backend_names}", session.predict, stages))
-        if exact.engine.streams:
-            first = BenchMode("exact, to its first rows", lambda *asked: next(session.stream(*asked)), stages)
-            modes.append(first)
-    if relaxed is None or not isinstance(exact, ExactFlow):
-        return Comparison(modes)
-
-    drafted = relaxed.drafted
-
-    def prepare(observation: Observation, task: str) -> FlowRequest:
-        return exact.adapter.request(exact.batch(observation, task))
-
-    def guess(observation: Observation, task: str) -> np.ndarray:
-        return drafted.guess(exact.batch(observation, task))
-
-    stages = {**stages, "audit": (drafted.auditor, "residuals")}
-    modes.append(relaxed_mode(relaxed.session().predict, stages, drafted.refresh))
-    return Comparison(modes, partial(measure_profile, "policy", guess, exact.engine, prepare))
+    return {
+        "decoder": "policy",
+        **passes,
+        "encode_ms": ms["encode"] if windows else 0.0,
+        "draft_ms": ms["draft"],
+    }
 
 
 def _load(folder: Path, options: Options) -> LeRobotModel:
@@ -171,7 +164,7 @@ def _precision(model: LeRobotModel) -> str:
     return "bfloat16" if is_narrow else "float32"
 
 
-def benchmark_tokens(folder: Path, options: Options, requests: Sequence[Query], seed: int) -> list[Json]:
+def benchmark_tokens(folder: Path, options: Options, requests: Sequence[Query], seed: int) -> list[Fields]:
     """Return a row for each mode. Times are end to end, and include the chunks that did not decode."""
     loaded = _load(folder, options)
     assert isinstance(loaded, TokenModel)
@@ -204,16 +197,19 @@ def benchmark_tokens(folder: Path, options: Options, requests: Sequence[Query], 
     ]
 
 
-def format_token_rows(rows: list[Json]) -> str:
-    cells = []
-    for row in rows:
-        times = f"{row['ms_per_chunk']:.1f}", f"{row['speed_up']:.2f}x"
-        counts = f"{row['decoded']}/{row['chunks']}", f"{row['same_as_lerobot']}/{row['decoded']}"
-        cells.append([_LABELS[row["mode"]], *times, format_number(row["passes_per_chunk"], 2), *counts])
-    return format_table(["mode", "ms/chunk", "speed-up", "passes", "decoded", "same as LeRobot"], cells)
+def format_token_rows(rows: list[Fields]) -> str:
+    columns = {
+        "mode": "{label}",
+        "ms/chunk": "{ms_per_chunk:.1f}",
+        "speed-up": "{speed_up:.2f}x",
+        "passes": "{passes_per_chunk:.2f}",
+        "decoded": "{decoded}/{chunks}",
+        "same as LeRobot": "{same_as_lerobot}/{decoded}",
+    }
+    return format_rows([row | {"label": _LABELS[str(row["mode"])]} for row in rows], columns)
 
 
-def _predict_or_partial_chunk(predict: Predict, observation: Observation, task: str) -> Chunk:
+def _predict_or_partial_chunk(predict: Predict, observation: SceneObservation, task: str) -> Chunk:
     try:
         return predict(observation, task)
     except ChunkError as error:

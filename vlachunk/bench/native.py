@@ -11,13 +11,13 @@ import torch
 
 from vlachunk.bench.inputs import bundled_checkpoint, recorded_requests
 from vlachunk.bench.timer import median_ms, time_calls
-from vlachunk.files import Json
+from vlachunk.files import Fields, Json
 from vlachunk.models.devices import resolve_dtype, synchronize
 from vlachunk.policies.native.model import Checkpoint, Embedded, Encoded, VlaModel, read_observation
 from vlachunk.policies.native.policy import VlaPolicy
 from vlachunk.speculation.depth import time_pass_s
 from vlachunk.tables import format_rows
-from vlachunk.types import LOSSY_DECODINGS, Chunk, Observation, Query
+from vlachunk.types import LOSSY_DECODINGS, Chunk, Query, SceneObservation
 
 _LABELS = {
     "plain": "plain",
@@ -33,7 +33,7 @@ _SECONDS = 0.5
 OBSERVATIONS = 200
 
 
-def measure_bundled(options: Namespace, device: torch.device) -> Iterator[Json]:
+def measure_bundled(options: Namespace, device: torch.device) -> Iterator[Fields]:
     """Time the bundled policy on recorded frames, for a machine that cannot run the scene."""
     checkpoint = bundled_checkpoint()
     model = VlaModel(checkpoint, device, resolve_dtype(options.dtype or "float32"), options.fixed_shapes)
@@ -47,13 +47,13 @@ def measure_actions(
     model: VlaModel,
     requests: Sequence[Query],
     options: Namespace,
-) -> tuple[Json, np.ndarray]:
+) -> tuple[Fields, np.ndarray]:
     """Print the table. Return its part of bench.json, and the actions [requests, steps, joints]."""
     unfixed = None
     if options.fixed_shapes:
         unfixed = VlaModel(checkpoint, device, resolve_dtype(options.dtype or "float32"), fixed_shapes=False)
     rows, actions = benchmark_actions(model, requests, options.seed, options.tolerance, unfixed)
-    results = {"actions": rows, "policy_cost": measure_policy_cost(model)}
+    results: Fields = {"actions": rows, "policy_cost": measure_policy_cost(model)}
     print(format_action_rows(rows), end="\n\n")
     return results, actions
 
@@ -64,7 +64,7 @@ def benchmark_actions(
     seed: int,
     tolerance: int | None = None,
     unfixed: VlaModel | None = None,
-) -> tuple[list[Json], np.ndarray]:
+) -> tuple[list[Fields], np.ndarray]:
     """Return a row for each mode, and plain decoding's actions. `unfixed` checks fixed shapes.
 
     Times cover the checks, encoding, draft and every pass of a whole chunk. Decoding is all but encoding.
@@ -126,7 +126,7 @@ class _TimedEncoding:
     def __getattr__(self, name: str) -> Any:
         return getattr(self._model, name)
 
-    def embed(self, *inputs: Any) -> Embedded:
+    def embed(self, *inputs: object) -> Embedded:
         self._started_s = time.perf_counter()
         return self._model.embed(*inputs)
 
@@ -138,8 +138,8 @@ class _TimedEncoding:
 
 
 def first_difference(
-    model: VlaModel, observation: Observation, task: str, plain: Chunk, other: Chunk
-) -> Json:
+    model: VlaModel, observation: SceneObservation, task: str, plain: Chunk, other: Chunk
+) -> Fields:
     """Return where two chunks first differ, and the gap between the target's logits for those tokens."""
     position = int(np.flatnonzero(np.array(plain.tokens) != other.tokens)[0])
     encoded = model.encode(*read_observation(observation, model.config), task)
@@ -188,7 +188,7 @@ def _policies(model: VlaModel, rng: np.random.Generator, tolerance: int | None) 
 
 
 @torch.inference_mode()
-def measure_policy_cost(model: VlaModel) -> Json:
+def measure_policy_cost(model: VlaModel) -> Fields:
     """Return each stage's median ms until its result is on the host. Encoding includes the context."""
     config = model.config
     images = {name: np.full(shape, 128, np.uint8) for name, shape in config.cameras.items()}
@@ -209,5 +209,5 @@ def measure_policy_cost(model: VlaModel) -> Json:
         passes = {count: partial(time_pass_s, target, count) for count in counts}
         ms = median_ms(passes, _MIN_CALLS, _SECONDS)
     # Apart from the passes, since encoding borrows the target that they hold.
-    costs = {"decoder": "policy", "tokens": counts, "ms": list(ms.values())}
+    costs: Fields = {"decoder": "policy", "tokens": counts, "ms": list(ms.values())}
     return costs | median_ms(parts, _MIN_CALLS, _SECONDS)

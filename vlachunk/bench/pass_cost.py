@@ -16,7 +16,7 @@ from vlachunk.files import Json
 from vlachunk.models.devices import free_memory_bytes, logits_agree, synchronize
 from vlachunk.models.llama import Llama, LlamaShape
 from vlachunk.models.target import FixedShapeTarget, LlamaTarget
-from vlachunk.sim.scenes import DEFAULT_POLICY
+from vlachunk.sim import DEFAULT_POLICY
 from vlachunk.speculation.depth import time_pass_s
 from vlachunk.tables import format_table
 

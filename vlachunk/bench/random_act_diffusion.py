@@ -12,8 +12,7 @@ from torch import Tensor
 
 from vlachunk.bench.flow import CAMERAS, find_fault
 from vlachunk.bench.inputs import random_requests
-from vlachunk.bench.stages import BenchMode, benchmark_stages
-from vlachunk.files import Json
+from vlachunk.bench.stages import BenchMode, StageRow, benchmark_stages
 from vlachunk.models.devices import release_memory
 from vlachunk.models.kernels.backend import (
     Backend,
@@ -32,7 +31,7 @@ from vlachunk.policies.diffusion.sampler import DiffusionSampler
 from vlachunk.policies.layout import ChunkLayout
 from vlachunk.policies.schedules import DiffusionSchedule
 from vlachunk.policies.stages import StageRunner, draw_noise, on_host
-from vlachunk.types import STATE, Chunk, Observation
+from vlachunk.types import STATE, Chunk, SceneObservation
 
 _JOINTS = 6
 _PIXELS = 480 * 640
@@ -53,7 +52,7 @@ type Predict = Callable[[dict[str, Tensor]], Tensor]
 
 def measure_random_policy(
     name: str, device: torch.device, dtype: torch.dtype | None, count: int, seed: int
-) -> list[Json]:
+) -> list[StageRow]:
     """Return a row for each way to run "act" or "diffusion". The baseline is torch's operators in float32.
 
     A row has a `fault` if its actions are not the baseline's, or its graphs were not captured.
@@ -80,7 +79,9 @@ def measure_random_policy(
     return rows
 
 
-def _predict(predict: Predict, device: torch.device, history: int, observation: Observation, _: str) -> Chunk:
+def _predict(
+    predict: Predict, device: torch.device, history: int, observation: SceneObservation, _: str
+) -> Chunk:
     inputs = {STATE: torch.from_numpy(observation["agent_pos"]).expand(history, -1).flatten()[None]}
     for key, frame in observation["pixels"].items():
         inputs[key] = (torch.from_numpy(frame).to(device) / 255).expand(history, -1, -1, -1).movedim(3, 1)

@@ -13,15 +13,15 @@ from vlachunk.bench import FULL_SIZE_POLICIES
 from vlachunk.bench.pass_cost import DECODERS, TooLargeError, format_pass_costs, measure_pass_cost
 from vlachunk.bench.timer import begin_results, large_observations
 from vlachunk.errors import InputError, VlachunkError, require_choice
-from vlachunk.files import Json, make_folder, write_json
+from vlachunk.files import Fields, Json, make_folder, write_json
 from vlachunk.models.devices import resolve_device_and_dtype, resolve_dtype
-from vlachunk.sim.scenes import DEFAULT_POLICY
+from vlachunk.sim import DEFAULT_POLICY
 
 _SETTINGS = ("policy", "env", "dataset", "tolerance", "dtype", "fixed_shapes", "seed")
 NEEDS = ("numpy", "safetensors", "tqdm")  # which come with transformers
 _SCENES_NEED = ("gymnasium", "mujoco", "pydantic")
 
-type Measure = Callable[[Namespace, torch.device], Iterator[Json]]
+type Measure = Callable[[Namespace, torch.device], Iterator[Fields]]
 """Prints its table, and yields its part of bench.json as that grows."""
 
 
@@ -75,7 +75,7 @@ def _plan(options: Namespace, device: torch.device) -> tuple[list[Measure], bool
     return [measure, _measure_pass_costs, *([_measure_flow_costs] if device.type == "cuda" else [])], True
 
 
-def _measure_engines(options: Namespace, device: torch.device) -> Iterator[Json]:
+def _measure_engines(options: Namespace, device: torch.device) -> Iterator[Fields]:
     from vlachunk.bench.engines import benchmark_engines, format_engines
 
     engines = benchmark_engines(options.engines, options.seed)
@@ -83,7 +83,7 @@ def _measure_engines(options: Namespace, device: torch.device) -> Iterator[Json]
     yield {"engines": engines}
 
 
-def _measure_control(options: Namespace, device: torch.device) -> Iterator[Json]:
+def _measure_control(options: Namespace, device: torch.device) -> Iterator[Fields]:
     from vlachunk.bench.control import benchmark_control, format_control
 
     rows = benchmark_control(options.control, options.seed)
@@ -91,7 +91,7 @@ def _measure_control(options: Namespace, device: torch.device) -> Iterator[Json]
     yield {"control": rows}
 
 
-def _measure_pass_costs(options: Namespace, device: torch.device) -> Iterator[Json]:
+def _measure_pass_costs(options: Namespace, device: torch.device) -> Iterator[Fields]:
     on_cuda = device.type == "cuda"
     costs = []
     dtype = resolve_dtype(options.dtype or ("bfloat16" if on_cuda else "float32"))
@@ -107,7 +107,7 @@ def _measure_pass_costs(options: Namespace, device: torch.device) -> Iterator[Js
     print(format_pass_costs(costs), end="\n\n")
 
 
-def _measure_flow_costs(options: Namespace, device: torch.device) -> Iterator[Json]:
+def _measure_flow_costs(options: Namespace, device: torch.device) -> Iterator[Fields]:
     from vlachunk.bench.flow import measure_flow_cost
     from vlachunk.bench.random_act_diffusion import measure_random_policy
     from vlachunk.bench.random_flow import SIZES
@@ -116,7 +116,7 @@ def _measure_flow_costs(options: Namespace, device: torch.device) -> Iterator[Js
     dtype = resolve_dtype(options.dtype) if options.dtype else None
     costs = {}
     count = large_observations(options, device)
-    profiles: list[Json] = []
+    profiles: list[Fields] = []
     for name in options.flow or FULL_SIZE_POLICIES:
         try:
             if name in SIZES:

@@ -26,7 +26,7 @@ import numpy as np
 import torch
 from tqdm import tqdm
 
-from vlachunk.bench.families import requests_for
+from vlachunk.bench.families import loading_options, requests_for
 from vlachunk.bench.inputs import recorded_requests
 from vlachunk.bench.timer import interleave
 from vlachunk.control.controller import Controller
@@ -34,20 +34,19 @@ from vlachunk.control.messages import Request, Session
 from vlachunk.control.runners import BasePolicy
 from vlachunk.control.safety import Safety
 from vlachunk.errors import PolicyError, logger
-from vlachunk.evaluation.charts import COLORS, drawing, write_text
-from vlachunk.files import Json
+from vlachunk.evaluation.charts import COLORS, drawing
+from vlachunk.files import Fields, Json, write_text
 from vlachunk.policies.engine import OneAtATime
 from vlachunk.policies.loading import LoadedPolicy
-from vlachunk.policies.options import Options
 from vlachunk.remote.codec import ServerInfo
 from vlachunk.remote.connection import KEY_FILE_VARIABLE, KEY_VARIABLE
 from vlachunk.remote.policy import RemotePolicy
 from vlachunk.remote.process import await_exit
 from vlachunk.serving.scheduler import ServedModel
 from vlachunk.serving.server import Server, ServerSettings
-from vlachunk.sim.scenes import DEFAULT_POLICY, DEFAULT_SCENE
+from vlachunk.sim import DEFAULT_POLICY, DEFAULT_SCENE
 from vlachunk.spec import DEFAULT_RATE_HZ, REPLAN_TICKS, PolicySpec
-from vlachunk.tables import format_number, format_rows, format_table
+from vlachunk.tables import format_rows
 from vlachunk.types import Chunk, Query
 
 ROBOTS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32)
@@ -72,19 +71,28 @@ _UNLIMITED_SAFETY = Safety(
 _SPEC = PolicySpec(6, 6, cameras={"front": (480, 640, 3), "wrist": (480, 640, 3)}, chunk_steps=50)
 _CLIENTS = {"ours": "", "openpi's protocol": "?keys=lerobot", "ours, JPEG 90 (lossy)": "?jpeg=90"}
 _WARM_UPS = 10
+_COLUMNS = {
+    "server": "{server}",
+    "robots": "{robots}",
+    "chunks/s": "{chunks_per_s:.1f}",
+    "x exact, one at a time": "{against_one_at_a_time:.2f}",
+    "x no server": "{against_no_server:.2f}",
+    "first action ms": "{first_action_ms:.0f}",
+    "starved %": "{starved_percent:.2f}",
+    "depth": "{depth:.1f}",
+}
 _PANELS = {
-    "chunks_per_s": "chunks a second, asking flat out",
+    "chunks_per_s": "chunks a second, at full load",
     "first_action_ms": "median ms to the first action",
     "starved_percent": "starved ticks, %",
     "depth": "tokens drafted in a round",
 }
 
 
-def measure_serving(options: Namespace, device: torch.device) -> Iterator[Json]:
+def measure_serving(options: Namespace, device: torch.device) -> Iterator[Fields]:
     seconds = options.seconds or SECONDS
     counts = sorted(set(options.robots or ROBOTS))
-    loading = Options(device=str(device), dtype=options.dtype, trust_remote_code=options.trust_remote_code)
-    local = LoadedPolicy(options.policy, loading)
+    local = LoadedPolicy(options.policy, loading_options(options, device))
     is_bundled = (options.policy, options.env, options.dataset) == (DEFAULT_POLICY, [DEFAULT_SCENE], None)
     recorded = recorded_requests(_FRAMES) if is_bundled else requests_for(local.spec, options, _FRAMES)
     local.predict(*recorded[0])
@@ -100,8 +108,8 @@ def measure_serving(options: Namespace, device: torch.device) -> Iterator[Json]:
     flags += ["--trust-remote-code"] if options.trust_remote_code else []
     with ExitStack() as stack:
         urls = {
-            name: stack.enter_context(serving("vlachunk", "serve", *flags, *server_part)) + end
-            for name, (server_part, end) in _SERVERS.items()
+            name: stack.enter_context(serving("vlachunk", "serve", *flags, *own_flags)) + end
+            for name, (own_flags, end) in _SERVERS.items()
         }
         stack.callback(logger.setLevel, logger.level)
         logger.setLevel(logging.ERROR)
@@ -110,7 +118,7 @@ def measure_serving(options: Namespace, device: torch.device) -> Iterator[Json]:
         measured = [_measure(urls, local, n, recorded, seconds, order) for n in fleets]
     rows = [by_server[name] for name, by_server in product(_SERVERS, measured)]
     carried = {name: _carried([row for row in rows if row["server"] == name]) for name in _SERVERS}
-    print(_format(rows), end="\n\n")
+    print(format_rows(rows, _COLUMNS), end="\n\n")
     listed = "; ".join(f"{name}: {count}" for name, count in carried.items())
     print(f"The most robots with under {_MAX_STARVED_PERCENT:g}% of ticks starved. {listed}.")
     plot_load(rows, path := options.out / "serving.svg")
@@ -125,7 +133,7 @@ def _measure(
     recorded: Sequence[Query],
     seconds: float,
     order: random.Random,
-) -> dict[str, Json]:
+) -> dict[str, Fields]:
     played: defaultdict[str, Played] = defaultdict(Played)
 
     def playing(name: str) -> Iterator[None]:
@@ -164,23 +172,6 @@ def _measure(
 def _carried(rows: list[Json]) -> int:
     kept_up = takewhile(lambda row: row["starved_percent"] < _MAX_STARVED_PERCENT, rows)
     return max((row["robots"] for row in kept_up), default=0)
-
-
-def _format(rows: list[Json]) -> str:
-    columns = {
-        "robots": ("robots", 0),
-        "chunks/s": ("chunks_per_s", 1),
-        "x exact, one at a time": ("against_one_at_a_time", 2),
-        "x no server": ("against_no_server", 2),
-        "first action ms": ("first_action_ms", 0),
-        "starved %": ("starved_percent", 2),
-        "depth": ("depth", 1),
-    }
-    cells = [
-        [row["server"], *(format_number(row[key], digits) for key, digits in columns.values())]
-        for row in rows
-    ]
-    return format_table(["server", *columns], cells)
 
 
 @dataclass
@@ -267,7 +258,7 @@ class _Instant(Session):
         yield Chunk(np.zeros((50, 6), np.float32))
 
 
-def measure_wire(requests: int, seed: int) -> list[Json]:
+def measure_wire(requests: int, seed: int) -> list[Fields]:
     """Time each client from the call of `predict` to its return."""
     queries = list(islice(_queries(seed), 8)) * ((requests + _WARM_UPS) // 8 + 1)
     with serving(__name__) as url, ExitStack() as stack:
@@ -282,7 +273,7 @@ def measure_wire(requests: int, seed: int) -> list[Json]:
     return [{"client": name, "median_ms": p50, "p99_ms": p99} for name, (p50, p99) in ranks.items()]
 
 
-def format_wire(rows: list[Json]) -> str:
+def format_wire(rows: list[Fields]) -> str:
     columns = {"client": "{client}", "median ms": "{median_ms:.2f}", "p99 ms": "{p99_ms:.2f}"}
     return f"A round trip on loopback, with two 640x480 frames and no model:\n{format_rows(rows, columns)}"
 
@@ -300,10 +291,9 @@ def plot_load(rows: list[Json], path: Path) -> None:
     counts = sorted({row["robots"] for row in rows})
     with drawing((9, 6)) as (figure, svg):
         for axes, (key, label) in zip(figure.subplots(2, 2).flat, _PANELS.items(), strict=True):
-            for color, (server, server_part) in zip(
-                COLORS, groupby(rows, itemgetter("server")), strict=False
-            ):
-                points = [(row["robots"], row[key]) for row in server_part if row[key] is not None]
+            for color, server in zip(COLORS, _SERVERS, strict=False):
+                points = [(row["robots"], row[key]) for row in rows if row["server"] == server]
+                points = [point for point in points if point[1] is not None]
                 axes.plot(*np.reshape(points, (-1, 2)).T, "o-", ms=4, color=color, label=server)
             axes.set_xscale("log", base=2)
             axes.set_xticks(counts, map(str, counts))

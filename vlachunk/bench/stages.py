@@ -6,21 +6,37 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from typing import TypedDict
 from unittest.mock import patch
 
 import numpy as np
 import torch
 
 from vlachunk.bench.timer import time_calls
-from vlachunk.files import Json
-from vlachunk.models.devices import synchronize
-from vlachunk.tables import format_number, format_table
-from vlachunk.types import Chunk, Observation, Query
+from vlachunk.models.devices import cuda_precision, synchronize
+from vlachunk.tables import format_rows
+from vlachunk.types import Chunk, Query, SceneObservation
 
-type Predict = Callable[[Observation, str], Chunk]
+type Predict = Callable[[SceneObservation, str], Chunk]
 type TimedStages = Mapping[str, tuple[object, str]]
 """For each stage's name, the object and the attribute that is called for it."""
+
+
+class StageRow(TypedDict, total=False):
+    """One mode's row of bench.json."""
+
+    mode: str
+    chunks: int
+    ms_per_chunk: float
+    speed_up: float
+    passes_per_chunk: float
+    drafted_share: float  # of a lossy mode's chunks
+    largest_difference: float | None  # None for a lossy mode
+    largest_action: float
+    stage_ms: dict[str, float]
+    ms_per_action: float
+    actions_per_chunk: int
+    fault: str
 
 
 @dataclass(frozen=True)
@@ -41,13 +57,13 @@ def benchmark_stages(
     device: torch.device,
     played_rows: int,
     budget_s: float = math.inf,
-) -> list[Json]:
+) -> list[StageRow]:
     """Return a row for each mode. Speed-ups are over the fastest baseline, and differences from the first.
 
     A robot executes `played_rows` of each chunk. Requests that do not fit in `budget_s` are left out.
     """
 
-    def from_the_same_noise(predict: Predict, observation: Observation, task: str) -> Chunk:
+    def from_the_same_noise(predict: Predict, observation: SceneObservation, task: str) -> Chunk:
         torch.manual_seed(seed)
         return predict(observation, task)
 
@@ -57,7 +73,7 @@ def benchmark_stages(
     times_ms = {label: np.array(timing.ms) for label, timing in timings.items()}
     reference = np.stack([chunk.actions for chunk in timings[modes[0].label].results])
     baseline_ms = min((times_ms[mode.label] for mode in modes if mode.is_baseline), key=np.median)
-    rows = []
+    rows: list[StageRow] = []
     for mode in modes:
         ms = times_ms[mode.label]
         chunks = timings[mode.label].results
@@ -71,7 +87,9 @@ def benchmark_stages(
     return rows
 
 
-def _figures(ms: np.ndarray, baseline_ms: np.ndarray, chunks: Sequence[Chunk], reference: np.ndarray) -> Json:
+def _figures(
+    ms: np.ndarray, baseline_ms: np.ndarray, chunks: Sequence[Chunk], reference: np.ndarray
+) -> StageRow:
     made = np.stack([chunk.actions for chunk in chunks])
     return {
         "chunks": len(chunks),
@@ -82,7 +100,7 @@ def _figures(ms: np.ndarray, baseline_ms: np.ndarray, chunks: Sequence[Chunk], r
     }
 
 
-def _lossy_figures(ms: np.ndarray, baseline_ms: np.ndarray, calls: Sequence[Chunk]) -> Json:
+def _lossy_figures(ms: np.ndarray, baseline_ms: np.ndarray, calls: Sequence[Chunk]) -> StageRow:
     """Return means, as a median would hide the audits and the refusals."""
     count = sum(call.passes + call.drafts for call in calls)
     return {
@@ -94,15 +112,17 @@ def _lossy_figures(ms: np.ndarray, baseline_ms: np.ndarray, calls: Sequence[Chun
     }
 
 
-def format_stage_rows(rows: list[Json]) -> str:
+def format_stage_rows(rows: list[StageRow]) -> str:
     stages = sorted(dict.fromkeys(stage for row in rows for stage in row["stage_ms"]), key="other".__eq__)
-    cells = []
-    for row in rows:
-        times = f"{row['ms_per_chunk']:.1f}", f"{row['ms_per_action']:.1f}", f"{row['speed_up']:.2f}x"
-        by_stage = [format_number(row["stage_ms"].get(stage)) for stage in stages]
-        apart = "-" if row["largest_difference"] is None else f"{row['largest_difference']:.2g}"
-        cells.append([row["mode"], *times, *by_stage, apart])
-    header = ["mode", "ms/chunk", "ms/action", "speed-up", *stages, "largest difference"]
+    columns = {
+        "mode": "{mode}",
+        "ms/chunk": "{ms_per_chunk:.1f}",
+        "ms/action": "{ms_per_action:.1f}",
+        "speed-up": "{speed_up:.2f}x",
+        **{stage: f"{{{stage}:.1f}}" for stage in stages},
+        "largest difference": "{largest_difference:.2g}",
+    }
+    table = format_rows([{**dict.fromkeys(stages), **row["stage_ms"], **row} for row in rows], columns)
     notes = [
         f"\n{row['mode']}: the mean of {row['chunks']} chunks, with audits and refusals counted. "
         f"{row['drafted_share']:.0%} were drafted."
@@ -110,7 +130,7 @@ def format_stage_rows(rows: list[Json]) -> str:
         if "drafted_share" in row
     ]
     return (
-        f"{format_table(header, cells)}\n"
+        f"{table}\n"
         f"Medians of {rows[0]['chunks']} chunks. Stages are in ms, from a separate run. Differences are from "
         f"the first row, whose largest action is {rows[0]['largest_action']:.3g}. "
         f"A robot executes {rows[0]['actions_per_chunk']} actions of each chunk.{''.join(notes)}"
@@ -144,20 +164,10 @@ def engine_stages(engine: object) -> TimedStages:
 
 
 def with_tf32(predict: Predict, device: torch.device) -> Predict:
-    """Wrap `predict` to use TF32 matmuls on CUDA, as LeRobot's commands do."""
-
-    def in_tf32(observation: Observation, task: str) -> Chunk:
-        matmul = torch.backends.cuda.matmul
-        before = matmul.fp32_precision
-        matmul.fp32_precision = "tf32"
-        try:
-            return predict(observation, task)
-        finally:
-            matmul.fp32_precision = before
-
-    return in_tf32 if device.type == "cuda" else predict
+    """Wrap `predict` to use TF32 on CUDA, as LeRobot's commands do."""
+    return cuda_precision(device, allows_tf32=True)(predict)
 
 
-def lerobot_stages(policy: Any) -> TimedStages:
+def lerobot_stages(policy: torch.nn.Module) -> TimedStages:
     names = {"encode": "embed_prefix", "prefill": "sample_actions", "steps": "denoise_step"}
     return {stage: (policy.model, name) for stage, name in names.items()}

@@ -2,14 +2,14 @@
 
 import random
 from argparse import Namespace
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import chain, cycle, islice, product
 from pathlib import Path
-from typing import Any
 
 import torch
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, NullFormatter
 from torch import Tensor
@@ -19,7 +19,7 @@ from transformers import PreTrainedModel
 from vlachunk.bench.pass_cost import format_pass_costs
 from vlachunk.bench.timer import begin_results, interleave, median_ms, peak_memory_bytes
 from vlachunk.errors import require_choice
-from vlachunk.files import Json, atomic_file, bundled, make_folder, write_json
+from vlachunk.files import Fields, Json, atomic_file, bundled, make_folder, write_json
 from vlachunk.models.devices import resolve_device, resolve_dtype
 from vlachunk.models.linear import KERNELS
 from vlachunk.models.pretrained import (
@@ -46,10 +46,10 @@ _PROMPT_LOOKUP_TOKENS = 10
 _PASS_TOKENS = (1, 2, 3, 4, 6, 7, 8, 12, 16, 32, 64)
 _CACHED_TOKENS = 64
 _SWEEPS = 3
-# For each kind of prompt: the drafts, and each one's fixed depths.
-_TRIALS: dict[str, dict[str, tuple[int, ...]]] = {
-    "prose and code": {"draft model": (1, 2, 5), "useless draft": (1,)},
-    "edit": {"lookup": (2, 5, 11)},
+# For each kind of prompt: the drafts, and each one's depths.
+_TRIALS: dict[str, dict[str, tuple[int | str, ...]]] = {
+    "prose and code": {"draft model": (1, 2, 5, DYNAMIC), "useless draft": (1, DYNAMIC)},
+    "edit": {"lookup": (2, 5, 11, DYNAMIC)},
 }
 _MIN_SEQUENCES = 4  # a smaller batch is run on several sets of prompts
 _LONG_TOKENS = 2000
@@ -71,9 +71,9 @@ def run_text_benchmarks(options: Namespace, settings: Json, parts: Collection[st
 
     title = f"{Path(settings['model']).name}, {options.dtype}"
     ran = {"dtype": options.dtype, "seed": options.seed, "backend": pair.target.backend}
-    results = begin_results("vlachunk.text_bench", device, settings | ran)
+    results: Json = begin_results("vlachunk.text_bench", device, settings | ran)
 
-    def record(part: str, result: object, show: Any) -> None:
+    def record[Result](part: str, result: Result, show: Callable[[Result], str]) -> None:
         results[part] = result
         write_json(path, results)  # a later part that fails loses nothing
         print(show(result), end="\n\n", flush=True)
@@ -146,9 +146,7 @@ class ModelPair:
     def compare(
         self, groups: Sequence[Sequence[list[int]]], timings: Sequence[dict[str, Timed]], reference: str
     ) -> list[Json]:
-        """Return a row for each mode, which compares its outputs and timings with those of the mode
-        `reference`.
-        """
+        """Return a row for each mode, with its speed and where its outputs leave those of `reference`."""
         rows = []
         for mode in timings[0]:
             differences = [
@@ -163,7 +161,7 @@ class ModelPair:
             rows.append(counts | {"tokens_per_s": tokens / seconds, "differences": differences})
         return rows
 
-    def _difference(self, prompt: list[int], expected: list[int], found: list[int]) -> Json:
+    def _difference(self, prompt: list[int], expected: list[int], found: list[int]) -> Fields:
         """Return where two outputs first differ, and the gap between the target's logits for those tokens."""
         position = next((i for i, (a, b) in enumerate(zip(expected, found, strict=False)) if a != b), None)
         if position is None:
@@ -183,9 +181,11 @@ def format_differences(rows: Sequence[Json], reference: str) -> str:
     return f"{len(gaps)} of {total} outputs leave {reference}, at these logit gaps: {shown}."
 
 
-def benchmark_speed(pair: ModelPair, peer: Any, peer_draft: Any, count: int) -> list[Json]:
+def benchmark_speed(
+    pair: ModelPair, peer: PreTrainedModel, peer_draft: PreTrainedModel, count: int
+) -> list[Json]:
     """Time the first `count` prompts of each kind, from their ids to their last tokens."""
-    peer_modes = {
+    peer_modes: dict[str, Fields] = {
         _REFERENCE: {},
         "transformers, assisted": {"assistant_model": peer_draft},
         "transformers, prompt lookup": {"prompt_lookup_num_tokens": _PROMPT_LOOKUP_TOKENS},
@@ -225,7 +225,7 @@ def format_speed(rows: list[Json]) -> str:
     return f"{format_rows(rows, columns)}\n{format_differences(others, 'plain transformers')}"
 
 
-def benchmark_pass_cost(pair: ModelPair, peer: Any) -> list[Json]:
+def benchmark_pass_cost(pair: ModelPair, peer: PreTrainedModel) -> list[Json]:
     """Return the median ms of a pass for each token count."""
     targets = {
         "vlachunk": pair.target.target(1, _CACHED_TOKENS + max(_PASS_TOKENS)),
@@ -240,7 +240,7 @@ def benchmark_pass_cost(pair: ModelPair, peer: Any) -> list[Json]:
     return [{"decoder": name, **shared, "ms": [ms[name, n] for n in _PASS_TOKENS]} for name in targets]
 
 
-def _peer_run(model: PreTrainedModel, prompt: list[int], max_new_tokens: int, settings: Any) -> TextRun:
+def _peer_run(model: PreTrainedModel, prompt: list[int], max_new_tokens: int, settings: Fields) -> TextRun:
     ids = torch.tensor([prompt], device=model.device)
     with torch.inference_mode():
         greedy = {"max_new_tokens": max_new_tokens, "do_sample": False}
@@ -253,10 +253,8 @@ def benchmark_batches(pair: ModelPair, sizes: Sequence[int]) -> list[Json]:
     drafts: dict[str, Decoder | str] = {"draft model": pair.draft, "useless draft": useless, "lookup": LOOKUP}
     rows = []
     for kind, size in tqdm([(kind, size) for kind in _TRIALS for size in sizes], "batches", leave=False):
-        modes: dict[str, tuple[str, Any]] = {
-            f"{draft}, {depth}": (draft, depth)
-            for draft, depths in _TRIALS[kind].items()
-            for depth in (*depths, DYNAMIC)
+        modes = {
+            f"{draft}, {depth}": (draft, depth) for draft, depths in _TRIALS[kind].items() for depth in depths
         }
         prompts = cycle(pair.prompts(kind))
         groups = [list(islice(prompts, size)) for _ in range(max(1, _MIN_SEQUENCES // size))]
@@ -379,7 +377,7 @@ def plot_batches(rows: list[Json], title: str, path: Path) -> None:
     _save(figure, path)
 
 
-def _finish(axes: Any, ticks: list[int]) -> None:
+def _finish(axes: Axes, ticks: list[int]) -> None:
     axes.set_xscale("log", base=2)
     axes.set_xticks(ticks, map(str, ticks))
     axes.xaxis.set_minor_formatter(NullFormatter())

@@ -15,7 +15,7 @@ from pathlib import Path
 
 import torch
 
-from vlachunk.files import Json
+from vlachunk.files import Fields
 from vlachunk.models.kernels.library import cpu_description
 
 
@@ -31,7 +31,7 @@ def interleave[Key, Result](
     runs: Mapping[Key, Iterator[Result]],
     order: random.Random,
     size: Callable[[Result], int] = lambda _: 1,
-    on_turn: Callable[[], object] = bool,
+    on_turn: Callable[[], object] = lambda: None,
 ) -> dict[Key, Timings[Result]]:
     """Time each `next` of the runs. The run with the least total `size` goes next, and ties are random."""
     timings: dict[Key, Timings[Result]] = {key: Timings() for key in runs}
@@ -92,7 +92,7 @@ def large_observations(options: Namespace, device: torch.device) -> int:
     return options.observations or (5 if device.type == "cpu" else 30)
 
 
-def describe_machine(device: torch.device) -> Json:
+def describe_machine(device: torch.device) -> Fields:
     return {
         "device": torch.cuda.get_device_name(device) if device.type == "cuda" else device.type,
         "cpu": cpu_description().get("model name") or platform.processor(),
@@ -103,7 +103,7 @@ def describe_machine(device: torch.device) -> Json:
     }
 
 
-def begin_results(kind: str, device: torch.device, settings: Json) -> Json:
+def begin_results(kind: str, device: torch.device, settings: Fields) -> Fields:
     """Print the machine, and return the header of a benchmark's file."""
     machine = describe_machine(device)
     print(", ".join(f"{name}: {value}" for name, value in machine.items()), end="\n\n")

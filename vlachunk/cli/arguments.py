@@ -11,7 +11,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from vlachunk.errors import InputError, require_choice
-from vlachunk.sim.scenes import DEFAULT_POLICY, DEFAULT_SCENE, LEROBOT_SCENES, find_scene
+from vlachunk.sim import DEFAULT_POLICY, DEFAULT_SCENE, LEROBOT_SCENES
+from vlachunk.sim.scenes import find_scene
 
 if TYPE_CHECKING:
     from vlachunk.evaluation.suite import Suite
@@ -21,35 +22,38 @@ if TYPE_CHECKING:
 
 DEFAULT_TEXT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 SCENE_HELP = "a gymnasium id, module:id or metaworld/TASK"
-FOLDER_HELP = f"a bundled name, folder or Hub id (default: {DEFAULT_POLICY})"
+SOURCE_HELP = "a bundled name, a folder or a Hub id"
+FOLDER_HELP = f"the policy: {SOURCE_HELP} (default: {DEFAULT_POLICY})"
 HELP = {  # by a setting's name
-    "policy": f"ws://HOST:PORT, or {FOLDER_HELP}",
-    "decoding": "exact (default), plain, relaxed (lossy), draft (lossy)",
-    "replan_ticks": "the usual gap between requests (default: 4, or n_action_steps for ACT and Diffusion)",
-    "tolerance": "for relaxed decoding (lossy): bins (default: 6), or times an audit's threshold (1)",
-    "refresh": "the drafted chunks between two audits; 0 audits each first (default: 4, within 1 s)",
-    "flow_steps": "a flow policy's Euler steps, in place of its own number (lossy)",
-    "blend_ticks": "for ACT and Diffusion, the ticks over which each chunk fades in (lossy)",
-    "depth": "tokens to draft a round, or Diffusion's steps in a pass: a number, or dynamic (default)",
-    "dtype": "float32, float64, bfloat16 or int8 (lossy). Default: as fine as LeRobot, or float32 for tokens",
-    "device": "cpu, cuda, cuda:N or mps (default: the best present)",
-    "trust_remote_code": "run the repository's own Python",
-    "env": f"{SCENE_HELP} (default: {DEFAULT_SCENE})",
-    "task": "the instruction (default: the environment's)",
-    "rename_map": "{the robot's or the scene's name: the policy's}",
-    "seed": "the first episode's seed (default: 0)",
-    "recipe": "a YAML file or a bundled name (default: conveyor)",
-    "steps": "of optimisation, in each stage (default: the recipe's)",
+    "policy": f"the policy: ws://HOST:PORT, {SOURCE_HELP} (default: {DEFAULT_POLICY})",
+    "decoding": "how to decode: exact (default), plain, relaxed (lossy) or draft (lossy)",
+    "replan_ticks": "ticks between two requests (default: 4, or n_action_steps for ACT and Diffusion)",
+    "tolerance": "for relaxed decoding, a number of bins (default: 6) or of audit thresholds (default: 1)",
+    "refresh": "drafted chunks between two audits; with 0, every chunk is audited first (default: 4)",
+    "flow_steps": "the number of Euler steps of a flow policy, in place of its own (lossy)",
+    "blend_ticks": "for ACT and Diffusion, the number of ticks over which a new chunk fades in (lossy)",
+    "depth": "drafted tokens in a round, or Diffusion's steps in a pass: a number, or dynamic (default)",
+    "dtype": "float32, float64, bfloat16 or int8 (lossy); by default, at least as precise as LeRobot",
+    "device": "cpu, cuda, cuda:N or mps (default: the best that is available)",
+    "trust_remote_code": "allow the checkpoint's own Python code to run",
+    "env": f"the scene: {SCENE_HELP} (default: {DEFAULT_SCENE})",
+    "task": "the instruction (default: the one that the environment gives)",
+    "rename_map": "a map from the robot's or the scene's names to the policy's names",
+    "seed": "the seed of the first episode (default: 0)",
+    "recipe": "the recipe: a YAML file or a bundled name (default: conveyor)",
+    "steps": "the number of optimiser steps in each stage (default: from the recipe)",
 }
 MODEL_FLAGS = ("device", "dtype", "trust_remote_code")
 _DECODING_FLAGS = ("policy", "decoding", "tolerance", "refresh", "flow_steps", "blend_ticks", "depth")
 POLICY_FLAGS = (*_DECODING_FLAGS, *MODEL_FLAGS)
 SCENE_FLAGS = ("env", "task", "rename_map", "seed")
-RECIPE_SCENES_HELP = f"{SCENE_HELP}, or a group (default: the recipe's)"
-_LEROBOT_SPELLINGS = {
+RECIPE_SCENES_HELP = f"scenes or groups of them, each {SCENE_HELP} (default: from the recipe)"
+LEROBOT_SPELLINGS = {
     "policy": ["--policy.path"],
     "device": ["--policy.device"],
     "rename_map": ["--rename_map"],
+    "env_options": ["--env_options"],
+    "episodes": ["--eval.n_episodes"],
 }
 _LEROBOT_GROUPS = {
     "policy": ("--policy.NAME=VALUE", "a setting of a LeRobot policy, as in --policy.n_action_steps=10"),
@@ -83,14 +87,14 @@ def user_path(text: str) -> Path:
     return Path(os.path.expanduser(text))  # noqa: PTH111 (Path's own raises for an unknown ~name)
 
 
-def names(text: str) -> Any:
+def names(text: str) -> object:
     """Parse JSON or YAML as files are read, with every value as text."""
     from vlachunk.settings import parse_yaml
 
     try:
         parsed = parse_yaml(text)
     except InputError as error:
-        raise ArgumentTypeError(f"needs JSON or YAML, unlike {text[:200]!r}: {error}") from error
+        raise ArgumentTypeError(f"needs JSON or YAML, not {text[:200]!r}: {error}") from error
     if parsed is None:
         raise ArgumentTypeError("needs a value")
     return parsed
@@ -108,7 +112,7 @@ def _tolerance(text: str) -> int | float:
     with suppress(ValueError):
         if 0 <= (number := float(text)) < math.inf:
             return int(number) if number.is_integer() else number
-    raise ArgumentTypeError(f"needs a number, 0 or more, unlike {text[:50]!r}")
+    raise ArgumentTypeError(f"needs a number, 0 or more, not {text[:50]!r}")
 
 
 def _episodes(text: str) -> list[range]:
@@ -141,7 +145,7 @@ _PARSING: dict[str, dict[str, Any]] = {
 def add_flags(parser: ArgumentParser, *settings: str, **meanings: str) -> None:
     """Add a flag for each setting. `meanings` adds flags too, and gives their help."""
     for name in dict.fromkeys([*settings, *meanings]):
-        spellings = flag(name), *_LEROBOT_SPELLINGS.get(name, ())
+        spellings = flag(name), *LEROBOT_SPELLINGS.get(name, ())
         parser.add_argument(*spellings, help=meanings.get(name) or HELP[name], **_PARSING.get(name, {}))
     if "decoding" in settings:
         accept_lerobot_flags(parser, "policy")
@@ -156,7 +160,7 @@ def accept_lerobot_flags(parser: ArgumentParser, *groups: str) -> None:
 
 def take_lerobot_flags(options: Namespace, unknown: Sequence[str]) -> list[str]:
     """Set `overrides`, `env` and `env_options` from LeRobot's flags. Return the other arguments."""
-    found: dict[str, dict[str, Any]] = {group: {} for group in getattr(options, "lerobot_groups", ())}
+    found: dict[str, dict[str, object]] = {group: {} for group in getattr(options, "lerobot_groups", ())}
     others = []
     arguments = iter(unknown)
     for argument in arguments:
@@ -182,7 +186,7 @@ def _lerobot_value(text: str) -> object:
     return None if text in ("null", "~") else text
 
 
-def _choose_lerobot_scene(options: Namespace, settings: dict[str, Any]) -> None:
+def _choose_lerobot_scene(options: Namespace, settings: dict[str, object]) -> None:
     if "type" in settings and options.env:
         raise InputError("Give --env or --env.type, and not both.")
     options.is_lerobot_scene = "type" in settings
@@ -211,12 +215,16 @@ def read_candidate(text: str, options: Namespace) -> Namespace:
 def add_dataset(parser: ArgumentParser, meaning: str, required: bool = False) -> None:
     add = parser.add_argument
     add("--dataset", required=required, help=meaning)
-    add("--episodes", nargs="+", type=_episodes, metavar="N", help="of it, as in 0-9 12 (default: all)")
-    add_flags(parser, rename_map="{the dataset's column: LeRobot's key}")
+    add("--episodes", nargs="+", type=_episodes, metavar="N", help="the episodes to use, as in 0-9 12")
+    add_flags(parser, rename_map="a map from the dataset's columns to LeRobot's keys")
 
 
 def add_out(parser: ArgumentParser, default: str | None = None) -> None:
-    meaning = f"folder to write to (default: {default})" if default else "new or empty folder to write to"
+    meaning = (
+        f"the output folder (default: {default})"
+        if default
+        else "the output folder, which must be new or empty"
+    )
     add = parser.add_argument
     add("--out", type=user_path, default=default, required=not default, metavar="DIR", help=meaning)
 

@@ -1,4 +1,4 @@
-"""Time every way to decode a chunk of actions, or text, and the cost of a pass against its tokens."""
+"""Measure how much faster a policy or a language model runs here, and how far its output differs."""
 
 from argparse import ArgumentParser, Namespace
 from typing import Any
@@ -18,7 +18,7 @@ from vlachunk.cli.arguments import (
     whole_number,
 )
 from vlachunk.errors import InputError
-from vlachunk.sim.scenes import DEFAULT_SCENE
+from vlachunk.sim import DEFAULT_SCENE
 
 _PARTS = ("length", "batch", "speed", "cost")
 _DEFAULTS: dict[str, Any] = {
@@ -33,34 +33,32 @@ _DEFAULTS: dict[str, Any] = {
 
 def add_arguments(parser: ArgumentParser) -> None:
     add = parser.add_argument
-    add("what", nargs="?", choices=("serve",), help="serve: how many robots a server carries")
+    add("what", nargs="?", choices=("serve",), help="with serve, measure how many robots a server can drive")
     add_flags(parser, "tolerance", *MODEL_FLAGS, "seed", policy=FOLDER_HELP)
-    add(
-        "--observations",
-        type=whole_number(1, 20_000),
-        help="(default: 200 for tokens; else 5, or 30 on a GPU)",
-    )
-    meaning = f"{SCENE_HELP} to observe (default: the conveyor; random frames for LeRobot's policies)"
+    meaning = "the number of observations to time (default: 200 for a token policy; else 5, or 30 on a GPU)"
+    add("--observations", type=whole_number(1, 20_000), help=meaning)
+    meaning = f"take frames from {SCENE_HELP} (default: the conveyor, or random frames for a LeRobot policy)"
     add("--env", nargs="+", default=[DEFAULT_SCENE], help=meaning)
-    add_dataset(parser, "a folder or Hub id whose frames stand in for --env's")
-    add("--fixed-shapes", action="store_true", help="run the GPU's fixed-shape rounds (always so on cuda)")
-    add("--threads", type=whole_number(1, 1024), help="torch's (default: 1 for a token policy, else all)")
-    meaning = "to cost: conveyor, 0.5b, 3b, 7b (default: conveyor; on cuda all that fit, in bfloat16)"
+    add_dataset(parser, "take frames from this dataset: a folder or a Hub id")
+    add("--fixed-shapes", action="store_true", help="use fixed tensor shapes, as is always done on CUDA")
+    meaning = "the number of torch's threads (default: 1 for a token policy, and otherwise all cores)"
+    add("--threads", type=whole_number(1, 1024), help=meaning)
+    meaning = "random decoders to time: conveyor, 0.5b, 3b or 7b (default: conveyor; on CUDA, all that fit)"
     add("--decoders", nargs="+", metavar="NAME", help=meaning)
     add_out(parser, "outputs/bench")
 
-    add = parser.add_argument_group("measure only").add_argument
-    add("--cost-only", action="store_true", help="the cost of a pass, which needs only torch")
-    meaning = "the cost of these at full size, with random weights (on cuda, all are timed by default)"
+    add = parser.add_argument_group("measure one thing only").add_argument
+    add("--cost-only", action="store_true", help="time a decoder's pass, which needs only torch")
+    meaning = "time these policies at full size, with random weights (on CUDA, all are timed by default)"
     add("--flow", nargs="+", choices=FULL_SIZE_POLICIES, help=meaning)
-    meaning = "the executor beside LeRobot's sync and RTC engines, for this long each (default: 15)"
+    meaning = "compare the executor with LeRobot's sync and RTC engines, for this long each (default: 15)"
     add("--engines", type=whole_number(2, 3600), nargs="?", const=15, metavar="SECONDS", help=meaning)
-    meaning = "the control loop's own cost, with and without a trace, for this long each (default: 30)"
+    meaning = "time the control loop itself, with and without a trace, for this long each (default: 30)"
     add("--control", type=whole_number(1, 86_400), nargs="?", const=30, metavar="SECONDS", help=meaning)
 
     add = parser.add_argument_group("serve").add_argument
-    add("--robots", nargs="+", type=whole_number(1, 256), metavar="N", help="(default: from 1 to 32)")
-    add("--seconds", type=whole_number(1, 3600), help="for each server and number of robots (default: 10)")
+    add("--robots", nargs="+", type=whole_number(1, 256), metavar="N", help="robot counts (default: 1 to 32)")
+    add("--seconds", type=whole_number(1, 3600), help="the duration of each measurement (default: 10)")
     _add_text_arguments(parser)
 
 
@@ -80,17 +78,17 @@ def run(options: Namespace) -> None:
 
 def _add_text_arguments(parser: ArgumentParser) -> None:
     group = parser.add_argument_group("text")
-    group.add_argument("--text", nargs="*", choices=_PARTS, help="time these parts, or all, and no actions")
+    group.add_argument("--text", nargs="*", choices=_PARTS, help="run these text benchmarks, or all of them")
 
     def add(name: str, meaning: str, **settings: Any) -> None:
         group.add_argument(flag(name), help=f"{meaning} (default: {_DEFAULTS[name]})", **settings)
 
-    add("model", "a folder or Hub id")
-    add("draft", "a smaller model")
-    add("max_new_tokens", "for each prompt", type=whole_number(1))
-    add("prompts", "of each kind, for speed", type=whole_number(1, 16))
-    add("batches", "sizes", type=whole_number(1, 1024), nargs="+", metavar="N")
-    add("kernel", "the fastest to allow: half, packed or dense")
+    add("model", "the language model: a folder or a Hub id")
+    add("draft", "the draft: a smaller model")
+    add("max_new_tokens", "the number of tokens to generate for each prompt", type=whole_number(1))
+    add("prompts", "the number of prompts of each kind in the speed benchmark", type=whole_number(1, 16))
+    add("batches", "the batch sizes", type=whole_number(1, 1024), nargs="+", metavar="N")
+    add("kernel", "the fastest kernel to allow: half, packed or dense")
 
 
 def _wants_text(options: Namespace) -> bool:

@@ -10,11 +10,11 @@ from vlachunk.hub import hide_dataset_bars
 def add_arguments(parser: ArgumentParser) -> None:
     add_flags(parser, "recipe")
     add = parser.add_argument
-    add("--episodes", type=whole_number(1), help="(default: the recipe's)")
-    add("--seed", type=whole_number(0, 2**31 - 1), help="(default: the recipe's)")
+    add("--episodes", type=whole_number(1), help="the number of episodes (default: from the recipe)")
+    add("--seed", type=whole_number(0, 2**31 - 1), help="the random seed (default: from the recipe)")
     add("--env", nargs="+", help=RECIPE_SCENES_HELP)
     workers = min(os.cpu_count() or 1, 8)
-    add("--workers", type=whole_number(1, 256), default=workers, help=f"processes (default: {workers})")
+    add("--workers", type=whole_number(1, 256), default=workers, help="the number of processes")
     add_out(parser)
 
 

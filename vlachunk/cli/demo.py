@@ -1,13 +1,16 @@
-"""Run a policy in three ways of decoding, and draw them side by side."""
+"""Run a bundled policy in simulation with three decodings, and show what each one gains."""
 
 import math
 from argparse import ArgumentParser, Namespace
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
 from vlachunk.cli import arguments
-from vlachunk.sim.scenes import DEFAULT_POLICY, DEFAULT_SCENE, find_scene
+from vlachunk.files import Json, bundled, make_folder
+from vlachunk.sim import DEFAULT_POLICY, DEFAULT_SCENE
+from vlachunk.sim.scenes import find_scene
+from vlachunk.types import LOSSY_DECODINGS, decoding_label
 
 
 class _DemoSetup(NamedTuple):
@@ -19,6 +22,7 @@ class _DemoSetup(NamedTuple):
     story: str = ""
 
 
+_NEXT_STEP = "To see what your own checkpoint gains, run `vlachunk bench --policy FOLDER`."
 _PASS_MS = 1.0  # with which an exact chunk of the profile takes 128 ms
 _DEMO_SETUPS = {  # for the bundled policies that are not the conveyor's
     "smolvla-mini": _DemoSetup(
@@ -34,7 +38,7 @@ _DEMO_SETUPS = {  # for the bundled policies that are not the conveyor's
 
 def add_arguments(parser: ArgumentParser) -> None:
     add = parser.add_argument
-    add("--episodes", type=arguments.whole_number(1, 20), default=2, help="for each decoding (default: 2)")
+    add("--episodes", type=arguments.whole_number(1, 20), default=2, help="episodes for each decoding")
     add("--policy", help=arguments.FOLDER_HELP)
     arguments.add_flags(parser, *arguments.SCENE_FLAGS, "device", "trust_remote_code")
     arguments.add_out(parser, "outputs/demo")
@@ -47,38 +51,49 @@ def run(options: Namespace) -> None:
     from vlachunk.evaluation.demo_video import record_episode, write_video
     from vlachunk.evaluation.rollouts import format_summaries, open_rollouts, summarize
     from vlachunk.evaluation.suite import read_profile
-    from vlachunk.files import bundled, make_folder
     from vlachunk.policies.loading import LoadedPolicy
     from vlachunk.policies.options import Options
-    from vlachunk.types import decoding_label
 
     make_folder(options.out)
-    staging = _DEMO_SETUPS.get(options.policy, _DemoSetup())
+    setup = _DEMO_SETUPS.get(options.policy, _DemoSetup())
     if options.env == DEFAULT_SCENE:
-        options.env = staging.env
-    is_staged = arguments.chosen_scene(options).robot_type == find_scene(staging.env).robot_type
-    clock = "virtual" if staging.priced_as else "wall"
-    suite = arguments.scene_suite(options, clock=clock, env_options=staging.env_options if is_staged else {})
+        options.env = setup.env
+    is_its_scene = arguments.chosen_scene(options).robot_type == find_scene(setup.env).robot_type
+    clock = "virtual" if setup.priced_as else "wall"
+    suite = arguments.scene_suite(options, clock=clock, env_options=setup.env_options if is_its_scene else {})
     seeds = range(options.seed, options.seed + options.episodes)
     cost: PassCost | MeasuredCost = PassCost()
-    if staging.priced_as:
-        prices = MeasuredCost(**read_profile(staging.priced_as))
+    if setup.priced_as:
+        prices = MeasuredCost(**read_profile(setup.priced_as))
         cost = replace(prices, scale=_PASS_MS / prices.ms[0])
     loading = Options(**arguments.given(Options, options))
     policy = LoadedPolicy(options.policy or bundled("policies", DEFAULT_POLICY), loading)
     recordings = {}
     summaries = {}
-    for decoding in filter(policy.decodings.__contains__, staging.decodings):
+    for decoding in filter(policy.decodings.__contains__, setup.decodings):
         episodes = tqdm(seeds, decoding_label(decoding).ljust(15), unit="episode")
         decoder = LoadedPolicy(policy.folder, replace(loading, decoding=decoding))
         with open_rollouts(decoder, suite, cost) as trial:
-            recordings[decoding] = [record_episode(trial, seed, staging.max_ticks) for seed in episodes]
+            recordings[decoding] = [record_episode(trial, seed, setup.max_ticks) for seed in episodes]
         summaries[decoding] = summarize([recording.result for recording in recordings[decoding]], policy.spec)
 
-    timing = "Simulated, with simulated latency" if staging.priced_as else "Simulated in real time"
-    print(f"\n{timing} at {trial.robot.fps:g} Hz, seeds {seeds[0]} to {seeds[-1]}. {staging.story}".rstrip())
+    timing = "Simulated, with simulated latency" if setup.priced_as else "Simulated in real time"
+    print(f"\n{timing} at {trial.robot.fps:g} Hz, seeds {seeds[0]} to {seeds[-1]}. {setup.story}".rstrip())
     print(format_summaries(summaries))
-    print("A chunk that a newer request cut short counts pro rata.")
+    print("A chunk that a newer request cut short counts in proportion.")
     print("Starved ticks include the wait for each episode's first action.\n", flush=True)
     write_video(recordings, options.out / "demo.gif")
-    print(f"Wrote {options.out / 'demo.gif'}")
+    print(f"Wrote {options.out / 'demo.gif'}\n", *_describe_gains(summaries), _NEXT_STEP, sep="\n")
+
+
+def _describe_gains(summaries: Mapping[str, Json]) -> Iterator[str]:
+    """Yield a sentence that compares each decoding's time for a chunk with that of the first."""
+    (baseline, first), *others = summaries.items()
+    for decoding, summary in others:
+        if first["chunk_ms"] and summary["chunk_ms"]:
+            actions = "may differ" if decoding in LOSSY_DECODINGS else "are the model's own"
+            yield (
+                f"A chunk took {summary['chunk_ms']:.0f} ms with {decoding} decoding, and "
+                f"{first['chunk_ms']:.0f} ms with {baseline}. That is "
+                f"{first['chunk_ms'] / summary['chunk_ms']:.1f} times the speed, and the actions {actions}."
+            )

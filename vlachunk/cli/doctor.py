@@ -7,14 +7,15 @@ from importlib.util import find_spec
 
 from vlachunk.cli.arguments import POLICY_FLAGS, add_flags, chosen_policy
 from vlachunk.progress import stage
-from vlachunk.sim.scenes import DEFAULT_SCENE, find_scene
+from vlachunk.sim import DEFAULT_SCENE
+from vlachunk.sim.scenes import find_scene
 
 _PACKAGES = ("vlachunk", "vlachunk-light", "torch", "transformers", "lerobot", "mujoco", "gymnasium", "numpy")
 
 
 def add_arguments(parser: ArgumentParser) -> None:
     add_flags(parser, *POLICY_FLAGS)
-    parser.add_argument("--fps", type=float, help="(default: the policy's own rate, or 30)")
+    parser.add_argument("--fps", type=float, help="the control rate in Hz (default: the policy's, or 30)")
     parser.add_argument("--task", default="Put the red cube in the left bin.", help="the instruction to time")
 
 

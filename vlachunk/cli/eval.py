@@ -2,18 +2,13 @@
 
 from argparse import ArgumentParser, Namespace
 
-from vlachunk.cli.arguments import HELP, accept_lerobot_flags, add_out, flag, names, values
+from vlachunk.cli.arguments import HELP, LEROBOT_SPELLINGS, accept_lerobot_flags, add_out, flag, names, values
 from vlachunk.errors import VlachunkError
-from vlachunk.sim.scenes import LEROBOT_FIRST_SEED
+from vlachunk.sim import LEROBOT_FIRST_SEED
 
 _CROSSED = ("policy", "env", "decoding", "executor", "latency_ms", "pass_ms", "cost_profile")
 _JSON = {"env_options": values, "rename_map": names}
 _LISTS = {"action_names": "+", "differences": "*"}
-_SPELLINGS = {  # as lerobot-eval has them
-    "policy": ["--policy.path"],
-    "device": ["--policy.device"],
-    "episodes": ["--eval.n_episodes"],
-}
 _LEROBOT_DEFAULTS = {"episodes": 50, "seed": LEROBOT_FIRST_SEED}
 
 
@@ -21,25 +16,25 @@ def add_arguments(parser: ArgumentParser) -> None:
     """Add a flag for each key of a suite. A flag that is left out keeps the suite's value."""
     from vlachunk.evaluation.suite import Suite
 
-    parser.add_argument("--suite", help="a YAML file or a bundled name, whose keys these flags override")
-    crossed = parser.add_argument_group("crossed with one another")
+    parser.add_argument("--suite", help="a YAML file or a bundled suite; flags override its keys")
+    crossed = parser.add_argument_group("conditions: every combination of these values is run")
     for key, field in Suite.model_fields.items():
         if not (meaning := field.description or HELP.get(key)):
             continue
         default = field.default[0] if isinstance(field.default, tuple) else field.default
         if field.description and type(default) in (str, int):
             meaning += f" (default: {default})"
-        spellings = flag(key), *_SPELLINGS.get(key, ())
+        spellings = flag(key), *LEROBOT_SPELLINGS.get(key, ())
         if key in _CROSSED:
             crossed.add_argument(*spellings, nargs="+", action="extend", help=meaning)
         elif key in _JSON:
-            parser.add_argument(flag(key), f"--{key}", type=_JSON[key], metavar="JSON", help=meaning)
+            parser.add_argument(*spellings, type=_JSON[key], metavar="JSON", help=meaning)
         elif field.annotation is bool:
             parser.add_argument(flag(key), action="store_true", default=None, help=meaning)
         else:
             parser.add_argument(*spellings, nargs=_LISTS.get(key), help=meaning)
     add_out(parser, "outputs/eval")
-    parser.add_argument("--overwrite", action="store_true", help="replace the run that --out holds")
+    parser.add_argument("--overwrite", action="store_true", help="replace the run that is in --out")
     accept_lerobot_flags(parser, "policy", "env")
 
 

@@ -2,13 +2,13 @@
 
 from argparse import ArgumentParser, Namespace
 
-from vlachunk.cli.arguments import accept_lerobot_flags, add_flags, add_out
+from vlachunk.cli.arguments import SOURCE_HELP, accept_lerobot_flags, add_flags, add_out
 from vlachunk.errors import InstallError
 from vlachunk.progress import stage
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    parser.add_argument("--policy", "--policy.path", required=True, help="a bundled name, folder or Hub id")
+    parser.add_argument("--policy", "--policy.path", required=True, help=f"the policy: {SOURCE_HELP}")
     add_flags(parser, "trust_remote_code")
     add_out(parser)
     accept_lerobot_flags(parser, "policy")

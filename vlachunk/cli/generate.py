@@ -5,12 +5,13 @@ import sys
 import time
 from argparse import ArgumentParser, Namespace
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from vlachunk.cli.arguments import DEFAULT_TEXT_MODEL, MODEL_FLAGS, add_flags, whole_number
 from vlachunk.errors import InputError
 
 if TYPE_CHECKING:
+    from vlachunk.text.checkpoint import Prompt
     from vlachunk.text.model import Generation, Piece
 
 _ANSI_COLORS = {"accepted": 32, "corrected": 31}
@@ -19,16 +20,21 @@ _MAX_STDIN_BYTES = 2**26
 
 def add_arguments(parser: ArgumentParser) -> None:
     add = parser.add_argument
-    add("prompts", nargs="+", metavar="PROMPT", help="several make a batch; - reads stdin")
-    add("--model", default=DEFAULT_TEXT_MODEL, help="a folder or Hub id (default: %(default)s)")
-    add("--draft", default="lookup", help="a smaller model, lookup (default) or none")
-    add("--max-speculative-batch", type=whole_number(0), metavar="N", help="no drafts while more rows run")
-    add("--max-new-tokens", type=whole_number(0), default=256, help="(default: 256)")
-    add("--temperature", type=float, default=0.0, help="(default: 0, which is greedy)")
-    add("--top-k", type=whole_number(1))
-    add("--top-p", type=float)
-    add("--seed", type=whole_number(0, 2**64), help="for sampling (default: a random one)")
-    add("--color", "--colour", action="store_true", help="accepted tokens in green, corrected ones in red")
+    add("prompts", nargs="+", metavar="PROMPT", help="one or more prompts; - reads one from stdin")
+    add("--model", default=DEFAULT_TEXT_MODEL, help="the model: a folder or a Hub id (default: %(default)s)")
+    add("--draft", default="lookup", help="the draft: a smaller model, lookup (default) or none")
+    add("--max-speculative-batch", type=whole_number(0), metavar="N", help="the largest batch to draft for")
+    add("--max-new-tokens", type=whole_number(0), default=256, help="the longest output (default: 256)")
+    add(
+        "--temperature",
+        type=float,
+        default=0.0,
+        help="the sampling temperature (default: 0, which is greedy)",
+    )
+    add("--top-k", type=whole_number(1), help="sample from this many of the likeliest tokens")
+    add("--top-p", type=float, help="sample from the likeliest tokens with this total probability")
+    add("--seed", type=whole_number(0, 2**64), help="the seed for sampling (default: a random one)")
+    add("--color", "--colour", action="store_true", help="show accepted tokens green, corrected red")
     add_flags(parser, "depth", *MODEL_FLAGS)
     form = parser.add_mutually_exclusive_group()
     form.add_argument("--raw", action="store_true", help="continue the text, without the chat template")
@@ -48,7 +54,7 @@ def run(options: Namespace) -> None:
     settings = {name: getattr(options, name) for name in ("depth", "max_speculative_batch", *MODEL_FLAGS)}
     settings["dtype"] = options.dtype or "float32"
     model = load_text_model(options.model, draft, **settings)
-    prompts: list[Any] = texts
+    prompts: list[Prompt] = [*texts]
     if options.system is not None:
         system = {"role": "system", "content": options.system}
         prompts = [[system, {"role": "user", "content": text}] for text in texts]

@@ -18,13 +18,13 @@ _JUMPS = 10
 
 def add_arguments(parser: ArgumentParser) -> None:
     add = parser.add_argument
-    add("source", type=user_path, metavar="RUN", help="a trace, a run's folder, or an --out for its latest")
-    add("--episode", type=whole_number(0), metavar="N", help="only this one, counted from 0 (default: all)")
-    add("--part", type=whole_number(1), metavar="N", help="of a long trace, from 1 (default: the last)")
+    add("source", type=user_path, metavar="RUN", help="a trace, a run's folder, or the --out of a run")
+    add("--episode", type=whole_number(0), metavar="N", help="show only this episode, counted from 0")
+    add("--part", type=whole_number(1), metavar="N", help="the part of a long trace (default: the last)")
     add("--out", type=user_path, help=f"an .html file or a folder (default: {_PAGE} beside the trace)")
-    add("--dataset", "--dataset.root", type=user_path, metavar="DIR", help="(default: what the run recorded)")
-    add("--requests", type=whole_number(1), default=500, metavar="N", help="the most to ask (default: 500)")
-    add_flags(parser, *POLICY_FLAGS, "rename_map", policy="another one, to ask what it would have done")
+    add("--dataset", "--dataset.root", type=user_path, metavar="DIR", help="the run's dataset, if it moved")
+    add("--requests", type=whole_number(1), default=500, metavar="N", help="the most frames to give --policy")
+    add_flags(parser, *POLICY_FLAGS, "rename_map", policy="plot what this policy would have done")
     parser.set_defaults(policy=None)
 
 

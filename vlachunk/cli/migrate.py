@@ -8,8 +8,8 @@ from vlachunk.progress import stage
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    parser.add_argument("policy", help="a folder or Hub id, which is left as it is")
-    parser.add_argument("--out", type=user_path, metavar="DIR", help="(default: NAME_migrated, here)")
+    parser.add_argument("policy", help="the checkpoint, a folder or a Hub id; it is not changed")
+    parser.add_argument("--out", type=user_path, metavar="DIR", help="the copy (default: ./NAME_migrated)")
 
 
 def run(options: Namespace) -> None:

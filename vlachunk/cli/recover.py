@@ -8,7 +8,7 @@ from vlachunk.progress import stage
 
 def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("dataset", help="the run's --dataset.root or --dataset.repo_id")
-    meaning = "a new folder, in place of adding to that dataset"
+    meaning = "write the episodes to this new folder, and do not add them to the dataset"
     parser.add_argument("--out", type=user_path, metavar="DIR", help=meaning)
 
 

@@ -30,16 +30,16 @@ from vlachunk.progress import stage
 if TYPE_CHECKING:
     from vlachunk.control.binding import Binding
     from vlachunk.control.safety import Safety
-    from vlachunk.files import Json
+    from vlachunk.files import Fields
     from vlachunk.policies.loading import OpenedPolicy
     from vlachunk.robots.recorder import Recorder
     from vlachunk.robots.report import RobotReport
     from vlachunk.robots.trials import SessionPlan
 
 _TIMES = {
-    "max_age_s": "of the observation behind an action (default: 5, or what a slow policy needs)",
-    "policy_timeout_s": "with no action to send (default: 10, or what a slow policy needs)",
-    "robot_timeout_s": "for one reading or command (default: 2)",
+    "max_age_s": "the greatest age of an action's observation (default: 5, or more for a slow policy)",
+    "policy_timeout_s": "the longest time with no action (default: 10, or more for a slow policy)",
+    "robot_timeout_s": "the longest time for one reading or command (default: 2)",
 }
 _SETTINGS = (*STORED_SETTINGS, "fps", "replan_ticks", "dry_run")
 _IGNORED_FLAG = re.compile(
@@ -58,42 +58,52 @@ def add_arguments(parser: ArgumentParser) -> None:
     add_flags(parser, *POLICY_FLAGS, "replan_ticks", "rename_map")
     add = parser.add_argument
     add("--task", "--dataset.single_task", help="the instruction (default: a simulated arm's own)")
-    add("--fps", "--dataset.fps", type=float, help="(default: the policy's own rate, or 30)")
-    add("--duration", "--dataset.episode_time_s", type=float, default=0, help="in s (default: until Enter)")
-    add("--joints", nargs="+", metavar="NAME", help="the policy's order, if its checkpoint does not say")
+    add("--fps", "--dataset.fps", type=float, help="the control rate in Hz (default: the policy's, or 30)")
+    add("--duration", "--dataset.episode_time_s", type=float, default=0, help="the seconds of each episode")
+    add("--joints", nargs="+", metavar="NAME", help="the policy's joints in order, if it does not name them")
     add("--dry-run", "--dry_run", action="store_true", help="read and infer, but send nothing")
-    add("--force", action="store_true", help="run at a rate or from a state unlike the policy's training")
+    add("--force", action="store_true", help="run even if the rate or the state is unlike the training data")
     add("--discover_packages_path", action="append", default=[], metavar="PACKAGE", help="a LeRobot plugin")
     add_out(parser, "outputs/robot")
 
     add = parser.add_argument_group("the operator").add_argument
-    meaning = "you judge each on a real robot; a simulated arm's are from --robot.seed on"
+    meaning = "the number of episodes; on a real robot, you judge each one"
     add("--episodes", "--dataset.num_episodes", type=whole_number(1), default=1, help=meaning)
-    meaning = "run two or more blind, --episodes each: policies, or settings as in '{decoding: relaxed}'"
+    meaning = "compare policies, or settings such as '{decoding: relaxed}', in a blind trial"
     add("--compare", nargs="+", metavar="CANDIDATE", help=meaning)
-    add_switch("--interactive", "wait for /start, and take LeRobot's /subtask, /reset and /stop, and /pause")
+    add_switch("--interactive", "wait for /start, and accept commands from a pipe as well as a terminal")
     add_switch("--rehearse", "have the simulated arm ask for resets and verdicts, as a real session does")
-    add_switch("--resume", "add to the dataset, and go on with the latest such run of --episodes in --out")
+    add_switch("--resume", "add to the dataset, and continue the latest matching session in --out")
     add_switch("--display_data", "show the cameras, and the proposed and sent actions, in Rerun")
-    add_switch("--display_compressed_images", "send Rerun JPEG")
-    add("--display_ip", metavar="ADDRESS", help="of a Rerun viewer that is running (default: start one)")
-    add("--display_port", type=whole_number(1, 65535), metavar="PORT", help="of that viewer")
+    add_switch("--display_compressed_images", "send frames to Rerun as JPEG")
+    add("--display_ip", metavar="ADDRESS", help="the address of a running Rerun viewer (default: start one)")
+    add("--display_port", type=whole_number(1, 65535), metavar="PORT", help="the port of that viewer")
 
     add = parser.add_argument_group("safety").add_argument
     add("--limits", type=values, action=_Merge, default={}, metavar="MAP", help="{joint: [lowest, highest]}")
-    add("--max-step", type=values, action=_Merge, help="in one tick: a number, or {joint: number}")
-    add("--differences", nargs="*", metavar="JOINT", help="those whose actions are velocities or changes")
+    add("--max-step", type=values, action=_Merge, help="the largest step in a tick, or a map of them")
+    add(
+        "--differences", nargs="*", metavar="JOINT", help="the joints whose actions are velocities or changes"
+    )
     for name, meaning in _TIMES.items():
         add(flag(name), type=float, metavar="SECONDS", help=meaning)
-    add("--max-failed-reads", type=whole_number(0), metavar="N", help="or commands, in a row (default: 5)")
-    add_switch("--hold-on-frozen-camera", "(default: true)", True)
-    add_switch("--return_to_initial_position", "(default: true)", True)
+    meaning = "the most readings or commands that may fail in a row (default: 5)"
+    add("--max-failed-reads", type=whole_number(0), metavar="N", help=meaning)
+    add_switch("--hold-on-frozen-camera", "hold while a camera is frozen (default: true)", True)
+    add_switch("--return_to_initial_position", "return to the start pose at the end (default: true)", True)
 
-    add = parser.add_argument_group("recording, which either of the first two turns on").add_argument
-    add("--dataset.repo_id", dest="repo_id", metavar="OWNER/NAME", help="nothing is uploaded")
-    add("--dataset.root", dest="root", type=user_path, metavar="DIR", help="(default: LeRobot's own)")
-    add_switch("--dataset.push_to_hub", "only false, as nothing is uploaded", dest="push_to_hub")
-    add_switch("--dataset.video", "(default: true)", True, dest="video")
+    add = parser.add_argument_group(
+        "recording, which --dataset.repo_id or --dataset.root turns on"
+    ).add_argument
+    add(
+        "--dataset.repo_id",
+        dest="repo_id",
+        metavar="OWNER/NAME",
+        help="the dataset's id; nothing is uploaded",
+    )
+    add("--dataset.root", dest="root", type=user_path, metavar="DIR", help="the dataset's folder")
+    add_switch("--dataset.push_to_hub", "must be false, as nothing is uploaded", dest="push_to_hub")
+    add_switch("--dataset.video", "store the cameras as video (default: true)", True, dest="video")
 
 
 def chosen_safety(options: Namespace, robot_flags: Sequence[str] = ()) -> "Safety":
@@ -131,8 +141,8 @@ def _truth(text: str) -> bool:
 
 
 def run(options: Namespace) -> None:
-    # Before LeRobot does, as the operator is answered through the log. A message clears the live line's row.
-    logging.basicConfig(format="\x1b[K" * sys.stderr.isatty() + "%(message)s")
+    # The operator reads the log, so it is set up before LeRobot's. A message first clears the status line.
+    logging.basicConfig(format="\x1b[K%(message)s" if sys.stderr.isatty() else "%(message)s")
 
     safety = chosen_safety(options, options.robot_flags)
     robot_flags = _without_dataset_flags(options.robot_flags)
@@ -206,7 +216,7 @@ def run(options: Namespace) -> None:
                 leader=leader,
             )
             runners.append(EpisodeRunner(stack.enter_context(executor), policy.spec, arm, options.task))
-            print(f"{name}: " * bool(name) + _describe(policy, own, binding.fps), flush=True)
+            print(_labelled(name, _describe(policy, own, binding.fps)), flush=True)
         recorder = None
         watchers = []
         if dataset:
@@ -223,7 +233,7 @@ def run(options: Namespace) -> None:
         for name, runner in zip(names, runners, strict=True):
             with stage(f"Loading and timing {name or 'the policy'}"):
                 speed = runner.executor.describe_speed(runner.begin(first_seed))
-            print(f"{name}: " * bool(name) + speed)
+            print(_labelled(name, speed))
         print(_describe_controls(plan, options.dry_run), flush=True)
         stack.callback(_print_summary, report, plan, names)
         stack.enter_context(_as_robot_error())
@@ -242,7 +252,7 @@ class _Candidate(NamedTuple):
     name: str  # empty outside a comparison
     flags: Namespace
     policy: "OpenedPolicy"
-    weights: "Json"  # as the policy describes them, which reads its files
+    weights: "Fields"  # as the policy describes them, which reads its files
 
 
 def _candidates(options: Namespace, safety: "Safety", is_simulated: bool) -> list[_Candidate]:
@@ -258,7 +268,7 @@ def _candidates(options: Namespace, safety: "Safety", is_simulated: bool) -> lis
         _resolve_policy_flags(flags, policy := chosen_policy(flags), is_simulated)
         flags.fps = safety.choose_rate(flags.fps, policy.spec)
         weights = policy.describe_weights()
-        lossy = " (lossy)" * weights["lossy"]
+        lossy = " (lossy)" if weights["lossy"] else ""
         name = "" if text is None else f"{ascii_uppercase[index]}, {printable(text)}{lossy}"
         candidates.append(_Candidate(name, flags, policy, weights))
     return candidates
@@ -271,7 +281,7 @@ def _in_dtype(candidate: _Candidate, dtype: str | None) -> _Candidate:
     return candidate._replace(policy=chosen_policy(candidate.flags))
 
 
-def _stored_settings(candidates: list[_Candidate]) -> "Json":
+def _stored_settings(candidates: list[_Candidate]) -> "Fields":
     """Return the first candidate's settings, and in a comparison, those of all candidates too."""
     own = []
     for _, flags, _, weights in candidates:
@@ -335,6 +345,10 @@ def _dataset_folder(options: Namespace) -> Path | None:
     return (options.root or HF_LEROBOT_HOME / options.repo_id).resolve()
 
 
+def _labelled(name: str, text: str) -> str:
+    return f"{name}: {text}" if name else text
+
+
 def _describe(policy: "OpenedPolicy", binding: "Binding", fps: float) -> str:
     by_order = "in the robot's order, as the policy names none (see --joints)"
     order = "by name" if policy.spec.action_keys else by_order
@@ -360,7 +374,7 @@ def _describe_controls(plan: "SessionPlan", is_dry_run: bool) -> str:
         lines.append("Enter finishes.")
     if plan.has_leader:
         lines.append("Tab hands the robot to the leader, and Space hands it back.")
-    lines.append("Ctrl-C finishes too. A second Ctrl-C skips the way home.")
+    lines.append("Ctrl-C finishes too. A second Ctrl-C stops without returning to the start pose.")
     return "\n".join([*lines, COMMANDS if plan.is_interactive else "/help lists the other commands."])
 
 

@@ -15,10 +15,10 @@ _RESET_OPTIONS = {"wording": "scene", "other_cube": False}  # with their default
 def add_arguments(parser: ArgumentParser) -> None:
     arguments.add_flags(parser, *arguments.POLICY_FLAGS, *arguments.SCENE_FLAGS)
     add = parser.add_argument
-    add("--episodes", type=arguments.whole_number(1), default=5, help="(default: 5)")
-    add("--clock", choices=("wall", "virtual"), default="wall", help="(default: wall)")
-    add("--pass-ms", type=float, help="a pass's cost on the virtual clock (default: 0, no latency)")
-    add("--wording", choices=("scene", "unseen"), default="scene", help="unseen downloads an encoder")
+    add("--episodes", type=arguments.whole_number(1), default=5, help="the number of episodes (default: 5)")
+    add("--clock", choices=("wall", "virtual"), default="wall", help="real time (default), or simulated")
+    add("--pass-ms", type=float, help="the time of one pass on the virtual clock (default: 0)")
+    add("--wording", choices=("scene", "unseen"), default="scene", help="unseen rewords the instruction")
     add("--other-cube", action="store_true", help="keep each scene, but name another of its cubes")
     add("--view", action="store_true", help="watch in MuJoCo's viewer; needs a display")
     arguments.add_out(parser, "outputs/rollout")
@@ -55,11 +55,11 @@ def run(options: Namespace) -> None:
         suite = arguments.scene_suite(options, clock=options.clock)
         with stage("Loading the policy and the scene"):
             trial = stack.enter_context(open_rollouts(policy, suite, cost, trace))
-        refresh = stack.enter_context(live_view(*trial.simulation.physics())) if options.view else bool
+        refresh = stack.enter_context(live_view(*trial.simulation.physics())) if options.view else None
         try:
             for seed in tqdm(range(options.seed, options.seed + options.episodes), "rollout", unit="episode"):
                 trace.labels = {"seed": seed}
-                results.append(trial.run(seed, changes, on_tick=lambda _: refresh()))
+                results.append(trial.run(seed, changes, on_tick=lambda _: refresh and refresh()))
         except (Exception, KeyboardInterrupt) as error:
             if not results:
                 raise
@@ -69,7 +69,7 @@ def run(options: Namespace) -> None:
     header = {"format": "vlachunk.rollout", "format_version": TRACE_VERSION, "settings": settings}
     for place in (folder, options.out):
         write_json(place / "summary.json", header | summary)
-    # Beside the summary, the latest run's finished episodes.
+    # The copy of the trace has only the finished episodes, as the summary does.
     with (
         atomic_file(options.out / TRACE_FILE) as staging,
         staging.open("wb") as copy,
@@ -78,6 +78,6 @@ def run(options: Namespace) -> None:
         copy.writelines(islice(lines, 1 + summary["ticks"]))
     print(f"Simulated time, {options.pass_ms or 0:g} ms a pass" if simulated else "Real time")
     print(format_summaries({policy.decoding_name: summary}))
-    print(f"Wrote trace.jsonl and summary.json to {options.out}, and for keeps to {folder}")
+    print(f"Wrote trace.jsonl and summary.json to {folder}, and a copy to {options.out}")
     if stopped_by:
         raise stopped_by

@@ -12,7 +12,7 @@ _PACKAGES = ("rclpy", "diagnostic_msgs", "sensor_msgs", "std_msgs", "std_srvs", 
 def add_arguments(parser: ArgumentParser) -> None:
     add_flags(parser, *POLICY_FLAGS, policy="an exported folder, ws://HOST:PORT, or any other policy")
     parser.set_defaults(policy=None)
-    meaning = "the rest is ROS's own: -p NAME:=VALUE, -r FROM:=TO and --params-file FILE"
+    meaning = "all that follows goes to ROS: -p NAME:=VALUE, -r FROM:=TO and --params-file FILE"
     parser.add_argument("--ros-args", nargs=REMAINDER, default=[], help=meaning)
 
 

@@ -12,28 +12,38 @@ from vlachunk.errors import InputError
 from vlachunk.progress import stage
 
 _LIMITS = {
-    "max-batch": (1, 1024, None, "requests in one pass (default: 16; for a flow policy 8 on a GPU, else 1)"),
-    "max-queue": (0, 100_000, 64, "requests that may wait beside those (default: 64)"),
-    "max-connections": (1, 100_000, 128, "(default: 128)"),
-    "max-message-mb": (1, 1024, 32, "(default: 32)"),
+    "max-batch": (1, 1024, None, "the most requests in one pass (default: from 1 to 16, by policy)"),
+    "max-queue": (0, 100_000, 64, "the most requests that may wait (default: 64)"),
+    "max-connections": (1, 100_000, 128, "the most clients at once (default: 128)"),
+    "max-message-mb": (1, 1024, 32, "the largest message (default: 32)"),
 }
 
 
 def add_arguments(parser: ArgumentParser) -> None:
     add_flags(parser, *POLICY_FLAGS, policy=FOLDER_HELP)
     add = parser.add_argument
-    add("--host", default="127.0.0.1", help="0.0.0.0 lets other machines in, with a key (default: 127.0.0.1)")
-    add("--port", type=whole_number(0, 65_535), default=8000, help="0 takes any that is free (default: 8000)")
+    add("--host", default="127.0.0.1", help="the address to listen on; any but the default needs a key")
     add(
-        "--threads", type=whole_number(1, 1024), help="(default: every core; for a small policy, all but one)"
+        "--port",
+        type=whole_number(0, 65_535),
+        default=8000,
+        help="the port, or 0 for a free one (default: 8000)",
     )
-    add("--seed", type=whole_number(0, 2**32), help="an episode's nth request draws from this plus n")
-    add_flags(parser, rename_map="{an openpi client's key: the policy's}", task="if one sends no prompt")
+    meaning = "the number of inference threads (default: all cores; for a small policy, all but one)"
+    add("--threads", type=whole_number(1, 1024), help=meaning)
+    add("--seed", type=whole_number(0, 2**32), help="seed each episode's nth request with this plus n")
+    add_flags(parser, rename_map="a map from an openpi client's keys to the policy's")
+    add_flags(parser, task="the instruction for an openpi client that sends no prompt")
     add = parser.add_argument_group("access").add_argument
-    add("--api-key-file", type=user_path, metavar="FILE", help="(default: the key in VLACHUNK_API_KEY)")
-    add("--no-api-key", action="store_true", help="let anyone in who can reach the port")
-    add("--tls-cert", type=user_path, metavar="PEM", help="with --tls-key, serve wss://")
-    add("--tls-key", type=user_path, metavar="PEM")
+    add(
+        "--api-key-file",
+        type=user_path,
+        metavar="FILE",
+        help="a file with the key (default: $VLACHUNK_API_KEY)",
+    )
+    add("--no-api-key", action="store_true", help="accept every client that can reach the port")
+    add("--tls-cert", type=user_path, metavar="PEM", help="the certificate for serving wss://")
+    add("--tls-key", type=user_path, metavar="PEM", help="the private key of that certificate")
     add = parser.add_argument_group("limits").add_argument
     for name, (lowest, highest, default, meaning) in _LIMITS.items():
         add(f"--{name}", type=whole_number(lowest, highest), default=default, metavar="N", help=meaning)

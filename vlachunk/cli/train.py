@@ -7,7 +7,7 @@ from vlachunk.errors import InputError
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    add_dataset(parser, "its folder or Hub id", required=True)
+    add_dataset(parser, "the dataset: a folder or a Hub id", required=True)
     add_flags(parser, "recipe", "steps", "device")
     meaning = "the actions that are velocities or changes, if the dataset does not show it"
     parser.add_argument("--differences", nargs="*", metavar="JOINT", help=meaning)

@@ -165,7 +165,8 @@ class Executor(BaseController):
         if self._timeouts.is_provisional:
             self._timeouts.adapt(deliveries[-1].inference_s, len(deliveries[-1].chunk.actions))
         verdict = describe_keeping_up(deliveries, self.fps, self._timeouts.max_age_s)
-        return verdict + " That is while its draft has no licence to drive." * self._policy.spec.is_audited
+        is_audited = self._policy.spec.is_audited
+        return f"{verdict} That is while its draft has no licence to drive." if is_audited else verdict
 
     def close(self) -> None:
         """End the worker. A run that is under way is stopped first."""

@@ -9,7 +9,7 @@ import numpy as np
 
 from vlachunk.control.draft import Draft
 from vlachunk.errors import ChunkError, PolicyError, VlachunkError
-from vlachunk.types import Chunk, ChunkRow, Committed, Observation
+from vlachunk.types import Chunk, ChunkRow, Observation
 
 type RelativeCost = Callable[[int], float]
 """The cost of a pass over so many tokens or rows, in any unit.
@@ -38,21 +38,6 @@ class Request:
     continues: ChunkRow | None = None  # the running chunk, at the observation's tick
     proposal: Proposal | None = None
     executed: int | None = None  # actions by the observation's tick, which lines one chunk up with another
-
-    @classmethod
-    def of(cls, observation: Observation, task: str, committed: np.ndarray | None, streams: bool) -> Self:
-        """From a policy's arguments."""
-        continues = committed.continues if isinstance(committed, Committed) else None
-        return cls(0, observation, task, committed, streams=streams, continues=continues)
-
-    @property
-    def arguments(self) -> tuple[Observation, str, np.ndarray | None]:
-        """The arguments for a policy's `predict` or `stream`."""
-        if not self.continues or self.committed is None:
-            return self.observation, self.task, self.committed
-        committed = self.committed.view(Committed)
-        committed.continues = self.continues
-        return self.observation, self.task, committed
 
 
 @dataclass(frozen=True)
@@ -119,13 +104,13 @@ class Session:
         raise NotImplementedError
 
     def predict(self, observation: Observation, task: str, committed: np.ndarray | None = None) -> Chunk:
-        *_, chunk = self.answer(Request.of(observation, task, committed, streams=False))
+        *_, chunk = self.answer(Request(0, observation, task, committed, streams=False))
         return chunk
 
     def stream(
         self, observation: Observation, task: str, committed: np.ndarray | None = None
     ) -> Iterator[Chunk]:
-        return self.answer(Request.of(observation, task, committed, streams=True))
+        return self.answer(Request(0, observation, task, committed))
 
     def predict_batch(self, observations: Sequence[Observation], tasks: Sequence[str]) -> list[Chunk]:
         """Return a chunk for each request. They share each pass, and none continues an earlier chunk."""

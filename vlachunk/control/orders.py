@@ -30,10 +30,6 @@ class Orders:
     task: str | None = None  # in place of the run's own
     interruptions: int = 0  # counted, so that a pause between two ticks is not missed
 
-    @property
-    def lets_the_policy_drive(self) -> bool:
-        return self.mode is Mode.RUNNING and not self.is_stopped
-
     def interrupted(self, mode: Mode) -> "Orders":
         return replace(self, mode=mode, resumes_at_home=False, interruptions=self.interruptions + 1)
 

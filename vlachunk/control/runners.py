@@ -29,7 +29,7 @@ from vlachunk.control.messages import (
     Session,
 )
 from vlachunk.errors import InputError, PolicyError
-from vlachunk.files import Json
+from vlachunk.files import Fields
 from vlachunk.spec import MAX_CHUNK_STEPS, PolicySpec
 from vlachunk.types import Chunk, Observation, Policy
 
@@ -90,7 +90,7 @@ class BasePolicy:
     def warm_up(self, task: str) -> None:
         """Pay the first call's costs before the clock runs."""
 
-    def describe_weights(self) -> Json:
+    def describe_weights(self) -> Fields:
         """Describe the weights and the decoding, for a trace."""
         return {"policy": type(self).__qualname__}
 
@@ -114,9 +114,10 @@ class UserPolicy(BasePolicy):
         self.spec = spec if isinstance(spec, PolicySpec) else declared
 
     def warm_up(self, task: str) -> None:
-        getattr(self._policy, "warm_up", bool)(task)
+        if hasattr(self._policy, "warm_up"):
+            self._policy.warm_up(task)
 
-    def describe_weights(self) -> Json:
+    def describe_weights(self) -> Fields:
         return {"policy": type(self._policy).__qualname__}
 
     def make_runner(self) -> Runner:
@@ -128,7 +129,6 @@ class _UserSession(Session):
         self._policy = policy
 
     def answer(self, request: Request) -> Iterator[Chunk]:
-        observation, task, committed = request.arguments
         stream = getattr(self._policy, "stream", None)
         method = stream or self._policy.predict
         parameters = inspect.signature(method).parameters.values()
@@ -136,9 +136,10 @@ class _UserSession(Session):
             parameter.name == "committed" or parameter.kind is parameter.VAR_KEYWORD
             for parameter in parameters
         )
-        result = method(observation, task, **({"committed": committed} if is_taken else {}))
+        committed = {"committed": request.committed} if is_taken else {}
+        result = method(request.observation, request.task, **committed)
         chunk = None
-        for chunk in map(_as_chunk, result if stream else [result]):
+        for chunk in map(_require_chunk, result if stream else [result]):
             yield chunk
         if chunk is None:
             raise PolicyError("The policy's `stream` yielded no chunk.")
@@ -147,19 +148,20 @@ class _UserSession(Session):
 
     def predict_batch(self, observations: Sequence[Observation], tasks: Sequence[str]) -> list[Chunk]:
         chunks = self._policy.predict_batch(observations, tasks)
-        return [replace(_as_chunk(chunk), complete=True) for chunk in chunks]
+        return [replace(_require_chunk(chunk), complete=True) for chunk in chunks]
 
     def reset(self) -> None:
         self._policy.reset()
 
     def assume_cost(self, pass_cost: RelativeCost | None) -> None:
-        getattr(self._policy, "assume_cost", bool)(pass_cost)
+        if hasattr(self._policy, "assume_cost"):
+            self._policy.assume_cost(pass_cost)
 
 
-def _as_chunk(given: object) -> Chunk:
-    if not hasattr(given, "actions"):
+def _require_chunk(given: object) -> Chunk:
+    if not isinstance(given, Chunk):
         raise PolicyError(f"The policy returned {type(given).__name__}, not a vlachunk.Chunk with `actions`.")
-    return given if isinstance(given, Chunk) else Chunk(given.actions, getattr(given, "passes", 1))
+    return given
 
 
 def as_policy(given: Policy) -> BasePolicy:
@@ -205,7 +207,9 @@ def serve(policy: BasePolicy, messages: SimpleQueue[Message | None], reply: Call
                 break
 
 
-def await_reply(runner: Runner, message_id: int, is_stopped: Callable[[], bool] = bool) -> Reply | None:
+def await_reply(
+    runner: Runner, message_id: int, is_stopped: Callable[[], bool] = lambda: False
+) -> Reply | None:
     """Wait for the next reply to a message, outside a run. Raise it if it is an error."""
     for _ in range(round(READY_TIMEOUT_S / _POLL_S)):
         if is_stopped():

@@ -29,6 +29,7 @@ from vlachunk.control.scheduler import ChunkScheduler, Step
 from vlachunk.control.trace import LAST_TICKS, Hold, RunReport, Tick
 from vlachunk.errors import InputError, PolicyError, RobotError, policy_logger
 from vlachunk.observations import History, RobotObservation
+from vlachunk.types import Observation
 
 STALL_S = 0.5  # a tick that is this late ends the plan, and any speed
 _FIRST_ACTION_TIMEOUTS = 3  # a policy's first call may compile, and nothing is moving yet
@@ -74,7 +75,7 @@ class TickLoop:
         self._takeover: Takeover | None = None
         self._has_led = False  # in this takeover
         self._is_new_task = not self._scheduler.is_ready
-        self._history = History(self.binding.policy)
+        self._history = History[Observation](self.binding.policy)
         self._watched_s = -math.inf
         self._frozen: list[str] = []  # the cameras that the robot holds for
         self._untrusted_s: float | None = None  # since when the robot holds for a wrong reading

@@ -15,7 +15,7 @@ from datetime import datetime
 from enum import StrEnum
 from logging import Logger
 from pathlib import Path
-from typing import IO, Any, NamedTuple
+from typing import IO, NamedTuple
 
 import numpy as np
 
@@ -24,7 +24,7 @@ from vlachunk.control.binding import Binding, Joint
 from vlachunk.control.messages import ChunkUpdate
 from vlachunk.control.safety import Safety
 from vlachunk.errors import WriteError, logger
-from vlachunk.files import Json, make_folder
+from vlachunk.files import Fields, make_folder
 from vlachunk.spec import joint_name
 from vlachunk.types import Reading
 
@@ -220,9 +220,9 @@ def latest_run_folder(out: Path) -> Path | None:
 class Trace:
     """Writes or extends a trace file from a thread, so that no tick waits for the disk."""
 
-    def __init__(self, folder: Path, settings: Json) -> None:
+    def __init__(self, folder: Path, settings: Fields) -> None:
         self.path = folder / TRACE_FILE
-        self.labels: Json = {}  # for each line of the episodes that begin from now on
+        self.labels: Fields = {}  # for each line of the episodes that begin from now on
         # A simulator's way to give its joints at less cost than a reading.
         self.measure: Callable[[], Mapping[str, float]] | None = None
         self._settings = settings
@@ -235,7 +235,7 @@ class Trace:
     def needs_readings(self) -> bool:
         return self.measure is None
 
-    def begin_episode(self, binding: Binding, safety: Safety, identity: Json) -> None:
+    def begin_episode(self, binding: Binding, safety: Safety, identity: Fields) -> None:
         state_keys = list(self.measure()) if self.measure else binding.state_keys
         header = {
             "format": TRACE_FORMAT,
@@ -282,15 +282,15 @@ class _TraceFile:
         self._path = path
         self._file: IO[bytes] | None = None
         self._unwritten = bytearray()
-        self._first: Json | None = None  # line, which dates the header
+        self._first: Fields | None = None  # line, which dates the header
         self._synced_s = time.monotonic()
         self.begin({}, {})
 
-    def begin(self, header: Json, labels: Json) -> None:
+    def begin(self, header: Fields, labels: Fields) -> None:
         self._header = header
         self._labels = labels
         self._ticks = 0
-        self._last_written: Json = {}
+        self._last_written: Fields = {}
 
     def add(self, tick: Tick) -> None:
         line = self._labels | {"tick": self._ticks} | _describe_tick(tick)
@@ -313,7 +313,7 @@ class _TraceFile:
             self._file.close()
             self._file = None
 
-    def _add_line(self, line: Json) -> None:
+    def _add_line(self, line: Fields) -> None:
         self._first = self._first or line
         self._unwritten += json.dumps(line).encode() + b"\n"
         self._write(syncs=time.monotonic() - self._synced_s >= _SYNC_S)
@@ -344,7 +344,8 @@ class _TraceFile:
         assert self._first
         # A simulated run has no date, so that it repeats to the byte.
         started_s = self._first.get("wall_time_s")
-        date = started_s and datetime.fromtimestamp(started_s).astimezone().isoformat(timespec="seconds")
+        started = datetime.fromtimestamp(started_s).astimezone() if isinstance(started_s, float) else None
+        date = started and started.isoformat(timespec="seconds")
         header = self._header | {"date": date, "limits": self._first.get("limits")}
         self._unwritten[:0] = json.dumps(_to_json(header)).encode() + b"\n"
         return file
@@ -358,7 +359,7 @@ def _finish(jobs: JobThread, file: _TraceFile) -> None:
     jobs.close()
 
 
-def _describe_tick(tick: Tick) -> Json:
+def _describe_tick(tick: Tick) -> Fields:
     arrays = {name: getattr(tick, name) for name in ("state", "proposed", "sent", "action")}
     return {
         **{
@@ -391,14 +392,14 @@ def _describe_tick(tick: Tick) -> Json:
     }
 
 
-def _describe_limits(joints: Iterable[Joint]) -> Json:
+def _describe_limits(joints: Iterable[Joint]) -> Fields:
     names = ("low", "high", "max_step")
     return {
         joint_name(joint.key): {name: _to_json(getattr(joint, name)) for name in names} for joint in joints
     }
 
 
-def _to_json(value: object) -> Any:
+def _to_json(value: object) -> object:
     """Convert a value to strict JSON, with null for an infinite number."""
     value = value.tolist() if isinstance(value, np.ndarray | np.generic) else value
     if isinstance(value, Mapping):

@@ -5,20 +5,21 @@ import io
 import textwrap
 import warnings
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Any
 
 import jinja2
 import matplotlib
 import numpy as np
 from matplotlib.axes import Axes
+from matplotlib.axis import Axis
 from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator, NullLocator, PercentFormatter
 
 from vlachunk.evaluation.results import SUCCESS_LEVEL, Results, has_reward, latency_of, latency_unit
-from vlachunk.files import Json, atomic_file
+from vlachunk.files import Json
 from vlachunk.types import printable
 
 COLORS = ("#6b7280", "#d55e00", "#0072b2", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000")
@@ -64,11 +65,6 @@ def render(template: str, **values: object) -> str:
     environment = jinja2.Environment(loader=loader, autoescape=True, undefined=strict, trim_blocks=True)
     environment.filters["base64"] = lambda data: base64.b64encode(data).decode()
     return environment.get_template(template).render(**values)
-
-
-def write_text(path: Path, text: str) -> None:
-    with atomic_file(path) as staging:
-        staging.write_text(text, "utf-8", errors="replace", newline="")
 
 
 def success_chart(results: Results) -> str:
@@ -171,7 +167,7 @@ def _draw(
     label: str,
     spread: Callable[[ConditionSummary], Spread],
     legend: bool = True,
-) -> Any:
+) -> Axis:
     """Draw each mode against the latency, or as a row if there is one latency. Return the value axis."""
     latencies = _latencies(results)
     modes = _by_mode(results)
@@ -215,7 +211,7 @@ def _chart(size: tuple[float, float]) -> Iterator[tuple[Axes, io.StringIO]]:
         yield figure.subplots(), svg
 
 
-def _legend(axes: Axes, lines: Json) -> None:
+def _legend(axes: Axes, lines: Mapping[str, Line2D]) -> None:
     names = map(_wrapped, lines)
     axes.legend(lines.values(), names, loc="center left", bbox_to_anchor=(1.01, 0.5), labelspacing=0.9)
 

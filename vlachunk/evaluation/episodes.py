@@ -86,7 +86,7 @@ class EpisodeRunner:
         options: EnvOptions | None = None,
         *,
         ends_with_outcome: bool = True,
-        until: Callable[[], bool] = bool,
+        until: Callable[[], bool] = lambda: False,
         on_tick: Callable[[Tick], object] | None = None,
     ) -> Episode:
         """Run one episode, until the scene gives an outcome or `until()` is true."""
@@ -206,7 +206,7 @@ class Trial(EpisodeRunner):
         self.executor.close()
 
 
-def _reward(rewards: list[float]) -> Json:
+def _reward(rewards: list[float]) -> dict[str, float]:
     """Return the rewards under lerobot-eval's names, or nothing if one is not a number."""
     is_known = bool(rewards) and math.isfinite(sum(rewards))
     return {"sum_reward": sum(rewards), "max_reward": max(rewards)} if is_known else {}

@@ -29,7 +29,7 @@ from vlachunk.remote.process import connect_to_parent, write_pipe
 from vlachunk.sim.env import Simulation
 from vlachunk.sim.scenes import find_scene
 from vlachunk.spec import PolicySpec
-from vlachunk.types import Chunk, Observation, Policy, Query
+from vlachunk.types import Chunk, Observation, Policy
 
 _BUILD_TIMEOUT_S = 600
 _PACKAGES = ("vlachunk", "torch", "mujoco", "gymnasium", "numpy", "lerobot")
@@ -59,7 +59,7 @@ class JobResult(TypedDict, total=False):
 class _Last[Value]:
     """A cache of one value, which is closed when another key comes or `drop` is called."""
 
-    def __init__(self, close: Callable[[Value], object] = id) -> None:
+    def __init__(self, close: Callable[[Value], object] = lambda _: None) -> None:
         self._close = close
         self._held: tuple[object, Value] | None = None
 
@@ -87,7 +87,7 @@ class SharedCall:
         self._policy = policy
         self._running = members
         self._changed = threading.Condition()
-        self._asked: dict[int, Query] = {}
+        self._asked: dict[int, tuple[Observation, str]] = {}
         self._answers: dict[int, Chunk | BaseException] = {}
 
     @contextmanager
@@ -100,7 +100,7 @@ class SharedCall:
                 self._running -= 1
                 self._answer_if_all_asked()
 
-    def _ask(self, index: int, query: Query) -> Chunk:
+    def _ask(self, index: int, query: tuple[Observation, str]) -> Chunk:
         with self._changed:
             self._asked[index] = query
             self._answer_if_all_asked()
@@ -131,7 +131,7 @@ class SharedCall:
 
 @dataclass
 class _BatchMember:
-    ask: Callable[[Query], Chunk]
+    ask: Callable[[tuple[Observation, str]], Chunk]
     spec: PolicySpec
 
     def predict(self, observation: Observation, task: str, committed: object = None) -> Chunk:
@@ -276,7 +276,7 @@ def start_job_runner(plan_json: str) -> JobRunner:
 def _work() -> None:
     """Do jobs as a child process. The first message is the plan."""
     jobs, replies = connect_to_parent(dict)
-    runner = start_job_runner(jobs.get()["plan"])
+    runner = start_job_runner(str(jobs.get()["plan"]))
     while True:
         try:
             write_pipe(replies, runner.do(cast(EvalJob, jobs.get())))

@@ -9,8 +9,6 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO
 
-from filelock import FileLock, Timeout
-
 from vlachunk.errors import InputError
 from vlachunk.evaluation.episodes import Record
 from vlachunk.evaluation.plan import Plan
@@ -19,6 +17,7 @@ from vlachunk.files import (
     PARTIAL_NAME,
     Json,
     atomic_file,
+    exclusive,
     is_same_digest,
     make_folder,
     remove_matching,
@@ -130,13 +129,9 @@ def require_resumable(out: Path, identity: Identity, overwrite: bool) -> Identit
 
 @contextmanager
 def open_journal(out: Path, identity: Identity, overwrite: bool) -> Iterator[Journal]:
-    lock = FileLock(make_folder(out) / _LOCK, timeout=0)
     path = out / JOURNAL
-    try:
-        lock.acquire()
-    except Timeout as error:
-        raise InputError(f"Another run is writing {out}. Wait for it, or choose another --out.") from error
-    try:
+    busy = f"Another run is writing {out}. Wait for it, or choose another --out."
+    with exclusive(make_folder(out) / _LOCK, busy):
         whole = require_resumable(out, identity, overwrite)
         for folder in (out, out / VIDEOS):
             remove_matching(folder, PARTIAL_NAME)
@@ -146,11 +141,7 @@ def open_journal(out: Path, identity: Identity, overwrite: bool) -> Iterator[Jou
         _write_header(path, header, keeps_episodes=not overwrite)
         with path.open("rb+") as file:
             file.readline()
-            yield Journal(
-                file, [whole["conditions"].index(condition) for condition in identity["conditions"]]
-            )
-    finally:
-        lock.release()
+            yield Journal(file, list(map(whole["conditions"].index, identity["conditions"])))
 
 
 def _write_header(path: Path, header: bytes, keeps_episodes: bool) -> None:

@@ -24,9 +24,10 @@ from vlachunk.evaluation.suite import (
     Tolerance,
     read_profile,
 )
-from vlachunk.files import Json, bundled
+from vlachunk.files import Fields, Json, bundled
 from vlachunk.policies.loading import LoadedPolicy, OpenedPolicy, open_policy
 from vlachunk.settings import Settings
+from vlachunk.sim.env import EnvOptions
 from vlachunk.sim.scenes import expand, find_scene
 from vlachunk.types import LOSSY_DECODINGS
 
@@ -106,20 +107,20 @@ class Plan(Settings):
         ]
 
 
-def by_label(given: Any) -> Json:
+def by_label(given: object) -> Fields:
     """Return policies or environments by label, from one of them, a list or a dict."""
     if given is None:
         return {}
     if isinstance(given, Mapping):
         return dict(given)
-    labelled: Json = {}
+    labelled: Fields = {}
     for item in given if isinstance(given, list | tuple) else [given]:
         label = label_of(item)
         labelled[f"{label} {len(labelled) + 1}" if label in labelled and not is_name(item) else label] = item
     return labelled
 
 
-def make_plan(suite: Suite, policies: Mapping[str, Any], envs: Mapping[str, Any]) -> Plan:
+def make_plan(suite: Suite, policies: Mapping[str, object], envs: Mapping[str, object]) -> Plan:
     """Expand a suite. The mappings hold the objects for those of its labels that are not names."""
     described = {label: describe_policy(policies.get(label, label), suite) for label in suite.policy}
     _require_decodings(suite, list(described.values()))
@@ -128,7 +129,7 @@ def make_plan(suite: Suite, policies: Mapping[str, Any], envs: Mapping[str, Any]
         for label in expand(suite.env, suite.env_options)
     }
     profiles = {source: read_profile(source) for source in suite.cost_profile or ()}
-    free: Json = {"pass_ms": 0.0, "cost_profile": None}
+    free: Fields = {"pass_ms": 0.0, "cost_profile": None}
     latencies = [
         *(free | {"chunk_ms": ms} for ms in sorted(set(suite.latency_ms or ()))),
         *(free | {"pass_ms": ms} for ms in sorted(set(suite.pass_ms or ()))),
@@ -139,7 +140,9 @@ def make_plan(suite: Suite, policies: Mapping[str, Any], envs: Mapping[str, Any]
     for label, description in described.items():
         variants = _variants(suite, description)
         for variant, mode, latency in product(variants, dict.fromkeys(suite.executor), latencies):
-            crossed.append(Condition(policy=label, **variant, executor=mode, **latency))
+            crossed.append(
+                Condition.model_validate({"policy": label, **variant, "executor": mode, **latency})
+            )
     for exclusion in suite.exclude or ():
         for label in exclusion.policy or ():
             require_choice("policy in exclude", label, described)
@@ -154,7 +157,7 @@ def make_plan(suite: Suite, policies: Mapping[str, Any], envs: Mapping[str, Any]
     return plan
 
 
-def _variants(suite: Suite, policy: Json) -> list[Json]:
+def _variants(suite: Suite, policy: Description) -> list[Fields]:
     if suite.variants and "decodings" in policy:
         offered = [variant for variant in suite.variants if variant.decoding in policy["decodings"]]
         if offered:
@@ -162,7 +165,7 @@ def _variants(suite: Suite, policy: Json) -> list[Json]:
     return [{"decoding": decoding} for decoding in policy.get("decodings", [None])]
 
 
-def _require_decodings(suite: Suite, policies: Sequence[Json]) -> None:
+def _require_decodings(suite: Suite, policies: Sequence[Description]) -> None:
     decodings = {decoding for policy in policies for decoding in policy.get("decodings", ())}
     if lossy := [name for name in suite.decodings if name in LOSSY_DECODINGS and name not in decodings]:
         raise InputError(
@@ -186,8 +189,8 @@ def is_name(given: object) -> bool:
     return isinstance(given, str | os.PathLike)
 
 
-def label_of(given: Any) -> str:
-    if is_name(given):
+def label_of(given: object) -> str:
+    if isinstance(given, str | os.PathLike):
         return os.fspath(given)
     if isinstance(given, OpenedPolicy):
         return Path(given.arguments["source"]).name
@@ -252,7 +255,7 @@ def build_policy(
     return policy
 
 
-def describe_env(label: str, given: Any, suite: Suite) -> Description:
+def describe_env(label: str, given: object, suite: Suite) -> Description:
     if isinstance(given, gym.Env) and suite.env_options:
         raise InputError("env_options cannot apply to an environment that is already made.")
     if not is_name(given):
@@ -263,7 +266,7 @@ def describe_env(label: str, given: Any, suite: Suite) -> Description:
         return {"object": label_of(given)}
     if given != label:
         raise InputError(f"The environment {given} has a name already, so it cannot be called {label!r}.")
-    spec = gym.registry.get(given)
+    spec = gym.registry.get(label)
     if spec is None or spec.namespace == "vlachunk":
         return {}
     # The caller registered it, so a worker has to be told how.
@@ -277,7 +280,9 @@ def describe_env(label: str, given: Any, suite: Suite) -> Description:
     return {"object": given}
 
 
-def build_env(label: str, description: Description, given: Any, options: Json, renders: bool) -> gym.Env:
+def build_env(
+    label: str, description: Description, given: Any, options: EnvOptions, renders: bool
+) -> gym.Env:
     """Build an environment. `given` is the caller's own Env or function, if there is one."""
     if given is not None and not is_name(given):
         return given if isinstance(given, gym.Env) else given(**options)

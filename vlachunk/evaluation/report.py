@@ -2,15 +2,14 @@
 
 import csv
 import io
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 from vlachunk.evaluation import charts
-from vlachunk.evaluation.charts import render, write_text
+from vlachunk.evaluation.charts import render
 from vlachunk.evaluation.journal import CHART_FILES, REPORT, TABLE_FILES
 from vlachunk.evaluation.results import Results, has_reward, latency_of, latency_unit
-from vlachunk.files import Json
+from vlachunk.files import Fields, Json, write_text
 from vlachunk.tables import Table, format_number
 
 _MAX_ERRORS = 50
@@ -223,12 +222,12 @@ def csv_tables(results: Results) -> dict[str, str]:
     return {name: _as_csv([_cells(row) for row in table]) if table else "" for name, table in rows.items()}
 
 
-def _cells(row: Mapping[str, Any], prefix: str = "") -> Json:
-    cells: Json = {}
+def _cells(row: Json, prefix: str = "") -> Fields:
+    cells: Fields = {}
     for key, value in row.items():
         if key.endswith("interval"):
             value = dict(zip(("low", "high"), value or (None, None), strict=True))
-        if isinstance(value, Mapping):
+        if isinstance(value, dict):
             cells |= _cells(value, f"{prefix}{key}_")
         elif not isinstance(value, list):
             # A spreadsheet would run a user's name or instruction as a formula.
@@ -237,7 +236,7 @@ def _cells(row: Mapping[str, Any], prefix: str = "") -> Json:
     return cells
 
 
-def _as_csv(rows: Sequence[Json]) -> str:
+def _as_csv(rows: Sequence[Fields]) -> str:
     writer = csv.DictWriter(text := io.StringIO(), list(rows[0]))
     writer.writeheader()
     writer.writerows(rows)

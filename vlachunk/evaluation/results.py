@@ -10,7 +10,7 @@ from vlachunk.evaluation import statistics
 from vlachunk.evaluation.episodes import Record
 from vlachunk.evaluation.journal import Journal
 from vlachunk.evaluation.plan import POLICY_SETTINGS, Condition, Plan
-from vlachunk.files import Json
+from vlachunk.files import Fields, Json
 from vlachunk.intervals import mean_interval, wilson_interval
 from vlachunk.types import LOSSY_DECODINGS, decoding_label
 
@@ -41,7 +41,7 @@ class _Pool:
         for name, counts in record.get("tallies", {}).items():
             self._tallies[name].update(counts)
 
-    def summary(self) -> Json:
+    def summary(self) -> Fields:
         tallies = self._tallies
         totals = tallies["totals"]
         steps = [str(step) for step in range(1 + max(map(int, tallies["reached"]), default=-1))]
@@ -85,7 +85,7 @@ def gather_results(plan: Plan, journal: Journal, versions: dict[str, str]) -> Js
             }
             for pool in (everything, pools[key[0]]):
                 pool.add(episode, record)
-    conditions = [
+    conditions: list[Json] = [
         {
             "mode": _mode(plan, condition, pool.lossy),
             **condition.model_dump(),
@@ -136,7 +136,7 @@ def has_reward(results: Results) -> bool:
     return any(episode["sum_reward"] for episode in results["episodes"])
 
 
-def _settings(plan: Plan) -> Json:
+def _settings(plan: Plan) -> Fields:
     """Return the settings that applied, since a policy that was already loaded brings its own."""
     settings = plan.suite.model_dump(mode="json")
     for key in POLICY_SETTINGS:
@@ -162,7 +162,7 @@ def _mode(plan: Plan, condition: Condition, lossy: bool) -> str:
     return f"{name}, costs of {condition.cost_profile}" if condition.cost_profile else name
 
 
-def _success(episodes: Sequence[Record]) -> Json:
+def _success(episodes: Sequence[Record]) -> Fields:
     errors = sum(episode["error"] is not None for episode in episodes)
     successes = sum(episode["success"] is True for episode in episodes)
     finished = len(episodes) - errors
@@ -178,7 +178,7 @@ def _success(episodes: Sequence[Record]) -> Json:
     }
 
 
-def _mean_reward(episodes: Sequence[Record], name: str) -> Json:
+def _mean_reward(episodes: Sequence[Record], name: str) -> Fields:
     """Return the mean and its interval, which are None unless every finished episode has a reward."""
     rewards = [episode[name] for episode in episodes if episode["error"] is None]
     rewards = [] if None in rewards else rewards
@@ -186,7 +186,7 @@ def _mean_reward(episodes: Sequence[Record], name: str) -> Json:
     return {f"avg_{name}": mean, f"avg_{name}_interval": mean_interval(rewards)}
 
 
-def _compare(baseline: Sequence[Record], other: Sequence[Record]) -> Json:
+def _compare(baseline: Sequence[Record], other: Sequence[Record]) -> Fields:
     """Compare two conditions on the seeds that both finished."""
     firsts = {(episode["env"], episode["seed"]): episode for episode in baseline if episode["error"] is None}
     seconds = {(episode["env"], episode["seed"]): episode for episode in other if episode["error"] is None}
@@ -197,7 +197,7 @@ def _compare(baseline: Sequence[Record], other: Sequence[Record]) -> Json:
     }
 
 
-def _slowest_passes(conditions: Sequence[Json]) -> list[Json]:
+def _slowest_passes(conditions: Sequence[Json]) -> list[Fields]:
     curves = defaultdict(list)
     for condition in conditions:
         if finished := condition["successes"] + condition["failures"]:

@@ -15,7 +15,7 @@ from vlachunk.files import Json
 from vlachunk.sim.robot import SCENE_SAFETY
 from vlachunk.sim.scenes import find_scene
 from vlachunk.spec import PolicySpec
-from vlachunk.tables import Table, format_number, format_table
+from vlachunk.tables import format_rows
 from vlachunk.types import decoding_label
 
 
@@ -69,18 +69,19 @@ def summarize(results: Sequence[Episode], spec: PolicySpec) -> Json:
 
 def format_summaries(summaries: Mapping[str, Json]) -> str:
     """Format a table with a row for each decoding."""
-    has_draft = any(summary["drafted_ticks"] for summary in summaries.values())
-    table = Table.of(
-        {
-            "decoding": decoding_label(decoding),
-            "success": f"{summary['successes']}/{len(summary['episodes'])}",
-            "ms/chunk": format_number(summary["chunk_ms"]),
-            "passes/chunk": format_number(summary["chunk_passes"]),
-            "obs. age ms": format_number(summary["observation_age_ms"]),
-            "starved ticks": f"{summary['starved_ticks']}/{summary['ticks']}",
-            "p99 late ms": format_number(summary["lateness_p99_ms"]),
-        }
-        | ({"the draft drove": f"{summary['drafted_ticks'] / summary['ticks']:.0%}"} if has_draft else {})
-        for decoding, summary in summaries.items()
-    )
-    return format_table(*table)
+    columns = {
+        "decoding": "{label}",
+        "success": "{successes}/{count}",
+        "ms/chunk": "{chunk_ms:.1f}",
+        "passes/chunk": "{chunk_passes:.1f}",
+        "obs. age ms": "{observation_age_ms:.1f}",
+        "starved ticks": "{starved_ticks}/{ticks}",
+        "p99 late ms": "{lateness_p99_ms:.1f}",
+    }
+    rows = []
+    for decoding, summary in summaries.items():
+        rows.append(summary | {"label": decoding_label(decoding), "count": len(summary["episodes"])})
+        rows[-1]["drafted_share"] = summary["drafted_ticks"] / max(1, summary["ticks"])
+    if any(row["drafted_ticks"] for row in rows):
+        columns["the draft drove"] = "{drafted_share:.0%}"
+    return format_rows(rows, columns)

@@ -7,7 +7,6 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing
 from itertools import batched, groupby, product
 from pathlib import Path
-from typing import Any
 
 import gymnasium as gym
 from tqdm import tqdm
@@ -30,20 +29,20 @@ from vlachunk.evaluation.plan import Plan, by_label, make_plan
 from vlachunk.evaluation.results import gather_results, latency_of
 from vlachunk.evaluation.suite import load_suite
 from vlachunk.evaluation.workers import ChildWorker, Worker, distribute, ray_workers
-from vlachunk.files import Json, atomic_file, write_json
+from vlachunk.files import Fields, Json, atomic_file, write_json
 from vlachunk.progress import stage
 
 _MAY_CHANGE = ("python", "torch", "gymnasium", "numpy", "lerobot", "opengl")  # before a run resumes
 
 
 def evaluate(
-    policy: Any = None,
-    env: Any = None,
+    policy: object = None,
+    env: object = None,
     *,
     out: str | os.PathLike[str] | None = None,
     suite: str | os.PathLike[str] | None = None,
     overwrite: bool = False,
-    **settings: Any,
+    **settings: object,
 ) -> Json:
     """Run episodes through the executor, and return what results.json holds.
 
@@ -53,7 +52,7 @@ def evaluate(
     there, and the episodes that it already holds are not run again.
     """
     given = {"policy": by_label(policy), "env": by_label(env)}
-    overrides = {key: list(labels) for key, labels in given.items() if labels}
+    overrides: Fields = {key: list(labels) for key, labels in given.items() if labels}
     overrides |= {key: _to_json(value) for key, value in settings.items() if value is not None}
     loaded = load_suite(None if suite is None else Path(suite), overrides)
     plan = make_plan(loaded, given["policy"], given["env"])
@@ -91,7 +90,7 @@ def evaluate(
     return results
 
 
-def _to_json(value: object) -> Any:
+def _to_json(value: object) -> object:
     """Convert paths, ranges, and NumPy's and torch's values to what a suite file would hold."""
     if isinstance(value, list | tuple | range):
         return [_to_json(item) for item in value]
@@ -101,7 +100,7 @@ def _to_json(value: object) -> Any:
 
 
 def _start_workers(
-    plan: Plan, policies: Mapping[str, Any], envs: Mapping[str, Any], stack: ExitStack
+    plan: Plan, policies: Mapping[str, object], envs: Mapping[str, object], stack: ExitStack
 ) -> Sequence[Worker]:
     suite = plan.suite
     if not (local := plan.labels_with("object")):

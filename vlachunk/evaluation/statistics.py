@@ -2,12 +2,12 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypedDict
 
 import numpy as np
 
 from vlachunk.control.trace import RunReport, Tick
-from vlachunk.files import Json
+from vlachunk.files import Fields
 from vlachunk.intervals import mcnemar_p, paired_interval, wilson_interval
 from vlachunk.spec import is_gripper
 from vlachunk.types import Chunk
@@ -18,7 +18,16 @@ PERCENTILES = (50, 90, 95, 99)
 _TOTALS = ("drafted", "accepted", "overruns", "limited_ticks", "drafted_ticks", "audits", "refusals")
 
 
-def compare_pairs(pairs: Sequence[tuple[bool, bool]]) -> Json:
+class PairedComparison(TypedDict):
+    pairs: int
+    gained: int
+    lost: int
+    difference: float | None  # in the success rate
+    interval: list[float] | None
+    p_value: float
+
+
+def compare_pairs(pairs: Sequence[tuple[bool, bool]]) -> PairedComparison:
     """Compare paired episodes, each given as the baseline's success and the other's."""
     gained = sum(other > baseline for baseline, other in pairs)
     lost = sum(other < baseline for baseline, other in pairs)
@@ -125,7 +134,7 @@ def _histogram(seconds: Iterable[float]) -> Counter[str]:
     return Counter(f"{round(time_s * 1000, 6):.3g}" for time_s in seconds)
 
 
-def percentiles(histogram: Mapping[str, int]) -> Json:
+def percentiles(histogram: Mapping[str, int]) -> Fields:
     """Return the mean and `PERCENTILES`, which are None if there are no samples."""
     names = ["mean", *(f"p{rank}" for rank in PERCENTILES)]
     if not histogram:

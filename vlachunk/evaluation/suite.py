@@ -1,7 +1,7 @@
 """What to evaluate: the keys of a suite file, which are also the flags and the arguments of `evaluate`."""
 
 import json
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from itertools import pairwise
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
@@ -13,8 +13,8 @@ from vlachunk.errors import InputError, require_choice
 from vlachunk.files import Json, bundled
 from vlachunk.observations import require_instruction
 from vlachunk.settings import Count, Many, Settings, describe_invalid, read_yaml, typed, validated
+from vlachunk.sim import DEFAULT_POLICY, DEFAULT_SCENE, SCENE_NAMES
 from vlachunk.sim.env import MAX_TICKS
-from vlachunk.sim.scenes import DEFAULT_POLICY, DEFAULT_SCENE, SCENE_NAMES
 from vlachunk.spec import MAX_FPS
 from vlachunk.types import DECODINGS
 
@@ -37,13 +37,13 @@ def _one_of(kind: str, choices: Collection[str]) -> pydantic.AfterValidator:
     return pydantic.AfterValidator(check)
 
 
-def _as_instruction(task: object) -> Any:
+def _as_instruction(task: object) -> object:
     if isinstance(task, str) and task.strip():
         require_instruction(task)
     return task
 
 
-def _as_tolerance(given: Any) -> int | float:
+def _as_tolerance(given: object) -> int | float:
     """Parse a tolerance. A whole number stays an int, as a count of bins must be."""
     number = _NOT_NEGATIVE.validate_python(given)
     return int(number) if number.is_integer() else number
@@ -96,25 +96,25 @@ class Suite(Settings):
     policy: Many[str] = _key((DEFAULT_POLICY,), "a name, folder, Hub id, ws://HOST:PORT or module:function")
     decoding: Many[Decoding] = _key(("exact",), "exact, plain, relaxed (lossy) or draft (lossy)")
     variants: Many[Variant] | None = None  # in place of `decoding`
-    executor: Many[ExecutorMode] = _key(("async",), "async, or sync, which stops to think")
-    latency_ms: Many[PassMs] | None = _key(None, "the time that a whole chunk takes (default: 0)")
-    pass_ms: Many[PassMs] | None = _key(None, "the cost of one pass, in place of --latency-ms")
+    executor: Many[ExecutorMode] = _key(("async",), "async, or sync, in which the robot waits for each chunk")
+    latency_ms: Many[PassMs] | None = _key(None, "the inference time of a whole chunk (default: 0)")
+    pass_ms: Many[PassMs] | None = _key(None, "the time of one pass, in place of --latency-ms")
     cost_profile: Many[str] | None = _key(None, "a bench.json, or PATH:DECODER, in place of --pass-ms")
     exclude: Many[Exclusion] | None = None
     env: Many[str] = _key((DEFAULT_SCENE,), SCENE_NAMES)
 
-    episodes: Count = _key(20, "for each condition and task")
-    seed: Annotated[int, pydantic.Field(ge=0, le=2**32)] = _key(0, "the first episode's")
-    clock: ClockName = _key("virtual", "virtual, or wall, where a cost is really waited for")
+    episodes: Count = _key(20, "the number of episodes for each condition and task")
+    seed: Annotated[int, pydantic.Field(ge=0, le=2**32)] = _key(0, "the seed of the first episode")
+    clock: ClockName = _key("virtual", "virtual, or wall, which really waits for each latency")
     env_options: dict[str, pydantic.JsonValue] = _key({}, "arguments for the environment, as a JSON object")
-    task: Instruction | None = _key(None, "the instruction (default: the environment's)")
-    fps: Rate | None = _key(None, "(default: the environment's render_fps)")
-    max_ticks: Count = _key(MAX_TICKS, "after which an episode has failed")
-    action_names: Many[str] | None = _key(None, "the environment's")
-    differences: tuple[str, ...] | None = _key(None, "its velocities and changes, if it does not state them")
-    rename_map: dict[str, str] = _key({}, "from the environment's names to the policy's, as a JSON object")
+    task: Instruction | None = _key(None, "the instruction (default: from the environment)")
+    fps: Rate | None = _key(None, "the control rate in Hz (default: the environment's render_fps)")
+    max_ticks: Count = _key(MAX_TICKS, "the number of ticks after which an episode has failed")
+    action_names: Many[str] | None = _key(None, "the names of the environment's actions")
+    differences: tuple[str, ...] | None = _key(None, "the actions that are velocities or changes")
+    rename_map: dict[str, str] = _key({}, "a JSON map from the environment's names to the policy's")
     any_view: bool = _key(False, "run even if a camera looks turned or swapped")
-    priced_as: str | None = _key(None, "a cost profile that prices compute, and whose times --pass-ms scales")
+    priced_as: str | None = _key(None, "a cost profile for counting compute, which --pass-ms scales")
 
     # As the other commands have them.
     replan_ticks: Count | None = None  # None is each policy's own
@@ -129,10 +129,12 @@ class Suite(Settings):
     overrides: dict[str, pydantic.JsonValue] | None = None
 
     # These say how to run, and not which episodes.
-    workers: Annotated[int, pydantic.Field(ge=1, le=1024)] = _key(1, "processes, or actors on Ray")
+    workers: Annotated[int, pydantic.Field(ge=1, le=1024)] = _key(
+        1, "the number of processes, or of Ray actors"
+    )
     ray: str | None = _key(None, "the HOST:PORT of a running Ray cluster, or auto")
-    batch: BatchSize = _key(1, "environments that share each call, without latency")
-    videos: Annotated[int, pydantic.Field(ge=0, le=50)] = _key(4, "in the report")
+    batch: BatchSize = _key(1, "the number of environments that share each call, with no latency")
+    videos: Annotated[int, pydantic.Field(ge=0, le=50)] = _key(4, "the number of videos in the report")
 
     @pydantic.model_validator(mode="after")
     def _batches_have_no_latency(self) -> Self:
@@ -163,7 +165,7 @@ class Suite(Settings):
 HOW_TO_RUN = ("workers", "ray", "batch", "videos")
 
 
-def load_suite(source: str | Path | None, overrides: Json) -> Suite:
+def load_suite(source: str | Path | None, overrides: Mapping[str, object]) -> Suite:
     """Read a YAML file or a bundled suite, if one is given, and apply the overrides."""
     if source is None:
         return validated(Suite, overrides, "The evaluation")
@@ -180,7 +182,7 @@ def load_suite(source: str | Path | None, overrides: Json) -> Suite:
         values |= {"priced_as": None}
     if {"decoding", "variants"} & overrides.keys():
         values = {key: value for key, value in values.items() if key not in ("decoding", "variants")}
-    return validated(Suite, values | overrides, f"The suite {path}")
+    return validated(Suite, {**values, **overrides}, f"The suite {path}")
 
 
 class _Curve(pydantic.BaseModel):

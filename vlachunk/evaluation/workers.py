@@ -14,7 +14,7 @@ from typing import IO, Any, Protocol, cast
 from vlachunk.errors import InputError, VlachunkError
 from vlachunk.evaluation.jobs import EvalJob, JobResult, JobRunner, start_job_runner
 from vlachunk.evaluation.plan import Plan
-from vlachunk.files import Json
+from vlachunk.files import Fields, Json
 from vlachunk.remote.codec import read_error, read_pipe
 from vlachunk.remote.process import await_exit, start_child, write_pipe
 
@@ -42,7 +42,7 @@ class ChildWorker:
             write_pipe(self._jobs, job)
         if (reply := next(self._replies, None)) is not None:
             if "refusal" in reply:
-                raise read_error(reply["refusal"])
+                raise read_error(cast(Fields, reply["refusal"]))
             return cast(JobResult, reply)
         code = self._stop()
         if not self._is_closed:

@@ -8,7 +8,7 @@ from pathlib import Path
 from vlachunk.errors import InputError
 from vlachunk.files import Json
 from vlachunk.inspection.trace import outline_lines
-from vlachunk.robots.report import REPORT_FILE, attempt_of, read_report, verdicts_by_attempt
+from vlachunk.robots.report import REPORT_FILE, StoredReport, read_report
 
 
 @dataclass
@@ -50,13 +50,12 @@ def _add_line(episode: EpisodeSummary, line: Json) -> None:
         episode.tasks.append(str(line["task"]))
 
 
-def _add_report(episodes: dict[int, EpisodeSummary], report: Json) -> None:
-    verdicts = verdicts_by_attempt(report)
-    names = [candidate["name"] for candidate in (report.get("comparison") or {}).get("candidates", ())]
-    for entry in [*report["episodes"], *report.get("discarded", ())]:
-        attempt = attempt_of(entry)
-        episode = episodes.setdefault(attempt, EpisodeSummary(int(entry.get("episode", 0)), attempt))
-        episode.tasks = episode.tasks or [str(entry.get("task", ""))]
-        episode.verdict = verdicts[attempt]
-        episode.takeovers = int(entry.get("takeovers", 0))
-        episode.candidate = str(names[entry["candidate"]]) if names else None
+def _add_report(episodes: dict[int, EpisodeSummary], report: StoredReport) -> None:
+    verdicts = report.verdicts_by_attempt()
+    names = [candidate["name"] for candidate in (report.comparison or {}).get("candidates", ())]
+    for entry in (*report.episodes, *report.discarded):
+        episode = episodes.setdefault(entry.place, EpisodeSummary(entry.episode, entry.place))
+        episode.tasks = episode.tasks or [entry.task]
+        episode.verdict = verdicts[entry.place]
+        episode.takeovers = entry.takeovers
+        episode.candidate = str(names[entry.candidate]) if names else None

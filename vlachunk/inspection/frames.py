@@ -21,9 +21,8 @@ _JPEG_QUALITY = 70
 class RecordedFrames:
     def __init__(self, source: Path) -> None:
         self.dataset = Dataset(source)
-        self.times_s = np.full(
-            self.dataset.count, np.nan
-        )  # since 1970; NaN for a frame that LeRobot recorded
+        # In seconds since 1970, and NaN for a frame that LeRobot recorded.
+        self.times_s = np.full(self.dataset.count, np.nan)
         for episode, start in enumerate(self.dataset.episode_starts):
             if (path := self.dataset.root / REAL_TIMES.format(episode)).exists():
                 try:

@@ -12,8 +12,8 @@ import numpy as np
 from matplotlib.axes import Axes
 
 from vlachunk.control.trace import Hold
-from vlachunk.evaluation.charts import COLORS, drawing, render, write_text
-from vlachunk.files import Json
+from vlachunk.evaluation.charts import COLORS, drawing, render
+from vlachunk.files import write_text
 from vlachunk.inspection.episodes import EpisodeSummary
 from vlachunk.inspection.jumps import Jump
 from vlachunk.inspection.trace import HOLDS, RunTrace
@@ -148,7 +148,7 @@ def _limits_table(trace: RunTrace, other: np.ndarray | None) -> Table:
         if other is not None:
             apart = np.abs(other[:, index] - trace["action"][:, index])
             rows[-1].append(f"{np.nanmean(apart):.3g}" if np.isfinite(apart).any() else "-")
-    return Table(header + ["other policy, mean distance from sent"] * (other is not None), rows)
+    return Table(header if other is None else [*header, "other policy, mean distance from sent"], rows)
 
 
 def _time_of_day(seconds: float) -> str:
@@ -233,8 +233,7 @@ def _shade(axes: Axes, times_s: np.ndarray, is_shaded: np.ndarray, label: str, c
     is_shaded = np.logical_or.reduceat(is_shaded, starts)
     where = is_shaded | np.append(False, is_shaded[:-1])
     along = axes.get_xaxis_transform()
-    style: Json = {"color": color, "linewidth": 0, "label": label, "zorder": 0}
-    axes.fill_between(times_s[starts], 0, 1, where, transform=along, **style)
+    axes.fill_between(times_s[starts], 0, 1, where, transform=along, color=color, lw=0, label=label, zorder=0)
 
 
 def _mark_time(axes: Axes, trace: RunTrace, ticks: slice, clock: str) -> None:

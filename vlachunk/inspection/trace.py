@@ -8,14 +8,13 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from itertools import groupby, islice
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from vlachunk.control.trace import TRACE_FILE, TRACE_FORMAT, TRACE_VERSION, Hold, latest_run_folder
 from vlachunk.errors import InputError
 from vlachunk.files import Json
-from vlachunk.robots.report import REPORT_FILE, attempt_of, read_report
+from vlachunk.robots.report import REPORT_FILE, read_report
 from vlachunk.spec import is_velocity_key, joint_name
 
 PART_TICKS = 40_000  # of six joints, and fewer of more
@@ -131,7 +130,7 @@ def outline_lines(path: Path) -> Iterator[Json]:
 
 def _fill(trace: RunTrace, lines: Iterable[Json | None], wanted: int | None) -> None:
     values: dict[str, array[float]] = defaultdict(lambda: array("d"))
-    by_seed: dict[Any, int] = {}  # a trace that does not number its episodes has their seeds
+    by_seed: dict[object, int] = {}  # a trace that does not number its episodes has their seeds
     count = 0
     for line in lines:
         try:
@@ -226,14 +225,19 @@ def _parsed(text: bytes) -> Json | None:
 def _lines_of_report(path: Path) -> Iterator[Json | None]:
     """Yield the lines of a trace from a report, which has only the last ticks before each fault."""
     report = read_report(path)
-    if not any(episode.get("last_ticks") for episode in report["episodes"]):
+    if not any(episode.last_ticks for episode in report.episodes):
         raise InputError(f"{path} has no trace beside it, and its run had no fault, so it holds no ticks.")
-    joints = list(map(joint_name, report["settings"]["joints"]))
-    stated = {"format": TRACE_FORMAT, "format_version": TRACE_VERSION}
-    yield stated | {"joints": joints, "settings": report["settings"]}
-    for index, episode in enumerate(report["episodes"]):
-        labels = {"episode": episode.get("episode", index), "attempt": attempt_of(episode, index)}
-        for tick in episode["last_ticks"]:
+    joints = list(map(joint_name, report.settings["joints"]))
+    yield {
+        "format": TRACE_FORMAT,
+        "format_version": TRACE_VERSION,
+        "joints": joints,
+        "settings": report.settings,
+    }
+    for index, episode in enumerate(report.episodes):
+        is_numbered = "episode" in episode.model_fields_set
+        labels = {"episode": episode.episode, "attempt": episode.place} if is_numbered else {"episode": index}
+        for tick in episode.last_ticks:
             yield tick | labels | {"request": tick["request_id"], "limited": {}}
-        if episode["fault"]:
-            yield labels | {"fault": episode["fault"]}
+        if episode.fault:
+            yield labels | {"fault": episode.fault}

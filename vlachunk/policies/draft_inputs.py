@@ -18,6 +18,7 @@ QUERIES = "vlachunk.queries"  # in a batch: each request's observation and instr
 _WORD_BUCKETS = 128
 
 type Batch = dict[str, Any]
+"""A policy's input: torch's or NumPy's arrays by LeRobot's keys, the instructions, and `QUERIES`."""
 
 
 class DraftReader(Protocol):

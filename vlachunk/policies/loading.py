@@ -18,7 +18,7 @@ import numpy as np
 from vlachunk.control.messages import Session
 from vlachunk.control.runners import BasePolicy
 from vlachunk.errors import ChunkError, InputError, logger, require_choice
-from vlachunk.files import Json, read_json
+from vlachunk.files import Fields, Json, read_json
 from vlachunk.policies.engine import Model
 from vlachunk.policies.folders import (
     CONFIG_FILE,
@@ -48,7 +48,7 @@ class Family:
     """One kind of checkpoint."""
 
     name: str  # by which `bench` and `distill` find their own code for it
-    describe: Callable[[Path, Json | None], PolicySpec]  # with the overrides of its config
+    describe: Callable[[Path, Fields | None], PolicySpec]  # with the overrides of its config
     load: Callable[[Path, Options], Model]
     decodings: tuple[str, ...] = ("exact", "plain")
     dtypes: tuple[str, ...] = ("float32",)
@@ -87,7 +87,7 @@ class Family:
         return f"{', '.join(filter(None, parts))}."
 
 
-def _describe_native(folder: Path, overrides: Json | None) -> PolicySpec:
+def _describe_native(folder: Path, overrides: Fields | None) -> PolicySpec:
     if overrides:
         raise InputError(
             f"A vlachunk policy has none of LeRobot's settings, such as {', '.join(overrides)}. "
@@ -96,7 +96,7 @@ def _describe_native(folder: Path, overrides: Json | None) -> PolicySpec:
     return read_native_spec(folder)
 
 
-def _describe_exported(folder: Path, overrides: Json | None) -> PolicySpec:
+def _describe_exported(folder: Path, overrides: Fields | None) -> PolicySpec:
     from vlachunk.policies.exported.format import read_export_spec
 
     return read_export_spec(folder, overrides)
@@ -154,15 +154,10 @@ _TOKENS = Family(
     dtypes=("float32", "bfloat16"),
     why_not_lossy="has tokens whose neighbours are not nearby actions",
 )
-_FLOW = Family(
-    "flow",
-    read_lerobot_spec,
-    _load_lerobot,
-    decodings=DECODINGS,
+_FLOW = replace(
+    _AUDITED,
     dtypes=("float32", "bfloat16", "int8"),
-    default_dtype=None,
-    batches=("exact", "plain"),  # a draft's licence is its own episode's
-    audits=True,
+    batches=("exact", "plain"),  # a draft's licence belongs to one episode
     require_options=Options.validate_for_flow,
 )
 _NATIVE = Family(
@@ -252,7 +247,7 @@ class LoadedPolicy(BasePolicy):
             self.reset()  # or those frames would count as the episode's first
             self._warmed_for = task
 
-    def describe_weights(self) -> Json:
+    def describe_weights(self) -> Fields:
         stated = read_json(self.folder / CONFIG_FILE).get("weights_sha256")
         named = {"policy": str(self.folder), "decoding": self.options.decoding, "lossy": self.is_lossy}
         return named | {"hash": stated or self.fingerprint}
@@ -306,7 +301,7 @@ def load_policy(
     revision: str | None = None,
     refresh: int | None = None,
     flow_steps: int | None = None,
-    overrides: Json | None = None,
+    overrides: Fields | None = None,
     blend_ticks: int | None = None,
 ) -> OpenedPolicy:
     """Load and check a policy from a bundled name, a folder or a Hub id. It may be one of LeRobot's own.

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from vlachunk.errors import InputError
-from vlachunk.files import Json
+from vlachunk.files import Fields
 from vlachunk.types import LOSSY_DECODINGS
 
 _RANGES = {  # for a policy with continuous actions
@@ -28,7 +28,7 @@ class Options:
     trust_remote_code: bool = False
     refresh: int | None = None
     flow_steps: int | None = None
-    overrides: Json | None = None  # of a LeRobot policy's config, as its --policy.* flags give them
+    overrides: Fields | None = None  # of a LeRobot policy's config, as its --policy.* flags give them
     blend_ticks: int | None = None
 
     def __post_init__(self) -> None:

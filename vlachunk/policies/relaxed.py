@@ -20,7 +20,7 @@ from vlachunk.policies.session import ChunkModel, ChunkSession, Continuation, Pr
 from vlachunk.settings import Settings
 from vlachunk.spec import DEFAULT_RATE_HZ, PolicySpec
 from vlachunk.speculation.acceptance import DEFAULT_REFRESH, Licence
-from vlachunk.types import ENVIRONMENT, Chunk, ChunkRow, Observation, Round, Work
+from vlachunk.types import ENVIRONMENT, Chunk, ChunkRow, Round, SceneObservation, Work
 
 _DRAFT = Work("draft")
 _DRAFT_COST = 0.35  # at most, as a share of a small policy's exact chunk, for a caller that waits for it too
@@ -297,7 +297,7 @@ class RelaxedSession(ChunkSession):
         return found and found._replace(horizon=max(1, min(found.horizon, found.delay)))
 
 
-def _random_observation(spec: PolicySpec, rng: np.random.Generator) -> Observation:
+def _random_observation(spec: PolicySpec, rng: np.random.Generator) -> SceneObservation:
     observation = spec.dummy_observation()
     spread = 1 if spec.state_range is None else np.ptp(spec.state_range, axis=0) / 2
     state = observation["agent_pos"] + spread * rng.uniform(-1, 1, len(observation["agent_pos"]))

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
     from vlachunk.models.kernels.backend import Backend
 
-type NeedsSteps = Callable[[Any], bool]
+type NeedsSteps = Callable[[object], bool]
 """It is given a request's context. If it says no, the steps may be left out, and then nothing is sampled."""
 
 

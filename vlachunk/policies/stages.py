@@ -13,6 +13,9 @@ from torch import Tensor
 from vlachunk.models.devices import Graphs, cuda_precision, upload
 from vlachunk.policies.layout import ChunkLayout, HostDenoiser, as_array
 
+type TensorBatch = dict[str, Tensor]
+"""A batch as LeRobot's policies annotate it. Only its tensors can be read."""
+
 
 class Denoiser[Context](Protocol):
     def denoise(self, context: Context, x: Tensor, t: Tensor) -> Tensor:

@@ -15,7 +15,7 @@ from torch.nn.functional import silu
 from torch.overrides import TorchFunctionMode
 
 from vlachunk.errors import CheckpointError
-from vlachunk.files import Json, atomic_folder, files_digest, write_json
+from vlachunk.files import Fields, atomic_folder, files_digest, write_json
 from vlachunk.policies.folders import CONFIG_FILE, DRAFT_FOLDER, FORMAT_VERSION
 
 if TYPE_CHECKING:
@@ -67,7 +67,7 @@ def digest(weights: Weights) -> str:
     return total.hexdigest()
 
 
-def write_part(folder: Path, kind: str, config: "Settings", weights: Weights, extra: Json) -> None:
+def write_part(folder: Path, kind: str, config: "Settings", weights: Weights, extra: Fields) -> None:
     header = {"type": kind, "format_version": FORMAT_VERSION, "weights_sha256": digest(weights)}
     write_json(folder / CONFIG_FILE, header | extra | {"settings": config.model_dump()})
     (folder / _WEIGHTS).write_bytes(save({name: value.cpu().contiguous() for name, value in weights.items()}))

@@ -19,7 +19,7 @@ from pydantic import ConfigDict, TypeAdapter, ValidationError
 
 from vlachunk.control.messages import Cancel, ChunkUpdate, Error, Message, Ready, Reply, Request, Reset
 from vlachunk.errors import InputError, VlachunkError
-from vlachunk.files import Json
+from vlachunk.files import Fields
 from vlachunk.observations import as_bytes
 from vlachunk.settings import describe_invalid
 from vlachunk.spec import PolicySpec
@@ -60,17 +60,17 @@ class ServerInfo:
     max_message_bytes: int = 2**31
 
 
-def to_wire(message: Message | Reply) -> Json:
+def to_wire(message: Message | Reply) -> Fields:
     if isinstance(message, ChunkUpdate):
         fields = {"id": message.id, "chunk": message.chunk, "infer_ms": 1000 * message.inference_s}
     elif isinstance(message, Error):
-        fields = {"id": message.id, **_to_msgpack(message.error)}
+        fields = {"id": message.id, **_describe_error(message.error)}
     else:
         fields = {key: value for key, value in vars(message).items() if value is not None}
     return {"type": _TYPE_NAMES[type(message)], **fields}
 
 
-def from_wire[Parsed](fields: Json, kinds: Mapping[str, type[Parsed]]) -> Parsed:
+def from_wire[Parsed](fields: Fields, kinds: Mapping[str, type[Parsed]]) -> Parsed:
     """Parse a message's fields into one of `kinds`, which is `MESSAGES` or `REPLIES`."""
     if not isinstance(kind := fields.get("type"), str) or kind not in kinds:
         raise InputError(f"The message's type must be one of {', '.join(kinds)} in {SUBPROTOCOL}.")
@@ -84,7 +84,12 @@ def from_wire[Parsed](fields: Json, kinds: Mapping[str, type[Parsed]]) -> Parsed
     return checked(kinds[kind], fields)
 
 
-def read_error(fields: Json) -> VlachunkError:
+def _describe_error(error: VlachunkError) -> Fields:
+    text = str(error).encode(errors="replace").decode()
+    return {"kind": type(error).__name__, "message": text[:MAX_ERROR_CHARS]}
+
+
+def read_error(fields: Fields) -> VlachunkError:
     return _ERRORS.get(str(fields.get("kind")), VlachunkError)(str(fields.get("message")))
 
 
@@ -103,7 +108,7 @@ def _validator(kind: Any) -> TypeAdapter:
     return TypeAdapter(alias, config=ConfigDict(arbitrary_types_allowed=True))
 
 
-def read_pipe(pipe: BufferedReader) -> Iterator[Json]:
+def read_pipe(pipe: BufferedReader) -> Iterator[Fields]:
     """Yield the messages from a pipe until it closes. They come from our own process, so have no limits."""
 
     def restored(fields: dict) -> object:
@@ -128,7 +133,7 @@ def pack(message: object) -> bytes:
     return msgpack.packb(message, default=_to_msgpack, strict_types=True, unicode_errors="surrogatepass")
 
 
-def unpack(data: bytes | str) -> Json:
+def unpack(data: bytes | str) -> Fields:
     """Decode a message, which must be a map with text keys. Its arrays are read-only."""
     if isinstance(data, str):
         raise InputError("The message is text, but must be binary MessagePack.")
@@ -163,15 +168,14 @@ def unpack(data: bytes | str) -> Json:
     return message
 
 
-def _to_msgpack(value: object) -> Any:
+def _to_msgpack(value: object) -> object:
     if isinstance(value, Jpeg):
         return {b"__jpeg__": True, b"data": value.data}
     if isinstance(value, np.ndarray) and not value.dtype.hasobject:
         data = np.ascontiguousarray(value).reshape(-1).view(np.uint8).data
         return {b"__ndarray__": True, b"data": data, b"dtype": value.dtype.str, b"shape": list(value.shape)}
     if isinstance(value, VlachunkError):
-        text = str(value).encode(errors="replace").decode()
-        return {"kind": type(value).__name__, "message": text[:MAX_ERROR_CHARS]}
+        return _describe_error(value)
     if isinstance(value, Mapping):
         return dict(value)
     if isinstance(value, np.generic):
@@ -185,7 +189,7 @@ def _to_msgpack(value: object) -> Any:
     raise InputError(f"A value of type {type(value).__name__} cannot be sent to a server.")
 
 
-def _restored(value: object, depth: int) -> Any:
+def _restored(value: object, depth: int) -> object:
     if isinstance(value, msgpack.ExtType):
         raise InputError("The message holds a MessagePack extension, and none is allowed.")
     if isinstance(value, bytes):
@@ -217,7 +221,7 @@ def _as_text(value: bytes) -> str | bytes:
         return value
 
 
-def _dtype(fields: dict[bytes, Any]) -> np.dtype:
+def _dtype(fields: dict[bytes, object]) -> np.dtype:
     name = _as_text(stated) if isinstance(stated := fields.get(b"dtype"), bytes) else None
     if not isinstance(name, str) or not _DTYPE.fullmatch(name):
         given = repr(name[:40]) if isinstance(name, str) else "none"
@@ -225,7 +229,7 @@ def _dtype(fields: dict[bytes, Any]) -> np.dtype:
     return np.dtype(name)
 
 
-def _array(data: object, dtype: np.dtype, shape: object) -> Any:
+def _array(data: object, dtype: np.dtype, shape: object) -> np.ndarray | str:
     if not (
         isinstance(shape, list)
         and len(shape) <= MAX_AXES
@@ -271,7 +275,7 @@ def has_jpeg(value: object) -> bool:
     return isinstance(value, Jpeg) or any(map(has_jpeg, inner))
 
 
-def expanded(message: Json, max_bytes: int) -> Json:
+def expanded(message: Fields, max_bytes: int) -> Fields:
     """Decode each JPEG in a message to uint8 [H, W, 3]. Their sizes are checked first."""
     room = max_bytes
 

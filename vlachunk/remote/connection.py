@@ -24,8 +24,9 @@ from websockets.uri import parse_uri
 
 from vlachunk.control.messages import Cancel, ChunkUpdate, Error, Message, Ready, Reply, Request, Reset
 from vlachunk.errors import ChunkError, InputError, PolicyError, VlachunkError
-from vlachunk.files import Json
+from vlachunk.files import Fields
 from vlachunk.observations import (
+    earlier_observations,
     finite_array,
     numbered_joints,
     read_environment,
@@ -129,18 +130,18 @@ class VlachunkCodec:
     takes_turns = False  # whether a request must be answered before the next is sent
     ping_timeout_s = 4.0  # for the answer to a ping
 
-    def __init__(self, metadata: Json, options: ClientOptions) -> None:
+    def __init__(self, metadata: Fields, options: ClientOptions) -> None:
         self.info = checked(ServerInfo, metadata.get(METADATA_KEY))
         self._quality = options.jpeg
 
-    def encode(self, message: Message) -> Json | None:
+    def encode(self, message: Message) -> Fields | None:
         if not isinstance(message, Request):
             return to_wire(message)
         spec = self.info.spec
         require_task(message.task, spec)
         frame = self._frame(message.observation)
         if spec.history > 1:
-            earlier = list(message.observation.get("history", ()))[1 - spec.history :]
+            earlier = earlier_observations(message.observation)[1 - spec.history :]
             frame["history"] = list(map(self._frame, earlier))
         if (committed := message.committed) is not None:
             joints = spec.action_keys or numbered_joints(spec.action_size)
@@ -151,7 +152,7 @@ class VlachunkCodec:
     def decode(self, data: bytes | str) -> Reply:
         return from_wire(_unpacked(data), REPLIES)
 
-    def _frame(self, observation: Observation) -> Observation:
+    def _frame(self, observation: Observation) -> Fields:
         images, state = read_inputs(observation, self.info.spec, copies=False)
         environment = read_environment(observation, self.info.spec)
         known = {ENVIRONMENT_COLUMN: environment} if len(environment) else {}
@@ -166,7 +167,7 @@ class OpenpiCodec:
     takes_turns = True
     ping_timeout_s = 300.0  # openpi's server answers no ping while it computes, and its first call compiles
 
-    def __init__(self, metadata: Json, options: ClientOptions) -> None:
+    def __init__(self, metadata: Fields, options: ClientOptions) -> None:
         if options.jpeg:
             raise InputError("openpi's protocol has no JPEG, so leave that option out.")
         self._layout = LAYOUTS[options.keys or "libero"]
@@ -179,7 +180,7 @@ class OpenpiCodec:
         description = "An openpi server's policy, which does not state its joints, cameras or rate."
         self.info = ServerInfo(spec, "openpi", description, "plain", weights_hash=digest, identity=digest)
 
-    def encode(self, message: Message) -> Json | None:
+    def encode(self, message: Message) -> Fields | None:
         """Return a request's fields, or None for a message that the protocol does not have."""
         if not isinstance(message, Request):
             return None
@@ -203,7 +204,7 @@ class OpenpiCodec:
         return ChunkUpdate(self._asked, Chunk(np.atleast_2d(actions), lossy=reply.get("lossy") is True), 0.0)
 
 
-def _unpacked(data: bytes | str) -> Json:
+def _unpacked(data: bytes | str) -> Fields:
     if isinstance(data, str):
         raise PolicyError(f"The server answered with an error: {data.strip()[-2000:]}")
     return unpack(data)

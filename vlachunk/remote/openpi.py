@@ -2,16 +2,16 @@
 
 import re
 from collections.abc import Callable, Collection, Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from vlachunk.control.binding import require_rename_map
 from vlachunk.errors import InputError, describe_unknown
-from vlachunk.files import Json
+from vlachunk.files import Fields
 from vlachunk.observations import find_environment, require_task
 from vlachunk.spec import PolicySpec
-from vlachunk.types import IMAGE_PREFIX, STATE, Observation, Query
+from vlachunk.types import IMAGE_PREFIX, STATE, Observation
 
 _PREFIXES = re.compile(r"(observation[/.])?(images[/.]|pixels/)?")
 _STATE = "state"
@@ -21,31 +21,30 @@ _DROID_STATE = ("joint_position", "gripper_position")
 _SECOND_VIEWS = ("cam_low", "exterior_image_2_left")  # openpi's own policies leave these out too
 _WRIST_WORDS = {"wrist", "hand", "gripper", "image2"}  # the last is LeRobot's name for LIBERO's
 
-type Images = Mapping[str, Any]
+type Images = Mapping[str, np.ndarray]
 
 
 class KeyLayout(NamedTuple):
     cameras: tuple[str, ...]
-    arrange: Callable[[Images, np.ndarray, str], Json]
+    arrange: Callable[[Images, np.ndarray, str], Fields]
 
 
-def _libero(images: Images, state: np.ndarray, task: str) -> Json:
-    return {f"observation/{name}": value for name, value in {**images, _STATE: state}.items()} | {
-        _PROMPT: task
-    }
+def _libero(images: Images, state: np.ndarray, task: str) -> Fields:
+    parts = {**images, _STATE: state}
+    return {f"observation/{name}": part for name, part in parts.items()} | {_PROMPT: task}
 
 
-def _droid(images: Images, state: np.ndarray, task: str) -> Json:
+def _droid(images: Images, state: np.ndarray, task: str) -> Fields:
     parts = {**images, **dict(zip(_DROID_STATE, (state[:-1], state[-1:]), strict=True))}
     return {f"observation/{name}": part for name, part in parts.items()} | {_PROMPT: task}
 
 
-def _aloha(images: Images, state: np.ndarray, task: str) -> Json:
+def _aloha(images: Images, state: np.ndarray, task: str) -> Fields:
     turned = {name: np.moveaxis(image, 2, 0) for name, image in images.items()}
     return {"images": turned, _STATE: state, _PROMPT: task}
 
 
-def as_frame(images: Images, state: np.ndarray) -> Observation:
+def as_frame(images: Mapping[str, object], state: np.ndarray) -> Fields:
     return {f"{IMAGE_PREFIX}{name}": image for name, image in images.items()} | {STATE: state}
 
 
@@ -57,7 +56,7 @@ LAYOUTS = {
 }
 
 
-def to_openpi(layout: KeyLayout, images: Images, state: np.ndarray, task: str) -> Json:
+def to_openpi(layout: KeyLayout, images: Images, state: np.ndarray, task: str) -> Fields:
     """Build an observation in one of openpi's layouts. A camera with no clear place keeps its own name."""
     places = {own: place for place, own in match_cameras(layout.cameras, images).items()}
     return layout.arrange({places.get(name, name): image for name, image in images.items()}, state, task)
@@ -105,7 +104,7 @@ class OpenpiReader:
             if self._given[source] not in known:
                 raise InputError(describe_unknown("target in the rename map", target, known))
 
-    def read(self, message: Json) -> tuple[Query, dict[str, str]]:
+    def read(self, message: Fields) -> tuple[tuple[Observation, str], dict[str, str]]:
         """Return the query, and the client's name for each camera that was matched by where it is mounted."""
         parts = self._renamed(message)
         offered = [name for name, part in parts.items() if isinstance(part, np.ndarray) and part.ndim == 3]
@@ -120,8 +119,8 @@ class OpenpiReader:
         frame |= find_environment(parts)
         return (frame, self._prompt(parts)), {name: own for name, own in cameras.items() if name != own}
 
-    def _renamed(self, message: Json) -> Json:
-        parts: Json = {}
+    def _renamed(self, message: Fields) -> Fields:
+        parts: Fields = {}
         for key, value in _flattened(message).items():
             if (name := _bare(key)) in parts and name in (*self._spec.cameras, _STATE):
                 raise InputError(f"The observation has {name!r} twice, the second time as {key!r}.")
@@ -131,7 +130,7 @@ class OpenpiReader:
         own = {new: parts[old] for old, new in self._renames.items() if old in parts and new not in parts}
         return {name: part for name, part in parts.items() if self._renames.get(name) not in own} | own
 
-    def _state(self, parts: Json) -> np.ndarray:
+    def _state(self, parts: Fields) -> np.ndarray:
         names = [_STATE] if _STATE in parts else [name for name in _DROID_STATE if name in parts]
         if not names and self._spec.state_size:
             raise InputError(
@@ -143,16 +142,16 @@ class OpenpiReader:
         except (TypeError, ValueError) as error:
             raise InputError(f"The state must be numbers: {error}") from None
 
-    def _prompt(self, parts: Json) -> str:
+    def _prompt(self, parts: Fields) -> str:
         prompt = parts.get(_PROMPT, self._task)
         if prompt is None and self._spec.reads_task:
             raise InputError("The observation has no 'prompt'. Send one, or start the server with --task.")
         require_task(prompt := "" if prompt is None else prompt, self._spec)
-        return prompt
+        return str(prompt)
 
 
-def _flattened(message: Json, prefix: str = "") -> Json:
-    flat: Json = {}
+def _flattened(message: Fields, prefix: str = "") -> Fields:
+    flat: Fields = {}
     for key, value in message.items():
         flat |= _flattened(value, f"{prefix}{key}/") if isinstance(value, dict) else {prefix + key: value}
     return flat

@@ -28,7 +28,7 @@ from vlachunk.control.messages import (
 )
 from vlachunk.control.runners import BasePolicy, QueueRunner, await_reply
 from vlachunk.errors import ChunkError, PolicyError
-from vlachunk.files import Json
+from vlachunk.files import Fields, Json
 from vlachunk.remote.codec import ServerInfo
 from vlachunk.remote.connection import Address, Connection, ConnectionLostError, read_address
 from vlachunk.types import Chunk, Observation, decoding_label
@@ -249,7 +249,7 @@ class RemotePolicy(BasePolicy):
         frames = f", with frames as JPEG of quality {jpeg} (lossy)" if jpeg else ""
         self.description = f"{info.description} It is served at {address.url}{frames}."
 
-    def describe_weights(self) -> Json:
+    def describe_weights(self) -> Fields:
         named = {"policy": self.url, "decoding": self.info.decoding, "lossy": self.is_lossy}
         return named | {"hash": self.info.weights_hash}
 

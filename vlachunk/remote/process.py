@@ -19,7 +19,7 @@ from vlachunk.control.interrupts import present_signals
 from vlachunk.control.messages import Error, Message, Reply
 from vlachunk.control.runners import QueueRunner, as_policy, serve
 from vlachunk.errors import PolicyError
-from vlachunk.files import Json
+from vlachunk.files import Fields
 from vlachunk.remote.codec import MESSAGES, REPLIES, from_wire, pack, read_pipe, to_wire
 from vlachunk.types import Policy
 
@@ -60,7 +60,7 @@ def become_child(*ignored_signals: str) -> IO[bytes]:
     return replies
 
 
-def connect_to_parent[Parsed](parse: Callable[[Json], Parsed]) -> tuple[SimpleQueue[Parsed], IO[bytes]]:
+def connect_to_parent[Parsed](parse: Callable[[Fields], Parsed]) -> tuple[SimpleQueue[Parsed], IO[bytes]]:
     """Return a child's queue of messages and its pipe for replies. The child exits when its parent does."""
     replies = become_child("SIGINT", "SIGTSTP")  # Ctrl-C and Ctrl-Z are the parent's to handle
     # On Windows, loading a library that looks at descriptor 0 hangs while a thread reads that pipe.
@@ -116,7 +116,7 @@ def inference_threads(is_large: bool = False) -> int:
 
 
 def _work(builder: str, arguments: str, niceness: str) -> None:
-    def parse(fields: Json) -> Message | None:
+    def parse(fields: Fields) -> Message | None:
         return from_wire(fields, MESSAGES)
 
     def reply(response: Reply) -> None:

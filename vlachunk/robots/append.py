@@ -17,6 +17,7 @@ from lerobot.datasets.utils import DEFAULT_EPISODES_PATH, EPISODES_DIR, DatasetI
 from pyarrow import compute, parquet
 
 from vlachunk import files
+from vlachunk.robots.spool import Feature
 from vlachunk.types import REAL_TIMES
 
 _REWRITTEN = ("meta/info.json", "meta/stats.json", "meta/tasks.parquet")
@@ -46,7 +47,7 @@ def _describe_misfit(theirs: DatasetInfo, ours: DatasetInfo) -> str | None:
     return None
 
 
-def _describe_feature(feature: files.Json | None) -> str:
+def _describe_feature(feature: Feature | None) -> str:
     """Return what two datasets must share of a column. LeRobot's releases differ on a camera's axes."""
     if feature is None:
         return "missing"
@@ -117,14 +118,14 @@ class _GrowingDataset:
         files.make_folder(path.parent)
         pd.DataFrame([episode | place for episode in self._episodes]).to_parquet(path)
 
-    def _file_of(self, episode: files.Json, kind: str, info: DatasetInfo | None = None) -> str:
+    def _file_of(self, episode: files.Fields, kind: str, info: DatasetInfo | None = None) -> str:
         """Return the name of an episode's file. `kind` is "data", or "videos/" and a camera's key."""
         info = info or self._info
         template = info.data_path if kind == "data" else info.video_path
         place = {name: episode[f"{kind}/{name}"] for name in ("chunk_index", "file_index")}
         return template.format(video_key=kind.removeprefix("videos/"), **place)
 
-    def _next_file(self, episode: files.Json, kind: str) -> Path:
+    def _next_file(self, episode: files.Fields, kind: str) -> Path:
         """Give the episode a file that follows the last episode's and is not taken."""
         keys = f"{kind}/chunk_index", f"{kind}/file_index"
         episode |= {key: self._episodes[-1][key] for key in keys}

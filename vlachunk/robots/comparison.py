@@ -7,8 +7,9 @@ from statistics import median
 
 from vlachunk.evaluation.report import describe_interval, percent
 from vlachunk.evaluation.statistics import compare_pairs
-from vlachunk.files import Json
+from vlachunk.files import Fields, Json
 from vlachunk.intervals import wilson_interval
+from vlachunk.robots.report import ReportedEpisode
 from vlachunk.tables import Table, format_number, format_table
 
 _CHANCE = 0.05  # of calling any two equal candidates different
@@ -24,34 +25,29 @@ def candidate_for(place: int, candidates: int, seed: int) -> int:
     return sorted(range(candidates), key=sort_key)[turn]
 
 
-def compare(names: Sequence[str], judged: Sequence[Json]) -> Json:
+def compare(names: Sequence[str], judged: Sequence[ReportedEpisode]) -> Json:
     """Compare the candidates on report.json's judged episodes. The episodes of one block are paired."""
-    by_candidate = [
-        [episode for episode in judged if episode["candidate"] == index] for index in range(len(names))
-    ]
+    by_candidate = [[episode for episode in judged if episode.candidate == at] for at in range(len(names))]
     pairs = list(combinations(range(len(names)), 2))
     comparisons = []
     for first, second in pairs:
-        outcomes = [
-            (one["success"], other["success"])
-            for one, other in zip(by_candidate[first], by_candidate[second], strict=False)
-        ]
-        figures = compare_pairs(outcomes)
+        blocks = zip(by_candidate[first], by_candidate[second], strict=False)
+        figures = compare_pairs([(bool(one.success), bool(other.success)) for one, other in blocks])
         differs = figures["p_value"] * len(pairs) <= _CHANCE  # Bonferroni's correction
         comparisons.append({"baseline": first, "other": second, **figures, "differs": differs})
     return {"candidates": list(map(_summary, names, by_candidate)), "comparisons": comparisons}
 
 
-def _summary(name: str, episodes: Sequence[Json]) -> Json:
-    successes = [episode for episode in episodes if episode["success"]]
+def _summary(name: str, episodes: Sequence[ReportedEpisode]) -> Fields:
+    successes = [episode for episode in episodes if episode.success]
     return {
         "name": name,
         "episodes": len(episodes),
         "successes": len(successes),
         "success_interval": wilson_interval(len(successes), len(episodes)),
-        "unaided_successes": sum(not episode["takeovers"] for episode in successes),
-        "seconds_to_success": median(episode["working_s"] for episode in successes) if successes else None,
-        "takeovers": sum(episode["takeovers"] for episode in episodes),
+        "unaided_successes": sum(not episode.takeovers for episode in successes),
+        "seconds_to_success": median(episode.working_s for episode in successes) if successes else None,
+        "takeovers": sum(episode.takeovers for episode in episodes),
     }
 
 

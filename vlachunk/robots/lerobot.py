@@ -7,7 +7,6 @@ from contextlib import suppress
 from dataclasses import dataclass
 from importlib import import_module
 from pathlib import Path
-from typing import Any
 
 import draccus
 from lerobot import cameras, robots, teleoperators
@@ -32,7 +31,7 @@ class DeviceConfigs:
 
 def read_configs(flags: Sequence[str], plugins: Sequence[str] = ()) -> DeviceConfigs:
     has_leader = any(flag.startswith("--teleop") for flag in flags)
-    for package in (robots, cameras, *[teleoperators] * has_leader):
+    for package in (robots, cameras, teleoperators) if has_leader else (robots, cameras):
         for module in pkgutil.iter_modules(package.__path__, f"{package.__name__}."):
             with suppress(ImportError):  # a driver whose extra is not installed
                 import_module(module.name)
@@ -45,14 +44,11 @@ def read_configs(flags: Sequence[str], plugins: Sequence[str] = ()) -> DeviceCon
             load_plugin(plugin)
     except Exception as error:
         raise InputError(str(error)) from error
-    for name, kind in {
-        "robot": RobotConfig,
-        **({"teleop": TeleoperatorConfig} if has_leader else {}),
-    }.items():
+    kinds = {"robot": RobotConfig, "teleop": TeleoperatorConfig} if has_leader else {"robot": RobotConfig}
+    for name, kind in kinds.items():
         if parse_arg(name, flags) is None:
-            require_choice(
-                f"--{name}.type", parse_arg(f"{name}.type", flags), sorted(kind.get_known_choices())
-            )
+            choices = sorted(kind.get_known_choices())
+            require_choice(f"--{name}.type", parse_arg(f"{name}.type", flags), choices)
     try:
         return draccus.parse(DeviceConfigs, args=list(flags), exit_on_error=False)
     except Exception as error:
@@ -62,7 +58,7 @@ def read_configs(flags: Sequence[str], plugins: Sequence[str] = ()) -> DeviceCon
         ) from error
 
 
-def make_robot(config: RobotConfig) -> Any:
+def make_robot(config: RobotConfig) -> robots.Robot:
     """Build a robot, without connecting it."""
     try:
         return make_robot_from_config(config)
@@ -70,7 +66,7 @@ def make_robot(config: RobotConfig) -> Any:
         raise RobotError(f"LeRobot cannot set up the robot: {error}") from error
 
 
-def make_leader(config: TeleoperatorConfig, robot: Robot) -> Any:
+def make_leader(config: TeleoperatorConfig, robot: Robot) -> teleoperators.Teleoperator:
     """Build a teleoperator, without connecting it."""
     try:
         return make_teleoperator_from_config(
@@ -80,13 +76,13 @@ def make_leader(config: TeleoperatorConfig, robot: Robot) -> Any:
         raise RobotError(f"LeRobot cannot set up the leader: {error}") from error
 
 
-def simulation_of(robot: Any) -> SimulatedRobot | None:
+def simulation_of(robot: object) -> SimulatedRobot | None:
     """Return the robot or the `arm` behind its driver, if that is simulated."""
     parts = (robot, getattr(robot, "arm", None))
     return next((part for part in parts if isinstance(part, SimulatedRobot)), None)
 
 
-def fit_simulated_cameras(robot: Any, policy: PolicySpec, rename_map: Mapping[str, str]) -> None:
+def fit_simulated_cameras(robot: robots.Robot, policy: PolicySpec, rename_map: Mapping[str, str]) -> None:
     """Set a simulated robot's cameras to the policy's size, if it allows that."""
     if simulation_of(robot) and hasattr(robot, "resize_cameras") and not policy.resizes:
         names = renamed([*robot.action_features, *robot.cameras], rename_map)

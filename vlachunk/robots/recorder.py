@@ -24,7 +24,7 @@ from vlachunk.control.background import JobThread, notify, start_thread
 from vlachunk.control.binding import Binding
 from vlachunk.control.trace import Hold, Tick
 from vlachunk.errors import InputError, VlachunkError, WriteError
-from vlachunk.files import Json, require_empty_folder, write_json
+from vlachunk.files import require_empty_folder, write_json
 from vlachunk.remote.process import become_child, start_child
 from vlachunk.robots import spool
 from vlachunk.types import ACTION, IMAGE_PREFIX, REAL_TIMES, STATE
@@ -66,18 +66,21 @@ class Recorder:
         }
         self._max_waiting = MAX_BACKLOG_BYTES // max(1, sum(map(math.prod, self._cameras.values())))
         video &= all(min(shape[:2]) >= _MIN_VIDEO_SIDE for shape in self._cameras.values())
-        settings: Json = {"repo_id": repo_id, "fps": int(fps), "robot_type": robot_type, "use_videos": video}
-        settings["features"] = self._features(video)
+        settings = spool.DatasetSettings(
+            repo_id=repo_id,
+            fps=int(fps),
+            robot_type=robot_type,
+            use_videos=video,
+            features=self._features(video),
+        )
         self._ended_episodes = 0  # with those that the dataset had
         work = spool.work_folder(self._folder)
         self._make_room(work, settings, resume)
-        video_keys = [key for key, feature in settings["features"].items() if spool.is_compressed(feature)]
+        video_keys = [key for key, feature in settings.features.items() if spool.is_compressed(feature)]
         self._spool = spool.SpoolWriter(work, video_keys)
         self._require_fast_compression(video_keys)
-        write_json(
-            work / spool.SETTINGS_FILE,
-            spool.FORMAT | {"dataset": settings, "report": report and str(report.resolve())},
-        )
+        stored = {"dataset": settings.model_dump(), "report": report and str(report.resolve())}
+        write_json(work / spool.SETTINGS_FILE, spool.FORMAT | stored)
 
         self.frames = self._episode_frames = self._gaps = 0
         self._last_s: float | None = None
@@ -179,7 +182,7 @@ class Recorder:
     def _real_times(self) -> str:
         return f"LeRobot's timestamps are even; the real times are in {self._notes}."
 
-    def _make_room(self, work: Path, settings: Json, resume: bool) -> None:
+    def _make_room(self, work: Path, settings: spool.DatasetSettings, resume: bool) -> None:
         if spool.is_unfinished(work) and (not resume or _finish(self._start_process())):
             raise InputError(f"{work} holds an unfinished recording. Finish it with {self._recover}.")
         info_path = self._folder / "meta" / "info.json"
@@ -192,37 +195,36 @@ class Recorder:
             stored = {key: info[key] for key in ("fps", "robot_type")}
             for key in self._cameras:  # they are stored as the dataset stores them, by its own encoder
                 if theirs := info["features"].get(IMAGE_PREFIX + key):
-                    settings["features"][IMAGE_PREFIX + key] |= {
+                    settings.features[IMAGE_PREFIX + key] |= {
                         "dtype": theirs["dtype"],
                         "info": theirs.get("info"),
                     }
         except (ValueError, KeyError, TypeError, AttributeError) as error:
             raise InputError(f"{info_path} is damaged: {error!r}") from error
-        settings["use_videos"] = any(feature["dtype"] == "video" for feature in settings["features"].values())
+        settings.use_videos = any(feature["dtype"] == "video" for feature in settings.features.values())
         for key, value in stored.items():
-            if value != settings[key]:
-                raise InputError(f"The {key} of {self._folder} is {value}, not {settings[key]}. {_ANOTHER}.")
+            if value != (ours := getattr(settings, key)):
+                raise InputError(f"The {key} of {self._folder} is {value}, not {ours}. {_ANOTHER}.")
         # A dataset from before we recorded depth goes on without it.
         for name in [name for name, shape in self._cameras.items() if shape[2] == 1]:
             if IMAGE_PREFIX + name not in info["features"]:
                 notify(f"{self._folder} has no {name}, so that depth is not recorded.")
-                del self._cameras[name], settings["features"][IMAGE_PREFIX + name]
+                del self._cameras[name], settings.features[IMAGE_PREFIX + name]
         if lacks := [key for key in spool.MARKS if key not in info["features"]]:
             notify(f"{self._folder} has no {', '.join(lacks)}, so those marks go to {self._notes} only.")
-            settings["features"] = {
-                key: feature for key, feature in settings["features"].items() if key not in lacks
-            }
+        for key in lacks:
+            del settings.features[key]
 
-    def _features(self, video: bool) -> Json:
+    def _features(self, video: bool) -> dict[str, spool.Feature]:
         kind = "video" if video else "image"
         axes = ["height", "width", "channels"]
         joints = {STATE: self._binding.state_keys, ACTION: self._binding.action_keys}
-        features: Json = {}
+        features: dict[str, spool.Feature] = {}
         for name, shape in self._cameras.items():
             features[IMAGE_PREFIX + name] = {"dtype": kind, "shape": shape, "names": axes}
         for key, keys in joints.items():
-            features[key] = {"dtype": "float32", "shape": [len(keys)], "names": list(keys)}
-        return features | {key: {"dtype": "bool", "shape": [1], "names": None} for key in spool.MARKS}
+            features[key] = {"dtype": "float32", "shape": (len(keys),), "names": list(keys)}
+        return features | {key: spool.Feature(dtype="bool", shape=(1,), names=None) for key in spool.MARKS}
 
     def _require_fast_compression(self, keys: list[str]) -> None:
         """Time the compression of frames that have a camera's noise."""

@@ -28,7 +28,7 @@ from vlachunk.errors import InputError, VlachunkError
 from vlachunk.robots import spool
 from vlachunk.robots.append import append_episodes
 from vlachunk.robots.dataset_checks import INFO, UNREADABLE, Copy, adds_frames, count, find_damage
-from vlachunk.robots.report import read_report, verdicts_by_attempt
+from vlachunk.robots.report import read_report
 from vlachunk.types import REAL_TIMES
 
 _LOCK = "lock"
@@ -49,7 +49,7 @@ class _NoEpisodeError(Exception):
 
 
 @contextmanager
-def locked(work: Path, waits: bool) -> Iterator[files.Json]:
+def locked(work: Path, waits: bool) -> Iterator[spool.RecordingSettings]:
     """Yield the dataset's settings. If the block succeeds, the recording is finished."""
     lock = FileLock(work / _LOCK)
     try:
@@ -65,7 +65,9 @@ def locked(work: Path, waits: bool) -> Iterator[files.Json]:
             files.remove_matching(work, f"{_LOCK}|{files.PARTIAL_NAME}|{_TRIAL_PREFIX}.+")
 
 
-def write_dataset(work: Path, folder: Path, settings: files.Json, is_live: Callable[[], bool]) -> int:
+def write_dataset(
+    work: Path, folder: Path, settings: spool.RecordingSettings, is_live: Callable[[], bool]
+) -> int:
     """Add the episodes in `work` to the dataset, and return its frames. More may come while `is_live()`."""
     merged = work / _MERGED
     replaced = work / _REPLACED
@@ -100,7 +102,7 @@ def write_dataset(work: Path, folder: Path, settings: files.Json, is_live: Calla
         raise InputError(f"{folder / INFO} is damaged: {error!r}") from error
 
 
-def try_recording(work: Path, folder: Path, settings: files.Json) -> None:
+def try_recording(work: Path, folder: Path, settings: spool.RecordingSettings) -> None:
     """Prove that episodes can be stored: encode a few frames, and add them to a copy of the dataset."""
     frame: spool.DatasetFrame = {
         "task": "trial",
@@ -108,7 +110,7 @@ def try_recording(work: Path, folder: Path, settings: files.Json) -> None:
         spool.DRAFTED: False,
         spool.INTERVENTION: False,
     }
-    for key, feature in settings["features"].items():
+    for key, feature in settings.dataset.features.items():
         frame.setdefault(key, np.ones(feature["shape"], spool.stored_dtypes(feature)[0]))
     with tempfile.TemporaryDirectory(prefix=_TRIAL_PREFIX, dir=work) as name:
         part = Path(name, "part")
@@ -131,30 +133,15 @@ def _acquire(lock: FileLock, work: Path, waits: bool) -> None:
         lock.acquire()
 
 
-def _read_settings(work: Path) -> files.Json:
+def _read_settings(work: Path) -> spool.RecordingSettings:
     path = work / spool.SETTINGS_FILE
     if not spool.is_unfinished(work):
         raise NoRecordingError(f"There is no unfinished recording in {work}.")
     try:
-        stored = json.loads(path.read_bytes())
-        versions = *spool.OLDER_VERSIONS, spool.FORMAT["format_version"]
-        if stored["format"] != spool.FORMAT["format"] or stored["format_version"] not in versions:
-            raise ValueError
-        settings = stored["dataset"]
-        features = {
-            key: {
-                "dtype": feature["dtype"],
-                "shape": tuple(feature["shape"]),
-                "names": feature["names"],
-                "info": feature.get("info"),
-            }
-            for key, feature in settings["features"].items()
-        }
-        kept = {key: settings[key] for key in ("repo_id", "fps", "robot_type", "use_videos")}
-        return kept | {"features": features, "report": stored.get("report")}
-    except (FileNotFoundError, ValueError, KeyError, TypeError, AttributeError) as error:
+        return spool.RecordingSettings.model_validate(json.loads(path.read_bytes()))
+    except (FileNotFoundError, ValueError) as error:
         raise InputError(
-            f"{path} is missing, damaged, or from a newer release. Nothing was changed."
+            f"{path} is missing, damaged or from a newer release. Nothing was changed."
         ) from error
 
 
@@ -163,7 +150,7 @@ def _parts(work: Path) -> list[Path]:
     return sorted(path for path in work.iterdir() if path.name.isdecimal() and path.is_dir())
 
 
-def _write_episodes(work: Path, settings: files.Json, is_live: Callable[[], bool]) -> None:
+def _write_episodes(work: Path, settings: spool.RecordingSettings, is_live: Callable[[], bool]) -> None:
     done: set[Path] = set()
     while path := spool.await_spool(work, done, is_live):
         done.add(path)
@@ -172,8 +159,8 @@ def _write_episodes(work: Path, settings: files.Json, is_live: Callable[[], bool
             if path.stat().st_size:
                 _set_aside(work, path, "its episode had been written already")
             continue
-        reader = spool.SpoolReader(path, settings["features"], is_live)
-        _write_episode(reader.frames(), partial(_final_verdict, reader, settings["report"]), part, settings)
+        reader = spool.SpoolReader(path, settings.dataset.features, is_live)
+        _write_episode(reader.frames(), partial(_final_verdict, reader, settings.report), part, settings)
         if reader.unread_bytes:
             _set_aside(work, path, f"{reader.unread_bytes} of its bytes are no whole frame")
         else:
@@ -184,17 +171,17 @@ def _final_verdict(reader: spool.SpoolReader, report: str | None) -> str | None:
     """Return the episode's verdict. The report gets each one first, so after a kill it has the last word."""
     if report and reader.attempt is not None and not reader.has_ended:
         with suppress(OSError, InputError):
-            return verdicts_by_attempt(read_report(Path(report))).get(reader.attempt) or reader.verdict
+            return read_report(Path(report)).verdicts_by_attempt().get(reader.attempt) or reader.verdict
     return reader.verdict
 
 
-def _create(root: Path, settings: files.Json) -> LeRobotDataset:
+def _create(root: Path, settings: spool.RecordingSettings) -> LeRobotDataset:
     """Create a dataset whose videos are encoded as the features' `info` says, or else as LeRobot's are."""
     av.logging.set_libav_level(av.logging.ERROR)  # or x264 prints a page for each video
-    features = {}
-    encoders: files.Json = {}
-    for key, feature in settings["features"].items():
-        features[key] = {name: feature[name] for name in ("dtype", "shape", "names")}
+    features: dict[str, files.Fields] = {}
+    encoders = {}
+    for key, feature in settings.dataset.features.items():
+        features[key] = {name: value for name, value in feature.items() if name != "info"}
         if feature["dtype"] in ("image", "video"):
             is_depth = feature["shape"][-1] == 1
             features[key]["info"] = {"is_depth_map": is_depth}
@@ -202,7 +189,7 @@ def _create(root: Path, settings: files.Json) -> LeRobotDataset:
                 ("depth_encoder", DepthEncoderConfig) if is_depth else ("rgb_encoder", RGBEncoderConfig)
             )
             encoders[name] = kind.from_video_info(feature.get("info"))
-    plain = {key: settings[key] for key in ("repo_id", "fps", "robot_type", "use_videos")}
+    plain = settings.dataset.model_dump(exclude={"features"})
     # Nothing is decoded, and LeRobot's search for a decoder may warn at each episode.
     streaming = {"streaming_encoding": True, "encoder_drop_on_full": False, "video_backend": "pyav"}
     return LeRobotDataset.create(root=root, features=features, **plain, **encoders, **streaming)
@@ -212,7 +199,7 @@ def _write_episode(
     frames: Iterable[spool.DatasetFrame],
     final_verdict: Callable[[], str | None],
     part: Path,
-    settings: files.Json,
+    settings: spool.RecordingSettings,
 ) -> None:
     notes: dict[str, list[object]] = {key: [] for key in spool.NOTES}
     with suppress(_NoEpisodeError), files.atomic_folder(part) as staging:
@@ -226,7 +213,7 @@ def _write_episode(
                 for key, values in notes.items():
                     values.append(frame.pop(key))
                 columns = zip(spool.MARKS, marks, strict=True)
-                frame |= {key: np.array([mark]) for key, mark in columns if key in settings["features"]}
+                frame |= {key: np.array([mark]) for key, mark in columns if key in settings.dataset.features}
                 dataset.add_frame(frame)
             if verdict == spool.DISCARD or not notes[spool.WALL_TIME]:
                 dataset.clear_episode_buffer()

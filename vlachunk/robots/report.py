@@ -4,15 +4,16 @@ import json
 import math
 import secrets
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
+from typing import Literal
 
 import numpy as np
-from filelock import FileLock, Timeout
+from pydantic import BaseModel, ConfigDict, Field
 
 from vlachunk.control.trace import RUNS_FOLDER, RunReport
 from vlachunk.errors import InputError
-from vlachunk.files import Json, is_same_digest, write_json
+from vlachunk.files import Fields, Json, exclusive, is_same_digest, write_json
 from vlachunk.intervals import wilson_interval
 from vlachunk.robots import spool
 
@@ -25,36 +26,75 @@ _LOCK_FILE = "session.lock"
 _TICK_FIELDS = ("index", "time_s", "request_id", "row", "observation_age_s", "lead", "limited", "lateness_s")
 
 
+class ReportedEpisode(BaseModel):
+    """An entry of report.json's episodes. Keys that only people read are kept as they are."""
+
+    model_config = ConfigDict(extra="allow")
+
+    episode: int = 0
+    attempt: int | None = None
+    task: str = ""
+    success: bool | None = None
+    stopped: bool = False
+    fault: str | None = None
+    takeovers: int = 0
+    working_s: float = 0.0
+    candidate: int = 0  # in a comparison
+    last_ticks: list[Fields] = []
+
+    @property
+    def place(self) -> int:
+        """Its place among all episodes that were begun. An older report numbered its episodes so."""
+        return self.episode if self.attempt is None else self.attempt
+
+
+class StoredReport(BaseModel):
+    format: Literal["vlachunk.robot"]
+    format_version: Literal[1]
+    settings: Json
+    episodes: list[ReportedEpisode]
+    discarded: list[ReportedEpisode] = []
+    episodes_begun: int = 0
+    order_seed: int = Field(default_factory=lambda: secrets.randbits(_SEED_BITS))  # of a comparison
+    comparison: Json | None = None
+
+    def verdicts_by_attempt(self) -> dict[int, str | None]:
+        names = {True: spool.SUCCESS, False: spool.FAILURE, None: None}
+        verdicts = {episode.place: names[episode.success] for episode in self.episodes}
+        return verdicts | {episode.place: spool.DISCARD for episode in self.discarded}
+
+
 class RobotReport:
-    def __init__(self, out: Path, folder: Path, settings: Json) -> None:
+    def __init__(self, out: Path, folder: Path, settings: Fields) -> None:
         """Continue the report in `folder`, if there is one. `out` gets a copy, as the latest report."""
         self.path = folder / REPORT_FILE
         self._copy = out / REPORT_FILE
         self._settings = settings
-        earlier = read_report(self.path) if self.path.exists() else {}
-        self.episodes: list[Json] = earlier.get("episodes", [])
-        self.discarded: list[Json] = earlier.get("discarded", [])
-        self.begun: int = earlier.get("episodes_begun", 0)
-        self.order_seed: int = earlier.get("order_seed", secrets.randbits(_SEED_BITS))  # for a comparison
-        self.comparison: Json | None = None  # once that is finished
+        empty = StoredReport.model_validate(_FORMAT | {"settings": settings, "episodes": []})
+        earlier = read_report(self.path) if self.path.exists() else empty
+        self.episodes = earlier.episodes
+        self.discarded = earlier.discarded
+        self.begun = earlier.episodes_begun
+        self.order_seed = earlier.order_seed
+        self.comparison: Fields | None = None  # once that is finished
 
     @property
-    def judged(self) -> list[Json]:
+    def judged(self) -> list[ReportedEpisode]:
         """The episodes that have a verdict, and that no fault or operator cut short."""
-        whole = [episode for episode in self.episodes if not (episode["fault"] or episode["stopped"])]
-        return [episode for episode in whole if episode["success"] is not None]
+        whole = [episode for episode in self.episodes if not (episode.fault or episode.stopped)]
+        return [episode for episode in whole if episode.success is not None]
 
     @property
     def verdicts(self) -> list[bool]:
-        return [episode["success"] for episode in self.judged]
+        return [bool(episode.success) for episode in self.judged]
 
-    def judge(self, episode: Json, verdict: str) -> None:
+    def judge(self, episode: ReportedEpisode, verdict: str) -> None:
         """Set or change the verdict of the latest episode."""
         for listed in (self.episodes, self.discarded):
             if listed and listed[-1] is episode:
                 listed.pop()
         is_kept = verdict != spool.DISCARD
-        episode["success"] = verdict == spool.SUCCESS if is_kept else None
+        episode.success = verdict == spool.SUCCESS if is_kept else None
         (self.episodes if is_kept else self.discarded).append(episode)
         self.save()
 
@@ -70,82 +110,58 @@ class RobotReport:
     @property
     def next_episode(self) -> int:
         """The number of the next episode, where no dataset numbers them. A discarded one is done again."""
-        return max((episode.get("episode", 0) + 1 for episode in self.episodes), default=0)
+        return max((episode.episode + 1 for episode in self.episodes), default=0)
 
     @property
     def was_killed_in_an_episode(self) -> bool:
-        return self.begun > 0 and self.begun - 1 not in map(attempt_of, [*self.episodes, *self.discarded])
+        listed = [episode.place for episode in (*self.episodes, *self.discarded)]
+        return self.begun > 0 and self.begun - 1 not in listed
 
     def describe_success(self) -> str | None:
         if not (verdicts := self.verdicts):
             return None
         low, high = wilson_interval(sum(verdicts), len(verdicts))
-        simulated = " (simulated)" * self._settings["simulated"] + " (lossy)" * self._settings["lossy"]
+        labels = "".join(f" ({label})" for label in ("simulated", "lossy") if self._settings[label])
         discarded = f" Discarded: {len(self.discarded)}." if self.discarded else ""
-        aided = sum(bool(episode.get("takeovers")) for episode in self.judged if episode["success"])
+        aided = sum(bool(episode.takeovers) for episode in self.judged if episode.success)
         discarded += f" Successes with a takeover: {aided}." if aided else ""
         return (
-            f"Success{simulated}: {sum(verdicts)}/{len(verdicts)}, or {sum(verdicts) / len(verdicts):.0%} "
+            f"Success{labels}: {sum(verdicts)}/{len(verdicts)}, or {sum(verdicts) / len(verdicts):.0%} "
             f"(95% interval {low:.0%} to {high:.0%}).{discarded}"
         )
 
-    def _contents(self) -> Json:
+    def _contents(self) -> Fields:
         verdicts = self.verdicts
-        is_blind = bool(self._settings.get("compare"))
-        blind = {"order_seed": self.order_seed, "comparison": self.comparison} if is_blind else {}
-        return (
-            _FORMAT
-            | {
-                "settings": self._settings,
-                "success_rate": sum(verdicts) / len(verdicts) if verdicts else None,
-                "success_interval": wilson_interval(sum(verdicts), len(verdicts)) if verdicts else None,
-                "episodes_begun": self.begun,
-                "episodes": self.episodes,
-                "discarded": self.discarded,
-            }
-            | blind
-        )
+        blind = {"order_seed": self.order_seed, "comparison": self.comparison}
+        return {
+            **_FORMAT,
+            "settings": self._settings,
+            "success_rate": sum(verdicts) / len(verdicts) if verdicts else None,
+            "success_interval": wilson_interval(sum(verdicts), len(verdicts)) if verdicts else None,
+            "episodes_begun": self.begun,
+            "episodes": [episode.model_dump(exclude_unset=True) for episode in self.episodes],
+            "discarded": [episode.model_dump(exclude_unset=True) for episode in self.discarded],
+            **(blind if self._settings.get("compare") else {}),
+        }
 
 
 @contextmanager
 def locked_session(folder: Path) -> Iterator[None]:
     """Keep a second command from writing the same run's report."""
-    lock = FileLock(folder / _LOCK_FILE)
-    try:
-        lock.acquire(timeout=0)
-    except Timeout:
-        raise InputError(f"The session in {folder} is still running. End it before you resume it.") from None
-    try:
+    busy = f"The session in {folder} is still running. End it before you resume it."
+    with ExitStack() as cleanup, exclusive(folder / _LOCK_FILE, busy):
+        cleanup.callback((folder / _LOCK_FILE).unlink, missing_ok=True)
         yield
-    finally:
-        lock.release()
-        (folder / _LOCK_FILE).unlink(missing_ok=True)
 
 
-def verdicts_by_attempt(report: Json) -> dict[int, str | None]:
-    """Return each listed episode's verdict, by the number that the trace also has for that attempt."""
-    names = {True: spool.SUCCESS, False: spool.FAILURE, None: None}
-    verdicts = {attempt_of(episode): names[episode.get("success")] for episode in report["episodes"]}
-    return verdicts | {attempt_of(episode): spool.DISCARD for episode in report.get("discarded", ())}
-
-
-def attempt_of(episode: Json, default: int = 0) -> int:
-    """Return an episode's place among all that were begun. An older report numbered its episodes so."""
-    return int(episode["attempt"] if "attempt" in episode else episode.get("episode", default))
-
-
-def read_report(path: Path) -> Json:
+def read_report(path: Path) -> StoredReport:
     try:
-        report = json.loads(path.read_bytes())
-        is_ours = all(report[key] == value for key, value in _FORMAT.items())
-        if is_ours and {"settings", "episodes"} <= report.keys():
-            return report
-    except (ValueError, KeyError, TypeError, RecursionError):
-        pass
-    raise InputError(f"{path} is damaged, from a newer release, or not a robot's report.")
+        return StoredReport.model_validate(json.loads(path.read_bytes()))
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{path} is damaged, from a newer release, or not a robot's report.") from error
 
 
-def find_run_to_resume(out: Path, settings: Json, has_dataset: bool) -> Path | None:
+def find_run_to_resume(out: Path, settings: Fields, has_dataset: bool) -> Path | None:
     """Return the folder of the latest run with these settings.
 
     Return None if `--resume` can only mean a new session, which adds to a dataset that is there.
@@ -155,7 +171,7 @@ def find_run_to_resume(out: Path, settings: Json, has_dataset: bool) -> Path | N
         problem = f"{out} holds no run to resume. Give that run's --out, or leave --resume out."
     for index, path in enumerate(sorted((out / RUNS_FOLDER).glob(f"*/{REPORT_FILE}"), reverse=True)):
         report = read_report(path)
-        stored = report["settings"]
+        stored = report.settings
         if is_same_digest(stored.get("weights_hash"), settings["weights_hash"]):
             stored["weights_hash"] = settings["weights_hash"]
         free = [key for key in _FIXED_IN_A_COMPARISON if not (settings["compare"] and key in stored)]
@@ -163,7 +179,7 @@ def find_run_to_resume(out: Path, settings: Json, has_dataset: bool) -> Path | N
         was_single = stored.get("episodes") == 1
         if not (changed or (was_single and has_dataset)):
             return path.parent
-        verdicts = sum(episode.get("success") is not None for episode in report["episodes"])
+        verdicts = sum(episode.success is not None for episode in report.episodes)
         is_finished = was_single or verdicts >= stored.get("episodes", math.inf)
         if index == 0 and changed and not (has_dataset and is_finished and not settings["compare"]):
             key = changed[0]
@@ -177,11 +193,11 @@ def find_run_to_resume(out: Path, settings: Json, has_dataset: bool) -> Path | N
 
 def stored_dtypes(folder: Path) -> list[str | None]:
     """Return the dtype of each policy in that run."""
-    settings = read_report(folder / REPORT_FILE)["settings"]
+    settings = read_report(folder / REPORT_FILE).settings
     return [policy.get("dtype") for policy in settings.get("compare") or [settings]]
 
 
-def _changed_settings(stored: Json, settings: Json) -> list[str]:
+def _changed_settings(stored: Fields, settings: Fields) -> list[str]:
     """Return the settings that differ. A missing one counts as None, and no dtype matches any."""
 
     def is_same(key: str, value: object) -> bool:
@@ -193,7 +209,7 @@ def _changed_settings(stored: Json, settings: Json) -> list[str]:
     return [key for key, value in settings.items() if not is_same(key, value)]
 
 
-def describe_run(report: RunReport) -> Json:
+def describe_run(report: RunReport) -> Fields:
     """Return a run's entry for report.json's episodes."""
     last_ticks = [
         {name: getattr(tick, name) for name in _TICK_FIELDS}

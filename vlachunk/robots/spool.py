@@ -13,16 +13,16 @@ import time
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, Literal, NotRequired, TypedDict
 
 import numpy as np
 from PIL import Image
+from pydantic import BaseModel
 
-from vlachunk.files import Json
+from vlachunk.files import Fields, Json
 from vlachunk.hub import hide_dataset_bars
 
 FORMAT = {"format": "vlachunk.recording", "format_version": 3}
-OLDER_VERSIONS = (1, 2)
 SETTINGS_FILE = "recording.json"
 SUCCESS, FAILURE, DISCARD = VERDICTS = "success", "failure", "discard"  # messages, of which the last counts
 END = "keep"  # an episode's last message
@@ -34,10 +34,36 @@ ATTEMPT = "attempt"  # by which the report knows the episode
 NOTES = WALL_TIME, DRAFTED, INTERVENTION
 _SYNC_S = 1.0
 _POLL_S = 0.1
-_JPEG: dict[str, Any] = {"quality": 95, "subsampling": "4:2:0"}  # finer than the video that is made of it
+_JPEG_QUALITY = 95  # finer than the video that is made of it
 _SIZES = struct.Struct("<II")  # of a message's JSON, and of the arrays after it
 type DatasetFrame = dict[str, Any]
 """As `LeRobotDataset.add_frame` takes it, with `NOTES` in place of the `MARKS`."""
+
+
+class Feature(TypedDict):
+    """A column of a LeRobotDataset."""
+
+    dtype: str
+    shape: tuple[int, ...]
+    names: list[str] | None
+    info: NotRequired[Fields | None]  # of a video's encoder
+
+
+class DatasetSettings(BaseModel):
+    repo_id: str
+    fps: int
+    robot_type: str | None
+    use_videos: bool
+    features: dict[str, Feature]
+
+
+class RecordingSettings(BaseModel):
+    """The contents of `SETTINGS_FILE`."""
+
+    format: Literal["vlachunk.recording"]
+    format_version: Literal[1, 2, 3]
+    dataset: DatasetSettings
+    report: str | None = None  # the path of the session's report.json
 
 
 def silence_libraries() -> None:
@@ -101,7 +127,7 @@ class SpoolWriter:
 class SpoolReader:
     """A reader that follows the file while `may_grow()` is true, and skips to the next frame after damage."""
 
-    def __init__(self, path: Path, features: Mapping[str, Any], may_grow: Callable[[], bool]) -> None:
+    def __init__(self, path: Path, features: Mapping[str, Feature], may_grow: Callable[[], bool]) -> None:
         self.path = path
         self.verdict: str | None = None
         self.attempt: int | None = None
@@ -142,12 +168,12 @@ class SpoolReader:
         return frame
 
 
-def is_compressed(feature: Json) -> bool:
+def is_compressed(feature: Feature) -> bool:
     """Return whether a column's frames are spooled as JPEG. Depth never is."""
     return feature["dtype"] == "video" and feature["shape"][-1] == 3
 
 
-def stored_dtypes(feature: Json) -> tuple[str, ...]:
+def stored_dtypes(feature: Feature) -> tuple[str, ...]:
     """Return the dtypes that a column's values may have. Depth is in whole millimetres, or in metres."""
     if feature["dtype"] not in ("video", "image"):
         return (feature["dtype"],)
@@ -187,10 +213,10 @@ class _GrowingFile:
         return self._file.read(size) if self.has(size) else b""
 
 
-def _write_message(file: IO[bytes], message: Json | str) -> None:
+def _write_message(file: IO[bytes], message: Fields | str) -> None:
     data = bytearray()
 
-    def place(array: np.ndarray) -> Json:
+    def place(array: np.ndarray) -> Fields:
         start = len(data)
         data.extend(array.tobytes())
         return {"@array": start, "dtype": array.dtype.str, "shape": array.shape}
@@ -227,5 +253,5 @@ def _next_frame(file: IO[bytes], after: int) -> int:
 
 
 def _as_jpeg(image: np.ndarray) -> np.ndarray:
-    Image.fromarray(image).save(file := io.BytesIO(), "JPEG", **_JPEG)
+    Image.fromarray(image).save(file := io.BytesIO(), "JPEG", quality=_JPEG_QUALITY, subsampling="4:2:0")
     return np.frombuffer(file.getvalue(), np.uint8)

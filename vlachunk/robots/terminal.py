@@ -148,8 +148,9 @@ def status_line(report: RunReport, is_blind: bool = False) -> str:
         _describe_speculation(report, bool(ticks and ticks[-1].drafted)),
         f"starved {report.starved_ticks}/{report.ticks}",
         f"limited {report.limited_ticks}",
+        *(["lossy"] if report.lossy else []),
     ]
-    parts = parts[:1] if is_blind else parts + ["lossy"] * report.lossy
+    parts = parts[:1] if is_blind else parts
     if ticks and (ticks[-1].paused or ticks[-1].intervention):  # first, as a narrow terminal cuts the line
         parts.insert(0, str(ticks[-1].hold or "the leader drives"))
     return " | ".join(parts)
@@ -185,7 +186,7 @@ def live_line(
             if in_place:
                 width = shutil.get_terminal_size().columns - 1
                 line = f"> {printable(console.typed)}"[-width:] if console.typed else line[:width]
-            print(line + "\x1b[K" * in_place, end=end, file=sys.stderr, flush=True)
+            print(f"{line}\x1b[K" if in_place else line, end=end, file=sys.stderr, flush=True)
 
     def follow() -> None:
         while True:

@@ -8,11 +8,11 @@ from vlachunk.control.executor import Executor
 from vlachunk.control.trace import Tick, Trace
 from vlachunk.errors import InputError
 from vlachunk.evaluation.episodes import EpisodeRunner
-from vlachunk.files import Json
+from vlachunk.files import Fields
 from vlachunk.robots import spool
 from vlachunk.robots.comparison import candidate_for
 from vlachunk.robots.recorder import Recorder
-from vlachunk.robots.report import RobotReport, describe_run
+from vlachunk.robots.report import ReportedEpisode, RobotReport, describe_run
 from vlachunk.robots.terminal import Console, format_last_ticks, live_line
 from vlachunk.sim.robot import SUCCESS
 
@@ -69,7 +69,7 @@ class RobotSession:
         self._first_task = self._runner.given_task
         self._is_stopped = self._is_episode_over = False
         self._verdict: str | None = None
-        self._latest: Json | None = None  # the episode whose verdict may still change
+        self._latest: ReportedEpisode | None = None  # the episode whose verdict may still change
         self._active_s = self._last_tick_s = self._working_s = 0.0
 
     @property
@@ -136,7 +136,7 @@ class RobotSession:
             self._executor.resume()
         elif plan.is_interactive and not self._console.is_listening:
             self._executor.pause()
-        numbers = {"episode": self._next_episode, "attempt": report.begun}
+        numbers: Fields = {"episode": self._next_episode, "attempt": report.begun}
         self._trace.labels = numbers
         if self._recorder:
             self._recorder.begin_episode(report.begun)
@@ -153,10 +153,10 @@ class RobotSession:
         finally:
             self._console.takes_only_commands = False
             if episode := runner.latest:
-                entry: Json = numbers | {"task": episode.task, "success": None}
+                entry: Fields = numbers | {"task": episode.task, "success": None}
                 entry["stopped"] = self._is_stopped and episode.outcome is None and not self._verdict
                 entry |= {"working_s": self._working_s} | ({"candidate": candidate} if is_blind else {})
-                self._latest = entry | describe_run(episode.report)
+                self._latest = ReportedEpisode.model_validate(entry | describe_run(episode.report))
                 report.episodes.append(self._latest)
                 report.save()
                 if self._verdict:  # even if the way home failed
@@ -190,7 +190,7 @@ class RobotSession:
         if self._recorder:
             self._recorder.judge(verdict)
         verdicts = self._report.verdicts
-        line = f"Episode {self._latest['episode']}: {'discarded' if verdict == spool.DISCARD else verdict}."
+        line = f"Episode {self._latest.episode}: {'discarded' if verdict == spool.DISCARD else verdict}."
         if verdicts and not self._is_blind:
             line += f" Successes so far: {sum(verdicts)} of {len(verdicts)}."
         print(line, flush=True)
@@ -250,13 +250,13 @@ class RobotSession:
         match by_key.get(command, command.lower()):
             case "/takeover":
                 self._take_over()
-            case "/start" | "/resume" | "/handback":
+            case "/start" | "/handback":
                 self._executor.resume()
                 notify("Running.")
             case "/pause":
                 self._executor.pause()
                 notify("Paused. /start goes on.")
-            case "/reset" | "/home":
+            case "/reset":
                 self._executor.go_home()
                 self._runner.given_task = self._first_task
                 self._executor.set_task(self._first_task or self._runner.task)

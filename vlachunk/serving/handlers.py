@@ -10,7 +10,7 @@ from websockets.asyncio.server import ServerConnection
 
 from vlachunk.control.messages import ChunkUpdate, Error, Ready, Reply, Request, Reset
 from vlachunk.errors import InputError, VlachunkError
-from vlachunk.files import Json
+from vlachunk.files import Fields
 from vlachunk.remote import codec
 from vlachunk.remote.openpi import OpenpiReader
 from vlachunk.serving.scheduler import Client, Dispatcher, Metrics, SessionSlot
@@ -69,7 +69,7 @@ class Handler:
             await self._take(await self._receive())
             await self._pace()
 
-    async def _receive(self) -> Json:
+    async def _receive(self) -> Fields:
         message = codec.unpack(await self._connection.recv())
         if codec.has_jpeg(message):
             return await asyncio.to_thread(codec.expanded, message, self._shared.max_message_bytes)
@@ -110,17 +110,17 @@ class Handler:
             await self._connection.send(_text_of(error))
             await self._connection.close(CloseCode.INTERNAL_ERROR, "The previous frame has the cause.")
 
-    async def _take(self, message: Json) -> None:
+    async def _take(self, message: Fields) -> None:
         raise NotImplementedError
 
-    def _encode(self, reply: Reply) -> Json:
+    def _encode(self, reply: Reply) -> Fields:
         raise NotImplementedError
 
 
 class OpenpiHandler(Handler):
     """Serves openpi's protocol, in which each observation gets one reply, in order."""
 
-    async def _take(self, message: Json) -> None:
+    async def _take(self, message: Fields) -> None:
         (observation, task), guessed = self._shared.reader.read(message)
         for name, client_name in guessed.items():
             self._shared.dispatcher.report(
@@ -129,7 +129,7 @@ class OpenpiHandler(Handler):
         self._ask(Request(0, observation, task, None, streams=False))
         await self._is_answered.wait()
 
-    def _encode(self, reply: Reply) -> Json:
+    def _encode(self, reply: Reply) -> Fields:
         if isinstance(reply, Error):
             raise reply.error
         assert isinstance(reply, ChunkUpdate)
@@ -140,7 +140,7 @@ class OpenpiHandler(Handler):
 
 
 class VlachunkHandler(Handler):
-    async def _take(self, message: Json) -> None:
+    async def _take(self, message: Fields) -> None:
         sent = codec.from_wire(message, codec.MESSAGES)
         if isinstance(sent, Request):
             return self._ask(sent)
@@ -153,7 +153,7 @@ class VlachunkHandler(Handler):
             else:
                 self._ask(sent)
 
-    def _encode(self, reply: Reply) -> Json:
+    def _encode(self, reply: Reply) -> Fields:
         return codec.to_wire(reply)
 
 

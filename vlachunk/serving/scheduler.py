@@ -45,7 +45,7 @@ class ServedModel:
 def load_for_serving(policy: LoadedPolicy, max_batch: int | None) -> ServedModel:
     """Load and warm up a policy. Call it on the thread that will run it, as torch is slower on any other."""
     model = policy.load_model()
-    weights = policy.describe_weights()
+    weights_hash = str(policy.describe_weights()["hash"])
     batcher = model.batcher(max_batch)
     task = model.prepare_to_serve()
     _warm_up(batcher, model.session(), policy.spec, task)
@@ -55,8 +55,8 @@ def load_for_serving(policy: LoadedPolicy, max_batch: int | None) -> ServedModel
         policy.description,
         policy.decoding_name,
         policy.is_lossy,
-        weights["hash"],
-        _identity(policy, weights["hash"], model.backend_names),
+        weights_hash,
+        _identity(policy, weights_hash, model.backend_names),
         policy.batches,
         policy.stores_joints,
     )

@@ -155,7 +155,7 @@ class Server:
         self._loop = asyncio.new_event_loop()
         self._stopping = asyncio.Event()
 
-    def run(self, served: ServedModel, on_listening: Callable[[], object] = bool) -> None:
+    def run(self, served: ServedModel, on_listening: Callable[[], object] = lambda: None) -> None:
         """Serve until `stop` is called, and then until the requests in flight are answered."""
         settings = self._settings
         metrics = self._metrics

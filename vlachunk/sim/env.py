@@ -16,11 +16,11 @@ import numpy as np
 from vlachunk.control.clocks import Clock
 from vlachunk.control.interrupts import time_limit
 from vlachunk.errors import InputError, VlachunkError, describe_unknown
-from vlachunk.observations import find_environment, finite_array
+from vlachunk.observations import finite_array, scene_observation
+from vlachunk.sim import EXAMPLE_SCENES
 from vlachunk.sim.opengl import offer_backend
-from vlachunk.sim.scenes import EXAMPLE_SCENES
 from vlachunk.spec import delta_keys_of, is_velocity_key
-from vlachunk.types import ENVIRONMENT, Observation
+from vlachunk.types import ENVIRONMENT, Observation, SceneObservation
 
 if TYPE_CHECKING:
     from mujoco import MjData, MjModel
@@ -30,9 +30,9 @@ if TYPE_CHECKING:
 MAX_TICKS = 10_000  # for an environment whose episodes never end
 TIMEOUT_S = 120  # for one call
 _SUCCESS_KEYS = ("is_success", "success")
-type Info = dict[str, Any]
+type Info = dict[str, object]
 """What gymnasium's `reset` and `step` give beside the observation."""
-type EnvOptions = dict[str, Any]
+type EnvOptions = Mapping[str, object]
 """For an environment's constructor, or for its `reset`."""
 
 
@@ -43,14 +43,14 @@ class LazyEnv(gym.Env[Observation, np.ndarray]):
         """Do what `step` does, but return no observation."""
         raise NotImplementedError
 
-    def observe(self) -> Observation:
+    def observe(self) -> SceneObservation:
         raise NotImplementedError
 
     def versions(self) -> dict[str, str]:
         """Return the versions of what its episodes depend on, besides MuJoCo."""
         return {}
 
-    def step(self, action: np.ndarray) -> tuple[Observation, float, bool, bool, Info]:
+    def step(self, action: np.ndarray) -> tuple[SceneObservation, float, bool, bool, Info]:
         outcome = self.advance(action)
         return self.observe(), *outcome
 
@@ -75,7 +75,7 @@ class Simulation:
             seed = None
         with self._watching("reset"):
             given = {"options": options} if options else {}
-            self._observation, self._info = self.env.reset(seed=seed, **(given))
+            self._observation, self._info = self.env.reset(seed=seed, **given)
         self.success = None
         self.rewards: list[float] = []  # one for each step
 
@@ -92,7 +92,7 @@ class Simulation:
         self.rewards.append(float(reward) if isinstance(reward, Real | np.number | np.bool) else math.nan)
         return bool(terminated or truncated or self.success) or len(self.rewards) >= self._max_ticks
 
-    def observe(self) -> Observation:
+    def observe(self) -> SceneObservation:
         if self._observation is None:
             with self._watching("observe"):
                 self._observation = self.env.observe()
@@ -104,10 +104,8 @@ class Simulation:
                 f"The environment's observation must be a dict of 'pixels' and 'agent_pos', not {given}."
             )
         pixels = observation.get("pixels", {})
-        return {
-            "pixels": dict(pixels) if isinstance(pixels, Mapping) else {self._lone_camera: pixels},
-            "agent_pos": np.ravel(observation["agent_pos"]),
-        } | find_environment(observation)
+        pixels = dict(pixels) if isinstance(pixels, Mapping) else {self._lone_camera: pixels}
+        return scene_observation(pixels, np.ravel(observation["agent_pos"]), observation)
 
     def view(self) -> np.ndarray:
         """Return the environment's own rendering, or else the first camera's image, as uint8 [H, W, 3]."""
@@ -212,7 +210,7 @@ def _names_or_numbers(names: Sequence[str], count: int, stem: str) -> list[str]:
 
 
 class ExpertFrame(NamedTuple):
-    observation: Observation
+    observation: SceneObservation
     action: np.ndarray  # float32 [joints], as executed, which may be a mistake on purpose
     plan: np.ndarray  # float32 [steps, joints]: what the expert would do from here
     labels: Mapping[str, np.ndarray]  # float32, for each of the scene's `labels`
@@ -274,7 +272,7 @@ class Scene:
             if simulation.step(plan[0]):
                 return
 
-    def _make(self, arguments: EnvOptions, renders: bool) -> gym.Env:
+    def _make(self, arguments: dict[str, Any], renders: bool) -> gym.Env:
         env = gym.make(self.name, disable_env_checker=True, **arguments)
         if renders and not env.render_mode and "rgb_array" in env.metadata.get("render_modes", ()):
             env.close()
@@ -287,11 +285,10 @@ class BundledScene(Scene):
 
     def prepare_process(self) -> None:
         """Do nothing, as the environment sets up OpenGL."""
-        pass
 
-    def _make(self, arguments: EnvOptions, renders: bool) -> gym.Env:
+    def _make(self, arguments: dict[str, Any], renders: bool) -> gym.Env:
         gym_id, task_arguments = self._registration()
-        arguments |= task_arguments | ({"render_mode": "rgb_array"} if renders else {})
+        arguments |= {**task_arguments, "render_mode": "rgb_array"} if renders else task_arguments
         env = gym.make(gym_id, disable_env_checker=True, **arguments)
         return env if "max_episode_steps" in arguments else env.unwrapped
 

@@ -14,10 +14,11 @@ import gymnasium as gym
 import numpy as np
 
 from vlachunk.errors import InputError, InstallError, VlachunkError, require_choice
+from vlachunk.observations import scene_observation
+from vlachunk.sim import LEROBOT_FIRST_SEED
 from vlachunk.sim.env import EnvOptions, Info, LazyEnv, Scene
-from vlachunk.sim.scenes import LEROBOT_FIRST_SEED
 from vlachunk.spec import is_gripper
-from vlachunk.types import ENVIRONMENT, ENVIRONMENT_COLUMN, STATE, Observation, camera_name
+from vlachunk.types import STATE, SceneObservation, camera_name
 
 if TYPE_CHECKING:
     from lerobot.envs import EnvConfig
@@ -47,7 +48,7 @@ class LeRobotEnv(LazyEnv):
 
     def reset(
         self, *, seed: int | None = None, options: EnvOptions | None = None
-    ) -> tuple[Observation, Info]:
+    ) -> tuple[SceneObservation, Info]:
         super().reset(seed=seed)
         if seed is None:
             seed = int(self.np_random.integers(2**31, 2**32))  # past any that an evaluation is likely to use
@@ -68,11 +69,10 @@ class LeRobotEnv(LazyEnv):
         is_success = self._has_succeeded and bool(terminated or truncated)
         return float(reward), bool(terminated), bool(truncated), {"is_success": is_success}
 
-    def observe(self) -> Observation:
+    def observe(self) -> SceneObservation:
         values = {key: value[0] for key, value in self._frame.items()}
         pixels = {camera_name(key): value for key, value in values.items() if value.dtype == np.uint8}
-        known = {ENVIRONMENT: values[ENVIRONMENT_COLUMN]} if ENVIRONMENT_COLUMN in values else {}
-        return {"pixels": pixels, "agent_pos": values.get(STATE, np.empty(0, np.float32))} | known
+        return scene_observation(pixels, values.get(STATE, np.empty(0, np.float32)), values)
 
     def render(self) -> np.ndarray:
         return self._simulator().render()

@@ -25,7 +25,7 @@ from gymnasium import spaces
 from vlachunk.errors import InputError, VlachunkError, require_choice
 from vlachunk.sim.env import BundledScene, EnvOptions, ExpertFrame, Info, LazyEnv, Simulation
 from vlachunk.sim.opengl import backend
-from vlachunk.types import Observation
+from vlachunk.types import SceneObservation
 
 _MAX_GEOMS = 10_000
 # The collector may run in the middle of another scene's frame, so it only lists what to free.
@@ -175,7 +175,7 @@ class MetaWorldEnv(LazyEnv):
 
     def reset(
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
-    ) -> tuple[Observation, Info]:
+    ) -> tuple[SceneObservation, Info]:
         super().reset(seed=seed)
         if self._move_at:  # from a stream of its own, so that the episode begins as it would undisturbed
             self._place(self.np_random.spawn(1)[0])
@@ -193,7 +193,7 @@ class MetaWorldEnv(LazyEnv):
         success = bool(info["success"])
         return float(reward), success, truncated, {"task": self.task_description, "is_success": success}
 
-    def observe(self) -> Observation:
+    def observe(self) -> SceneObservation:
         draw = (lambda _, size: np.zeros((size, size, 3), np.uint8)) if self._is_blank else self._draw
         pixels = {name: draw(name, size) for name, size in self._sizes.items()}
         return {"pixels": pixels, "agent_pos": self._full_state[: len(STATE_NAMES)].astype(np.float32)}

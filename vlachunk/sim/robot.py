@@ -2,10 +2,11 @@
 
 from abc import abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import gymnasium as gym
 import numpy as np
+from numpy.typing import ArrayLike
 from PIL import Image, ImageOps
 
 from vlachunk.control.binding import bind
@@ -16,7 +17,7 @@ from vlachunk.hardware import Robot, describe_robot
 from vlachunk.observations import find_environment
 from vlachunk.sim.env import MAX_TICKS, EnvOptions, Simulation
 from vlachunk.spec import PolicySpec, joint_name
-from vlachunk.types import Features, Observation, Reading
+from vlachunk.types import Features, Reading, SceneObservation
 
 if TYPE_CHECKING:
     from mujoco import MjData, MjModel
@@ -182,11 +183,11 @@ class GymRobot(SimulatedRobot):
         self.actions.append(action)
         self._is_over = self.simulation.step(action)
 
-    def _bounded(self, action: Any) -> np.ndarray:
+    def _bounded(self, action: ArrayLike) -> np.ndarray:
         space = self.simulation.action_space
         return np.clip(np.asarray(action, np.float32), space.low, space.high).astype(np.float32)
 
 
-def _arrays(observation: Observation) -> dict[str, np.ndarray]:
+def _arrays(observation: SceneObservation) -> dict[str, np.ndarray]:
     """Return everything in the observation except the joints."""
     return observation["pixels"] | find_environment(observation)

@@ -15,7 +15,7 @@ from vlachunk.hub import SMALL_FILES, find_folder
 from vlachunk.models.linear import KERNELS
 from vlachunk.models.pretrained import Decoder, load_decoder, read_model_config, reading
 
-type Prompt = str | Sequence[int] | Sequence[Mapping[str, Any]]
+type Prompt = str | Sequence[int] | Sequence[Mapping[str, object]]
 """Text, token ids, or a conversation of {"role": ..., "content": ...} messages."""
 
 _FILES = ("tokenizer.json", "tokenizer_config.json", "tokenizer.model", "vocab.json")

@@ -10,7 +10,6 @@ from itertools import groupby
 from multiprocessing import get_context, parent_process
 from pathlib import Path
 from threading import Thread
-from typing import Any
 
 import numpy as np
 from lerobot.datasets.aggregate import aggregate_datasets
@@ -18,9 +17,10 @@ from lerobot.datasets.lerobot_dataset import LeRobotDataset
 from tqdm import tqdm
 
 from vlachunk.errors import InputError, VlachunkError
-from vlachunk.files import Json, atomic_folder, write_json
+from vlachunk.files import Fields, atomic_folder, write_json
+from vlachunk.sim import DEFAULT_SCENE
 from vlachunk.sim.env import ExpertFrame, Scene, Simulation, training_rng
-from vlachunk.sim.scenes import DEFAULT_SCENE, find_scene
+from vlachunk.sim.scenes import find_scene
 from vlachunk.training.dataset import (
     DELTA_JOINTS_FILE,
     LABEL_PREFIX,
@@ -129,7 +129,7 @@ def _create_dataset(folder: Path, scene: Scene, simulation: Simulation, recipe: 
     actions, states = simulation.keys()
     labels = {LABEL_PREFIX + label: names for label, names in scene.labels.items()}
     axes = ["height", "width", "channels"]
-    features: Json = {}
+    features: Fields = {}
     for name, image in simulation.observe()["pixels"].items():
         features[IMAGE_PREFIX + name] = {"dtype": "image", "shape": image.shape, "names": axes}
     for key, names in {STATE: states, ACTION: actions, **labels}.items():
@@ -140,7 +140,7 @@ def _create_dataset(folder: Path, scene: Scene, simulation: Simulation, recipe: 
     return LeRobotDataset.create(_REPO_ID, fps, features, folder, scene.robot_type, use_videos=False)
 
 
-def _as_row(frame: ExpertFrame) -> dict[str, Any]:
+def _as_row(frame: ExpertFrame) -> Fields:
     """Return the frame as a dataset row. It copies, as an environment may reuse its arrays."""
     return {
         **{IMAGE_PREFIX + name: np.array(image) for name, image in frame.observation["pixels"].items()},

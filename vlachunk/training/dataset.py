@@ -20,7 +20,7 @@ from pyarrow import parquet
 
 from vlachunk.errors import InputError, VlachunkError, describe_unknown, logger
 from vlachunk.hub import HUB_ID, cached_datasets, find_folder
-from vlachunk.observations import require_instruction
+from vlachunk.observations import require_instruction, scene_observation
 from vlachunk.policies.native.tokenizer import JointLayout, placeholder_names
 from vlachunk.spec import joint_name, listed_names
 from vlachunk.types import (
@@ -29,7 +29,7 @@ from vlachunk.types import (
     ENVIRONMENT_COLUMN,
     IMAGE_PREFIX,
     STATE,
-    Observation,
+    SceneObservation,
     camera_name,
 )
 
@@ -223,15 +223,17 @@ class Dataset:
                 frame = dict(zip(map(camera_name, self._cameras), images, strict=True))
             yield frame
 
-    def requests(self, span: range) -> Iterator[tuple[Observation, str]]:
+    def requests(self, span: range) -> Iterator[tuple[SceneObservation, str]]:
         """Yield each frame's observation and instruction."""
         numbers = self.numbers(span)
         has_environment = ENVIRONMENT_COLUMN in self._meta.features
         known = {ENVIRONMENT: self._column(ENVIRONMENT_COLUMN, span)} if has_environment else {}
-        vectors = {"agent_pos": numbers.states} | known
         for frame, pixels in enumerate(self.images(span)):
-            observation = {"pixels": pixels} | {key: vector[frame] for key, vector in vectors.items()}
-            yield observation, self.tasks[numbers.tasks[frame]]
+            environment = {key: values[frame] for key, values in known.items()}
+            yield (
+                scene_observation(pixels, numbers.states[frame], environment),
+                self.tasks[numbers.tasks[frame]],
+            )
 
     def _scan(self) -> None:
         """Find the episodes, and keep an even sample of frames, with their state changes, for statistics."""
@@ -277,7 +279,7 @@ class Dataset:
             raise InputError(f"{self.root}: {name} is NaN or infinite in episode {episode}, frame {frame}.")
         return values
 
-    def _blocks(self, name: str, span: range, size: int) -> Iterator[Any]:
+    def _blocks(self, name: str, span: range, size: int) -> Iterator[pa.Array]:
         """Yield the Arrow arrays that hold a column's values for `span` of the chosen frames."""
         passed = 0
         for segment in self._segments:
@@ -285,7 +287,7 @@ class Dataset:
                 yield from self._stored_blocks(name, part, size)
             passed += len(segment)
 
-    def _stored_blocks(self, name: str, span: range, size: int) -> Iterator[Any]:
+    def _stored_blocks(self, name: str, span: range, size: int) -> Iterator[pa.Array]:
         for path, at, end in zip(self._files, self._file_starts, self._file_starts[1:], strict=False):
             if at >= span.stop or end <= span.start:
                 continue

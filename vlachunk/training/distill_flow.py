@@ -14,7 +14,7 @@ from torch import Tensor
 
 from vlachunk.control.draft import DraftWeights, run_draft
 from vlachunk.errors import InputError
-from vlachunk.files import Json
+from vlachunk.files import Fields
 from vlachunk.policies.audit import MIN_ROWS, accepted_rows, distances
 from vlachunk.policies.flow.draft import FlowDraftNetwork, make_auditor
 from vlachunk.policies.layout import as_array
@@ -25,7 +25,7 @@ from vlachunk.policies.weights import copy_without_draft, target_digest
 from vlachunk.sim.env import Simulation
 from vlachunk.sim.scenes import find_scene
 from vlachunk.training.dataset import Dataset
-from vlachunk.training.distill import MAX_FRAMES, DistillJob
+from vlachunk.training.distill_job import MAX_FRAMES, DistillJob
 from vlachunk.training.draft_verdict import DraftVerdict, time_chunk
 from vlachunk.training.fit import fit
 from vlachunk.training.segments import (
@@ -221,19 +221,18 @@ def try_audit(
 
 def calibrate(
     trials: Trials, scale: Tensor, speeds: tuple[int, ...], max_levels: int
-) -> tuple[Calibration, Json]:
+) -> tuple[Calibration, Fields]:
     """Tune the audit on half of the segments, and measure it on the rest. `scale` is each joint's std."""
     setting, measuring = _halves(trials)
 
     def merit(calibration: Calibration) -> float:
-        return measure_audit(setting, scale, calibration)["drafts_passed"] - _SECOND_LEVEL_GAIN * len(
-            calibration.levels
-        )
+        passed = measure_audit(setting, scale, calibration)["drafts_passed"] or 0.0
+        return passed - _SECOND_LEVEL_GAIN * len(calibration.levels)
 
     choices = [levels for count in range(max_levels) for levels in combinations(LEVELS, count + 1)]
     untuned = (Calibration(levels, 0, speeds, noise) for noise in NOISES for levels in choices)
     best = max((_with_threshold(setting, scale, calibration) for calibration in untuned), key=merit)
-    return best, measure_audit(measuring, scale, best) | {"set_on_others": setting is not measuring}
+    return best, {**measure_audit(measuring, scale, best), "set_on_others": setting is not measuring}
 
 
 def _halves(trials: Trials) -> tuple[Trials, Trials]:
@@ -260,7 +259,7 @@ def _judge_draft(
     )
 
 
-def measure_audit(trials: Trials, scale: Tensor, calibration: Calibration) -> Json:
+def measure_audit(trials: Trials, scale: Tensor, calibration: Calibration) -> dict[str, float | None]:
     distance = _distances(trials, scale, calibration)
     accepted = torch.tensor(
         [accepted_rows(row.tolist(), calibration.threshold) for row in distance.flatten(0, 1)]
@@ -271,7 +270,7 @@ def measure_audit(trials: Trials, scale: Tensor, calibration: Calibration) -> Js
     def mean(values: Tensor) -> float | None:
         return float(values.float().mean()) if len(values) else None
 
-    shares = {
+    shares: dict[str, float | None] = {
         "frames": len(distance),
         "drafts_passed": mean(rows["draft"] > 0),
         "rows_accepted": mean(rows["draft"][rows["draft"] > 0]) or 0.0,
@@ -283,7 +282,7 @@ def measure_audit(trials: Trials, scale: Tensor, calibration: Calibration) -> Js
     return shares
 
 
-def describe_calibration(report: Json) -> str:
+def describe_calibration(report: Fields) -> str:
     def percent(key: str) -> str:
         return "-" if report[key] is None else f"{report[key]:.0%}"
 

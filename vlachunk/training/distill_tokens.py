@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.nn.functional import cross_entropy, pad, smooth_l1_loss
 
 from vlachunk.errors import ChunkError, InputError
-from vlachunk.files import Json
+from vlachunk.files import Fields, Json
 from vlachunk.policies.lerobot.tokens import LeRobotTokens, TokenModel
 from vlachunk.policies.native.checkpoint import load_checkpoint, save_checkpoint
 from vlachunk.policies.native.config import DraftConfig
@@ -34,7 +34,7 @@ from vlachunk.sim.scenes import find_scene
 from vlachunk.speculation.loop import decode
 from vlachunk.speculation.types import DecodeRequest
 from vlachunk.training.dataset import Dataset, spans
-from vlachunk.training.distill import MAX_FRAMES, DistillJob
+from vlachunk.training.distill_job import MAX_FRAMES, DistillJob
 from vlachunk.training.fit import fit, require_room
 from vlachunk.training.store import Columns, ProcessGroup, Store, build_store, process_group
 from vlachunk.types import Chunk, Policy, Query
@@ -292,7 +292,7 @@ def scene_requests(policy: VlaPolicy, scenes: list[str], seed: int, count: int) 
                 is_over = any(map(simulation.step, policy.predict(*request).actions[:_TICKS_A_CHUNK]))
 
 
-def measure_acceptance(policies: Mapping[str, Policy], requests: Iterable[Query]) -> Json:
+def measure_acceptance(policies: Mapping[str, Policy], requests: Iterable[Query]) -> Fields:
     """Measure the policies "with_draft" and "without_draft", which must draft at a fixed depth."""
     chunks: dict[str, list[Chunk]] = {name: [] for name in policies}
     frames = 0
@@ -301,7 +301,7 @@ def measure_acceptance(policies: Mapping[str, Policy], requests: Iterable[Query]
         for name, policy in policies.items():
             with suppress(ChunkError):
                 chunks[name].append(policy.predict(*request))
-    report: Json = {"frames": frames, "decoded": len(chunks["with_draft"])}
+    report: Fields = {"frames": frames, "decoded": len(chunks["with_draft"])}
     return report | {name: _summary(made) for name, made in chunks.items() if made}
 
 

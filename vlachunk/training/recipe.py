@@ -5,10 +5,11 @@ from typing import Annotated, Literal, Self
 from pydantic import Field, model_validator
 
 from vlachunk.errors import require_installed
-from vlachunk.files import Json
+from vlachunk.files import Fields
 from vlachunk.policies.native.config import Architecture
 from vlachunk.settings import Count, Many, Settings, Width, read_yaml, validated
-from vlachunk.sim.scenes import DEFAULT_SCENE, expand_for_one_robot
+from vlachunk.sim import DEFAULT_SCENE
+from vlachunk.sim.scenes import expand_for_one_robot
 
 Seed = Annotated[int, Field(ge=0, lt=2**31)]
 Episodes = Annotated[int, Field(gt=0, le=1_000_000)]
@@ -27,7 +28,7 @@ class CollectRecipe(Settings):
     env: Many[str] = (DEFAULT_SCENE,)
     frame_every: Count = 1
 
-    def scenes(self, episodes: int, env_options: Json | None = None) -> list[str]:
+    def scenes(self, episodes: int, env_options: Fields | None = None) -> list[str]:
         """Return each episode's scene. Every entry of `env` gets an equal, unbroken run of episodes."""
         names = expand_for_one_robot(self.env, env_options)
         return [names[episode * len(names) // episodes] for episode in range(episodes)]

@@ -26,7 +26,7 @@ from vlachunk.sim.scenes import find_scene
 from vlachunk.spec import REPLAN_TICKS
 from vlachunk.training.dataset import Dataset, spans, spread
 from vlachunk.training.store import Columns, ProcessGroup, Store, build_store
-from vlachunk.types import Query
+from vlachunk.types import Query, SceneObservation
 
 HELD_OUT_EVERY = 10  # episodes
 MAX_HELD_OUT_FRAMES = 1200
@@ -109,7 +109,7 @@ def dataset_segments(model: LeRobotModel, dataset: Dataset, max_frames: int) -> 
     segments = []
 
     def read(episode_start: int, frames: range) -> Iterator[Query]:
-        history = History(spec)
+        history = History[SceneObservation](spec)
         span = range(max(episode_start, frames[0] - (spec.history - 1) * spec.history_stride), frames[-1] + 1)
         for frame, (observation, task) in zip(span, dataset.requests(span), strict=True):
             history.add(observation)
@@ -180,7 +180,7 @@ class EpisodePlayer:
             self._simulations[name] = Simulation(env, list(model.spec.cameras))
         simulation = self._simulations[name]
         simulation.reset(training_rng("distill", self._seed, episode))
-        history = History(model.spec)
+        history = History[SceneObservation](model.spec)
         played_rows = REPLAN_TICKS, max(_MAX_PLAYED_ROWS, model.spec.replan_ticks)
         for rows in np.random.default_rng(episode).integers(*played_rows, self._frames, endpoint=True):
             history.add(deepcopy(simulation.observe()))

@@ -6,13 +6,13 @@ There are two stages, as regressing the chunk teaches it to see far sooner than 
 from collections.abc import Sequence
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any
 
 import numpy as np
 import torch
 from lerobot.configs import FeatureType, PolicyFeature
-from lerobot.policies import get_policy_class, make_policy_config, make_pre_post_processors
+from lerobot.policies import make_policy_config, make_pre_post_processors
 from lerobot.policies.common.vla_utils import make_att_2d_masks
+from lerobot.policies.smolvla.modeling_smolvla import SmolVLAPolicy, VLAFlowMatching
 from tokenizers import ByteLevelBPETokenizer
 from torch import Tensor, nn
 from torch.nn.functional import conv2d, mse_loss, smooth_l1_loss
@@ -20,7 +20,7 @@ from transformers import PreTrainedTokenizerFast, SmolVLMConfig, SmolVLMProcesso
 from transformers.models.smolvlm import SmolVLMImageProcessor, SmolVLMVideoProcessor
 
 from vlachunk.errors import InputError, require_choice
-from vlachunk.files import Json, atomic_folder, write_json
+from vlachunk.files import Fields, atomic_folder, write_json
 from vlachunk.policies.lerobot.folder import DATASET_FILE, VLM_FOLDER
 from vlachunk.training.dataset import Dataset, DatasetSource, spans, spread
 from vlachunk.training.fit import fit
@@ -88,7 +88,7 @@ def train_smolvla(recipe: SmolVlaRecipe, source: DatasetSource, out: Path, devic
 
 
 def _save(
-    policy: Any, scales: dict[str, dict[str, Tensor]], dataset: Dataset, folder: Path, vlm: Path
+    policy: SmolVLAPolicy, scales: dict[str, dict[str, Tensor]], dataset: Dataset, folder: Path, vlm: Path
 ) -> None:
     for processor in make_pre_post_processors(policy.config, dataset_stats=scales):
         processor.save_pretrained(folder)
@@ -112,7 +112,7 @@ def _scaled(values: np.ndarray, statistics: dict[str, Tensor]) -> np.ndarray:
 class Prompts:
     """Each task's tokens, [tasks, words], and the forward passes that read them."""
 
-    def __init__(self, flow: Any, words: Tensor, is_word: Tensor) -> None:
+    def __init__(self, flow: VLAFlowMatching, words: Tensor, is_word: Tensor) -> None:
         self._flow = flow
         self._words = words
         self._is_word = is_word
@@ -134,11 +134,9 @@ class Prompts:
 class VisionStage(nn.Module):
     """The first stage, which trains the vision tower and the language model through a temporary head."""
 
-    def __init__(self, flow: Any, prompts: Prompts, examples: Store, mean_view: Tensor) -> None:
+    def __init__(self, flow: VLAFlowMatching, prompts: Prompts, examples: Store, mean_view: Tensor) -> None:
         super().__init__()
-        self._vlm_with_expert = [
-            flow.vlm_with_expert
-        ]  # in a list, so that the expert is not among the parameters
+        self._embed_image = flow.vlm_with_expert.embed_image  # the expert must not be among the parameters
         self._prompts = prompts
         self._examples = examples
         self._mean_view = mean_view
@@ -172,12 +170,12 @@ class VisionStage(nn.Module):
         # The patches' places in the table, as the tower itself looks them up.
         looked_up: list[Tensor] = []
         with embeddings.position_embedding.register_forward_pre_hook(lambda _, ids: looked_up.append(ids[0])):
-            self._vlm_with_expert[0].embed_image(self._mean_view[None])
+            self._embed_image(self._mean_view[None])
         assert looked_up[0].unique().numel() == (side // patches.stride[0]) ** 2
         embeddings.position_embedding.weight[looked_up[0][0]] -= seen[0]
 
     def _embed_views(self, views: Tensor) -> Tensor:
-        return self._vlm_with_expert[0].embed_image((signed(views) - self._mean_view) * _CONTRAST)
+        return self._embed_image((signed(views) - self._mean_view) * _CONTRAST)
 
     @staticmethod
     def _labels(rows: dict[str, Tensor]) -> Tensor:
@@ -187,7 +185,7 @@ class VisionStage(nn.Module):
 class FlowStage(nn.Module):
     """The second stage, which trains the expert and the language model on stored image tokens."""
 
-    def __init__(self, flow: Any, prompts: Prompts, features: Store) -> None:
+    def __init__(self, flow: VLAFlowMatching, prompts: Prompts, features: Store) -> None:
         super().__init__()
         self.flow = flow
         self._prompts = prompts
@@ -240,7 +238,7 @@ def write_vlm(folder: Path, size: SmolVlaSize, dataset: Dataset) -> None:
     SmolVLMProcessor(SmolVLMImageProcessor(), tokenizer, SmolVLMVideoProcessor()).save_pretrained(folder)
 
 
-def blank_policy(vlm: Path, size: SmolVlaSize, dataset: Dataset) -> Any:
+def blank_policy(vlm: Path, size: SmolVlaSize, dataset: Dataset) -> SmolVLAPolicy:
     (side, *_), states, joints = dataset.cameras[size.camera], len(dataset.state_names), len(dataset.joints)
     config = make_policy_config(
         "smolvla",
@@ -261,17 +259,17 @@ def blank_policy(vlm: Path, size: SmolVlaSize, dataset: Dataset) -> Any:
         freeze_vision_encoder=False,
         train_expert_only=False,
     )
-    policy = get_policy_class("smolvla")(config)
+    policy = SmolVLAPolicy(config)
     for name, weight in policy.named_parameters():
         if weight.ndim > 1:  # transformers' own scale suits a far wider model
             std = 0.5 if "position" in name else 0.7 * weight[0].numel() ** -0.5
-            torch.nn.init.normal_(weight, std=(std))
+            torch.nn.init.normal_(weight, std=std)
             if "modality_projection" in name:  # SmolVLA multiplies its output by the root of the width
                 weight.data *= size.text.hidden_size**-0.5
     return policy
 
 
-def _tower(tower: Tower) -> Json:
+def _tower(tower: Tower) -> Fields:
     return {
         "num_hidden_layers": tower.layers,
         "hidden_size": tower.hidden_size,
@@ -280,7 +278,7 @@ def _tower(tower: Tower) -> Json:
     }
 
 
-def _tokenizer(instructions: Sequence[str]) -> Any:
+def _tokenizer(instructions: Sequence[str]) -> PreTrainedTokenizerFast:
     """Return a tokenizer with one token for each word of the instructions, and bytes for other text."""
     pairs = ByteLevelBPETokenizer()
     quietly = {"show_progress": False, "special_tokens": [_PADDING]}

@@ -18,7 +18,6 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoModel, AutoTokenizer, LlamaConfig, LlamaModel
 
 from vlachunk.errors import CheckpointError, InputError
-from vlachunk.files import Json
 from vlachunk.models.devices import has_fast_bfloat16
 from vlachunk.models.pretrained import read_model_config, reading, require_every_tensor, tuned_shape
 from vlachunk.policies.native import network
@@ -152,8 +151,8 @@ def load_pretrained(size: Architecture, device: torch.device) -> Pretrained:
     with reading("tokenizer", folder):
         tokenizer_json = AutoTokenizer.from_pretrained(folder).backend_tokenizer.to_str()
     config = BackboneConfig(
-        vision=VisionConfig(**_settings(whole.vision_config, VisionConfig)),
-        text=TextConfig(**_settings(text, TextConfig) | {"rope_theta": text.rope_parameters["rope_theta"]}),
+        vision=_read_tower(VisionConfig, whole.vision_config),
+        text=_read_tower(TextConfig, text, rope_theta=text.rope_parameters["rope_theta"]),
         scale_factor=whole.scale_factor,
         words=text.vocab_size,
         tokenizer_sha256=hashlib.sha256(tokenizer_json.encode()).hexdigest(),
@@ -179,8 +178,10 @@ def load_pretrained(size: Architecture, device: torch.device) -> Pretrained:
     return Pretrained(config, tokenizer_json, weights, frozen, model.text_model.float())
 
 
-def _settings(config: Any, tower: type[VisionConfig | TextConfig]) -> Json:
-    return {name: getattr(config, name, None) for name in tower.model_fields}
+def _read_tower[Tower: (VisionConfig, TextConfig)](
+    kind: type[Tower], config: object, **known: float
+) -> Tower:
+    return kind.model_validate({name: getattr(config, name, None) for name in kind.model_fields} | known)
 
 
 class EncoderStage(nn.Module):
@@ -256,7 +257,12 @@ class DecoderStage(nn.Module):
     soft_labels: Tensor
 
     def __init__(
-        self, config: PolicyConfig, recipe: TrainRecipe, rows: Store, device: torch.device, llama: Any = None
+        self,
+        config: PolicyConfig,
+        recipe: TrainRecipe,
+        rows: Store,
+        device: torch.device,
+        llama: Any = None,
     ) -> None:
         """Train on `rows` of `features` and `tokens`. Without `llama`, start from random weights."""
         super().__init__()
@@ -290,9 +296,7 @@ class DecoderStage(nn.Module):
         return cross_entropy(logits.flatten(0, 1), self.soft_labels[tokens.flatten().to(device)])
 
     def logits(self, features: Tensor, tokens: Tensor, prefixes: Sequence[Tensor] = ()) -> Tensor:
-        """Return the logits [B, chunk_tokens, bins] of each of `tokens` [B, chunk_tokens], given those before
-        it.
-        """
+        """Return the logits [B, chunk_tokens, bins] for `tokens` [B, chunk_tokens], by teacher forcing."""
         inputs = pad(self.embed(self.input_basis[tokens[:, :-1]]), (0, 0, network.PROMPT_TOKENS, 0))
         inputs = inputs + self.context(features)
         places = torch.arange(network.PROMPT_TOKENS - 1, inputs.shape[1]).expand(len(inputs), -1)

@@ -13,12 +13,18 @@ from typing import Any
 
 import numpy as np
 import torch
-from filelock import FileLock, Timeout
 from torch import Tensor, nn
 from tqdm import tqdm
 
-from vlachunk.errors import CheckpointError, InputError
-from vlachunk.files import PARTIAL_NAME, atomic_file, make_folder, remove_matching, require_empty_folder
+from vlachunk.errors import CheckpointError
+from vlachunk.files import (
+    PARTIAL_NAME,
+    atomic_file,
+    exclusive,
+    make_folder,
+    remove_matching,
+    require_empty_folder,
+)
 
 _LONGEST_WAIT = timedelta(hours=12)  # for the others' share of a dataset
 _PROGRESS_NAMES = "|".join(
@@ -96,14 +102,14 @@ def progress_folder(out: Path) -> Iterator[Path]:
     was_begun = _beside(out).exists()
     folder = make_folder(_beside(out))
     try:
-        with FileLock(folder / "lock", timeout=0):
+        with exclusive(
+            folder / "lock", f"Another run is writing {out}. Wait for it, or choose another --out."
+        ):
             if was_begun:  # a kill may have left the result half written
                 pattern = f".partial-{'[0-9a-f]' * 8}-{glob.escape(out.resolve().name)}"
                 for leftover in folder.parent.glob(pattern):
                     shutil.rmtree(leftover, ignore_errors=True)
             yield folder
-    except Timeout as error:
-        raise InputError(f"Another run is writing {out}. Wait for it, or choose another --out.") from error
     except BaseException:
         if not any(path.is_file() and path.name != "lock" for path in folder.rglob("*")):
             remove_matching(folder, _PROGRESS_NAMES)

@@ -10,7 +10,7 @@ from pydantic import JsonValue
 from safetensors.numpy import load_file
 
 from vlachunk.errors import CheckpointError, InputError
-from vlachunk.files import Json, content_digest, files_in, write_json
+from vlachunk.files import Fields, Json, content_digest, files_in, write_json
 from vlachunk.policies.folders import CONFIG_FILE, DRAFT_FOLDER, EXPORT_KIND, read_config
 from vlachunk.policies.layout import ChunkLayout
 from vlachunk.policies.relaxed import AuditSettings
@@ -119,7 +119,7 @@ def read_export_config(folder: Path) -> ExportConfig:
     return read_config(folder, EXPORT_KIND, ExportConfig, FORMAT_VERSION)[0]
 
 
-def read_export_spec(folder: Path, overrides: Json | None = None) -> PolicySpec:
+def read_export_spec(folder: Path, overrides: Fields | None = None) -> PolicySpec:
     if overrides:
         names = ", ".join(f"--policy.{name}" for name in overrides)
         raise InputError(f"An exported policy's settings are fixed, so give {names} to `vlachunk export`.")

@@ -50,7 +50,7 @@ def check_chunks(
         *history, present = (
             _observation(spec, stored, f"{index}.{moment}") for moment in range(spec.history)
         )
-        actions = session.predict(present | {"history": history}, task, committed).actions
+        actions = session.predict({**present, "history": history}, task, committed).actions
         committed = actions[_COMMITTED_ROWS] if len(actions) > _COMMITTED_ROWS.stop else None
         yield actions
 

@@ -18,7 +18,6 @@ from torch import Tensor
 from vlachunk.errors import InputError, logger, require_choice
 from vlachunk.models.devices import allows_tf32_matmuls
 from vlachunk.models.lowering import LoweredModule
-from vlachunk.policies.draft_inputs import Batch
 from vlachunk.policies.folders import find_policy
 from vlachunk.policies.lerobot import changes, checking
 from vlachunk.policies.lerobot.adapter import Adapter
@@ -31,6 +30,7 @@ from vlachunk.policies.lerobot.weights import UnsupportedModelError, WeightConve
 from vlachunk.policies.options import Options
 from vlachunk.policies.relaxed import AuditedDraft
 from vlachunk.policies.sampling import Sampler, Sampling
+from vlachunk.policies.stages import TensorBatch
 from vlachunk.spec import DEFAULT_RATE_HZ
 from vlachunk.speculation.acceptance import DYNAMIC, require_depth
 from vlachunk.types import DECODINGS, LOSSY_DECODINGS, STATE, decoding_label
@@ -251,7 +251,7 @@ class _Staged(_Accelerated):
         if self._drafting:
             self._drafting.reset()
 
-    def select_action(self, batch: Batch, **sampling: object) -> Tensor:
+    def select_action(self, batch: TensorBatch, **sampling: object) -> Tensor:
         queue = self._adapter.bypassed_queue()
         if queue is not None and not queue:
             actions = self._chunk(batch, {"noise": sampling.get("noise")})
@@ -259,13 +259,13 @@ class _Staged(_Accelerated):
                 queue.extend(actions.transpose(0, 1)[: self.policy.config.n_action_steps])
         return self.lerobot_method("select_action")(batch, **sampling)
 
-    def predict_action_chunk(self, batch: Batch, **sampling: object) -> Tensor:
+    def predict_action_chunk(self, batch: TensorBatch, **sampling: object) -> Tensor:
         """Return [batch, rows, joints]."""
         actions = self._chunk(batch, sampling)
         return self.lerobot_method("predict_action_chunk")(batch, **sampling) if actions is None else actions
 
     @torch.no_grad()
-    def _chunk(self, batch: Batch, sampling: dict[str, object]) -> Tensor | None:
+    def _chunk(self, batch: TensorBatch, sampling: dict[str, object]) -> Tensor | None:
         """Return None where LeRobot's own code must answer."""
         given: Any = {name: value for name, value in sampling.items() if value is not None}
         if (inputs := self._adapter.inputs(batch, given)) is None:
@@ -290,7 +290,7 @@ class _Staged(_Accelerated):
         """Whether the host is free to look for changes while the device works on a chunk."""
         return self._adapter.device.type == "cuda"
 
-    def _start_early(self, inputs: Batch, sampling: Sampling) -> _EarlyChunk | None:
+    def _start_early(self, inputs: TensorBatch, sampling: Sampling) -> _EarlyChunk | None:
         """Start the chunk that is right if the policy has not changed. A draft's state cannot be put back."""
         device = self._adapter.device
         if not self._exact or self._drafting:
@@ -305,7 +305,7 @@ class _Staged(_Accelerated):
             restore()
             return None
 
-    def _sample(self, sampler: Sampler, inputs: Batch, sampling: Sampling) -> Tensor:
+    def _sample(self, sampler: Sampler, inputs: TensorBatch, sampling: Sampling) -> Tensor:
         (whole,) = sampler.sample(inputs, **sampling)
         return whole.actions.to(self._adapter.device, copy=True)  # out of inference mode, for its new owner
 

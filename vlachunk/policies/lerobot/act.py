@@ -13,7 +13,6 @@ from torch.nn import functional
 
 from vlachunk.models.kernels.backend import Activation, Backend
 from vlachunk.policies.act import ActNetwork, ActStages, Attention, CameraEncoder, TransformerLayer
-from vlachunk.policies.draft_inputs import Batch
 from vlachunk.policies.layout import ChunkLayout
 from vlachunk.policies.lerobot.adapter import Adapter, TunedSampler
 from vlachunk.policies.lerobot.resnet import convert_resnet
@@ -26,6 +25,7 @@ from vlachunk.policies.lerobot.weights import (
     require_type,
 )
 from vlachunk.policies.sampling import NeedsSteps, Sampled, Sampling, metadata
+from vlachunk.policies.stages import TensorBatch
 from vlachunk.types import ENVIRONMENT_COLUMN, STATE, Work
 
 _ACTIVATIONS: dict[object, Activation] = {functional.relu: "relu", functional.gelu: "gelu"}
@@ -55,7 +55,7 @@ class Act(Adapter):
             self, ActStages(self._network(converter, backend), converter.runner(fixed_shapes)), [backend]
         )
 
-    def inputs(self, batch: Batch, sampling: Sampling) -> Batch | None:
+    def inputs(self, batch: TensorBatch, sampling: Sampling) -> TensorBatch | None:
         self.policy.eval()
         dimensions = dict.fromkeys(self._vector_layers(), 2) | dict.fromkeys(self.config.image_features, 4)
         if (
@@ -163,7 +163,7 @@ def _attention(
 class ActSampler(TunedSampler[ActStages]):
     def sample(
         self,
-        batch: Batch,
+        batch: TensorBatch,
         first_rows: int = 0,
         needs_steps: NeedsSteps | None = None,
         **sampling: Unpack[Sampling],

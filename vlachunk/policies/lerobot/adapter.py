@@ -13,14 +13,13 @@ from lerobot.policies import PreTrainedPolicy
 from torch import Tensor
 
 from vlachunk.models.kernels.backend import Backend
-from vlachunk.policies.draft_inputs import Batch
 from vlachunk.policies.layout import ChunkLayout
 from vlachunk.policies.lerobot.model import LeRobotModel
 from vlachunk.policies.lerobot.sampler import LeRobotSampler, StagedSampler
 from vlachunk.policies.lerobot.weights import UnsupportedModelError, WeightConverter
 from vlachunk.policies.options import Options
 from vlachunk.policies.sampling import Sampler, Sampling
-from vlachunk.policies.stages import Stages
+from vlachunk.policies.stages import Stages, TensorBatch
 from vlachunk.spec import Shape
 
 _FOR_TRAINING = ("optimizer_", "scheduler_", "time_sampling_", "compile_", "train_", "freeze_", "gradient_")
@@ -63,7 +62,7 @@ class Adapter:
         """Convert the weights. With `fixed_shapes`, which needs CUDA, each stage is a graph."""
         raise NotImplementedError
 
-    def inputs(self, batch: Batch, sampling: Sampling) -> Batch | None:
+    def inputs(self, batch: TensorBatch, sampling: Sampling) -> TensorBatch | None:
         """Return a user's own batch as the stages take it, or None if only LeRobot's code can read it.
 
         It stands for the start of `predict_action_chunk`, and has the same effects on the policy.
@@ -71,11 +70,11 @@ class Adapter:
         raise NotImplementedError
 
     @contextmanager
-    def trial(self, cameras: Cameras) -> Iterator[tuple[Batch, Sampling]]:
+    def trial(self, cameras: Cameras) -> Iterator[tuple[TensorBatch, Sampling]]:
         """Yield arguments for `predict_action_chunk`, on which to compare the stages with LeRobot's code."""
         yield self.trial_batch(cameras), {}
 
-    def trial_batch(self, cameras: Cameras, *leading: int) -> Batch:
+    def trial_batch(self, cameras: Cameras, *leading: int) -> TensorBatch:
         """Return a random value [1, *leading, ...] for each of the policy's inputs."""
         rng = torch.Generator().manual_seed(0)
         features = self.config.input_features

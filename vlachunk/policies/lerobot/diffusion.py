@@ -26,7 +26,6 @@ from vlachunk.policies.diffusion.network import (
     upsampling,
 )
 from vlachunk.policies.diffusion.sampler import DiffusionSampler
-from vlachunk.policies.draft_inputs import Batch
 from vlachunk.policies.layout import ChunkLayout
 from vlachunk.policies.lerobot.adapter import Adapter, Cameras, TunedSampler
 from vlachunk.policies.lerobot.resnet import convert_resnet
@@ -39,7 +38,7 @@ from vlachunk.policies.lerobot.weights import (
 )
 from vlachunk.policies.sampling import NeedsSteps, Sampled, Sampler, Sampling, metadata
 from vlachunk.policies.schedules import DiffusionSchedule
-from vlachunk.policies.stages import draw_noise, on_host
+from vlachunk.policies.stages import TensorBatch, draw_noise, on_host
 from vlachunk.types import ENVIRONMENT_COLUMN, STATE, Work
 
 if TYPE_CHECKING:  # importing it would load diffusers for every policy
@@ -104,7 +103,7 @@ class Diffusion(Adapter):
         stages = DiffusionStages(network, converter.runner(fixed_shapes))
         return DiffusionChunkSampler(self, stages, converter.precision(backend))
 
-    def inputs(self, batch: Batch, sampling: Sampling) -> Batch | None:
+    def inputs(self, batch: TensorBatch, sampling: Sampling) -> TensorBatch | None:
         """Return the stages' inputs. Once `select_action` has filled its queues, they replace the batch."""
         config = self.config
         cameras = list(config.image_features)
@@ -128,7 +127,7 @@ class Diffusion(Adapter):
         return batch if noise is None or len(noise) == len(batch[STATE]) else None
 
     @contextmanager
-    def trial(self, cameras: Cameras) -> Iterator[tuple[Batch, Sampling]]:
+    def trial(self, cameras: Cameras) -> Iterator[tuple[TensorBatch, Sampling]]:
         model = self.policy.diffusion
         steps = model.num_inference_steps
         queues = self.policy._queues
@@ -284,7 +283,7 @@ class DiffusionChunkSampler(TunedSampler[DiffusionStages]):
 
     def sample(
         self,
-        batch: Batch,
+        batch: TensorBatch,
         first_rows: int = 0,
         needs_steps: NeedsSteps | None = None,
         **sampling: Unpack[Sampling],

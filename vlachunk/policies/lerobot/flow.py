@@ -19,7 +19,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from vlachunk.control.draft import DraftInput, resize_views
 from vlachunk.control.messages import RelativeCost, Request
-from vlachunk.policies.draft_inputs import Batch, DraftReader
+from vlachunk.policies.draft_inputs import DraftReader
 from vlachunk.policies.engine import Batcher, Job, Outcome, SeededTurns
 from vlachunk.policies.flow.engine import Camera, FlowEngine, FlowNetwork, FlowRequest
 from vlachunk.policies.flow.network import NoisyRows, PrefixCache
@@ -39,7 +39,7 @@ from vlachunk.policies.options import Options
 from vlachunk.policies.sampling import NeedsSteps, Sampled, Sampler, Sampling, metadata
 from vlachunk.policies.schedules import EulerSchedule
 from vlachunk.policies.session import Prepared
-from vlachunk.policies.stages import Stages
+from vlachunk.policies.stages import Stages, TensorBatch
 from vlachunk.types import ACTION, STATE, Work
 
 FIRST_ROWS = 8  # past the committed ones, in a chunk's first delivery
@@ -99,12 +99,12 @@ class FlowAdapter(Adapter):
     def tuned_model(self, folder: Path, build: BuildSampler) -> LeRobotModel:
         return ExactFlow(folder, self, build)
 
-    def inputs(self, batch: Batch, sampling: Sampling) -> Batch | None:
+    def inputs(self, batch: TensorBatch, sampling: Sampling) -> TensorBatch | None:
         self.policy.eval()
         return batch if sampling.keys() <= Sampling.__optional_keys__ and self.takes(batch) else None
 
     @contextmanager
-    def trial(self, cameras: Cameras) -> Iterator[tuple[Batch, Sampling]]:
+    def trial(self, cameras: Cameras) -> Iterator[tuple[TensorBatch, Sampling]]:
         """Yield random inputs, with padding, and with a prefix if real-time chunking is on."""
         config = self.config
         rng = torch.Generator().manual_seed(0)
@@ -133,11 +133,11 @@ class FlowAdapter(Adapter):
     def network(self, converter: WeightConverter) -> FlowNetwork:
         raise NotImplementedError
 
-    def cameras(self, batch: Batch) -> list[Camera]:
+    def cameras(self, batch: TensorBatch) -> list[Camera]:
         """Return the camera slots that LeRobot would encode, in its order."""
         raise NotImplementedError
 
-    def takes(self, batch: Batch) -> bool:
+    def takes(self, batch: TensorBatch) -> bool:
         """Return whether the engine reads a user's own batch as LeRobot does."""
         frames = [batch[key] for key in self.config.image_features if key in batch]
         is_usual = all(
@@ -145,11 +145,11 @@ class FlowAdapter(Adapter):
         )
         return bool(frames) and is_usual
 
-    def state(self, batch: Batch) -> Tensor:
+    def state(self, batch: TensorBatch) -> Tensor:
         """Return the state, [batch, max_state_dim]."""
         return self.policy.prepare_state(batch)
 
-    def instruction(self, batch: Batch) -> Hashable:
+    def instruction(self, batch: TensorBatch) -> Hashable:
         """Return a value that is equal for two requests only if their instructions are."""
         return tuple(batch[OBS_LANGUAGE_TOKENS].flatten().tolist())
 
@@ -170,7 +170,7 @@ class FlowAdapter(Adapter):
         if self.config.rtc_config and self.config.rtc_config.debug:
             raise UnsupportedModelError("the engine does not know the setting rtc_config.debug=True")
 
-    def request(self, batch: Batch, **sampling: Unpack[Sampling]) -> FlowRequest:
+    def request(self, batch: TensorBatch, **sampling: Unpack[Sampling]) -> FlowRequest:
         """Build the engine's request from the arguments of `predict_action_chunk`."""
         # In one copy, as the host waits for each.
         prompt = [batch[OBS_LANGUAGE_TOKENS], batch[OBS_LANGUAGE_ATTENTION_MASK].long()]
@@ -222,7 +222,9 @@ class PlainSampler(Sampler):
     def __init__(self, adapter: FlowAdapter) -> None:
         self.adapter = adapter
 
-    def sample(self, batch: Batch, first_rows: int = 0, **sampling: Unpack[Sampling]) -> Iterator[Sampled]:
+    def sample(
+        self, batch: TensorBatch, first_rows: int = 0, **sampling: Unpack[Sampling]
+    ) -> Iterator[Sampled]:
         adapter = self.adapter
         reading = adapter.reading_work(len(adapter.cameras(batch)), batch[OBS_LANGUAGE_TOKENS].shape[1])
         is_guided = bool(adapter.rtc and adapter.rtc.mode == "guided")  # which takes a gradient
@@ -257,7 +259,7 @@ class ExactSampler(TunedSampler[FlowStages]):
 
     def sample(
         self,
-        batch: Batch,
+        batch: TensorBatch,
         first_rows: int = 0,
         needs_steps: NeedsSteps | None = None,
         **sampling: Unpack[Sampling],
@@ -274,7 +276,7 @@ class ExactSampler(TunedSampler[FlowStages]):
             is_last = done == request.rows.noise.shape[1]
             yield Sampled(self.adapter.actions(actions), metadata(work, complete=is_last))
 
-    def encoding_work(self, batch: Batch) -> tuple[Work, ...]:
+    def encoding_work(self, batch: TensorBatch) -> tuple[Work, ...]:
         return self._reading(self.adapter.cameras(batch), batch[OBS_LANGUAGE_ATTENTION_MASK])
 
     def actions(self, denoised: Tensor) -> Tensor:
@@ -295,7 +297,7 @@ class EmbeddingReader(DraftReader):
     adapter: FlowAdapter
     engine: FlowEngine
 
-    def inputs(self, batch: Batch) -> list[DraftInput]:
+    def inputs(self, batch: TensorBatch) -> list[DraftInput]:
         """Return the draft's inputs. The words are the mean of the instruction's embeddings."""
         engine = self.engine
         cameras = [camera.frames for camera in self.adapter.cameras(batch) if camera.frames is not None]
@@ -317,11 +319,11 @@ class EmbeddingReader(DraftReader):
             for index in range(len(state))
         ]
 
-    def has_cameras(self, batch: Batch, count: int) -> bool:
+    def has_cameras(self, batch: TensorBatch, count: int) -> bool:
         cameras = [camera for camera in self.adapter.cameras(batch) if camera.frames is not None]
         return len(cameras) == count and all(camera.present.all() for camera in cameras)
 
-    def instruction(self, batch: Batch) -> Hashable:
+    def instruction(self, batch: TensorBatch) -> Hashable:
         return self.adapter.instruction(batch)
 
 
@@ -353,7 +355,9 @@ class ExactFlow(_FlowModel, TunedModel):
         self.streams = all(type(step) in by_row for step in self.after.steps)
         self.passes_raw_frames = self._processors_ignore_images()
 
-    def processed(self, images: dict[str, np.ndarray], vectors: dict[str, np.ndarray], task: str) -> Batch:
+    def processed(
+        self, images: dict[str, np.ndarray], vectors: dict[str, np.ndarray], task: str
+    ) -> TensorBatch:
         """Preprocess. Frames that no processor changes stay as bytes, which are quicker to upload."""
         if not self.passes_raw_frames:
             return super().processed(images, vectors, task)

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from copy import deepcopy
 from pathlib import Path
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 import torch
@@ -24,6 +24,7 @@ from vlachunk.control.messages import Session
 from vlachunk.errors import CheckpointError, InputError
 from vlachunk.models.kernels.backend import backend_names
 from vlachunk.observations import (
+    earlier_observations,
     observation_history,
     read_environment,
     read_inputs,
@@ -174,7 +175,7 @@ class LeRobotModel(ChunkModel):
             return present
         # pi0.5 remembers only some of its inputs, and is told which moments are stand-ins.
         keys = getattr(self.policy, "_memory_queues", self.config.input_features).keys() & present.keys()
-        known = 1 + len(observation.get("history", ()))
+        known = 1 + len(earlier_observations(observation))
         is_stand_in = torch.arange(count, device=self.device)[None] < count - known
         stacked = {key: torch.stack([batch[key] for batch in batches], 1) for key in keys}
         return present | stacked | {f"{key}_is_pad": is_stand_in for key in keys}
@@ -206,7 +207,7 @@ class LeRobotModel(ChunkModel):
         except (ValueError, NotImplementedError):
             return None
 
-    def _enable_rtc(self) -> Any:
+    def _enable_rtc(self) -> ExecutionMode:
         """Turn real-time chunking on if the policy and its config allow it. Return the execution mode."""
         rtc = getattr(self.config, "rtc_config", None) or RTCConfig()
         mode = ExecutionMode(f"rtc_{rtc.mode}")

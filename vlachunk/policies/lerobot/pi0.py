@@ -9,7 +9,6 @@ from torch import Tensor
 
 from vlachunk.models.kernels.backend import Norm
 from vlachunk.models.linear import Linear
-from vlachunk.policies.draft_inputs import Batch
 from vlachunk.policies.flow.engine import Camera, FlowNetwork
 from vlachunk.policies.flow.network import (
     Expert,
@@ -22,6 +21,7 @@ from vlachunk.policies.flow.network import (
 )
 from vlachunk.policies.lerobot.flow import FlowAdapter
 from vlachunk.policies.lerobot.weights import WeightConverter, heads_of, norms_of, stored_dtype
+from vlachunk.policies.stages import TensorBatch
 
 _PATCHES, _TOKENS = 256, 560  # in a usual image, and a usual prompt
 
@@ -48,7 +48,7 @@ class Pi0(FlowAdapter):
         backbone = converter.backbone(text, len(text.layers), _TOKENS, _norm, frequencies)
         return FlowNetwork(vision, backbone, self._expert(converter), scale, self.config.tokenizer_max_length)
 
-    def cameras(self, batch: Batch) -> list[Camera]:
+    def cameras(self, batch: TensorBatch) -> list[Camera]:
         frames = [batch[key] for key in self.config.image_features if key in batch]
         present = torch.ones(len(frames[0]), dtype=torch.bool)
         empty = len(self.config.image_features) - len(frames)
@@ -105,10 +105,10 @@ class Pi05(Pi0):
         *("memory_frames", "memory_stride", "memory_temporal_attention_every"),  # unused while memory is off
     )
 
-    def state(self, batch: Batch) -> Tensor:
+    def state(self, batch: TensorBatch) -> Tensor:
         return torch.zeros(len(batch[OBS_LANGUAGE_TOKENS]), 1)
 
-    def instruction(self, batch: Batch) -> Hashable:
+    def instruction(self, batch: TensorBatch) -> Hashable:
         """Return the instruction without the state, which the processor has appended to it."""
         tasks = batch.get("task") or ()
         return tuple(task.rpartition(", State:")[0] for task in tasks) or super().instruction(batch)

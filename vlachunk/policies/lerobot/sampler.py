@@ -17,12 +17,12 @@ from torch.nn.functional import pad
 from vlachunk.errors import PolicyError
 from vlachunk.models.kernels.backend import Backend
 from vlachunk.models.lowering import LoweredModule
-from vlachunk.policies.draft_inputs import QUERIES, Batch
+from vlachunk.policies.draft_inputs import QUERIES
 from vlachunk.policies.layout import ChunkLayout
 from vlachunk.policies.lerobot.interception import CapturedDenoiser, InterceptedStages
 from vlachunk.policies.sampling import AuditableSampler, NeedsSteps, Sampled, Sampling, metadata
 from vlachunk.policies.schedules import EulerSchedule
-from vlachunk.policies.stages import Stages, on_host
+from vlachunk.policies.stages import Stages, TensorBatch, on_host
 from vlachunk.spec import PolicySpec
 from vlachunk.types import ACTION, Work
 
@@ -54,7 +54,7 @@ class LeRobotSampler(StagedSampler):
     chunk_spec: ChunkPolicySpec
     mode: ExecutionMode
     is_queued: bool  # whether only `select_action` gives its actions, from queues that it fills itself
-    dummy_batch: Callable[[], Batch]
+    dummy_batch: Callable[[], TensorBatch]
     lowered: LoweredModule | None = None  # which then runs its linear and convolution layers
     precision: Callable[[], AbstractContextManager[None]] = nullcontext  # of its calls on CUDA
     passes: tuple[Work, ...] = (Work("pass"),)  # of a chunk, unless it calls `euler_integrate`
@@ -73,7 +73,7 @@ class LeRobotSampler(StagedSampler):
 
     def sample(
         self,
-        batch: Batch,
+        batch: TensorBatch,
         first_rows: int = 0,
         needs_steps: NeedsSteps | None = None,
         **sampling: Unpack[Sampling],
@@ -89,7 +89,7 @@ class LeRobotSampler(StagedSampler):
     def actions(self, denoised: Tensor) -> Tensor:
         return pad(super().actions(denoised), (0, self._layout_and_width[1] - denoised.shape[2]))
 
-    def predict(self, batch: Batch, **sampling: Unpack[Sampling]) -> Tensor:
+    def predict(self, batch: TensorBatch, **sampling: Unpack[Sampling]) -> Tensor:
         """Return the chunk that LeRobot's code gives, [batch, rows, joints]."""
         inputs = {key: value for key, value in batch.items() if key != QUERIES}
         on_our_kernels = self.lowered.running() if self.lowered else nullcontext()
@@ -115,13 +115,13 @@ class LeRobotSampler(StagedSampler):
         layout = ChunkLayout(rows, size, executed, schedule, takes_batches=not self.spec.reads_task)
         return layout, actions.shape[2]
 
-    def _predicted(self, batch: Batch, sampling: Sampling) -> Tensor:
+    def _predicted(self, batch: TensorBatch, sampling: Sampling) -> Tensor:
         actions = as_actions(self.policy.predict_action_chunk(batch, **sampling))
         if actions.shape[1:-1] != (steps := self.chunk_spec.prediction_steps,):
             raise PolicyError(f"The policy's chunk has shape {tuple(actions.shape)}, not {steps} rows.")
         return actions
 
-    def _selected(self, batch: Batch) -> Tensor:
+    def _selected(self, batch: TensorBatch) -> Tensor:
         policy = self.policy
         stacked = [key for key in batch if f"{key}_is_pad" in batch]
         rest = {key: value for key, value in batch.items() if not key.endswith("_is_pad")}

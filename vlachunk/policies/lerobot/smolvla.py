@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 
 from vlachunk.models.kernels.backend import Norm
-from vlachunk.policies.draft_inputs import Batch
 from vlachunk.policies.flow.engine import Camera, FlowNetwork
 from vlachunk.policies.flow.network import Expert, ExpertLayer, Letterbox, VisionTower, rotary_frequencies
 from vlachunk.policies.lerobot.flow import FlowAdapter
 from vlachunk.policies.lerobot.weights import Part, WeightConverter, heads_of, norms_of, stored_dtype
+from vlachunk.policies.stages import TensorBatch
 from vlachunk.types import ACTION, STATE
 
 _PATCHES, _TOKENS = 1024, 150  # in a usual image, and a usual prompt
@@ -51,7 +51,7 @@ class SmolVla(FlowAdapter):
         shown = markers if flow.add_image_special_tokens else ((), ())
         return FlowNetwork(vision, backbone, expert, scale, self.config.tokenizer_max_length, shown)
 
-    def cameras(self, batch: Batch) -> list[Camera]:
+    def cameras(self, batch: TensorBatch) -> list[Camera]:
         cameras = []
         for key in filter(batch.__contains__, self.config.image_features):
             frames = batch[key][:, -1] if batch[key].ndim == 5 else batch[key]
@@ -60,7 +60,7 @@ class SmolVla(FlowAdapter):
         empty = min(self.config.empty_cameras, len(self.config.image_features) - len(cameras))
         return cameras + [Camera(None, torch.zeros_like(cameras[0].present))] * empty
 
-    def takes(self, batch: Batch) -> bool:
+    def takes(self, batch: TensorBatch) -> bool:
         if not any(key in batch for key in self.config.image_features):
             return False
         cameras = self.cameras(batch)
@@ -70,7 +70,7 @@ class SmolVla(FlowAdapter):
     def bypassed_queue(self) -> deque[Tensor] | None:
         return None if self.policy._rtc_enabled() else self.policy._queues[ACTION]
 
-    def state(self, batch: Batch) -> Tensor:
+    def state(self, batch: TensorBatch) -> Tensor:
         return self.policy.prepare_state(self.policy._prepare_batch({STATE: batch[STATE].clone()}))
 
     def actions(self, sampled: Tensor) -> Tensor:

@@ -9,7 +9,7 @@ import torch
 from pydantic import Field, model_validator
 
 from vlachunk.errors import CheckpointError
-from vlachunk.files import Json, is_same_digest
+from vlachunk.files import Fields, is_same_digest
 from vlachunk.policies.flow.draft import DraftSize, FlowDraftNetwork, audit_noise
 from vlachunk.policies.folders import DRAFT_FOLDER, read_config
 from vlachunk.policies.layout import ChunkLayout
@@ -63,7 +63,7 @@ class StoredDraft:
     config: FlowDraftConfig
     network: FlowDraftNetwork
 
-    def save(self, folder: Path, held_out: Json) -> None:
+    def save(self, folder: Path, held_out: Fields) -> None:
         extra = {"format_version": _FORMAT_VERSION, "held_out": held_out}
         write_part(folder / DRAFT_FOLDER, _KIND, self.config, self.network.state_dict(), extra)
 

@@ -19,13 +19,13 @@ from vlachunk.errors import ChunkError
 from vlachunk.models.devices import resolve_device_and_dtype
 from vlachunk.models.linear import TOKEN_ROWS
 from vlachunk.models.lowering import LoweredModule
-from vlachunk.policies.draft_inputs import Batch
 from vlachunk.policies.layout import as_array
 from vlachunk.policies.lerobot.loading import load_weights
 from vlachunk.policies.lerobot.lowering import lowering_or_plain
 from vlachunk.policies.lerobot.model import LeRobotModel, LeRobotSession
 from vlachunk.policies.options import Options
 from vlachunk.policies.session import Continuation
+from vlachunk.policies.stages import TensorBatch
 from vlachunk.policies.tokens.drafts import TokenDraft, load_token_draft
 from vlachunk.policies.tokens.writers import ProbeResults, TokenPolicy
 from vlachunk.types import ACTION, Chunk, Observation
@@ -40,7 +40,7 @@ class CachedWriter:
     features: Tensor  # [n, width], behind the last logits
     lowered: LoweredModule | None = None  # which then runs the policy's linear and convolution layers
 
-    def __init__(self, policy: PreTrainedPolicy, head: Tensor, batch: Batch, finish: Finish) -> None:
+    def __init__(self, policy: PreTrainedPolicy, head: Tensor, batch: TensorBatch, finish: Finish) -> None:
         """Start a request. `head` is `output_weights` in float32, as bfloat16 would make logits tie."""
         self._policy = policy
         self._head = head
@@ -85,7 +85,7 @@ class CachedWriter:
 class NatVlaWriter(CachedWriter):
     """The writer for nat_vla. Its ids count from the first action token, as it never writes another."""
 
-    def __init__(self, policy: PreTrainedPolicy, head: Tensor, batch: Batch, finish: Finish) -> None:
+    def __init__(self, policy: PreTrainedPolicy, head: Tensor, batch: TensorBatch, finish: Finish) -> None:
         super().__init__(policy, head, batch, finish)
         self._tokenizer = tokenizer = policy.action_tokenizer
         self.budget = tokenizer.token_count(tokenizer.time_horizon, policy.action_dim)[0]
@@ -134,7 +134,7 @@ class NatVlaWriter(CachedWriter):
 class Pi0FastWriter(CachedWriter):
     """The writer for pi0_fast. Its tokens are frequencies of the whole chunk, so nothing streams."""
 
-    def __init__(self, policy: PreTrainedPolicy, head: Tensor, batch: Batch, finish: Finish) -> None:
+    def __init__(self, policy: PreTrainedPolicy, head: Tensor, batch: TensorBatch, finish: Finish) -> None:
         super().__init__(policy, head, batch, finish)
         config = policy.config
         words = policy._paligemma_tokenizer
@@ -230,7 +230,7 @@ class TokenModel(LeRobotModel):
     def session(self) -> TokenPolicy:
         start = LeRobotTokens(self)
         start.draft = self._draft
-        session = TokenPolicy(start, self._options.decoding, depth=self._options.depth)
+        session = _ContinuingPolicy(start, self._options.decoding, depth=self._options.depth)
         session.probe_results = self._probe_results
         return session
 
@@ -255,11 +255,14 @@ class LeRobotTokens(LeRobotSession):
             raise ChunkError(str(error)) from error
         return Chunk(as_array(self.model.postprocess(actions, anchor).in_robot_units))
 
-    @torch.inference_mode()
     def __call__(self, observation: Observation, task: str, committed: np.ndarray | None) -> CachedWriter:
+        return self.writer_for(Request(0, observation, task, committed))
+
+    @torch.inference_mode()
+    def writer_for(self, request: Request) -> CachedWriter:
         model = self.model
-        continuation = self._continuation(Request.of(observation, task, committed, streams=True))
-        batch, _, anchor, *_ = model.prepare(observation, task, None)
+        continuation = self._continuation(request)
+        batch, _, anchor, *_ = model.prepare(request.observation, request.task, None)
 
         def finish(actions: Tensor) -> np.ndarray:
             prediction = model.postprocess(actions, anchor)
@@ -271,3 +274,12 @@ class LeRobotTokens(LeRobotSession):
         if continuation:
             writer.continue_from(continuation)
         return writer
+
+
+class _ContinuingPolicy(TokenPolicy):
+    """A token policy whose writers get the whole request, which names the running chunk and row."""
+
+    start: LeRobotTokens
+
+    def writer_for(self, request: Request) -> CachedWriter:
+        return self.start.writer_for(request)

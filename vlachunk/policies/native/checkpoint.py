@@ -9,7 +9,7 @@ from pathlib import Path
 from torch import nn
 
 from vlachunk.errors import CheckpointError
-from vlachunk.files import Json, atomic_folder, write_json
+from vlachunk.files import Fields, atomic_folder, write_json
 from vlachunk.policies.folders import CONFIG_FILE, DRAFT_FOLDER, read_config
 from vlachunk.policies.native.config import DraftConfig, PolicyConfig
 from vlachunk.policies.native.model import Checkpoint, CheckpointDraft
@@ -37,7 +37,7 @@ def save_checkpoint(checkpoint: Checkpoint, folder: Path) -> None:
         if checkpoint.tokenizer_json:
             (staging / _TOKENIZER).write_bytes(checkpoint.tokenizer_json.encode())
         if draft := checkpoint.draft:
-            extra = {"held_out": draft.held_out} if draft.held_out else {}
+            extra: Fields = {"held_out": draft.held_out} if draft.held_out else {}
             write_part(staging / DRAFT_FOLDER, "vlachunk_draft", draft.config, draft.weights, extra)
 
 
@@ -62,7 +62,7 @@ def load_checkpoint(folder: Path) -> Checkpoint:
     return Checkpoint(config, weights, CheckpointDraft(draft, draft_weights), tokenizer_json)
 
 
-def _lerobot_features(config: PolicyConfig) -> Json:
+def _lerobot_features(config: PolicyConfig) -> Fields:
     images = {
         f"observation.images.{name}": {"type": "VISUAL", "shape": [channels, height, width]}
         for name, (height, width, channels) in config.cameras.items()

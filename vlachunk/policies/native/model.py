@@ -15,7 +15,7 @@ from torch.nn.functional import interpolate, normalize
 from torch.nn.utils.rnn import pad_sequence
 
 from vlachunk.errors import VlachunkError, logger
-from vlachunk.files import Json
+from vlachunk.files import Fields
 from vlachunk.models.devices import float32_convolutions, upload
 from vlachunk.models.llama import Llama, join
 from vlachunk.models.target import NO_TOKEN, FixedShapeTarget, LlamaTarget
@@ -51,7 +51,7 @@ _FIXED_TEXT_TOKENS = 80  # room in the fixed-shape cache for a backbone's instru
 class CheckpointDraft:
     config: "DraftConfig"
     weights: Weights
-    held_out: Json | None = None  # how it did, which is written for people and not read back
+    held_out: Fields | None = None  # how it did, which is written for people and not read back
 
 
 @dataclass(frozen=True)

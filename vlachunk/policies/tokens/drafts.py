@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from vlachunk.errors import CheckpointError
-from vlachunk.files import Json, is_same_digest
+from vlachunk.files import Fields, is_same_digest
 from vlachunk.policies.folders import DRAFT_FOLDER, read_config
 from vlachunk.policies.weights import (
     blank,
@@ -102,7 +102,7 @@ class TokenDraft(nn.Module):
         return self.cell(torch.cat([token, context], dim=1), state)
 
 
-def save_token_draft(draft: TokenDraft, folder: Path, held_out: Json) -> None:
+def save_token_draft(draft: TokenDraft, folder: Path, held_out: Fields) -> None:
     write_part(folder / DRAFT_FOLDER, _KIND, draft.config, draft.state_dict(), {"held_out": held_out})
 
 

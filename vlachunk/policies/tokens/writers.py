@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from vlachunk.control.messages import Request
 from vlachunk.errors import CheckpointError, ChunkError, PolicyError, require_choice
 from vlachunk.models.devices import logits_agree
 from vlachunk.observations import require_instruction
@@ -221,6 +222,9 @@ class TokenPolicy(TokenSession):
         self.probe_results = ProbeResults()
         self.drafter = ChunkDrafter(getattr(start, "draft", None))
 
+    def writer_for(self, request: Request) -> Writer:
+        return self.start(request.observation, request.task, request.committed)
+
     def batcher(self, limit: int) -> TokenBatcher:
         return _WriterBatcher(self, 1)
 
@@ -245,11 +249,10 @@ class _WriterBatcher(TokenBatcher):
         policy = self._session
         probed = policy.probe_results
         drafter = policy.drafter
-        observation, task, committed = job.request.arguments
-        require_instruction(task)
+        require_instruction(job.request.task)
 
         def fresh() -> WriterTarget:
-            return WriterTarget(policy.start(observation, task, None))
+            return WriterTarget(policy.writer_for(replace(job.request, committed=None)))
 
         def pass_s() -> CostCurve:
             probed.pass_s = probed.pass_s or measure_pass_s(fresh())
@@ -264,7 +267,7 @@ class _WriterBatcher(TokenBatcher):
             require_exact(fresh, drafts=policy.decoding == "exact")
             probed.is_exact = True
         self._drafter = policy.steered(drafter, pass_s)
-        self._target = target = WriterTarget(policy.start(observation, task, committed))
+        self._target = target = WriterTarget(policy.writer_for(job.request))
         self._writer = target.writer
         drafter.earlier = drafter.earlier or getattr(target.writer, "guess", ())
         drafter.trained_calls = 0

@@ -16,7 +16,7 @@ from vlachunk.sim.conveyor.task import MAX_TICKS, SortingTask, episode_rng
 from vlachunk.sim.conveyor.world import CAMERAS, JOINT_KEYS, RATE_HZ, STEPS_PER_TICK
 from vlachunk.sim.env import EnvOptions, Info, LazyEnv
 from vlachunk.sim.robot import SUCCESS, Picture, SimulatedRobot
-from vlachunk.types import Features, Observation, Reading
+from vlachunk.types import Features, Reading, SceneObservation
 
 if TYPE_CHECKING:
     from mujoco import MjData, MjModel
@@ -53,7 +53,7 @@ class ConveyorSortEnv(LazyEnv):
 
     def reset(
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
-    ) -> tuple[Observation, Info]:
+    ) -> tuple[SceneObservation, Info]:
         super().reset(seed=seed)
         self.sorting.reset(self.np_random, options)
         return self.observe(), self._info()
@@ -66,7 +66,7 @@ class ConveyorSortEnv(LazyEnv):
         truncated = outcome == "timeout"
         return float(outcome == "success"), terminated, truncated, self._info()
 
-    def observe(self) -> Observation:
+    def observe(self) -> SceneObservation:
         return self.sorting.world.observe()
 
     def render(self) -> Any:
@@ -132,7 +132,7 @@ class SimulatedArm(SimulatedRobot):
 
     @property
     def observation_features(self) -> Features:
-        return self.action_features | CAMERAS
+        return {**self.action_features, **CAMERAS}
 
     @property
     def action_features(self) -> Features:

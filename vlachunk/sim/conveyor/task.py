@@ -132,7 +132,7 @@ class SortingTask:
         for name, value in options.items():
             require_choice("reset option", name, valid)
             require_choice(f"{name} for this episode", value, valid[name])
-        chosen = drawn | options
+        chosen = drawn | {name: str(value) for name, value in options.items()}
         templates = WORDINGS[chosen["wording"]]
 
         self.goal = Goal(chosen["color"], chosen["bin"])

@@ -13,7 +13,7 @@ import numpy as np
 
 from vlachunk.files import bundled
 from vlachunk.observations import finite_array
-from vlachunk.types import Observation
+from vlachunk.types import SceneObservation
 
 JOINTS = ("shoulder_pan", "shoulder_lift", "elbow_flex", "wrist_flex", "wrist_roll", "gripper")
 JOINT_KEYS = tuple(f"{joint}.pos" for joint in JOINTS)
@@ -170,7 +170,7 @@ class ConveyorWorld:
         mujoco.mj_kinematics(self.model, self.data)
         mujoco.mj_camlight(self.model, self.data)
 
-    def observe(self) -> Observation:
+    def observe(self) -> SceneObservation:
         return {"pixels": {name: self.frame(name) for name in self._cameras}, "agent_pos": self.joints}
 
     def frame(self, camera: str) -> np.ndarray:

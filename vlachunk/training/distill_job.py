@@ -6,9 +6,9 @@ from pathlib import Path
 import torch
 
 from vlachunk.errors import InputError
-from vlachunk.files import Json
+from vlachunk.files import Fields
 from vlachunk.policies.engine import Model
-from vlachunk.policies.loading import FAMILIES, LoadedPolicy
+from vlachunk.policies.loading import LoadedPolicy
 from vlachunk.progress import stage
 from vlachunk.training.dataset import DatasetSource
 from vlachunk.training.recipe import Recipe
@@ -25,7 +25,7 @@ class DistillJob:
     source: DatasetSource | None = None
     frames: int | None = None  # the most for the target to answer
     names_scenes: bool = False  # whether the recipe's scenes were given as --env
-    env_options: Json | None = None
+    env_options: Fields | None = None
 
     @property
     def folder(self) -> Path:
@@ -38,19 +38,3 @@ class DistillJob:
     def require_out_elsewhere(self) -> None:
         if self.out.resolve().is_relative_to(self.folder):
             raise InputError(f"--out must lie outside the policy's own folder, {self.folder}.")
-
-
-def distill(job: DistillJob) -> None:
-    from vlachunk.training.distill_flow import distill_flow
-    from vlachunk.training.distill_tokens import distill_lerobot_tokens, distill_native
-
-    ways = {
-        "native": distill_native,
-        "tokens": distill_lerobot_tokens,
-        "flow": distill_flow,
-        "audited": distill_flow,
-    }
-    if job.target.family.name not in ways:
-        drafted = ", ".join(kind for kind, family in FAMILIES.items() if family.name in ways)
-        raise InputError(f"A LeRobot {job.target.kind} policy cannot verify a draft. These can: {drafted}.")
-    ways[job.target.family.name](job)
