@@ -2,10 +2,10 @@ import gc
 import os
 import signal
 import tempfile
+from importlib import import_module
 
 import gymnasium as gym
 import pytest
-import torch
 from hypothesis import settings
 
 import vlachunk
@@ -22,7 +22,6 @@ def pytest_configure(config):
         config.add_cleanup(folder.cleanup)
     else:  # the workers share the cores, as do their children
         os.environ["OMP_NUM_THREADS"] = "1"
-        torch.set_num_threads(1)
 
 
 @pytest.hookimpl(wrapper=True)
@@ -34,6 +33,17 @@ def pytest_collection():
         gc.enable()
 
 
+@pytest.hookimpl(tryfirst=True)  # before -m selects
+def pytest_collection_modifyitems(items):
+    """Leave the first case of each sweep among the quick tests, and mark the others slow."""
+    begun = set()
+    for item in items:
+        if item.get_closest_marker("sweep") and not item.get_closest_marker("cuda"):
+            if item.function in begun:
+                item.add_marker("slow")
+            begun.add(item.function)
+
+
 def pytest_unconfigure():
     gc.unfreeze()  # or Triton reports its frozen objects as leaks
 
@@ -41,7 +51,7 @@ def pytest_unconfigure():
 def pytest_runtest_setup(item):
     if len(gc.get_objects()) > 200_000:  # which is far quicker than counting the frozen ones
         gc.freeze()  # with torch and LeRobot imported, each full collection would take most of a second
-    if item.get_closest_marker("cuda") and not torch.cuda.is_available():
+    if item.get_closest_marker("cuda") and not import_module("torch").cuda.is_available():
         pytest.skip("needs CUDA")
 
 
@@ -112,6 +122,7 @@ def ctrl_c():
 @pytest.fixture
 def captures(monkeypatch):
     """Graphs as CUDA has them: Python runs once, and each replay writes its result in the same place."""
+    import torch
     from torch.fx.experimental.proxy_tensor import make_fx
     from torch.utils._pytree import tree_leaves
 

@@ -69,6 +69,7 @@ def test_rollout_and_eval_see_the_same_episode_of_a_users_scene(work, tmp_path):
     assert (header["joints"], ours["success"], ticks[-1]["state"][0] > 0) == (["delta_x", "grip"], True, True)
 
 
+@pytest.mark.slow
 def test_bench_times_a_users_scene(work, tmp_path):
     run(
         "bench",

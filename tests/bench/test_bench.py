@@ -19,6 +19,7 @@ from vlachunk.policies.native.network import decoder_shape
 from vlachunk.policies.native.policy import VlaPolicy
 
 
+@pytest.mark.slow
 def test_bench_writes_every_row(tmp_path, capsys):
     assert main(["bench", "--observations", "2", "--out", str(tmp_path)]) == 0
     results = json.loads((tmp_path / "bench.json").read_text())

@@ -162,6 +162,7 @@ def test_where_bfloat16_is_fast_lerobot_is_timed_in_both_precisions(flows, monke
     assert [mode.label for mode in modes if mode.is_baseline] == ["LeRobot, float32", "LeRobot, bfloat16"]
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("name", random_flow.SIZES)
 def test_without_lerobot_a_random_flow_policy_is_timed_on_the_engine(name, monkeypatch, tmp_path):
     stack = random_flow.Stack(2, 16, 32)
@@ -188,6 +189,7 @@ def test_without_lerobot_a_random_flow_policy_is_timed_on_the_engine(name, monke
     assert main(["bench", "--flow", name, "--device=cpu", f"--out={tmp_path}"]) == 2
 
 
+@pytest.mark.slow
 def test_a_random_flow_policy_that_differs_from_lerobot_fails_the_benchmark(
     flows, monkeypatch, tmp_path, capsys
 ):

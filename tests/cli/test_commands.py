@@ -58,6 +58,7 @@ def test_another_cube_is_named_in_the_same_scene(tmp_path, start):
     )
 
 
+@pytest.mark.slow
 def test_chunks_that_are_cut_short_count_pro_rata(tmp_path):
     assert rollout(tmp_path, "--pass-ms", "3", "--decoding", "plain") == 0
     assert not any(json.loads(line).get("chunks") for line in (tmp_path / "trace.jsonl").open())

@@ -170,6 +170,7 @@ class Day:
                 assert speed == 0 and abs(position) <= abs(before) + 1e-6 and position * before >= 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "seeds", [range(250), pytest.param(range(250, 2000), marks=pytest.mark.slow)], ids=["quick", "the rest"]
 )

@@ -148,6 +148,7 @@ def test_the_draft_drives_only_after_a_pass_and_no_switch_leaps(verdicts, latenc
     assert np.abs(np.diff(sent)).max(initial=0) <= 1
 
 
+@pytest.mark.slow
 def test_in_real_time_the_draft_goes_on_while_an_audit_blocks(monkeypatch):
     monkeypatch.setattr("vlachunk.control.drafting._MIN_AUDIT_TIMEOUT_S", 60)
     is_auditing = threading.Event()

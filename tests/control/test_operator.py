@@ -240,6 +240,7 @@ def test_a_call_that_never_returns_is_printed_and_the_process_ends(call, speed, 
     assert f"{call} took over" in errors
 
 
+@pytest.mark.slow
 def test_a_log_that_nobody_reads_does_not_hold_up_the_stop():
     with start_stuck("stderr", "") as child:
         has_spoken = select.select([child.stdout], [], [], 60)[0]

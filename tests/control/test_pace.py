@@ -46,6 +46,7 @@ def test_a_velocity_with_no_trained_range_is_limited(name, limit):
     assert max(arm.path("x.vel")) == limit and ("--max-step" in report.warnings[0]) == (name == "mine")
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("is_timed_first", [False, True])
 @pytest.mark.parametrize("chunk_s", [4.5, 8, 25])
 def test_a_slow_policy_runs_with_no_flag(chunk_s, is_timed_first):

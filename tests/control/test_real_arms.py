@@ -40,6 +40,7 @@ def rest(robot):
 LAGGING = [{"speed": 17}, {"speed": 60}, {"lag_s": 0.3}, {"speed": 100, "lag_s": 0.1, "sag": 3}]
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("servo", LAGGING)
 @pytest.mark.parametrize("order", ["pause", "stop", "a controller's stop"])
 def test_an_arm_that_lags_rests_within_3_degrees_and_a_tick_of_where_it_was_stopped(order, servo):
@@ -124,6 +125,7 @@ def test_after_a_fault_of_its_readings_the_arm_holds_where_it_is(fault):
     assert rest(robot) == pytest.approx(60, abs=1) and robot.cut_at is None
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("offsets", [[120], [-120] * 4, [15], [120] * 30])
 @pytest.mark.parametrize("at", [8, 9, 10, 11, 14, 15, 16, 17, 18])
 @pytest.mark.parametrize("mode", ["running", "pause", "go_home", "take_over"])
@@ -200,6 +202,7 @@ class Waving(Fixed):
         return Chunk(np.stack(columns, 1).astype(np.float32))
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("camera_hz", [5, 30])
 @pytest.mark.parametrize(
     ("sides", "velocities", "servo"),

@@ -148,6 +148,7 @@ def test_a_stuck_policy_ends_in_a_hold_the_way_home_and_a_disconnect_with_the_la
     assert [tick.index for tick in executor.report.last_ticks] == list(range(34))
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("in_main_thread", [True, False])
 def test_a_camera_that_never_returns_ends_in_one_disconnect(in_main_thread):
     arm, released, errors = Arm(), threading.Event(), []

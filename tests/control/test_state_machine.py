@@ -551,6 +551,7 @@ def machine(make_front, seen):
     return Day
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("front", [ExecutorFront, ControllerFront])
 def test_no_order_or_mishap_breaks_the_rules(front, caplog):
     """VLACHUNK_SEEDS=2500 makes that many runs, for each front."""

@@ -60,6 +60,7 @@ def hand_over(seed, motorised):
     return ticks, arm, leader, taken, *handed_back
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("motorised", [False, True])
 def test_200_hand_overs_each_way_stay_within_the_limits_and_use_no_older_chunk(motorised):
     for seed in range(200):
@@ -122,6 +123,7 @@ def garble(leader, released):
     leader.pose["a.pos"] = math.nan
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("fault", "said"), [(stall, "has not answered for 0.25 s"), (unplug, "no status packet"), (garble, "NaN")]
 )

@@ -89,6 +89,7 @@ def test_the_command_writes_results_for_the_bundled_policy(tmp_path, capsys):
     assert results["simulated"] and "Simulated" in capsys.readouterr().out
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("workers", [1, 3])
 def test_a_seed_gives_the_same_distinct_starts_whatever_the_workers_and_global_generator(reference, workers):
     np.random.seed(workers)
@@ -284,6 +285,7 @@ def test_a_charts_axis_holds_every_latency(monkeypatch):
     assert limits[0][0] < 2 and limits[0][1] > 50
 
 
+@pytest.mark.slow
 def test_an_evaluation_grows_and_runs_only_what_is_new(tmp_path):
     def run(policies, **settings):
         for policy in policies.values():
@@ -358,6 +360,7 @@ def test_overwriting_removes_only_what_an_evaluation_wrote(tmp_path):
     ]
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("call", ["reset", "step"])
 def test_an_environment_that_hangs_is_an_error_and_the_rest_go_on(call):
     class Hanging(Line):

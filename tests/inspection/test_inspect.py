@@ -129,6 +129,7 @@ def test_a_trace_waits_for_a_disk_that_is_full_for_a_while(tmp_path):
     assert len(read_trace(executor.trace_path)["time_s"]) >= 30
 
 
+@pytest.mark.slow
 def test_a_run_does_not_go_on_without_its_trace(tmp_path, monkeypatch):
     monkeypatch.setattr("vlachunk.control.trace._TIMEOUT_S", 0.05)
     with (

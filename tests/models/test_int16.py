@@ -219,6 +219,7 @@ def test_the_fastest_is_measured_once_and_may_be_torchs(choose, monkeypatch, req
     assert choose(torch.float32).startswith("int16")  # as bfloat16 is coarser than TF32
 
 
+@pytest.mark.slow
 @needs_kernels
 def test_time_that_goes_to_other_processes_does_not_count_against_a_backend():
     class Interrupted(Int16Backend):

@@ -36,6 +36,7 @@ def assert_logits(found, reference, tokens, error=5e-5):
     torch.testing.assert_close(found.double(), expected.double(), atol=error, rtol=0)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     ("model_type", "settings", "backend"),
     [

@@ -166,6 +166,7 @@ ON_THE_ENGINE = [
 ]
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     "change",
     [
@@ -191,6 +192,7 @@ def test_after_any_change_the_next_chunk_is_lerobots(change, flows, samples, cap
     assert (len(samples), caplog.text.count("runs plain")) == (is_fast, not is_fast)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("change", [lambda policy: None, through_data, another_epsilon, a_pre_hook])
 def test_a_chunk_that_overlaps_the_scan_as_on_a_gpu_is_used_only_if_nothing_changed(
     change, flows, samples, monkeypatch

@@ -79,6 +79,7 @@ def frames(cameras, seed):
     return {"pixels": pixels, "agent_pos": rng.uniform(0, 30, 6).astype(np.float32)}
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     ("kind", "cameras", "settings"),
     [
@@ -246,6 +247,7 @@ def pusht():
     return [(observation, seeded(lerobots_chunk, reference, observation)) for observation in seen]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("dtype", "limit"), [(None, 1e-3), ("float32", 1e-4)])
 def test_a_trained_policy_needs_a_third_of_its_passes_for_lerobots_chunk(dtype, limit, pusht):
     policy = load_policy("pusht", device="cpu", dtype=dtype, depth=8)

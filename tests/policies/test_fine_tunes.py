@@ -56,6 +56,7 @@ def test_nothing_compiles_and_the_processors_forget_their_gpu(decoding, copy, mo
     assert apart(chunk_of(copy, decoding=decoding), expected) < 1e-4
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("prefix", ["_orig_mod.model.", "model._orig_mod."])
 def test_names_that_torch_compile_changed_load(kind, prefix, flows, tmp_path):
@@ -66,6 +67,7 @@ def test_names_that_torch_compile_changed_load(kind, prefix, flows, tmp_path):
     assert apart(chunk_of(path.parent), lerobots_chunk(flows[kind])) < 1e-4
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_lora_fine_tune_loads_on_its_base(kind, flows, tmp_path, caplog):
     folder = shutil.copytree(
@@ -152,6 +154,7 @@ def test_only_a_policy_that_reads_no_task_takes_an_empty_one(flows, tmp_path):
         load_policy(flows["pi0"], device="cpu").predict(observe(), "")
 
 
+@pytest.mark.slow
 def test_bench_times_any_lerobot_policy_by_stage(flows, tmp_path, capsys):
     def rows(folder, *flags):
         main(

@@ -70,6 +70,7 @@ def in_float32(folder, device="cpu", **settings):
     return load_policy(folder, device=device, dtype="float32"), reference
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     ("kind", "settings"),
     [
@@ -107,6 +108,7 @@ def test_the_tiny_weights_would_show_a_wrong_position_or_mask(kind, flows, monke
             assert apart(seeded(policy.predict, observe(), TASK).actions, right) > 1e-3
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     ("kind", "settings"),
     [
@@ -131,6 +133,7 @@ def test_committed_actions_become_rtcs_prefix(kind, settings, tmp_path, device):
     assert apart(seeded(policy.predict, observe(1), TASK).actions, expected) > 0.05
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("decoding", ["exact", "plain"])
 @pytest.mark.parametrize(
     ("kind", "settings"), [("smolvla", {}), ("pi0", {"use_relative_actions": True}), ("pi05", {})]
@@ -146,6 +149,7 @@ def test_each_request_of_a_batch_has_its_own_context(kind, settings, decoding, t
         assert apart(chunk.actions, reference.chunk(*request, noise=own[None])) < 1e-4
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("dtype", [pytest.param(None, marks=pytest.mark.slow), "bfloat16"])
 def test_bfloat16_is_within_twice_lerobots_own_distance_from_float32(kind, dtype, tmp_path, device):
@@ -207,6 +211,7 @@ def test_nothing_streams_where_rows_see_later_ones_or_cost_nothing(flows):
     assert len(list(policy.stream(observe(), TASK))) == 1
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("kind", KINDS)
 def test_int16_is_closer_to_float32_than_lerobots_bfloat16_is(kind, tmp_path):
     folder = save_flow(tmp_path / kind, kind, dtype=torch.bfloat16)
@@ -233,6 +238,7 @@ def test_a_float32_checkpoint_runs_in_int16_unless_float32_is_asked_for(dtype, p
     assert apart(seeded(policy.predict, observe(), TASK).actions, expected) < limit
 
 
+@pytest.mark.slow
 def test_a_checkpoint_is_checked_once_until_it_or_the_cache_changes(tmp_path, empty_cache, monkeypatch):
     folder, checks, compared = save_flow(tmp_path / "pi0", "pi0"), [], checking._compared
     monkeypatch.setattr(checking, "_compared", lambda *args: checks.append(1) or compared(*args))

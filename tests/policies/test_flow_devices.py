@@ -84,6 +84,7 @@ class OneDevice(TorchDispatchMode):
         return result
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("name", SIZES)
 def test_at_full_size_nothing_mixes_devices_or_reads_a_value_back(name, monkeypatch):
     """A tensor on the meta device has no values to read."""

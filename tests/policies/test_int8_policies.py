@@ -21,6 +21,7 @@ def _int8_forced_on(monkeypatch, caplog):
     assert not [record for record in caplog.get_records("call") if "runs plain" in record.message]
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("kind", [*KINDS, "act", "diffusion"])
 def test_it_is_coarser_than_int16_near_float32_and_labelled(kind, flows, tmp_path):
     wide = {"down_dims": (256, 256)} if kind == "diffusion" else {}

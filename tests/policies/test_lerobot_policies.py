@@ -161,6 +161,7 @@ def test_lossy_decodings_and_misread_images_are_refused(act, start):
         load_policy(act, device="cpu").predict(observation | {"pixels": floats}, task)
 
 
+@pytest.mark.slow
 def test_a_policy_that_samples_repeats_in_an_evaluation(tmp_path):
     folder = save_policy(tmp_path, "diffusion", dict.fromkeys(["wrist"], (48, 48, 3)))
     settings = {"env": lambda: gym.make("vlachunk/ConveyorSort-v0"), "max_ticks": 6, "device": "cpu"}
@@ -172,6 +173,7 @@ def test_a_policy_that_samples_repeats_in_an_evaluation(tmp_path):
     assert alone | {"condition": 1} == among["episodes"][-1]
 
 
+@pytest.mark.slow
 def test_an_evaluation_from_before_act_had_decodings_resumes_in_float32(act, tmp_path):
     settings = {"max_ticks": 6, "device": "cpu", "videos": 0, "out": tmp_path / "out"}
     first = evaluate(act, episodes=1, dtype="float32", **settings)
@@ -185,6 +187,7 @@ def test_an_evaluation_from_before_act_had_decodings_resumes_in_float32(act, tmp
     assert [options["dtype"] for options in header["run"]["policy options"].values()] == ["float32"]
 
 
+@pytest.mark.slow
 def test_a_rename_map_whose_names_overlap_is_applied_once(tmp_path):
     folder = save_policy(tmp_path, "diffusion", dict.fromkeys(("one", "two"), (48, 48, 3)))
     swap = {"observation.images.one": "observation.images.two"}

@@ -108,6 +108,7 @@ def test_a_type_that_writes_tokens_gives_select_actions_own(kind, tmp_path):
     assert_same(save_token_policy(tmp_path / kind, kind, 250), observations, frames[0]["task"])
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     ("kind", "saved", "overrides"),
     [

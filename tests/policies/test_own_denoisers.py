@@ -98,6 +98,7 @@ def test_act_audits_by_its_own_chunk_at_no_extra_cost(tmp_path):
     assert np.array_equal(chunks[1].actions, exact.actions)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(("kind", "settings"), TYPES)
 def test_a_draft_drives_on_the_robot_while_it_passes_and_never_if_it_is_refused(kind, settings, tmp_path):
     folder = save_type(tmp_path / kind, kind, **settings)

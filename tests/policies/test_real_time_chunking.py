@@ -9,6 +9,7 @@ from vlachunk import Controller, load_policy
 from vlachunk.policies.lerobot.model import LeRobotSession
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("age_s", [0, 0.03, 0.1, None], ids=["fresh", "30 ms", "100 ms", "jittering"])
 @pytest.mark.parametrize("latency_ticks", [1, 3])
 def test_every_request_continues_the_running_chunk_however_old_its_stamp(

@@ -66,6 +66,7 @@ def kinds_of(session, count, task=TASK):
     return "".join(map(kind_of, chunks))
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("kind", KINDS)
 def test_the_audit_is_lerobots_expert_on_the_same_frame(kind, models, flows):
     model, actions, found = models[kind].exact, torch.randn(ROWS, 6), []
@@ -126,6 +127,7 @@ def test_a_draft_of_version_3_runs_as_it_did_with_no_older_frame(drafted_flows, 
         load_flow_draft(folder)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_tolerance_of_0_is_exact(kind, drafted_flows):
     def run(policy):
@@ -200,6 +202,7 @@ def test_after_a_refusal_rtc_joins_only_the_drafted_rows_that_will_have_run(sess
     assert np.array_equal(asked.call_args.kwargs["prev_chunk_left_over"], guess[:3])
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     ("kind", "settings", "runs_on_the_robot"),
     [

@@ -59,6 +59,7 @@ def test_a_worker_lasts_across_runs_and_ends_with_the_block():
         os.kill(int(worker), 0)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(("task", "cause"), [("die", "exit code 7"), ("raise", r"KeyError\('lost'\)")])
 def test_a_failing_worker_is_reported_and_replaced(task, cause):
     robot = FakeRobot()
@@ -69,6 +70,7 @@ def test_a_failing_worker_is_reported_and_replaced(task, cause):
         assert first_command(executor, robot) > 0
 
 
+@pytest.mark.slow
 def test_a_script_needs_no_main_guard(tmp_path):
     script = tmp_path / "script.py"
     script.write_text(

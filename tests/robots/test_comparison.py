@@ -26,6 +26,7 @@ def share_called_different(*session, sessions=1000, **settings):
     return np.mean([any(pair["differs"] for pair in result["comparisons"]) for result in results])
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(("rates", "drift"), [([0.5, 0.5], 0), ([0.9, 0.9], 0.7), ([0.5] * 3, 0)])
 def test_equal_policies_are_called_different_in_no_more_than_one_session_in_twenty(rates, drift):
     assert share_called_different(rates, 30, drift=drift) <= 0.05

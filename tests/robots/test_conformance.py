@@ -92,6 +92,7 @@ def run_pause_take_over_and_stop(robot, leader):
     return ticks, poses, report, policy
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     ("robot_type", "leader_type", "flags"),
     [*((*pair, None) for pair in PAIRS), ("lekiwi", "composite", GAMEPAD_BASE)],

@@ -117,6 +117,7 @@ def recover_and_kill(work, after_changes):
     return was_killed
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "seeds", [range(12), pytest.param(range(12, 30), marks=pytest.mark.slow)], ids=["quick", "more"]
 )

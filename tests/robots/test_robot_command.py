@@ -139,6 +139,7 @@ def test_sigterm_disconnects_and_leaves_a_report(so101, tmp_path):
     np.testing.assert_allclose(so101.sent[-1], so101.start, atol=0.5)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     ("flags", "units", "cause"),
     [
@@ -226,7 +227,10 @@ def test_a_relaxed_flow_policy_drives_the_arm_and_every_output_says_lossy(
     header, *ticks = map(json.loads, find_trace(tmp_path).read_text().splitlines())
     assert header["weights"]["lossy"] and "| drafted" in printed.err
     assert {delivery.get("verdict") for tick in ticks for delivery in tick["deliveries"]} == {None, "passed"}
-    drove = [tick.get("drafted", False) for tick in ticks if tick["action"] and tick["hold"] != "going home"]
+    unrecorded = "going home", "strayed joint"  # the way home waits for a reading that is in doubt
+    drove = [
+        tick.get("drafted", False) for tick in ticks if tick["action"] and tick["hold"] not in unrecorded
+    ]
     assert not drove[0] and any(drove)
     assert json.loads((tmp_path / "data/meta/real_times/episode_000000.json").read_text())["drafted"] == drove
 

@@ -27,6 +27,8 @@ from vlachunk.robots.comparison import candidate_for
 from vlachunk.robots.terminal import Console
 from vlachunk.spec import PolicySpec
 
+pytestmark = pytest.mark.slow  # these sessions run in real time
+
 
 @RobotConfig.register_subclass("test_bare")
 @dataclass(kw_only=True)
@@ -154,7 +156,6 @@ def test_a_verdict_can_change_until_the_next_episode_starts(operator, tmp_path):
     )
 
 
-@pytest.mark.slow
 def test_a_comparison_is_blind_until_its_end_and_resumes_in_its_order(operator, tmp_path, capsys):
     flags = ["--compare", "old", "{policy: new, replan_ticks: 2}", "--episodes=3", "--duration=0.3"]
     assert operator(*flags, typed="\ns\n\nd\n\nf\n\ns\n") == 0
@@ -245,7 +246,6 @@ def test_a_warning_names_the_joint_the_limit_and_its_origin(flag, said, operator
     assert said in caplog.text
 
 
-@pytest.mark.slow
 def test_a_rehearsal_asks_for_resets_and_verdicts(tmp_path):
     command = [sys.executable, "-m", "vlachunk", "robot", "--robot.type=vlachunk_so101", "--rehearse"]
     command += ["--episodes=2", "--duration=0.5", f"--out={tmp_path}"]
@@ -273,7 +273,6 @@ def test_a_bad_candidate_or_leader_is_named_before_any_motion(flags, said, opera
     assert said in capsys.readouterr().err
 
 
-@pytest.mark.slow
 def test_a_leader_that_fails_costs_no_frame(operator, tmp_path, monkeypatch, caplog):
     leader = MockLeader({"a.pos": 2.5})
     monkeypatch.setattr(lerobot_robots, "make_leader", lambda config, robot: leader)
@@ -305,7 +304,6 @@ def test_a_verdict_ends_an_episode_that_has_no_time_limit(operator, tmp_path):
     assert [episode["success"] for episode in report(tmp_path)["episodes"]] == [False]
 
 
-@pytest.mark.slow
 def test_a_resumed_run_adds_to_its_dataset_and_a_discard_is_left_out(operator, tmp_path):
     flags = ["--episodes=2", "--duration=1", "--max-step=9", f"--dataset.root={tmp_path / 'data'}"]
     assert operator(*flags, typed="\nd\n/subtask again\n\ns\n") == 0
@@ -335,7 +333,6 @@ def test_a_second_run_keeps_the_first_ones_trace_and_report(operator, tmp_path):
     )
 
 
-@pytest.mark.slow
 def test_rerun_gets_the_cameras_and_the_proposed_and_sent_actions(operator, tmp_path, monkeypatch):
     import rerun
 

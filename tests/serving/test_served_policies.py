@@ -45,6 +45,7 @@ def observe(spec, seed):
     return {"pixels": pixels, "agent_pos": rng.normal(size=spec.state_size).astype(np.float32)}
 
 
+@pytest.mark.slow
 def test_a_served_chunk_is_the_local_one_alone_or_beside_15_others(conveyor):
     local, requests = load_policy("conveyor", device="cpu", dtype="float64"), recorded_requests(96)[::6]
 
@@ -190,6 +191,7 @@ def test_a_lerobot_token_policy_is_checked_once_for_all_its_sessions(tmp_path, m
         np.testing.assert_array_equal(load_policy(server.url).predict(seen, "Go.").actions, expected.actions)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("clock", [WallClock, VirtualClock])
 def test_a_served_policys_draft_runs_on_the_robot_and_only_audits_cross(drafted_flows, clock):
     policy = open_policy(drafted_flows["smolvla"], decoding="relaxed", device="cpu", dtype="float32")

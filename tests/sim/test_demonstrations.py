@@ -8,6 +8,7 @@ from vlachunk.sim.env import Simulation
 from vlachunk.sim.scenes import find_scene
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("name", [DEFAULT_SCENE, "metaworld/pick-place-v3"])
 def test_an_expert_makes_mistakes_now_and_then_and_only_when_disturbed(name, opengl):
     def share_of_mistakes(disturbed):

@@ -28,6 +28,7 @@ def push(opengl):
         yield env
 
 
+@pytest.mark.slow
 def test_it_is_a_gymnasium_environment(push):
     check_env(push, skip_close_check=True)
 
@@ -37,6 +38,7 @@ def test_every_task_has_an_instruction():
     assert all(_instructions()[task] for task in task_groups()["mt50"])
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("task", ["pick-place-v3", "window-close-v3", "basketball-v3"])
 def test_the_expert_solves_a_start_that_only_the_seed_decides(task):
     with find_scene(f"metaworld/{task}").make() as env:
@@ -106,6 +108,7 @@ def test_a_scene_that_was_never_closed_is_freed_when_the_next_is_made():
     second.close()
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("task", ["push-v3", "window-open-v3"])
 def test_a_disturbed_episode_begins_as_usual_then_moves_and_the_expert_follows(task):
     def play(**options):

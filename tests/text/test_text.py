@@ -99,6 +99,7 @@ def test_a_seed_gives_its_solo_tokens_with_any_draft_depth_or_batch(
     ] == solo
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     ("cut", "warpers"),
     [
@@ -295,6 +296,7 @@ def test_the_command_prints_each_output_in_order_and_in_colour(chat, chat_folder
     assert "temperature" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_the_benchmark_compares_every_mode_and_draws_its_plots(chat_folder, tmp_path):
     models = ["--model", str(chat_folder), "--draft", str(chat_folder)]
     sizes = ["--max-new-tokens", "4", "--prompts", "1", "--batches", "4", "5"]

@@ -158,9 +158,9 @@ def test_a_smolvla_is_collected_for_trained_and_distilled_on_its_own_episodes(tm
 
     def watched(stage):
         views = torch.randint(256, (2, 32, 32, 3), dtype=torch.uint8)
-        seen.append(stage._encode_view(views))
+        seen.append(stage._embed_views(views))
         absorb(stage)
-        seen.append(stage._both[0].embed_image(stages.signed(views)))
+        seen.append(stage._embed_image(stages.signed(views)))
 
     monkeypatch.setattr(stages.VisionStage, "absorb_mean_view", watched)
     by_draft, driven = segments.EpisodePlayer._by_draft, {}
