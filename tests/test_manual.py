@@ -1,6 +1,7 @@
 """The manual's Python examples run, and its links and flags exist."""
 
 import re
+import runpy
 import shlex
 from argparse import ArgumentParser
 from importlib import import_module
@@ -65,6 +66,11 @@ def test_a_pages_commands_parse(page):
             assert [
                 name for name in unknown if not name.startswith(("--robot.", "--teleop.", "..."))
             ] == [], line
+
+
+def test_the_reference_is_up_to_date():
+    script = runpy.run_path(ROOT / "docs" / "write_reference.py")
+    assert script["PAGE"].read_text() == script["reference"](), "Run `uv run docs/write_reference.py`."
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

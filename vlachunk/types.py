@@ -55,15 +55,15 @@ class Chunk:
     """Actions for consecutive ticks, from the observation's own tick on."""
 
     actions: np.ndarray  # float32 [steps, joints]
-    passes: int = 1  # of the target
-    tokens: tuple[int, ...] = ()  # time-major
-    rounds: tuple[Round, ...] = ()
+    passes: int = 1  # the forward passes of the model
+    tokens: tuple[int, ...] = ()  # a token policy's tokens, in time order
+    rounds: tuple[Round, ...] = ()  # what each pass read and accepted
     drafts: int = 0  # passes of the draft policy
     lossy: bool = False  # True if the actions may differ from plain decoding's
     complete: bool = True  # False while `stream` has more rows to add
-    listed_work: tuple[Work, ...] = ()  # where `passes`, `rounds` and `drafts` do not tell it all
+    listed_work: tuple[Work, ...] = ()  # the stages of its inference, for the virtual clock
     drafted: bool = False  # whether an audited draft gave these rows, and not its policy
-    id: int | None = None  # by which its policy knows it, if the next chunk can continue this one
+    id: int | None = None  # its name in its policy, if the next chunk can continue this one
 
     @property
     def verdict(self) -> Literal["passed", "refused"] | None:

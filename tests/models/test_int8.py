@@ -73,7 +73,6 @@ def test_no_sum_overflows_saturates_or_is_off_by_more_than_rounding(
     assert ((result - x.double() @ weight.double().T).abs() <= worst).all()
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(("left", "right"), [(1, 1), (-1, 1), (1, -1), (3e38, 1e-25), (1e-25, -3e30)])
 def test_the_largest_sums_are_exact(kernels, left, right):
     first_of_each_group = (torch.arange(768) % 64 == 0).float().expand(13, -1)

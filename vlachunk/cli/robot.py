@@ -374,7 +374,7 @@ def _describe_controls(plan: "SessionPlan", is_dry_run: bool) -> str:
         lines.append("Enter finishes.")
     if plan.has_leader:
         lines.append("Tab hands the robot to the leader, and Space hands it back.")
-    lines.append("Ctrl-C finishes too. A second Ctrl-C stops without returning to the start pose.")
+    lines.append("Ctrl-C finishes too. A second Ctrl-C stops the arm where it is.")
     return "\n".join([*lines, COMMANDS if plan.is_interactive else "/help lists the other commands."])
 
 

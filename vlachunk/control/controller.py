@@ -275,7 +275,7 @@ class Controller(BaseController):
 
         `observation` is as `predict` takes it, and `stamp` is the `time.monotonic()` of its reading.
         A call that comes faster than `fps` returns None, so that the robot keeps the policy's pace.
-        If a fault finds a velocity standing, this call returns a zero, and the next one raises the fault.
+        After a fault while a velocity is in force, this call returns a zero, and the next one raises.
         """
         with self._operator.sending:
             if self._fault:

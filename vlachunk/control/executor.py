@@ -66,7 +66,7 @@ class Executor(BaseController):
         """Set up a run. `fps` defaults to the policy's own rate, or else 30.
 
         `replan_ticks` is the usual gap between requests, and its default depends on the kind of policy.
-        `mode="sync"` stops to think, as a baseline: the robot holds until a chunk is whole, then runs it.
+        With `mode="sync"`, which is a baseline, the robot holds until a chunk is complete, and then runs it.
         `rename_map` goes from the robot's names to the policy's. A dry run sends nothing. `trace` is a
         folder in which to write a new trace, for `vlachunk inspect`. `leader` is a LeRobot teleoperator,
         for `take_over`.

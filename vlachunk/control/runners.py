@@ -53,7 +53,7 @@ class Runner(Protocol):
 
 
 class BasePolicy:
-    """A policy as the control loop needs it: a session, a spec, and a way to run it in real time."""
+    """A policy that the control loop can run. Its `spec` has its joints, cameras, ranges and rate."""
 
     spec: PolicySpec
     batches = False  # whether it has `predict_batch`
@@ -65,14 +65,17 @@ class BasePolicy:
         return self._open_session()
 
     def predict(self, observation: Observation, task: str = "", committed: np.ndarray | None = None) -> Chunk:
+        """Return a chunk. `committed`, float32 [ticks, joints], is what the robot executes meanwhile."""
         return self.session.predict(observation, task, committed)
 
     def stream(
         self, observation: Observation, task: str = "", committed: np.ndarray | None = None
     ) -> Iterator[Chunk]:
+        """Yield the chunk each time that more of its rows are final. The last one is complete."""
         return self.session.stream(observation, task, committed)
 
     def predict_batch(self, observations: Sequence[Observation], tasks: Sequence[str]) -> list[Chunk]:
+        """Return a chunk for each observation. They share each pass of the model."""
         if not self.batches:
             raise InputError("This policy, as it decodes here, takes one request at a time.")
         if len(observations) != len(tasks):
@@ -80,6 +83,7 @@ class BasePolicy:
         return self.session.predict_batch(observations, tasks) if len(tasks) else []
 
     def reset(self) -> None:
+        """Forget the last episode."""
         if "session" in vars(self):
             self.session.reset()
 

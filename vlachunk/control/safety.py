@@ -25,24 +25,22 @@ _TIMEOUT_MARGIN = 3  # times a chunk's inference
 
 @dataclass(frozen=True, kw_only=True)
 class Safety:
-    """The safety settings.
-
-    Joints have the robot's names, with or without ".pos", and values are in its units.
+    """The safety settings. Joints have the robot's names, with or without ".pos", and the robot's units.
 
     A limit that is not given comes from the policy's training and the robot's calibration.
     """
 
-    limits: Mapping[str, Sequence[float]] = field(default_factory=dict)  # joint: lowest, highest
-    max_step: float | Mapping[str, float] | None = None  # in one tick
-    differences: Sequence[str] | None = None  # joints whose actions are velocities or changes
-    max_age_s: float | None = None  # of the observation behind an action. None: 5, or what the policy needs
-    policy_timeout_s: float | None = None  # with no action to send. None: 10, or what the policy needs
-    robot_timeout_s: float = 2.0  # for one reading or command
-    return_to_start: bool | None = None  # None: for a LeRobot robot that the run is about to disconnect
-    keep_torque: bool = True  # of an arm that is disconnected away from home
-    refuse_untrained_state: bool = True  # at the start
-    refuse_untrained_rate: bool = True
-    max_failed_reads: int = 5  # in a row, each a held tick; one more is a fault. Likewise for commands
+    limits: Mapping[str, Sequence[float]] = field(default_factory=dict)  # {joint: (lowest, highest)}
+    max_step: float | Mapping[str, float] | None = None  # the largest change in one tick
+    differences: Sequence[str] | None = None  # the joints whose actions are velocities or changes
+    max_age_s: float | None = None  # the greatest age of an action's observation; None is 5 or more
+    policy_timeout_s: float | None = None  # the longest time with no action; None is 10 or more
+    robot_timeout_s: float = 2.0  # the longest time for one reading or command
+    return_to_start: bool | None = None  # None means yes for a LeRobot robot that the run disconnects
+    keep_torque: bool = True  # whether an arm that is disconnected away from home stays powered
+    refuse_untrained_state: bool = True  # whether to refuse a start pose outside the training data
+    refuse_untrained_rate: bool = True  # whether to refuse another rate than the policy's
+    max_failed_reads: int = 5  # the readings or commands that may fail in a row
     hold_on_frozen_camera: bool = True
 
     def __post_init__(self) -> None:

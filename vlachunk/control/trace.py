@@ -106,34 +106,35 @@ def _samples() -> array[float]:
 
 @dataclass
 class RunReport:
-    simulated: bool  # run on the virtual clock
-    lossy: bool = False
+    """What happened in one run. Past a million ticks, its lists lose their older half."""
+
+    simulated: bool  # whether it ran on the virtual clock
+    lossy: bool = False  # whether the actions may differ from the model's own
     ticks: int = 0
-    starved_ticks: int = 0  # with those before the first action
-    startup_ticks: int = 0  # before the first action
-    overruns: int = 0
-    rejected_deliveries: int = 0
-    warnings: list[str] = field(default_factory=list)
+    starved_ticks: int = 0  # ticks with no action, including the startup ticks
+    startup_ticks: int = 0  # ticks before the first action
+    overruns: int = 0  # commands that were over half a tick late
+    rejected_deliveries: int = 0  # chunks with a NaN or a wrong shape
+    warnings: list[str] = field(default_factory=list)  # which also go to the "vlachunk" logger
     lateness_s: array[float] = field(default_factory=_samples, repr=False)  # for each tick
     observation_age_s: array[float] = field(default_factory=_samples, repr=False)  # for each action
-    # For each chunk, as far as it got: a newer request cuts a streaming one short.
-    chunk_s: array[float] = field(default_factory=_samples, repr=False)
-    chunk_passes: array[float] = field(default_factory=_samples, repr=False)
-    chunk_rows: array[float] = field(default_factory=_samples, repr=False)
-    limited_ticks: int = 0
-    expired_requests: int = 0
-    drafted: int = 0  # tokens, over all chunks
-    accepted: int = 0
-    fault: str | None = None  # what ended the run, unless it finished
+    chunk_s: array[float] = field(default_factory=_samples, repr=False)  # each chunk's inference time
+    chunk_passes: array[float] = field(default_factory=_samples, repr=False)  # for each chunk
+    chunk_rows: array[float] = field(default_factory=_samples, repr=False)  # fewer, if one was cut short
+    limited_ticks: int = 0  # ticks in which a limit cut the action
+    expired_requests: int = 0  # chunks that passed `max_age_s`
+    drafted: int = 0  # drafted tokens or rows, over all chunks
+    accepted: int = 0  # those of them that the policy accepted
+    fault: str | None = None  # the error that ended the run, if one did
     last_ticks: deque[Tick] = field(default_factory=lambda: deque(maxlen=LAST_TICKS), repr=False)
-    paused_ticks: int = 0  # with those on the way home
+    paused_ticks: int = 0  # including the ticks on the way home
     failed_reads: int = 0
     stalls: int = 0
-    drafted_ticks: int = 0  # that an audited draft drove
+    drafted_ticks: int = 0  # ticks that an audited draft drove
     audits: int = 0
-    refusals: int = 0
-    takeovers: int = 0  # in which the leader got the robot
-    intervention_ticks: int = 0
+    refusals: int = 0  # audits that refused the draft
+    takeovers: int = 0  # times that the leader got the robot
+    intervention_ticks: int = 0  # ticks that the leader drove
     _warned_topics: set[str] = field(default_factory=set, repr=False)
     _rounds_counted: int = field(default=0, repr=False)  # of the newest chunk
     _newest_id: int | None = field(default=None, repr=False)

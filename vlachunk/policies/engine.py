@@ -58,11 +58,11 @@ class Model(Protocol):
 
     def batcher(self, limit: int | None) -> Batcher:
         """Return a batcher in which up to `limit` requests share a pass. None leaves that to the model."""
-        ...
+        return OneAtATime()
 
     def prepare_to_serve(self) -> str:
         """Load whatever a later request would make others wait for. Return an instruction to warm up on."""
-        ...
+        return ANY_INSTRUCTION
 
 
 class Engine[Robot: Hashable]:

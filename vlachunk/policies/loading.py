@@ -304,23 +304,23 @@ def load_policy(
     overrides: Fields | None = None,
     blend_ticks: int | None = None,
 ) -> OpenedPolicy:
-    """Load and check a policy from a bundled name, a folder or a Hub id. It may be one of LeRobot's own.
+    """Load and check a policy from a bundled name, a folder, a Hub id, or a "ws://HOST:PORT" address.
 
-    An address such as "ws://host:8000" gives the policy on that server, which then chooses all the rest.
+    - `decoding`: "exact" gives the model's own actions sooner, and "plain" is the reference. "relaxed" uses a
+      draft where that is close to the model, and "draft" verifies nothing. Those two are lossy.
+    - `tolerance`: how close a relaxed draft must be, in bins (default: 6) or audit thresholds (default: 1).
+    - `refresh`: the drafted chunks between two audits (default: 4). With 0, every chunk is audited first.
+    - `device`: "cpu", "cuda", "cuda:N" or "mps". The default is the best that is available.
+    - `dtype`: "float32", "bfloat16", the lossy "int8", or for our own checkpoints "float64". By default,
+      tokens are decoded in float32, and other actions at least as precisely as by LeRobot's commands.
+    - `depth`: the tokens to draft in a round, or Diffusion's steps in a pass. It is a number, or "dynamic".
+    - `trust_remote_code`: whether a checkpoint's own Python may run, as pi0_fast's tokenizer needs.
+    - `revision`: a branch, tag or commit of a Hub id.
+    - `flow_steps`: the number of Euler steps of a flow policy, in place of its own. It is lossy.
+    - `overrides`: settings of a LeRobot policy's config, such as `{"n_action_steps": 10}`.
+    - `blend_ticks`: the ticks over which a chunk of ACT or Diffusion fades in. It is lossy.
 
-    `decoding` is "exact" (the model's own actions, sooner), "plain" (the reference), or one of the lossy
-    "relaxed" (a draft is kept where it is near the model's own) and "draft" (nothing is verified).
-    `tolerance` says how near: in bins for tokens, or for a flow policy as a multiple of its calibrated
-    threshold (default: 1). Its draft gives `refresh` chunks between two audits (default: 4; with 0, each
-    is audited before it is used). It takes `flow_steps` Euler steps in place of its own number, which is
-    lossy too. So is `blend_ticks`, which fades each chunk of ACT or Diffusion in over so many ticks.
-    `device` defaults to the best present. By default, continuous actions are rounded no more than LeRobot's
-    commands round them, and tokens are decoded in float32; `dtype` sets another precision, of which
-    "int8" is lossy. `depth` is the
-    tokens to draft a round, or Diffusion's steps in a pass: a number, or "dynamic". `trust_remote_code` lets
-    a checkpoint's own Python run, as pi0_fast's tokenizer needs.
-    `revision` is a branch, tag or commit of a Hub id. `overrides` change a LeRobot policy's config, as
-    `{"n_action_steps": 10}` does what LeRobot's --policy.n_action_steps=10 would.
+    A server chooses these settings itself.
     """
     if not is_address(source):
         source = find_policy(source, revision, trust_remote_code)

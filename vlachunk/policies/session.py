@@ -11,7 +11,7 @@ from vlachunk.control.messages import RelativeCost, Request, Session
 from vlachunk.errors import ChunkError, InputError
 from vlachunk.observations import finite_array, numbered_joints
 from vlachunk.policies.draft_inputs import Batch, DraftReader, RawFrameReader
-from vlachunk.policies.engine import ANY_INSTRUCTION, Batcher
+from vlachunk.policies.engine import ANY_INSTRUCTION
 from vlachunk.policies.joins import Ensemble, blend_in
 from vlachunk.policies.layout import as_array
 from vlachunk.policies.sampling import AuditableSampler, Sampled, Sampler, Sampling
@@ -115,12 +115,6 @@ class ChunkModel:
     def first_rows(self, request: Request, pass_cost: RelativeCost) -> int:
         """Return the number of rows that go ahead of the rest, or 0 if that would not pay."""
         return 0
-
-    def batcher(self, best_shared: int | None) -> Batcher:
-        raise NotImplementedError
-
-    def prepare_to_serve(self) -> str:
-        return ANY_INSTRUCTION
 
 
 class ChunkSession(Session):

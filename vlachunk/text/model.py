@@ -29,13 +29,15 @@ type Origin = Literal["accepted", "corrected", "plain"]
 
 @dataclass(frozen=True)
 class Generation:
-    tokens: list[int]  # the new ones only, the stop token included
+    """The output for one prompt."""
+
+    tokens: list[int]  # the new tokens, including the stop token
     text: str
-    passes: int  # of the target, the one that read the prompt included
+    passes: int  # the target's passes, including the one that read the prompt
     drafted: int
     accepted: int
-    finish: Literal["stop", "length", "context"]
-    seed: int  # which repeats this output, if it was sampled
+    finish: Literal["stop", "length", "context"]  # "stop", "length" or "context"
+    seed: int  # the seed that repeats this output, if it was sampled
 
 
 @dataclass(frozen=True)
@@ -45,11 +47,13 @@ class Piece:
     row: int  # the prompt's index
     tokens: list[int]
     text: str
-    origin: Origin  # the draft's; the target's in place of the draft's; or the target's where there was none
+    origin: Origin  # "accepted" from the draft, "corrected" by the target, or "plain" if there was no draft
     result: Generation | None = None  # the whole output, with its last piece
 
 
 class TextModel:
+    """A language model with its draft."""
+
     def __init__(self, checkpoint: TextCheckpoint, speculator: Speculator) -> None:
         self._checkpoint = checkpoint
         self._speculator = speculator
@@ -230,7 +234,7 @@ def load_text_model(
     """Load a causal `transformers` model from a folder or a Hub id.
 
     `draft` is "lookup" (copy from the prompt and output), a smaller model with the same vocabulary, or None.
-    `depth` is the tokens to draft a round: a number, or "dynamic" to choose it for each sequence and round.
+    `depth` is the number of tokens to draft in a round, or "dynamic" to choose it each time.
     Nothing is drafted while more than `max_speculative_batch` sequences are unfinished.
     """
     from vlachunk.models.devices import resolve_device_and_dtype

@@ -209,12 +209,14 @@ class ProbeResults:
 
 
 class TokenPolicy(TokenSession):
+    """Speculative decoding for your own model that writes action tokens."""
+
     batches = False  # a writer has one row
 
     def __init__(self, start: Start, decoding: str = "exact", *, depth: int | str = DYNAMIC) -> None:
         """Make a policy from `start(observation, task, committed)`, which returns a writer for a request.
 
-        `decoding` is "exact" or "plain". `depth` is the tokens to draft a round: a number, or "dynamic".
+        `decoding` is "exact" or "plain". `depth` is the number of tokens to draft in a round, or "dynamic".
         """
         require_choice("decoding for a token policy", decoding, ("exact", "plain"))
         super().__init__(decoding, depth, (*range(1, 257), MAX_BUDGET))

@@ -28,10 +28,14 @@ _FEATURES = {
 @RobotConfig.register_subclass("vlachunk_conveyor")
 @dataclass(kw_only=True)
 class ConveyorRobotConfig(RobotConfig):
+    """The settings of a `ConveyorRobot`."""
+
     seed: int = 0
 
 
 class ConveyorRobot(SimulatedArm, Robot):
+    """The conveyor scene as a LeRobot robot. It has `reset(seed)`, `task_description` and `is_success`."""
+
     config_class = ConveyorRobotConfig
     name = "vlachunk_conveyor"
     supports_position_hold = True
