@@ -11,7 +11,7 @@ from vlachunk.control.messages import RelativeCost, Request, Session
 from vlachunk.errors import ChunkError, InputError
 from vlachunk.observations import finite_array, numbered_joints
 from vlachunk.policies.draft_inputs import Batch, DraftReader, RawFrameReader
-from vlachunk.policies.engine import ANY_INSTRUCTION
+from vlachunk.policies.engine import ANY_INSTRUCTION, Model
 from vlachunk.policies.joins import Ensemble, blend_in
 from vlachunk.policies.layout import as_array
 from vlachunk.policies.sampling import AuditableSampler, Sampled, Sampler, Sampling
@@ -59,7 +59,7 @@ class Prepared(NamedTuple):
     committed: np.ndarray | None = None
 
 
-class ChunkModel:
+class ChunkModel(Model):
     """A sampler between a preprocessor and a postprocessor."""
 
     kind: str  # LeRobot's name for the type of policy
