@@ -45,6 +45,7 @@ def work(tmp_path_factory):
     return work
 
 
+@pytest.mark.slow
 def test_collect_records_a_users_expert(work):
     dataset = LeRobotDataset("local/data", work / "data")
     assert (dataset.num_episodes, dataset.fps, dataset[0]["task"]) == (3, 10, "Go right.")

@@ -126,6 +126,7 @@ def test_an_order_ends_the_licence(order):
     assert policy.sent_weights == 1
 
 
+@pytest.mark.slow
 @given(st.lists(st.sampled_from([0, 4, 9, ROWS]), min_size=1), st.integers(0, 14))
 def test_with_a_refresh_of_0_only_verified_rows_run(verdicts, latency):
     _, ticks, _ = run(Auditing(*verdicts, refresh=0), 80, latency)

@@ -106,6 +106,7 @@ def test_the_callers_generators_are_left_alone():
     )
 
 
+@pytest.mark.slow
 def test_an_environment_that_the_caller_registered_reaches_the_workers(caplog):
     assert evaluate(TOY[0], "Line-v0", episodes=2, workers=2)["errors"] == 0
     assert "one worker" not in caplog.text
@@ -221,6 +222,7 @@ class Page(HTMLParser):
         ]
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("latencies", [[0], [0, 100, 400]])
 def test_the_report_holds_everything_and_names_in_it_stay_text(tmp_path, latencies):
     task, name = "<script>alert(1)</script> & 立方体", '_"><b>$\\x$'

@@ -93,6 +93,7 @@ def test_two_streams_at_once_both_give_plain_decodings_tokens(device, env, start
     ]
 
 
+@pytest.mark.slow
 def test_bfloat16_stays_near_float32(device, start):
     low, high = (VlaPolicy(conveyor(device, dtype, True)) for dtype in (torch.bfloat16, torch.float32))
     apart = torch.tensor(low.predict(*start).tokens) - torch.tensor(high.predict(*start).tokens)

@@ -37,6 +37,7 @@ def chunks_apart(ours, theirs, **sampling):
     return apart(*(seeded(side.chunk, observe(), TASK, **sampling) for side in (ours, theirs)))
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("kind", KINDS)
 def test_its_methods_keep_their_signatures_and_their_actions(kind, flows, samples, device):
     ours, theirs = pair(flows[kind], device=device)
@@ -232,6 +233,7 @@ def test_a_wrapper_of_its_owners_is_kept(flows, samples, caplog):
     assert "Call accelerate before you replace it" in caplog.text
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("form", [lambda frames: frames.permute(0, 2, 3, 1), lambda frames: frames[:, None]])
 @pytest.mark.parametrize("kind", KINDS)
 def test_frames_in_another_form_give_lerobots_chunk_or_its_error(kind, form, flows):

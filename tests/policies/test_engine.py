@@ -58,6 +58,7 @@ def test_a_newer_request_replaces_the_robots_own_and_no_other():
     assert [(robot, reply.id) for robot, reply in finish(engine).items()] == [("b", 1), ("a", 2)]
 
 
+@pytest.mark.slow
 @settings(max_examples=12)
 @given(
     st.lists(

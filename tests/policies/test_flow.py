@@ -276,6 +276,7 @@ def test_a_setting_that_the_engine_does_not_know_runs_plain(tmp_path, monkeypatc
     assert "does not know the setting prefix_length=70" in caplog.text
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("setting", ["use_visual_memory", "use_proprioceptive_memory"])
 def test_pi05s_memory_runs_plain_on_the_moments_that_lerobot_would_keep(setting, tmp_path, caplog):
     memory = {setting: True, "memory_frames": 3, "memory_stride": 2, "memory_temporal_attention_every": 2}

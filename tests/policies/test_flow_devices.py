@@ -159,6 +159,7 @@ def test_drafts_are_audited_in_graphs_that_the_first_chunk_captures(kind, flows,
     assert apart(*moves) < 1e-4
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("name", SIZES)
 def test_at_full_size_an_audit_stays_on_the_device(name, monkeypatch):
     monkeypatch.setattr(torch, "autocast", lambda *_, **__: torch.no_grad())

@@ -26,7 +26,7 @@ TABLE = {
     for robots, leaders in re.findall(r"^\| (`.*) \| (.*) \|$", SECTION, re.MULTILINE)
     for robot in NAME.findall(robots)
 }
-UNTRIED = NAME.findall(SECTION.partition("Not tried:")[2].partition("\n\n")[0])
+UNTRIED = NAME.findall(SECTION.partition("We have not tried")[2].partition("\n\n")[0])
 PAIRS = [(robot, leader) for robot, leaders in TABLE.items() for leader in leaders or [None]]
 GAMEPAD_BASE = ["base.type=gamepad", "base.use_gripper=false"]
 

@@ -45,6 +45,7 @@ def two_arms(**own):
     return BiSOFollower(BiSOFollowerConfig(**arms, **own))
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("make", [so101, lekiwi, two_arms])
 def test_it_moves_within_its_speed_and_ends_at_rest(make, tmp_path, monkeypatch):
     robot = make(id="mine", calibration_dir=tmp_path)

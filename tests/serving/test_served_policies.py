@@ -120,6 +120,7 @@ def test_without_its_sentence_encoder_a_server_refuses_new_wordings_at_once(tmp_
     assert "from_pretrained" not in str(error.value) and encoder.embed("Go.").tolist() == [0, 0]
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("kind", ["smolvla", "pi0", "pi05"])
 def test_flow_requests_that_share_a_batch_each_continue_their_own_chunk(flows, kind, device):
     policy = open_policy(flows[kind], decoding="exact", device=device, dtype="float32")

@@ -81,6 +81,7 @@ def test_greedy_tokens_are_those_of_transformers(build, reference, prompts, draf
     assert all(output.finish == ("stop" if output.tokens[-1] == STOP else "length") for output in outputs)
 
 
+@pytest.mark.slow
 @settings(max_examples=30)
 @given(
     prompt_batches,
