@@ -26,6 +26,9 @@ def test_the_demo_prints_a_table_and_draws_a_gif_without_a_download(tmp_path):
         ["torch", "transformers", "huggingface_hub", "lerobot"], "demo", "--episodes", 1, "--out", tmp_path
     )
     assert all(f"\n{name} " in lines for name in ("plain", "exact", "relaxed (lossy)"))
+    *_, exact, relaxed, next_step = lines.splitlines()
+    assert exact.endswith("times the speed, and the actions are the model's own.")
+    assert relaxed.endswith("the actions may differ.") and "vlachunk bench --policy" in next_step
     with Image.open(tmp_path / "demo.gif") as gif:
         assert gif.width > 1000
         assert gif.n_frames > 10

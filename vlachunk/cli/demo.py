@@ -10,7 +10,6 @@ from vlachunk.cli import arguments
 from vlachunk.files import Json, bundled, make_folder
 from vlachunk.sim import DEFAULT_POLICY, DEFAULT_SCENE
 from vlachunk.sim.scenes import find_scene
-from vlachunk.types import LOSSY_DECODINGS, decoding_label
 
 
 class _DemoSetup(NamedTuple):
@@ -53,6 +52,7 @@ def run(options: Namespace) -> None:
     from vlachunk.evaluation.suite import read_profile
     from vlachunk.policies.loading import LoadedPolicy
     from vlachunk.policies.options import Options
+    from vlachunk.types import decoding_label
 
     make_folder(options.out)
     setup = _DEMO_SETUPS.get(options.policy, _DemoSetup())
@@ -88,6 +88,8 @@ def run(options: Namespace) -> None:
 
 def _describe_gains(summaries: Mapping[str, Json]) -> Iterator[str]:
     """Yield a sentence that compares each decoding's time for a chunk with that of the first."""
+    from vlachunk.types import LOSSY_DECODINGS
+
     (baseline, first), *others = summaries.items()
     for decoding, summary in others:
         if first["chunk_ms"] and summary["chunk_ms"]:
