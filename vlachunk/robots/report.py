@@ -150,6 +150,7 @@ def locked_session(folder: Path) -> Iterator[None]:
     """Keep a second command from writing the same run's report."""
     busy = f"The session in {folder} is still running. End it before you resume it."
     with ExitStack() as cleanup, exclusive(folder / _LOCK_FILE, busy):
+        # The file is deleted after the lock is released, and only if this process held it.
         cleanup.callback((folder / _LOCK_FILE).unlink, missing_ok=True)
         yield
 

@@ -61,7 +61,7 @@ class PolicyNode:
         self._task = parameters.task
         self._reading: dict[str, float | np.ndarray] = {}
         self._received_s: dict[str, float] = {}  # when each key of the reading last came
-        self._stale_s = -math.inf  # when there last were any
+        self._stale_s = -math.inf  # when a topic was last stale
         self._ticked_s = -math.inf
         self._is_started = False  # by the operator, though it may hold for a topic
         self._is_stopped = False  # by the operator or a fault, so that a start begins a new episode
@@ -73,7 +73,7 @@ class PolicyNode:
             )
         self._controller.pause()
         self._topics = self._connect()
-        self._stale = list(self._topics)  # keys, as of the last tick
+        self._stale = list(self._topics)  # the keys that were stale at the last tick
 
     def close(self) -> None:
         """Send the stop, and wait for the controller to have it."""
@@ -165,9 +165,8 @@ class PolicyNode:
 
     def _watch_topics(self, now_s: float) -> None:
         """Hold while a topic is stale, and go on once all are back."""
-        oldest_s = now_s - self._parameters.stale_after_s
         was_stale = bool(self._stale)
-        self._stale = [key for key in self._topics if self._received_s.get(key, -math.inf) < oldest_s]
+        self._stale = [key for key in self._topics if self._is_stale(key, now_s)]
         if self._stale:
             self._stale_s = now_s
             if not was_stale:
@@ -179,10 +178,11 @@ class PolicyNode:
     @property
     def _knows_pose(self) -> bool:
         """Whether the joints are fresh. If not, a hold at an old reading would pull the arm back."""
-        oldest_s = self._time.now() - self._parameters.stale_after_s
-        return all(
-            self._received_s.get(joint.key, -math.inf) >= oldest_s for joint in self._parameters.measured
-        )
+        now_s = self._time.now()
+        return not any(self._is_stale(joint.key, now_s) for joint in self._parameters.measured)
+
+    def _is_stale(self, key: str, now_s: float) -> bool:
+        return self._received_s.get(key, -math.inf) < now_s - self._parameters.stale_after_s
 
     def _publish(self, command: Mapping[str, float] | None) -> None:
         if command is None:

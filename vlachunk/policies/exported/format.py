@@ -96,6 +96,16 @@ class ExportConfig(Settings):
             if content_digest(folder / name).hex() != digest:
                 raise CheckpointError(f"{folder / name} is cut short or damaged. Copy the folder again.")
 
+    def policy_spec(self, folder: Path) -> PolicySpec:
+        """Return the stored spec. `folder` is only for the error message."""
+        fields: Json = dict(self.spec)
+        try:
+            fields["cameras"] = {name: tuple(shape) for name, shape in fields["cameras"].items()}
+            fields |= {name: np.array(fields[name], np.float32) for name in _ARRAYS_OF_A_SPEC if fields[name]}
+            return PolicySpec(**fields)
+        except (AttributeError, KeyError, TypeError, ValueError) as error:
+            raise CheckpointError(f"The spec in {folder / CONFIG_FILE} is not valid: {error!r}") from error
+
     def arrays(self, folder: Path, name: str) -> dict[str, np.ndarray]:
         return load_file(self.path(folder, name))
 
@@ -123,10 +133,4 @@ def read_export_spec(folder: Path, overrides: Fields | None = None) -> PolicySpe
     if overrides:
         names = ", ".join(f"--policy.{name}" for name in overrides)
         raise InputError(f"An exported policy's settings are fixed, so give {names} to `vlachunk export`.")
-    fields: Json = dict(read_export_config(folder).spec)
-    try:
-        fields["cameras"] = {name: tuple(shape) for name, shape in fields["cameras"].items()}
-        fields |= {name: np.array(fields[name], np.float32) for name in _ARRAYS_OF_A_SPEC if fields[name]}
-        return PolicySpec(**fields)
-    except (AttributeError, KeyError, TypeError, ValueError) as error:
-        raise CheckpointError(f"The spec in {folder / CONFIG_FILE} is not valid: {error!r}") from error
+    return read_export_config(folder).policy_spec(folder)

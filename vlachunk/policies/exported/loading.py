@@ -31,7 +31,7 @@ def load_exported(folder: Path, options: Options) -> Model:
     has_draft = options.decoding in LOSSY_DECODINGS
     if has_draft and config.draft is None:
         raise CheckpointError(f"{folder} has no draft. Export a policy to which `vlachunk distill` gave one.")
-    model = _on_a_right_provider(folder, config, options)
+    model = _load_on_checked_provider(folder, config, options)
     if not (has_draft and config.draft):
         return model
     weights = config.arrays(folder, DRAFT_FILE)
@@ -80,7 +80,7 @@ def _observation(spec: PolicySpec, stored: Mapping[str, np.ndarray], prefix: str
     }
 
 
-def _on_a_right_provider(folder: Path, config: ExportConfig, options: Options) -> ExportedModel:
+def _load_on_checked_provider(folder: Path, config: ExportConfig, options: Options) -> ExportedModel:
     provider = choose_provider(options.device)
     try:
         model = ExportedModel(folder, config, provider, options)
@@ -97,7 +97,7 @@ def _on_a_right_provider(folder: Path, config: ExportConfig, options: Options) -
         cause = str(error).strip().partition("\n")[0].rstrip(".")
         if provider != CPU:
             logger.warning(f"This exported policy runs on the CPU, as {provider} failed its check: {cause}.")
-            return _on_a_right_provider(folder, config, replace(options, device=CPU))
+            return _load_on_checked_provider(folder, config, replace(options, device=CPU))
         if isinstance(error, VlachunkError | ModuleNotFoundError):
             raise
         raise CheckpointError(f"ONNX Runtime {runtime_version()} cannot run {folder}: {cause}.") from error

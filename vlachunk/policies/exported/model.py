@@ -12,14 +12,7 @@ from vlachunk.control.messages import RelativeCost
 from vlachunk.policies.diffusion.sampler import DiffusionSampler
 from vlachunk.policies.draft_inputs import Batch, RawFrameReader
 from vlachunk.policies.engine import Batcher, SeededTurns
-from vlachunk.policies.exported.format import (
-    DENOISE_FILE,
-    ENCODE_FILE,
-    IS_WORD,
-    WORDS,
-    ExportConfig,
-    read_export_spec,
-)
+from vlachunk.policies.exported.format import DENOISE_FILE, ENCODE_FILE, IS_WORD, WORDS, ExportConfig
 from vlachunk.policies.exported.graphs import Graph
 from vlachunk.policies.exported.processors import Processors
 from vlachunk.policies.layout import ChunkLayout, as_array
@@ -124,7 +117,7 @@ class ExportedModel(ChunkModel):
 
     def __init__(self, folder: Path, config: ExportConfig, provider: str, options: Options) -> None:
         self.kind = config.policy_type
-        self.spec = read_export_spec(folder)
+        self.spec = config.policy_spec(folder)
         self.is_lossy = options.is_lossy
         self.blend_ticks = options.blend_ticks
         self.ensemble_coefficient = config.ensemble_coefficient
